@@ -1,0 +1,131 @@
+"""The named choices from which a domain builds one call.
+
+Every choice has a plain value, and a recipe lists only the choices that depart from it. Running a
+domain therefore also reveals its axes, which the search varies alone and then a few at a time.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+Value = TypeVar("Value")
+Label = int | str
+
+BLOCKS = (32, 64, 128, 1024, 4096, 65536)
+EXTENTS = (0, 1, 2, 3, 7, 13, *(block + side for block in BLOCKS for side in (-1, 0, 1)))
+# Unequal, so that an operator which mixes up two axes cannot get away with it.
+_PLAIN_EXTENTS = (3, 4, 5, 2)
+
+
+class OutsideDomain(Exception):
+    """These choices do not make a valid call."""
+
+
+@dataclass(frozen=True)
+class Axis:
+    name: str
+    kind: str  # extent, rank, broadcast, option, layout, values, cotangent or subset
+    plain: Label
+    others: tuple[Label, ...]
+    step: int = 1  # of an extent: what it must be a multiple of
+
+
+class Draw:
+    """Handed to a domain function. Asking twice for one name gives the same answer."""
+
+    def __init__(self, choices: Mapping[str, Label], dtype: torch.dtype, device: str) -> None:
+        self.dtype = dtype
+        self.device = device
+        self.axes: dict[str, Axis] = {}
+        self.taken: dict[str, Label] = {}
+        self.cotangent_extremes: tuple[str, ...] = ()
+        self._choices = choices
+
+    def option(
+        self, name: str, values: Iterable[Value] | Mapping[str, Value], kind: str = "option"
+    ) -> Value:
+        """One of `values`, of which the first is plain.
+
+        Give a mapping from short labels where the values depend on other choices or print badly.
+        """
+        if isinstance(values, Mapping):
+            labelled = dict(values)
+        else:
+            labelled = {value if isinstance(value, str) else repr(value): value for value in values}
+        self.require(bool(labelled))
+        plain, *others = labelled
+        self.axes.setdefault(name, Axis(name, kind, plain, tuple(others)))
+        chosen = self._choices.get(name, plain)
+        self.taken[name] = chosen if chosen in labelled else plain
+        return labelled[self.taken[name]]
+
+    def extent(
+        self,
+        name: str,
+        plain: int | None = None,
+        *,
+        low: int = 0,
+        high: int | None = None,
+        multiple_of: int = 1,
+    ) -> int:
+        """The length of an axis, from `low` to `high` inclusive."""
+        if name in self.taken:
+            return int(self.taken[name])
+
+        def fit(extent: int) -> int:
+            rounded = -(-max(extent, low) // multiple_of) * multiple_of
+            return rounded if high is None else min(rounded, high // multiple_of * multiple_of)
+
+        if plain is None:
+            earlier = sum(axis.kind == "extent" for axis in self.axes.values())
+            plain = _PLAIN_EXTENTS[earlier % len(_PLAIN_EXTENTS)]
+        plain = fit(plain)
+        self.require(plain >= low)
+        others = tuple(sorted({fit(extent) for extent in EXTENTS} - {plain}))
+        self.axes[name] = Axis(name, "extent", plain, others, multiple_of)
+        self.taken[name] = extent = fit(int(self._choices.get(name, plain)))
+        return extent
+
+    def shape(
+        self,
+        name: str,
+        *,
+        min_rank: int = 0,
+        max_rank: int = 4,
+        plain_rank: int = 2,
+        low: int = 0,
+        high: int | None = None,
+    ) -> tuple[int, ...]:
+        """A shape of any rank in the range, with each extent drawn on its own."""
+        plain_rank = min(max(plain_rank, min_rank), max_rank)
+        ranks = [plain_rank, *range(min_rank, max_rank + 1)]
+        rank = self.option(f"rank of {name}", ranks, kind="rank")
+        return tuple(
+            self.extent(f"{name}.shape[{axis}]", low=low, high=high) for axis in range(rank)
+        )
+
+    def dim(self, name: str, rank: int) -> int:
+        """An axis of a tensor of this rank, negative ones included. Rank 0 takes 0 and -1."""
+        rank = max(rank, 1)
+        return self.option(name, [rank - 1, *range(-rank, rank)])
+
+    def broadcastable(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
+        """A shape that broadcasts to `shape`. The plain one is `shape` itself."""
+        full = tuple(shape)
+        forms = {"whole": full}
+        if full:
+            forms |= {"a scalar": (), "one element": (1,), "without its first axis": full[1:]}
+        for axis in range(len(full)):
+            forms[f"broadcast along axis {axis}"] = (*full[:axis], 1, *full[axis + 1 :])
+        return self.option(f"shape of {name}", forms, kind="broadcast")
+
+    def extreme_cotangents(self, patterns: Sequence[str]) -> None:
+        """Opt the cotangents in to these of `specs.EXTREMES`."""
+        self.cotangent_extremes = tuple(patterns)
+
+    def require(self, condition: bool) -> None:
+        """Discard this combination of choices unless the condition holds."""
+        if not condition:
+            raise OutsideDomain

@@ -1,0 +1,62 @@
+"""One operator, declared once."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+
+from conformance.declaration.domain import DomainFunction
+from conformance.dtypes import ALL
+
+# Takes the call's arguments with float64 or complex128 arrays for tensors, and returns the outputs
+# and a function from their cotangents (one per floating output) to the gradients by argument name.
+# A module arrives as itself, with float64 parameters; its gradient is a dict by parameter name.
+Analytic = Callable[..., tuple[Any, Callable[..., Mapping[str, Any]]]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Contract:
+    """Promises beyond values. A predicate receives the call's arguments by name.
+
+    Having a contract also promises float64 arithmetic on float64 inputs, gradients of exactly
+    their input's shape and dtype, and no gradient that nobody asked for.
+    """
+
+    # Whether the outputs share the first tensor's storage. None promises neither.
+    view: bool | None | Callable[..., bool | None] = False
+    # The variant that overwrites and returns the first tensor. It may be the implementation itself.
+    in_place: Callable[..., Any] | None = None
+    differentiable: bool | Callable[..., bool] = True
+    refuses: Callable[..., bool] | None = None  # when the call must raise
+    frees_input: Callable[..., bool] | None = None  # when the first tensor's storage must be freed
+    column_major: tuple[str, ...] = ()  # matrices whose gradient is column-major when they are
+    per_entry: bool = False  # small entries are as accurate, relatively, as large ones
+    wide_range: bool = False  # no intermediate overflows or underflows the tested dtype
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    implementation: Callable[..., Any]
+    _: KW_ONLY
+    domain: DomainFunction
+    framework: Callable[..., Any] | None = None  # the same function in stock torch
+    analytic: Analytic | None = None
+    contract: Contract | None = None
+    dtypes: tuple[torch.dtype, ...] = ALL
+    order: int = 1
+    formula: str = ""
+    family: str = ""
+    # Shown when `framework` is the odd one out: where torch is wrong or undefined.
+    framework_caveat: str = ""
+    # The torch function whose rounding sets the allowance, if `framework` is a poor model of it.
+    rounding_model: Callable[..., Any] | None = None
+    positional: tuple[str, ...] = ()  # passed by position, in this order; the rest go by keyword
+    # Whether the domain is the author's promise, so that raising inside it is a failure.
+    promised: bool = True
+    # Whether the domain was guessed from an example, so that a forward mismatch may only mean
+    # that a new rank, broadcast or axis is none of the kernel's business.
+    inferred: bool = False
+    example_dtype: torch.dtype | None = None  # set when the domain's specs carry an example call
+    notes: tuple[str, ...] = ()

@@ -1,0 +1,25 @@
+"""The errors that users see."""
+
+from conformance.results import Outcome
+
+
+class UsageError(ValueError):
+    """An argument, setting or file cannot be used. The message is one line that names the cause."""
+
+
+class ConformanceError(AssertionError):
+    """`assert_conforms` reached a verdict other than "pass"."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        super().__init__(outcome)
+        self.outcome = outcome
+
+
+class DeviceLost(RuntimeError):
+    """The kernel left its device unusable, so this process can check nothing more on it."""
+
+
+def one_line(error: BaseException) -> str:
+    """An exception's type and the first line of its message."""
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__

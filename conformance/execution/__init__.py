@@ -1,0 +1,1 @@
+"""Running a kernel, and recording what it did."""

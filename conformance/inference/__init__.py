@@ -1,0 +1,1 @@
+"""From one example call to a declaration."""

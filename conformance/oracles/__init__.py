@@ -1,0 +1,1 @@
+"""What the answer should be, and how far rounding may move it."""

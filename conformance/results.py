@@ -1,0 +1,173 @@
+"""What a check found, as plain data. Importing this does not import torch."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Verdict = Literal["pass", "fail", "inconclusive", "unsupported", "skipped", "known", "crash"]
+
+CHECKS = (
+    "forward",
+    "gradient",
+    "precision",
+    "layout",
+    "subset",
+    "mutation",
+    "memory",
+    "state",
+    "second_order",
+    "contract",
+)
+WORST_FIRST: tuple[Verdict, ...] = (
+    "crash",
+    "fail",
+    "inconclusive",
+    "unsupported",
+    "known",
+    "pass",
+    "skipped",
+)
+
+
+@dataclass
+class Entry:
+    """The worst entry of a wrong tensor. Values are text, since they may be complex."""
+
+    index: list[int]
+    got: str
+    expected: dict[str, str]  # by oracle
+    allowed: float
+
+
+@dataclass
+class HeatMap:
+    """Error as a share of the allowance. Rows are all leading axes; a cell is a block's worst."""
+
+    shape: list[int]
+    cells: list[list[float]]  # at most 32 by 32; above 1 is wrong; may hold infinity
+
+
+@dataclass
+class Finding:
+    check: str  # one of CHECKS, or "crash"
+    message: str
+    target: str = ""  # the argument or output at fault
+    trigger: list[str] = field(default_factory=list)  # empty when the plain case fails
+    case: str = ""  # the smallest case, in words
+    case_id: str = ""  # holds the whole recipe, for replaying and pinning
+    entry: Entry | None = None
+    heat_map: HeatMap | None = None
+    reproducer: str = ""
+    replay: str = ""  # a command line; set only in a recorded run
+    reason: str = ""  # why it is a known failure
+
+    def __str__(self) -> str:
+        rows = [("smallest case", self.case)]
+        if self.entry:
+            values = {"got": self.entry.got, **self.entry.expected}
+            values["allowed error"] = f"{self.entry.allowed:.1g}"
+            shown = "   ".join(f"{name} {value}" for name, value in values.items())
+            rows.append((f"at {self.entry.index}", shown))
+        rows += [("known", self.reason), ("replay", self.replay)]
+        return "\n".join([self.message, *(f"{name:<14} {text}" for name, text in rows if text)])
+
+
+@dataclass
+class Agreement:
+    """In how many cases one oracle agreed with the kernel."""
+
+    agreed: int = 0
+    disagreed: int = 0
+
+
+@dataclass
+class Refusal:
+    reason: str
+    count: int
+    first: str  # the first case refused for this reason
+
+
+@dataclass
+class Timing:
+    subject: str  # "kernel" or "torch"
+    elements: int
+    forward_seconds: float
+    backward_seconds: float | None
+    spread: float  # interquartile range over median
+    peak_bytes: int | None = None
+
+
+@dataclass
+class Result:
+    """The verdict on one operator, on one device, in one dtype."""
+
+    op: str
+    device: str
+    dtype: str
+    verdict: Verdict
+    findings: list[Finding] = field(default_factory=list)
+    waived: list[Finding] = field(default_factory=list)  # found, but named in `allow`
+    known: list[Finding] = field(default_factory=list)  # pinned cases that still fail
+    fixed: list[Finding] = field(default_factory=list)  # pinned cases that now pass
+    allow: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    tried: int = 0
+    judged: int = 0
+    resolution: float | None = None  # the smallest relative gradient error that would be seen
+    error_share: float | None = None  # the worst passing error, as a share of its allowance
+    kernel_error: float | None = None  # on the first case, relative to the largest entry
+    eager_error: float | None = None  # the same for the reference, run in the tested dtype
+    oracles: dict[str, Agreement] = field(default_factory=dict)
+    coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # axis, value, cases
+    refusals: list[Refusal] = field(default_factory=list)
+    cases_digest: str = ""  # equal when two runs tried the same cases
+    timings: list[Timing] = field(default_factory=list)
+    formula: str = ""
+    family: str = ""
+    profile: str = "default"
+    seed: int = 0
+    seconds: float = 0.0
+    source: str = ""  # the pytest node that made the call; empty for a catalogue operator
+
+    def __str__(self) -> str:
+        title = f"{self.op}  {self.device} {self.dtype}"
+        lines = []
+        groups = {self.verdict.upper(): self.findings, "KNOWN": self.known, "WAIVED": self.waived}
+        for label, findings in groups.items():
+            for finding in findings:
+                lines.append(f"{label} {title}  {finding.check}")
+                lines += [f"  {line}" for line in str(finding).splitlines()]
+        if not self.findings and not self.known:
+            lines.insert(0, f"{self.verdict.upper()} {title}")
+        refused = sum(refusal.count for refusal in self.refusals)
+        counts = f"  {self.tried} cases tried, {self.judged} judged, {refused} refused"
+        if self.resolution is not None:
+            counts += f"; a relative error of {self.resolution:.1g} would be seen"
+        lines.append(counts)
+        lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
+        return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+@dataclass
+class Outcome:
+    """What one `check` call found: a result for each device and dtype."""
+
+    results: list[Result]
+
+    @property
+    def verdict(self) -> Verdict:
+        """The worst verdict. Refusing one dtype does not spoil a pass in another."""
+        verdicts = {result.verdict for result in self.results}
+        if verdicts & {"pass", "known"}:
+            verdicts.discard("unsupported")
+        return min(verdicts, key=WORST_FIRST.index, default="skipped")
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [finding for result in self.results for finding in result.findings]
+
+    @property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for result in self.results for note in result.notes))
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.results))

@@ -1,0 +1,48 @@
+"""One operator on one device in one dtype: the unit of work, and who gets to run it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.results import Result
+
+if TYPE_CHECKING:
+    import torch
+
+    from conformance.declaration.operator import Operator
+
+
+@dataclass(frozen=True)
+class Pin:
+    """A known failure. Its case is rerun, and the search ignores this check on this target."""
+
+    check: str
+    target: str
+    case_id: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    operator: Operator
+    device: str
+    dtype: torch.dtype
+    profile: str = "default"
+    seed: int = 0
+    allow: tuple[str, ...] = ()
+    memory_budget: int = DEFAULT_MEMORY_BUDGET
+    huge_offsets: bool = False
+    pins: tuple[Pin, ...] = ()
+    only_case: str | None = None  # a case id: run that case alone, without shrinking
+    # Called with a case's id and description before the kernel sees it, for crash records.
+    on_case: Callable[[str, str], None] | None = None
+
+
+Supervisor = Callable[[list[Trial]], list[Result]]
+
+# The pytest plugin puts itself here. It then receives the trials of each `check` call, may amend
+# or drop them, and runs them with `conformance.search.run.run_trial`.
+supervisor: Supervisor | None = None
