@@ -127,6 +127,7 @@ class Result:
     seed: int = 0
     seconds: float = 0.0
     source: str = ""  # the pytest node that made the call; empty for a catalogue operator
+    machine: str = ""  # tells apart equal cells in a run merged from several machines
 
     def __str__(self) -> str:
         title = f"{self.op}  {self.device} {self.dtype}"
@@ -171,3 +172,15 @@ class Outcome:
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.results))
+
+
+@dataclass
+class Run:
+    """Everything in one results.json."""
+
+    # Versions, hardware, start time, profile, seed, and the `command` that repeats the run.
+    environment: dict[str, str]
+    results: list[Result]
+    complete: bool = True
+    warnings: list[str] = field(default_factory=list)  # such as a stale known failure
+    parts: list[dict[str, str]] = field(default_factory=list)  # the environments of a merged run
