@@ -1,0 +1,6 @@
+"""`python -m conformance` is the `gradconform` command."""
+
+from conformance.cli import main
+
+if __name__ == "__main__":
+    raise SystemExit(main())
