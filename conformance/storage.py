@@ -13,6 +13,7 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 from conformance.errors import UsageError
 from conformance.results import Result, Run
 
+RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
 STORED_DIGITS = 5  # of a measurement; more would be noise, and these files get committed
 _NOT_FINITE = ("NaN", "Infinity", "-Infinity")  # strict JSON can hold these only as strings
@@ -36,6 +37,11 @@ def save_run(run: Run, path: StrPath) -> None:
     results = ",\n".join(map(_compact, plain.pop("results")))
     header = "".join(f'"{key}":{_compact(value)},\n' for key, value in plain.items())
     write_atomically(path, f'{{{header}"results":[\n{results}\n]}}\n')
+
+
+def results_path(path: Path) -> Path:
+    """Commands take a results file, or the folder that a run wrote it to."""
+    return path / RESULTS_FILE if path.is_dir() else path
 
 
 def load_run(path: StrPath) -> Run:

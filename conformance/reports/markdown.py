@@ -1,10 +1,171 @@
-"""report.md: the verdicts, short enough for a pull request comment."""
+"""report.md: the verdicts, short enough for a pull request comment or a job summary."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from textwrap import indent
 
 from tabulate import tabulate
 
-from conformance.results import Run
+from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
+from conformance.reports.summary import SYMBOLS, Summary, plural, summarise
+from conformance.reports.timings import pair_up, timing_table
+from conformance.results import Result, Run
+
+# GitHub refuses a comment over 65,536 characters. Each section has its share, in characters.
+_SHORT_SECTION, _LONG_SECTION = 2_000, 14_000
+_LONGEST_FAILURE, _LONGEST_TEXT = 2_500, 300
+# An underscore inside a word means nothing to Markdown, and names stay searchable without escapes.
+_MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
 
 
 def render_markdown(run: Run) -> str:
-    rows = [(r.op, r.device, r.dtype, r.verdict) for r in run.results]
-    return tabulate(rows, ["operator", "device", "dtype", "verdict"], tablefmt="github") + "\n"
+    summary, matrix = summarise(run), build_matrix(run.results)
+    urgent = [row for row in matrix.rows if row.needs_attention]
+    others = [row for row in matrix.rows if not row.needs_attention]
+    sections = [
+        f"## {SYMBOLS[summary.tone]} {summary.headline}",
+        _fitted([f"> **Warning:** {_text(alert)}\n" for alert in summary.alerts], _SHORT_SECTION),
+        _text(summary.scope),
+        _counts(run, summary),
+        _headed("Needs attention", _verdicts(matrix, urgent, _LONG_SECTION // 2)),
+        _headed("Failures", _failures(urgent)),
+        _headed("Known failures and waivers", _excuses(matrix)),
+        _folded(
+            plural(len(others), "other operator" if urgent else "operator"),
+            _verdicts(matrix, others, _LONG_SECTION),
+        ),
+        _folded("Timings beside stock torch, at the largest size", _timings(matrix)),
+        _folded("Environment", _environment(run)),
+    ]
+    return "\n\n".join(section.rstrip() for section in sections if section) + "\n"
+
+
+def _text(raw: str) -> str:
+    """`raw` on one line, with nothing in it that Markdown or HTML would act on."""
+    line = _clipped(" ".join(raw.split()), _LONGEST_TEXT)
+    return _MARKUP.sub(r"\\\g<0>", line).translate(_ENTITIES)
+
+
+def _code(raw: str) -> str:
+    raw = _clipped(raw, _LONGEST_FAILURE)
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", raw))])
+    return f"{fence}text\n{raw}\n{fence}\n"
+
+
+def _clipped(raw: str, limit: int) -> str:
+    return raw if len(raw) <= limit else raw[:limit] + "…"
+
+
+def _fitted(items: Sequence[str], limit: int) -> str:
+    """As many items as fit in `limit` characters, and a count of the others."""
+    for count, item in enumerate(items):
+        limit -= len(item) + 1
+        if limit < 0:
+            return "\n".join([*items[:count], f"\n… and {len(items) - count} more in report.html."])
+    return "\n".join(items)
+
+
+def _table(headers: Iterable[str], rows: Sequence[Iterable[str]], limit: int) -> str:
+    if not rows:
+        return ""
+    table = tabulate(
+        [[_text(cell) for cell in row] for row in rows],
+        [_text(header) for header in headers],
+        tablefmt="github",
+        disable_numparse=True,
+    )
+    # Padding would let one long name use up the section's share.
+    header, rule, *lines = re.sub(" {2,}", " ", table).split("\n")
+    return _fitted([f"{header}\n{re.sub('-+', '---', rule)}\n{lines[0]}", *lines[1:]], limit)
+
+
+def _headed(title: str, body: str) -> str:
+    return body and f"### {title}\n\n{body}"
+
+
+def _folded(title: str, body: str) -> str:
+    return body and f"<details><summary>{title}</summary>\n\n{body.rstrip()}\n\n</details>"
+
+
+def _name(row: Row) -> str:
+    return f"{row.op} ({row.origin})" if row.origin else row.op
+
+
+def _where(columns: Iterable[Column]) -> str:
+    return ", ".join(" ".join(column) for column in columns)
+
+
+def _counts(run: Run, summary: Summary) -> str:
+    counts = Counter((place_of(result), result.verdict) for result in run.results)
+    places = sorted({place for place, _ in counts})
+    return _table(
+        ["device", *(f"{SYMBOLS[verdict]} {verdict}" for verdict in summary.counts)],
+        [[place, *(str(counts[place, v]) for v in summary.counts)] for place in places],
+        _SHORT_SECTION,
+    )
+
+
+def _verdicts(matrix: Matrix, rows: list[Row], limit: int) -> str:
+    def cell(result: Result | None) -> str:
+        if result is None:
+            return ""
+        word = f"{SYMBOLS[result.verdict]} {result.verdict}"
+        return f"{word} (waiver)" if result.allow else word
+
+    return _table(
+        ["operator", *(f"{column.place} {column.short_dtype}" for column in matrix.columns)],
+        [[_name(row), *(cell(row.cells.get(column)) for column in matrix.columns)] for row in rows],
+        limit,
+    )
+
+
+def _failures(rows: list[Row]) -> str:
+    blocks = []
+    for row in rows:
+        for finding, (first, *others) in row.faults:
+            verdict = row.cells[first].verdict.upper()
+            lines = [f"{verdict} {_name(row)}  {_where([first])}  {finding.check}"]
+            lines.append(indent(str(finding), "  "))
+            lines += [f"  {'also in':<14} {_where(others)}"] if others else []
+            blocks.append(_code("\n".join(lines)))
+    return _fitted(blocks, _LONG_SECTION)
+
+
+def _excuses(matrix: Matrix) -> str:
+    excuses: dict[tuple[str, str, str], list[Column]] = {}
+    for row in matrix.rows:
+        for column, result in row.cells.items():
+            found = [(each.check, f"known: {each.reason}") for each in result.known]
+            found += [(each.check, "listed as known, but now passes") for each in result.fixed]
+            failed = {finding.check for finding in result.waived}
+            found += [(c, "waived, and fails" if c in failed else "waived") for c in result.allow]
+            for check, status in dict.fromkeys(found):
+                excuses.setdefault((_name(row), check, status), []).append(column)
+    rows = [(*excuse, _where(columns)) for excuse, columns in excuses.items()]
+    return _table(["operator", "check", "status", "where"], rows, 2 * _SHORT_SECTION)
+
+
+def _timings(matrix: Matrix) -> str:
+    timed = [
+        (_name(row), _where([column]), pair_up(result.timings)[-1])
+        for row in matrix.rows
+        for column, result in row.cells.items()
+        if result.timings
+    ]
+    headers, figures = timing_table([pair for _, _, pair in timed])
+    rows = [[name, where, *rest] for (name, where, _), rest in zip(timed, figures, strict=True)]
+    return _table(["operator", "where", *headers], rows, _LONG_SECTION)
+
+
+def _environment(run: Run) -> str:
+    blocks = []
+    for environment in filter(None, [run.environment, *run.parts]):
+        facts = [
+            f"{key}: {value}"
+            for key, value in environment.items()
+            if environment is run.environment or run.environment.get(key) != value
+        ]
+        blocks += [_code("\n".join(facts))] if facts else []
+    return _fitted(blocks, 2 * _SHORT_SECTION)

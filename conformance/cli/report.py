@@ -1,0 +1,41 @@
+"""Merge results files from shards, devices and machines into one report.
+
+Exits with 0 if the merged run conforms, and with 1 if it has a failure, lacks a shard, was
+interrupted or checked nothing.
+"""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from conformance.errors import UsageError
+from conformance.reports import write_reports
+from conformance.reports.merge import merge_runs
+from conformance.reports.summary import summarise
+from conformance.storage import RESULTS_FILE, load_run, results_path
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "files", nargs="+", type=Path, metavar="FILE", help="a results.json, or its folder"
+    )
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default=Path("reports/merged"),
+        metavar="DIR",
+        help="where the three report files go (default: %(default)s)",
+    )
+
+
+def run(arguments: Namespace) -> int:
+    if arguments.out.is_file():
+        raise UsageError(f"{arguments.out}: --out needs a folder, and this is a file")
+    paths = {path.resolve(): path for path in map(results_path, arguments.files)}
+    merged = merge_runs({str(path): load_run(path) for path in paths.values()})
+    summary = summarise(merged)
+    write_reports(merged, arguments.out)
+    print(summary.headline, summary.scope, sep="\n")
+    for alert in summary.alerts:
+        print(f"warning: {alert}")
+    print(f"Wrote {RESULTS_FILE}, report.md and report.html to {arguments.out}")
+    return 0 if summary.success else 1

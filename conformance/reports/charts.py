@@ -1,0 +1,115 @@
+"""The geometry of the page's heat maps and timing plots. The templates draw it as SVG."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+
+from conformance.reports.timings import duration, seconds_of
+from conformance.results import HeatMap, Timing
+
+HEAT_LEVELS = ("within the allowance", "up to 10×", "up to 1,000×", "more", "NaN or infinite")
+_HEAT_BOX = (384, 224)  # pixels
+_LARGEST_BLOCK, _LABELLED_BLOCK = 56, 40
+_PLOT_X, _PLOT_Y = (56, 304), (150, 12)  # where the data's extremes go in the 320 by 190 view
+
+
+@dataclass
+class HeatPicture:
+    rows: int
+    columns: int
+    width: int
+    height: int
+    paths: dict[int, str]  # an SVG path for each level, in units of one block
+    labels: list[tuple[int, int, int, str]]  # column, row, level, text; only where there is room
+    wrong: int
+    blocks: int
+    exact: bool  # whether each block is one entry
+
+
+def heat_level(share: float) -> int:
+    if not math.isfinite(share):
+        return len(HEAT_LEVELS) - 1
+    return (share > 1) + (share > 10) + (share > 1000)
+
+
+def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
+    cells = heat_map.cells
+    rows, columns = len(cells), max(map(len, cells), default=0)
+    if not columns:
+        return None
+    paths: dict[int, str] = defaultdict(str)
+    for y, row in enumerate(cells):
+        x = 0
+        for level, run in groupby(map(heat_level, row)):
+            length = len(list(run))
+            paths[level] += f"M{x} {y}h{length}v1h-{length}z"
+            x += length
+    block = max(1, min(_LARGEST_BLOCK, _HEAT_BOX[0] // columns, _HEAT_BOX[1] // rows))
+    shares = [(x, y, share) for y, row in enumerate(cells) for x, share in enumerate(row)]
+    labelled = shares if block >= _LABELLED_BLOCK else []
+    return HeatPicture(
+        rows,
+        columns,
+        width=columns * block,
+        height=rows * block,
+        paths=paths,
+        labels=[(x, y, heat_level(share), _brief(share)) for x, y, share in labelled],
+        wrong=sum(heat_level(share) > 0 for _, _, share in shares),
+        blocks=len(shares),
+        exact=len(shares) == math.prod(heat_map.shape),
+    )
+
+
+def _brief(share: float) -> str:
+    if 10 <= share < 1000:
+        return f"{share:.0f}"
+    text = f"{share:.1f}" if share < 10 else f"{share:.0e}"
+    return text.replace("e+0", "e").replace("e+", "e")
+
+
+@dataclass
+class Plot:
+    lines: dict[str, list[tuple[int, int]]]  # points by subject
+    x_ticks: list[tuple[int, str]]
+    y_ticks: list[tuple[int, str]]
+
+
+def timing_plot(timings: list[Timing], phase: str) -> Plot | None:
+    """Time against size, both on logarithmic axes."""
+    points = sorted(
+        (timing.elements, seconds, timing.subject)
+        for timing in timings
+        if (seconds := seconds_of(timing, phase)) and timing.elements > 0
+    )
+    if not points:
+        return None
+    sizes = sorted({elements for elements, _, _ in points})
+    exponents = [math.log10(seconds) for _, seconds, _ in points]
+    decades = range(math.floor(min(exponents)), math.floor(max(exponents)) + 2)
+    x = _scale(math.log10(sizes[0]), math.log10(sizes[-1]), *_PLOT_X)
+    y = _scale(decades[0], decades[-1], *_PLOT_Y)
+    lines = defaultdict(list)
+    for elements, seconds, subject in points:
+        lines[subject].append((x(math.log10(elements)), y(math.log10(seconds))))
+    x_ticks: list[tuple[int, str]] = []
+    for size in sizes:
+        if not x_ticks or x(math.log10(size)) - x_ticks[-1][0] >= 36:  # room for a label
+            x_ticks.append((x(math.log10(size)), _count(size)))
+    y_ticks = [(y(decade), duration(float(f"1e{decade}"))) for decade in decades]
+    return Plot(lines, x_ticks, y_ticks[:: math.ceil(len(y_ticks) / 7)])
+
+
+def _scale(low: float, high: float, start: int, end: int) -> Callable[[float], int]:
+    def position(value: float) -> int:
+        return round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5))
+
+    return position
+
+
+def _count(elements: int) -> str:
+    for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 10**3)):
+        if elements >= 0.9995 * size:
+            return f"{elements / size:.3g}{suffix}"
+    return str(elements)

@@ -1,0 +1,119 @@
+"""Joining the runs of several shards, devices and machines into one."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from conformance.reports.matrix import Cell, by_cell
+from conformance.results import Result, Run
+
+Environment = dict[str, str]
+
+_STOPPED = "stopped early"  # marks a part that was interrupted
+# These differ between the shards of one run, so they say nothing about the machine.
+_INCIDENTAL = frozenset({"command", "started", "shard", "jobs", _STOPPED})
+_SHARD_FAMILY = ("profile", "seed", "devices")  # the shards of one run agree on these
+
+
+@dataclass
+class _Entry:
+    result: Result
+    file: str
+    setups: list[Environment]  # one of these made the result; several if its file is a merge
+
+
+def merge_runs(runs: Mapping[str, Run]) -> Run:
+    """Merge runs, given by file name. Every distinct result is kept, and kept once."""
+    first, *others = runs.values()
+    if not others and (first.parts or "shard" not in first.environment):
+        return first
+    parts: list[Environment] = []
+    warnings: list[str] = []
+    rivals: dict[Cell, list[_Entry]] = defaultdict(list)
+    for file, run in runs.items():
+        own = run.parts or [run.environment]
+        if not run.complete and not _gaps(run.parts):
+            own = [part | {_STOPPED: file} for part in own]
+        parts += [part for part in own if part not in parts]
+        earlier_gaps = _gaps(run.parts)  # another file may fill them now
+        warnings += [warning for warning in run.warnings if warning not in earlier_gaps]
+        setups = [{k: v for k, v in part.items() if k not in _INCIDENTAL} for part in own]
+        for cell, result in by_cell(run.results).items():
+            _admit(_Entry(replace(result), file, setups), rivals[cell._replace(machine="")])
+    for device in {cell.device for cell, entries in rivals.items() if len(entries) > 1}:
+        _name_machines([entries for cell, entries in rivals.items() if cell.device == device])
+    gaps = _gaps(parts)
+    return Run(
+        environment=_common(parts),
+        results=[entry.result for entries in rivals.values() for entry in entries],
+        complete=not gaps,
+        warnings=list(dict.fromkeys(gaps + warnings)),
+        parts=parts,
+    )
+
+
+def _admit(new: _Entry, entries: list[_Entry]) -> None:
+    """Add `new` to the entries for its cell, unless one of them already says as much."""
+    for at, old in enumerate(entries):
+        if old.file != new.file and (_says_nothing_new(new, old) or _says_nothing_new(old, new)):
+            kept, dropped = (old, new) if _says_nothing_new(new, old) else (new, old)
+            kept.result.timings = max(kept.result.timings, dropped.result.timings, key=len)
+            entries[at] = kept
+            return
+    entries.append(new)
+
+
+def _says_nothing_new(entry: _Entry, other: _Entry) -> bool:
+    ours, theirs = entry.result, other.result
+    if ours.verdict == "skipped" and not ours.timings:
+        return True
+    if not any(setup in other.setups for setup in entry.setups):
+        return False
+    if ours.verdict == "skipped":  # a benchmark of the same machine
+        return True
+    merged = len(entry.setups) > 1 or len(other.setups) > 1
+    return _outcome(ours) == _outcome(theirs) and (not merged or ours.seconds == theirs.seconds)
+
+
+def _outcome(result: Result) -> object:
+    findings = [(each.check, each.target, each.case_id) for each in result.findings]
+    return result.verdict, result.profile, result.seed, result.cases_digest, result.allow, findings
+
+
+def _name_machines(rivals: list[list[_Entry]]) -> None:
+    """Label one device's results by the first fact that tells rivals apart, or else by file."""
+    everyone = [entry for entries in rivals for entry in entries]
+    keys = dict.fromkeys(key for entry in everyone for setup in entry.setups for key in setup)
+
+    def by_fact(entry: _Entry, key: str) -> str:
+        value = _common(entry.setups).get(key, "unknown")
+        return entry.result.machine or (value if key == "hardware" else f"{key} {value}")
+
+    def separates(key: str) -> bool:
+        return all(len({by_fact(e, key) for e in entries}) == len(entries) for entries in rivals)
+
+    key = next(filter(separates, sorted(keys, key=lambda key: key != "hardware")), None)
+    for entry in everyone:
+        by_file = ", ".join(filter(None, [entry.result.machine, entry.file]))
+        entry.result.machine = by_file if key is None else by_fact(entry, key)
+
+
+def _common(environments: list[Environment]) -> Environment:
+    first, *others = environments
+    return {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
+
+
+def _gaps(parts: list[Environment]) -> list[str]:
+    """Why these parts do not make a whole run."""
+    present: dict[tuple[int, tuple[str, ...]], set[int]] = defaultdict(set)
+    for part in parts:
+        if shard := re.fullmatch(r"(\d{1,5})/(\d{1,5})", part.get("shard", "")):
+            family = tuple(f"{key} {part[key]}" for key in _SHARD_FAMILY if key in part)
+            present[int(shard[2]), family].add(int(shard[1]))
+    gaps = []
+    for (total, family), found in present.items():
+        if missing := [f"{at}/{total}" for at in range(1, total + 1) if at not in found]:
+            which = f" ({', '.join(family)})" if family else ""
+            gaps.append(f"No results from shard {', '.join(missing)}{which}.")
+    return gaps + [f"The run in {p[_STOPPED]} did not finish." for p in parts if _STOPPED in p]

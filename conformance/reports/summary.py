@@ -1,0 +1,84 @@
+"""What a run amounts to. Both reports open with this."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from conformance.results import WORST_FIRST, Run, Verdict
+
+FAILING: frozenset[Verdict] = frozenset({"fail", "crash"})
+CHECKED: frozenset[Verdict] = FAILING | {"pass", "known"}
+SYMBOLS: dict[Verdict, str] = {
+    "crash": "‼",
+    "fail": "✗",
+    "inconclusive": "?",
+    "unsupported": "∅",
+    "known": "⚑",
+    "pass": "✓",
+    "skipped": "–",
+}
+MEANINGS: dict[Verdict, str] = {
+    "crash": "The kernel killed or hung its process.",
+    "fail": "A check found a wrong answer.",
+    "inconclusive": "No case could be judged, so nothing is proven.",
+    "unsupported": "The kernel refused every case.",
+    "known": "Only listed known failures were found.",
+    "pass": "Every judged case was right.",
+    "skipped": "Not checked.",
+}
+
+
+@dataclass(frozen=True)
+class Summary:
+    headline: str
+    tone: Verdict  # the verdict whose symbol and colour the headline takes
+    scope: str
+    alerts: list[str]
+    counts: dict[Verdict, int]  # worst first, without zeros
+    checked: int
+
+    @property
+    def success(self) -> bool:
+        return self.tone == "pass"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
+
+
+def summarise(run: Run) -> Summary:
+    counts = Counter(result.verdict for result in run.results)
+    failed = sum(counts[verdict] for verdict in FAILING)
+    checked = sum(counts[verdict] for verdict in CHECKED)
+    ran = plural(len(run.results) - counts["skipped"], "result")
+    tone: Verdict = "inconclusive"
+    if failed:
+        headline, tone = f"{failed:,} of {ran} failed", "fail"
+    elif not checked:
+        headline = "Nothing was checked"
+    elif counts["inconclusive"]:
+        headline = f"{counts['inconclusive']:,} of {ran} inconclusive"
+    elif not run.complete:
+        headline = f"no failure in {ran} so far"
+    elif counts["known"]:
+        headline, tone = f"No new failure in {ran}; {counts['known']:,} known", "pass"
+    else:
+        headline, tone = f"Conforms: no failure in {ran}", "pass"
+
+    alerts = list(run.warnings)
+    if not run.complete:
+        headline = f"Incomplete run: {headline[0].lower()}{headline[1:]}"
+        alerts.insert(0, "This run is incomplete. Only what finished is shown.")
+    operators = {result.op for result in run.results if result.verdict != "skipped"}
+    judged = sum(result.judged for result in run.results)
+    scope = f"{plural(len(operators), 'operator')}, {plural(judged, 'case')} judged."
+    if waivers := sum(bool(result.allow) for result in run.results):
+        scope += f" Checks are waived in {plural(waivers, 'result')}."
+    if unchecked := _unchecked_devices(run):
+        scope += f" Not checked on {', '.join(unchecked)}."
+    ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
+    return Summary(headline, tone, scope, alerts, ordered, checked)
+
+
+def _unchecked_devices(run: Run) -> list[str]:
+    used = {result.device for result in run.results if result.verdict != "skipped"}
+    return sorted({result.device for result in run.results} - used)

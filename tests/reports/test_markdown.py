@@ -1,0 +1,108 @@
+from dataclasses import replace
+
+import pytest
+from markdown_it import MarkdownIt
+
+from conformance.reports.markdown import render_markdown
+from conformance.reports.page import render_page
+from conformance.reports.summary import summarise
+from tests.reports.samples import AWKWARD, awkward_run, finding, mixed_run, result, run_of, timings
+
+
+def parse(run):
+    return MarkdownIt().enable(["table", "strikethrough"]).parse(render_markdown(run))
+
+
+def table_rows(run):
+    """Every table row, as a Markdown renderer reads it."""
+    rows, tokens = [], parse(run)
+    for before, token in zip(tokens, tokens[1:], strict=False):
+        if token.type == "tr_open":
+            rows.append([])
+        if before.type in ("td_open", "th_open"):
+            rows[-1].append("".join(child.content for child in token.children))
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "complete", "headline", "success"),
+    [
+        (["pass", "unsupported", "skipped"], True, "Conforms: no failure in 2 results", True),
+        (["pass", "known"], True, "No new failure in 2 results; 1 known", True),
+        (["pass", "fail", "crash", "skipped"], True, "2 of 3 results failed", False),
+        (["pass", "inconclusive"], True, "1 of 2 results inconclusive", False),
+        ([], True, "Nothing was checked", False),
+        (["skipped", "unsupported", "inconclusive"], True, "Nothing was checked", False),
+        (["pass"], False, "Incomplete run: no failure in 1 result so far", False),
+        (["fail"], False, "Incomplete run: 1 of 1 result failed", False),
+        ([], False, "Incomplete run: nothing was checked", False),
+    ],
+)
+def test_both_reports_open_with_the_verdict(verdicts, complete, headline, success):
+    run = run_of(*(result(verdict, verdict) for verdict in verdicts), complete=complete)
+    assert summarise(run).success is success
+    assert render_markdown(run).splitlines()[0].endswith(headline)
+    assert f"<h1>{headline}</h1>" in render_page(run)
+
+
+def test_every_verdict_is_listed_with_failures_first():
+    rows = table_rows(mixed_run())
+    assert [row for row in rows if row[-1] == "– skipped" and row[0] != "device"] == [
+        ["unsafe", "", "‼ crash", "– skipped"],
+        ["softmax", "✓ pass", "✗ fail", "– skipped"],
+        ["sign", "", "? inconclusive", "– skipped"],
+        ["scan", "", "⚑ known", "– skipped"],
+        ["mm", "∅ unsupported", "✓ pass (waiver)", "– skipped"],
+        ["add", "✓ pass", "✓ pass", "– skipped"],
+    ]
+    assert ["scan", "precision", "known: sums in half precision", "cpu float32"] in rows
+    assert ["mm", "state", "waived, and fails", "cpu float32"] in rows
+
+
+def test_a_failure_reads_as_in_the_terminal_and_once_for_all_dtypes():
+    failed = result("softmax", "fail", dtype="float64")
+    text = render_markdown(run_of(failed, replace(failed, dtype="float16")))
+    assert "\n".join(str(failed).splitlines()[:5]) in text
+    assert text.count("smallest case") == 1
+    assert "also in        cpu float16" in text
+
+
+def test_timings_stand_beside_torch():
+    assert [
+        *("add", "cpu float32", "100,000"),
+        *("1.49 ms", "745 µs", "2.00×", "2.98 ms", "1.49 ms", "2.00×", "391 KiB", "391 KiB"),
+    ] in table_rows(mixed_run())
+
+
+def test_equally_named_kernels_each_get_a_row():
+    twins = [result(source="test_a"), result(verdict="fail", source="test_a"), result(source="b")]
+    names = {row[0] for row in table_rows(run_of(*twins))}
+    assert {"add (test_a)", "add (test_a (call 2))", "add (b)"} <= names
+
+
+def test_markup_in_names_and_messages_stays_text():
+    tokens = parse(awkward_run())
+    inline = [child for token in tokens for child in token.children or []]
+    assert {child.type for child in inline} == {"text", "strong_open", "strong_close"}
+    assert not any("script" in token.content for token in tokens if token.type == "html_block")
+    assert any(f"\n  {AWKWARD}\n" in token.content for token in tokens if token.type == "fence")
+    assert [f"{AWKWARD} ({AWKWARD})", "✗ fail (waiver)", ""] in table_rows(awkward_run())
+
+
+@pytest.mark.parametrize("name", ["__init__", "add_", "1e5", "a\n# b", "~~x~~", "end\\", "$a$"])
+def test_a_name_is_never_reinterpreted(name):
+    assert [" ".join(name.split()), "✓ pass"] in table_rows(run_of(result(name)))
+
+
+def test_a_huge_run_still_fits_a_pull_request_comment():
+    long = finding(message="wrong " * 5_000, reason="why " * 200)
+    run = run_of(
+        *(result(f"bad{n}", "fail", findings=[long], known=[long]) for n in range(300)),
+        *(result(f"good{n}", timings=timings()) for n in range(1_000)),
+    )
+    run.warnings = ["stale " * 100] * 100
+    text = render_markdown(run)
+    assert len(text.encode()) < 65_536
+    assert "300 of 1,300 results failed" in text
+    assert f"and {300 - text.count('FAIL bad')} more in report.html" in text
+    assert text.count("```") % 2 == 0
