@@ -1,6 +1,6 @@
 """weighted_euclidean: the distances from a point to centres, each with its own axis weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -52,6 +52,14 @@ class Distances(NamedTuple):
     def grad_diag_cov(self, pull: Tensor) -> Tensor:
         return unbroadcast(pull * self.offsets, self.diag_cov.shape)
 
+    def gradients(self, grad: Tensor, needed: Sequence[bool]) -> tuple[Tensor | None, ...]:
+        pull = self.pull(grad)
+        rules = self.grad_x, self.grad_weight, self.grad_diag_cov
+        return tuple(
+            rule(pull).to(grad.dtype) if wanted else None
+            for rule, wanted in zip(rules, needed, strict=True)
+        )
+
 
 class WeightedDistance(torch.autograd.Function):
     @staticmethod
@@ -61,14 +69,7 @@ class WeightedDistance(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = ctx.saved_tensors
-        distances = Distances.measure(*inputs)
-        pull = distances.pull(grad)
-        rules = distances.grad_x, distances.grad_weight, distances.grad_diag_cov
-        return tuple(
-            rule(pull).to(tensor.dtype) if needed else None
-            for rule, tensor, needed in zip(rules, inputs, ctx.needs_input_grad, strict=True)
-        )
+        return Distances.measure(*ctx.saved_tensors).gradients(grad, ctx.needs_input_grad)
 
 
 def weighted_euclidean(x: Tensor, weight: Tensor, diag_cov: Tensor) -> Tensor:

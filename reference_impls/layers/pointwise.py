@@ -22,12 +22,13 @@ class SmoothL1(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, target: Tensor, weight: Tensor, sigma: float) -> Tensor:
         ctx.curvature = curvature = sigma * sigma
+        if not 0 < curvature < math.inf:
+            raise ValueError(f"sigma must be nonzero and finite, as must its square, got {sigma}")
         ctx.save_for_backward(x, target, weight)
-        size = (weight * (wide(x) - wide(target))).abs_()
-        # Selected, not blended: the unused parabola may have overflowed.
-        parabola = (size * (curvature / 2)).mul_(size)
-        losses = torch.where(size < 1 / curvature, parabola, size - 0.5 / curvature)
-        return losses.sum().to(x.dtype)
+        d = weight * (wide(x) - wide(target))
+        # The clamp selects the branch, so that no huge d is ever squared.
+        slope = (d * curvature).clamp_(-1, 1)
+        return d.sub_(slope, alpha=0.5 / curvature).mul_(slope).sum().to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -49,8 +50,6 @@ class SmoothL1(torch.autograd.Function):
 
 def smooth_l1(x: Tensor, target: Tensor, weight: Tensor, sigma: float) -> Tensor:
     """With d = weight * (x - target), the sum of σ²d²/2 where |d| < 1/σ², else |d| - 1/(2σ²)."""
-    if not 0 < sigma * sigma < math.inf:
-        raise ValueError(f"sigma must be nonzero and finite, as must its square, got {sigma}")
     return SmoothL1.apply(x, target, weight, sigma)
 
 
@@ -70,7 +69,8 @@ def _smooth_l1_analytic(x: Array, target: Array, weight: Array, sigma: float) ->
             "weight": analytic.unbroadcast(g * slope * (x - target), weight.shape),
         }
 
-    return np.asarray(np.sum(slope * (d - slope / (2 * sigma**2)))), pullback
+    parabola, line = (slope / sigma) ** 2 / 2, np.abs(d) - 1 / (2 * sigma**2)
+    return np.asarray(np.where(np.abs(d) < 1 / sigma**2, parabola, line).sum()), pullback
 
 
 def _smooth_l1_domain(draw: Draw) -> dict[str, Any]:

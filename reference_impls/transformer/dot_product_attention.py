@@ -150,7 +150,7 @@ def _analytic(
     if mask is not None:
         scores = scores + (np.where(mask, 0, -np.inf) if mask.dtype == bool else mask)
     if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
+        scores = np.where(np.tri(query.shape[-2], key.shape[-2]), scores, -np.inf)
     powers = np.exp(scores - scores.max(-1, keepdims=True, initial=np.finfo(float).min))
     # The sum is at least 1 wherever a key is visible.
     weights = powers / np.maximum(powers.sum(-1, keepdims=True), 1)
