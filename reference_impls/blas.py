@@ -233,7 +233,7 @@ OPERATORS = [
         addmv,
         addmv_,
         formula="da = outer(h, conj(b)); db = a^H @ h",
-        framework_caveat="With k = 0, torch returns the shape of c instead of broadcasting it.",
+        framework_caveat="If a is empty, torch returns the shape of c instead of broadcasting it.",
     ),
     _declare(OUTER, addr, addr_, formula="da = h @ conj(b); db = h^T @ conj(a)"),
     Operator(

@@ -122,7 +122,7 @@ def _torch_set_item(x: Tensor, key: Any, value: Tensor | Scalar) -> Tensor:
 
 def _torch_index_add(x: Tensor, key: Any, value: Tensor | Scalar) -> Tensor:
     entries = key if isinstance(key, tuple) else (key,)
-    if all(isinstance(entry, Tensor) for entry in entries):
+    if all(isinstance(entry, Tensor) and entry.ndim for entry in entries):
         return x.index_put_(entries, _like(value, x), accumulate=True)
     # `index_put` takes tensors only, so any other key is spelled as flat positions.
     positions = torch.arange(x.numel(), device=x.device).view(x.shape)[key]

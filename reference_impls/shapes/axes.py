@@ -94,6 +94,10 @@ def squeeze(x: Tensor, dim: int | None = None) -> Tensor:
 
 
 def squeeze_(x: Tensor, dim: int | None = None) -> Tensor:
+    if x._base is not None:
+        # Autograd derives a changed view's gradient from its base, and takes no backward that
+        # alters its shape.
+        return x.squeeze_() if dim is None else x.squeeze_(dim)
     return Squeeze.apply(x, dim, True)
 
 
