@@ -7,10 +7,10 @@ interrupted or checked nothing.
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.reports.merge import merge_runs
 from conformance.reports.summary import summarise
+from conformance.runner.activation import require_writable
 from conformance.storage import RESULTS_FILE, load_run, results_path
 
 
@@ -25,11 +25,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="where the three report files go (default: %(default)s)",
     )
+    parser.add_argument(
+        "--strict", action="store_true", help="also fail on an unjudged result or a warning"
+    )
 
 
 def run(arguments: Namespace) -> int:
-    if arguments.out.is_file():
-        raise UsageError(f"{arguments.out}: --out needs a folder, and this is a file")
+    require_writable(arguments.out)
     paths = {path.resolve(): path for path in map(results_path, arguments.files)}
     merged = merge_runs({str(path): load_run(path) for path in paths.values()})
     summary = summarise(merged)
@@ -38,4 +40,5 @@ def run(arguments: Namespace) -> int:
     for alert in summary.alerts:
         print(f"warning: {alert}")
     print(f"Wrote {RESULTS_FILE}, report.md and report.html to {arguments.out}")
-    return 0 if summary.success else 1
+    doubtful = summary.alerts or summary.counts.keys() & {"inconclusive", "unsupported"}
+    return 0 if summary.success and not (arguments.strict and doubtful) else 1

@@ -13,7 +13,7 @@ Environment = dict[str, str]
 _STOPPED = "stopped early"  # marks a part that was interrupted
 # These differ between the shards of one run, so they say nothing about the machine.
 _INCIDENTAL = frozenset({"command", "started", "shard", "jobs", _STOPPED})
-_SHARD_FAMILY = ("profile", "seed", "devices")  # the shards of one run agree on these
+_HARDWARE = ("gpu", "cpu")  # the best names for a machine, and they need no introduction
 
 
 @dataclass
@@ -88,12 +88,12 @@ def _name_machines(rivals: list[list[_Entry]]) -> None:
 
     def by_fact(entry: _Entry, key: str) -> str:
         value = _common(entry.setups).get(key, "unknown")
-        return entry.result.machine or (value if key == "hardware" else f"{key} {value}")
+        return entry.result.machine or (value if key in _HARDWARE else f"{key} {value}")
 
     def separates(key: str) -> bool:
         return all(len({by_fact(e, key) for e in entries}) == len(entries) for entries in rivals)
 
-    key = next(filter(separates, sorted(keys, key=lambda key: key != "hardware")), None)
+    key = next(filter(separates, sorted(keys, key=lambda key: key not in _HARDWARE)), None)
     for entry in everyone:
         by_file = ", ".join(filter(None, [entry.result.machine, entry.file]))
         entry.result.machine = by_file if key is None else by_fact(entry, key)
@@ -106,14 +106,21 @@ def _common(environments: list[Environment]) -> Environment:
 
 def _gaps(parts: list[Environment]) -> list[str]:
     """Why these parts do not make a whole run."""
-    present: dict[tuple[int, tuple[str, ...]], set[int]] = defaultdict(set)
+    present: dict[tuple[int, str], set[int]] = defaultdict(set)
     for part in parts:
         if shard := re.fullmatch(r"(\d{1,5})/(\d{1,5})", part.get("shard", "")):
-            family = tuple(f"{key} {part[key]}" for key in _SHARD_FAMILY if key in part)
-            present[int(shard[2]), family].add(int(shard[1]))
+            present[int(shard[2]), _whole_run(part)].add(int(shard[1]))
     gaps = []
-    for (total, family), found in present.items():
+    for (total, whole), found in present.items():
         if missing := [f"{at}/{total}" for at in range(1, total + 1) if at not in found]:
-            which = f" ({', '.join(family)})" if family else ""
-            gaps.append(f"No results from shard {', '.join(missing)}{which}.")
+            gaps.append(f"No results from shard {', '.join(missing)} of {whole}.")
     return gaps + [f"The run in {p[_STOPPED]} did not finish." for p in parts if _STOPPED in p]
+
+
+def _whole_run(part: Environment) -> str:
+    """Names the run that a shard belongs to, so that one run's shard cannot stand for another's."""
+    command = part.get("command", "")
+    if command.startswith("gradconform run"):
+        return re.sub(r" --shard \S+", "", command)
+    # A pytest command line is as typed, and may name each shard's own output files.
+    return f"the run with profile {part.get('profile')} and seed {part.get('seed')}"

@@ -35,10 +35,7 @@ class Summary:
     alerts: list[str]
     counts: dict[Verdict, int]  # worst first, without zeros
     checked: int
-
-    @property
-    def success(self) -> bool:
-        return self.tone == "pass"
+    success: bool  # the run is complete, checked something, and found no failure
 
 
 def plural(count: int, noun: str) -> str:
@@ -76,7 +73,8 @@ def summarise(run: Run) -> Summary:
     if unchecked := _unchecked_devices(run):
         scope += f" Not checked on {', '.join(unchecked)}."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
-    return Summary(headline, tone, scope, alerts, ordered, checked)
+    success = run.complete and checked > 0 and not failed
+    return Summary(headline, tone, scope, alerts, ordered, checked, success)
 
 
 def _unchecked_devices(run: Run) -> list[str]:

@@ -6,7 +6,7 @@ import pytest
 from conformance.cli import main
 from conformance.reports.merge import merge_runs
 from conformance.storage import load_run, save_run
-from tests.reports.samples import mixed_run, result, run_of, timings
+from tests.reports.samples import ENVIRONMENT, mixed_run, result, run_of, timings
 
 
 def merge(*runs):
@@ -20,7 +20,7 @@ def cells(run):
 def shards(count):
     results = mixed_run().results
     return [
-        run_of(*results[at::count], shard=f"{at + 1}/{count}", hardware=f"runner {at % 2}")
+        run_of(*results[at::count], shard=f"{at + 1}/{count}", cpu=f"runner {at % 2}")
         for at in range(count)
     ]
 
@@ -47,15 +47,30 @@ def test_a_missing_shard_makes_the_run_incomplete_until_it_arrives():
     assert not merge(first).complete
     partial = merge(first, third)
     assert not partial.complete
-    assert partial.warnings == ["No results from shard 2/3 (profile quick, seed 7)."]
+    assert partial.warnings == [f"No results from shard 2/3 of {ENVIRONMENT['command']}."]
     whole = merge(partial, second)
     assert whole.complete
     assert not whole.warnings
 
 
 def test_one_devices_shard_does_not_stand_in_for_anothers():
-    cpu = [run_of(result(f"op{n}"), shard=f"{n}/2", devices="cpu") for n in (1, 2)]
-    assert not merge(*cpu, run_of(result(device="cuda"), shard="1/2", devices="cuda")).complete
+    def shard(device, index):
+        command = f"gradconform run --device {device} --shard {index}/2"
+        return run_of(result(f"op{index}", device=device), shard=f"{index}/2", command=command)
+
+    assert merge(shard("cpu", 1), shard("cpu", 2)).complete
+    assert not merge(shard("cpu", 1), shard("cpu", 2), shard("cuda", 1)).complete
+
+
+def test_pytest_shards_may_differ_in_their_command_lines():
+    runs = [run_of(result(f"op{n}"), shard=f"{n}/2", command=f"pytest -o {n}") for n in (1, 2)]
+    assert merge(*runs).complete
+
+
+def test_strictness_makes_an_unjudged_result_fail_the_command(tmp_path):
+    save_run(run_of(result(), result("sign", "inconclusive")), tmp_path / "results.json")
+    words = ["report", str(tmp_path), "--out", str(tmp_path)]
+    assert (main(words), main([*words, "--strict"])) == (0, 1)
 
 
 def test_an_interrupted_part_stays_visible_through_later_merges():
@@ -67,7 +82,7 @@ def test_an_interrupted_part_stays_visible_through_later_merges():
 
 def test_a_device_that_ran_replaces_its_skipped_cells():
     cpu = run_of(result(), result(verdict="skipped", device="cuda"))
-    gpu = run_of(result(verdict="fail", device="cuda"), hardware="Example GPU")
+    gpu = run_of(result(verdict="fail", device="cuda"), gpu="Example GPU")
     for order in permutations([cpu, gpu]):
         assert cells(merge(*order)) == [
             ("add", "cpu", "float32", "pass", ""),
@@ -78,7 +93,7 @@ def test_a_device_that_ran_replaces_its_skipped_cells():
 @pytest.mark.parametrize(
     ("difference", "labels"),
     [
-        ({"hardware": "Other CPU", "torch": "2.11"}, ("Example CPU", "Other CPU")),
+        ({"cpu": "Other CPU", "torch": "2.11"}, ("Example CPU", "Other CPU")),
         ({"torch": "2.11"}, ("torch 2.13.0", "torch 2.11")),
         ({"started": "later"}, ("0.json", "1.json")),
     ],
@@ -94,7 +109,7 @@ def test_machines_that_checked_the_same_cell_are_both_kept(difference, labels):
 
 
 def test_a_third_machine_joins_a_merge():
-    one, two, three = (run_of(result(), hardware=name) for name in "ABC")
+    one, two, three = (run_of(result(), cpu=name) for name in "ABC")
     assert [each.machine for each in merge(merge(one, two), three, one).results] == ["A", "B", "C"]
 
 

@@ -1,0 +1,1 @@
+"""Timing kernels beside stock torch, over growing sizes."""
