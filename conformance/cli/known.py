@@ -1,0 +1,58 @@
+"""Add the failures of a run to the file of known failures."""
+
+import argparse
+from pathlib import Path
+
+from conformance.cli.run import DEFAULT_OUT
+from conformance.errors import UsageError
+from conformance.results import Finding, Result
+from conformance.runner.known import KnownFailure, add_known, read_known
+from conformance.runner.settings import load_settings
+from conformance.storage import load_run
+from pytest_gradconform import KNOWN_FAILURES_FILE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("results", nargs="?", type=Path, metavar="RESULTS", help="default: the last run's")
+    add("--file", dest="gradconform_known_failures", metavar="FILE", help="the TOML file to extend")
+    add("--reason", metavar="TEXT", help="why they are accepted; default: each finding's message")
+    add("--op", action="append", metavar="NAME", help="only this operator's failures (repeatable)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = load_settings(arguments, Path.cwd(), Path.cwd())
+    file = settings.known_failures or settings.project_file.with_name(KNOWN_FAILURES_FILE)
+    source = arguments.results or settings.out or DEFAULT_OUT
+    source = source / "results.json" if source.is_dir() or not arguments.results else source
+    results = load_run(source).results
+    for op in arguments.op or ():
+        if not any(result.op == op for result in results):
+            raise UsageError(f"{source}: holds no result for {op!r}")
+    if arguments.reason is not None and not arguments.reason.strip():
+        raise UsageError("--reason is empty")
+    listed = read_known(file) if file.exists() else []
+    added: list[KnownFailure] = []
+    unpinned = 0
+    for result in results:
+        if arguments.op and result.op not in arguments.op:
+            continue
+        for finding in result.findings:
+            entry = KnownFailure.of(result, finding, arguments.reason or finding.message)
+            if not finding.case_id:
+                print(f"not added: {entry} has no case to pin")
+                unpinned += 1
+            elif not any(_covers(other, result, finding) for other in listed + added):
+                added.append(entry)
+    if added:
+        add_known(file, added)
+    for entry in added:
+        print(f"added: {entry}")
+    print(f"{file}: {len(added)} added, {len(listed)} already listed")
+    return 1 if unpinned else 0
+
+
+def _covers(entry: KnownFailure, result: Result, finding: Finding) -> bool:
+    same_fault = (entry.check, entry.target) == (finding.check, finding.target)
+    in_cell = entry.matches(result.op, result.device, result.dtype, result.source)
+    return in_cell and same_fault and entry.case == finding.case_id

@@ -1,0 +1,45 @@
+"""List the operators of the installed catalogues."""
+
+import argparse
+import json
+from pathlib import Path
+
+from tabulate import tabulate
+
+from conformance.runner.settings import load_settings
+from conformance.runner.toml_file import DTYPES
+from pytest_gradconform import OPTIONS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print an array of objects")
+    parser.add_argument("--catalogue", **OPTIONS["catalogue"] | {"help": "list this catalogue"})
+
+
+def run(arguments: argparse.Namespace) -> int:
+    settings = load_settings(arguments, Path.cwd(), Path.cwd())
+    from conformance.dtypes import dtype_name
+    from conformance.runner.cells import installed_operators
+
+    operators = [
+        {
+            "name": operator.name,
+            "family": operator.family,
+            "dtypes": [dtype_name(dtype) for dtype in operator.dtypes],
+            "order": operator.order,
+            "formula": operator.formula,
+        }
+        for operator in installed_operators(settings).values()
+    ]
+    if arguments.json:
+        print(json.dumps(operators, indent=2))
+    else:
+        rows = [[o["name"], o["family"], _brief(o["dtypes"]), o["order"]] for o in operators]
+        print(tabulate(rows, ["operator", "family", "dtypes", "order"], disable_numparse=True))
+    return 0
+
+
+def _brief(dtypes: object) -> str:
+    assert isinstance(dtypes, list)
+    names = {frozenset(DTYPES): "all", frozenset(DTYPES[:4]): "real"}
+    return names.get(frozenset(dtypes), " ".join(dtypes))

@@ -1,0 +1,36 @@
+"""`gradconform replay --pdb`: stopping just before the kernel sees the replayed case."""
+
+import pdb
+import sys
+from dataclasses import replace
+from functools import wraps
+from typing import Any
+
+from conformance.trial import Trial
+
+_HINT = (
+    "The case is in `inputs` and `options`. `step` enters `kernel`; to stop in its backward, "
+    "use `break FILE:LINE` and `continue`."
+)
+
+
+class _Debugger(pdb.Pdb):
+    def set_quit(self) -> None:
+        super().set_quit()
+        raise SystemExit(1)  # the engine would take pdb's own BdbQuit for the kernel's refusal
+
+
+def stopping_before(trial: Trial) -> Trial:
+    kernel = trial.operator.implementation
+    stopped = False
+
+    @wraps(kernel, updated=())
+    def before_kernel(*inputs: Any, **options: Any) -> Any:
+        nonlocal stopped
+        if not stopped:
+            stopped = True
+            print(_HINT)
+            _Debugger(nosigint=True).set_trace(sys._getframe())
+        return kernel(*inputs, **options)
+
+    return replace(trial, operator=replace(trial.operator, implementation=before_kernel))

@@ -1,0 +1,39 @@
+"""Versions and hardware, for the header of a report."""
+
+import platform
+import re
+from collections.abc import Iterable
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+
+
+def describe_machine(devices: Iterable[str] = ()) -> dict[str, str]:
+    """Versions, hardware and the time. Imports torch only for a CUDA device."""
+    facts = {name: version(name) for name in ("gradconform", "torch", "numpy", "hypothesis")}
+    facts["python"] = platform.python_version()
+    facts["platform"] = f"{platform.system()} {platform.machine()}"
+    facts["hardware"] = hardware(map(accelerator, devices))
+    facts["started"] = datetime.now(UTC).isoformat(timespec="seconds")
+    return facts
+
+
+def hardware(accelerators: Iterable[str]) -> str:
+    return "; ".join(dict.fromkeys(filter(None, [*accelerators, _processor()])))
+
+
+def accelerator(device: str) -> str:
+    """The GPU behind a device, if there is one."""
+    if not device.startswith("cuda"):
+        return ""
+    import torch
+
+    from conformance.devices import is_available
+
+    return torch.cuda.get_device_name(device) if is_available(device) else ""
+
+
+def _processor() -> str:
+    table = Path("/proc/cpuinfo")  # on Linux, platform.processor() gives only the architecture
+    model = re.search(r"model name\s*: (.+)", table.read_text()) if table.exists() else None
+    return model[1] if model else platform.processor() or platform.machine()

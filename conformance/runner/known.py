@@ -1,0 +1,110 @@
+"""The TOML file of known failures."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from conformance.errors import UsageError
+from conformance.results import CHECKS, Finding, Result
+from conformance.runner.settings import covers
+from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
+from conformance.storage import write_atomically
+from conformance.trial import Pin
+
+_REQUIRED = ("op", "check", "case", "reason")
+
+
+@dataclass(frozen=True, kw_only=True)
+class KnownFailure:
+    """One `[[known]]` entry. An empty device, dtype or test stands for any."""
+
+    op: str
+    device: str = ""
+    dtype: str = ""
+    test: str = ""
+    check: str
+    target: str = ""
+    case: str
+    reason: str
+
+    @classmethod
+    def of(cls, result: Result, finding: Finding, reason: str) -> "KnownFailure":
+        return cls(
+            op=result.op,
+            device=result.device,
+            dtype=result.dtype,
+            test=result.source,
+            check=finding.check,
+            target=finding.target,
+            case=finding.case_id,
+            reason=reason,
+        )
+
+    @property
+    def pin(self) -> Pin:
+        return Pin(self.check, self.target, self.case, self.reason)
+
+    def matches(self, op: str, device: str, dtype: str, source: str = "") -> bool:
+        return (
+            self.op == op
+            and (not self.device or covers(self.device, device))
+            and self.dtype in ("", dtype)
+            and self.test in ("", source)
+        )
+
+    def __str__(self) -> str:
+        cell = " ".join(filter(None, (self.op, self.device, self.dtype, self.check)))
+        return f"{cell} in {self.test}" if self.test else cell
+
+
+def read_known(path: Path) -> list[KnownFailure]:
+    return _parse(read_text(path), path)
+
+
+def add_known(path: Path, entries: list[KnownFailure]) -> None:
+    """Append, so that the comments and reasons in the file stay as their author wrote them."""
+    old = read_text(path).rstrip() if path.exists() else ""
+    text = "\n\n".join(filter(None, [old, *map(_as_toml, entries)])) + "\n"
+    _parse(text, path)  # an inline array of entries cannot be appended to
+    write_atomically(path.resolve(), text)
+
+
+def _parse(text: str, path: Path) -> list[KnownFailure]:
+    document = parse_toml(text, path)
+    tables = document.pop("known", [])
+    if document:
+        raise UsageError(f"{path}: unknown key {next(iter(document))!r}; entries are [[known]]")
+    if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+        raise UsageError(f"{path}: each entry must start with [[known]], in double brackets")
+    entries = []
+    for number, table in enumerate(tables, start=1):
+        try:
+            entries.append(_entry(table))
+        except UsageError as error:
+            raise UsageError(f"{path}: entry {number}: {error}") from None
+    return entries
+
+
+def _entry(table: dict[str, Any]) -> KnownFailure:
+    for key, value in table.items():
+        one_of(key, KnownFailure.__dataclass_fields__, "key")
+        if not isinstance(value, str):
+            raise UsageError(f"{key} should be text in quotes, not {value!r}")
+    for key in _REQUIRED:
+        if not table.get(key, "").strip():
+            raise UsageError(f"{key} is missing or empty")
+    one_of(table["check"], (*CHECKS, "crash"), "check")
+    if table.get("dtype"):
+        table["dtype"] = dtype_from(table["dtype"])
+    return KnownFailure(**table)
+
+
+def _as_toml(entry: KnownFailure) -> str:
+    # A JSON string is a TOML string, except that TOML also wants DEL escaped.
+    lines = [
+        f"{key} = {json.dumps(value, ensure_ascii=False)}".replace("\x7f", r"\u007f")
+        for key, value in asdict(entry).items()
+        if value
+    ]
+    return "\n".join(["[[known]]", *lines])

@@ -1,0 +1,67 @@
+"""The command's progress bar."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pytest
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+
+from conformance.runner.recorder import Recorder
+
+
+class Bar:
+    """A bar in a terminal, and a line for each tenth of the work in a log."""
+
+    def __init__(self, progress: Progress, label: str) -> None:
+        self._progress = progress
+        self._label = label
+        self._task = progress.add_task(label, total=None)
+        self._tenths = 0
+
+    def show(self, done: int, total: int, failed: int = 0) -> None:
+        failures = f", {failed} failed" if failed else ""
+        self._progress.update(
+            self._task, completed=done, total=total, description=self._label + failures
+        )
+        console = self._progress.console
+        if not console.is_terminal and 10 * done // total > self._tenths:
+            self._tenths = 10 * done // total
+            console.out(f"{self._label} {done}/{total}{failures}", highlight=False)
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Bar]:
+    console = Console(file=sys.stdout)
+    with Progress(
+        "{task.description}",
+        BarColumn(),
+        MofNCompleteColumn(),
+        TimeElapsedColumn(),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        refresh_per_second=2,
+        disable=not console.is_terminal,
+    ) as progress:
+        yield Bar(progress, label)
+
+
+class CheckProgress:
+    """Moves a bar as pytest finishes tests."""
+
+    def __init__(self, recorder: Recorder, bar: Bar) -> None:
+        self._recorder = recorder
+        self._bar = bar
+        self._failed: set[str] = set()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if report.failed:
+            self._failed.add(report.nodeid)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        total = len(self._recorder.selected or ())
+        self._bar.show(len(self._recorder.finished), total, len(self._failed))

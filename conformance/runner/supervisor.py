@@ -1,0 +1,250 @@
+"""Runs the trials of every `check` call in a test process, and records them in the journal."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import pytest
+
+from conformance import trial as trials
+from conformance.errors import DeviceLost, one_line
+from conformance.results import Finding, Result, Verdict
+from conformance.runner.collection import CATALOGUE_NODE, Collection
+from conformance.runner.debugger import stopping_before
+from conformance.runner.environment import accelerator
+from conformance.runner.journal import Journal, Running
+from conformance.runner.known import KnownFailure
+from conformance.runner.plan import Plan, Replay, relative, replay_command, source_name
+from conformance.runner.watchdog import Watchdog, lost_device
+from conformance.trial import Pin, Trial
+from pytest_gradconform import skip
+
+
+class Supervisor:
+    """`worker` is the name of the xdist worker, or empty where a crash would end pytest itself."""
+
+    def __init__(self, plan: Plan, journal: Journal, collection: Collection, worker: str) -> None:
+        self._plan = plan
+        self._settings = plan.settings
+        self._journal = journal
+        self._collection = collection
+        self._worker = worker
+        self._described: set[str] = set()
+        self._calls: Counter[tuple[str, str, str]] = Counter()
+        self._dropped_last = self._ran_any = False
+
+    def pytest_sessionstart(self) -> None:
+        last_words = self._journal.last_words(self._worker) if self._worker else None
+        self._watchdog = Watchdog(self._settings.timeout, last_words)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
+        with self._supervising(item):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(
+        self, collector: pytest.Collector
+    ) -> Generator[None, object, object]:
+        """A file may be a script, which makes its checks as it is imported."""
+        with self._supervising(collector):
+            return (yield)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if call.when == "call" and self._dropped_last and not (report.passed and self._ran_any):
+            skip(report, item, "its device or dtype is not selected")
+        return report
+
+    @contextmanager
+    def _supervising(self, node: pytest.Item | pytest.Collector) -> Iterator[None]:
+        self._node = node
+        self._calls.clear()
+        self._dropped_last = self._ran_any = False
+        outer = trials.supervisor, trials.on_example
+        trials.supervisor, trials.on_example = self._run_call, self._note_example
+        self._rest()
+        try:
+            yield
+        finally:
+            trials.supervisor, trials.on_example = outer
+            self._rest()
+            self._watchdog.stop()
+
+    def _rest(self) -> None:
+        """No check is running. In a plain pytest run, other tests may take as long as they like."""
+        if self._ran_any or self._calls:
+            self._journal.note_running(self._worker, None)
+        if self._plan.dedicated:
+            self._watchdog.restart()
+        else:
+            self._watchdog.stop()
+
+    @property
+    def _test(self) -> str:
+        return "" if self._node.nodeid.startswith(CATALOGUE_NODE) else self._node.nodeid
+
+    def _note_example(self, op: str, device: str, dtype: str) -> None:
+        source = source_name(self._test, self._calls[op, device, dtype] + 1)
+        self._calls[op, device, dtype] += 0  # so that `_rest` knows there is a note to clear
+        finding = Finding("crash", "", case="the example")
+        self._note(Result(op, device, dtype, "crash", [finding], source=source), resumable=False)
+
+    def _note(self, result: Result, *, resumable: bool = True) -> None:
+        self._journal.note_running(self._worker, Running(result, self._node.nodeid, resumable))
+        self._watchdog.restart()
+
+    def _run_call(self, offered: list[Trial]) -> list[Result]:
+        results = []
+        try:
+            for trial in offered:
+                self._calls[_cell(trial)] += 1
+                if self._plan.replay:
+                    results.append(self._replay(trial, self._plan.replay))
+                elif self._settings.selects(*_cell(trial)[1:]):
+                    results.append(self._resume(trial) or self._run(self._amended(trial)))
+        finally:
+            self._rest()
+        self._dropped_last = not results
+        self._ran_any |= bool(results)
+        return results
+
+    def _resume(self, trial: Trial) -> Result | None:
+        """A test that runs again after a crash repeats no trial, least of all the fatal one."""
+        if not self._journal.has_crashed(self._node.nodeid):
+            return None
+        return self._journal.recorded(*_cell(trial), self._source(trial))
+
+    def _replay(self, trial: Trial, replay: Replay) -> Result:
+        op, device, dtype = _cell(trial)
+        is_wanted = op == replay.op and self._calls[op, device, dtype] == replay.call
+        if not (is_wanted and self._settings.selects(device, dtype)):
+            return self._blank(trial, "pass")  # never recorded; lets the test reach the wanted call
+        trial = replace(self._amended(trial), only_case=replay.case_id, pins=())
+        return self._run(stopping_before(trial) if replay.debug else trial)
+
+    def _amended(self, trial: Trial) -> Trial:
+        settings = self._settings
+        entries: list[KnownFailure] = self._plan.known + self._collection.shipped_known
+        source = self._source(trial)
+        pins = [entry.pin for entry in entries if entry.matches(*_cell(trial), source)]
+        return replace(
+            trial,
+            profile=(settings.profile or "default")
+            if trial.profile == "default"
+            else trial.profile,
+            seed=trial.seed + settings.seed,
+            memory_budget=settings.memory_budget or trial.memory_budget,
+            huge_offsets=trial.huge_offsets or settings.huge_offsets,
+            pins=tuple(dict.fromkeys([*trial.pins, *pins])),
+        )
+
+    def _run(self, trial: Trial) -> Result:
+        if trial.device not in self._described:
+            self._described.add(trial.device)
+            self._journal.note_accelerator(accelerator(trial.device))
+        try:
+            result = self._run_pinned(trial)
+        except DeviceLost as error:
+            result = self._give_up(error)
+        except Exception as error:
+            result = self._blank(trial, "inconclusive")
+            result.notes.append(f"The check ended in an error: {one_line(error)}")
+            self._journal.record(result)
+            raise
+        result.source = self._source(trial)
+        for finding in (*result.findings, *result.known, *result.waived):
+            finding.replay = self._replay_command(trial, finding.case_id)
+        self._journal.record(result)
+        return result
+
+    def _run_pinned(self, trial: Trial) -> Result:
+        """The engine reruns pinned cases itself, except those that would take it down."""
+        crashes = [pin for pin in trial.pins if pin.check == "crash"]
+        trial = replace(trial, pins=tuple(pin for pin in trial.pins if pin.check != "crash"))
+        fixed = []
+        for pin in crashes:
+            if not self._worker:
+                result = self._if_fatal(trial, pin.case_id, "", pin)
+                result.known[0].message = "Not run: it is known to crash, and pytest has no worker."
+                return result
+            if (
+                self._watch(replace(trial, only_case=pin.case_id, pins=()), pin).verdict
+                != "skipped"
+            ):
+                message = "The case no longer crashes."
+                fixed.append(Finding("crash", message, case_id=pin.case_id, reason=pin.reason))
+        result = self._watch(trial)
+        result.fixed += fixed
+        return result
+
+    def _watch(self, trial: Trial, expected: Pin | None = None) -> Result:
+        from conformance.search.run import run_trial
+
+        def on_case(case_id: str, case: str) -> None:
+            self._note(self._if_fatal(trial, case_id, case, expected))
+
+        on_case("", "")
+        return run_trial(replace(trial, on_case=on_case))
+
+    def _if_fatal(self, trial: Trial, case_id: str, case: str, expected: Pin | None) -> Result:
+        finding = Finding("crash", "", case=case, case_id=case_id)
+        finding.replay = self._replay_command(trial, case_id)
+        if expected:
+            finding.reason = expected.reason
+            return replace(self._blank(trial, "known"), known=[finding])
+        return replace(self._blank(trial, "crash"), findings=[finding])
+
+    def _give_up(self, error: DeviceLost) -> Result:
+        if self._worker:
+            self._watchdog.abandon(error)
+        running = self._journal.running(self._worker)
+        assert running
+        running.result.findings[0].message = lost_device(error)
+        self._node.session.shouldstop = (
+            "a kernel left its device unusable; use -n to go on after it"
+        )
+        return running.result
+
+    def _blank(self, trial: Trial, verdict: Verdict) -> Result:
+        return Result(
+            *_cell(trial),
+            verdict,
+            allow=list(trial.allow),
+            formula=trial.operator.formula,
+            family=trial.operator.family,
+            profile=trial.profile,
+            seed=trial.seed,
+            source=self._source(trial),
+        )
+
+    def _source(self, trial: Trial) -> str:
+        return source_name(self._test, self._calls[_cell(trial)])
+
+    def _replay_command(self, trial: Trial, case_id: str) -> str:
+        if not case_id:
+            return ""
+        _, colons, names = self._test.partition("::")
+        start = self._node.config.invocation_params.dir  # the test may have changed directory
+        file = os.path.relpath(self._node.path, start).replace(os.sep, "/")
+        test = relative(file + colons + names) if self._test else ""
+        call = self._calls[_cell(trial)]
+        return replay_command(self._blank(trial, "fail"), case_id, test, call, self._settings)
+
+
+def supervise(config: pytest.Config, plan: Plan, journal: Journal, worker: str) -> None:
+    """Make this process one that runs checks."""
+    collection = Collection(plan, journal)
+    config.pluginmanager.register(collection)
+    config.pluginmanager.register(Supervisor(plan, journal, collection, worker))
+
+
+def _cell(trial: Trial) -> tuple[str, str, str]:
+    return trial.operator.name, trial.device, str(trial.dtype).removeprefix("torch.")

@@ -1,0 +1,62 @@
+"""Ending a process that hangs, and saying afterwards how a process ended."""
+
+import faulthandler
+import os
+import re
+from pathlib import Path
+from typing import NoReturn
+
+_LOST = "Device lost: "
+
+
+class Watchdog:
+    """faulthandler's timer runs without the GIL, so it also ends a hang inside C."""
+
+    def __init__(self, timeout: float | None, last_words: Path | None) -> None:
+        self._timeout = timeout
+        if last_words:
+            self._file = os.open(last_words, os.O_WRONLY | os.O_CREAT)
+            faulthandler.enable(self._file)
+        else:
+            self._file = os.dup(2)  # before pytest captures it
+
+    def restart(self) -> None:
+        if self._timeout:
+            faulthandler.dump_traceback_later(self._timeout, file=self._file, exit=True)
+
+    def stop(self) -> None:
+        if self._timeout:
+            faulthandler.cancel_dump_traceback_later()
+
+    def abandon(self, error: BaseException) -> NoReturn:
+        """Only a fresh process gets a working device again."""
+        os.write(self._file, f"{_LOST}{error}\n".encode(errors="replace"))
+        os._exit(1)
+
+
+def cause_of_death(last_words: str, timeout: float | None) -> str:
+    """A sentence on how a worker ended, and in which line of the user's own code."""
+    if lost := re.search(f"^{_LOST}(.*)", last_words, re.MULTILINE):
+        return lost_device(lost[1])
+    if fatal := re.search(r"^(?:Fatal Python error|Windows fatal exception): (.*)", last_words):
+        return f"The process crashed{_place(last_words)}: {fatal[1]}."
+    if last_words.startswith("Timeout"):
+        limit = f" within {timeout:g} s" if timeout else ""
+        return f"The process hung{_place(last_words)}: the case did not finish{limit}."
+    return "The process ended abruptly: it exited, or was killed, perhaps for lack of memory."
+
+
+def lost_device(reason: object) -> str:
+    return f"The kernel left its device unusable: {reason}"
+
+
+def _place(last_words: str) -> str:
+    # The faulting thread is marked; a timeout marks none. Each stack starts at its innermost frame.
+    stacks = last_words.partition("Current thread")[2] or last_words
+    engine = Path(__file__).parents[1]
+    for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', stacks):
+        path = Path(file)
+        is_library = "site-packages" in path.parts or path.is_relative_to(engine)
+        if path.is_relative_to(Path.cwd()) and not is_library:
+            return f" in `{function}` ({path.relative_to(Path.cwd()).as_posix()}:{line})"
+    return ""

@@ -1,0 +1,95 @@
+"""The pytest entry point.
+
+pytest imports this in every project of the environment, so it imports nothing of ours until a
+project asks for it: that project may well have a `conformance` folder of its own.
+"""
+
+import sys
+from collections.abc import Generator
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import pytest
+
+PREFIX = "--gradconform-"
+KNOWN_FAILURES_FILE = "gradconform-known.toml"
+RECORDER = "gradconform-recorder"
+
+
+def _option(setting: str, text: str, metavar: str = "", action: str = "store") -> dict[str, Any]:
+    takes = {"action": action, "metavar": metavar} if metavar else {"action": "store_true"}
+    return {"dest": f"gradconform_{setting}", "help": text, "default": None, **takes}
+
+
+# `gradconform run` takes the same options without the prefix.
+OPTIONS = {
+    "out": _option("out", "write results.json, report.md and report.html here", "DIR"),
+    "profile": _option("profile", "how hard to look: quick, default, deep or large", "NAME"),
+    "seed": _option("seed", "the seed that fixes the cases", "N"),
+    "device": _option("devices", "check on this device only (repeatable)", "DEVICE", "append"),
+    "dtype": _option("dtypes", "check in this dtype only (repeatable)", "DTYPE", "append"),
+    "catalogue": _option("catalogues", "check this catalogue (repeatable)", "NAME", "append"),
+    "op": _option("operators", "check this catalogue operator only (repeatable)", "NAME", "append"),
+    "shard": _option("shard", "run the I-th of N equal parts, counting from 1", "I/N"),
+    "timeout": _option("timeout", "seconds after which one case counts as a hang; 0: never", "S"),
+    "memory-budget": _option("memory_budget", "build no case above this size, as 512MiB", "SIZE"),
+    "huge-offsets": _option("huge_offsets", "also try offsets beyond 2**31 elements"),
+    "known-failures": _option("known_failures", f"default: {KNOWN_FAILURES_FILE}", "FILE"),
+    "strict": _option("strict", "also fail on an unsupported dtype or a stale known failure"),
+}
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gradconform", "gradient conformance checks")
+    group.addoption("--gradconform", action="store_true", help="summarise the conformance checks")
+    for name, option in OPTIONS.items():
+        group.addoption(PREFIX + name, **option)
+
+
+def project_root(start: Path) -> Path:
+    """The nearest folder at or above `start` that has a pyproject.toml, or else `start`."""
+    folders = (start, *start.parents)
+    return next((folder for folder in folders if (folder / "pyproject.toml").is_file()), start)
+
+
+def _is_wanted(config: pytest.Config) -> bool:
+    if hasattr(config, "workerinput"):
+        return "gradconform" in config.workerinput
+    root = project_root(config.rootpath)
+    project = root / "pyproject.toml"
+    return (
+        config.getoption("gradconform")
+        or any(config.getoption(option["dest"]) is not None for option in OPTIONS.values())
+        or (root / KNOWN_FAILURES_FILE).is_file()
+        or (project.is_file() and b"\n[tool.gradconform]" in b"\n" + project.read_bytes())
+    )
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    if config.pluginmanager.has_plugin(RECORDER) or not _is_wanted(config):
+        return
+    if find_spec("conformance.runner") is None:
+        folder = next(iter(sys.modules["conformance"].__path__))
+        raise pytest.UsageError(f"{folder} hides gradconform's `conformance` package; rename it")
+    from conformance.runner.activation import activate
+
+    activate(config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(
+    item: pytest.Item, call: pytest.CallInfo[None]
+) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+    """`assert_conforms` on devices that are all absent skips its test."""
+    report = yield
+    error_type = getattr(sys.modules.get("conformance.errors"), "ConformanceError", ())
+    error: Any = call.excinfo and call.excinfo.value
+    if isinstance(error, error_type) and error.outcome.verdict == "skipped":
+        skip(report, item, "no device of this check is available")
+    return report
+
+
+def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:
+    report.outcome = "skipped"
+    report.longrepr = (str(item.path), (item.location[1] or 0) + 1, f"Skipped: {reason}")
