@@ -59,6 +59,18 @@ class Key:
         """The view that the ints and slices leave, with the axes that tensors index first."""
         return x[tuple(self._basic)].movedim(self._axes, list(range(len(self._axes))))
 
+    def destinations(self) -> Tensor:
+        """For each row a number below the product of `indexed_extents`, equal where rows are."""
+        numbers: list[Tensor] = []
+        for index, extent in zip(self.indices, self.indexed_extents, strict=True):
+            low, high = map(int, index.aminmax()) if len(index) else (0, -1)
+            if low < -extent or high >= extent:
+                culprit = low if low < -extent else high
+                raise IndexError(f"index {culprit} is out of bounds for an axis of extent {extent}")
+            wrapped = index % extent if low < 0 else index
+            numbers.append(wrapped.add(numbers[-1], alpha=extent) if numbers else wrapped)
+        return numbers[-1]
+
     def arrange(self, rows: Tensor) -> Tensor:
         """From one row for each index to the shape of `x[key]`."""
         return rows.movedim(0, self._at).reshape(self.shape) if self.indices else rows

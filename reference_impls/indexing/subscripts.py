@@ -61,9 +61,7 @@ class SetItem(Function):
         ctx.key, ctx.value_shape, ctx.lost = key, value.shape, ()
         rows = key.rows(value)
         if key.indices:
-            count = prod(key.indexed_extents)
-            labels = torch.arange(count, device=x.device).view(key.indexed_extents)
-            winners, ctx.lost = last_writers(labels[key.indices], count)
+            winners, ctx.lost = last_writers(key.destinations(), prod(key.indexed_extents))
             if len(ctx.lost):
                 # Every write to a destination now carries the winner's value.
                 rows = rows.index_select(0, winners)

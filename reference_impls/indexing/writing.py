@@ -20,7 +20,8 @@ def accumulating(x: Tensor) -> Iterator[Tensor]:
 
 def last_writers(destinations: Tensor, extent: int) -> tuple[Tensor, Tensor]:
     """For a list of writes: the last write to each one's destination, and those that are lost."""
-    order = torch.arange(len(destinations), device=destinations.device)
+    narrowest = torch.int32 if len(destinations) < 2**31 else torch.int64
+    order = torch.arange(len(destinations), dtype=narrowest, device=destinations.device)
     # A maximum does not depend on the order in which a device visits the writes.
     last = order.new_zeros(extent).scatter_reduce_(0, destinations, order, "amax")
     winners = last.index_select(0, destinations)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -37,17 +38,26 @@ def _expand_analytic(x: Array, sizes: Sequence[int]) -> Derivation:
     return selection(lambda x: np.broadcast_to(x, shape).copy(), x=x)
 
 
+def _copies(draw: Draw, shape: Sequence[int]) -> int:
+    """An option, since growing it along with the extents would square the size of the result."""
+    copies = draw.option("copies", [2, 0, 1, 3, 129, 4097])
+    draw.require(copies <= 3 or copies * prod(shape) <= 2**17)
+    return copies
+
+
 def _expand_domain(draw: Draw) -> dict[str, Any]:
-    full = draw.shape("result")
+    base = draw.shape("x", max_rank=3)
+    copies = _copies(draw, base)
     forms = {
-        "a unit first axis": (1, *full[1:])[: len(full)],
-        "a unit last axis": (*full[:-1], 1)[: len(full)],
-        "unit axes only": (1,) * len(full),
-        "without the first axis": full[1:],
-        "a scalar": (),
-        "whole": full,
+        "a unit first axis": ((1, *base), (copies, *base)),
+        "a unit last axis": ((*base, 1), (*base, copies)),
+        "a unit second axis": ((*base[:1], 1, *base[1:]), (*base[:1], copies, *base[1:])),
+        "two unit axes": ((1, *base, 1), (copies, *base, 2)),
+        "a new axis": (base, (copies, *base)),
+        "a scalar": ((), base),
+        "nothing": (base, base),
     }
-    shape = draw.option("shape of x", forms, kind="broadcast")
+    shape, full = draw.option("expanded", forms, kind="broadcast")
     added = len(full) - len(shape)
     kept = (-1 if old == new else new for old, new in zip(shape, full[added:], strict=True))
     with_minus_one = (*full[:added], *kept)
@@ -83,7 +93,7 @@ def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
 def _repeat_domain(draw: Draw) -> dict[str, Any]:
     shape = draw.shape("x")
     rank = len(shape)
-    each = (draw.extent("repeats of the first axis", 2), 3, 1, 1)[:rank]
+    each = (_copies(draw, shape), 3, 1, 1)[:rank]
     forms = {
         "one per axis": each,
         "one more than axes": (2, *each),

@@ -3,9 +3,11 @@ from math import inf
 import pytest
 import torch
 
-from reference_impls.recurrence import solve_backwards
 from reference_impls.scans import cumprod, cumsum, reverse_cumsum
+from reference_impls.scans.recurrence import solve_backwards
 from tests.catalogue.gradients import leaf, vjp
+
+HUGE = 2.0**100  # float32 holds it, but not its square
 
 
 def test_reverse_cumsum_is_inclusive():
@@ -46,6 +48,21 @@ def test_an_empty_scan_has_an_empty_gradient(scan):
 def test_cumprod_neither_divides_nor_subtracts(values, g, dx):
     x = leaf(values)
     assert vjp(cumprod(x, -1), x, g) == dx
+
+
+@pytest.mark.parametrize(
+    ("values", "g", "dx"),
+    [
+        ([3, 0, 0, HUGE, HUGE, HUGE], None, [1, 3, 0, 0, 0, 0]),
+        ([1 / HUGE, HUGE, HUGE], [1, 0, 0], [1, 0, 0]),
+        ([HUGE, 1 / HUGE, 1 / HUGE, HUGE], [0, 0, 0, 1], [1 / HUGE, HUGE, HUGE, 1 / HUGE]),
+        ([2, inf, 3], [1, 1, 1], [inf, 8, inf]),
+    ],
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_cumprod_is_right_where_only_partial_products_leave_the_range(values, g, dx, dtype):
+    x = leaf(values, dtype)
+    assert vjp(cumprod(x, 0), x, g) == dx
 
 
 def test_cumprod_conjugates():

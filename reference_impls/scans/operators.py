@@ -12,7 +12,8 @@ from conformance import Contract, Draw, Floats, Operator
 from reference_impls.along import extent_along, shape_and_dim
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
-from reference_impls.recurrence import solve_backwards
+from reference_impls.scans.recurrence import solve_backwards, solve_backwards_
+from reference_impls.scans.unbounded import Unbounded
 
 EXTREMES = ("infinite", "subnormal", "vast range", "tiny", "huge")
 
@@ -48,13 +49,31 @@ class Cumprod(Function):
 
     @staticmethod
     def backward(ctx: Any, g: Tensor) -> Any:
-        if extent_along(g.shape, ctx.dim) <= 1:
+        if extent_along(g.shape, ctx.dim) == 1 or g.numel() == 0:
             return g, None
         x, y, g = (each.movedim(ctx.dim, -1) for each in (*ctx.saved_tensors, g))
         # r_k = g_k + conj(x_{k+1}) r_{k+1}, and dx_k = conj(y_{k-1}) r_k.
         r = solve_backwards(x[..., 1:].conj(), g)
         dx = torch.cat([r[..., :1], y[..., :-1].conj() * r[..., 1:]], -1)
+        # A large factor may have overflowed, or may magnify a product that underflowed.
+        if not _largest(r) * _largest(y) < torch.finfo(g.dtype).max ** 0.5:
+            # Only the values are replaced: the second derivative stays that of the lines above.
+            dx.detach().copy_(_unbounded_gradient(x.detach(), g.detach()))
         return dx.movedim(-1, ctx.dim), None
+
+
+def _largest(tensor: Tensor) -> float:
+    """About the largest magnitude, and at least 1. NaN if there is one."""
+    tensor = tensor.detach().abs() if tensor.is_complex() else tensor.detach()
+    return float(torch.maximum(tensor.amax(), -tensor.amin()).clamp(min=1))
+
+
+def _unbounded_gradient(x: Tensor, g: Tensor) -> Tensor:
+    factors, r = Unbounded.of(x.conj()), Unbounded.of(g)
+    solve_backwards_(factors[..., 1:], r)
+    factors.cumprod_()
+    r[..., 1:].copy_(factors[..., :-1] * r[..., 1:])
+    return r.rounded()
 
 
 def cumprod(x: Tensor, dim: int) -> Tensor:

@@ -1,9 +1,13 @@
 """A first-order linear recurrence, solved in linear work and logarithmic depth without dividing."""
 
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import Tensor
 from torch.autograd import Function
+
+from reference_impls.scans.unbounded import Unbounded
+
+Numbers = TypeVar("Numbers", Tensor, Unbounded)
 
 
 def solve_backwards(links: Tensor, terms: Tensor) -> Tensor:
@@ -15,7 +19,7 @@ class Recurrence(Function):
     @staticmethod
     def forward(ctx: Any, links: Tensor, terms: Tensor) -> Tensor:
         r = terms.clone()
-        _solve(links.resolve_conj(), r)
+        solve_backwards_(links.resolve_conj(), r)
         ctx.save_for_backward(links, r)
         return r
 
@@ -28,13 +32,13 @@ class Recurrence(Function):
         return s[..., :-1] * r[..., 1:].conj() if needs_links else None, s if needs_terms else None
 
 
-def _solve(links: Tensor, r: Tensor) -> None:
-    """Fold each odd term into the even one before it, solve the evens, then fill in the odds."""
+def solve_backwards_(links: Numbers, r: Numbers) -> None:
+    """In place: fold each odd term into the even one before it, solve those, fill in the odds."""
     if r.shape[-1] <= 1:
         return
     evens, odds = r[..., 0::2], r[..., 1::2]
     to_odd, to_even = links[..., 0::2], links[..., 1::2]
     inner = to_even.shape[-1]
     evens[..., : odds.shape[-1]].addcmul_(to_odd, odds)
-    _solve(to_odd[..., :inner] * to_even, evens)
+    solve_backwards_(to_odd[..., :inner] * to_even, evens)
     odds[..., :inner].addcmul_(to_even, evens[..., 1:])
