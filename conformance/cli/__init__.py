@@ -34,7 +34,7 @@ def _parser(subcommands: Sequence[str]) -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    words = sys.argv[1:] if argv is None else argv
     try:
         # Importing only the subcommand that was asked for keeps the start quick.
         named = [word for word in words[:1] if word in SUBCOMMANDS]
