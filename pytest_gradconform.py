@@ -5,6 +5,7 @@ project asks for it: that project may well have a `conformance` folder of its ow
 """
 
 import sys
+import tomllib
 from collections.abc import Generator
 from importlib.util import find_spec
 from pathlib import Path
@@ -57,13 +58,19 @@ def _is_wanted(config: pytest.Config) -> bool:
     if hasattr(config, "workerinput"):
         return "gradconform" in config.workerinput
     root = project_root(config.rootpath)
-    project = root / "pyproject.toml"
     return (
         config.getoption("gradconform")
         or any(config.getoption(option["dest"]) is not None for option in OPTIONS.values())
         or (root / KNOWN_FAILURES_FILE).is_file()
-        or (project.is_file() and b"\n[tool.gradconform]" in b"\n" + project.read_bytes())
+        or _has_settings(root / "pyproject.toml")
     )
+
+
+def _has_settings(project: Path) -> bool:
+    try:
+        return "gradconform" in tomllib.loads(project.read_text(encoding="utf-8-sig"))["tool"]
+    except (OSError, ValueError, KeyError, TypeError):  # a broken file may not be meant for us
+        return False
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -58,17 +58,21 @@ def run(arguments: argparse.Namespace) -> int:
         with progress_bar("checking") as bar:
             plugins = [CheckProgress(recorder, bar)]
             launch(recorder, arguments.paths, jobs=settings.jobs, arguments=words, plugins=plugins)
+        _print_failures(recorder)
         if catalogue and settings.timings and not recorder.interrupted:
             _add_timings(recorder, out)
-    for test, text in recorder.errors.items():
-        print(f"\nERROR {test}\n{text.strip()}")
-    for result in recorder.run.results:
-        if result.findings or result.verdict == "inconclusive":
-            print(f"\n{result}")
     print(f"\n{closing_words(recorder.run, out)}")
     if recorder.interrupted:
         return INTERRUPTED
     return 0 if recorder.succeeded else 1
+
+
+def _print_failures(recorder: Recorder) -> None:
+    for test, text in recorder.errors.items():
+        print(f"\nERROR {test}\n{text.strip()}")
+    for result in recorder.run.results:
+        if result.findings or result.verdict == "inconclusive":
+            print(f"\n{result}", flush=True)
 
 
 def _add_timings(recorder: Recorder, out: Path) -> None:

@@ -1,5 +1,6 @@
 """Which tests a process runs: the catalogue's cells are added, and other shards' are dropped."""
 
+import sys
 from collections.abc import Generator
 
 import pytest
@@ -25,7 +26,7 @@ class Collection:
     ) -> Generator[None, None, None]:
         inventory = Inventory({item.nodeid for item in items})
         try:
-            self._check_devices()
+            self._check_plan()
             if self._plan.catalogue:
                 items += self._catalogue_items(session, inventory)
         except UsageError as error:
@@ -39,19 +40,29 @@ class Collection:
         if self._plan.settings.shard:
             _keep_shard(session.config, items, *self._plan.settings.shard)
 
-    def _check_devices(self) -> None:
-        """A device asked for by an option must exist. One from the project's file may be absent."""
-        settings = self._plan.settings
-        if not settings.devices:
+    def _check_plan(self) -> None:
+        """What only the engine can judge. A run of unrelated tests does not load it for that."""
+        plan, settings = self._plan, self._plan.settings
+        if not (plan.catalogue or "devices" in settings.options or "torch" in sys.modules):
             return
         from conformance.devices import parse_device, require_device
+        from conformance.generator.recipe import Recipe
 
+        # A device asked for by an option must exist. One from the project's file may be absent.
         check = require_device if "devices" in settings.options else parse_device
         try:
             for device in settings.devices:
                 check(device)
         except UsageError as error:
             raise settings.blame("devices", error) from None
+        for number, entry in enumerate(plan.known, start=1):
+            try:
+                parse_device(entry.device or "cpu")
+                Recipe.from_id(entry.case)
+            except UsageError as error:
+                raise UsageError(f"{settings.known_failures}: entry {number}: {error}") from None
+        if plan.replay:
+            Recipe.from_id(plan.replay.case_id)
 
     def _catalogue_items(self, session: pytest.Session, inventory: Inventory) -> list[pytest.Item]:
         from conformance.dtypes import dtype_name

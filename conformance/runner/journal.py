@@ -55,6 +55,12 @@ class Journal:
     def has_crashed(self, test: str) -> bool:
         return bool(self._read(f"crashed-{_digest(test)}"))
 
+    def note_abandoned(self, test: str) -> None:
+        self._write(f"abandoned-{_digest(test)}", True)
+
+    def is_abandoned(self, test: str) -> bool:
+        return bool(self._read(f"abandoned-{_digest(test)}"))
+
     def last_words(self, worker: str) -> Path:
         """Where a dying worker writes its traceback."""
         return self.folder / f"traceback-{worker}"

@@ -43,6 +43,7 @@ def launch(
     words += ["-n", "auto" if jobs is None else str(jobs), "--max-worker-restart=1000000"]
     words += [f"--maxprocesses={MOST_DEFAULT_JOBS}"] * (jobs is None)
     words += ["--color=no", "--tb=short", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
+    words += ["-W", "ignore:Benchmarks are automatically disabled"]
     plugins = [recorder, *plugins]
     if jobs == 0:
         words.append("--capture=no")

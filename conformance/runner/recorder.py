@@ -4,6 +4,7 @@ import pickle
 import shutil
 import tempfile
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -104,7 +105,7 @@ class Recorder:
         worker = node.gateway.id
         file = self._journal.last_words(worker)
         last_words = file.read_text(errors="replace") if file.exists() else ""
-        cause = cause_of_death(last_words, self.plan.settings.timeout)
+        cause = cause_of_death(last_words)
         running = self._journal.running(worker)
         if running:
             (running.result.findings + running.result.known)[0].message = cause
@@ -124,13 +125,13 @@ class Recorder:
         if running and running.result.verdict == "known":
             reason = f"Skipped: known crash: {running.result.known[0].reason}"
             report.outcome, report.longrepr = "skipped", (report.location[0], 0, reason)
-        if not crashitem.startswith(CATALOGUE_NODE) and self._may_rerun(running):
-            try:
-                sched.mark_test_pending(crashitem)  # for the test's remaining checks
-                return
-            except NotImplementedError:  # only --dist load and worksteal can
-                pass
-        self.finished.add(crashitem)
+        if crashitem.startswith(CATALOGUE_NODE) or not self._may_rerun(running):
+            self._journal.note_abandoned(crashitem)
+            self.finished.add(crashitem)
+            return
+        # The test runs again for its remaining checks. Schedulers that group tests see to that.
+        with suppress(NotImplementedError):
+            sched.mark_test_pending(crashitem)
 
     def _may_rerun(self, running: Running | None) -> bool:
         if not (running and running.resumable) or self.plan.replay:

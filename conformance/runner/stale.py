@@ -42,25 +42,10 @@ def _should_have_matched(entry: KnownFailure, results: list[Result], scope: Scop
         vanished = not (scope.root / file).exists() or (collected and test not in tests | {file})
         return bool(tests and vanished) or test in scope.passed
     if catalogue:
-        is_device = not entry.device or _is_device(entry.device)
-        return not (
-            is_device and entry.op in catalogue and entry.dtype in ("", *catalogue[entry.op])
-        )
+        return entry.op not in catalogue or entry.dtype not in ("", *catalogue[entry.op])
     # Without a test the entry may be a catalogue operator's, of which this run says nothing.
     ran_everything = bool(tests) and scope.whole_files and scope.passed == tests
     return ran_everything and not _in_catalogue(entry.op)
-
-
-def _is_device(name: str) -> bool:
-    if name.partition(":")[0] in ("cpu", "cuda"):  # spares the import of torch
-        return True
-    from conformance.devices import parse_device
-    from conformance.errors import UsageError
-
-    try:
-        return bool(parse_device(name))
-    except UsageError:
-        return False
 
 
 def _in_catalogue(op: str) -> bool:

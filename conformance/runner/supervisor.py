@@ -18,10 +18,12 @@ from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running
 from conformance.runner.known import KnownFailure
-from conformance.runner.plan import Plan, Replay, relative, replay_command, source_name
+from conformance.runner.plan import Plan, Replay, replay_command, source_name
 from conformance.runner.watchdog import Watchdog, lost_device
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
+
+IMPORT_SECONDS = 600  # importing a test file may load torch, or compile an extension
 
 
 class Supervisor:
@@ -35,7 +37,7 @@ class Supervisor:
         self._worker = worker
         self._described: set[str] = set()
         self._calls: Counter[tuple[str, str, str]] = Counter()
-        self._dropped_last = self._ran_any = False
+        self._noted = self._dropped_last = self._ran_any = False
 
     def pytest_sessionstart(self) -> None:
         last_words = self._journal.last_words(self._worker) if self._worker else None
@@ -53,6 +55,11 @@ class Supervisor:
         """A file may be a script, which makes its checks as it is imported."""
         with self._supervising(collector):
             return (yield)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> None:
+        if self._journal.is_abandoned(item.nodeid):  # --dist loadfile would retry it for ever
+            pytest.skip("it has crashed a worker already")
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -80,10 +87,11 @@ class Supervisor:
 
     def _rest(self) -> None:
         """No check is running. In a plain pytest run, other tests may take as long as they like."""
-        if self._ran_any or self._calls:
+        if self._noted:
+            self._noted = False
             self._journal.note_running(self._worker, None)
         if self._plan.dedicated:
-            self._watchdog.restart()
+            self._watchdog.restart(0 if isinstance(self._node, pytest.Item) else IMPORT_SECONDS)
         else:
             self._watchdog.stop()
 
@@ -93,12 +101,12 @@ class Supervisor:
 
     def _note_example(self, op: str, device: str, dtype: str) -> None:
         source = source_name(self._test, self._calls[op, device, dtype] + 1)
-        self._calls[op, device, dtype] += 0  # so that `_rest` knows there is a note to clear
         finding = Finding("crash", "", case="the example")
         self._note(Result(op, device, dtype, "crash", [finding], source=source), resumable=False)
 
     def _note(self, result: Result, *, resumable: bool = True) -> None:
         self._journal.note_running(self._worker, Running(result, self._node.nodeid, resumable))
+        self._noted = True
         self._watchdog.restart()
 
     def _run_call(self, offered: list[Trial]) -> list[Result]:
@@ -234,7 +242,7 @@ class Supervisor:
         _, colons, names = self._test.partition("::")
         start = self._node.config.invocation_params.dir  # the test may have changed directory
         file = os.path.relpath(self._node.path, start).replace(os.sep, "/")
-        test = relative(file + colons + names) if self._test else ""
+        test = file + colons + names if self._test else ""
         call = self._calls[_cell(trial)]
         return replay_command(self._blank(trial, "fail"), case_id, test, call, self._settings)
 

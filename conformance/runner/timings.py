@@ -5,6 +5,7 @@ from collections.abc import Callable
 from conformance.errors import one_line
 from conformance.results import Result
 from conformance.runner.settings import Settings
+from conformance.runner.watchdog import Watchdog
 
 QUICK_SIZES = (2**8, 2**12)
 SIZES = (2**8, 2**12, 2**16)
@@ -31,10 +32,14 @@ def time_results(
 
     due = [result for result in sound if result.dtype == timed_dtype(result.op)]
     sizes = QUICK_SIZES if settings.profile == "quick" else SIZES
+    watchdog = Watchdog(settings.timeout, None)
     for done, result in enumerate(due, start=1):
+        watchdog.restart()
         try:
             dtype = parse_dtype(result.dtype)
             result.timings = time_operator(operators[result.op], result.device, dtype, sizes)
         except Exception as error:
             result.notes.append(f"Not timed: {one_line(error)}")
+        finally:
+            watchdog.stop()
         progress(done, len(due))

@@ -20,9 +20,10 @@ class Watchdog:
         else:
             self._file = os.dup(2)  # before pytest captures it
 
-    def restart(self) -> None:
+    def restart(self, at_least: float = 0) -> None:
         if self._timeout:
-            faulthandler.dump_traceback_later(self._timeout, file=self._file, exit=True)
+            seconds = max(self._timeout, at_least)
+            faulthandler.dump_traceback_later(seconds, file=self._file, exit=True)
 
     def stop(self) -> None:
         if self._timeout:
@@ -34,15 +35,15 @@ class Watchdog:
         os._exit(1)
 
 
-def cause_of_death(last_words: str, timeout: float | None) -> str:
+def cause_of_death(last_words: str) -> str:
     """A sentence on how a worker ended, and in which line of the user's own code."""
     if lost := re.search(f"^{_LOST}(.*)", last_words, re.MULTILINE):
         return lost_device(lost[1])
     if fatal := re.search(r"^(?:Fatal Python error|Windows fatal exception): (.*)", last_words):
         return f"The process crashed{_place(last_words)}: {fatal[1]}."
-    if last_words.startswith("Timeout"):
-        limit = f" within {timeout:g} s" if timeout else ""
-        return f"The process hung{_place(last_words)}: the case did not finish{limit}."
+    if timeout := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", last_words):
+        seconds = 3600 * int(timeout[1]) + 60 * int(timeout[2]) + float(timeout[3])
+        return f"The process hung{_place(last_words)}, and was stopped after {seconds:g} s."
     return "The process ended abruptly: it exited, or was killed, perhaps for lack of memory."
 
 
