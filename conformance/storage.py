@@ -111,9 +111,10 @@ def _encode(value: Any, store: Callable[[float], float]) -> Any:
     if isinstance(value, dict):
         return {str(key): _encode(item, store) for key, item in value.items()}
     if is_dataclass(value):
+        kind: type = type(value)
         return {
             name: _encode(item, store)
-            for name, _, required in _schema(type(value))
+            for name, _, required in _schema(kind)
             if (item := getattr(value, name)) not in (None, "", [], {}) or required
         }
     return value

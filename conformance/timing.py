@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from conformance.bench.sizes import Sizer
 from conformance.bench.workload import NotTimed, Workload, workloads
 from conformance.declaration.operator import Operator
 from conformance.results import Timing
@@ -25,9 +26,10 @@ def time_operator(
     """
     timings: dict[tuple[int, str], Timing] = {}  # two sizes may lead to the same call
     refusals = []
+    sizer = Sizer(operator, device, dtype)
     for elements in sizes:
         try:
-            with workloads(operator, device, dtype, elements) as ready:
+            with workloads(sizer, elements) as ready:
                 timings |= {(t.elements, t.subject): t for t in _take_turns(ready, seconds)}
         except NotTimed as refusal:
             refusals.append(refusal)

@@ -11,6 +11,7 @@ from conformance import trial as trials
 from conformance.bench.log import NOT_TIMED
 from conformance.bench.memory import peak_bytes
 from conformance.bench.sampler import sample
+from conformance.bench.sizes import Sizer
 from conformance.bench.workload import NotTimed, Workload, workloads
 from conformance.devices import is_available
 from conformance.dtypes import dtype_name
@@ -85,6 +86,7 @@ class Bench:
 
     def _time_sizes(self, trial: Trial, result: Result) -> None:
         budget = self._settings.memory_budget or DEFAULT_MEMORY_BUDGET
+        sizer = Sizer(trial.operator, trial.device, trial.dtype)
         (cell,) = by_cell([result])
         for size in self._sizes:
             try:
@@ -92,7 +94,7 @@ class Bench:
                     raise NotTimed("over the memory budget; see --memory-budget")
                 if any(map(_is_slow, result.timings)):
                     raise NotTimed(f"a smaller size took over {_SLOWEST_ROUND:g} s")
-                with workloads(trial.operator, trial.device, trial.dtype, size) as ready:
+                with workloads(sizer, size) as ready:
                     if all(timing.elements != ready[0].elements for timing in result.timings):
                         result.timings += [self._time(str(cell), workload) for workload in ready]
             except NotTimed as reason:

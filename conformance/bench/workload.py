@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.operator import Operator
+from conformance.bench.sizes import Sizer
 from conformance.devices import raise_if_lost
 from conformance.errors import one_line
 from conformance.execution.isolation import isolated
 from conformance.execution.program import STYLES, Program, Run
 from conformance.generator.case import Case
-from conformance.generator.sizing import case_of_size
 from conformance.results import Timing
 from conformance.trees import Tensors, output_tensors
 
@@ -27,7 +26,7 @@ class Workload:
     """
 
     def __init__(self, subject: str, program: Program, case: Case, stack: ExitStack) -> None:
-        self.subject, self.elements = subject, case.outline.largest
+        self.subject = subject
         self.device = case.outline.draw.device
         self._program, self._case = program, case
         self._round = stack.enter_context(ExitStack())
@@ -37,6 +36,7 @@ class Workload:
         self.prepare_forward()
         self.forward()
         outputs = output_tensors(self._returned)
+        self.elements = max([case.outline.largest, *(each.numel() for each in outputs.values())])
         self._cotangents = case.cotangents({k: v for k, v in outputs.items() if v.requires_grad})
         self.time_round()
 
@@ -111,12 +111,11 @@ class NotTimed(Exception):
 
 
 @contextmanager
-def workloads(
-    operator: Operator, device: str, dtype: torch.dtype, elements: int
-) -> Iterator[list[Workload]]:
+def workloads(sizer: Sizer, elements: int) -> Iterator[list[Workload]]:
     """The warmed-up kernel, and then its stock torch twin if it has one that takes this call."""
-    with isolated(device, operator.modules.values()), ExitStack() as stack:
-        case = case_of_size(operator, device, dtype, elements)
+    operator = sizer.operator
+    with isolated(sizer.device, operator.modules.values()), ExitStack() as stack:
+        case = sizer.case(elements)
         if case is None:
             raise NotTimed("the domain has no call of about this size")
         ready = [_warm_up("kernel", operator.implementation, case, stack)]

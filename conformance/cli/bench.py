@@ -46,7 +46,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_size,
         action="append",
         metavar="N",
-        help="elements in the largest input, as 4096 or 2^12 (repeatable; default: 2^8 to 2^20)",
+        help="elements in the largest tensor, as 4096 or 2^12 (repeatable; default: 2^8 to 2^20)",
     )
     add(
         "--seconds",

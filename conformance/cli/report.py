@@ -1,7 +1,7 @@
 """Merge results files from shards, devices and machines into one report.
 
-Exits with 0 if the merged run conforms, and with 1 if it has a failure, lacks a shard, was
-interrupted or checked nothing.
+Exits with 0 if the merged run conforms, and with 1 if it has a failed or inconclusive result,
+lacks a shard, was interrupted or checked nothing.
 """
 
 from argparse import ArgumentParser, Namespace
@@ -26,7 +26,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         help="where the three report files go (default: %(default)s)",
     )
     parser.add_argument(
-        "--strict", action="store_true", help="also fail on an unjudged result or a warning"
+        "--strict", action="store_true", help="also fail on an unsupported result or a warning"
     )
 
 
@@ -40,5 +40,5 @@ def run(arguments: Namespace) -> int:
     for alert in summary.alerts:
         print(f"warning: {alert}")
     print(f"Wrote {RESULTS_FILE}, report.md and report.html to {arguments.out}")
-    doubtful = summary.alerts or summary.counts.keys() & {"inconclusive", "unsupported"}
+    doubtful = summary.alerts or "unsupported" in summary.counts
     return 0 if summary.success and not (arguments.strict and doubtful) else 1

@@ -12,7 +12,7 @@ Environment = dict[str, str]
 
 _STOPPED = "stopped early"  # marks a part that was interrupted
 # These differ between the shards of one run, so they say nothing about the machine.
-_INCIDENTAL = frozenset({"command", "started", "shard", "jobs", _STOPPED})
+_INCIDENTAL = frozenset({"command", "started", "shard", "devices", _STOPPED})
 _HARDWARE = ("gpu", "cpu")  # the best names for a machine, and they need no introduction
 
 

@@ -35,7 +35,11 @@ class Summary:
     alerts: list[str]
     counts: dict[Verdict, int]  # worst first, without zeros
     checked: int
-    success: bool  # the run is complete, checked something, and found no failure
+
+    @property
+    def success(self) -> bool:
+        """The run is complete and checked something, and nothing failed or was inconclusive."""
+        return self.tone == "pass"
 
 
 def plural(count: int, noun: str) -> str:
@@ -73,8 +77,7 @@ def summarise(run: Run) -> Summary:
     if unchecked := _unchecked_devices(run):
         scope += f" Not checked on {', '.join(unchecked)}."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
-    success = run.complete and checked > 0 and not failed
-    return Summary(headline, tone, scope, alerts, ordered, checked, success)
+    return Summary(headline, tone, scope, alerts, ordered, checked)
 
 
 def _unchecked_devices(run: Run) -> list[str]:

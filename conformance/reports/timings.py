@@ -35,7 +35,8 @@ class Pair:
             ours, theirs = seconds_of(self.kernel, phase), seconds_of(self.torch, phase)
             ratio = f"{ours / theirs:.2f}×" if ours and theirs else ABSENT
             row += [duration(ours), duration(theirs), ratio]
-        return row + [memory(each and each.peak_bytes) for each in (self.kernel, self.torch)]
+        sides = (self.kernel, self.torch)
+        return row + [memory(side.peak_bytes) if side else ABSENT for side in sides]
 
 
 def pair_up(timings: Iterable[Timing]) -> list[Pair]:

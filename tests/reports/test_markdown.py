@@ -30,7 +30,7 @@ def table_rows(run):
         (["pass", "unsupported", "skipped"], True, "Conforms: no failure in 2 results", True),
         (["pass", "known"], True, "No new failure in 2 results; 1 known", True),
         (["pass", "fail", "crash", "skipped"], True, "2 of 3 results failed", False),
-        (["pass", "inconclusive"], True, "1 of 2 results inconclusive", True),
+        (["pass", "inconclusive"], True, "1 of 2 results inconclusive", False),
         ([], True, "Nothing was checked", False),
         (["skipped", "unsupported", "inconclusive"], True, "Nothing was checked", False),
         (["pass"], False, "Incomplete run: no failure in 1 result so far", False),

@@ -67,8 +67,8 @@ def test_pytest_shards_may_differ_in_their_command_lines():
     assert merge(*runs).complete
 
 
-def test_strictness_makes_an_unjudged_result_fail_the_command(tmp_path):
-    save_run(run_of(result(), result("sign", "inconclusive")), tmp_path / "results.json")
+def test_strictness_makes_an_unsupported_result_fail_the_command(tmp_path):
+    save_run(run_of(result(), result("mm", "unsupported")), tmp_path / "results.json")
     words = ["report", str(tmp_path), "--out", str(tmp_path)]
     assert (main(words), main([*words, "--strict"])) == (0, 1)
 
