@@ -35,15 +35,15 @@ class _Naive(Function):
 class _Sigmoid(Function):
     @staticmethod
     def forward(ctx: Any, h: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(h)
-        return (wide(h[:, 1::2]) + 2).sigmoid_().to(h.dtype), h[:, ::2].clone()
+        s = (wide(h[:, 1::2]) + 2).sigmoid_().to(h.dtype)
+        ctx.save_for_backward(h, s)
+        return s, h[:, ::2].clone()
 
     @staticmethod
     def backward(ctx: Any, grad_s: Tensor, grad_t: Tensor) -> Tensor:
-        (h,) = ctx.saved_tensors
-        logit = wide(h[:, 1::2]) + 2
-        # s*(1 - s) would cancel to 0 once s rounds to 1.
-        grad_logit = logit.sigmoid() * logit.neg().sigmoid() * grad_s
+        h, s = ctx.saved_tensors
+        rest = (-2 - wide(h[:, 1::2])).sigmoid_()  # 1 - s, which would cancel as s nears 1
+        grad_logit = (rest * s).mul_(grad_s)
         return torch.stack((grad_t, grad_logit.to(h.dtype)), 2).flatten(1, 2)
 
 

@@ -113,6 +113,10 @@ def _inverse_analytic(input: Array, f: Probe, g_net: Probe | None, **_: Any) -> 
     return np.concatenate((x1, x2), 1), pullback
 
 
+def _frees_input(input: Tensor, keep_input: bool, **_: Any) -> bool:
+    return not keep_input and input.nbytes == input.untyped_storage().nbytes()
+
+
 def _declare(
     coupling: Callable[..., Tensor], affine: bool, inverse: bool, formula: str
 ) -> Operator:
@@ -126,7 +130,7 @@ def _declare(
         rounding_model=lambda keep_input, **call: coupling(**call, keep_input=True),
         contract=Contract(
             refuses=lambda input, **_: cannot_split(input),
-            frees_input=lambda keep_input, **_: not keep_input,
+            frees_input=_frees_input,
         ),
         dtypes=REAL,
         formula=formula,
