@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from conformance.api import check as check
     from conformance.api import check_operator as check_operator
     from conformance.declaration.domain import Domain as Domain
+    from conformance.declaration.domain import Extent as Extent
     from conformance.declaration.draw import Draw as Draw
     from conformance.declaration.operator import Contract as Contract
     from conformance.declaration.operator import Operator as Operator
@@ -25,6 +26,7 @@ _HOMES = {
     "check": "api",
     "check_operator": "api",
     "Domain": "declaration.domain",
+    "Extent": "declaration.domain",
     "Draw": "declaration.draw",
     "Contract": "declaration.operator",
     "Operator": "declaration.operator",

@@ -1,7 +1,7 @@
 """The brief way to state a domain: a pattern for each tensor and a list for each option."""
 
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from conformance.declaration.draw import Draw
@@ -12,27 +12,44 @@ from conformance.errors import UsageError
 DomainFunction = Callable[[Draw], dict[str, Any]]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Extent:
+    """Limits on a named extent of a `Domain`, both inclusive."""
+
+    low: int = 0
+    high: int | None = None
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        top = self.low + self.multiple_of if self.high is None else self.high
+        if self.low < 0 or self.multiple_of < 1 or top - top % self.multiple_of < self.low:
+            raise UsageError(f"no extent satisfies {self}")
+
+
 class Domain:
     """`Domain(x="... d", weight=Floats("d", low=0), eps=[1e-5, 1e-6])`.
 
     A string is the shape of a floating tensor, a list holds the values of an option, and anything
     else is passed as it is. In a shape, equal names are equal extents, a number is fixed, `2*d` is
     a multiple, and `...` is any number of batch axes, the same wherever it appears.
+    `d=Extent(low=1)` limits an extent; `batch=Extent(low=1)` keeps the batch axes from being empty.
     """
 
     def __init__(self, /, **arguments: Any) -> None:
+        self.limits = {name: each for name, each in arguments.items() if isinstance(each, Extent)}
         self.arguments = {
             name: Floats(value) if isinstance(value, str) else value
             for name, value in arguments.items()
+            if name not in self.limits
         }
         for name, value in self.arguments.items():
             if isinstance(value, list) and not value:
                 raise UsageError(f"the list of values for `{name}` is empty")
         named = {extent for pattern in self.patterns().values() for _, extent in pattern}
-        for name, value in self.arguments.items():
-            if isinstance(value, Indices) and isinstance(value.high, str):  # noqa: SIM102
-                if value.high not in named:
-                    raise UsageError(f"`{name}` is bounded by {value.high!r}, which no shape names")
+        bounds = [each.high for each in self.arguments.values() if isinstance(each, Indices)]
+        for name in [*self.limits, *bounds]:
+            if isinstance(name, str) and name not in named | {"batch"}:
+                raise UsageError(f"no shape in the domain has an extent named {name!r}")
 
     def patterns(self) -> dict[str, list[tuple[int, str]]]:
         """Each stated shape as (factor, name) pairs. A fixed extent has the empty name."""
@@ -43,24 +60,30 @@ class Domain:
         }
 
     def __call__(self, draw: Draw) -> dict[str, Any]:
-        return {name: resolve(draw, name, value) for name, value in self.arguments.items()}
+        return {name: self.resolve(draw, name, {}) for name in self.arguments}
 
+    def resolve(self, draw: Draw, name: str, plain: Mapping[str, int]) -> Any:
+        """One argument, with its option chosen and its extents drawn around the `plain` ones."""
+        value = self.arguments[name]
+        if isinstance(value, list):
+            return draw.option(name, value)
+        if isinstance(value, Spec) and isinstance(value.shape, str):
+            shape: list[int] = []
+            for factor, extent in _parse(value.shape):
+                if extent == "...":
+                    shape += draw.shape("batch", max_rank=3, plain_rank=1, low=self._least())
+                else:
+                    shape.append(factor * self.extent(draw, extent, plain) if extent else factor)
+            value = replace(value, shape=tuple(shape))
+        if isinstance(value, Indices) and isinstance(value.high, str):
+            value = replace(value, high=self.extent(draw, value.high, plain))
+        return value
 
-def resolve(draw: Draw, name: str, value: Any) -> Any:
-    """One argument of a `Domain`, with its option chosen and its extents drawn."""
-    if isinstance(value, list):
-        return draw.option(name, value)
-    if isinstance(value, Spec) and isinstance(value.shape, str):
-        shape: list[int] = []
-        for factor, extent in _parse(value.shape):
-            if extent == "...":
-                shape += draw.shape("batch", max_rank=3, plain_rank=1)
-            else:
-                shape.append(factor * draw.extent(extent) if extent else factor)
-        value = replace(value, shape=tuple(shape))
-    if isinstance(value, Indices) and isinstance(value.high, str):
-        value = replace(value, high=draw.extent(value.high))
-    return value
+    def extent(self, draw: Draw, name: str, plain: Mapping[str, int]) -> int:
+        return draw.extent(name, plain.get(name), **vars(self.limits.get(name, Extent())))
+
+    def _least(self) -> int:
+        return self.limits.get("batch", Extent()).low
 
 
 def _parse(pattern: str) -> list[tuple[int, str]]:

@@ -4,9 +4,10 @@ Every choice has a plain value, and a recipe lists only the choices that depart 
 domain therefore also reveals its axes, which the search varies alone and then a few at a time.
 """
 
+import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import TypeVar, overload
 
 import torch
 
@@ -15,6 +16,11 @@ Label = int | str
 
 BLOCKS = (32, 64, 128, 1024, 4096, 65536)
 EXTENTS = (0, 1, 2, 3, 7, 13, *(block + side for block in BLOCKS for side in (-1, 0, 1)))
+EXAMPLE: dict[str, Label] = {"call": "the example"}
+# The kind of an axis that is never varied: the search sets it once, to fit the kernel.
+ASSUMPTION = "assumption"
+# An assumption each of whose values is a whole domain, to be explored in its turn.
+DOMAIN = "domain"
 # Unequal, so that an operator which mixes up two axes cannot get away with it.
 _PLAIN_EXTENTS = (3, 4, 5, 2)
 
@@ -41,7 +47,17 @@ class Draw:
         self.axes: dict[str, Axis] = {}
         self.taken: dict[str, Label] = {}
         self.cotangent_extremes: tuple[str, ...] = ()
+        self.wants_example = EXAMPLE.items() <= choices.items()
+        # Set by a domain that is only guessing that the call is valid. If the forward then
+        # disagrees with the reference, the guess was wrong, not the kernel.
+        self.is_guess = False
         self._choices = choices
+
+    @overload
+    def option(self, name: str, values: Mapping[str, Value], kind: str = ...) -> Value: ...
+
+    @overload
+    def option(self, name: str, values: Iterable[Value], kind: str = ...) -> Value: ...
 
     def option(
         self, name: str, values: Iterable[Value] | Mapping[str, Value], kind: str = "option"
@@ -120,6 +136,12 @@ class Draw:
         for axis in range(len(full)):
             forms[f"broadcast along axis {axis}"] = (*full[:axis], 1, *full[axis + 1 :])
         return self.option(f"shape of {name}", forms, kind="broadcast")
+
+    def holding(self, choices: Mapping[str, Label]) -> "Draw":
+        """A view of this draw in which some choices are made already."""
+        view = copy.copy(self)
+        view._choices = {**self._choices, **choices}
+        return view
 
     def extreme_cotangents(self, patterns: Sequence[str]) -> None:
         """Opt the cotangents in to these of `specs.EXTREMES`."""

@@ -1,7 +1,7 @@
 """One operator, declared once."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 import torch
@@ -55,8 +55,17 @@ class Operator:
     positional: tuple[str, ...] = ()  # passed by position, in this order; the rest go by keyword
     # Whether the domain is the author's promise, so that raising inside it is a failure.
     promised: bool = True
-    # Whether the domain was guessed from an example, so that a forward mismatch may only mean
-    # that a new rank, broadcast or axis is none of the kernel's business.
-    inferred: bool = False
-    example_dtype: torch.dtype | None = None  # set when the domain's specs carry an example call
+    # The dtype and device of the example call, where the domain has one. It is tried first.
+    example: tuple[torch.dtype, str] | None = None
+    # Modules that the implementation is, or closes over, by the prefix of their parameters' names.
+    modules: Mapping[str, torch.nn.Module] = field(default_factory=dict)
+    bystanders: tuple[torch.nn.Module, ...] = ()  # other modules of the caller's that get to run
+    tf32: bool = False  # float32 products are rounded to TF32 by design
+    # The catalogue operator whose oracles, and promises of accuracy, this one borrows.
+    lender: "Operator | None" = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def held_modules(self) -> list[torch.nn.Module]:
+        """The caller's own modules, which a check must leave as it found them."""
+        return [*self.modules.values(), *self.bystanders]

@@ -34,6 +34,7 @@ class Floats(Spec):
     zeros: bool | None = None  # whether exact zeros are drawn; by default, if the bounds hold 0
     constant: bool = False  # takes no gradient
     real: bool = False  # stays real when the tested dtype is complex
+    symmetric: bool = False  # Hermitian in its last two axes, and differentiated as such
     dtype: torch.dtype | None = None  # instead of the tested dtype
     extremes: Sequence[str] = ()  # any of EXTREMES
 

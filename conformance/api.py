@@ -1,0 +1,123 @@
+"""The calls that users make."""
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+
+from conformance import trial as trials
+from conformance.declaration.domain import Domain, DomainFunction
+from conformance.declaration.operator import Operator
+from conformance.devices import parse_device
+from conformance.dtypes import parse_dtype
+from conformance.errors import ConformanceError, UsageError
+from conformance.inference.declare import declare
+from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
+from conformance.results import CHECKS, Outcome
+from conformance.search.run import run_trial
+
+Dtypes = Iterable[torch.dtype | str] | torch.dtype | str | None
+Devices = Iterable[torch.device | str] | torch.device | str | None
+
+
+def check(
+    fn: Callable[..., Any],
+    /,
+    *example_args: Any,
+    reference: Callable[..., Any] | str | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dtypes: Dtypes = None,
+    devices: Devices = None,
+    order: int = 1,
+    allow: Iterable[str] | str = (),
+    profile: str = "default",
+    seed: int = 0,
+    domain: Domain | DomainFunction | None = None,
+    name: str | None = None,
+    tf32: bool = False,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    huge_offsets: bool = False,
+) -> Outcome:
+    """Check a kernel's gradients on its example call and on calls generated from it.
+
+    Args:
+        fn: A function, `Function.apply`, `torch.library` operator or `nn.Module`.
+        example_args: An ordinary call. Gradients are checked for the tensors that require one,
+            or for all floating tensors if none does.
+        reference: The same function in plain torch, or the name of a catalogue operator.
+        kwargs: Keyword arguments of the example call.
+        dtypes, devices: Where to check. The default is where the example is.
+        order: 2 also checks the double backward.
+        allow: Checks to waive. What they find is still reported.
+        profile: "quick", "default", "deep" or "large".
+        seed: Fixes every generated case.
+        domain: Shapes, ranges, constant inputs and option values, in place of inferred ones.
+        name: What reports call the kernel.
+        tf32: The kernel rounds float32 products to TF32 by design.
+        memory_budget: Bytes. A case that would need more is never built.
+        huge_offsets: Also try inputs whose offsets pass 2**31.
+    """
+    if order not in (1, 2):
+        raise UsageError(f"order must be 1 or 2, not {order!r}")
+    operator = declare(fn, example_args, kwargs or {}, reference, domain, name, order, tf32)
+    assert operator.example is not None
+    return check_operator(
+        operator,
+        dtypes=operator.example[0] if dtypes is None else dtypes,
+        devices=operator.example[1] if devices is None else devices,
+        allow=allow,
+        profile=profile,
+        seed=seed,
+        memory_budget=memory_budget,
+        huge_offsets=huge_offsets,
+    )
+
+
+def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: Any) -> Outcome:
+    """`check`, which takes the same arguments, but raises ConformanceError unless it passes."""
+    __tracebackhide__ = True
+    outcome = check(fn, *example_args, **options)
+    # No result at all means that the run's `--dtype` or `--device` left this call out.
+    if outcome.results and outcome.verdict not in ("pass", "known"):
+        raise ConformanceError(outcome)
+    return outcome
+
+
+def check_operator(
+    operator: Operator,
+    *,
+    dtypes: Dtypes = None,
+    devices: Devices = None,
+    allow: Iterable[str] | str = (),
+    profile: str = "default",
+    seed: int = 0,
+    memory_budget: int = DEFAULT_MEMORY_BUDGET,
+    huge_offsets: bool = False,
+) -> Outcome:
+    """Check a declared operator: by default in each of its dtypes, on the CPU."""
+    waived = tuple(_listed(allow))
+    if unknown := [name for name in waived if name not in CHECKS]:
+        raise UsageError(f"allow names no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
+    if profile not in PROFILES:
+        raise UsageError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
+    if not isinstance(seed, int):
+        raise UsageError(f"seed must be an integer, not {seed!r}")
+    if not isinstance(memory_budget, int | float) or memory_budget <= 0:
+        raise UsageError(f"memory_budget must be a positive number of bytes, not {memory_budget!r}")
+    places = [parse_device(each) for each in _listed("cpu" if devices is None else devices)]
+    kinds = [parse_dtype(each) for each in _listed(operator.dtypes if dtypes is None else dtypes)]
+    if not places or not kinds:
+        raise UsageError(f"the list of {'dtypes' if places else 'devices'} is empty")
+    planned = [
+        trials.Trial(operator, device, dtype, profile, seed, waived, memory_budget, huge_offsets)
+        for device in dict.fromkeys(places)
+        for dtype in dict.fromkeys(kinds)
+    ]
+    if trials.supervisor:
+        return Outcome(trials.supervisor(planned))
+    return Outcome([run_trial(each) for each in planned])
+
+
+def _listed(values: Any) -> list[Any]:
+    is_single = isinstance(values, str) or not isinstance(values, Iterable)
+    return [values] if is_single else list(values)

@@ -1,0 +1,114 @@
+"""Which check a wrong value belongs to: change one circumstance at a time, and see what cures it."""
+
+from collections.abc import Callable
+
+import torch
+
+from conformance.checks.defects import Defect, Mismatch, subject
+from conformance.checks.rig import TF32_ROUNDOFF, Rig
+from conformance.checks.values import Problem
+from conformance.dtypes import dtype_name, is_inexact, roundoff, widen
+from conformance.execution.observation import Observation, rerun
+from conformance.execution.program import Answer
+from conformance.generator.case import Case
+from conformance.generator.layouts import CONTIGUOUS, EXACT
+from conformance.oracles.allowance import parts
+
+_LONG = 32
+
+
+def attribute(
+    rig: Rig, case: Case, seen: Observation, problem: Problem, mismatch: Mismatch
+) -> Defect:
+    part, name, kernel = mismatch.part, mismatch.name, rig.kernel(case)
+    state = "missing" if mismatch.got is None else "wrong"
+
+    def defect(check: str, detail: str = "") -> Defect:
+        claim = f"{subject(part, name)} is {'imprecise' if check == 'precision' else state}"
+        return Defect(check, name, claim, "once", detail, mismatch)
+
+    def is_cured(run: Callable[[], Answer]) -> bool:
+        try:
+            return _is_right(problem, run(), mismatch)
+        except Exception:  # a circumstance that the kernel refuses cures nothing
+            return False
+
+    if not mismatch.is_of_wide_run:
+        if is_cured(lambda: rerun(kernel, case, seen.cotangents)):
+            return defect("state", "The same call is right at other times.")
+        if any(layout.name not in (CONTIGUOUS, EXACT) for layout in case.layouts.values()):
+            if is_cured(lambda: kernel.answer(case.inputs, seen.cotangents, case.wrt)):
+                return defect("layout", "Contiguous, it is right.")
+        elif is_cured(lambda: rerun(kernel, case, seen.cotangents, gap=0)):
+            found = defect("memory", "It depends on memory past the end of a tensor.")
+            found.scenario = "poisoned"
+            return found
+        everything = case.differentiable
+        if case.wrt != everything and is_cured(
+            lambda: kernel.answer(case.inputs, seen.cotangents, everything)
+        ):
+            return defect("subset", "When every input requires a gradient, it is right.")
+        if mismatch.got is not None and (
+            reason := _imprecision(rig, case, seen, problem, mismatch)
+        ):
+            return defect("precision", reason)
+    return defect("forward" if part == "output" else "gradient")
+
+
+def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
+    name = mismatch.name
+    if mismatch.part == "output":
+        return not problem.judge_outputs({name: answer.outputs[name]}).mismatches
+    return not problem.judge_gradients(answer, [name]).mismatches
+
+
+def _imprecision(
+    rig: Rig, case: Case, seen: Observation, problem: Problem, mismatch: Mismatch
+) -> str:
+    """Why the formula is believed to be right, or nothing."""
+    got, truth = mismatch.got, mismatch.truth
+    assert got is not None and truth is not None
+    if not is_inexact(got.dtype):
+        return ""
+    error = (widen(got) - truth.to(got.device)).abs().nan_to_num(torch.inf).max()
+    wide = got
+    if roundoff(rig.kernel_precision) < roundoff(rig.trial.dtype):
+        try:
+            answer = rig.wide_kernel(case).answer(case.inputs, seen.cotangents, case.wrt)
+            wide = parts(answer)[mismatch.part, mismatch.name]
+        except Exception:  # it took the wide dtype on the first case, but not on this one
+            return ""
+        if (widen(wide) - truth.to(got.device)).abs().max() < error / 16:
+            return f"In {dtype_name(rig.kernel_precision)} it is right, so the formula is." + (
+                " The error looks like TF32; if that is meant, pass `tf32=True`."
+                if _has_size_of(TF32_ROUNDOFF, rig, seen, problem, mismatch)
+                else ""
+            )
+    if case.outline.longest >= _LONG and not wide.is_complex():
+        for half in (torch.bfloat16, torch.float16):
+            if _fits(wide, half) and not _fits(truth, half) and wide.element_size() > 2:
+                return f"Its values all fit {dtype_name(half)}, as if summed in that dtype."
+    if mismatch.bias is None and _is_scattered(got, truth):  # noqa: SIM102
+        if _has_size_of(TF32_ROUNDOFF, rig, seen, problem, mismatch):
+            return "The error looks like TF32; if that is meant, pass `tf32=True`."
+    return ""
+
+
+def _has_size_of(
+    unit: float, rig: Rig, seen: Observation, problem: Problem, mismatch: Mismatch
+) -> bool:
+    is_single = rig.trial.dtype.to_real() == torch.float32
+    if not is_single or mismatch.shares is None or mismatch.shares.max() < 4:
+        return False
+    return _is_right(problem.at_roundoff(unit), seen.answer, mismatch)
+
+
+def _is_scattered(got: torch.Tensor, truth: torch.Tensor) -> bool:
+    """Whether the error is spread like rounding, and is no multiple of the truth."""
+    error, truth = (widen(got) - truth.to(got.device)).flatten(), truth.to(got.device).flatten()
+    aligned = torch.vdot(error, truth.to(error)).abs() > 0.95 * error.norm() * truth.norm()
+    return not aligned and bool((error.abs() > error.abs().max() / 64).double().mean() > 0.5)
+
+
+def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:
+    return bool(tensor.any()) and torch.equal(tensor.to(dtype).to(tensor.dtype), tensor)

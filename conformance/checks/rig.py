@@ -1,0 +1,169 @@
+"""What one trial learns about its kernel from the first case, and the oracles that follow."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance.checks.calculus import measured_roundoff
+from conformance.checks.values import Problem
+from conformance.declaration.operator import Contract
+from conformance.devices import raise_if_lost
+from conformance.dtypes import dtype_name, roundoff, widen
+from conformance.execution.isolation import generator_state
+from conformance.execution.observation import KernelRaised, Observation, observe
+from conformance.execution.program import STYLES, Program, Style, floating
+from conformance.generator.case import Case
+from conformance.oracles.rounding import Arithmetic
+from conformance.oracles.sources import Autograd, ClosedForm, Oracle
+from conformance.trees import Tensors
+from conformance.trial import Trial
+
+TF32_ROUNDOFF = 2.0**-11
+
+
+class Rig:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.operator = trial, trial.operator
+        self.notes = dict.fromkeys(self.operator.notes)
+        self.has_reference = bool(self.operator.framework or self.operator.analytic)
+        contract = (self.operator.lender or self.operator).contract or Contract()
+        is_tf32 = self.operator.tf32 and trial.dtype.to_real() == torch.float32
+        self.arithmetic = Arithmetic(
+            trial.dtype, TF32_ROUNDOFF if is_tf32 else 0.0, contract.per_entry, contract.wide_range
+        )
+        self.is_calibrated = False
+        self.is_random = False
+        self.style: Style | None = None
+        self.reference_style = STYLES[0]
+        # The widest precision that each takes, and the roundoff that the kernel really has in it.
+        self.reference_precision = self.kernel_precision = torch.float64
+        self.kernel_roundoff = roundoff(torch.float64)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
+
+    @property
+    def is_own_dtype(self) -> bool:
+        return self.operator.example is not None and self.operator.example[0] == self.trial.dtype
+
+    def kernel(self, case: Case) -> Program:
+        return Program(self.operator.implementation, case.outline, self.style or STYLES[0])
+
+    def wide_kernel(self, case: Case) -> Autograd:
+        return Autograd(self.kernel(case), self.kernel_precision)
+
+    def reference(self, case: Case, function: Callable[..., Any] | None = None) -> Autograd:
+        function = function or self.operator.framework or self.operator.implementation
+        program = Program(function, case.outline, self.reference_style)
+        return Autograd(program, self.reference_precision)
+
+    def observe(self, case: Case) -> Observation:
+        errors = []
+        for style in [self.style] if self.style else STYLES:
+            try:
+                seen = observe(Program(self.operator.implementation, case.outline, style), case)
+            except KernelRaised as raised:
+                raise_if_lost(self.trial.device, raised.error)
+                errors.append(raised)
+            else:
+                self.style = style
+                return seen
+        raise errors[0]
+
+    def problem(self, case: Case, cotangents: Tensors, samples: int) -> Problem:
+        if not self.has_reference:
+            return self.own_problem(case, cotangents, samples)
+        model = self.reference(case, self.operator.rounding_model)
+        oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
+        name = "framework"
+        if self.operator.analytic:
+            oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
+        point = case.inputs, cotangents, case.differentiable
+        unit = roundoff(oracle.precision)
+        return Problem(oracle, name, model, self.arithmetic, *point, unit, samples)
+
+    def own_problem(self, case: Case, cotangents: Tensors, samples: int) -> Problem:
+        """The kernel as its own oracle: widest precision, plain layouts, every gradient."""
+        model, name = self.wide_kernel(case), f"itself in {dtype_name(self.kernel_precision)}"
+        arithmetic = replace(self.arithmetic, trusted=False)
+        point = case.inputs, cotangents, case.differentiable
+        return Problem(model, name, model, arithmetic, *point, self.kernel_roundoff, samples)
+
+    def precisions(self) -> Iterator[torch.dtype]:
+        own = self.trial.dtype.to_real()
+        yield from (
+            each for each in (torch.float64, torch.float32) if roundoff(each) < roundoff(own)
+        )
+        yield own
+
+    def choose_reference_precision(self, case: Case) -> None:
+        """Raises what the reference raises in the tested dtype, if it takes no precision at all."""
+        for precision in self.precisions():
+            self.reference_precision = precision
+            try:
+                self.reference(case).outputs(case.inputs)
+            except Exception:
+                if precision == self.trial.dtype.to_real():
+                    raise
+            else:
+                return
+
+    def calibrate(self, case: Case, seen: Observation) -> None:
+        self.is_calibrated = True
+        if self.operator.analytic and self.operator.contract:
+            return  # its author promises float64, and a closed form that draws the same numbers
+        kernel = self.kernel(case)
+        inputs = {name: tensor.clone() for name, tensor in case.inputs.items()}
+        with kernel.installed(inputs):
+            before = generator_state(self.trial.device)
+            kernel.call(inputs)
+            self.is_random = generator_state(self.trial.device) != before
+        self._choose_kernel_precision(case, seen)
+        if self.operator.framework:
+            self._fit_reference(case, seen)
+
+    def _choose_kernel_precision(self, case: Case, seen: Observation) -> None:
+        for precision in self.precisions():
+            self.kernel_precision, self.kernel_roundoff = precision, roundoff(precision)
+            problem = self.own_problem(case, seen.cotangents, 0)
+            try:
+                # Some kernels take any dtype and read its bits as float32.
+                if _resembles(problem.truth.outputs, seen.answer.outputs):
+                    break
+            except Exception as error:
+                raise_if_lost(self.trial.device, error)
+        else:
+            return
+        if any(each.numel() for each in seen.cotangents.values()) and case.differentiable:
+            self.kernel_roundoff = measured_roundoff(problem.model, problem, self.kernel_roundoff)
+
+    def _fit_reference(self, case: Case, seen: Observation) -> None:
+        reference = self.reference(case)
+        if self.is_random and not _resembles(reference.outputs(case.inputs), seen.answer.outputs):
+            self.has_reference = False
+            self.note(
+                "The kernel draws other random numbers than the reference, "
+                "so it is checked against its own forward instead."
+            )
+            return
+        for style in STYLES:
+            self.reference_style = style
+            try:
+                self.reference(case).answer(case.inputs, seen.cotangents, case.differentiable)
+            except Exception:
+                self.reference_style = STYLES[0]
+            else:
+                return
+
+
+def _resembles(first: Tensors, second: Tensors) -> bool:
+    """The same function, to the precision of the coarsest dtype and with room to spare."""
+    for name, tensor in floating(second).items():
+        if name not in first or first[name].shape != tensor.shape:
+            return False
+        wide, other = (widen(each).nan_to_num(0, 0, 0) for each in (tensor, first[name]))
+        if (wide - other).norm() > wide.norm() / 4 + 1e-3:
+            return False
+    return True

@@ -1,0 +1,73 @@
+"""The one place that touches torch's private dispatch machinery."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._decomp import decomposition_table
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from conformance.dtypes import is_inexact
+
+_ALLOCATORS = frozenset(
+    ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
+)
+
+
+@dataclass
+class Cost:
+    """What a run cost, in counts that are the same on every machine."""
+
+    calls: int = 0
+    elements: int = 0
+    largest: int = 0
+
+
+class Interceptor(TorchDispatchMode):
+    """Sees every primitive that runs, in the backward too, and counts their cost."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.cost = Cost()
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use spends seconds on importing the compiler
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self.intercept(func, func.overloadpacket.__name__, args, kwargs or {})
+        self.cost.calls += 1
+        if not func.is_view:
+            for tensor in tensors_in(result):
+                self.cost.elements += tensor.numel()
+                self.cost.largest = max(self.cost.largest, tensor.numel())
+        return result
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        return primitive(*args, **kwargs)
+
+
+class Poison(Interceptor):
+    """Fills what `torch.empty` and its kin return."""
+
+    def __init__(self, fill: float) -> None:
+        super().__init__()
+        self.fill = fill
+        self.was_used = False
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = primitive(*args, **kwargs)
+        if name in _ALLOCATORS and is_inexact(result.dtype) and result.numel():
+            self.was_used = True
+            result.fill_(self.fill)
+        return result
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    items = values if isinstance(values, list | tuple) else (values,)
+    return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
+    return decomposition_table.get(primitive)

@@ -1,0 +1,79 @@
+"""Leaving the caller's random state, modules and torch settings as they were."""
+
+import copy
+import random
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+
+def seed_generators(seed: int, device: str) -> None:
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    if device != "cpu":
+        torch.get_device_module(device).manual_seed_all(seed)
+
+
+def generator_state(device: str) -> tuple[object, ...]:
+    """Equal before and after a call only if the call drew no random numbers."""
+    states = [torch.get_rng_state()]
+    if device != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    return random.getstate(), np.random.get_state()[2], *(each.tolist() for each in states)  # type: ignore[literal-required]
+
+
+@contextmanager
+def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[None]:
+    kind = torch.device(device).type
+    indices = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
+    with ExitStack() as stack:
+        stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        stack.enter_context(attributes_kept(modules))
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
+        stack.enter_context(warnings.catch_warnings(action="ignore"))
+        stack.enter_context(np.errstate(all="ignore"))
+        yield
+
+
+@contextmanager
+def attributes_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Undo what forwards do to the attributes of these modules, such as caching activations."""
+    saved = [(vars(module), dict(vars(module))) for root in roots for module in root.modules()]
+    containers: list[tuple[Any, Any]] = [
+        (value, copy.copy(value))
+        for _, attributes in saved
+        for value in attributes.values()
+        if isinstance(value, list | dict | set)
+    ]
+    for live, attributes in saved:
+        for name, value in attributes.items():
+            if isinstance(value, torch.Tensor) and not value.requires_grad:
+                live[name] = value.clone()
+    try:
+        yield
+    finally:
+        for live, before in [*saved, *containers]:
+            live.clear()
+            (live.extend if isinstance(live, list) else live.update)(before)
+
+
+@contextmanager
+def without_tf32(device: str) -> Iterator[None]:
+    """Make float32 on CUDA mean float32."""
+    backends: Any = torch.backends
+    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    with ExitStack() as stack:
+        for switch in switches if device.startswith("cuda") else ():
+            if switch.fp32_precision == "tf32":
+                stack.callback(setattr, switch, "fp32_precision", "tf32")
+                switch.fp32_precision = "ieee"
+        yield

@@ -1,0 +1,100 @@
+"""The axes that every operator has, whatever its domain: layouts, values, cotangents, subsets."""
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+
+from conformance.declaration.draw import ASSUMPTION, Axis, Label
+from conformance.declaration.specs import Floats, Indices
+from conformance.generator import floats, integers
+from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, LAYOUTS, SELF_OVERLAPPING
+from conformance.generator.outline import Outline, Slot
+
+EVERY_INPUT = "every input"
+EVERY_COTANGENT = "the cotangent"
+SUBSET = "gradients for"
+USED = "outputs used"
+ALL = "all"
+EQUAL = "equal to one another"
+
+
+def layout_axis(tensor: str) -> str:
+    return f"layout of {tensor}"
+
+
+def values_axis(tensor: str) -> str:
+    return f"values of {tensor}"
+
+
+def cotangent_of(output: str) -> str:
+    return f"the cotangent of {output}"
+
+
+def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
+    if name in domain_axes:
+        return domain_axes[name].kind
+    if name.startswith(layout_axis("")):
+        return "cotangent layout" if name.startswith(layout_axis(EVERY_COTANGENT)) else "layout"
+    if name in (USED, values_axis(EVERY_COTANGENT)):
+        return "cotangent"
+    return "subset" if name == SUBSET else "values"
+
+
+def layouts_of(outline: Outline, slot: Slot) -> Sequence[str]:
+    spec, contract = slot.spec, outline.operator.contract
+    if spec.layouts is not None:
+        return spec.layouts
+    overwritten = (
+        contract is not None
+        and contract.in_place is outline.operator.implementation
+        and slot.name == next(iter(outline.slots))
+    )
+    # Entries that share an address are equal, which would undo any structure in the values.
+    structured = spec.pinned or spec.transform or (isinstance(spec, Indices) and spec.unique)
+    if overwritten or structured or (isinstance(spec, Floats) and spec.symmetric):
+        return [name for name in (*LAYOUTS, FAR) if name not in SELF_OVERLAPPING]
+    return (*LAYOUTS, FAR)
+
+
+def patterns_of(slot: Slot) -> tuple[str, ...]:
+    spec = slot.spec
+    return floats.patterns_of(spec) if isinstance(spec, Floats) else integers.patterns_of(spec)
+
+
+def subsets(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
+    """Every proper subset of a few names. Of many, each alone and each left out."""
+    sizes = range(1, len(names)) if len(names) <= 4 else (1, len(names) - 1)
+    groups = [group for size in sizes for group in combinations(names, size)]
+    return {_subset_label(group, names): group for group in groups}
+
+
+def _subset_label(group: Sequence[str], names: Sequence[str]) -> str:
+    if len(group) > 2:
+        return "all but " + ", ".join(name for name in names if name not in group)
+    return "only " + ", ".join(group)
+
+
+def all_axes(outline: Outline, outputs: Sequence[str]) -> dict[str, Axis]:
+    """Every axis of a call, given the names of its differentiable outputs."""
+    axes = {k: v for k, v in outline.draw.axes.items() if v.others and v.kind != ASSUMPTION}
+
+    def add(name: str, plain: Label, labels: Sequence[Label]) -> None:
+        if others := tuple(label for label in dict.fromkeys(labels) if label not in (plain, FAR)):
+            axes[name] = Axis(name, axis_kind({}, name), plain, others)
+
+    slots = list(outline.slots.values())
+    for slot in slots:
+        layouts = [name for name in layouts_of(outline, slot) if name != EXACT]
+        add(layout_axis(slot.name), CONTIGUOUS, layouts)
+        add(values_axis(slot.name), floats.NORMAL, patterns_of(slot))
+    add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)
+    if sum(isinstance(slot.spec, Floats) for slot in slots) > 1:
+        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL])
+    add(SUBSET, ALL, list(subsets([s.name for s in slots if s.is_differentiable])))
+    if outputs:
+        patterns = [*floats.COTANGENT_PATTERNS, *outline.draw.cotangent_extremes]
+        add(values_axis(EVERY_COTANGENT), floats.NORMAL, patterns)
+        add(USED, ALL, list(subsets(outputs[:6])))
+        separately = [cotangent_of(name) for name in outputs[:3]] if len(outputs) > 1 else []
+        for tensor in (EVERY_COTANGENT, *separately):
+            add(layout_axis(tensor), CONTIGUOUS, LAYOUTS[:-1])
+    return axes

@@ -1,0 +1,50 @@
+"""A recipe: the few words from which one case is rebuilt."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from conformance.declaration.draw import Label
+from conformance.errors import UsageError
+
+Choices = Mapping[str, Label]
+_ID_PREFIX = "r1-"
+
+
+def derive_seed(*parts: object) -> int:
+    """A seed that depends on nothing but its parts, in any process."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
+
+
+@dataclass(frozen=True)
+class Recipe:
+    seed: int  # of the tensors; it is kept while shrinking, so that the values stay put
+    choices: Choices = field(default_factory=dict)  # only those that depart from the plain case
+
+    @classmethod
+    def seeded(cls, run_seed: int, choices: Choices) -> "Recipe":
+        return cls(derive_seed(run_seed, sorted(choices.items())), choices)
+
+    @classmethod
+    def from_id(cls, case_id: str) -> "Recipe":
+        try:
+            if not case_id.startswith(_ID_PREFIX):
+                raise ValueError(case_id)
+            text = base64.urlsafe_b64decode(case_id.removeprefix(_ID_PREFIX) + "==")
+            seed, choices = json.loads(text)
+            return cls(int(seed), dict(choices))
+        except (ValueError, TypeError):
+            raise UsageError(f"{case_id!r} is not a case id, or is cut short") from None
+
+    @property
+    def id(self) -> str:
+        text = json.dumps([self.seed, self.choices], separators=(",", ":"), sort_keys=True)
+        return _ID_PREFIX + base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
+
+    def choosing(self, choices: Choices) -> "Recipe":
+        return Recipe(self.seed, {**self.choices, **choices})
+
+    def without(self, *names: str) -> "Recipe":
+        return Recipe(self.seed, {k: v for k, v in self.choices.items() if k not in names})

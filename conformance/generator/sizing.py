@@ -1,0 +1,38 @@
+"""Plain cases of a wanted size, for timing."""
+
+import torch
+
+from conformance.declaration.draw import OutsideDomain
+from conformance.declaration.operator import Operator
+from conformance.generator.case import Case
+from conformance.generator.outline import outline_call
+from conformance.generator.recipe import Recipe
+
+
+def case_of_size(operator: Operator, device: str, dtype: torch.dtype, elements: int) -> Case | None:
+    """The plain case with all extents scaled alike, until its largest tensor has about this size.
+
+    None if the domain has no call within a factor of two of it.
+    """
+    plain = best = outline_call(operator, Recipe(0), dtype, device)
+    extents = [axis for axis in plain.draw.axes.values() if axis.kind == "extent"]
+    low, high = -24.0, 24.0
+    for _ in range(16):
+        exponent = (low + high) / 2
+        choices = {axis.name: max(1, round(int(axis.plain) * 2**exponent)) for axis in extents}
+        try:
+            # Shapes alone are wanted, and a domain's modules may be vast at this scale.
+            with torch.device("meta"):
+                scaled = outline_call(operator, Recipe(0, choices), dtype, device)
+        except (OutsideDomain, RuntimeError):
+            low, high = (low, exponent) if exponent > 0 else (exponent, high)
+            continue
+        if abs(scaled.largest - elements) < abs(best.largest - elements):
+            best = scaled
+        low, high = (exponent, high) if scaled.largest < elements else (low, exponent)
+    if not elements / 2 <= best.largest <= elements * 2:
+        return None
+    try:
+        return Case(outline_call(operator, best.recipe, dtype, device))
+    except OutsideDomain:
+        return None

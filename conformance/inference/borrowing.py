@@ -1,0 +1,105 @@
+"""`reference="name"`: a catalogue operator lends its oracles, and its domain beside the inferred one."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance.declaration.draw import ASSUMPTION, DOMAIN, Draw
+from conformance.declaration.operator import Operator
+from conformance.declaration.specs import Floats, Indices, Mask, Spec
+from conformance.dtypes import is_inexact
+from conformance.errors import UsageError
+from conformance.inference.example import ExampleDomain
+from conformance.trees import map_leaves
+
+
+class Loan:
+    def __init__(
+        self, lender: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], kernel: Any
+    ) -> None:
+        self.lender = lender
+        self._signature = signature = inspect.signature(lender.implementation)
+        self._module = kernel if isinstance(kernel, torch.nn.Module) else None
+        try:
+            bind = signature.bind_partial if self._module else signature.bind
+            self._given = bind(*args, **kwargs).arguments
+        except TypeError as error:
+            names = ", ".join(signature.parameters)
+            raise UsageError(f"the example does not fit {lender.name}({names}): {error}") from None
+        self.positional = tuple(signature.parameters)[: len(args)]
+
+    def oracles(self) -> dict[str, Any]:
+        """A module's parameters are no arguments, so the closed form has no name for them."""
+        kinds = ["framework", "rounding_model", *([] if self._module else ["analytic"])]
+        lent = {kind: getattr(self.lender, kind) for kind in kinds}
+        lent["framework"] = lent["framework"] or self.lender.implementation
+        return {kind: self._by_keyword(function) for kind, function in lent.items() if function}
+
+    def _by_keyword(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            omitted = {}
+            for name, parameter in self._signature.parameters.items():
+                # A module holds the rest of the call, such as `weight` and `eps`.
+                held = getattr(self._module, name, None)
+                omitted[name] = parameter.default if held is None else held
+            given = dict(zip(self.positional, args, strict=True)) | kwargs
+            return function(
+                **{k: v for k, v in (omitted | given).items() if v is not inspect.Parameter.empty}
+            )
+
+        return call
+
+    def domain(self, inferred: ExampleDomain) -> Callable[[Draw], dict[str, Any]]:
+        def either(draw: Draw) -> dict[str, Any]:
+            origin = draw.option(DOMAIN, ["inferred", "borrowed"], kind=ASSUMPTION)
+            if origin == "inferred" or draw.wants_example:
+                return inferred(draw)
+            return self._borrowed(draw, inferred)
+
+        return inferred if self._module or inferred.statement.domain.arguments else either
+
+    def _borrowed(self, draw: Draw, inferred: ExampleDomain) -> dict[str, Any]:
+        unused = [name for name in self._signature.parameters if self._given.get(name) is None]
+        held = draw.holding(dict.fromkeys(unused, ""))  # no such label, so they stay plain
+        lent = self.lender.domain(held)
+        draw.extreme_cotangents(held.cotangent_extremes)
+        for name in unused:
+            draw.axes.pop(name, None)
+            draw.taken.pop(name, None)
+        options = [value for value in self._given.values() if type(value) is int]
+
+        def fit(name: str, leaf: Any) -> Any:
+            example = inferred.tensors.get(name)
+            if not isinstance(leaf, Spec) or example is None:
+                draw.is_guess |= example is not None
+                return leaf
+            kind = (
+                Floats
+                if is_inexact(example.dtype)
+                else Mask
+                if example.dtype == torch.bool
+                else Indices
+            )
+            draw.require(isinstance(leaf, kind))
+            draw.is_guess |= len(leaf.shape or ()) != example.ndim
+            if isinstance(leaf, Floats):
+                frozen = inferred.is_marked and not example.requires_grad
+                return replace(leaf, constant=leaf.constant or frozen)
+            if isinstance(leaf, Indices):
+                is_shown = leaf.ignore in options or bool((example < 0).any())
+                return replace(leaf, dtype=example.dtype, ignore=leaf.ignore if is_shown else None)
+            return leaf
+
+        kept = {k: v if v is None else lent.get(k, v) for k, v in inferred.arguments.items()}
+        call = map_leaves(fit, kept)
+        # The kernel may read differently a table whose width relates differently to the input's.
+        widths = [
+            (tuple(call[name].shape)[-1:], tuple(example.shape)[-1:])
+            for name, example in inferred.tensors.items()
+            if isinstance(call.get(name), Spec)
+        ]
+        draw.is_guess |= any((a == widths[0][0]) != (b == widths[0][1]) for a, b in widths)
+        return call

@@ -1,0 +1,128 @@
+"""What can be learnt of a kernel without calling it: its name, parameters and modules."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+
+from conformance.errors import UsageError
+
+
+def _function_class(fn: Any) -> Any:
+    owner = getattr(fn, "__self__", None)
+    return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
+
+
+def name_of(fn: Any) -> str:
+    if isinstance(fn, partial):
+        return name_of(fn.func)
+    name = getattr(_function_class(fn) or fn, "__name__", None) or getattr(fn, "_name", None)
+    return name if isinstance(name, str) else type(fn).__name__
+
+
+def _positional_parameters(fn: Any) -> list[str]:
+    operator = getattr(fn, "_opoverload", None) or getattr(fn, "default", fn)
+    if schema := getattr(operator, "_schema", None):
+        return [argument.name for argument in schema.arguments]
+    skipped = 0
+    if function := _function_class(fn):
+        fn = function.forward
+        skipped = function.setup_context is torch.autograd.Function.setup_context
+    elif isinstance(fn, torch.nn.Module):
+        fn = fn.forward
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # compiled functions have no signature
+        return []
+    return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][skipped:]
+
+
+def argument_names(count: int, taken: list[str], *functions: Any) -> tuple[str, ...]:
+    """Names for the positional arguments, from the first function that names them all."""
+    candidates = [_positional_parameters(each)[:count] for each in functions if callable(each)]
+    known = max(candidates, key=len, default=[])
+    if twice := set(candidates[0]) & set(taken):
+        raise UsageError(f"`{twice.pop()}` is given both by position and in kwargs")
+    names = [*known, *(f"arg{index}" for index in range(len(known), count))]
+    return tuple(f"{name}_" if name in taken else name for name in names)
+
+
+def modules_of(fn: Any) -> dict[str, torch.nn.Module]:
+    """The module that `fn` is, or belongs to, or those that it refers to by name."""
+    owner = getattr(fn, "__self__", fn)
+    if isinstance(owner, torch.nn.Module):
+        return {"": owner}
+    named: dict[str, Any] = {}
+    if isinstance(fn, partial):
+        bound = {f"bound{index}": each for index, each in enumerate(fn.args)}
+        named = modules_of(fn.func) | bound | fn.keywords
+    elif inspect.isfunction(fn):
+        with suppress(ValueError):  # a closure cell that is still empty
+            variables = inspect.getclosurevars(fn)
+            named = {**variables.globals, **variables.nonlocals}
+    return {name: each for name, each in named.items() if isinstance(each, torch.nn.Module)}
+
+
+class Mirrored:
+    """A reference whose own modules take the kernel's parameters and buffers for each call."""
+
+    def __init__(
+        self, reference: Callable[..., Any], pairs: list[tuple[torch.nn.Module, torch.nn.Module]]
+    ) -> None:
+        self.reference = reference
+        self._links = [link for ours, theirs in pairs for link in _links(ours, theirs)]
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        originals = [table[key] for table, key, _, _ in self._links]
+        try:
+            for table, key, source, source_key in self._links:
+                table[key] = source[source_key]
+            return self.reference(*args, **kwargs)
+        finally:
+            for (table, key, _, _), original in zip(self._links, originals, strict=True):
+                table[key] = original
+
+
+def _places(root: torch.nn.Module, kind: str) -> dict[str, tuple[dict[str, Any], str]]:
+    return {
+        f"{prefix}.{key}".lstrip("."): (table, key)
+        for prefix, module in root.named_modules(remove_duplicate=False)
+        for table in (vars(module)[kind],)
+        for key, tensor in table.items()
+        if tensor is not None
+    }
+
+
+def _links(ours: torch.nn.Module, theirs: torch.nn.Module) -> list[tuple[Any, str, Any, str]]:
+    """Pair tensors by name, or failing that by position."""
+    links = []
+    for kind in ("_parameters", "_buffers"):
+        source, target = _places(ours, kind), _places(theirs, kind)
+        names = list(target) if target.keys() <= source.keys() else list(source)
+        shapes = [
+            [tuple(table[key].shape) for table, key in places]
+            for places in ([source[name] for name in names], target.values())
+        ]
+        if shapes[0] == shapes[1]:
+            links += [(*place, *source[n]) for place, n in zip(target.values(), names, strict=True)]
+        elif kind == "_parameters":
+            raise UsageError(
+                f"the reference's parameters have shapes {shapes[1]}, but the kernel's {shapes[0]}"
+            )
+        else:
+            spare = {key: table[name].clone() for key, (table, name) in target.items()}
+            links += [(*place, spare, key) for key, place in target.items()]
+    return links
+
+
+def mirror(reference: Callable[..., Any], modules: dict[str, torch.nn.Module]) -> Any:
+    """The reference, made to share the kernel's parameters if it has modules of its own."""
+    ours = list(modules.values())
+    shared = {id(each) for root in ours for each in root.modules()}
+    theirs = [each for each in modules_of(reference).values() if id(each) not in shared]
+    if not theirs or len(theirs) != len(ours):
+        return reference
+    return Mirrored(reference, list(zip(ours, theirs, strict=True)))

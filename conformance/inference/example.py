@@ -1,0 +1,171 @@
+"""A domain grown from one example call: equal extents are linked, and structure is kept."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from conformance.declaration.domain import Domain
+from conformance.declaration.draw import ASSUMPTION, Draw
+from conformance.declaration.specs import Floats, Spec
+from conformance.dtypes import is_inexact
+from conformance.errors import UsageError
+from conformance.inference.indices import IntegerExample, infer_integers
+from conformance.inference.statement import Statement
+from conformance.inference.structure import infer_floats, infer_mask, looks_like_data
+from conformance.search.assumptions import CONSTANT, POINTWISE, role_axis
+from conformance.trees import leaves, map_leaves
+
+_AXIS_OPTIONS = ("dim", "axis")
+_SHAPED_LIKE_EXAMPLE = "as in the example"
+# The extents of added batch axes, and whether only the first tensor gets them.
+_RANKS = {
+    _SHAPED_LIKE_EXAMPLE: (0, False),
+    "one higher": (1, False),
+    "two higher": (2, False),
+    "one lower": (-1, False),
+    "one higher in the first input": (1, True),
+}
+
+
+class ExampleDomain:
+    def __init__(
+        self, arguments: dict[str, Any], modules: Mapping[str, torch.nn.Module], stated: Domain
+    ) -> None:
+        self.arguments = arguments
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._name_of: dict[int, str] = {}
+        self.held = held = list(modules.values())
+        for name, leaf in leaves(arguments):
+            if isinstance(leaf, torch.Tensor):
+                if (
+                    leaf.layout != torch.strided
+                    or leaf.is_nested
+                    or leaf.is_quantized
+                    or leaf.is_meta
+                ):
+                    raise UsageError(f"`{name}` is not a dense tensor with values")
+                self.tensors.setdefault(self._name_of.setdefault(id(leaf), name), leaf)
+            elif isinstance(leaf, torch.nn.Module):
+                held.append(leaf)
+        self.parameters = [each for module in held for each in module.parameters()]
+        self.statement = Statement(stated, arguments, self.tensors)
+        self.is_marked = any(each.requires_grad for each in self.tensors.values())
+        self.extent_names: dict[int, str] = {}
+        for name, tensor in self.tensors.items():
+            for axis, extent in enumerate(tensor.shape):
+                if self._varies(tensor, axis):
+                    self.extent_names.setdefault(extent, f"{name}.shape[{axis}]")
+        self.extents = {
+            n for each in (*self.tensors.values(), *self.parameters) for n in each.shape
+        }
+        self.specs: dict[str, Spec] = {}
+        self.integers: dict[str, IntegerExample] = {}
+        self._data_like: list[str] = []
+        self._infer_specs()
+
+    def _infer_specs(self) -> None:
+        floating = {k: v for k, v in self.tensors.items() if is_inexact(v.dtype)}
+        for name, tensor in self.tensors.items():
+            if name in floating:
+                self.specs[name] = infer_floats(tensor, self.is_marked and not tensor.requires_grad)
+                others = [each for each in floating.values() if each is not tensor]
+                is_first = name == next(iter(floating))
+                if not self.is_marked and not is_first and looks_like_data(tensor, others):
+                    self._data_like.append(name)
+            elif tensor.dtype == torch.bool:
+                self.specs[name] = infer_mask(tensor)
+            else:
+                self.integers[name] = infer_integers(tensor, self.extents, lambda _: None)
+
+    def _varies(self, tensor: torch.Tensor, axis: int) -> bool:
+        """An extent of 1 is there to broadcast, unless it is a batch of one."""
+        first = next(iter(self.tensors.values()))
+        is_batch = axis == 0 and first.shape[:1] == (1,) and tensor.ndim >= min(first.ndim, 2)
+        return tensor.shape[axis] != 1 or is_batch
+
+    def _extent(self, draw: Draw, extent: int) -> int:
+        if draw.wants_example or extent not in self.extent_names:
+            return extent
+        for integers in self.integers.values():
+            if integers.is_offsets and extent in (len(integers.example), integers.high - 1):  # type: ignore[operator]
+                return extent
+        stated = self.statement.linked_extent(draw, extent)
+        return draw.extent(self.extent_names[extent], extent) if stated is None else stated
+
+    def __call__(self, draw: Draw) -> dict[str, Any]:
+        shapes = {name: self._shape(draw, name) for name in self.tensors}
+        if not draw.wants_example and not self.statement.has_shapes:
+            self._vary_rank(draw, shapes)
+            self._vary_broadcast(draw, shapes)
+        specs = {name: self._spec(draw, name, shape) for name, shape in shapes.items()}
+
+        def fill(name: str, leaf: Any) -> Any:
+            return specs[self._name_of[id(leaf)]] if isinstance(leaf, torch.Tensor) else leaf
+
+        options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
+        return map_leaves(fill, options) | self.statement.options(draw)
+
+    def _shape(self, draw: Draw, name: str) -> tuple[int, ...]:
+        tensor = self.tensors[name]
+
+        def inferred(axis: int) -> int:
+            extent = tensor.shape[axis]
+            return self._extent(draw, extent) if self._varies(tensor, axis) else extent
+
+        if draw.wants_example:
+            return tuple(tensor.shape)
+        stated = self.statement.shape(draw, name, inferred)
+        return tuple(map(inferred, range(tensor.ndim))) if stated is None else stated
+
+    def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
+        if not self.tensors or any(each.is_offsets for each in self.integers.values()):
+            return
+        first_name, first = next(iter(self.tensors.items()))
+        batched = [k for k, v in self.tensors.items() if v.shape[:1] == first.shape[:1]]
+        ranks = {
+            label: (added, alone)
+            for label, (added, alone) in _RANKS.items()
+            if (added >= 0 or first.ndim > 1) and not (alone and len(batched) == 1)
+        }
+        added, alone = draw.option("the rank", ranks, kind="rank")
+        draw.is_guess |= added != 0
+        batch = tuple(draw.extent(f"added axis {i}", 2 + i) for i in range(added))
+        for name in [first_name] if alone else batched:
+            shapes[name] = shapes[name][1:] if added < 0 else batch + shapes[name]
+
+    def _vary_broadcast(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
+        floating = [name for name, spec in self.specs.items() if isinstance(spec, Floats)]
+        if len(floating) < 2 or not draw.option(POINTWISE, [False, True], kind=ASSUMPTION):
+            return
+        for name in floating:
+            whole, shapes[name] = shapes[name], draw.broadcastable(name, shapes[name])
+            draw.is_guess |= whole != shapes[name]
+
+    def _spec(self, draw: Draw, name: str, shape: tuple[int, ...]) -> Spec:
+        if name in self.integers:
+            spec = self.integers[name].spec(shape, lambda extent: self._extent(draw, extent))
+        else:
+            spec = replace(self.specs[name], shape=shape)
+        if name in self._data_like and isinstance(spec, Floats):
+            role = draw.option(role_axis(name), ["variable", CONSTANT], kind=ASSUMPTION)
+            spec = replace(spec, constant=role == CONSTANT)
+        return self.statement.refine(draw, name, spec)
+
+    def _option(self, draw: Draw, name: str, value: Any) -> Any:
+        """An option that repeats an extent follows it. An axis is also counted from the other end."""
+        if draw.wants_example or name in self.statement.domain.arguments or not self.tensors:
+            return value
+        if type(value) is int and name in _AXIS_OPTIONS:
+            rank = next(iter(self.tensors.values())).ndim
+            chosen = draw.option(name, [value, value + rank if value < 0 else value - rank])
+            draw.is_guess |= chosen != value
+            return chosen
+        if type(value) is int and value >= 4:
+            return self._extent(draw, value)
+        if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
+            suffixes = [tuple(each.shape[-len(value) :]) for each in self.tensors.values()]
+            if tuple(value) in suffixes and not name.startswith(_AXIS_OPTIONS):
+                return type(value)([self._extent(draw, each) if each != 1 else 1 for each in value])
+        return value

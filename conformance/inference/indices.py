@@ -1,0 +1,68 @@
+"""What an integer example tensor is: indices into an axis, offsets, or plain numbers."""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import torch
+
+from conformance.declaration.specs import Indices, Spec
+
+
+@dataclass
+class IntegerExample:
+    example: torch.Tensor
+    low: int = 0
+    high: int | None = None  # a fixed bound, where the values may not exceed the example's
+    bounds: tuple[int, ...] = ()  # the example's extents that the values stay below,
+    reaches: tuple[int, ...] = ()  # and those that they may equal, as lengths do
+    ignore: int | None = None
+    is_offsets: bool = False
+    is_permutation: bool = False
+    is_sorted: bool = False
+
+    def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
+        if self.is_offsets:
+            return Spec(shape, example=self.example, pinned=True)
+        limits = [*map(extent_of, self.bounds), *(extent_of(each) + 1 for each in self.reaches)]
+        return Indices(
+            shape,
+            example=self.example,
+            low=self.low,
+            high=min([*limits, *([] if self.high is None else [self.high])]),
+            ignore=self.ignore,
+            unique=self.is_permutation,
+            dtype=self.example.dtype,
+            transform=(lambda values: values.sort().values) if self.is_sorted else None,
+        )
+
+
+def infer_integers(
+    example: torch.Tensor, extents: Collection[int], accepts: Callable[[int], bool | None]
+) -> IntegerExample:
+    """`accepts` says whether the reference takes a value in this tensor; None if unknown."""
+    values = example.detach().flatten().cpu().long()
+    negatives = values[values < 0].unique().tolist()
+    # One negative value among others is a marker, such as -100 or -1 for padding.
+    ignore = negatives[0] if len(negatives) == 1 and (values >= 0).any() else None
+    values = values if ignore is None else values[values >= 0]
+    if not len(values):
+        return IntegerExample(example, high=1)
+    least, most = int(values.min()), int(values.max())
+    found = IntegerExample(example, least, most + 1, ignore=ignore)
+    is_ascending = example.ndim == 1 and ignore is None and bool((values.diff() >= 0).all())
+    found.is_offsets = is_ascending and len(values) > 1 and least == 0 and most in extents
+    found.is_sorted = is_ascending and len(values) >= 6 and least < most
+    above = sorted(extent for extent in extents if extent > most)
+    refused = next((extent for extent in above if accepts(extent) is False), None)
+    if refused is not None and accepts(refused - 1):
+        found.low, found.high, found.bounds = (0 if accepts(0) else least), None, (refused,)
+        found.is_offsets = False
+    elif least >= 0:
+        # Any extent might be the one indexed, so the values stay below them all.
+        found.bounds = tuple(above)
+        found.reaches = (most,) if most in extents else ()
+        found.low = min(least, 1)
+    is_complete = example.ndim == 1 and len(values.unique()) == len(values) == most + 1 >= 4
+    if is_complete and len(values) in found.bounds and not is_ascending:
+        found.is_permutation, found.high, found.bounds = True, None, (len(values),)
+    return found

@@ -1,0 +1,80 @@
+"""Questions about the example that only the reference can answer. The kernel is not called."""
+
+from dataclasses import replace
+
+import torch
+
+from conformance.declaration.draw import EXAMPLE
+from conformance.declaration.operator import Operator
+from conformance.declaration.specs import Floats
+from conformance.execution.program import Answer, Program, floating
+from conformance.generator.case import build_case
+from conformance.generator.recipe import Recipe
+from conformance.inference.example import ExampleDomain
+from conformance.inference.indices import infer_integers
+from conformance.oracles.sources import Autograd
+
+_MOST_PROBED = 2**20
+
+
+def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
+    one_signed = [
+        name
+        for name, spec in domain.specs.items()
+        if isinstance(spec, Floats) and spec.zeros is False and spec.transform is None
+    ]
+    is_small = all(each.numel() <= _MOST_PROBED for each in domain.tensors.values())
+    prober = Prober(operator) if operator.framework and is_small else None
+    for name in one_signed:
+        # An all-positive weight is common, and says nothing against a zero in it.
+        if prober is None or prober.is_smooth_across_zero(name):
+            domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
+    for name, integers in domain.integers.items() if prober else ():
+        accepts = lambda value, name=name: prober.accepts(name, value)  # noqa: E731
+        domain.integers[name] = infer_integers(integers.example, domain.extents, accepts)
+
+
+class Prober:
+    """Runs on the CPU, where a bad index raises and does no harm."""
+
+    def __init__(self, operator: Operator) -> None:
+        assert operator.example and operator.framework
+        self._case = case = build_case(operator, Recipe(0, EXAMPLE), operator.example[0], "cpu")
+        program = Program(operator.framework, case.outline)
+        self._reference: Autograd | None = None
+        for precision in (torch.float64, operator.example[0]):
+            self._reference = Autograd(program, precision)
+            if self._answer("", 0) is not None:
+                return
+        self._reference = None
+
+    def _answer(self, name: str, value: float) -> Answer | None:
+        """With the first entry of one input replaced."""
+        if self._reference is None:
+            return None
+        inputs = dict(self._case.inputs)
+        try:
+            if name:
+                inputs[name] = inputs[name].clone()
+                inputs[name].view(-1)[0] = value
+            cotangents = self._case.cotangents(floating(self._reference.outputs(inputs)))
+            return self._reference.answer(inputs, cotangents, self._case.wrt)
+        except Exception:
+            return None
+
+    def accepts(self, name: str, value: int) -> bool | None:
+        return None if self._reference is None else self._answer(name, value) is not None
+
+    def is_smooth_across_zero(self, name: str) -> bool:
+        sides = [self._answer(name, value) for value in (1e-4, -1e-4)]
+        if sides[0] is None or sides[1] is None:
+            return False
+        for above, below in zip(*(self._tensors(side) for side in sides if side), strict=True):
+            if above.numel() and not (above - below).abs().max() <= above.abs().max() / 16:
+                return False
+        return True
+
+    @staticmethod
+    def _tensors(answer: Answer) -> list[torch.Tensor]:
+        gradients = [each for each in answer.gradients.values() if each is not None]
+        return [*floating(answer.outputs).values(), *gradients]

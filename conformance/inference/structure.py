@@ -1,0 +1,137 @@
+"""The structure that an example's values have, and generated values must keep."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from conformance.declaration.specs import Floats, Mask
+from conformance.dtypes import roundoff, widen
+
+Transform = Callable[[torch.Tensor], torch.Tensor]
+_MOST_INSPECTED = 2**22
+
+
+def _inspected(example: torch.Tensor) -> torch.Tensor:
+    values = example.detach()
+    while values.ndim > 1 and values.numel() > _MOST_INSPECTED and len(values) > 8:
+        values = values[: len(values) // 8]
+    return widen(values)
+
+
+def infer_floats(example: torch.Tensor, constant: bool) -> Floats:
+    plain = partial(Floats, example=example, constant=constant)
+    values = _inspected(example)
+    if values.numel() < 1:
+        return plain()
+    if transform := _triangular(values):
+        return plain(transform=transform)
+    if not values.isfinite().all():
+        return plain(pinned=True)
+    tolerance = max(1e-5, 4 * roundoff(example.dtype))
+    if _is_symmetric(values, tolerance):
+        is_definite = not torch.linalg.cholesky_ex(values).info.any()
+        return plain(symmetric=True, transform=_make_definite if is_definite else None)
+    if values.is_complex():
+        return plain()
+    least, most = values.min().item(), values.max().item()
+    for transform, low in _normalisations(values, tolerance):
+        return plain(transform=transform, low=low, zeros=False)
+    if constant and least < most and ((values == 0) | (values == 1)).all():
+        return plain(transform=lambda drawn: (drawn > 0.5).to(drawn.dtype))
+    if least >= 0 and most > 0:
+        is_share = most <= 1 and least < most
+        return plain(low=0.0, high=1.0 if is_share else None, zeros=least == 0)
+    if most <= 0 and least < 0:
+        return plain(high=0.0, zeros=most == 0)
+    return plain()
+
+
+def infer_mask(example: torch.Tensor) -> Mask:
+    return Mask(example=example, transform=_triangular(example))
+
+
+def looks_like_data(example: torch.Tensor, others: list[torch.Tensor]) -> bool:
+    """A distribution, labels, a mask or half of a rotation table: nothing that gets trained."""
+    values = _inspected(example)
+    if values.numel() < 2 or values.is_complex() or values.min() == values.max():
+        return False
+    tolerance = max(1e-5, 4 * roundoff(example.dtype))
+    partners = [_inspected(each) for each in others if each.shape == example.shape]
+    return (
+        any(_normalisations(values, tolerance))
+        or bool(((values == 0) | (values == 1) | values.isinf()).all())
+        or any(_is_one(values**2 + each.abs() ** 2, tolerance) for each in partners)
+    )
+
+
+def _is_one(values: torch.Tensor, tolerance: float) -> bool:
+    return bool(((values - 1).abs() <= tolerance).all())
+
+
+def _normalisations(
+    values: torch.Tensor, tolerance: float
+) -> Iterator[tuple[Transform, float | None]]:
+    """Each normalisation that the values have, with the lower bound that it starts from."""
+    for dim in range(-1, -values.ndim - 1, -1):
+        if values.shape[dim] < 2 or values.min() == values.max() != 1 / values.shape[dim]:
+            continue
+        if values.min() >= 0 and _is_one(values.sum(dim), tolerance):
+            is_one_hot = values.amax(dim).min() == 1
+            yield partial(_one_hot if is_one_hot else _sum_to_one, dim=dim), 0.0
+        elif _is_one(values.exp().sum(dim), 4 * tolerance):
+            yield partial(torch.log_softmax, dim=dim), None
+        elif _is_one(values.norm(dim=dim), tolerance):
+            yield partial(torch.nn.functional.normalize, dim=dim), None
+
+
+def _sum_to_one(values: torch.Tensor, dim: int) -> torch.Tensor:
+    return values / values.sum(dim, keepdim=True)
+
+
+def _one_hot(values: torch.Tensor, dim: int) -> torch.Tensor:
+    return torch.zeros_like(values).scatter_(dim, values.argmax(dim, keepdim=True), 1)
+
+
+def _is_square(values: torch.Tensor) -> bool:
+    return values.ndim >= 2 and values.shape[-1] == values.shape[-2] >= 2
+
+
+def _is_symmetric(values: torch.Tensor, tolerance: float) -> bool:
+    if not _is_square(values) or (values == values.flatten()[0]).all():
+        return False
+    return bool((values - values.mH).abs().max() <= tolerance * values.abs().max())
+
+
+def _make_definite(values: torch.Tensor) -> torch.Tensor:
+    size = values.shape[-1]
+    gram = values @ values.mH / max(size, 1)
+    shift = gram.abs().amax((-2, -1), keepdim=True) / 4 + 1e-3
+    return gram + shift * torch.eye(size, dtype=values.dtype, device=values.device)
+
+
+def _triangular(example: torch.Tensor) -> Transform | None:
+    """Keeps a triangle that holds one value, as in a causal mask or a Cholesky factor."""
+    if not _is_square(example) or example.shape[-1] < 3:
+        return None
+    for triangle in (partial(torch.triu, diagonal=1), partial(torch.tril, diagonal=-1)):
+        inside = triangle(torch.ones_like(example, dtype=torch.bool))
+        filler, rest = example[inside], example[~inside]
+        is_flat = bool((rest == rest[0]).all())
+        if (filler == filler[0]).all() and not (rest == filler[0]).any():
+            return partial(
+                _fill_triangle, triangle, filler[0].item(), rest[0].item() if is_flat else None
+            )
+    return None
+
+
+def _fill_triangle(
+    triangle: Transform, filler: complex, rest: complex | None, values: torch.Tensor
+) -> torch.Tensor:
+    if rest is not None:
+        values = torch.full_like(values, rest)
+    else:
+        # A dominant diagonal keeps a triangular system well conditioned.
+        diagonal = values.diagonal(dim1=-2, dim2=-1)
+        values = values / values.shape[-1] ** 0.5 + torch.diag_embed(2 * diagonal.abs() + 1)
+    return values.masked_fill(triangle(torch.ones_like(values, dtype=torch.bool)), filler)

@@ -1,0 +1,136 @@
+"""How far honest rounding can move each entry of an answer, measured by sampling it."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from conformance.dtypes import widen
+from conformance.execution.program import Answer
+from conformance.oracles.rounding import Arithmetic, Rounding
+from conformance.oracles.sources import Autograd, promote
+from conformance.trees import Tensors
+
+Key = tuple[str, str]  # ("output" or "gradient", the tensor's name)
+FIRST_SAMPLES = 4
+# Later samples are exaggerated, so that they cross the branches that rounding can cross.
+LATER_GAIN = 4.0
+
+
+def parts(answer: Answer) -> dict[Key, torch.Tensor]:
+    gradients = {("gradient", k): v for k, v in answer.gradients.items() if v is not None}
+    return {("output", name): output for name, output in answer.outputs.items()} | gradients
+
+
+def as_wide_float(tensor: torch.Tensor) -> torch.Tensor:
+    return widen(tensor) if tensor.is_complex() else tensor.double()
+
+
+def slope_of(error: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """The least-squares factor by which `truth` explains `error`."""
+    unit = (truth / truth.abs().max()).flatten()
+    return torch.vdot(unit, error.flatten()).real / torch.vdot(unit, truth.flatten()).real
+
+
+@dataclass
+class Spread:
+    """Running statistics of one tensor's deviations. A sample that is not finite is infinite."""
+
+    centre: torch.Tensor
+    total: torch.Tensor
+    squares: torch.Tensor  # in units of `scale`, which keeps them in range
+    largest: torch.Tensor
+    scale: torch.Tensor
+    slopes: list[torch.Tensor]
+
+    @classmethod
+    def around(cls, centre: torch.Tensor) -> "Spread":
+        finite = as_wide_float(centre).nan_to_num(0, 0, 0)
+        zeros = torch.zeros_like(finite.real)
+        scale = finite.abs().max()
+        return cls(
+            finite, torch.zeros_like(finite), zeros, zeros.clone(), scale.where(scale > 0, 1), []
+        )
+
+    def add(self, sample: torch.Tensor, gain: float, was_finite: torch.Tensor) -> None:
+        deviation = (as_wide_float(sample) - self.centre).where(was_finite, 0)
+        size = deviation.abs().nan_to_num_(math.inf, math.inf)
+        torch.maximum(self.largest, size, out=self.largest)
+        self.squares += size.div_(self.scale * gain).square_()
+        deviation.nan_to_num_(0, 0, 0)
+        self.total += deviation
+        self.slopes.append(slope_of(deviation, self.centre).nan_to_num(0) / gain)
+
+    @property
+    def typical(self) -> torch.Tensor:
+        """The root mean square of each entry's deviation."""
+        return (self.squares / max(len(self.slopes), 1)).sqrt_() * self.scale
+
+    @property
+    def typical_slope(self) -> float:
+        return torch.stack(self.slopes).square().mean().sqrt().item() if self.slopes else 0.0
+
+
+class Allowance:
+    """Samples are drawn only when asked for: most right answers are close enough without."""
+
+    def __init__(
+        self,
+        model: Autograd,
+        arithmetic: Arithmetic,
+        inputs: Tensors,
+        cotangents: Tensors,
+        wrt: Sequence[str],
+        centre: Answer | None = None,
+    ) -> None:
+        self.arithmetic = arithmetic
+        self.count = 0
+        self._model, self._inputs, self._cotangents, self._wrt = model, inputs, cotangents, wrt
+        self._centre = centre
+        self._spreads: dict[Key, Spread] = {}
+        self._finite: dict[Key, torch.Tensor] = {}
+        self._can_intercept = True
+
+    def spread(self, key: Key, samples: int) -> Spread | None:
+        """None where the model has no such tensor."""
+        if not self.count:
+            self._start()
+        while self.count < samples and self._spreads:
+            self._sample()
+        self.count = max(self.count, 1)
+        return self._spreads.get(key)
+
+    def _start(self) -> None:
+        try:
+            centre = self._centre or self._model.answer(self._inputs, self._cotangents, self._wrt)
+        except Exception:  # torch is no oracle on every input that the closed form takes
+            return
+        for key, tensor in parts(centre).items():
+            if tensor.numel():
+                self._spreads[key] = Spread.around(tensor)
+                self._finite[key] = tensor.isfinite()
+
+    def _sample(self) -> None:
+        gain = 1.0 if self.count < FIRST_SAMPLES else LATER_GAIN
+        self.count += 1
+        rounding = Rounding(self.arithmetic, self.count, gain)
+        precision = self._model.precision
+        inputs = {k: rounding.disturb(v) for k, v in promote(self._inputs, precision).items()}
+        cotangents = {
+            name: rounding.disturb(cotangent, biased=False)
+            for name, cotangent in promote(self._cotangents, precision).items()
+        }
+        try:
+            with sdpa_kernel(SDPBackend.MATH), rounding if self._can_intercept else nullcontext():
+                sample = parts(self._model.answer(inputs, cotangents, self._wrt))
+        except Exception:
+            # A model that cannot run under interception still shows how it takes to its inputs.
+            if not any(spread.slopes for spread in self._spreads.values()):
+                self._can_intercept = False
+            return
+        for key, spread in self._spreads.items():
+            if key in sample and sample[key].shape == spread.centre.shape:
+                spread.add(sample[key], gain, self._finite[key])

@@ -1,0 +1,139 @@
+"""Directional derivatives by central differences, each with an estimate of its own error."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from conformance.dtypes import roundoff, widen
+from conformance.trees import Tensors
+
+# May overwrite the tensors that it is given.
+Forward = Callable[[Tensors], Tensors]
+
+
+def flat(tensor: torch.Tensor) -> torch.Tensor:
+    """As a vector of reals, in which the gradient of a complex tensor is an ordinary one."""
+    plain = tensor.resolve_conj().resolve_neg()
+    return (torch.view_as_real(plain) if plain.is_complex() else plain).reshape(-1)
+
+
+def unflat(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    if like.is_complex():
+        return torch.view_as_complex(vector.view(*like.shape, 2))
+    return vector.view(like.shape)
+
+
+def step_scales(tensor: torch.Tensor) -> torch.Tensor:
+    """A natural unit for moving each entry: its own size, so that no step crosses zero."""
+    size = flat(widen(tensor)).abs().nan_to_num_(0, 0, 0)
+    if size.all():
+        return size
+    return size.masked_fill_(size == 0, size.mean().item() / 4 or 0.25)
+
+
+def moved(point: Tensors, direction: Tensors, step: float) -> Tensors:
+    """Fresh tensors at `point + step * direction`. A direction is a flat vector for some inputs."""
+    return {
+        name: torch.add(tensor, unflat(direction[name], tensor), alpha=step).to(tensor.dtype)
+        if name in direction
+        else tensor.clone()
+        for name, tensor in point.items()
+    }
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    error: float
+
+
+UNKNOWN = Estimate(0.0, math.inf)
+
+
+class Differences:
+    """Slopes of the scalar <output, cotangent> around one point."""
+
+    def __init__(self, forward: Forward, point: Tensors, cotangents: Tensors, unit: float) -> None:
+        self.point = point
+        self._forward, self._names = forward, list(cotangents)
+        outputs = forward(moved(point, {}, 0))
+        self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
+        self._centre = self._join(outputs)
+        self._weights = self._join({k: v.to(widen(outputs[k])) for k, v in cotangents.items()})
+        self._noise = self.unit * torch.linalg.vector_norm(self._weights * self._centre).item()
+        # Balances truncation against rounding.
+        self.step = 2.0 ** round(math.log2(self.unit) / 3 + 0.7)
+
+    def _join(self, outputs: Tensors) -> torch.Tensor:
+        vectors = [flat(widen(outputs[name])) for name in self._names]
+        return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+
+    def change(self, direction: Tensors, step: float) -> torch.Tensor | None:
+        """How each output entry moves. None where the function refuses, or changes shape."""
+        try:
+            outputs = self._join(self._forward(moved(self.point, direction, step)))
+        except Exception:  # the step left the kernel's domain
+            return None
+        return outputs - self._centre if outputs.shape == self._centre.shape else None
+
+    def slope(
+        self, direction: Tensors, step: float, output_noise: Tensors | None = None
+    ) -> Estimate:
+        """Richardson extrapolation from two central differences.
+
+        The third and fourth differences bound the truncation, measure the kernel's real noise,
+        and are large at a kink or a jump. They add as independent errors, unless `output_noise`,
+        each output's rounding, is given: then they add up in full.
+        """
+        changes = [self.change(direction, step * times) for times in (1, -1, 2, -2)]
+        near, near_back, far, far_back = changes
+        if near is None or near_back is None or far is None or far_back is None:
+            return UNKNOWN
+        first = near - near_back
+        third = (far - far_back).sub_(first, alpha=2).mul_(self._weights)
+        fourth = (far + far_back).sub_(near + near_back, alpha=4).mul_(self._weights)
+        value = (torch.dot(first, self._weights) / 2 - third.sum() / 12) / step
+        if output_noise is None:
+            third_size, fourth_size = (
+                torch.maximum(torch.linalg.vector_norm(each), each.sum().abs())
+                for each in (third, fourth)
+            )
+            noise: torch.Tensor | float = self._noise
+        else:
+            third_size, fourth_size = third.abs().sum(), fourth.abs().sum()
+            each = (self._join(output_noise).abs() + self.unit * self._centre.abs()) * self._weights
+            # An entry that did not move may be stuck in its rounding, but not many of them.
+            noise = each.abs_().where((far != 0) | (far_back != 0), 0).sum() + each.max()
+        error = (third_size / 4 + fourth_size / 2 + 2 * noise) / step
+        found = Estimate(*torch.stack([value, error]).tolist())
+        return found if math.isfinite(found.value + found.error) else UNKNOWN
+
+    def real_roundoff(self, direction: Tensors) -> float:
+        """The precision that the function has, which may be less than its dtype's.
+
+        Rounding to a narrower type shows as small steps disagreeing with larger, consistent ones.
+        """
+
+        def quotient(exponent: int) -> torch.Tensor | None:
+            ahead, behind = (self.change(direction, sign * 2.0**exponent) for sign in (1, -1))
+            return None if ahead is None or behind is None else (ahead - behind) / 2.0**exponent
+
+        unit = self.unit
+        for narrow, fine, coarse in ((torch.float32, -28, -13), (torch.bfloat16, -14, -4)):
+            if 2.0**fine < 64 * self.unit:
+                continue
+            small, middle, large = quotient(fine), quotient(coarse), quotient(coarse + 1)
+            if small is None or middle is None or large is None:
+                continue
+            moving = (large != 0) & large.isfinite()
+            if not moving.any():
+                continue
+            size, lost, drift, level = (
+                each[moving].abs().nanmedian().item()
+                for each in (large, small - middle, middle - large, self._centre)
+            )
+            if lost > max(1e-3 * size, 4 * drift, 64 * self.unit * level / 2.0**fine):
+                unit = roundoff(narrow)
+        return unit

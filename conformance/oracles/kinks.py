@@ -1,0 +1,197 @@
+"""Judging a gradient where the function may not be smooth, by the gradients all around it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+
+from conformance.dtypes import widen
+from conformance.execution.program import Answer
+from conformance.oracles.allowance import as_wide_float
+from conformance.oracles.differences import flat, moved, step_scales
+from conformance.oracles.numerical import signed_direction, tie_keeping_direction
+from conformance.oracles.sources import Oracle, promote
+from conformance.trees import Tensors
+
+_FARTHER = 16
+_PAIRS = 8
+_MOST_SUSPECTS = 4
+
+
+@dataclass
+class Unsupported:
+    """An entry of a gradient that no side of the point supports."""
+
+    position: int  # in the flat real vector
+    low: float
+    high: float
+    is_shared: bool = False  # each tied entry is within range, but their shares do not add up
+
+
+class Neighbourhood:
+    """An oracle's answers a hair's breadth from the point, at two distances.
+
+    What differs between neighbours and does not shrink with the distance is a kink if it is the
+    gradient, and a jump if it is the output.
+    """
+
+    def __init__(
+        self, oracle: Oracle, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str], unit: float
+    ) -> None:
+        self._oracle, self._cotangents, self._wrt = oracle, cotangents, wrt
+        self._point = promote(inputs, oracle.precision)
+        self._distance = unit ** (9 / 16)
+        self._pairs: list[tuple[list[Answer], list[Answer]]] = []
+
+    def _answer(self, direction: Tensors, distance: float) -> Answer | None:
+        try:
+            point = moved(self._point, direction, distance)
+            return self._oracle.answer(point, self._cotangents, self._wrt)
+        except Exception:  # the point is on the edge of the domain
+            return None
+
+    def _both_sides(self, direction: Tensors) -> tuple[list[Answer], list[Answer]]:
+        near, far = (
+            [found for sign in (1, -1) if (found := self._answer(direction, sign * distance))]
+            for distance in (self._distance, _FARTHER * self._distance)
+        )
+        return near, far
+
+    def _random(self, pairs: int) -> tuple[list[Answer], list[Answer]]:
+        while len(self._pairs) < pairs:
+            direction = signed_direction(self._point, list(self._wrt), 1000 * len(self._pairs))
+            self._pairs.append(self._both_sides(direction))
+        chosen = self._pairs[:pairs]
+        return [a for near, _ in chosen for a in near], [a for _, far in chosen for a in far]
+
+    @cached_property
+    def _centre(self) -> Answer:
+        return self._oracle.answer(self._point, self._cotangents, self._wrt)
+
+    @cached_property
+    def one_neighbour(self) -> Answer | None:
+        return self._answer(signed_direction(self._point, list(self._wrt), 0), self._distance)
+
+    def jumps(self, name: str) -> torch.Tensor:
+        """Which entries of an output jump, or stop being finite, next to the point."""
+        centre = as_wide_float(self._centre.outputs[name])
+        moves = []
+        for answers in self._random(_PAIRS):
+            outputs = [as_wide_float(answer.outputs[name]) for answer in answers]
+            if len(outputs) < 2 * _PAIRS or any(each.shape != centre.shape for each in outputs):
+                return torch.ones_like(centre, dtype=torch.bool)
+            moves.append((torch.stack(outputs) - centre).abs().nan_to_num(math.inf).amax(0))
+        near, far = moves
+        noise = self._distance * centre.abs().nan_to_num(0, 0, 0).max() if centre.numel() else 0
+        return centre.isfinite() & (near >= far / 3) & (near > noise + 1e-12)
+
+    @cached_property
+    def _has_jump(self) -> bool:
+        return any(self.jumps(name).any() for name in self._cotangents)
+
+    def _gradients(self, answers: list[Answer], name: str) -> torch.Tensor:
+        like = widen(self._point[name])
+        found = [answer.gradients[name] for answer in answers] or [like * math.nan]
+        return torch.stack(
+            [flat(torch.zeros_like(like) if each is None else each.to(like)) for each in found]
+        )
+
+    def unsupported(
+        self,
+        name: str,
+        got: torch.Tensor,
+        wrong: torch.Tensor,
+        allowed: torch.Tensor,
+        truth: torch.Tensor | None,
+    ) -> Unsupported | None:
+        """The entry among the `wrong` ones that no kink, jump or pole explains, if there is one.
+
+        All are flat real vectors. `truth` is the gradient at the point, if it can be trusted.
+        """
+        for pairs in (1, _PAIRS):
+            near, far = (self._gradients(answers, name) for answers in self._random(pairs))
+            if truth is not None:
+                near, far = torch.cat([near, truth[None]]), torch.cat([far, truth[None]])
+            low, high = near.amin(0), near.amax(0)
+            kinked = ~(high - low <= torch.maximum((far.amax(0) - far.amin(0)) / 4, allowed))
+            if truth is not None and not kinked.any() and not self._has_ties(name):
+                break
+        # Tied entries can trade places in more ways than a few neighbours show.
+        groups = flat(self._point[name]).unique(return_inverse=True)[1]
+        among = kinked.long().new_zeros(len(got)).scatter_reduce(0, groups, kinked.long(), "amax")
+        tied = among[groups].bool()
+        low = low.where(
+            ~tied, low.scatter_reduce(0, groups, low, "amin", include_self=False)[groups]
+        )
+        high = high.where(
+            ~tied, high.scatter_reduce(0, groups, high, "amax", include_self=False)[groups]
+        )
+        outside = (torch.maximum(low - got, got - high) / allowed).nan_to_num(math.inf, math.inf)
+        outside = outside.where(wrong & near.isfinite().all(0), -math.inf)
+        if truth is not None:
+            outside = outside.where(tied | ~wrong, math.inf)
+        for position in outside.topk(min(_MOST_SUSPECTS, len(got))).indices.tolist():
+            if outside[position] <= 1:
+                break
+            if found := self._examine(name, position, got, allowed, near, far, truth is not None):
+                return found
+        return None
+
+    def _has_ties(self, name: str) -> bool:
+        values = flat(self._point[name])
+        return len(values.unique()) < len(values)
+
+    def _examine(
+        self,
+        name: str,
+        position: int,
+        got: torch.Tensor,
+        allowed: torch.Tensor,
+        near: torch.Tensor,
+        far: torch.Tensor,
+        is_trusted: bool,
+    ) -> Unsupported | None:
+        """Look again, with this entry alone pushed each way."""
+        scales = step_scales(self._point[name])
+        push = torch.zeros_like(scales)
+        push[position] = scales[position]
+        near, far = (
+            torch.cat([known[:, position], self._gradients(answers, name)[:, position]])
+            for known, answers in zip((near, far), self._both_sides({name: push}), strict=True)
+        )
+        low, high, value = near.min().item(), near.max().item(), got[position].item()
+        width, slack = high - low, allowed[position].item()
+        found = Unsupported(position, low, high)
+        if is_trusted and width <= max((far.max() - far.min()).item() / 4, slack):
+            return found  # smooth here, so the mismatch stands
+        if not math.isfinite(width + far.sum().item()):
+            return None
+        is_pole = near.abs().max() > 2 * far.abs().max()
+        drift = max(abs(far.min().item() - low), abs(far.max().item() - high))
+        gap = max(low - value, value - high) if math.isfinite(value) else math.inf
+        if is_pole or gap <= slack + 4 * drift or self._has_jump:
+            return None
+        # Where many kinks meet, the neighbours show only some of the valid values.
+        has_many_sides = (torch.minimum(near - low, high - near) > width / 64 + slack).any()
+        return None if has_many_sides and gap < 256 * width else found
+
+    def unshared(self, got: Tensors, allowed: Tensors) -> tuple[str, Unsupported] | None:
+        """Along a ridge the function is smooth, so there all valid gradients have one slope."""
+        ridge = {name: tie_keeping_direction(self._point[name], 0) for name in got}
+        near, far = (
+            {name: self._gradients(answers, name) for name in got}
+            for answers in self._random(_PAIRS)
+        )
+        slopes = torch.cat([sum(side[name] @ ridge[name] for name in got) for side in (near, far)])  # type: ignore[misc]
+        claimed = sum(got[name] @ ridge[name] for name in got)
+        slack = sum((allowed[name] * ridge[name]).abs().sum() for name in got)
+        if not abs(claimed - slopes.mean()) > 8 * (slopes.max() - slopes.min()) + slack:
+            return None
+        excess = {name: ((got[name] - near[name].mean(0)) * ridge[name]).abs() for name in got}
+        name = max(excess, key=lambda each: excess[each].max().item())
+        position = int(excess[name].argmax())
+        low, high = near[name][:, position].aminmax()
+        found = Unsupported(position, low.item(), high.item(), is_shared=True)
+        return None if self._has_jump else (name, found)

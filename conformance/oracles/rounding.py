@@ -1,0 +1,170 @@
+"""Running a wide computation as if every intermediate were rounded to a narrow dtype."""
+
+import math
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from conformance.dtypes import is_inexact, roundoff, smallest_subnormal
+from conformance.execution.dispatch import Interceptor, decomposition_of, tensors_in
+from conformance.oracles.primitives import EXACT, FUSED, SUMMING
+
+_SINGLE = roundoff(torch.float32)
+_BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
+# Additions in a row after which they are one sum, which half precision must not carry.
+_LONGEST_CHAIN = 16
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """What honest rounding is, for one trial."""
+
+    dtype: torch.dtype
+    least_roundoff: float = 0.0  # raises the roundoff, as TF32 does for float32
+    per_entry: bool = False  # small entries are held to their own size, not the largest's
+    wide_range: bool = False  # intermediates neither overflow nor underflow
+    trusted: bool = True  # false when the model is the kernel itself, which may sum badly
+
+    @property
+    def roundoff(self) -> float:
+        # The oracles compute in float64 too, and noise must survive their own rounding.
+        return max(roundoff(self.dtype), self.least_roundoff, 4 * roundoff(torch.float64))
+
+    @property
+    def sum_roundoff(self) -> float:
+        """Sums may run term after term in float32, but never in half precision."""
+        return min(self.roundoff, _SINGLE)
+
+
+def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
+    """Uniform on (-1, 1), and a function of each value, as real rounding errors are.
+
+    So ties stay ties, zeros stay zeros, and the errors of equal values add up rather than cancel.
+    """
+    if tensor.is_complex():
+        plain = tensor.resolve_conj()
+        return torch.complex(value_noise(plain.real, key), value_noise(plain.imag, key))
+    bits = tensor.resolve_neg().view(_BITS[tensor.element_size()]).long()
+    mixed = (bits ^ (bits >> 32)).mul_(key | 1)
+    return mixed.double().mul_(2.0**-63)
+
+
+class Rounding(Interceptor):
+    """One sample of rounding errors, `gain` times their honest size."""
+
+    def __init__(self, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
+        super().__init__()
+        self.arithmetic, self.gain = arithmetic, gain
+        self._random = random.Random(seed)
+        self._input_key = self._key()
+        # A rounded constant scales all that it multiplies alike, and averaging does not hide it.
+        self._input_bias = self._random.uniform(-1, 1)
+
+    def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
+        """An input, moved by one rounding: any other order of operations does as much."""
+        if not is_inexact(tensor.dtype):
+            return tensor
+        noise = value_noise(tensor, self._input_key)
+        if biased:
+            noise += self._input_bias
+        change = noise.mul_(tensor * (self._roundoff(tensor) * self.gain))
+        return (tensor + change.nan_to_num_(0, 0, 0)).to(tensor.dtype)
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        name = name.removesuffix("_")
+        narrowed = kwargs.get("dtype") if name == "_to_copy" else None
+        if narrowed and is_inexact(narrowed) and roundoff(narrowed) > self.arithmetic.roundoff:
+            return self.disturb(primitive(*args, **kwargs), biased=False)
+        if (
+            primitive.is_view
+            or name in EXACT
+            or torch.Tag.nondeterministic_seeded in primitive.tags
+        ):
+            return primitive(*args, **kwargs)
+        if name in FUSED and (steps := decomposition_of(primitive)):
+            try:
+                with self:
+                    return steps(*args, **kwargs)
+            except Exception:  # a decomposition may cover less than the primitive does
+                pass
+        sum_errors = self._sum_errors(primitive, name, args, kwargs) if name in SUMMING else None
+        addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
+        chain = 1 + max((getattr(each, "_additions", 0) for each in addends), default=-1)
+        # Adding next to nothing rounds next to nothing, as when gradients of slices are gathered.
+        ceiling = torch.minimum(*map(torch.abs, addends)) if len(addends) == 2 else None
+        result = primitive(*args, **kwargs)
+        for position, output in enumerate(tensors_in(result)):
+            if not is_inexact(output.dtype) or not output.numel():
+                continue
+            is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
+            relative = self.arithmetic.sum_roundoff if is_long_sum else self._roundoff(output)
+            size = output.abs().mul_(relative)
+            if ceiling is not None:
+                size = torch.minimum(size, ceiling.to(size))
+                output._additions = chain  # type: ignore[attr-defined]
+            elif sum_errors is not None:
+                size += sum_errors(position, output)
+            elif name not in SUMMING and torch.Tag.pointwise not in primitive.tags:
+                size += self._opaque_error(output, args)
+            self._round(output, size)
+        return result
+
+    def _key(self) -> int:
+        return self._random.getrandbits(63)
+
+    def _roundoff(self, tensor: torch.Tensor) -> float:
+        return max(self.arithmetic.roundoff, 1.5 * roundoff(tensor.dtype))
+
+    def _round(self, output: torch.Tensor, size: torch.Tensor) -> None:
+        # An intermediate that the model itself keeps in float32 has float32's range.
+        limited = not self.arithmetic.wide_range and output.dtype.to_real() == torch.float64
+        tiny = smallest_subnormal(self.arithmetic.dtype)
+        if limited:
+            size += tiny
+        noise = value_noise(output, self._key()).mul_(size.nan_to_num_(0, 0, 0))
+        output.add_(noise.to(output.dtype), alpha=self.gain)
+        if limited and self.gain > 1 and self.arithmetic.dtype.to_real() != torch.float64:
+            magnitude = output.abs()
+            too_large = magnitude > torch.finfo(self.arithmetic.dtype).max / 2
+            output.copy_(torch.where(too_large, output * math.inf, output))
+            output.masked_fill_(magnitude < tiny, 0)
+
+    def _opaque_error(self, output: torch.Tensor, args: Any) -> torch.Tensor:
+        """A primitive of unknown structure may sum its inputs, and err in norm, not by entry."""
+        terms = max((each.numel() for each in tensors_in(args)), default=1) / output.numel()
+        magnitude = output.abs().nan_to_num_(0, 0, 0)
+        error = magnitude * (terms / 8)
+        if not self.arithmetic.per_entry:
+            error += 2 * magnitude.mean()
+        return error.mul_(self.arithmetic.sum_roundoff)
+
+    def _sum_errors(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The error of adding each output's terms one after another, as a function of it."""
+        relative = self.arithmetic.sum_roundoff
+        largest = max((each.numel() for each in tensors_in(args)), default=0)
+        if largest * relative < 8 * self.arithmetic.roundoff:
+            return None
+
+        def run_on(replace: Any) -> list[torch.Tensor]:
+            replaced = [
+                replace(each) if isinstance(each, torch.Tensor) and is_inexact(each.dtype) else each
+                for each in args
+            ]
+            options = {k: abs(v) if k in ("alpha", "beta") else v for k, v in kwargs.items()}
+            return [each.abs() for each in tensors_in(primitive(*replaced, **options))]
+
+        if "out" in kwargs:
+            return None
+        totals = run_on(lambda each: each.abs().to(each.dtype))
+        counts = None if name == "mean" else run_on(torch.ones_like)
+
+        def error(position: int, output: torch.Tensor) -> torch.Tensor:
+            total = totals[position]
+            terms = largest / output.numel() if counts is None else counts[position]
+            # Terms of one sign drift in proportion to their number; mixed ones only wander.
+            coherence = (output.abs() / total).nan_to_num_(0).square_()
+            return total * (coherence * terms / 8 + terms**0.5 / 8) * relative
+
+        return error

@@ -1,0 +1,109 @@
+"""Growing one extent at a time, and stopping before the next step would cost too much."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from conformance.checks.examination import Examination
+from conformance.execution.dispatch import Interceptor
+from conformance.generator.axes import EVERY_COTANGENT, values_axis
+from conformance.generator.floats import SAME_SIGNED
+from conformance.generator.recipe import Choices
+from conformance.search.bench import Bench
+from conformance.search.extents import Extents
+
+_CALL = 1000  # what calling one primitive costs, in element operations
+_SLOWEST_RUN = 2.0  # seconds; the backstop for a kernel whose work cannot be counted
+_TIMER_NOISE = 0.05
+
+
+@dataclass
+class Step:
+    extent: int
+    work: float
+    largest: float
+    seconds: float
+
+
+def _measure(extent: int, found: Examination) -> Step:
+    costs = [found.kernel_cost]
+    if problem := found.problem:
+        meter = Interceptor()
+        # The rounding samples run attention unfused, where it is quadratic.
+        with suppress(Exception), sdpa_kernel(SDPBackend.MATH), meter:
+            problem.model.answer(problem.inputs, problem.cotangents, problem.wrt)
+        costs.append(meter.cost)
+    work = max(cost.calls * _CALL + cost.elements for cost in costs)
+    seconds = found.seen.seconds if found.seen else 0.0
+    return Step(extent, work, max(cost.largest for cost in costs), seconds)
+
+
+def _obstacle(bench: Bench, steps: list[Step], extent: int) -> str:
+    """What the next step would exhaust, by extending the growth of the last two."""
+    if len(steps) < 2:
+        return ""
+    before, last = steps[-2:]
+
+    def predicted(earlier: float, later: float) -> float:
+        power = math.log(max(later, 1e-9) / max(earlier, 1e-9), last.extent / before.extent)
+        return later * (extent / last.extent) ** min(max(power, 0), 4)
+
+    if predicted(before.largest, last.largest) > min(
+        8 * bench.profile.elements, bench.trial.memory_budget / 64
+    ):
+        return "memory"
+    if predicted(before.work, last.work) > bench.profile.work:
+        return "work"
+    linear = last.seconds * extent / last.extent
+    faster = predicted(before.seconds, last.seconds) if last.seconds > _TIMER_NOISE else 0.0
+    return "time" if last.seconds > _TIMER_NOISE / 2 and max(linear, faster) > _SLOWEST_RUN else ""
+
+
+def grow(
+    bench: Bench,
+    extents: Extents,
+    name: str,
+    try_choices: Callable[[Choices], Examination | None],
+    current: Choices,
+) -> int:
+    """Returns the longest extent that was tried."""
+    steps: list[Step] = []
+    reached = 0
+    for wanted in bench.profile.long_extents:
+        choices = extents.resized(name, wanted)
+        extent = int(choices[name])
+        if obstacle := _obstacle(bench, steps, extent):
+            if bench.profile.long_extents[-1] > 1000:
+                bench.rig.note(
+                    f"{name} grew to {reached}; the next size needs too much {obstacle}."
+                )
+            break
+        found = None
+        for cap in (4, 2, 1) if bench.profile.shrinks_example else (math.inf, 4):
+            narrowed = {**_capped(extents, current, cap), **choices}
+            if found := try_choices(narrowed):
+                break
+        if found and found.refusal and narrowed != choices:
+            found = try_choices(narrowed := dict(choices))
+        if found is None or found.refusal:
+            continue
+        reached = extent
+        if not steps or extent > 1.5 * steps[-1].extent:
+            if wanted != bench.profile.long_extents[-1]:
+                steps.append(_measure(extent, found))
+            if 1000 < extent < 10000 and found.case.differentiable:
+                # Rounding errors of a long sum add up only when its terms have one sign.
+                names = (*found.case.differentiable, EVERY_COTANGENT)
+                try_choices(narrowed | {values_axis(each): SAME_SIGNED for each in names})
+    return reached
+
+
+def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:
+    choices: dict[str, int | str] = {}
+    for name, axis in extents.axes.items():
+        if name not in extents.frozen and int(current.get(name, axis.plain)) > cap:
+            choices |= extents.resized(name, int(cap))
+    return choices

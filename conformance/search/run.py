@@ -1,0 +1,229 @@
+"""One trial from start to finish: the example, the fixed pass, growth, then the random pass."""
+
+import math
+import time
+from contextlib import nullcontext
+from dataclasses import replace
+
+from conformance.checks.defects import Defect
+from conformance.checks.examination import Examination
+from conformance.declaration.draw import DOMAIN, EXAMPLE
+from conformance.devices import is_available
+from conformance.execution.isolation import isolated, without_tf32
+from conformance.generator import axes
+from conformance.generator.layouts import FAR, find_layout
+from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.strategy import draw_choices
+from conformance.oracles.comparison import THOROUGH_SAMPLES
+from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.results import Finding, Result
+from conformance.search.assumptions import constant_inputs, pointwise, value_limits
+from conformance.search.bench import Bench
+from conformance.search.extents import Extents
+from conformance.search.findings import make_finding
+from conformance.search.growth import grow
+from conformance.search.plan import Plan
+from conformance.search.shrink import Failure, Shrinker, same_defect
+from conformance.search.tally import Tally, blank_result
+from conformance.trial import Trial
+
+_MOST_FINDINGS = 8
+_RANDOM_ELEMENTS = 2**14
+
+
+class _Finished(Exception):
+    """More cases would only repeat what was found."""
+
+
+def run_trial(trial: Trial) -> Result:
+    if not is_available(trial.device):
+        result = blank_result(trial, "skipped")
+        result.notes.append(f"There is no {trial.device} device here.")
+        return result
+    started, operator = time.perf_counter(), trial.operator
+    # A user's kernel runs under the user's settings. A contract promises full precision.
+    precision = without_tf32(trial.device) if operator.contract else nullcontext()
+    with isolated(trial.device, operator.held_modules), precision:
+        result = Search(trial).run()
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+class Search:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.bench = trial, Bench(trial)
+        self.tally = Tally(self.bench.rig)
+        self.base = Recipe.seeded(trial.seed, {})
+        self.extents = Extents([])
+        self.outputs: list[str] = []
+        self._tried: set[object] = set()
+        self._reported = {(pin.check, pin.target) for pin in trial.pins}
+
+    def run(self) -> Result:
+        try:
+            if self.trial.only_case:
+                self._replay(Recipe.from_id(self.trial.only_case))
+            else:
+                self._check_pins()
+                self._search()
+        except _Finished:
+            pass
+        return self.tally.finish()
+
+    def _replay(self, recipe: Recipe) -> None:
+        if found := self.bench.attempt(recipe, THOROUGH_SAMPLES, limit=math.inf):
+            self.tally.count(found)
+            for defect in found.defects:
+                self._record(Failure(found, defect))
+
+    def _check_pins(self) -> None:
+        result = self.tally.result
+        for pin in self.trial.pins:
+            # A bench of its own, so that an odd case does not set what the search assumes.
+            bench = Bench(self.trial)
+            found = bench.attempt(Recipe.from_id(pin.case_id), limit=math.inf)
+            defect = same_defect(found, Defect(pin.check, pin.target, ""))
+            if found and defect:
+                finding = make_finding(bench.rig, Failure(found, defect))
+                result.known.append(replace(finding, reason=pin.reason))
+            else:
+                self._reported.discard((pin.check, pin.target))
+                message = "The pinned case no longer fails."
+                result.fixed.append(
+                    Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
+                )
+        self._reported |= {(each.check, each.target) for each in result.known}
+
+    def _try_example(self) -> Examination | None:
+        bench = self.bench
+        case = bench.build(self.base.choosing(EXAMPLE), math.inf)
+        example = bench.examine(case, measure=True) if case else None
+        if example and (assumed := constant_inputs(bench, example)):
+            self.base = self.base.choosing(assumed)
+            if case := bench.build(self.base.choosing(EXAMPLE), math.inf):
+                example = bench.examine(case, measure=True)
+        return example
+
+    def _search(self) -> None:
+        example = self._try_example() if self.trial.operator.example else None
+        self._fit_base(example)
+        if example:
+            self._digest(example)
+            if example.refusal:
+                return
+        self._explore(example, self._try({}))
+        outline = self.bench.outline(self.base)
+        domains = outline.draw.axes.get(DOMAIN) if outline else None
+        for label in domains.others if domains else ():
+            self.base = Recipe.seeded(self.trial.seed, {DOMAIN: label})
+            self._fit_base(None)
+            self._explore(example, self._try({}))
+
+    def _fit_base(self, example: Examination | None) -> None:
+        """Learn from the example the plain case that all others depart from."""
+        bench, assumed = self.bench, self.base
+        outline = bench.outline(assumed)
+        self.extents = Extents(list(outline.draw.axes.values()) if outline else [])
+        if outline and example and example.problem:
+            bench.element_limit = max(bench.element_limit, outline.largest)
+            self.base = self.extents.learn(bench, assumed)
+            plain = bench.attempt(self.base)
+            if example.is_clean and (limits := value_limits(bench, self.base, plain)):
+                self.extents = Extents(list(self.extents.axes.values()))
+                self.base = self.extents.learn(bench, assumed.choosing(limits))
+            self.base = self.base.choosing(pointwise(plain))
+        if outline := bench.outline(self.base):
+            bench.element_limit = max(bench.profile.elements, 2 * outline.largest)
+
+    def _explore(self, *first: Examination | None) -> None:
+        bench, profile = self.bench, self.bench.profile
+        self.outputs = next((list(f.seen.cotangents) for f in first if f and f.seen), ["output"])
+        plan = Plan(bench, self.extents, self.base, self.outputs)
+        left = profile.fixed_cases
+        for choices in plan.fixed_pass():
+            left -= self._try(choices) is not None
+            if not left:
+                break
+        reached = {
+            name: grow(bench, self.extents, name, self._try, self.base.choices)
+            for name in self.extents.axes
+            if name not in self.extents.frozen
+        }
+        if self.trial.huge_offsets:
+            self._spread_far()
+        limit = max(_RANDOM_ELEMENTS, profile.elements // 16)
+        for drawn in draw_choices(list(plan.axes.values()), profile.random_cases, self.base.seed):
+            choices, longest = {}, max(profile.long_extents)
+            for name, label in drawn.items():
+                if plan.axes[name].kind != "extent":
+                    choices[name] = label
+                    continue
+                extent = min(int(label), longest, max(reached.get(name, 0), 33))
+                choices |= self.extents.resized(name, extent)
+                longest = min(longest, 129 if extent < 32 else 33)  # one long axis at a time
+            self._try(choices, limit)
+
+    def _spread_far(self) -> None:
+        """Offsets past 2**31, in one input at a time."""
+        outline, budget = self.bench.outline(self.base), self.trial.memory_budget
+        for name, slot in outline.slots.items() if outline else ():
+            size = find_layout(FAR, slot.shape, slot.dtype).storage_size(slot.shape)
+            if budget == DEFAULT_MEMORY_BUDGET or size * slot.dtype.itemsize <= budget:
+                self._try({axes.layout_axis(name): FAR})
+            else:
+                self.bench.rig.note("Offsets past 2**31 need more than the memory budget.")
+
+    def _try(self, choices: Choices, limit: float | None = None) -> Examination | None:
+        """Examine the base with these choices, unless that is a case already tried."""
+        recipe = Recipe.seeded(self.trial.seed, {**self.base.choices, **choices})
+        case = self.bench.build(recipe, limit)
+        if case is None:
+            return None
+        late = {k: v for k, v in choices.items() if "cotangent" in axes.axis_kind({}, k)}
+        identity = frozenset((case.effective | late).items())
+        if identity in self._tried:
+            return None
+        self._tried.add(identity)
+        found = self.bench.examine(case, measure=self._wants_resolution(choices))
+        self._digest(found)
+        return found
+
+    def _wants_resolution(self, choices: Choices) -> bool:
+        result = self.tally.result
+        return not choices or (result.resolution is None and result.tried < 12)
+
+    def _digest(self, found: Examination) -> None:
+        self.tally.count(found)
+        for defect in found.defects:
+            if defect.key not in self._reported and (failure := self._confirm(found, defect)):
+                self._reported.add(defect.key)
+                self._record(Shrinker(self.bench, self.extents, self.base, failure).run())
+        findings = self.tally.result.findings
+        self.bench.settled |= {each.target for each in findings if each.check == "gradient"}
+        is_basic = found.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items()
+        is_broken = any(each.check == "forward" or not each.target for each in findings)
+        if len(findings) >= _MOST_FINDINGS or (is_basic and is_broken):
+            raise _Finished
+
+    def _confirm(self, found: Examination, defect: Defect) -> Failure | None:
+        """A closer look at a wrong value: more samples, and if it is marginal, other values."""
+        if defect.mismatch is None or defect.check == "memory":
+            return Failure(found, defect)
+        bench, recipe = self.bench, found.case.recipe
+        again = bench.attempt(recipe, THOROUGH_SAMPLES, limit=math.inf)
+        confirmed = same_defect(again, defect)
+        if again is None or confirmed is None or confirmed.mismatch is None:
+            if same_defect(bench.attempt(recipe, limit=math.inf), defect):
+                return None  # it was the samples that differed, not the kernel
+            return Failure(found, replace(defect, detail="The failure comes and goes."))
+        if confirmed.mismatch.is_marginal:
+            others = (Recipe(recipe.seed ^ n, recipe.choices) for n in (2, 4, 6))
+            attempts = (bench.attempt(each, limit=math.inf) for each in others)
+            recurrences = (True for each in attempts if same_defect(each, defect))
+            if not (next(recurrences, False) and next(recurrences, False)):
+                return None
+        return Failure(again, confirmed)
+
+    def _record(self, failure: Failure) -> None:
+        result, finding = self.tally.result, make_finding(self.bench.rig, failure)
+        (result.waived if finding.check in self.trial.allow else result.findings).append(finding)

@@ -1,0 +1,145 @@
+"""Making a failing case small. What cannot be taken from its recipe is the trigger."""
+
+from dataclasses import dataclass, field
+
+from conformance.checks.defects import Defect
+from conformance.checks.examination import Examination
+from conformance.declaration.draw import BLOCKS, Label
+from conformance.generator import axes
+from conformance.generator.recipe import Recipe
+from conformance.oracles.comparison import THOROUGH_SAMPLES
+from conformance.search.bench import Bench
+from conformance.search.extents import Extents
+
+_MOST_ATTEMPTS = 60
+
+
+@dataclass
+class Failure:
+    found: Examination
+    defect: Defect
+    trigger: dict[str, Label] = field(default_factory=dict)
+    last_right: dict[str, int] = field(default_factory=dict)  # just below a triggering extent
+
+
+def same_defect(found: Examination | None, wanted: Defect) -> Defect | None:
+    defects = found.defects if found else []
+    return next((each for each in defects if each.key == wanted.key), None)
+
+
+class Shrinker:
+    def __init__(self, bench: Bench, extents: Extents, base: Recipe, failure: Failure) -> None:
+        self._bench, self._extents, self._base = bench, extents, base
+        self._first = self._best = failure
+        self._attempts = 0
+        self._needed: list[str] = []
+        self._last_right: dict[str, int] = {}
+
+    @property
+    def _recipe(self) -> Recipe:
+        return self._best.found.case.recipe
+
+    def run(self) -> Failure:
+        if self._best.found.case.outline.draw.wants_example:
+            self._leave_example()
+        if not self._best.found.case.outline.draw.wants_example:
+            self._drop_choices()
+            self._single_out()
+            self._shorten()
+        if self._best is not self._first:
+            # Shrinking hunts for marginal cases, so its find has to stand a closer look.
+            found = self._bench.attempt(self._recipe, THOROUGH_SAMPLES)
+            defect = same_defect(found, self._first.defect)
+            self._best = Failure(found, defect) if found and defect else self._first
+        choices = self._recipe.choices
+        self._best.trigger = {name: choices[name] for name in self._needed if name in choices}
+        self._best.last_right = self._last_right if self._best is not self._first else {}
+        return self._best
+
+    def _try(self, recipe: Recipe) -> bool | None:
+        """Adopt the recipe if it still fails. None if it says nothing either way."""
+        self._attempts += 1
+        found = self._bench.attempt(recipe) if self._attempts <= _MOST_ATTEMPTS else None
+        if found is None or found.refusal:
+            return None
+        defect, first = same_defect(found, self._first.defect), self._first.defect.mismatch
+        if defect is None:
+            return False
+        if first and defect.mismatch and defect.mismatch.is_marginal and not first.is_marginal:
+            return None
+        self._best = Failure(found, defect)
+        return True
+
+    def _leave_example(self) -> None:
+        """Find a generated case with the same defect, since only those can be changed."""
+        plain = Recipe(self._recipe.seed, self._base.choices)
+        candidates = [plain, plain.without(*self._extents.axes)]
+        if self._first.defect.check == "layout":
+            every = axes.layout_axis(axes.EVERY_INPUT)
+            layouts = ("transposed", "stepped", "padded", "permuted")
+            candidates = [plain.choosing({every: layout}) for layout in layouts]
+        any(self._try(recipe) for recipe in candidates)
+
+    def _drop_choices(self) -> None:
+        base = self._base.choices
+        for name in [k for k, v in self._recipe.choices.items() if base.get(k) != v]:
+            if name not in self._recipe.choices:
+                continue
+            together = (
+                list(self._extents.resized(name, 1)) if name in self._extents.axes else [name]
+            )
+            restored = {each: base[each] for each in together if each in base}
+            if self._try(self._recipe.without(*together).choosing(restored)) is False:
+                self._needed.append(name)
+        # A large example that was not made smaller may fail only because it is large.
+        for name, axis in self._extents.axes.items():
+            if name not in self._recipe.choices and int(axis.plain) >= BLOCKS[0]:
+                self._needed.append(name)
+
+    def _single_out(self) -> None:
+        """Replace a choice made for every input by the same choice for one."""
+        for axis_of in (axes.layout_axis, axes.values_axis):
+            shared = axis_of(axes.EVERY_INPUT)
+            if shared not in self._needed:
+                continue
+            recipe = self._recipe
+            for name in self._best.found.case.inputs:
+                if self._try(
+                    recipe.without(shared).choosing({axis_of(name): recipe.choices[shared]})
+                ):
+                    self._needed[self._needed.index(shared)] = axis_of(name)
+                    break
+
+    def _shorten(self) -> None:
+        draw = self._best.found.case.outline.draw
+        names = [k for k, v in draw.axes.items() if v.kind == "extent" and v.others]
+        for name in sorted(names, key=lambda each: -int(draw.taken[each])):
+            if name not in self._extents.frozen:
+                self._shorten_one(name)
+
+    def _shorten_one(self, name: str) -> None:
+        def current() -> int:
+            return int(self._best.found.case.outline.draw.taken.get(name, 0))
+
+        def fails_at(extent: int) -> bool | None:
+            choices = self._extents.resized(name, extent)
+            if int(choices[name]) >= (before := current()):
+                return None
+            outcome = self._try(self._recipe.choosing(choices))
+            if outcome is False:
+                self._last_right[name] = max(self._last_right.get(name, 0), int(choices[name]))
+            return outcome and current() < before
+
+        below, was = 0, current()
+        for extent in (1, 2, 3, 5, 9, 17, *(block + 1 for block in BLOCKS)):
+            if extent >= current() or fails_at(extent):
+                break
+            below = extent
+        if current() - 1 > below and not fails_at(current() - 1):
+            below = current() - 1  # most faults of size begin just past a block
+        while current() - below > max(1, current() // 16):
+            middle = (below + current()) // 2
+            if not fails_at(middle):
+                below = middle
+        if name in self._needed and was >= BLOCKS[0] and current() <= 3:
+            self._needed.remove(name)

@@ -1,0 +1,55 @@
+"""Nested arguments and outputs, whose leaves are named as in Python: `qkv[0]`, `output.lse`."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+
+from conformance.declaration.specs import Spec
+
+Tensors = dict[str, torch.Tensor]
+
+
+def _children(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
+    dot = f"{name}." if name else ""
+    if isinstance(tree, torch.Tensor | Spec | torch.Size | type):
+        return None
+    if isinstance(tree, list | tuple):
+        return {index: (f"{name}[{index}]", item) for index, item in enumerate(tree)}
+    if isinstance(tree, Mapping):
+        return {key: (f"{dot}{key}", item) for key, item in tree.items()}
+    if dataclasses.is_dataclass(tree) and not isinstance(tree, torch.nn.Module):
+        keys = [field.name for field in dataclasses.fields(tree)]
+        return {key: (f"{dot}{key}", getattr(tree, key)) for key in keys}
+    return None
+
+
+def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    children = _children(tree, name)
+    if children is None:
+        yield name, tree
+    else:
+        for child_name, child in children.values():
+            yield from leaves(child, child_name)
+
+
+def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
+    """A copy of the tree with each leaf replaced by `function(its name, leaf)`."""
+    children = _children(tree, name)
+    if children is None:
+        return function(name, tree)
+    mapped = {key: map_leaves(function, child, path) for key, (path, child) in children.items()}
+    if isinstance(tree, list | tuple):
+        return getattr(tree, "_make", type(tree))(list(mapped.values()))
+    if isinstance(tree, Mapping):
+        return mapped
+    rebuilt = copy.copy(tree)
+    for key, value in mapped.items():
+        object.__setattr__(rebuilt, key, value)
+    return rebuilt
+
+
+def output_tensors(output: Any) -> Tensors:
+    return {name: leaf for name, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}
