@@ -76,9 +76,11 @@ def _has_settings(project: Path) -> bool:
 def pytest_configure(config: pytest.Config) -> None:
     if config.pluginmanager.has_plugin(RECORDER) or not _is_wanted(config):
         return
-    if find_spec("conformance.runner") is None:
-        folder = next(iter(sys.modules["conformance"].__path__))
-        raise pytest.UsageError(f"{folder} hides gradconform's `conformance` package; rename it")
+    found = find_spec("conformance")
+    assert found
+    place = next(iter(found.submodule_search_locations or [str(found.origin)]))
+    if not Path(place, "runner", "activation.py").is_file():
+        raise pytest.UsageError(f"{place} hides gradconform's `conformance` package; rename it")
     from conformance.runner.activation import activate
 
     activate(config)

@@ -3,6 +3,7 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from tabulate import tabulate
 
@@ -13,7 +14,7 @@ from pytest_gradconform import OPTIONS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print an array of objects")
-    parser.add_argument("--catalogue", **OPTIONS["catalogue"] | {"help": "list this catalogue"})
+    parser.add_argument("--catalogue", **OPTIONS["catalogue"]).help = "list this catalogue"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -21,7 +22,7 @@ def run(arguments: argparse.Namespace) -> int:
     from conformance.dtypes import dtype_name
     from conformance.runner.cells import installed_operators
 
-    operators = [
+    operators: list[dict[str, Any]] = [
         {
             "name": operator.name,
             "family": operator.family,
@@ -39,7 +40,6 @@ def run(arguments: argparse.Namespace) -> int:
     return 0
 
 
-def _brief(dtypes: object) -> str:
-    assert isinstance(dtypes, list)
+def _brief(dtypes: list[str]) -> str:
     names = {frozenset(DTYPES): "all", frozenset(DTYPES[:4]): "real"}
     return names.get(frozenset(dtypes), " ".join(dtypes))

@@ -24,7 +24,6 @@ class Running:
 
     result: Result
     test: str
-    resumable: bool  # whether a rerun of the test can step over this trial
 
 
 class Journal:

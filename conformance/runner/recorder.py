@@ -134,7 +134,7 @@ class Recorder:
             sched.mark_test_pending(crashitem)
 
     def _may_rerun(self, running: Running | None) -> bool:
-        if not (running and running.resumable) or self.plan.replay:
+        if running is None or self.plan.replay:
             return False
         self._reruns[running.test] += 1
         return self._reruns[running.test] <= MOST_RERUNS

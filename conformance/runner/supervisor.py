@@ -75,13 +75,12 @@ class Supervisor:
         self._node = node
         self._calls.clear()
         self._dropped_last = self._ran_any = False
-        outer = trials.supervisor, trials.on_example
-        trials.supervisor, trials.on_example = self._run_call, self._note_example
+        outer, trials.supervisor = trials.supervisor, self._run_call
         self._rest()
         try:
             yield
         finally:
-            trials.supervisor, trials.on_example = outer
+            trials.supervisor = outer
             self._rest()
             self._watchdog.stop()
 
@@ -99,13 +98,8 @@ class Supervisor:
     def _test(self) -> str:
         return "" if self._node.nodeid.startswith(CATALOGUE_NODE) else self._node.nodeid
 
-    def _note_example(self, op: str, device: str, dtype: str) -> None:
-        source = source_name(self._test, self._calls[op, device, dtype] + 1)
-        finding = Finding("crash", "", case="the example")
-        self._note(Result(op, device, dtype, "crash", [finding], source=source), resumable=False)
-
-    def _note(self, result: Result, *, resumable: bool = True) -> None:
-        self._journal.note_running(self._worker, Running(result, self._node.nodeid, resumable))
+    def _note(self, result: Result) -> None:
+        self._journal.note_running(self._worker, Running(result, self._node.nodeid))
         self._noted = True
         self._watchdog.restart()
 
