@@ -160,8 +160,13 @@ class Examiner:
         if self.operator.order < 2:
             if is_first and is_right and not self.operator.contract:
                 note_missing_second_order(rig, case, seen)
-        elif is_right and not case.is_extreme and (self._is_contiguous() or self.is_example):
+        elif is_right and self._wants_second_order():
             defects += check_second_order(rig, case, seen, self.samples)
+
+    def _wants_second_order(self) -> bool:
+        """It runs on contiguous copies, so a case that is there for its layout would add nothing."""
+        applies = self.rig.trial.dtype in self.operator.second_order_dtypes
+        return applies and not self.case.is_extreme and (self._is_contiguous() or self.is_example)
 
     def _check_float64(self) -> list[Defect]:
         """With no reference, only the measured precision shows float32 arithmetic in float64."""

@@ -46,6 +46,7 @@ class Operator:
     contract: Contract | None = None
     dtypes: tuple[torch.dtype, ...] = ALL
     order: int = 1
+    second_order_dtypes: tuple[torch.dtype, ...] = ALL  # where `order=2` applies
     formula: str = ""
     family: str = ""
     # Shown when `framework` is the odd one out: where torch is wrong or undefined.

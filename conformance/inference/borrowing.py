@@ -45,7 +45,7 @@ class Loan:
                 # A module holds the rest of the call, such as `weight` and `eps`.
                 held = getattr(self._module, name, None)
                 omitted[name] = parameter.default if held is None else held
-            given = dict(zip(self.positional, args, strict=True)) | kwargs
+            given = dict(zip(self.positional, args, strict=False)) | kwargs
             return function(
                 **{k: v for k, v in (omitted | given).items() if v is not inspect.Parameter.empty}
             )
