@@ -76,7 +76,8 @@ def _deconv2d_domain(draw: Draw) -> dict[str, Any]:
         "the largest": exact + slack,
         "the smallest": exact - slack,
         "short in height only": exact - slack * (1, 0),
-        "short in width only": exact - slack * (0, 1),
+        "short and wide": exact + slack * (-1, 1),
+        "tall and narrow": exact + slack * (1, -1),
         "too tall": exact + slack + (1, 0),
         "too narrow": exact - slack - (0, 1),
     }

@@ -99,13 +99,13 @@ _RULES = {
 
 
 def _scaled_conv2d_domain(draw: Draw) -> dict[str, Any]:
-    draw.extreme_cotangents(["tiny", "huge", "subnormal"])
+    draw.extreme_cotangents(["tiny", "huge", "subnormal", "near overflow"])
     call = conv2d_domain(draw)
     scale = draw.option("scale", [128.0, 1.0, 3.0, 1024.0, 2.0**16, 2.0**24])
-    if scale > 2**16:
-        # Unit activations would leave every float16 gradient too small to judge.
+    # Under a vast scale, unit activations would leave every float16 gradient too small to judge.
+    if draw.option("large activations", [False, True]) or scale > 2**16:
         top = torch.finfo(draw.dtype).max
-        call["x"] = Floats(call["x"].shape, transform=lambda x: (x * 1024).clamp(-top, top))
+        call["x"] = Floats(call["x"].shape, transform=lambda x: (x * 2**14).clamp(-top, top))
     # A fixed factor has no cap: above 1 it may overflow dx, and it may not take β·S below 1.
     fixed = {"fixed": {"rule": "fixed", "constant": max(0.25, 1 / scale)}}
     return call | {
