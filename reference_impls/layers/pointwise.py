@@ -102,7 +102,7 @@ SMOOTH_L1 = Operator(
     domain=_smooth_l1_domain,
     framework=_smooth_l1_framework,
     analytic=_smooth_l1_analytic,
-    contract=Contract(refuses=lambda sigma, **_: sigma == 0),
+    contract=Contract(refuses=lambda sigma, **_: sigma == 0, wide_range=True),
     dtypes=REAL,
     order=2,
     family="layers",
