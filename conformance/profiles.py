@@ -10,18 +10,48 @@ class Profile:
     long_extents: tuple[int, ...]  # the steps by which each axis grows
     elements: int  # in the largest generated tensor
     work: float  # element operations in one forward and backward
+    rerun_every: int  # one case in so many gets the `state` and `second_order` checks,
+    reruns_options: bool = True  # and so does each value of an option
     shrinks_example: bool = True  # whether most cases are smaller than a large example
 
 
-_BOTH_SIDES = tuple(
-    block + side for block in (32, 64, 128, 1024, 4096, 65536) for side in (-1, 0, 1)
-)
 PROFILES = {
-    "quick": Profile(16, 3, (33, 129), 2**13, 2e6),
-    "default": Profile(
-        220, 30, (31, 32, 33, 64, 65, 128, 129, 1024, 1025, 4097, 65537), 2**18 + 64, 3e7
+    "quick": Profile(
+        fixed_cases=16,
+        random_cases=3,
+        long_extents=(33, 129),
+        elements=2**13,
+        work=2e6,
+        rerun_every=8,
+        reruns_options=False,
     ),
-    "deep": Profile(2000, 600, _BOTH_SIDES, 2**21, 5e8),
-    "large": Profile(16, 0, (129, 1025, 4097, 16385, 65537, 2**20 + 1), 2**25, 2e10, False),
+    "default": Profile(
+        fixed_cases=220,
+        random_cases=24,
+        long_extents=(31, 32, 33, 64, 65, 128, 129, 1024, 1025, 4097, 65537),
+        elements=2**18 + 64,
+        work=3e7,
+        rerun_every=6,
+    ),
+    "deep": Profile(
+        fixed_cases=2000,
+        random_cases=600,
+        long_extents=tuple(
+            n + side for n in (32, 64, 128, 1024, 4096, 65536) for side in (-1, 0, 1)
+        ),
+        elements=2**21,
+        work=5e8,
+        rerun_every=1,
+    ),
+    "large": Profile(
+        fixed_cases=16,
+        random_cases=0,
+        long_extents=(129, 1025, 4097, 16385, 65537, 2**20 + 1),
+        elements=2**25,
+        work=2e10,
+        rerun_every=8,
+        reruns_options=False,
+        shrinks_example=False,
+    ),
 }
 DEFAULT_MEMORY_BUDGET = 4 * 2**30

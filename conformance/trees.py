@@ -10,17 +10,18 @@ import torch
 from conformance.declaration.specs import Spec
 
 Tensors = dict[str, torch.Tensor]
+_LEAVES = (torch.Tensor, Spec, int, float, str, torch.Size, type, torch.nn.Module)
 
 
 def _children(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
-    dot = f"{name}." if name else ""
-    if isinstance(tree, torch.Tensor | Spec | torch.Size | type):
+    if tree is None or isinstance(tree, _LEAVES):
         return None
+    dot = f"{name}." if name else ""
     if isinstance(tree, list | tuple):
         return {index: (f"{name}[{index}]", item) for index, item in enumerate(tree)}
     if isinstance(tree, Mapping):
         return {key: (f"{dot}{key}", item) for key, item in tree.items()}
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, torch.nn.Module):
+    if dataclasses.is_dataclass(tree):
         keys = [field.name for field in dataclasses.fields(tree)]
         return {key: (f"{dot}{key}", getattr(tree, key)) for key in keys}
     return None
@@ -52,4 +53,6 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
 
 
 def output_tensors(output: Any) -> Tensors:
+    if isinstance(output, torch.Tensor):
+        return {"output": output}
     return {name: leaf for name, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}

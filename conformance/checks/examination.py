@@ -25,6 +25,7 @@ from conformance.execution.observation import KernelRaised, Observation
 from conformance.execution.program import floating
 from conformance.generator.case import Case
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, SELF_OVERLAPPING
+from conformance.oracles.comparison import CONFIRMING_SAMPLES
 
 # Elements above which a case is there for its size, and the checks that rerun it are left out.
 _SMALL, _MEDIUM = 2**12, 2**20
@@ -53,14 +54,22 @@ class Examination:
         return not self.refusal and not self.defects
 
 
-class Examiner:
-    """`settled` names gradients already known to be wrong. `measure` asks for the resolution."""
+@dataclass(frozen=True)
+class Depth:
+    """How closely a case is looked at."""
 
-    def __init__(
-        self, rig: Rig, case: Case, samples: int, settled: Collection[str], measure: bool
-    ) -> None:
-        self.rig, self.case, self.operator = rig, case, rig.operator
-        self.samples, self.measure = samples, measure
+    samples: int = CONFIRMING_SAMPLES
+    measure: bool = False  # find the resolution, even if the answer is plainly right
+    cost: bool = False  # count the kernel's work
+    state: bool = True
+    second_order: bool = True
+
+
+class Examiner:
+    """`settled` names the gradients that are already known to be wrong."""
+
+    def __init__(self, rig: Rig, case: Case, depth: Depth, settled: Collection[str]) -> None:
+        self.rig, self.case, self.operator, self.depth = rig, case, rig.operator, depth
         self.names = [name for name in case.wrt if name not in settled]
         self.is_example = case.outline.draw.wants_example
         self.found = Examination(case)
@@ -143,10 +152,15 @@ class Examiner:
         size = case.outline.largest
         is_far = any(layout.name == FAR for layout in case.layouts.values())
         defects += check_writes(rig, case, seen)
-        if size <= _MEDIUM and not is_far:
+        if (
+            size <= _MEDIUM
+            and not is_far
+            and (self.depth.state or rig.uses_empty or self.depth.cost)
+        ):
             poison = Poison(math.nan)
             defects += (leaks := check_uninitialised(rig, case, seen, poison))
             self.found.kernel_cost = poison.cost
+            rig.uses_empty |= poison.was_used
             if leaks:
                 return
         self.found.problem = problem = self._pose(seen)
@@ -155,17 +169,20 @@ class Examiner:
         defects += check_contract(rig, case, seen, problem)
         if (size > _SMALL and not (is_first and size <= _MEDIUM)) or is_far or not seen.tracked:
             return
-        defects += check_state(rig, case, seen, problem)
+        if self.depth.state:
+            defects += check_state(rig, case, seen, problem)
         is_right = not defects and len(self.names) == len(case.wrt)
         if self.operator.order < 2:
             if is_first and is_right and not self.operator.contract:
                 note_missing_second_order(rig, case, seen)
         elif is_right and self._wants_second_order():
-            defects += check_second_order(rig, case, seen, self.samples)
+            defects += check_second_order(rig, case, seen, self.depth.samples)
 
     def _wants_second_order(self) -> bool:
         """It runs on contiguous copies, so a case that is there for its layout would add nothing."""
-        applies = self.rig.trial.dtype in self.operator.second_order_dtypes
+        applies = (
+            self.depth.second_order and self.rig.trial.dtype in self.operator.second_order_dtypes
+        )
         return applies and not self.case.is_extreme and (self._is_contiguous() or self.is_example)
 
     def _check_float64(self) -> list[Defect]:
@@ -182,7 +199,7 @@ class Examiner:
 
     def _pose(self, seen: Observation) -> Problem | None:
         rig, case = self.rig, self.case
-        problem = rig.problem(case, seen.cotangents, self.samples)
+        problem = rig.problem(case, seen.cotangents, self.depth.samples)
         outputs = seen.answer.outputs
         try:
             expected = problem.truth.outputs
@@ -234,7 +251,7 @@ class Examiner:
             if not rig.has_reference:
                 resolution, own = self_consistency(problem, self.names)
             names = [name for name in self.names if all(each.name != name for each in own)]
-            backward = problem.judge_gradients(seen.answer, names, self.measure)
+            backward = problem.judge_gradients(seen.answer, names, self.depth.measure)
             mismatches = mismatches + own + backward.mismatches
             if not rig.has_reference:
                 found.agreement |= {"numerical": not own} if resolution or own else {}
@@ -292,7 +309,9 @@ class Examiner:
         if self.operator.analytic and self.operator.framework:
             agreement["framework"] = framework_agrees(rig, case, problem)
         is_double = rig.trial.dtype.to_real() == torch.float64
-        is_due = self.measure or (self.operator.contract and is_double and self._is_contiguous())
+        is_due = self.depth.measure or (
+            self.operator.contract and is_double and self.depth.second_order
+        )
         if not (rig.has_reference and is_due and self.found.is_judged) or case.is_extreme:
             return
         agrees, mismatches = numerical_agrees(rig, case, problem, self.names)

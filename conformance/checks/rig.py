@@ -35,6 +35,7 @@ class Rig:
         )
         self.is_calibrated = False
         self.is_random = False
+        self.uses_empty = False  # then every case looks for uninitialised memory
         self.style: Style | None = None
         self.reference_style = STYLES[0]
         # The widest precision that each takes, and the roundoff that the kernel really has in it.
@@ -112,6 +113,9 @@ class Rig:
 
     def calibrate(self, case: Case, seen: Observation) -> None:
         self.is_calibrated = True
+        assert self.style
+        if self.operator.contract:
+            self.style = self.reference_style = replace(self.style, writes_grad=False)
         if self.operator.analytic and self.operator.contract:
             return  # its author promises float64, and a closed form that draws the same numbers
         kernel = self.kernel(case)

@@ -47,7 +47,9 @@ def check_state(rig: Rig, case: Case, seen: Observation, problem: Problem) -> It
     second = Run(kernel, between, case.wrt)
 
     def backward(run: Run, factor: int, retain: bool) -> Gradients:
-        scaled = {name: each * factor for name, each in seen.cotangents.items()}
+        scaled = {
+            name: each if factor == 1 else each * factor for name, each in seen.cotangents.items()
+        }
         return run.backward(tensors_of(place_cotangents(case, scaled)), retain)
 
     def differences(answer: Answer, scenario: Scenario, circumstance: str) -> list[Defect]:

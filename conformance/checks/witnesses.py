@@ -14,6 +14,7 @@ from conformance.dtypes import widen
 from conformance.errors import one_line
 from conformance.execution.program import Answer
 from conformance.generator.case import Case
+from conformance.oracles.allowance import parts
 from conformance.oracles.differences import Differences, flat
 from conformance.oracles.sources import promote
 from conformance.trees import Tensors
@@ -35,14 +36,25 @@ def framework_agrees(rig: Rig, case: Case, problem: Problem) -> bool:
         rig.note(f"torch is the odd one out. {caveat or f'It raises {one_line(error)}'}")
         return False
     names = [name for name in problem.wrt if answer.gradients[name] is not None]
+    # Nothing hangs on a witness's word, so a gross difference needs no closer look.
     agrees = not (
         check_shapes(answer.outputs, problem.truth.outputs)
+        or (caveat and _differs_grossly(answer, problem.truth))
         or (forward := problem.judge_outputs(answer.outputs)).mismatches
         or (not forward.is_excused and problem.judge_gradients(answer, names).mismatches)
     )
     if not agrees and (caveat or not any("odd one out" in note for note in rig.notes)):
         rig.note(f"torch is the odd one out. {caveat or f'First in: {case.describe()}'}")
     return agrees
+
+
+def _differs_grossly(answer: Answer, truth: Answer) -> bool:
+    theirs = parts(answer)
+    return any(
+        (theirs[key].to(each) - each).abs().max() > 2**-20 * (1 + each.abs().max())
+        for key, each in parts(truth).items()
+        if key in theirs and each.numel() and each.dtype.to_real() == torch.float64
+    )
 
 
 def numerical_agrees(

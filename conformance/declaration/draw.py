@@ -7,6 +7,7 @@ domain therefore also reveals its axes, which the search varies alone and then a
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import TypeVar, overload
 
 import torch
@@ -36,6 +37,17 @@ class Axis:
     plain: Label
     others: tuple[Label, ...]
     step: int = 1  # of an extent: what it must be a multiple of
+
+
+def _fit(low: int, high: int | None, multiple_of: int, extent: int) -> int:
+    rounded = -(-max(extent, low) // multiple_of) * multiple_of
+    return rounded if high is None else min(rounded, high // multiple_of * multiple_of)
+
+
+@lru_cache(maxsize=1024)
+def _extent_axis(name: str, plain: int, low: int, high: int | None, multiple_of: int) -> Axis:
+    others = {_fit(low, high, multiple_of, extent) for extent in EXTENTS} - {plain}
+    return Axis(name, "extent", plain, tuple(sorted(others)), multiple_of)
 
 
 class Draw:
@@ -90,17 +102,13 @@ class Draw:
         if name in self.taken:
             return int(self.taken[name])
 
-        def fit(extent: int) -> int:
-            rounded = -(-max(extent, low) // multiple_of) * multiple_of
-            return rounded if high is None else min(rounded, high // multiple_of * multiple_of)
-
+        fit = partial(_fit, low, high, multiple_of)
         if plain is None:
             earlier = sum(axis.kind == "extent" for axis in self.axes.values())
             plain = _PLAIN_EXTENTS[earlier % len(_PLAIN_EXTENTS)]
         plain = fit(plain)
         self.require(plain >= low)
-        others = tuple(sorted({fit(extent) for extent in EXTENTS} - {plain}))
-        self.axes[name] = Axis(name, "extent", plain, others, multiple_of)
+        self.axes[name] = _extent_axis(name, plain, low, high, multiple_of)
         self.taken[name] = extent = fit(int(self._choices.get(name, plain)))
         return extent
 

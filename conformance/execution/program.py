@@ -22,6 +22,7 @@ class Style:
 
     leaves: bool = False  # in-place kernels refuse leaves, so by default arguments are not
     backward: bool = False  # `.backward()`, for kernels that refuse `autograd.grad`
+    writes_grad: bool = True  # whether to look in its arguments' `.grad`, which is slow
 
 
 STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
@@ -102,10 +103,13 @@ class Run:
         self.sources = {name: tensors[name].requires_grad_() for name in wrt}
         self.arguments = dict(tensors)
         self.outputs: Tensors = {}
+        self._holders = list(self.sources.items())
         for name, source in self.sources.items():
             slot = program.outline.slots.get(name)
             if not program.style.leaves and slot and slot.role == "argument":
                 self.arguments[name] = _NonLeaf.apply(source)
+                if program.style.writes_grad:
+                    self._holders.append((name, self.arguments[name]))
 
     def forward(self) -> Tensors:
         self.outputs = self.program.call(self.arguments)
@@ -127,13 +131,12 @@ class Run:
                 roots, sources, seeds, retain or create_graph, create_graph, allow_unused=True
             )
             gradients.update(zip(self.sources, found, strict=True))
-        for name, source in self.sources.items():
+        for name, holder in self._holders:
             # Some kernels write `.grad` themselves and return None.
-            for holder in (source, self.arguments[name]):
-                if holder.grad is not None:
-                    so_far = gradients[name]
-                    gradients[name] = holder.grad if so_far is None else so_far + holder.grad
-                    holder.grad = None
+            if (holder.is_leaf or self.program.style.writes_grad) and holder.grad is not None:
+                so_far = gradients[name]
+                gradients[name] = holder.grad if so_far is None else so_far + holder.grad
+                holder.grad = None
         return gradients
 
 

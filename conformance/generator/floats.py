@@ -13,7 +13,13 @@ NORMAL = "normal"
 SAME_SIGNED = "same-signed"
 EXAMPLE_RANGE = "within the example's range"
 EXAMPLE_ROWS = "the example's rows"
-ZERO_PATTERNS = ("zero in one place", "zero in places", "zero in a row", "zero in a column", "zero")
+ZERO_PATTERNS = (
+    "zero in one place",
+    "zero in places",
+    "zero along a row",
+    "zero along a column",
+    "zero",
+)
 PATTERNS = (
     NORMAL,
     "small",
@@ -188,7 +194,7 @@ def _zeros(pattern: str, source: Source) -> torch.Tensor:
         return ~place
     if pattern == "zero":
         return torch.ones_like(place)
-    axis = {"zero in a row": -1, "zero in a column": -2}.get(pattern)
+    axis = {"zero along a row": -1, "zero along a column": -2}.get(pattern)
     return place.any(axis, keepdim=True) if axis and place.ndim >= -axis else place
 
 
@@ -196,15 +202,19 @@ def _extreme(
     values: torch.Tensor, pattern: str, dtype: torch.dtype, source: Source
 ) -> torch.Tensor:
     info = torch.finfo(dtype)
+    single = {
+        "infinite": math.inf,
+        "nan": math.nan,
+        "subnormal": smallest_subnormal(dtype),
+        "near overflow": info.max / 16,
+    }
+    if pattern in single:
+        # What an extreme entry spoils depends on where it is, so both ends get one.
+        places = source.one_place()
+        if source.size >= 6:
+            places.view(-1)[[0, -1]] = True
+        return values.masked_fill(places, single[pattern])
     match pattern:
-        case "infinite":
-            return values.masked_fill(source.one_place(), math.inf)
-        case "nan":
-            return values.masked_fill(source.one_place(), math.nan)
-        case "subnormal":
-            return values.masked_fill(source.one_place(), smallest_subnormal(dtype))
-        case "near overflow":
-            return values.masked_fill(source.one_place(), info.max / 16)
         case "tiny":
             return values * (info.smallest_normal / 16)
         case "huge":

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, Literal
 
 import torch
@@ -45,7 +46,7 @@ class Outline:
     # Where parameters and buffers live: the module's own table, the key in it, and the slot.
     homes: list[tuple[dict[str, Any], str, str]] = field(default_factory=list)
 
-    @property
+    @cached_property
     def largest(self) -> int:
         return max((math.prod(slot.shape) for slot in self.slots.values()), default=0)
 
@@ -58,11 +59,21 @@ class Outline:
         reals = sum(math.prod(s.shape) * (1 + s.dtype.is_complex) for s in self.slots.values())
         return 8 * _WORKING_COPIES * reals
 
+    @cached_property
+    def _nested(self) -> list[str]:
+        holders = {name for name, value in self.template.items() if not isinstance(value, Spec)}
+        return [
+            name
+            for name in holders
+            if any(isinstance(leaf, Spec) for _, leaf in leaves(self.template[name]))
+        ]
+
     def arguments(self, tensors: dict[str, Any]) -> dict[str, Any]:
         def fill(name: str, leaf: Any) -> Any:
             return tensors[self.slot_of[name]] if isinstance(leaf, Spec) else leaf
 
-        return map_leaves(fill, self.template)
+        arguments = {name: fill(name, value) for name, value in self.template.items()}
+        return arguments | {name: map_leaves(fill, arguments[name], name) for name in self._nested}
 
 
 def outline_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Outline:

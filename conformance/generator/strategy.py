@@ -40,7 +40,7 @@ def draw_choices(axes: Sequence[Axis], count: int, seed: int) -> list[Choices]:
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=count,
+        max_examples=count + 1,
         phases=[hypothesis.Phase.generate],
         database=None,
         deadline=None,
@@ -53,8 +53,12 @@ def draw_choices(axes: Sequence[Axis], count: int, seed: int) -> list[Choices]:
     def collect(choices: Choices) -> None:
         drawn.append(choices)
 
-    if axes and count:
-        # Hypothesis keeps its context per thread, and the caller may be inside a `@given` test.
+    if not axes or not count:
+        return []
+    if hypothesis.currently_in_test_context():
+        # The caller is inside a `@given` test, whose context Hypothesis keeps per thread.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(collect).result()
-    return drawn
+    else:
+        collect()
+    return drawn[1:]  # the first is always the simplest, which the fixed pass has covered

@@ -33,6 +33,8 @@ def _positional_parameters(fn: Any) -> list[str]:
         skipped = function.setup_context is torch.autograd.Function.setup_context
     elif isinstance(fn, torch.nn.Module):
         fn = fn.forward
+    elif inspect.isbuiltin(fn) or inspect.ismethoddescriptor(fn):
+        fn = torch.overrides.get_testing_overrides().get(fn, fn)  # stand-ins that have signatures
     try:
         parameters = list(inspect.signature(fn).parameters.values())
     except (TypeError, ValueError):  # compiled functions have no signature

@@ -1,6 +1,6 @@
 """Trying recipes: building them within the budgets, and examining them."""
 
-from conformance.checks.examination import Examination, Examiner
+from conformance.checks.examination import Depth, Examination, Examiner
 from conformance.checks.rig import Rig
 from conformance.declaration.draw import OutsideDomain
 from conformance.generator.case import Case
@@ -37,15 +37,13 @@ class Bench:
         except OutsideDomain:
             return None
 
-    def examine(
-        self, case: Case, samples: int = CONFIRMING_SAMPLES, measure: bool = False
-    ) -> Examination:
+    def examine(self, case: Case, depth: Depth) -> Examination:
         if self.trial.on_case:
             self.trial.on_case(case.recipe.id, case.describe())
-        return Examiner(self.rig, case, samples, self.settled, measure).run()
+        return Examiner(self.rig, case, depth, self.settled).run()
 
     def attempt(
         self, recipe: Recipe, samples: int = CONFIRMING_SAMPLES, limit: float | None = None
     ) -> Examination | None:
         case = self.build(recipe, limit)
-        return self.examine(case, samples) if case else None
+        return self.examine(case, Depth(samples)) if case else None

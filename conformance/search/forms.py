@@ -64,7 +64,8 @@ def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[str]:
             if matches(alternative):
                 yield sentence
     factor = torch.vdot(truth.flatten(), got.flatten()) / truth.norm() ** 2
-    if truth.count_nonzero() > 1 and matches(factor * truth):
+    is_rounding = problem is not None and abs(factor - 1) < 12 * problem.arithmetic.roundoff
+    if truth.count_nonzero() > 1 and not is_rounding and matches(factor * truth):
         yield _factor(factor.item())
     yield from _regions(mismatch.shares > 1, truth != 0)
 

@@ -76,10 +76,7 @@ def grow(
         choices = extents.resized(name, wanted)
         extent = int(choices[name])
         if obstacle := _obstacle(bench, steps, extent):
-            if bench.profile.long_extents[-1] > 1000:
-                bench.rig.note(
-                    f"{name} grew to {reached}; the next size needs too much {obstacle}."
-                )
+            bench.rig.note(f"{name} grew to {reached}; the next size needs too much {obstacle}.")
             break
         found = None
         for cap in (4, 2, 1) if bench.profile.shrinks_example else (math.inf, 4):
@@ -92,7 +89,7 @@ def grow(
             continue
         reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:
-            if wanted != bench.profile.long_extents[-1]:
+            if wanted != bench.profile.long_extents[-1] > 1000:
                 steps.append(_measure(extent, found))
             if 1000 < extent < 10000 and found.case.differentiable:
                 # Rounding errors of a long sum add up only when its terms have one sign.

@@ -15,6 +15,12 @@ SHORT = 16
 # Layouts whose meaning depends on the rank, and values whose effect depends on an option.
 _RANKED_LAYOUTS = ("transposed", "permuted", "channels-last", "padded", "expanded over rows")
 _SPECIAL_VALUES = ("zero in places", "tied", "duplicated")
+# The commonest faults in the field, which even the shortest pass must look for.
+_FIRST: tuple[Choices, ...] = (
+    {names.layout_axis(names.EVERY_INPUT): "transposed"},
+    {names.layout_axis(names.EVERY_INPUT): "stepped"},
+    {names.layout_axis(names.EVERY_COTANGENT): "expanded"},
+)
 
 
 class Plan:
@@ -62,7 +68,18 @@ class Plan:
         if free := [name for name in self._extents.axes if name not in self._extents.frozen]:
             blocks = [self._extents.resized(name, 33 + 2 * i) for i, name in enumerate(free[-2:])]
             singles["blocks"].append({k: v for each in blocks for k, v in each.items()})
-        return self._interleaved(singles) + self._interleaved(pairs)
+        return [*_FIRST] + self._interleaved(singles) + self._interleaved(pairs)
+
+    def is_structural(self, choices: Choices) -> bool:
+        """Whether a refusal of these choices would also hold with other layouts and values."""
+        return (
+            all(
+                self.axes[name].kind in ("rank", "broadcast")
+                for name in choices
+                if name in self.axes
+            )
+            and choices.keys() <= self.axes.keys()
+        )
 
     def _pairs(self, axis: Axis) -> Iterator[tuple[str, Choices]]:
         if axis.kind == "rank":

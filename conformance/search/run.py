@@ -5,12 +5,15 @@ import time
 from contextlib import nullcontext
 from dataclasses import replace
 
+import torch
+
 from conformance.checks.defects import Defect
-from conformance.checks.examination import Examination
+from conformance.checks.examination import Depth, Examination
 from conformance.declaration.draw import DOMAIN, EXAMPLE
 from conformance.devices import is_available
 from conformance.execution.isolation import isolated, without_tf32
 from conformance.generator import axes
+from conformance.generator.case import Case
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.strategy import draw_choices
@@ -97,11 +100,11 @@ class Search:
     def _try_example(self) -> Examination | None:
         bench = self.bench
         case = bench.build(self.base.choosing(EXAMPLE), math.inf)
-        example = bench.examine(case, measure=True) if case else None
+        example = bench.examine(case, Depth(measure=True)) if case else None
         if example and (assumed := constant_inputs(bench, example)):
             self.base = self.base.choosing(assumed)
             if case := bench.build(self.base.choosing(EXAMPLE), math.inf):
-                example = bench.examine(case, measure=True)
+                example = bench.examine(case, Depth(measure=True))
         return example
 
     def _search(self) -> None:
@@ -140,8 +143,13 @@ class Search:
         self.outputs = next((list(f.seen.cotangents) for f in first if f and f.seen), ["output"])
         plan = Plan(bench, self.extents, self.base, self.outputs)
         left = profile.fixed_cases
+        refused: list[Choices] = []
         for choices in plan.fixed_pass():
-            left -= self._try(choices) is not None
+            if any(each.items() <= choices.items() for each in refused):
+                continue
+            if found := self._try(choices):
+                left -= 1
+                refused += [choices] if found.refusal and plan.is_structural(choices) else []
             if not left:
                 break
         reached = {
@@ -184,13 +192,24 @@ class Search:
         if identity in self._tried:
             return None
         self._tried.add(identity)
-        found = self.bench.examine(case, measure=self._wants_resolution(choices))
+        found = self.bench.examine(case, self._depth(case, choices))
         self._digest(found)
         return found
 
-    def _wants_resolution(self, choices: Choices) -> bool:
-        result = self.tally.result
-        return not choices or (result.resolution is None and result.tried < 12)
+    def _depth(self, case: Case, choices: Choices) -> Depth:
+        """The checks that rerun a kernel take most of the time, so only some cases get them."""
+        result, profile = self.tally.result, self.bench.profile
+        kinds = {axes.axis_kind(case.outline.draw.axes, name) for name in choices}
+        is_sampled = not choices or case.recipe.seed % profile.rerun_every == 0
+        is_full = is_sampled or (profile.reruns_options and bool(kinds & {"option", "subset"}))
+        # A contract covers every dtype, and the formula shows best in the widest.
+        is_wide = not self.trial.operator.contract or self.trial.dtype == torch.float64
+        return Depth(
+            measure=not choices or (result.resolution is None and result.tried < 12),
+            cost="extent" in kinds,
+            state=is_full,
+            second_order=is_sampled or (is_wide and (profile.reruns_options or "values" in kinds)),
+        )
 
     def _digest(self, found: Examination) -> None:
         self.tally.count(found)
@@ -227,3 +246,5 @@ class Search:
     def _record(self, failure: Failure) -> None:
         result, finding = self.tally.result, make_finding(self.bench.rig, failure)
         (result.waived if finding.check in self.trial.allow else result.findings).append(finding)
+        if self.trial.until and self.trial.until(finding):
+            raise _Finished

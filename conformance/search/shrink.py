@@ -6,6 +6,7 @@ from conformance.checks.defects import Defect
 from conformance.checks.examination import Examination
 from conformance.declaration.draw import BLOCKS, Label
 from conformance.generator import axes
+from conformance.generator.floats import ZERO_PATTERNS
 from conformance.generator.recipe import Recipe
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.search.bench import Bench
@@ -46,6 +47,7 @@ class Shrinker:
             self._drop_choices()
             self._single_out()
             self._shorten()
+            self._fewest_zeros()
         if self._best is not self._first:
             # Shrinking hunts for marginal cases, so its find has to stand a closer look.
             found = self._bench.attempt(self._recipe, THOROUGH_SAMPLES)
@@ -109,6 +111,11 @@ class Shrinker:
                 ):
                     self._needed[self._needed.index(shared)] = axis_of(name)
                     break
+
+    def _fewest_zeros(self) -> None:
+        for name, label in list(self._recipe.choices.items()):
+            if label in ZERO_PATTERNS[1:] and name != axes.values_axis(axes.EVERY_COTANGENT):
+                self._try(self._recipe.choosing({name: ZERO_PATTERNS[0]}))
 
     def _shorten(self) -> None:
         draw = self._best.found.case.outline.draw
