@@ -1,5 +1,6 @@
 """The most memory that one forward and backward hold at once, beyond inputs and cotangents."""
 
+import os
 from itertools import accumulate
 
 import torch
@@ -19,6 +20,7 @@ def peak_bytes(workload: Workload) -> int | None:
     workload.prepare_forward()
     device = torch.device(workload.device)
     if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
         # The CPU allocator keeps no total, but tells the profiler of each allocation and release.
         with profile(profile_memory=True) as profiler:
             one_round()

@@ -118,10 +118,10 @@ def _log(timed: list[Result], command: str, out: Path) -> None:
     import torch
 
     machine = describe_machine({result.device for result in timed})
-    hardware = " and ".join(machine[key] for key in ("cpu", "gpu") if key in machine)
+    setup = f"torch {machine['torch']}, {machine['hardware']}"
     threads = plural(torch.get_num_threads(), "thread")
     logged = _earlier_run(out) or Run(machine | {"command": command}, [])
-    log_timings(logged, timed, f"`{command}`, with torch {machine['torch']}, {hardware}, {threads}")
+    log_timings(logged, timed, f"`{command}`, with {setup}, {threads}")
     write_reports(logged, out)
 
 

@@ -52,8 +52,8 @@ def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
     return HeatPicture(
         rows,
         columns,
-        width=columns * block,
-        height=rows * block,
+        width=max(columns * block, _LABELLED_BLOCK),
+        height=max(rows * block, _LABELLED_BLOCK),  # a single row is still easy to see
         paths=paths,
         labels=[(x, y, heat_level(share), _brief(share)) for x, y, share in labelled],
         wrong=sum(heat_level(share) > 0 for _, _, share in shares),

@@ -13,7 +13,6 @@ Environment = dict[str, str]
 _STOPPED = "stopped early"  # marks a part that was interrupted
 # These differ between the shards of one run, so they say nothing about the machine.
 _INCIDENTAL = frozenset({"command", "started", "shard", "devices", _STOPPED})
-_HARDWARE = ("gpu", "cpu")  # the best names for a machine, and they need no introduction
 
 
 @dataclass
@@ -88,12 +87,12 @@ def _name_machines(rivals: list[list[_Entry]]) -> None:
 
     def by_fact(entry: _Entry, key: str) -> str:
         value = _common(entry.setups).get(key, "unknown")
-        return entry.result.machine or (value if key in _HARDWARE else f"{key} {value}")
+        return entry.result.machine or (value if key == "hardware" else f"{key} {value}")
 
     def separates(key: str) -> bool:
         return all(len({by_fact(e, key) for e in entries}) == len(entries) for entries in rivals)
 
-    key = next(filter(separates, sorted(keys, key=lambda key: key not in _HARDWARE)), None)
+    key = next(filter(separates, sorted(keys, key=lambda key: key != "hardware")), None)
     for entry in everyone:
         by_file = ", ".join(filter(None, [entry.result.machine, entry.file]))
         entry.result.machine = by_file if key is None else by_fact(entry, key)

@@ -52,6 +52,13 @@ def _search_text(row: Row) -> str:
     return " ".join(dict.fromkeys(filter(None, words))).lower()
 
 
+def _numbers_first(counts: dict[str, int]) -> list[tuple[str, int]]:
+    """Extents in rising order, and then words as they came."""
+    return sorted(
+        counts.items(), key=lambda each: int(each[0]) if each[0].isdecimal() else math.inf
+    )
+
+
 def _percent(share: float) -> str:
     if not math.isfinite(share):
         return str(share)
@@ -76,6 +83,7 @@ def _templates() -> Environment:
     )
     environment.filters.update(
         plural=summary.plural,
+        numbers_first=_numbers_first,
         percent=_percent,
         figure="{:.2g}".format,
         duration=timings.duration,

@@ -7,7 +7,7 @@ from conformance.results import Agreement, Entry, Finding, HeatMap, Refusal, Res
 
 ENVIRONMENT = {
     "torch": "2.13.0",
-    "cpu": "Example CPU",
+    "hardware": "Example CPU",
     "profile": "quick",
     "seed": "7",
     "command": "gradconform run --profile quick --seed 7",

@@ -20,7 +20,7 @@ def cells(run):
 def shards(count):
     results = mixed_run().results
     return [
-        run_of(*results[at::count], shard=f"{at + 1}/{count}", cpu=f"runner {at % 2}")
+        run_of(*results[at::count], shard=f"{at + 1}/{count}", hardware=f"runner {at % 2}")
         for at in range(count)
     ]
 
@@ -82,7 +82,7 @@ def test_an_interrupted_part_stays_visible_through_later_merges():
 
 def test_a_device_that_ran_replaces_its_skipped_cells():
     cpu = run_of(result(), result(verdict="skipped", device="cuda"))
-    gpu = run_of(result(verdict="fail", device="cuda"), gpu="Example GPU")
+    gpu = run_of(result(verdict="fail", device="cuda"), hardware="Example GPU")
     for order in permutations([cpu, gpu]):
         assert cells(merge(*order)) == [
             ("add", "cpu", "float32", "pass", ""),
@@ -93,7 +93,7 @@ def test_a_device_that_ran_replaces_its_skipped_cells():
 @pytest.mark.parametrize(
     ("difference", "labels"),
     [
-        ({"cpu": "Other CPU", "torch": "2.11"}, ("Example CPU", "Other CPU")),
+        ({"hardware": "Other CPU", "torch": "2.11"}, ("Example CPU", "Other CPU")),
         ({"torch": "2.11"}, ("torch 2.13.0", "torch 2.11")),
         ({"started": "later"}, ("0.json", "1.json")),
     ],
@@ -109,7 +109,7 @@ def test_machines_that_checked_the_same_cell_are_both_kept(difference, labels):
 
 
 def test_a_third_machine_joins_a_merge():
-    one, two, three = (run_of(result(), cpu=name) for name in "ABC")
+    one, two, three = (run_of(result(), hardware=name) for name in "ABC")
     assert [each.machine for each in merge(merge(one, two), three, one).results] == ["A", "B", "C"]
 
 

@@ -125,7 +125,7 @@ def test_a_pass_shows_its_evidence_waivers_and_timings(show):
     for text in [
         "20 of 22 tried",
         "25% of the allowance",
-        "contiguous 15 permuted 7",
+        "contiguous ×15 permuted ×7",
         "2 cases: RuntimeError: needs contiguous input",
         "These checks cannot fail this result: state",
     ]:

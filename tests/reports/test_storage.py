@@ -4,6 +4,7 @@ import math
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -142,3 +143,20 @@ def test_reports_need_no_torch(path):
     subprocess.run([sys.executable, "-c", script, path.parent], check=True)
     written = {file.name for file in path.parent.iterdir()}
     assert written == {"results.json", "report.md", "report.html"}
+
+
+def test_a_stored_version_1_file_stays_readable(tmp_path):
+    """version_1.json came from a real run. It must never be regenerated or edited."""
+    stored = Path(__file__).with_name("version_1.json")
+    run = load_run(stored)
+    failed = next(r for r in run.results if (r.op, r.dtype) == ("blocked_silu", "float32"))
+    (found,) = failed.findings
+    assert (failed.verdict, found.check, found.entry.index) == ("fail", "gradient", [0, 32])
+    assert found.heat_map.cells[0][-1] > 1
+    assert failed.timings[0].peak_bytes > 0
+
+    write_reports(run, tmp_path)
+    assert "FAIL blocked_silu" in (tmp_path / "report.md").read_text(encoding="utf-8")
+    before, after = (json.loads(p.read_bytes()) for p in (stored, tmp_path / "results.json"))
+    for old, new in zip(before["results"], after["results"], strict=True):
+        assert old.keys() <= new.keys()  # a renamed field would be dropped without a word
