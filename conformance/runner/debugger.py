@@ -33,4 +33,8 @@ def stopping_before(trial: Trial) -> Trial:
             _Debugger(nosigint=True).set_trace(sys._getframe())
         return kernel(*inputs, **options)
 
-    return replace(trial, operator=replace(trial.operator, implementation=before_kernel))
+    contract = trial.operator.contract
+    if contract and contract.in_place is kernel:
+        contract = replace(contract, in_place=before_kernel)
+    operator = replace(trial.operator, implementation=before_kernel, contract=contract)
+    return replace(trial, operator=operator)

@@ -1,0 +1,81 @@
+"""Runs that are interrupted, killed, broken or empty."""
+
+import os
+import signal
+import time
+
+import pytest
+
+from tests.runner.project import Project, verdicts
+
+WAITING = """
+import pathlib, time
+
+def test_waits():
+    pathlib.Path("waiting").touch()
+    time.sleep(600)
+"""
+
+
+def signalled(project, number):
+    process = project.start("gradconform run slow_checks.py --profile quick --jobs 1")
+    while not (project.folder / "waiting").exists():
+        assert process.poll() is None, process.communicate()
+        time.sleep(0.05)
+    os.killpg(process.pid, number)
+    stdout, _ = process.communicate(timeout=120)
+    return process.returncode, stdout
+
+
+def test_an_interrupted_run_reports_what_finished(tmp_path):
+    project = Project(tmp_path, "slow_checks.py")
+    status, stdout = signalled(project, signal.SIGINT)
+    assert status == 130
+    assert not project.stored().complete
+    assert verdicts(project.stored()) == {("square", "float32"): "pass"}
+    for text in (stdout, *(f.read_text("utf-8") for f in tmp_path.glob("reports/report.*"))):
+        assert "Incomplete run" in text
+
+
+def test_a_cancelled_job_counts_as_interrupted(tmp_path):
+    project = Project(tmp_path)
+    project.write("slow_checks.py", WAITING)
+    assert signalled(project, signal.SIGTERM)[0] == 130
+    assert not project.stored().complete
+
+
+def test_a_killed_run_leaves_the_previous_reports_alone(tmp_path):
+    project = Project(tmp_path)
+    project.write("slow_checks.py", WAITING)
+    previous = {name: f"old {name}" for name in ("results.json", "report.md", "report.html")}
+    for name, text in previous.items():
+        project.write(f"reports/{name}", text)
+    status, _ = signalled(project, signal.SIGKILL)
+    assert status == -signal.SIGKILL
+    assert {file.name: file.read_text() for file in tmp_path.glob("reports/*")} == previous
+
+
+def test_a_run_that_checked_nothing_is_no_success(tmp_path):
+    project = Project(tmp_path)
+    project.write("test_other.py", "def test_other():\n    assert True\n")
+    assert "Nothing was checked" in project.run("gradconform run . --jobs 1", status=1).stdout
+    assert project.stored().results == []
+    assert "Nothing was checked" in project.run("pytest --gradconform", status=5).stdout
+
+
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("import absent_module\n", "No module named 'absent_module'"),
+        ("import ctypes\nctypes.string_at(0)\n", "Segmentation fault"),
+        ("import os\ndef test_exits():\n    os._exit(3)\n", "ended abruptly"),
+    ],
+    ids=["import error", "crash on import", "crash outside a check"],
+)
+def test_tests_that_break_before_their_checks_leave_the_run_incomplete(tmp_path, source, cause):
+    project = Project(tmp_path)
+    project.write("test_broken.py", source)
+    # This scheduler hands a crashed test to the next worker.
+    project.write("pytest.ini", "[pytest]\naddopts = --dist loadfile\n")
+    assert cause in project.run("gradconform run test_broken.py --jobs 1", status=1).stdout
+    assert not project.stored().complete
