@@ -15,7 +15,7 @@ from conformance.bench.sizes import Sizer
 from conformance.bench.workload import NotTimed, Workload, workloads
 from conformance.devices import is_available
 from conformance.dtypes import dtype_name
-from conformance.errors import DeviceLost
+from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.reports.matrix import by_cell
 from conformance.results import Result, Timing
@@ -97,10 +97,12 @@ class Bench:
                 with workloads(sizer, size) as ready:
                     if all(timing.elements != ready[0].elements for timing in result.timings):
                         result.timings += [self._time(str(cell), workload) for workload in ready]
-            except NotTimed as reason:
+            except Exception as error:  # running out of memory must not cost the smaller sizes
+                reason = error if isinstance(error, NotTimed) else one_line(error)
                 result.notes.append(f"{NOT_TIMED} at {size:,} elements: {reason}")
-            except DeviceLost as error:
-                pytest.exit(f"{cell}: {error}")
+                if not is_available(trial.device):
+                    self._node.session.shouldstop = f"{cell} left its device unusable"
+                    return
 
     def _time(self, title: str, workload: Workload) -> Timing:
         rounds = round(self._seconds / sum(workload.time_round()))

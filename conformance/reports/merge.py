@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import product
 
 from conformance.reports.matrix import Cell, by_cell
 from conformance.results import Result, Run
@@ -57,20 +58,27 @@ def _admit(new: _Entry, entries: list[_Entry]) -> None:
     for at, old in enumerate(entries):
         if old.file != new.file and (_says_nothing_new(new, old) or _says_nothing_new(old, new)):
             kept, dropped = (old, new) if _says_nothing_new(new, old) else (new, old)
-            kept.result.timings = max(kept.result.timings, dropped.result.timings, key=len)
+            if _thoroughness(dropped.result) > _thoroughness(kept.result):
+                notes = list(dict.fromkeys(kept.result.notes + dropped.result.notes))
+                kept.result = replace(kept.result, timings=dropped.result.timings, notes=notes)
             entries[at] = kept
             return
     entries.append(new)
 
 
+def _thoroughness(result: Result) -> tuple[bool, int]:
+    """A benchmark's timings, which measure memory too, outrank those of the pass after a run."""
+    return any(timing.peak_bytes is not None for timing in result.timings), len(result.timings)
+
+
 def _says_nothing_new(entry: _Entry, other: _Entry) -> bool:
     ours, theirs = entry.result, other.result
-    if ours.verdict == "skipped" and not ours.timings:
-        return True
+    if ours.verdict == "skipped":
+        # A benchmark has no profile or seed, and joins any run on the same machine.
+        pairs = product(entry.setups, other.setups)
+        return not ours.timings or any(own.items() <= setup.items() for own, setup in pairs)
     if not any(setup in other.setups for setup in entry.setups):
         return False
-    if ours.verdict == "skipped":  # a benchmark of the same machine
-        return True
     merged = len(entry.setups) > 1 or len(other.setups) > 1
     return _outcome(ours) == _outcome(theirs) and (not merged or ours.seconds == theirs.seconds)
 

@@ -101,3 +101,26 @@ def test_bad_input_gets_one_line(capsys, words, cause):
     (line,) = capsys.readouterr().err.splitlines()
     assert cause in line
     assert damaged.read_text() == '{"format_version": 1,'
+
+
+@pytest.mark.parametrize(("error", "status"), [("MemoryError", 0), ("KeyboardInterrupt", 130)])
+def test_finished_timings_survive_trouble_in_a_later_round(error, status):
+    file = Path(f"test_bench_{error}.py")
+    file.write_text(f"""if True:
+        import torch, conformance
+
+        large_calls = []
+
+        def tiring(x):
+            large_calls.extend([1] * (x.numel() > 600))
+            if len(large_calls) > 6:
+                raise {error}
+            return x.sin()
+
+        def test_both():
+            conformance.check(torch.cos, torch.randn(4, 8))
+            conformance.check(tiring, torch.randn(4, 8))
+    """)
+    assert main(["bench", str(file), *BRIEF]) == status
+    sizes = [len(each.timings) for each in load_run(RESULTS).results]
+    assert sizes == ([2] if status else [2, 1])

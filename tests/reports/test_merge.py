@@ -5,6 +5,7 @@ import pytest
 
 from conformance.cli import main
 from conformance.reports.merge import merge_runs
+from conformance.results import Run
 from conformance.storage import load_run, save_run
 from tests.reports.samples import ENVIRONMENT, mixed_run, result, run_of, timings
 
@@ -119,9 +120,12 @@ def test_two_calls_in_one_test_are_two_results():
 
 
 def test_a_benchmark_adds_its_timings_to_the_verdict():
-    for order in permutations([result(), result(verdict="skipped", timings=timings())]):
-        (merged,) = merge(*map(run_of, order)).results
-        assert (merged.verdict, merged.timings) == ("pass", timings())
+    checked = run_of(result(timings=[replace(each, peak_bytes=None) for each in timings(9)]))
+    timed = [result(verdict="skipped", timings=timings(), notes=["Timed by"])]
+    for order in permutations([checked, Run({"hardware": "Example CPU"}, timed)]):
+        (merged,) = merge(*order).results
+        assert (merged.verdict, merged.timings, merged.notes) == ("pass", timings(), ["Timed by"])
+    assert len(merge(checked, Run({"hardware": "Other CPU"}, timed)).results) == 2
 
 
 @pytest.mark.parametrize(
