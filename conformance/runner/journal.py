@@ -43,7 +43,13 @@ class Journal:
         return sorted(self._read_all("result-*"), key=lambda r: (r.op, r.source, r.device, r.dtype))
 
     def note_running(self, worker: str, running: Running | None) -> None:
-        self._write(f"running-{worker}", running)
+        """Written in place, since a rename for every case would wait on the disk.
+
+        Nobody reads it while it is being written, and a pickle ignores what follows its end.
+        """
+        path = self.folder / f"running-{worker}"
+        with path.open("r+b" if path.exists() else "wb") as file:
+            file.write(pickle.dumps(running))
 
     def running(self, worker: str) -> Running | None:
         return self._read(f"running-{worker}")
