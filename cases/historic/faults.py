@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
-import conformance
 from cases.historic import couplings, layers, products, scans, selections
+from conformance.dtypes import parse_dtype
+from conformance.search.run import run_trial
+from conformance.trial import Trial
 
 # A fault of several operators has further entries, named "fault.operator".
 FAULTS = couplings.FAULTS | selections.FAULTS | scans.FAULTS | products.FAULTS | layers.FAULTS
@@ -40,7 +42,7 @@ CHARGES = {
     "addmm_export_swapped": Charge("Each coefficient is exported on the other term.", "forward"),
     "deconv_one_cover_flag": Charge("One `cover_all` serves both axes."),
     "unscale_early": Charge("g is divided by S in float16.", "precision", "float16"),
-    "unscale_late": Charge("dW is rounded to float16 before it is divided by S.", dtype="float16"),
+    "unscale_late": Charge("dW is rounded before it is divided by S.", "precision", "float16"),
     "euclidean_scale": Charge("For one point, the gradient of `diag_cov` lacks its scale."),
     "euclidean_zero_cov": Charge("The offsets are recovered by dividing by `diag_cov`."),
     "euclidean_epsilon": Charge("The cotangent is divided by y + 1e-7."),
@@ -54,6 +56,15 @@ CHARGES = {
 
 
 def put_on_trial(name, seed=0):
-    """The default profile in the operator's ordinary domain. No failing input is given."""
-    dtypes = [CHARGES[name].dtype]
-    return conformance.check_operator(FAULTS[name], dtypes=dtypes, devices=["cpu"], seed=seed)
+    """The default profile in the operator's ordinary domain. No failing input is given.
+
+    Returns the result and the finding of the charged check, at which the search stops, or None.
+    """
+    charge = CHARGES[name]
+
+    def is_charged(finding):
+        return finding.check == charge.check
+
+    dtype = parse_dtype(charge.dtype)
+    result = run_trial(Trial(FAULTS[name], "cpu", dtype, "default", seed, until=is_charged))
+    return result, next(filter(is_charged, result.findings), None)
