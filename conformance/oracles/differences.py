@@ -25,9 +25,14 @@ def unflat(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return vector.view(like.shape)
 
 
-def step_scales(tensor: torch.Tensor) -> torch.Tensor:
-    """A natural unit for moving each entry: its own size, so that no step crosses zero."""
+def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
+    """A natural unit for moving each entry: its own size, so that no step crosses zero.
+
+    With `least`, steps may cross it, and tiny entries count as much as any.
+    """
     size = flat(widen(tensor)).abs().nan_to_num_(0, 0, 0)
+    if least:
+        return size.clamp_min_(least)
     if size.all():
         return size
     return size.masked_fill_(size == 0, size.mean().item() / 4 or 0.25)
@@ -50,6 +55,7 @@ class Estimate:
 
 
 UNKNOWN = Estimate(0.0, math.inf)
+_STENCIL = (1, -1, 2, -2)
 
 
 class Differences:
@@ -58,25 +64,38 @@ class Differences:
     def __init__(self, forward: Forward, point: Tensors, cotangents: Tensors, unit: float) -> None:
         self.point = point
         self._forward, self._names = forward, list(cotangents)
-        outputs = forward(moved(point, {}, 0))
+        outputs = self._outputs_at({}, 0)
         self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
-        self._centre = self._join(outputs)
+        self._centre = self._join(outputs).clone()
+        # Reused: for large tensors, fresh memory costs more than the arithmetic.
+        self._changes = [torch.empty_like(self._centre) for _ in _STENCIL]
         self._weights = self._join({k: v.to(widen(outputs[k])) for k, v in cotangents.items()})
-        self._noise = self.unit * torch.linalg.vector_norm(self._weights * self._centre).item()
+        terms = torch.mul(self._weights, self._centre, out=self._changes[0])
+        self._noise = self.unit * torch.linalg.vector_norm(terms).item()
         # Balances truncation against rounding.
         self.step = 2.0 ** round(math.log2(self.unit) / 3 + 0.7)
+
+    def is_only_rounding(self, estimate: Estimate, step: float) -> bool:
+        """Whether the outputs' own rounding explains the error, so that no kink was crossed."""
+        return estimate.error * step <= 32 * self._noise
+
+    def _outputs_at(self, direction: Tensors, step: float) -> Tensors:
+        return self._forward(moved(self.point, direction, step))
 
     def _join(self, outputs: Tensors) -> torch.Tensor:
         vectors = [flat(widen(outputs[name])) for name in self._names]
         return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
 
-    def change(self, direction: Tensors, step: float) -> torch.Tensor | None:
+    def change(
+        self, direction: Tensors, step: float, out: torch.Tensor | None = None
+    ) -> torch.Tensor | None:
         """How each output entry moves. None where the function refuses, or changes shape."""
         try:
-            outputs = self._join(self._forward(moved(self.point, direction, step)))
+            outputs = self._join(self._outputs_at(direction, step))
         except Exception:  # the step left the kernel's domain
             return None
-        return outputs - self._centre if outputs.shape == self._centre.shape else None
+        fits = outputs.shape == self._centre.shape
+        return torch.sub(outputs, self._centre, out=out) if fits else None
 
     def slope(
         self, direction: Tensors, step: float, output_noise: Tensors | None = None
@@ -87,27 +106,28 @@ class Differences:
         and are large at a kink or a jump. They add as independent errors, unless `output_noise`,
         each output's rounding, is given: then they add up in full.
         """
-        changes = [self.change(direction, step * times) for times in (1, -1, 2, -2)]
-        near, near_back, far, far_back = changes
-        if near is None or near_back is None or far is None or far_back is None:
-            return UNKNOWN
-        first = near - near_back
-        third = (far - far_back).sub_(first, alpha=2).mul_(self._weights)
-        fourth = (far + far_back).sub_(near + near_back, alpha=4).mul_(self._weights)
-        value = (torch.dot(first, self._weights) / 2 - third.sum() / 12) / step
-        if output_noise is None:
-            third_size, fourth_size = (
-                torch.maximum(torch.linalg.vector_norm(each), each.sum().abs())
-                for each in (third, fourth)
-            )
-            noise: torch.Tensor | float = self._noise
-        else:
-            third_size, fourth_size = third.abs().sum(), fourth.abs().sum()
+        for times, buffer in zip(_STENCIL, self._changes, strict=True):
+            if self.change(direction, step * times, buffer) is None:
+                return UNKNOWN
+        near, near_back, far, far_back = self._changes
+        noises = []
+        if output_noise is not None:
             each = (self._join(output_noise).abs() + self.unit * self._centre.abs()) * self._weights
             # An entry that did not move may be stuck in its rounding, but not many of them.
-            noise = each.abs_().where((far != 0) | (far_back != 0), 0).sum() + each.max()
-        error = (third_size / 4 + fourth_size / 2 + 2 * noise) / step
-        found = Estimate(*torch.stack([value, error]).tolist())
+            noises.append(each.abs_().where((far != 0) | (far_back != 0), 0).sum() + each.max())
+        # Each pair becomes its sum and its difference, in place.
+        first = torch.add(near.add_(near_back), near_back, alpha=-2, out=near_back)
+        third = torch.add(far.add_(far_back), far_back, alpha=-2, out=far_back)
+        third.sub_(first, alpha=2).mul_(self._weights)
+        fourth = far.sub_(near, alpha=4).mul_(self._weights)
+        sums = [torch.dot(first, self._weights), third.sum(), fourth.sum()]
+        order = 2 if output_noise is None else 1
+        sums += [torch.linalg.vector_norm(each, order) for each in (third, fourth)]
+        totals = torch.stack(sums + noises).tolist()
+        linear, third_sum, fourth_sum, third_norm, fourth_norm, *noise = totals
+        error = max(third_norm, abs(third_sum)) / 4 + max(fourth_norm, abs(fourth_sum)) / 2
+        error += 2 * (noise[0] if noise else self._noise)
+        found = Estimate((linear / 2 - third_sum / 12) / step, error / step)
         return found if math.isfinite(found.value + found.error) else UNKNOWN
 
     def real_roundoff(self, direction: Tensors) -> float:
@@ -134,6 +154,8 @@ class Differences:
                 each[moving].abs().nanmedian().item()
                 for each in (large, small - middle, middle - large, self._centre)
             )
-            if lost > max(1e-3 * size, 4 * drift, 64 * self.unit * level / 2.0**fine):
+            # At a jump, not even the larger steps agree.
+            least = max(1e-3 * size, 4 * drift, 64 * self.unit * level / 2.0**fine)
+            if lost > least and drift < size / 2:
                 unit = roundoff(narrow)
         return unit

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -36,18 +36,36 @@ class Discrepancy:
 class Audit:
     resolution: float | None  # the smallest relative error that would have shown, if any would
     discrepancies: list[Discrepancy]
+    # The inputs in which one wrong entry could hide, in which a kink or a jump may lie,
+    # and in which even a gradient of zero would have passed.
+    blunt: list[str] = field(default_factory=list)
+    rough: list[str] = field(default_factory=list)
+    unresolved: list[str] = field(default_factory=list)
 
 
-def signed_direction(point: Tensors, names: list[str], seed: int) -> Tensors:
+@dataclass
+class _Probe:
+    """What one direction showed."""
+
+    found: list[Discrepancy]
+    is_sharp: bool
+    is_smooth: bool
+    sees_factor: bool = False  # even one that is as close to 1 as float32 gets
+
+
+def signed_noise(like: torch.Tensor, seed: int) -> torch.Tensor:
+    """Random, of either sign and between 1/2 and 1 in size, so that every entry counts."""
+    generator = torch.Generator(like.device).manual_seed(seed)
+    drawn = torch.rand(len(like), dtype=torch.float32, device=like.device, generator=generator)
+    return drawn.sub_(0.5).add_(drawn.sign(), alpha=0.5)
+
+
+def signed_direction(point: Tensors, names: list[str], seed: int, least: float = 0.0) -> Tensors:
     """Signed, since a positive direction is nearly blind to gradients that sum to zero."""
     direction = {}
     for name in names:
-        scales = step_scales(point[name])
-        generator = torch.Generator(scales.device).manual_seed(seed + len(direction))
-        drawn = torch.rand(
-            len(scales), dtype=torch.float32, device=scales.device, generator=generator
-        ).sub_(0.5)
-        direction[name] = scales.mul_(drawn.add_(drawn.sign(), alpha=0.5))
+        scales = step_scales(point[name], least)
+        direction[name] = scales.mul_(signed_noise(scales, seed + len(direction)))
     return direction
 
 
@@ -67,34 +85,67 @@ class Auditor:
             name: each.nan_to_num(0, 0, 0) if name in self._broken else each
             for name, each in raw.items()
         }
-        self._resolutions: list[float] = []
+        self._resolutions: dict[str, float] = {}
 
-    def run(self, seed: int) -> Audit:
-        names = list(self._gradients)
+    def run(self, seed: int, least: float = 0.0) -> Audit:
+        """Entries move in proportion to their size, or to `least` if they are smaller."""
+        names, audit = list(self._gradients), Audit(None, [])
         found = [each for name in self._broken if (each := self._check_not_finite(name))]
         # In float64 one direction through all inputs resolves each of them well enough.
         groups = [names] if self._differences.unit < 2**-40 else [[name] for name in names]
         for group in groups if names else ():
-            found += self._check_group(group, seed)
-        unique = {each.name: each for each in reversed(found)}
-        return Audit(min(self._resolutions, default=None), list(unique.values()))
+            probe = self._check_group(group, seed, least)
+            found += probe.found
+            audit.blunt += [] if probe.is_sharp else group
+            audit.rough += [] if probe.is_smooth else group
+        audit.discrepancies = list({each.name: each for each in reversed(found)}.values())
+        audit.resolution = min(self._resolutions.values(), default=None)
+        audit.unresolved = [name for name in names if name not in self._resolutions]
+        return audit
 
-    def _check_group(self, names: list[str], seed: int) -> list[Discrepancy]:
+    def entry_slope(self, name: str, position: int, least: float = 0.0) -> Estimate:
+        """The numerical gradient of one entry, by shorter steps where a kink lies near."""
+        direction, length = self._push(name, position, least)
+        best, sharp = UNKNOWN, 16 * self._differences.unit**0.5
+        for step in (self._differences.step / 16**rung for rung in range(3)):
+            found = self._differences.slope({name: direction}, step)
+            best = min(best, found, key=lambda each: each.error)
+            is_sharp = found.error <= sharp * abs(found.value)
+            if is_sharp or self._differences.is_only_rounding(found, step):
+                break
+        return Estimate(best.value / length, best.error / length)
+
+    def refute_entry(self, name: str, position: int, least: float = 0.0) -> Discrepancy | None:
+        direction, length = self._push(name, position, least)
+        proof = self._prove(name, direction)
+        return proof and Discrepancy(name, position, proof.value / length, proof.error / length)
+
+    def _push(self, name: str, position: int, least: float = 0.0) -> tuple[torch.Tensor, float]:
+        """The direction that moves one entry alone, and its length."""
+        scales = step_scales(self._differences.point[name], least)
+        length = scales[position].item()
+        scales.zero_()[position] = length
+        return scales, length
+
+    def _check_group(self, names: list[str], seed: int, least: float) -> _Probe:
         point, step = self._differences.point, self._differences.step
-        direction = self._finite(signed_direction(point, names, seed))
-        found, is_sharp = self._check(direction, step, grouped=False)
-        if found:
-            return found
-        if is_sharp:
+        direction = self._finite(signed_direction(point, names, seed, least))
+        probe = self._check(direction, step, grouped=False)
+        if probe.found or (least and probe.sees_factor):
+            return probe
+        if probe.is_smooth:
             # A random direction can be all but orthogonal to a wrong factor; this one cannot.
-            aligned = {k: v.copysign(self._gradients[k]) for k, v in direction.items()}
-            return self._check(aligned, step, grouped=False)[0]
+            aligned = {k: v.copysign_(self._gradients[k]) for k, v in direction.items()}
+            probe.found = self._check(aligned, step, grouped=False).found
+            return probe
+        if least:
+            return probe
         direction = self._finite({name: tie_keeping_direction(point[name], seed) for name in names})
         for shorter in (step, step * math.sqrt(step)):
-            found, is_sharp = self._check(direction, shorter, grouped=True)
-            if found or is_sharp:
+            probe = self._check(direction, shorter, grouped=True)
+            if probe.found or probe.is_sharp:
                 break
-        return found
+        return _Probe(probe.found, probe.is_sharp, is_smooth=False)
 
     def _finite(self, direction: Tensors) -> Tensors:
         for name in direction.keys() & self._broken.keys():
@@ -104,34 +155,30 @@ class Auditor:
     def _claim(self, direction: Tensors) -> tuple[float, float]:
         """The slope that the gradient predicts, and the size of its terms."""
         terms = [self._gradients[name] * each for name, each in direction.items()]
-        sums = torch.stack([torch.stack([t.sum(), torch.linalg.vector_norm(t)]) for t in terms])
-        return sums[:, 0].sum().item(), math.hypot(*sums[:, 1].tolist())
+        pairs = [each for term in terms for each in (term.sum(), torch.linalg.vector_norm(term))]
+        sums = torch.stack(pairs).tolist()
+        return sum(sums[::2]), math.hypot(*sums[1::2])
 
-    def _check(
-        self, direction: Tensors, step: float, grouped: bool
-    ) -> tuple[list[Discrepancy], bool]:
+    def _check(self, direction: Tensors, step: float, grouped: bool) -> _Probe:
         estimate = self._differences.slope(direction, step)
         claimed, size = self._claim(direction)
         signal = max(size, abs(claimed), abs(estimate.value))
         unit = self._differences.unit
         tolerance = _ERRORS * estimate.error + size * max(8 * unit, 2**-34)
         is_sharp = tolerance <= signal * min(256 * unit**0.5, 0.25)
-        if abs(estimate.value - claimed) <= tolerance:
-            if tolerance < signal / 2:
-                self._resolutions.append(tolerance / signal)
-            return [], is_sharp
-        found = []
-        for name, each in direction.items():
+        probe = _Probe([], is_sharp, is_sharp or self._differences.is_only_rounding(estimate, step))
+        probe.sees_factor = is_sharp and tolerance < 2**-25 * abs(claimed)
+        for name, each in direction.items() if abs(estimate.value - claimed) > tolerance else ():
             if len(direction) > 1:
                 estimate = self._differences.slope({name: each}, step)
                 claimed, size = self._claim({name: each})
             gap = estimate.value - claimed
             suspect = abs(gap) > _ERRORS * estimate.error + size * min(self._slack.roundoff, 2**-24)
             if suspect and (guilty := self._investigate(name, each, gap, step, grouped)):
-                found.append(guilty)
-        if not found and tolerance < signal / 2:
-            self._resolutions.append(tolerance / signal)
-        return found, is_sharp
+                probe.found.append(guilty)
+        for name in direction if not probe.found and tolerance < signal / 2 else ():
+            self._resolutions[name] = min(self._resolutions.get(name, 1.0), tolerance / signal)
+        return probe
 
     def _investigate(
         self, name: str, direction: torch.Tensor, gap: float, step: float, grouped: bool
@@ -198,9 +245,7 @@ class Auditor:
     def _check_not_finite(self, name: str) -> Discrepancy | None:
         """A NaN or infinite entry is wrong wherever the function has a clear, finite slope."""
         position = int(self._broken[name].nonzero()[0])
-        scales = step_scales(self._differences.point[name])
-        direction = torch.zeros_like(scales)
-        direction[position] = length = scales[position].item()
+        direction, length = self._push(name, position)
         ladder = self._ladder(name, direction)
         first, second, *_ = sorted([*ladder, UNKNOWN], key=lambda each: each.error)
         typical = self._gradients[name].abs().max().item() * length

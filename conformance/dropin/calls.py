@@ -1,0 +1,203 @@
+"""The two public calls, and what they hand to torch."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.gradcheck import GradcheckError
+
+from conformance.dropin.backward_mode import Options, check_backward_mode, random_cotangent
+from conformance.dropin.jacobian import Tolerance
+from conformance.dropin.subject import Subject, as_tuple
+from conformance.dtypes import roundoff
+from conformance.trees import leaves
+
+_WHOLE_JACOBIAN = 2**20  # entries up to which torch can afford to look at each
+
+
+class _Default(float):
+    """Equal to torch's default, and yet told apart from the same number passed on purpose."""
+
+
+_EPS, _ATOL, _RTOL = _Default(1e-6), _Default(1e-5), _Default(1e-3)
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    eps: float = _EPS,
+    atol: float = _ATOL,
+    rtol: float = _RTOL,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_grad_dtypes: bool = False,
+    check_batched_grad: bool = False,
+    check_batched_forward_grad: bool = False,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
+    fast_mode: bool = False,
+    masked: bool | None = None,
+) -> bool:
+    """`torch.autograd.gradcheck` at the cost of a few forward calls, in float32 too.
+
+    Unless `eps`, `atol`, `rtol` or `nondet_tol` is given, the tolerance is what finite differences
+    can resolve at these inputs. Otherwise a Jacobian within `atol + rtol * |numerical|` passes.
+
+    Returns True, or raises GradcheckError naming the guilty entry. With `raise_exception=False` it
+    returns False instead.
+    """
+    __tracebackhide__ = True
+    arguments = as_tuple(inputs)
+    flags: dict[str, Any] = {
+        "eps": float(eps),
+        "atol": float(atol),
+        "rtol": float(rtol),
+        "nondet_tol": nondet_tol,
+        "check_undefined_grad": check_undefined_grad,
+        "check_grad_dtypes": check_grad_dtypes,
+        "check_batched_grad": check_batched_grad,
+        "check_batched_forward_grad": check_batched_forward_grad,
+        "check_forward_ad": check_forward_ad,
+        "check_backward_ad": check_backward_ad,
+        "fast_mode": fast_mode,
+        "masked": masked,
+    }
+    is_lenient = bool(nondet_tol) or not all(isinstance(v, _Default) for v in (eps, atol, rtol))
+    tolerance = Tolerance(None if eps is _EPS else eps, atol, rtol)
+    options = Options(tolerance, is_lenient, nondet_tol, check_undefined_grad, check_grad_dtypes)
+    try:
+        is_misused = check_batched_forward_grad and not check_forward_ad
+        if is_misused or not check_backward_ad or not _is_dense(arguments):
+            return torch.autograd.gradcheck(func, arguments, **flags)
+        subject = Subject(func, arguments)
+        if not check_backward_mode(subject, options) and _torch_can_decide(subject):
+            return torch.autograd.gradcheck(func, arguments, **flags | {"fast_mode": False})
+        _hand_over_other_modes(subject, flags)
+    except GradcheckError:
+        if raise_exception:
+            raise
+        return False
+    return True
+
+
+def _is_dense(arguments: tuple[Any, ...]) -> bool:
+    return all(
+        isinstance(leaf, torch.Tensor) and leaf.layout == torch.strided and not leaf.is_nested
+        for _, leaf in leaves(arguments)
+        if torch.overrides.is_tensor_like(leaf) and leaf.requires_grad
+    )
+
+
+def _torch_can_decide(subject: Subject) -> bool:
+    """Whether every entry of the Jacobian can be held against the caller's tolerance."""
+    outputs = subject.call().values()
+    rows, columns = (sum(t.numel() for t in each) for each in (outputs, subject.point.values()))
+    unit = max([subject.roundoff, *(roundoff(each.dtype) for each in outputs)])
+    is_small = max(rows, 64) * max(columns, 64) <= _WHOLE_JACOBIAN
+    return is_small and unit == roundoff(torch.float64)
+
+
+def _hand_over_other_modes(subject: Subject, flags: dict[str, Any]) -> None:
+    if flags["check_forward_ad"]:
+        forward_only = {"check_backward_ad": False, "check_batched_grad": False}
+        torch.autograd.gradcheck(subject.func, subject.inputs, **flags | forward_only)
+    if flags["check_batched_grad"]:
+        # The values are judged already, so torch's own comparison of them is made to pass.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Input #\d+ requires gradient and is not a double")
+            torch.autograd.gradcheck(
+                subject.func,
+                subject.inputs,
+                atol=math.inf,
+                nondet_tol=math.inf,
+                check_undefined_grad=False,
+                check_batched_grad=True,
+                fast_mode=True,
+            )
+
+
+def gradgradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    grad_outputs: Any = None,
+    *,
+    eps: float = _EPS,
+    atol: float = _ATOL,
+    rtol: float = _RTOL,
+    gen_non_contig_grad_outputs: bool = False,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_grad_dtypes: bool = False,
+    check_batched_grad: bool = False,
+    check_fwd_over_rev: bool = False,
+    check_rev_over_rev: bool = True,
+    fast_mode: bool = False,
+    masked: bool = False,
+) -> bool:
+    """`torch.autograd.gradgradcheck`: `gradcheck` of the backward, by inputs and `grad_outputs`.
+
+    In a message, the inputs after the function's own are the `grad_outputs`, and the outputs are
+    the gradients.
+    """
+    __tracebackhide__ = True
+    if not check_rev_over_rev:
+        if not check_fwd_over_rev:
+            raise AssertionError(
+                "Expected at least one of check_fwd_over_rev or check_rev_over_rev to be True"
+            )
+        if check_undefined_grad or check_batched_grad:
+            flag = "check_undefined_grad" if check_undefined_grad else "check_batched_grad"
+            raise AssertionError(f"Setting {flag}=True requires check_rev_over_rev to be True")
+    arguments = as_tuple(inputs)
+    if grad_outputs is None:
+        grad_outputs = [
+            _generated_cotangent(each, seed, gen_non_contig_grad_outputs)
+            for seed, each in enumerate(_tracked(func(*arguments)), 100)
+        ]
+    everything = arguments + as_tuple(grad_outputs)
+    # Forward mode detaches its inputs, so this has to be remembered.
+    marks = [bool(getattr(each, "requires_grad", False)) for _, each in leaves(everything)]
+
+    def backward(*values: Any) -> tuple[torch.Tensor, ...]:
+        for (_, each), is_marked in zip(leaves(values), marks, strict=True):
+            if is_marked:
+                each.requires_grad_()
+        own, cotangents = values[: len(arguments)], values[len(arguments) :]
+        outputs, sources = _tracked(func(*own)), _tracked(own)
+        found = torch.autograd.grad(
+            outputs, sources, cotangents, create_graph=True, allow_unused=True
+        )
+        return tuple(each for each in found if each is not None)
+
+    return gradcheck(
+        backward,
+        everything,
+        eps=eps,
+        atol=atol,
+        rtol=rtol,
+        raise_exception=raise_exception,
+        nondet_tol=nondet_tol,
+        check_undefined_grad=check_undefined_grad,
+        check_grad_dtypes=check_grad_dtypes,
+        check_batched_grad=check_batched_grad,
+        check_forward_ad=check_fwd_over_rev,
+        check_backward_ad=check_rev_over_rev,
+        fast_mode=fast_mode,
+        masked=masked,
+    )
+
+
+def _tracked(values: Any) -> list[torch.Tensor]:
+    return [leaf for _, leaf in leaves(values) if getattr(leaf, "requires_grad", False)]
+
+
+def _generated_cotangent(output: torch.Tensor, seed: int, is_strided: bool) -> torch.Tensor:
+    values = random_cotangent(output.to_dense(), seed)
+    if is_strided:
+        values = torch.stack([values, torch.full_like(values, math.nan)], -1)[..., 0]
+    return values.detach().requires_grad_()

@@ -1,0 +1,147 @@
+"""The numerical oracle alone: differences, their error estimates, and the audit built on them."""
+
+import math
+
+import pytest
+import torch
+
+from conformance.dtypes import roundoff
+from conformance.oracles.differences import UNKNOWN, Differences, step_scales
+from conformance.oracles.numerical import Auditor, Slack, signed_direction
+
+
+def normal(size, dtype=torch.float64, seed=0):
+    return torch.randn(size, dtype=dtype, generator=torch.Generator().manual_seed(seed + 99))
+
+
+class Setting:
+    """`function` at `x`, under a fixed cotangent, with autograd's gradient."""
+
+    def __init__(self, function, x, unit=None):
+        self.calls = 0
+        source = x.clone().requires_grad_()
+        output = function(source)
+        self.cotangent = normal(output.shape, output.dtype, seed=1)
+        (self.gradient,) = torch.autograd.grad(output, source, self.cotangent)
+
+        def forward(tensors):
+            self.calls += 1
+            return {"y": function(tensors["x"])}
+
+        self.unit = unit or roundoff(x.dtype)
+        self.differences = Differences(forward, {"x": x}, {"y": self.cotangent}, self.unit)
+        self.direction = signed_direction({"x": x}, ["x"], 0)
+
+    def audit(self, gradient=None, least=0.0):
+        slack = Slack(self.unit, lambda *_: 0.0, lambda: {"y": torch.zeros_like(self.cotangent)})
+        claimed = {"x": self.gradient if gradient is None else gradient}
+        return Auditor(self.differences, claimed, slack).run(0, least)
+
+    def with_entry(self, position, factor):
+        gradient = self.gradient.clone()
+        gradient[position] *= factor
+        return gradient
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+@pytest.mark.parametrize("function", [torch.sin, torch.exp, lambda x: x.softmax(0), torch.abs])
+def test_the_error_estimate_covers_the_error_and_is_small(function, dtype):
+    for seed in range(10):
+        setting = Setting(function, normal(50, dtype, seed))
+        terms = setting.gradient.double() * setting.direction["x"]
+        found = setting.differences.slope(setting.direction, setting.differences.step)
+        assert abs(found.value - terms.sum()) <= 4 * found.error
+        assert found.error < 8 * setting.unit**0.5 * terms.norm()
+
+
+def test_a_direction_moves_every_entry_and_crosses_no_zero():
+    x = torch.tensor([1e-30, -3.0, 0.0, math.inf], dtype=torch.float64)
+    direction = signed_direction({"x": x}, ["x"], 0)["x"]
+    assert direction.isfinite().all() and direction.all()
+    assert (direction[:2].abs() <= x[:2].abs()).all()
+    assert step_scales(x, least=0.5).tolist() == [0.5, 3.0, 0.5, 0.5]
+
+
+def test_a_step_outside_the_domain_gives_no_estimate():
+    setting = Setting(torch.acos, torch.tensor([1 - 1e-9], dtype=torch.float64))
+    assert setting.differences.slope(setting.direction, setting.differences.step) == UNKNOWN
+    assert not setting.audit().discrepancies
+
+
+def test_a_right_gradient_costs_the_same_calls_at_any_size():
+    small, large = (Setting(torch.tanh, normal(size)) for size in (8, 2**14))
+    assert small.audit().resolution < 1e-8 and large.audit().resolution < 1e-8
+    assert small.calls == large.calls <= 9
+
+
+@pytest.mark.parametrize("position", [0, 1234, 4098])
+def test_bisection_finds_the_entry_in_logarithmically_many_calls(position):
+    setting = Setting(torch.sin, normal(4099))
+    (found,) = setting.audit(setting.with_entry(position, 1.001)).discrepancies
+    assert (found.position, found.factor) == (position, None)
+    assert found.slope == pytest.approx(setting.gradient[position].item(), abs=found.allowed)
+    assert setting.calls < 100
+
+
+def test_a_complex_entry_is_found_by_its_part():
+    setting = Setting(torch.exp, normal(6, torch.complex128))
+    wrong = setting.gradient.clone()
+    wrong[4] = wrong[4].conj().item()
+    assert not setting.audit().discrepancies
+    assert [each.position for each in setting.audit(wrong).discrepancies] == [9]
+
+
+def test_a_bias_below_the_noise_of_any_entry_is_a_factor():
+    setting = Setting(lambda x: x.sin().sum(), normal(2**14, torch.float32).abs() / 4)
+    (found,) = setting.audit(setting.gradient * 1.01).discrepancies
+    assert found.factor == pytest.approx(1.01, abs=1e-3)
+
+
+def test_a_nan_is_wrong_where_the_slope_is_finite():
+    setting = Setting(torch.sin, normal(5))
+    (found,) = setting.audit(setting.with_entry(3, math.nan)).discrepancies
+    assert found.position == 3
+
+
+@pytest.mark.parametrize("share", [0.0, 0.5, 1.0])
+def test_any_subgradient_passes_at_a_kink_but_an_error_beside_it_does_not(share):
+    setting = Setting(torch.relu, torch.tensor([0.0, 2.0, -1.0, 0.5], dtype=torch.float64))
+    setting.gradient[0] = share * setting.cotangent[0]
+    audit = setting.audit()
+    assert not audit.discrepancies and audit.rough == ["x"] and audit.resolution < 1e-8
+    assert [
+        each.position for each in setting.audit(setting.with_entry(3, 1.001)).discrepancies
+    ] == [3]
+
+
+def test_tied_maxima_may_share_their_gradient_in_any_way():
+    setting = Setting(torch.amax, torch.tensor([2.0, 2.0, 1.0], dtype=torch.float64))
+    for shares in ([1.0, 0.0, 0.0], [0.25, 0.75, 0.0]):
+        audit = setting.audit(torch.tensor(shares).double() * setting.cotangent)
+        assert not audit.discrepancies and audit.resolution
+
+
+def test_nothing_is_judged_at_a_jump():
+    setting = Setting(lambda x: x + x.floor(), torch.tensor([1.0, 2.0], dtype=torch.float64))
+    audit = setting.audit(setting.gradient * 3)
+    assert (audit.resolution, audit.discrepancies, audit.unresolved) == (None, [], ["x"])
+
+
+def test_tiny_entries_are_seen_with_a_least_scale():
+    setting = Setting(torch.exp, torch.tensor([1.0, 1e-20], dtype=torch.float64))
+    wrong = setting.with_entry(1, 2)
+    assert not setting.audit(wrong).discrepancies
+    assert [each.position for each in setting.audit(wrong, least=0.125).discrepancies] == [1]
+
+
+@pytest.mark.parametrize("inner", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_real_precision_is_measured(inner):
+    setting = Setting(lambda x: x.to(inner).tanh().double(), normal(64))
+    assert setting.differences.real_roundoff(setting.direction) == roundoff(inner)
+
+
+def test_float32_inside_float64_is_judged_at_its_real_precision():
+    setting = Setting(lambda x: x.float().tanh().double(), normal(64), roundoff(torch.float32))
+    audit = setting.audit()
+    assert not audit.discrepancies and audit.resolution < 1e-3
+    assert setting.audit(setting.gradient * 1.01).discrepancies
