@@ -30,7 +30,7 @@ PROFILES = {
         random_cases=24,
         long_extents=(31, 32, 33, 64, 65, 128, 129, 1024, 1025, 4097, 65537),
         elements=2**18 + 64,
-        work=3e7,
+        work=1.6e7,
         rerun_every=6,
     ),
     "deep": Profile(

@@ -48,8 +48,10 @@ def attribute(
             lambda: kernel.answer(case.inputs, seen.cotangents, everything)
         ):
             return defect("subset", "When every input requires a gradient, it is right.")
-        if mismatch.got is not None and (
-            reason := _imprecision(rig, case, seen, problem, mismatch)
+        if (
+            mismatch.got is not None
+            and mismatch.truth is not None
+            and (reason := _imprecision(rig, case, seen, problem, mismatch))
         ):
             return defect("precision", reason)
     return defect("forward" if part == "output" else "gradient")

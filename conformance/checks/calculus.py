@@ -11,8 +11,8 @@ from conformance.checks.values import Problem, per_real
 from conformance.dtypes import widen
 from conformance.execution.program import Answer
 from conformance.oracles.allowance import FIRST_SAMPLES
-from conformance.oracles.differences import Differences, flat
-from conformance.oracles.numerical import Auditor, Slack, signed_direction
+from conformance.oracles.differences import Differences, flat, step_scales
+from conformance.oracles.numerical import Auditor, Discrepancy, Slack, signed_direction
 from conformance.oracles.sources import Autograd, promote
 from conformance.trees import Tensors
 
@@ -58,7 +58,40 @@ def by_differences(
             tolerated_bias=abs(each.allowed / each.slope) if each.slope else 0.0,
         )
         for each in audit.discrepancies
+        if not _is_kinked(problem, each.name, filled[each.name])
+        if not _is_on_a_stair(differences, each, answer.gradients[each.name])
     ]
+
+
+def _is_kinked(problem: Problem, name: str, gradient: torch.Tensor) -> bool:
+    """Some kinks look smooth along every line through them, as a median of ties does.
+
+    There the gradient differs from its neighbours', and `by_neighbours` is the judge.
+    """
+    nearby = problem.neighbourhood.gradients(name)
+    if not nearby.isfinite().all():
+        return False
+    change = (nearby - flat(widen(gradient))).abs().max()
+    return not change <= _coarse(problem) * nearby.abs().max()
+
+
+def _is_on_a_stair(
+    differences: Differences, found: Discrepancy, gradient: torch.Tensor | None
+) -> bool:
+    """A zero gradient is right on a fine staircase, which long steps take for a ramp."""
+    point = differences.point[found.name]
+    if gradient is None or flat(gradient)[found.position] or point.dtype.to_real() != torch.float64:
+        return False
+    scales = step_scales(point)
+    push = torch.zeros_like(scales)
+    push[found.position] = scales[found.position]
+    changes = [differences.change({found.name: push}, step) for step in (2**-16, -(2**-16))]
+    return any(each is not None and not each.any() for each in changes)
+
+
+def _coarse(problem: Problem) -> float:
+    """A relative change in a gradient that a hair's breadth cannot make, unless across a kink."""
+    return max(problem.oracle_roundoff**0.25, 16 * problem.arithmetic.roundoff)
 
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
@@ -70,14 +103,13 @@ def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
     if neighbour is None:
         return []
     own, nearby = problem.true_gradients, problem.filled(neighbour)
-    coarse = max(problem.oracle_roundoff**0.25, 16 * problem.arithmetic.roundoff)
     mismatches, allowed = [], {}
     for name in names:
         got, other = widen(own[name]), widen(nearby[name])
         if not got.numel():
             continue
         peak = other.abs().nan_to_num(0, 0, 0).max().item()
-        slack = coarse * peak + problem.blind_spots("gradient", name).around_zero / 16
+        slack = _coarse(problem) * peak + problem.blind_spots("gradient", name).around_zero / 16
         wrong = ~((got - other).abs() <= slack) & other.isfinite()
         if not wrong.any():
             continue

@@ -36,7 +36,7 @@ def breach(target: str, claim: str) -> Defect:
 def check_contract(rig: Rig, case: Case, seen: Observation, problem: Problem) -> Iterator[Defect]:
     contract = rig.operator.contract
     if contract is None:
-        for repair in seen.raw.repaired[:1]:
+        for repair in [] if case.is_guess else seen.raw.repaired[:1]:
             if not any(" autograd turns " in note for note in rig.notes):
                 rig.note(f"{repair}.")
         return

@@ -43,6 +43,10 @@ class Mismatch:
     is_of_wide_run: bool = False  # `got` is the kernel's own answer in the widest dtype it takes
 
     @property
+    def is_finite(self) -> bool:
+        return self.got is None or bool(self.got[self.index].isfinite())
+
+    @property
     def is_marginal(self) -> bool:
         """Small enough that an unlucky draw of values might be all there is to it."""
         if self.got is None or self.sides:

@@ -73,6 +73,11 @@ def check_second_order(rig: Rig, case: Case, seen: Observation, samples: int) ->
     mismatches = self_consistency(problem, problem.wrt)[1]
     if not mismatches and not rig.is_random:
         mismatches = problem.judge_gradients(got, problem.wrt).mismatches
+    if (
+        any(each.sides or not each.is_finite for each in mismatches)
+        and problem.neighbourhood.has_jump
+    ):
+        return []  # the gradient jumps here, so there is no second derivative
     defects = []
     for mismatch in mismatches:
         shown = f"`{mismatch.name}`" if mismatch.name in case.inputs else mismatch.name

@@ -36,7 +36,10 @@ class Interceptor(TorchDispatchMode):
         return False  # or the first use spends seconds on importing the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self.intercept(func, func.overloadpacket.__name__, args, kwargs or {})
+        name = func.overloadpacket.__name__
+        if name == "_efficientzerotensor":  # it has no memory, and reading it in here would crash
+            return torch.zeros(*args, **kwargs or {})
+        result = self.intercept(func, name, args, kwargs or {})
         self.cost.calls += 1
         if not func.is_view:
             for tensor in tensors_in(result):
@@ -67,6 +70,15 @@ class Poison(Interceptor):
 def tensors_in(values: Any) -> list[torch.Tensor]:
     items = values if isinstance(values, list | tuple) else (values,)
     return [item for item in items if isinstance(item, torch.Tensor)]
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether its values lie in ordinary strided memory."""
+    return tensor.layout == torch.strided and not tensor._is_zerotensor()
+
+
+def as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if is_plain(tensor) else tensor.to_dense().clone()
 
 
 def decomposition_of(primitive: Any) -> Callable[..., Any] | None:

@@ -16,7 +16,8 @@ def seed_generators(seed: int, device: str) -> None:
     random.seed(seed)
     np.random.seed(seed)
     if device != "cpu":
-        torch.get_device_module(device).manual_seed_all(seed)
+        backend = torch.get_device_module(device)
+        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
 
 
 def generator_state(device: str) -> tuple[object, ...]:

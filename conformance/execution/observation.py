@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from conformance.dtypes import widen
 from conformance.errors import one_line
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.program import Answer, Program, Run, floating
@@ -123,6 +124,8 @@ def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool
         return first is second
     if first.shape != second.shape:
         return False
+    if first.dtype == torch.complex32:
+        first, second = widen(first), widen(second)
     if torch.equal(first, second):
         return True
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
@@ -138,11 +141,7 @@ def _note_writes(placed: dict[str, Placed], inside: list[str], around: list[str]
 def _note_aliases(seen: Observation, outputs: Tensors, versions: dict[str, int]) -> None:
     for name, argument in seen.arguments.items():
         storage = argument.untyped_storage()
-        sharing = [
-            key
-            for key, output in outputs.items()
-            if output.layout == torch.strided and output.untyped_storage() is storage
-        ]
+        sharing = [key for key, output in outputs.items() if output.untyped_storage() is storage]
         if sharing:
             seen.aliases[name] = sharing
             if argument._version > versions[name] and any(outputs[k] is argument for k in sharing):

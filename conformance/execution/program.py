@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from conformance.dtypes import is_inexact
+from conformance.execution.dispatch import as_plain
 from conformance.execution.isolation import seed_generators
 from conformance.generator.axes import cotangent_of
 from conformance.generator.outline import Outline
@@ -58,7 +59,8 @@ class Program:
     def call(self, tensors: Tensors) -> Tensors:
         keywords = self.outline.arguments(tensors)
         positional = [keywords.pop(name) for name in self.outline.operator.positional]
-        return output_tensors(self.function(*positional, **keywords))
+        outputs = output_tensors(self.function(*positional, **keywords))
+        return {name: as_plain(output) for name, output in outputs.items()}
 
     @contextmanager
     def installed(self, tensors: Tensors) -> Iterator[None]:
@@ -137,7 +139,7 @@ class Run:
                 so_far = gradients[name]
                 gradients[name] = holder.grad if so_far is None else so_far + holder.grad
                 holder.grad = None
-        return gradients
+        return {name: None if each is None else as_plain(each) for name, each in gradients.items()}
 
 
 class Derivative(Program):

@@ -36,6 +36,12 @@ def choices_from(draw: strategies.DrawFn, axes: Sequence[Axis]) -> dict[str, Lab
 
 def draw_choices(axes: Sequence[Axis], count: int, seed: int) -> list[Choices]:
     """No kernel runs under Hypothesis, so a failure that comes and goes is never its error."""
+    if not axes or not count:
+        return []
+    if hypothesis.currently_in_test_context():
+        # The caller is inside a `@given` test, whose context Hypothesis keeps per thread.
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(draw_choices, axes, count, seed).result()
     drawn: list[Choices] = []
 
     @hypothesis.seed(seed)
@@ -53,12 +59,5 @@ def draw_choices(axes: Sequence[Axis], count: int, seed: int) -> list[Choices]:
     def collect(choices: Choices) -> None:
         drawn.append(choices)
 
-    if not axes or not count:
-        return []
-    if hypothesis.currently_in_test_context():
-        # The caller is inside a `@given` test, whose context Hypothesis keeps per thread.
-        with ThreadPoolExecutor(1) as thread:
-            thread.submit(collect).result()
-    else:
-        collect()
+    collect()
     return drawn[1:]  # the first is always the simplest, which the fixed pass has covered

@@ -127,7 +127,8 @@ class ExampleDomain:
         ranks = {
             label: (added, alone)
             for label, (added, alone) in _RANKS.items()
-            if (added >= 0 or first.ndim > 1) and not (alone and len(batched) == 1)
+            if (added >= 0 or (first.ndim > 1 and not any(map(self._is_structured, batched))))
+            and not (alone and len(batched) == 1)
         }
         added, alone = draw.option("the rank", ranks, kind="rank")
         draw.is_guess |= added != 0
@@ -135,8 +136,15 @@ class ExampleDomain:
         for name in [first_name] if alone else batched:
             shapes[name] = shapes[name][1:] if added < 0 else batch + shapes[name]
 
+    def _is_structured(self, name: str) -> bool:
+        """Whether its values are tied to its axes, none of which may then go."""
+        spec = self.specs.get(name)
+        return spec is not None and bool(spec.transform or getattr(spec, "symmetric", False))
+
     def _vary_broadcast(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
         floating = [name for name, spec in self.specs.items() if isinstance(spec, Floats)]
+        if any(map(self._is_structured, floating)):
+            return
         if len(floating) < 2 or not draw.option(POINTWISE, [False, True], kind=ASSUMPTION):
             return
         for name in floating:

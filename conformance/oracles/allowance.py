@@ -18,6 +18,7 @@ Key = tuple[str, str]  # ("output" or "gradient", the tensor's name)
 FIRST_SAMPLES = 4
 # Later samples are exaggerated, so that they cross the branches that rounding can cross.
 LATER_GAIN = 4.0
+_MOST_CALLS = 12_000  # a model that loops in Python gets fewer samples
 
 
 def parts(answer: Answer) -> dict[Key, torch.Tensor]:
@@ -93,12 +94,13 @@ class Allowance:
         self._spreads: dict[Key, Spread] = {}
         self._finite: dict[Key, torch.Tensor] = {}
         self._can_intercept = True
+        self._affordable = math.inf
 
     def spread(self, key: Key, samples: int) -> Spread | None:
         """None where the model has no such tensor."""
         if not self.count:
             self._start()
-        while self.count < samples and self._spreads:
+        while self.count < min(samples, self._affordable) and self._spreads:
             self._sample()
         self.count = max(self.count, 1)
         return self._spreads.get(key)
@@ -131,6 +133,7 @@ class Allowance:
             if not any(spread.slopes for spread in self._spreads.values()):
                 self._can_intercept = False
             return
+        self._affordable = max(FIRST_SAMPLES + 2, _MOST_CALLS / max(rounding.cost.calls, 1))
         for key, spread in self._spreads.items():
             if key in sample and sample[key].shape == spread.centre.shape:
                 spread.add(sample[key], gain, self._finite[key])

@@ -88,8 +88,12 @@ class Neighbourhood:
         return centre.isfinite() & (near >= far / 3) & (near > noise + 1e-12)
 
     @cached_property
-    def _has_jump(self) -> bool:
+    def has_jump(self) -> bool:
         return any(self.jumps(name).any() for name in self._cotangents)
+
+    def gradients(self, name: str) -> torch.Tensor:
+        """One flat real row for each of the near neighbours."""
+        return self._gradients(self._random(_PAIRS // 2)[0], name)
 
     def _gradients(self, answers: list[Answer], name: str) -> torch.Tensor:
         like = widen(self._point[name])
@@ -171,7 +175,7 @@ class Neighbourhood:
         is_pole = near.abs().max() > 2 * far.abs().max()
         drift = max(abs(far.min().item() - low), abs(far.max().item() - high))
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
-        if is_pole or gap <= slack + 4 * drift or self._has_jump:
+        if is_pole or gap <= slack + 4 * drift or self.has_jump:
             return None
         # Where many kinks meet, the neighbours show only some of the valid values.
         has_many_sides = (torch.minimum(near - low, high - near) > width / 64 + slack).any()
@@ -194,4 +198,4 @@ class Neighbourhood:
         position = int(excess[name].argmax())
         low, high = near[name][:, position].aminmax()
         found = Unsupported(position, low.item(), high.item(), is_shared=True)
-        return None if self._has_jump else (name, found)
+        return None if self.has_jump else (name, found)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from conformance.dtypes import is_inexact, roundoff, smallest_subnormal
-from conformance.execution.dispatch import Interceptor, decomposition_of, tensors_in
+from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
 from conformance.oracles.primitives import EXACT, FUSED, SUMMING
 
 _SINGLE = roundoff(torch.float32)
@@ -83,6 +83,8 @@ class Rounding(Interceptor):
             or torch.Tag.nondeterministic_seeded in primitive.tags
         ):
             return primitive(*args, **kwargs)
+        if not all(map(is_plain, tensors_in(args))):
+            return primitive(*args, **kwargs)
         if name in FUSED and (steps := decomposition_of(primitive)):
             try:
                 with self:
@@ -96,7 +98,7 @@ class Rounding(Interceptor):
         ceiling = torch.minimum(*map(torch.abs, addends)) if len(addends) == 2 else None
         result = primitive(*args, **kwargs)
         for position, output in enumerate(tensors_in(result)):
-            if not is_inexact(output.dtype) or not output.numel():
+            if not (is_inexact(output.dtype) and is_plain(output) and output.numel()):
                 continue
             is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
             relative = self.arithmetic.sum_roundoff if is_long_sum else self._roundoff(output)

@@ -35,6 +35,12 @@ class Extents:
         }
         return {name: extent, **partners}
 
+    def equalised(self) -> Choices:
+        """Every extent that may change, at one length."""
+        free = [name for name in self.axes if name not in self.frozen]
+        length = max([4, *(self.rules[name].step for name in free)])
+        return {k: v for name in free for k, v in self.resized(name, length).items()}
+
     def learn(self, bench: Bench, base: Recipe) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""
         largest_first = sorted(self.axes.values(), key=lambda axis: -int(axis.plain))

@@ -1,5 +1,7 @@
 """Putting a shrunk failure into words."""
 
+from dataclasses import replace
+
 import torch
 
 from conformance.checks.defects import Mismatch
@@ -8,9 +10,10 @@ from conformance.checks.witnesses import other_opinions
 from conformance.declaration.draw import Label
 from conformance.generator import axes
 from conformance.generator.case import Case
+from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise
 from conformance.reproducer import write_reproducer
 from conformance.results import Entry, Finding, HeatMap
-from conformance.search.forms import DECLARE_CONSTANT, describe_form, number
+from conformance.search.forms import DECLARE_CONSTANT, describe_form, is_positional, number
 from conformance.search.shrink import Failure
 
 _HEAT_MAP_SIDE = 32
@@ -30,8 +33,12 @@ def make_finding(rig: Rig, failure: Failure) -> Finding:
     finding = Finding(defect.check, "", defect.target, trigger, case.describe(), case.recipe.id)
     if mismatch:
         problem = found.problem if defect.scenario == "once" else None
+        mismatch, form = _explained(failure)
+        if failure.original and failure.original.defect.mismatch and not is_positional(form):
+            form = _explained(failure.original)[1]
+            form = "" if is_positional(form) else form
         if defect.check != "memory":
-            sentences.append(describe_form(mismatch, problem))
+            sentences.append(form)
         if mismatch.got is None and defect.check == "gradient" and not trigger:
             sentences.append(DECLARE_CONSTANT.format(name=defect.target))
         opinions = other_opinions(rig, case, problem, mismatch) if problem else {}
@@ -42,11 +49,33 @@ def make_finding(rig: Rig, failure: Failure) -> Finding:
     return finding
 
 
+def _explained(failure: Failure) -> tuple[Mismatch, str]:
+    """The mismatch, with a whole true gradient if differences can afford one, and its form."""
+    mismatch = failure.defect.mismatch
+    problem = failure.found.problem if failure.defect.scenario == "once" else None
+    assert mismatch is not None
+    if problem and mismatch.is_of_wide_run and not mismatch.sides and mismatch.got is not None:
+        small = [k for k in problem.wrt if 0 < problem.inputs[k].numel() <= MOST_ENTRIES]
+        if mismatch.name in small:
+            problem = replace(problem, oracle=Entrywise(problem.model), wrt=small)
+            truth = problem.true_gradients[mismatch.name]
+            blur = problem.oracle_roundoff**0.5 * truth.abs().max().item()
+            shares = (mismatch.got - truth).abs() / max(mismatch.allowed, blur, 1e-300)
+            if truth.isfinite().all():
+                mismatch = replace(mismatch, truth=truth, shares=shares.nan_to_num(torch.inf))
+    return mismatch, describe_form(mismatch, problem)
+
+
 def _clause(case: Case, name: str, label: Label) -> str:
     kind = axes.axis_kind(case.outline.draw.axes, name)
     tensor = name.partition(" of ")[2]
     if kind in ("layout", "cotangent layout", "values") or name == axes.values_axis(tensor):
         return f"`{tensor}` is {label}" if tensor in case.inputs else f"{tensor} is {label}"
+    if kind == "rank":
+        first = case.outline.slots.get(tensor) or next(iter(case.outline.slots.values()))
+        return f"`{first.name}` has rank {len(first.shape)}"
+    if kind == "broadcast":
+        return f"`{tensor}` is {label}"
     if name == axes.SUBSET:
         return f"only {', '.join(f'`{each}`' for each in case.wrt)} requires a gradient"
     if name == axes.USED:

@@ -26,12 +26,19 @@ def describe_form(mismatch: Mismatch, problem: Problem | None) -> str:
     return next(_forms(mismatch, problem), "")
 
 
+def is_positional(form: str) -> bool:
+    """Whether a form speaks of particular entries, and so only of the case it was seen in."""
+    return form.startswith(
+        ("Only the", "The point", "At the points", "It is NaN", "It is infinite")
+    )
+
+
 def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[str]:
     if mismatch.got is None:
         return
     got = widen(mismatch.got)
     if not got[mismatch.index].isfinite():
-        yield "It is not finite, where the true value is."
+        yield "It is NaN." if got[mismatch.index].isnan() else "It is infinite."
     if mismatch.sides:
         low, high = mismatch.sides
         if mismatch.is_shared:
@@ -39,7 +46,7 @@ def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[str]:
         if high - low > 1e-3 * abs(high):
             yield f"The point is a kink, with slopes from {number(low)} to {number(high)}."
         yield f"At the points around this one it is {number(high)}."
-    if not got.any():
+    if not got.any() and got.numel() > 1:
         yield "It is all zero."
     if mismatch.bias is not None:
         yield _factor(1 + mismatch.bias)

@@ -15,7 +15,8 @@ from conformance.generator.recipe import Choices
 from conformance.search.bench import Bench
 from conformance.search.extents import Extents
 
-_CALL = 1000  # what calling one primitive costs, in element operations
+# What calling one primitive costs in element operations: in the kernel, and in a rounding sample.
+_KERNEL_CALL, _MODEL_CALL = 500, 2500
 _SLOWEST_RUN = 2.0  # seconds; the backstop for a kernel whose work cannot be counted
 _TIMER_NOISE = 0.05
 
@@ -36,7 +37,8 @@ def _measure(extent: int, found: Examination) -> Step:
         with suppress(Exception), sdpa_kernel(SDPBackend.MATH), meter:
             problem.model.answer(problem.inputs, problem.cotangents, problem.wrt)
         costs.append(meter.cost)
-    work = max(cost.calls * _CALL + cost.elements for cost in costs)
+    prices = zip(costs, (_KERNEL_CALL, _MODEL_CALL), strict=False)
+    work = max(cost.calls * price + cost.elements for cost, price in prices)
     seconds = found.seen.seconds if found.seen else 0.0
     return Step(extent, work, max(cost.largest for cost in costs), seconds)
 
@@ -52,7 +54,7 @@ def _obstacle(bench: Bench, steps: list[Step], extent: int) -> str:
         return later * (extent / last.extent) ** min(max(power, 0), 4)
 
     if predicted(before.largest, last.largest) > min(
-        8 * bench.profile.elements, bench.trial.memory_budget / 64
+        4 * bench.profile.elements, bench.trial.memory_budget / 64
     ):
         return "memory"
     if predicted(before.work, last.work) > bench.profile.work:
@@ -87,6 +89,8 @@ def grow(
             found = try_choices(narrowed := dict(choices))
         if found is None or found.refusal:
             continue
+        if _finds_more(bench, found):
+            break
         reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:
             if wanted != bench.profile.long_extents[-1] > 1000:
@@ -94,8 +98,15 @@ def grow(
             if 1000 < extent < 10000 and found.case.differentiable:
                 # Rounding errors of a long sum add up only when its terms have one sign.
                 names = (*found.case.differentiable, EVERY_COTANGENT)
-                try_choices(narrowed | {values_axis(each): SAME_SIGNED for each in names})
+                signed = narrowed | {values_axis(each): SAME_SIGNED for each in names}
+                if _finds_more(bench, try_choices(signed)):
+                    break
     return reached
+
+
+def _finds_more(bench: Bench, found: Examination | None) -> bool:
+    """Then a longer axis would only find the same again, at more cost."""
+    return found is not None and any(each.key not in bench.plain_defects for each in found.defects)
 
 
 def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:

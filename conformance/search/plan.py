@@ -7,13 +7,14 @@ from itertools import zip_longest
 
 from conformance.declaration.draw import Axis
 from conformance.generator import axes as names
+from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe, derive_seed
 from conformance.search.bench import Bench
 from conformance.search.extents import Extents
 
 SHORT = 16
 # Layouts whose meaning depends on the rank, and values whose effect depends on an option.
-_RANKED_LAYOUTS = ("transposed", "permuted", "channels-last", "padded", "expanded over rows")
+_RANKED_LAYOUTS = ("transposed", "permuted", "channels-last", "padded", *SELF_OVERLAPPING[1:])
 _SPECIAL_VALUES = ("zero in places", "tied", "duplicated")
 # The commonest faults in the field, which even the shortest pass must look for.
 _FIRST: tuple[Choices, ...] = (
@@ -67,7 +68,8 @@ class Plan:
         self.axes |= revealed
         if free := [name for name in self._extents.axes if name not in self._extents.frozen]:
             blocks = [self._extents.resized(name, 33 + 2 * i) for i, name in enumerate(free[-2:])]
-            singles["blocks"].append({k: v for each in blocks for k, v in each.items()})
+            singles["together"].append(self._extents.equalised())
+            singles["together"].append({k: v for each in blocks for k, v in each.items()})
         return [*_FIRST] + self._interleaved(singles) + self._interleaved(pairs)
 
     def is_structural(self, choices: Choices) -> bool:

@@ -134,7 +134,8 @@ class Search:
             if example.is_clean and (limits := value_limits(bench, self.base, plain)):
                 self.extents = Extents(list(self.extents.axes.values()))
                 self.base = self.extents.learn(bench, assumed.choosing(limits))
-            self.base = self.base.choosing(pointwise(plain))
+            else:
+                self.base = self.base.choosing(pointwise(plain))
         if outline := bench.outline(self.base):
             bench.element_limit = max(bench.profile.elements, 2 * outline.largest)
 
@@ -149,6 +150,9 @@ class Search:
                 continue
             if found := self._try(choices):
                 left -= 1
+                if found.refusal.startswith("the backward"):
+                    # A backward that mixes up two axes raises, until they are equally long.
+                    self._try({**self.extents.equalised(), **choices})
                 refused += [choices] if found.refusal and plan.is_structural(choices) else []
             if not left:
                 break
@@ -220,6 +224,8 @@ class Search:
         findings = self.tally.result.findings
         self.bench.settled |= {each.target for each in findings if each.check == "gradient"}
         is_basic = found.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items()
+        if is_basic:
+            self.bench.plain_defects |= {each.key for each in found.defects}
         is_broken = any(each.check == "forward" or not each.target for each in findings)
         if len(findings) >= _MOST_FINDINGS or (is_basic and is_broken):
             raise _Finished

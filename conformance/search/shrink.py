@@ -21,6 +21,7 @@ class Failure:
     defect: Defect
     trigger: dict[str, Label] = field(default_factory=dict)
     last_right: dict[str, int] = field(default_factory=dict)  # just below a triggering extent
+    original: "Failure | None" = None  # before shrinking, where the error's form shows better
 
 
 def same_defect(found: Examination | None, wanted: Defect) -> Defect | None:
@@ -45,9 +46,10 @@ class Shrinker:
             self._leave_example()
         if not self._best.found.case.outline.draw.wants_example:
             self._drop_choices()
+            self._name_hidden_triggers()
             self._single_out()
+            self._simplify()
             self._shorten()
-            self._fewest_zeros()
         if self._best is not self._first:
             # Shrinking hunts for marginal cases, so its find has to stand a closer look.
             found = self._bench.attempt(self._recipe, THOROUGH_SAMPLES)
@@ -56,6 +58,7 @@ class Shrinker:
         choices = self._recipe.choices
         self._best.trigger = {name: choices[name] for name in self._needed if name in choices}
         self._best.last_right = self._last_right if self._best is not self._first else {}
+        self._best.original = self._first if self._best is not self._first else None
         return self._best
 
     def _try(self, recipe: Recipe) -> bool | None:
@@ -112,10 +115,39 @@ class Shrinker:
                     self._needed[self._needed.index(shared)] = axis_of(name)
                     break
 
-    def _fewest_zeros(self) -> None:
+    def _name_hidden_triggers(self) -> None:
+        """The plain case has some special things in it too: repeated indices, several outputs."""
+        case, seen = self._best.found.case, self._best.found.seen
+        suspects = [
+            (axes.values_axis(name), "duplicated", "distinct")
+            for name, slot in case.outline.slots.items()
+            if "distinct" in axes.patterns_of(slot)
+        ]
+        if seen and len(seen.cotangents) > 1:
+            alone = list(axes.subsets(list(seen.cotangents)[:6]))[: len(seen.cotangents)]
+            suspects += [(axes.USED, label, alone[0]) for label in alone[1:]]
+        for name, with_it, without in suspects:
+            if name in self._recipe.choices:
+                continue
+            # Distinct indices need the room that the plain extents give.
+            plain = self._recipe.without(*self._extents.axes).choosing(self._base.choices)
+            control = self._bench.attempt(plain.choosing({name: without}))
+            is_cured = (
+                control and not control.refusal and not same_defect(control, self._first.defect)
+            )
+            if is_cured and self._try(plain.choosing({name: with_it})):
+                self._needed = [each for each in self._needed if each not in self._extents.axes]
+                self._needed.append(name)
+
+    def _simplify(self) -> None:
+        domain_axes = self._best.found.case.outline.draw.axes
         for name, label in list(self._recipe.choices.items()):
+            axis = domain_axes.get(name)
             if label in ZERO_PATTERNS[1:] and name != axes.values_axis(axes.EVERY_COTANGENT):
                 self._try(self._recipe.choosing({name: ZERO_PATTERNS[0]}))
+            elif axis and axis.kind == "rank" and label in axis.others:
+                lower = axis.others[: axis.others.index(label)]
+                any(self._try(self._recipe.choosing({name: each})) for each in lower)
 
     def _shorten(self) -> None:
         draw = self._best.found.case.outline.draw
@@ -148,5 +180,5 @@ class Shrinker:
             middle = (below + current()) // 2
             if not fails_at(middle):
                 below = middle
-        if name in self._needed and was >= BLOCKS[0] and current() <= 3:
+        if name in self._needed and was > 3 >= current():
             self._needed.remove(name)
