@@ -7,9 +7,10 @@ from conformance.errors import DeviceLost, UsageError, one_line
 
 def parse_device(device: str | torch.device) -> str:
     try:
-        return str(torch.device(device))
+        parsed = torch.device(device)
     except (RuntimeError, TypeError):
         raise UsageError(f"unknown device {device!r}; try cpu, cuda or cuda:1") from None
+    return "cpu" if parsed.type == "cpu" else str(parsed)
 
 
 def is_available(device: str) -> bool:

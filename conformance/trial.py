@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
-from conformance.results import Result
+from conformance.results import Finding, Result
 
 if TYPE_CHECKING:
     import torch
@@ -37,6 +37,7 @@ class Trial:
     huge_offsets: bool = False
     pins: tuple[Pin, ...] = ()
     only_case: str | None = None  # a case id: run that case alone, without shrinking
+    until: Callable[[Finding], bool] | None = None  # stop at the first finding that it accepts
     # Called with a case's id and description before the kernel sees it, for crash records.
     on_case: Callable[[str, str], None] | None = None
 
