@@ -1,0 +1,59 @@
+"""Small kernels for the engine's tests."""
+
+import functools
+
+import torch
+
+import conformance
+
+
+def kernel(forward, backward):
+    """A Function whose backward is `backward(cotangent, *inputs)`."""
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            ctx.save_for_backward(*inputs)
+            return forward(*inputs)
+
+        @staticmethod
+        def backward(ctx, cotangent):
+            return backward(cotangent, *ctx.saved_tensors)
+
+    return Kernel.apply
+
+
+def sine(backward=lambda g, x: g * x.cos()):
+    return kernel(torch.sin, backward)
+
+
+def randn(*shape, dtype=torch.float32, seed=0):
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(seed))
+
+
+def quick(fn, *args, **options):
+    return conformance.check(fn, *args, profile="quick", **options)
+
+
+def checks_failed(outcome):
+    assert outcome.verdict == "fail", str(outcome)
+    return {finding.check for finding in outcome.findings}
+
+
+def assert_passes(outcome):
+    assert outcome.verdict == "pass", str(outcome)
+    return outcome
+
+
+def spy(fn):
+    """`fn`, and a list that gets a copy of the arguments of each call that tracks gradients."""
+    calls = []
+
+    @functools.wraps(fn)
+    def watched(*args, **kwargs):
+        if any(getattr(each, "requires_grad", False) for each in args):
+            copies = [a.detach().clone() if isinstance(a, torch.Tensor) else a for a in args]
+            calls.append([*copies, *kwargs.values()])
+        return fn(*args, **kwargs)
+
+    return watched, calls

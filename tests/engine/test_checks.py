@@ -1,0 +1,226 @@
+"""Each check, with a kernel that fails it and the message that names the cause."""
+
+import itertools
+
+import pytest
+import torch
+
+import conformance
+from conformance import Contract, Domain, Operator
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
+
+X, Y = randn(3, 5), randn(3, 5, seed=1)
+
+
+def only_finding(outcome, check):
+    assert checks_failed(outcome) == {check}, str(outcome)
+    return outcome.findings[0]
+
+
+@pytest.mark.parametrize("reference", [torch.sin, None])
+@pytest.mark.parametrize(
+    ("backward", "form"),
+    [
+        (lambda g, x: -g * x.cos(), "wrong sign"),
+        (lambda g, x: 1.5 * g * x.cos(), "constant factor, 1.5"),
+        (lambda g, x: g * (1 + 64 * 2**-24) * x.cos(), "constant factor, 1 + "),
+        (lambda g, x: x.cos(), "ignores the cotangent"),
+        (lambda g, x: None, "is missing"),
+    ],
+)
+def test_gradient(backward, form, reference):
+    finding = only_finding(quick(sine(backward), X, reference=reference), "gradient")
+    assert form in finding.message
+
+
+def test_swapped_arguments_and_a_missing_conjugate():
+    swapped = kernel(torch.mul, lambda g, a, b: (g * a, g * b))
+    assert "swapped" in quick(swapped, X, Y, reference=torch.mul).findings[0].message
+    unconjugated = kernel(torch.mul, lambda g, a, b: (g * b, g * a))
+    a, b = randn(3, dtype=torch.complex64), randn(3, dtype=torch.complex64, seed=1)
+    assert "conjugate" in quick(unconjugated, a, b, reference=torch.mul).findings[0].message
+
+
+@pytest.mark.parametrize("reference", [torch.sin, None])
+def test_a_tail_block_shrinks_to_just_past_the_block(reference):
+    def backward(g, x):
+        gradient = g * x.cos()
+        if x.ndim and x.shape[-1] > 64:
+            gradient[..., x.shape[-1] // 64 * 64 :] = 0
+        return gradient
+
+    finding = only_finding(quick(sine(backward), X, reference=reference), "gradient")
+    assert "(1, 65)" in finding.case and "at 64 it is right" in finding.message
+    assert "tail block" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("fn", "message"),
+    [
+        (lambda x: x.sin() + 0.01, "The output is wrong"),
+        (lambda x: x.sin().flatten(), "of shape"),
+        (lambda x: x.sin().double(), "has dtype torch.float64"),
+        (lambda x: (x.sin(), x.cos()), "returns output[0], output[1]"),
+        (lambda x: x[10], "fails on its own example"),
+    ],
+)
+def test_forward(fn, message):
+    assert message in only_finding(quick(fn, X, reference=torch.sin), "forward").message
+
+
+@pytest.mark.parametrize("reference", [lambda x, b: x + b, None])
+def test_precision(reference):
+    def backward(g, x, bias):
+        total = torch.zeros_like(bias)
+        for row in g.reshape(-1, len(bias)):
+            total += row
+        return g, total
+
+    example = X.bfloat16(), randn(5, dtype=torch.bfloat16)
+    outcome = conformance.check(kernel(torch.add, backward), *example, reference=reference)
+    assert "so the formula is" in only_finding(outcome, "precision").message
+
+
+def test_tf32_is_named_and_can_be_declared():
+    def rounded(t):
+        bits = (t.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF
+        return bits.view(torch.float32) if t.dtype == torch.float32 else t
+
+    def product(a, b):
+        return rounded(a) @ rounded(b) if a.dtype == torch.float32 else a @ b
+
+    fn = kernel(product, lambda g, a, b: (product(g, b.mT), product(a.mT, g)))
+    example = X, randn(5, 4)
+    outcome = quick(fn, *example, reference=torch.mm)
+    assert "looks like TF32" in only_finding(outcome, "precision").message
+    assert_passes(quick(fn, *example, reference=torch.mm, tf32=True))
+
+
+@pytest.mark.parametrize("reference", [torch.sin, None])
+def test_float64_is_held_to_its_precision_only_if_it_is_the_example(reference):
+    def narrow(x):
+        return x.float().sin().to(x.dtype)
+
+    assert checks_failed(quick(narrow, X.double(), reference=reference)) == {"precision"}
+    outcome = assert_passes(quick(narrow, X, reference=reference, dtypes="float64"))
+    assert any("judged at" in note for note in outcome.notes)
+
+
+def test_layout():
+    def backward(g, x):
+        return g * x.as_strided(x.shape, torch.empty(x.shape).stride()).cos()
+
+    finding = only_finding(quick(sine(backward), X), "layout")
+    assert finding.trigger == ["`arg0` is transposed"] and "strides (1, 2)" in finding.case
+
+
+def test_subset():
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, a, b):
+            ctx.save_for_backward(a, b)
+            return a * b
+
+        @staticmethod
+        def backward(ctx, g):
+            a, b = ctx.saved_tensors
+            return (g * b, g * a) if ctx.needs_input_grad[0] else (None, None)
+
+    finding = only_finding(quick(Product.apply, X, Y), "subset")
+    assert finding.trigger == ["only `b` requires a gradient"]
+
+
+def test_mutation_is_seen_without_a_version_bump():
+    def backward(g, x):
+        gradient = g * x.cos()
+        x.data.zero_()
+        return gradient
+
+    assert "mutation" in checks_failed(quick(sine(backward), X))
+
+
+def test_memory():
+    def unwritten(g, x):
+        gradient = torch.empty(x.shape, dtype=x.dtype)
+        gradient.view(-1)[:40] = (g * x.cos()).flatten()[:40]
+        return gradient
+
+    def overrun(g, x):
+        x.data.as_strided((1,), (1,), x.untyped_storage().nbytes() // x.itemsize - 1).fill_(0)
+        return g * x.cos()
+
+    assert "uninitialised" in only_finding(quick(sine(unwritten), X), "memory").message
+    assert "memory" in checks_failed(quick(sine(overrun), X, reference=torch.sin))
+
+
+def test_state_kept_between_forward_and_backward():
+    latest = []
+    fn = kernel(lambda x: (latest.append(x), x.sin())[1], lambda g, x: g * latest[-1].cos())
+    assert "another forward" in only_finding(quick(fn, X), "state").message
+
+
+def test_state_of_a_reused_gradient_buffer():
+    buffers = {}
+
+    def backward(g, x):
+        return buffers.setdefault((x.shape, x.dtype), x.new_zeros(x.shape)).copy_(g * x.cos())
+
+    outcome = quick(sine(backward), X, reference=torch.sin)
+    assert "overwritten by a later call" in only_finding(outcome, "state").message
+
+
+def test_a_failure_that_comes_and_goes_is_a_finding():
+    calls = itertools.count()
+    flaky = sine(lambda g, x: g * x.cos() * (2 if next(calls) % 7 == 0 else 1))
+    assert "state" in checks_failed(quick(flaky, X, reference=torch.sin))
+
+
+def test_second_order_is_checked_only_when_asked_for():
+    frozen = sine(lambda g, x: g * x.detach().cos())
+    assert_passes(quick(frozen, X))
+    assert "silently zero" in only_finding(quick(frozen, X, order=2), "second_order").message
+    assert_passes(quick(sine(), X, order=2))
+    detached = sine(lambda g, x: (g * x.cos()).detach())
+    assert any("no second derivative" in note for note in quick(detached, X).notes)
+
+
+def broadcast_back(g, x):
+    return (g * x.cos())[None]
+
+
+@pytest.mark.parametrize(
+    ("implementation", "contract", "message"),
+    [
+        (torch.sin, Contract(view=True), "should share the storage"),
+        (torch.sin, Contract(in_place=lambda input: input.sin()), "must return `input`"),
+        (torch.sin, Contract(in_place=lambda input: input.cos_()), "answers differently"),
+        (torch.sin, Contract(differentiable=False), "takes a gradient"),
+        (torch.sin, Contract(refuses=lambda input: True), "its contract refuses"),
+        (torch.sin, Contract(frees_input=lambda input: True), "should be freed"),
+        (lambda input: input.float().sin().to(input.dtype), Contract(), "accurate to float32"),
+        (lambda input: sine(broadcast_back)(input), Contract(), "which autograd turns into"),
+        (
+            lambda input: sine(lambda g, x: (g * x.cos()).contiguous())(input),
+            Contract(column_major=("input",)),
+            "column-major",
+        ),
+    ],
+)
+def test_contract(implementation, contract, message):
+    operator = Operator(
+        "sine", implementation, domain=Domain(input="a b"), framework=torch.sin, contract=contract
+    )
+    outcome = conformance.check_operator(operator, dtypes="float64", profile="quick")
+    assert message in only_finding(outcome, "contract").message
+
+
+def test_a_repaired_shape_is_only_a_note_outside_the_catalogue():
+    outcome = assert_passes(quick(sine(broadcast_back), X))
+    assert any("autograd turns" in note for note in outcome.notes)
+
+
+def test_a_waived_check_is_still_reported():
+    outcome = quick(sine(lambda g, x: g.copy_(g * x.cos())), X, allow="mutation")
+    assert_passes(outcome)
+    assert [each.check for each in outcome.results[0].waived] == ["mutation"]
+    assert "WAIVED" in str(outcome)

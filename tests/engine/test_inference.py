@@ -1,0 +1,188 @@
+"""What is kept from an example, and what a user can state instead."""
+
+from collections import namedtuple
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import conformance
+from conformance import Domain, Extent, Floats, Indices, UsageError
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine, spy
+
+X, W = randn(3, 5), randn(5, seed=1)
+
+
+def calls_of(fn, *args, **options):
+    """The arguments of the kernel's own calls, with the same function as its reference."""
+    watched, calls = spy(fn)
+    assert_passes(quick(watched, *args, reference=lambda *a, **k: fn(*a, **k), **options))
+    return calls
+
+
+def test_equal_extents_are_linked_and_others_vary():
+    shapes = {(x.shape[-1], w.shape[-1]) for x, w in calls_of(lambda x, w: x @ w, X, W)}
+    assert all(a == b for a, b in shapes) and {33, 129} <= {a for a, _ in shapes}
+
+
+def test_extents_in_a_ratio_move_together():
+    def gated(x, half):
+        first, second = x.chunk(2, -1)
+        return first * second @ half
+
+    assert (33,) in {tuple(half.shape) for _, half in calls_of(gated, randn(3, 10), W)}
+
+
+def test_an_option_that_repeats_an_extent_follows_it():
+    calls = calls_of(lambda x, shape: F.layer_norm(x, shape), X, (5,))
+    assert all(x.shape[-1:] == shape for x, shape in calls) and len({c[1] for c in calls}) > 2
+
+
+def test_a_large_example_is_run_once_and_the_rest_are_small():
+    sizes = [x.numel() for (x,) in calls_of(torch.sin, randn(300, 700))]
+    assert 210000 in sizes and sorted(sizes)[len(sizes) * 3 // 4] < 1000
+
+
+def test_indices_stay_in_range_and_get_duplicates():
+    calls = calls_of(lambda table, index: table[index], randn(7, 4), torch.tensor([1, 5, 2]))
+    assert all(((index >= 0) & (index < len(table))).all() for table, index in calls)
+    assert any(len(index.unique()) < len(index) for _, index in calls)
+    assert max(int(index.max()) for _, index in calls if index.numel()) > 6
+
+
+def test_without_a_reference_indices_never_exceed_the_examples():
+    watched, calls = spy(lambda table, index: table[index])
+    assert_passes(quick(watched, randn(7, 4), torch.tensor([1, 5, 2])))
+    assert all((index < min(len(table), 6)).all() for table, index in calls if table.ndim == 2)
+
+
+def test_positive_and_normalised_examples_stay_so():
+    assert all((x > 0).all() for (x,) in calls_of(torch.log, X.abs() + 2))
+    calls = calls_of(lambda x, p: x * p, X.clone().requires_grad_(), X.softmax(-1))
+    assert all((p.sum(-1) - 1).abs().lt(1e-5).all() for _, p in calls if p.numel() and p.ndim)
+
+
+def test_a_definite_matrix_stays_so_and_is_differentiated_as_symmetric():
+    outcome = assert_passes(quick(torch.linalg.cholesky, X.double() @ X.double().T))
+    assert not any("positive-definite" in each.reason for each in outcome.results[0].refusals)
+
+
+def test_a_table_that_the_kernel_relies_on_keeps_its_rows():
+    angle = randn(3, 5, seed=2)
+    rotate = kernel(
+        lambda x, cos, sin: x * (cos * cos + sin * sin), lambda g, x, cos, sin: (g, None, None)
+    )
+    outcome = quick(rotate, X, angle.cos(), angle.sin())
+    notes = " ".join(assert_passes(outcome).notes)
+    assert "constant by design" in notes and "example's rows" in notes
+
+
+def test_an_even_axis_is_learnt_but_a_dropped_last_entry_is_not_excused():
+    def swap(x):
+        half = x.shape[-1] // 2
+        return torch.cat([x[..., half:], x[..., :half]], -1)
+
+    outcome = assert_passes(quick(kernel(swap, lambda g, x: swap(g)), randn(3, 8), reference=swap))
+    assert any("need even" in note for note in outcome.notes)
+
+    def in_pairs(g, x):
+        gradient = g * x.cos()
+        gradient[..., x.shape[-1] // 2 * 2 :] = 0
+        return gradient
+
+    assert checks_failed(quick(sine(in_pairs), randn(3, 8), reference=torch.sin)) == {"gradient"}
+
+
+def test_a_stated_domain():
+    domain = Domain(
+        x=Floats("... d", low=1, high=2),
+        w=Floats("d", constant=True),
+        d=Extent(low=1, high=40, multiple_of=5),
+        power=[2, 3],
+    )
+    calls = calls_of(lambda x, w, power: x**power * w, X.abs() / 9 + 1, W, domain=domain)
+    assert {power for *_, power in calls} == {2, 3}
+    assert {len(w) for _, w, _ in calls} <= set(range(5, 41, 5))
+    assert all(((x > 1) & (x < 2)).all() for x, *_ in calls)
+
+
+def test_nested_arguments_and_outputs():
+    Pair = namedtuple("Pair", "total count")
+
+    def fn(parts, *, options):
+        return {"pair": Pair(parts[0] * parts[1] * options["by"], 3), "none": None}
+
+    assert_passes(quick(fn, [X, W], kwargs={"options": {"by": 2.0}}))
+
+
+def test_a_library_operator():
+    @torch.library.custom_op("gradconform_test::twice", mutates_args=())
+    def twice(source: torch.Tensor) -> torch.Tensor:
+        return source * 2
+
+    twice.register_autograd(lambda ctx, g: g * 3)
+    for fn in (twice, torch.ops.gradconform_test.twice):
+        assert quick(fn, X).findings[0].target == "source"
+
+
+class Scale(torch.nn.Module):
+    def __init__(self, factor=1):
+        super().__init__()
+        self.gain, self.factor = torch.nn.Parameter(torch.ones(5)), factor
+
+    def forward(self, x):
+        return x * (self.gain * self.factor - self.gain.detach() * (self.factor - 1))
+
+
+def test_parameters_are_checked_with_any_kind_of_reference():
+    wrong = Scale(2)
+    for reference in (None, Scale(), lambda x: x * wrong.gain):
+        assert [each.target for each in quick(wrong, X, reference=reference).findings] == [
+            "self.gain"
+        ]
+    assert quick(lambda x: wrong(x), X).findings[0].target == "wrong.gain"
+
+
+def test_a_catalogue_operator_lends_its_oracles_and_domain():
+    outcome = quick(F.softmax, X, -1, reference="softmax")
+    assert assert_passes(outcome).results[0].oracles["analytic"].agreed
+    assert_passes(quick(torch.nn.RMSNorm(5, eps=1e-4), X, reference="rms_norm"))
+
+    def last_axis_only(x, dim):
+        y = x.softmax(dim).detach()
+        return y + (
+            y * (x - (y * x).sum(-1, keepdim=True))
+            - (y * (x - (y * x).sum(-1, keepdim=True))).detach()
+        )
+
+    assert (
+        "dim is"
+        in conformance.check(last_axis_only, X, -1, reference="softmax").findings[0].message
+    )
+
+
+@pytest.mark.parametrize(
+    ("args", "options", "cause"),
+    [
+        ((3, X), {}, "must be callable"),
+        ((torch.nn.ReLU, X), {}, r"pass ReLU\(\)"),
+        ((torch.sin, torch.arange(3)), {}, "no floating-point tensor"),
+        ((torch.sin, X.to_sparse()), {}, "not a dense tensor"),
+        ((torch.sin, X), {"reference": "softmx"}, "did you mean 'softmax'"),
+        ((torch.sin, X), {"reference": "addmm"}, "does not fit addmm"),
+        ((torch.sin, X), {"reference": lambda x: x[9]}, "reference raises on the example"),
+        ((torch.sin, X), {"dtypes": ["int8"]}, "unknown dtype 'int8'"),
+        ((torch.sin, X), {"dtypes": []}, "dtypes is empty"),
+        ((torch.sin, X), {"devices": "gpu"}, "unknown device 'gpu'"),
+        ((torch.sin, X), {"allow": ["mutate"]}, "no check 'mutate'"),
+        ((torch.sin, X), {"profile": "fast"}, "unknown profile"),
+        ((torch.sin, X), {"order": 3}, "1 or 2"),
+        ((torch.sin, X), {"domain": Domain(y="a")}, "describes a tensor `y`"),
+        ((torch.sin, X), {"domain": Domain(input="a a")}, "which is not 'a a'"),
+        ((torch.sin, X), {"domain": Domain(input=Indices(high=2))}, "with Floats"),
+        ((Scale(), X), {"reference": torch.nn.Linear(5, 5)}, "parameters have shapes"),
+    ],
+)
+def test_bad_usage_names_its_cause(args, options, cause):
+    with pytest.raises(UsageError, match=cause):
+        conformance.check(*args, **options)

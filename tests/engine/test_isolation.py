@@ -1,0 +1,75 @@
+"""A check leaves its caller as it found it, within its budgets, and is repeatable."""
+
+import copy
+import random
+
+import hypothesis
+import numpy as np
+import torch
+
+import conformance
+from tests.engine.kernels import assert_passes, quick, randn, sine, spy
+
+X = randn(3, 5)
+
+
+def test_tensors_modules_and_random_state_are_untouched():
+    model = torch.nn.Sequential(
+        torch.nn.Linear(5, 4), torch.nn.BatchNorm1d(4), torch.nn.Dropout(), torch.nn.ReLU(True)
+    )
+    x, before, parameters = X.clone().requires_grad_(), copy.deepcopy(model), [*model.parameters()]
+    states = torch.get_rng_state(), random.getstate(), np.random.get_state()[1].copy()
+    assert_passes(quick(model, x))
+    assert torch.equal(x, X) and x.grad is None and x._version == 0
+    assert all(
+        a is b and a.grad is None for a, b in zip(parameters, model.parameters(), strict=True)
+    )
+    torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
+    assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
+    assert (states[2] == np.random.get_state()[1]).all()
+
+
+def test_it_works_where_gradients_are_off():
+    with torch.inference_mode():
+        assert_passes(quick(sine(), torch.randn(3, 5)))
+        assert torch.is_inference_mode_enabled()
+    with torch.no_grad():
+        assert_passes(quick(sine(), X, reference=torch.sin))
+        assert not torch.is_grad_enabled()
+
+
+@hypothesis.settings(max_examples=1, deadline=None, database=None, derandomize=True)
+@hypothesis.given(hypothesis.strategies.integers(2, 4))
+def test_it_works_inside_a_property_test(rows):
+    assert_passes(quick(sine(), randn(rows, 5)))
+
+
+def test_the_seed_fixes_the_cases():
+    first, again, other = (quick(sine(), X, seed=n).results[0].cases_digest for n in (1, 1, 2))
+    assert first == again != other
+
+
+def test_nothing_above_the_memory_budget_is_built():
+    watched, calls = spy(torch.sin)
+    outcome = assert_passes(conformance.check(watched, X, reference=torch.sin, memory_budget=2**16))
+    assert 100 < max(x.numel() for (x,) in calls) <= 2**16 / 96
+    assert any("budget" in note for note in outcome.notes)
+
+
+def test_a_quadratic_kernel_stops_the_growth():
+    watched, calls = spy(lambda x: (x[..., None] * x[..., None, :]).tanh().sum(-1))
+    outcome = assert_passes(conformance.check(watched, randn(5)))
+    assert 1000 < max(x.shape[-1] for (x,) in calls if x.ndim) < 5000
+    assert any("grew to" in note for note in outcome.notes)
+
+
+def test_huge_offsets_find_a_32_bit_index():
+    def backward(g, x):
+        if x.ndim == 2 and (len(x) - 1) * x.stride(0) >= 2**31:
+            return g * x[:1].cos()
+        return g * x.cos()
+
+    example = X.bfloat16()
+    assert_passes(quick(sine(backward), example, reference=torch.sin))
+    outcome = quick(sine(backward), example, reference=torch.sin, huge_offsets=True)
+    assert "2**31" in outcome.findings[0].message

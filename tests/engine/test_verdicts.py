@@ -1,0 +1,175 @@
+"""Kinks, jumps, noise and refusals: what must not be called a failure, and what still must."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import conformance
+from conformance import Domain, Operator
+from conformance.search.run import run_trial
+from conformance.trial import Pin, Trial
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
+
+X = randn(3, 5)
+
+
+def at(choices, fn, *args, **options):
+    """The verdict on one generated case."""
+    from conformance.generator.recipe import Recipe
+    from conformance.inference.declare import declare
+
+    operator = declare(fn, args, {}, options.get("reference"), None, None, 1, False)
+    case_id = Recipe(3, choices).id
+    return run_trial(Trial(operator, "cpu", args[0].dtype, only_case=case_id))
+
+
+def rectifier(slope_at_zero):
+    step = kernel(F.relu, lambda g, x: g * torch.where(x == 0, slope_at_zero, (x > 0).to(g)))
+    return lambda x: step(x)
+
+
+@pytest.mark.parametrize("reference", [F.relu, None])
+@pytest.mark.parametrize("slope", [0.0, 0.5, 1.0, 2.0, -1.0, float("nan")])
+def test_at_a_kink_exactly_the_subgradients_pass(slope, reference):
+    result = at({"values of x": "zero in places"}, rectifier(slope), X, reference=reference)
+    assert bool(result.findings) == (not 0 <= slope <= 1), str(result)
+
+
+@pytest.mark.parametrize("reference", [lambda x: x.amax(-1), None])
+@pytest.mark.parametrize("pattern", ["tied", "all equal", "whole numbers"])
+def test_tied_maxima_must_share_one_gradient(pattern, reference):
+    def all_of_it(g, x):
+        return g[..., None] * (x == x.amax(-1, keepdim=True))
+
+    greedy = kernel(lambda x: x.amax(-1), all_of_it)
+    choices = {"values of x": pattern, "x.shape[1]": 13}
+    assert at(choices, lambda x: greedy(x), X, reference=reference).findings
+    assert not at(choices, lambda x: x.max(-1).values, X, reference=reference).findings
+
+
+@pytest.mark.parametrize("cotangent", ["normal", "one-hot"])
+def test_another_order_of_tied_entries_passes(cotangent):
+    def unstable(x):
+        values, indices = x.flip(-1).sort(stable=True)
+        return values, x.shape[-1] - 1 - indices
+
+    choices = {"values of x": "tied", "x.shape[1]": 65, "values of the cotangent": cotangent}
+    assert not at(choices, unstable, X, reference=lambda x: x.sort(stable=True)).findings
+
+
+def test_nothing_is_judged_at_a_pole():
+    def backward(g, y, x):
+        return g * x / (x * x + y * y), -g * y / (x * x + y * y)
+
+    for reference in (torch.atan2, None):
+        fn = kernel(torch.atan2, backward)
+        assert not at({"values of every input": "zero"}, fn, X, X + 1, reference=reference).findings
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_rounding_across_a_branch_is_no_fault(dtype):
+    def layer(x, w):
+        return F.relu(x @ w - 0.1).square().amax(-1)
+
+    example = X.to(dtype), randn(5, 4, dtype=dtype)
+    choices = {"x.shape[0]": 1025, "w.shape[1]": 13}
+    assert not at(choices, layer, *example, reference=lambda x, w: layer(x, w)).findings
+
+
+def test_a_sum_may_run_term_after_term_in_float32():
+    def lookup(x):
+        return x.index_select(0, torch.zeros(65536, dtype=torch.long))
+
+    choices = {"values of the cotangent": "all equal", "x.shape[1]": 1}
+    result = at(choices, lookup, X, reference=lambda x: x[:1].expand(65536, -1))
+    assert not result.findings and result.judged
+
+
+def test_a_surrogate_gradient_needs_its_reference():
+    straight = kernel(torch.round, lambda g, x: g)
+    outcome = quick(straight, X, reference=lambda x: x + (x.round() - x).detach())
+    assert any("surrogate" in note for note in assert_passes(outcome).notes)
+    assert checks_failed(quick(straight, X)) == {"gradient"}
+
+
+@pytest.mark.parametrize(
+    ("fn", "cause"),
+    [(torch.sign, "all-zero"), (lambda x: x.argmax(-1), "no differentiable output")],
+)
+def test_nothing_judged_is_never_a_pass(fn, cause):
+    outcome = quick(fn, X)
+    assert outcome.verdict == "inconclusive" and any(cause in note for note in outcome.notes)
+    with pytest.raises(conformance.ConformanceError, match=cause):
+        conformance.assert_conforms(fn, X, profile="quick")
+
+
+def test_a_detached_output_fails():
+    assert "missing" in quick(lambda x: x.detach().sin(), X).findings[0].message
+
+
+def only_in(dtype, fn):
+    def strict(x):
+        assert x.dtype == dtype, "wrong dtype"
+        return fn(x)
+
+    return strict
+
+
+def test_no_float64_and_no_reference():
+    assert_passes(quick(only_in(torch.float32, sine()), X))
+    wrong = only_in(torch.float32, sine(lambda g, x: g * x.cos() * 1.01))
+    assert checks_failed(quick(wrong, X)) == {"gradient"}
+
+
+def test_half_precision_alone_says_how_little_it_resolves():
+    outcome = quick(only_in(torch.float16, sine()), X.half())
+    assert outcome.verdict != "fail" and any("reference=" in note for note in outcome.notes)
+
+
+def test_raising_is_a_refusal_unless_the_domain_was_stated():
+    def short_only(x):
+        assert x.shape[-1] <= 8, "too long"
+        return x.sin()
+
+    result = assert_passes(quick(short_only, X)).results[0]
+    assert "too long" in result.refusals[0].reason
+    assert "declared domain" in quick(short_only, X, domain=Domain(x="a b")).findings[0].message
+
+
+def test_a_refused_dtype_is_unsupported_and_an_absent_device_skipped():
+    outcome = quick(only_in(torch.float32, sine()), X, dtypes=["float32", "float64"])
+    assert [each.verdict for each in outcome.results] == ["pass", "unsupported"]
+    assert quick(sine(), X, devices="cuda:99").verdict == "skipped"
+
+
+def test_the_odd_oracle_out_is_named():
+    def analytic(input):
+        import numpy as np
+
+        return np.sin(input), lambda g: {"input": g * np.cos(input)}
+
+    wrong = sine(lambda g, x: g)
+    operator = Operator(
+        "sine",
+        torch.sin,
+        domain=Domain(input="a"),
+        analytic=analytic,
+        framework=lambda input: wrong(input),
+    )
+    outcome = assert_passes(conformance.check_operator(operator, dtypes="float64", profile="quick"))
+    oracles = outcome.results[0].oracles
+    assert oracles["framework"].disagreed and not oracles["analytic"].disagreed
+    assert oracles["numerical"].agreed and "torch is the odd one out" in outcome.notes[0]
+
+
+def test_a_pinned_failure_is_known_until_it_is_fixed():
+    def trial(backward, pins=()):
+        fn = sine(backward)
+        operator = Operator("sine", lambda x: fn(x), domain=Domain(x="a"))
+        return run_trial(Trial(operator, "cpu", torch.float64, "quick", pins=pins))
+
+    finding = trial(lambda g, x: g).findings[0]
+    pins = (Pin(finding.check, finding.target, finding.case_id, "reported"),)
+    known, fixed = trial(lambda g, x: g, pins), trial(lambda g, x: g * x.cos(), pins)
+    assert (known.verdict, known.known[0].reason) == ("known", "reported")
+    assert (fixed.verdict, len(fixed.fixed)) == ("pass", 1)
