@@ -33,8 +33,8 @@ def _right(
 
 
 def _rope_call(requires_grad: bool = True) -> tuple[torch.Tensor, ...]:
-    angles = torch.outer(torch.arange(6.0), 10000 ** -torch.arange(0, 1, 1 / 4)).repeat(1, 2)
-    return torch.randn(2, 6, 8, requires_grad=requires_grad), angles.cos(), angles.sin()
+    x = torch.randn(2, 6, 8, requires_grad=requires_grad)
+    return x, *unusual.rope_tables(x)
 
 
 def _kl_call() -> tuple[torch.Tensor, ...]:
@@ -97,7 +97,21 @@ RIGHT_KERNELS = [
         unusual.eager_cube_root,
         lambda: (uniform(4, 16, low=0.5),),
     ),
-    _right("even_head_size", "unstated domain", unusual.Rope.apply, eager.rope, _rope_call),
+    _right(
+        "even_head_size",
+        "unstated domain",
+        unusual.rope_by_position,
+        unusual.eager_rope_by_position,
+        lambda: (normal(2, 6, 8),),
+    ),
+    _right(
+        "packed_halves",
+        "lenient reference",
+        unusual.packed_swiglu,
+        unusual.eager_packed_swiglu,
+        matrix,
+    ),
+    _right("repeated_table_halves", "unstated domain", unusual.Rope.apply, eager.rope, _rope_call),
     _right(
         "rope_tables",
         "constant input",

@@ -156,10 +156,10 @@ class RowMaxByteIndex(RowMax):
 
 
 def _running_total(terms, dtype):
-    """Up to 16 programs each add their share of the rows, one at a time, to a total in `dtype`."""
-    padded = torch.nn.functional.pad(terms, (0, 0, 0, -len(terms) % 16))
-    totals = terms.new_zeros(16, terms.shape[1], dtype=dtype)
-    for step in padded.split(16):
+    """Four programs each add their share of the rows, one at a time, to a total in `dtype`."""
+    padded = torch.nn.functional.pad(terms, (0, 0, 0, -len(terms) % 4))
+    totals = terms.new_zeros(4, terms.shape[1], dtype=dtype)
+    for step in padded.view(len(padded) // 4, 4, terms.shape[1]):
         totals += step
     return totals.sum(0)
 

@@ -125,6 +125,31 @@ def _rotate(x, cos, sin):
     return rotated
 
 
+def rope_tables(x):
+    positions, width = x.shape[-2:]
+    frequencies = 10000 ** -(torch.arange(0, width - 1, 2, dtype=torch.float64) / width)
+    angles = torch.outer(torch.arange(positions), frequencies).repeat(1, 2)
+    return angles.cos().to(x), angles.sin().to(x)
+
+
+def rope_by_position(x):
+    return Rope.apply(x, *rope_tables(x))
+
+
+def eager_rope_by_position(x):
+    return eager.rope(x, *rope_tables(x))
+
+
+def packed_swiglu(x):
+    half = x.shape[-1] // 2
+    return Swiglu.apply(x[..., :half], x[..., half : 2 * half])
+
+
+def eager_packed_swiglu(x):
+    """Takes a width of 3 by accident, as halves of 2 and 1 broadcast."""
+    return eager.swiglu(*x.chunk(2, -1))
+
+
 class KlDivergence(Function):
     """Relies on each row of the target summing to 1."""
 
