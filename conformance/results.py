@@ -140,7 +140,7 @@ class Result:
         if not self.findings and not self.known:
             lines.insert(0, f"{self.verdict.upper()} {title}")
         refused = sum(refusal.count for refusal in self.refusals)
-        counts = f"  {self.tried} cases tried, {self.judged} judged, {refused} refused"
+        counts = f"  cases: {self.tried} tried, {self.judged} judged, {refused} refused"
         if self.resolution is not None:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
         lines.append(counts)

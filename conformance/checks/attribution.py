@@ -61,7 +61,9 @@ def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
     name = mismatch.name
     if mismatch.part == "output":
         return not problem.judge_outputs({name: answer.outputs[name]}).mismatches
-    return not problem.judge_gradients(answer, [name]).mismatches
+    # A gradient that ties share wrongly shows only when all of them are judged together.
+    names = list(answer.gradients) if mismatch.is_shared else [name]
+    return not problem.judge_gradients(answer, names).mismatches
 
 
 def _imprecision(
@@ -70,7 +72,7 @@ def _imprecision(
     """Why the formula is believed to be right, or nothing."""
     got, truth = mismatch.got, mismatch.truth
     assert got is not None and truth is not None
-    if not is_inexact(got.dtype):
+    if not is_inexact(got.dtype) or not mismatch.is_finite:
         return ""
     error = (widen(got) - truth.to(got.device)).abs().nan_to_num(torch.inf).max()
     wide = got
@@ -100,7 +102,9 @@ def _has_size_of(
     unit: float, rig: Rig, seen: Observation, problem: Problem, mismatch: Mismatch
 ) -> bool:
     is_single = rig.trial.dtype.to_real() == torch.float32
-    if not is_single or mismatch.shares is None or mismatch.shares.max() < 4:
+    assert mismatch.got is not None and mismatch.truth is not None
+    error = (mismatch.got - mismatch.truth.to(mismatch.got.device)).abs().max()
+    if not is_single or error < unit / 8 * mismatch.truth.abs().max().item():
         return False
     return _is_right(problem.at_roundoff(unit), seen.answer, mismatch)
 

@@ -170,7 +170,10 @@ class Examiner:
         if (size > _SMALL and not (is_first and size <= _MEDIUM)) or is_far or not seen.tracked:
             return
         if self.depth.state:
-            defects += check_state(rig, case, seen, problem)
+            wrong = {*case.wrt} - {*self.names} | {
+                each.target for each in defects if each.scenario == "once"
+            }
+            defects += [d for d in check_state(rig, case, seen, problem) if d.target not in wrong]
         is_right = not defects and len(self.names) == len(case.wrt)
         if self.operator.order < 2:
             if is_first and is_right and not self.operator.contract:
@@ -290,6 +293,12 @@ class Examiner:
             )
             rig.arithmetic = single.arithmetic
             return self._check_values(seen, single)
+        if self._is_another_approximation(seen, problem):
+            rig.note(
+                "The kernel and the reference differ as two approximations do, by less than "
+                "float32 resolves. The kernel's gradient fits its own forward in float64."
+            )
+            return self._check_values(seen, single)
         mismatches = (
             problem.judge_outputs(seen.answer.outputs).mismatches
             or problem.judge_gradients(seen.answer, self.names).mismatches
@@ -302,6 +311,15 @@ class Examiner:
                 defect.detail = "It is accurate to float32, not to float64."
             self.found.defects.append(defect)
         return False
+
+    def _is_another_approximation(self, seen: Observation, problem: Problem) -> bool:
+        """Such as a constant cut to ten digits, or a shortcut for large inputs in the reference."""
+        rig = self.rig
+        if self.operator.contract or not rig.has_reference or rig.kernel_roundoff >= _SINGLE:
+            return False
+        own = rig.own_problem(self.case, seen.cotangents, self.depth.samples)
+        differs = problem.judge_outputs(seen.answer.outputs).mismatches
+        return bool(differs) and not self_consistency(own, self.names)[1]
 
     def _hear_witnesses(self, seen: Observation, problem: Problem) -> None:
         """The kernel agrees with the ruling oracle. Ask the others, and name any odd one out."""

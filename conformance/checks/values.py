@@ -18,6 +18,10 @@ from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import Autograd, Oracle
 from conformance.trees import Tensors
 
+# With no reference, the kernel's own intermediates may all be out of sight. Differences still
+# hold its formula to a few roundoffs.
+_HIDDEN_ROUNDINGS = 512
+
 
 @dataclass
 class Judgement:
@@ -94,7 +98,7 @@ class Problem:
         unit, relative, absolute = self.arithmetic.sum_roundoff, 0.0, 0.0
         if not self.arithmetic.trusted:
             extents = [extent for each in self.inputs.values() for extent in each.shape]
-            relative = unit * max(extents, default=0) / 4
+            relative = unit * (_HIDDEN_ROUNDINGS + max(extents, default=0) / 4)
         if part == "output":
             return BlindSpots(relative)
         if not self.arithmetic.trusted:

@@ -29,7 +29,7 @@ PATTERNS = (
     SAME_SIGNED,
     "wide-ranging",
     "tied",
-    "whole numbers",
+    "whole-numbered",
     "all equal",
     *ZERO_PATTERNS,
 )
@@ -148,7 +148,7 @@ def _shape_values(
         case "tied":
             levels = values.flatten()[:3]
             return levels[(source.uniform() * len(levels)).long()]
-        case "whole numbers":
+        case "whole-numbered":
             whole = (1.5 * normal.real).round()
             return torch.complex(whole, normal.imag.round()) if normal.is_complex() else whole
         case "all equal":

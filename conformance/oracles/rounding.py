@@ -110,6 +110,10 @@ class Rounding(Interceptor):
                 size += sum_errors(position, output)
             elif name not in SUMMING and torch.Tag.pointwise not in primitive.tags:
                 size += self._opaque_error(output, args)
+                if output.ndim:
+                    # A factorisation's vectors are all a little off unit length, the same way.
+                    lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8) / 2
+                    output.mul_(1 + lean * self.arithmetic.sum_roundoff * self.gain)
             self._round(output, size)
         return result
 

@@ -89,6 +89,6 @@ def value_limits(bench: Bench, base: Recipe, plain: Examination | None) -> Choic
                 if fewer and works(fewer):
                     choices = fewer
             kept = ", ".join(f"`{name.removeprefix(values_axis(''))}`" for name in choices)
-            bench.rig.note(f"Other values do not suit {kept}, so its values stay {pattern}.")
+            bench.rig.note(f"Other values do not suit {kept}, so the values stay {pattern}.")
             return choices
     return {}

@@ -37,7 +37,7 @@ def make_finding(rig: Rig, failure: Failure) -> Finding:
         if failure.original and failure.original.defect.mismatch and not is_positional(form):
             form = _explained(failure.original)[1]
             form = "" if is_positional(form) else form
-        if defect.check != "memory":
+        if defect.check not in ("memory", "precision"):
             sentences.append(form)
         if mismatch.got is None and defect.check == "gradient" and not trigger:
             sentences.append(DECLARE_CONSTANT.format(name=defect.target))
@@ -77,7 +77,8 @@ def _clause(case: Case, name: str, label: Label) -> str:
     if kind == "broadcast":
         return f"`{tensor}` is {label}"
     if name == axes.SUBSET:
-        return f"only {', '.join(f'`{each}`' for each in case.wrt)} requires a gradient"
+        verb = "requires" if len(case.wrt) == 1 else "require"
+        return f"only {', '.join(f'`{each}`' for each in case.wrt)} {verb} a gradient"
     if name == axes.USED:
         return f"{label} has a cotangent"
     return f"{name} is {label}"

@@ -81,7 +81,8 @@ def _factor(factor: complex) -> str:
     if abs(factor + 1) < 0.02:
         return "It has the wrong sign."
     if abs(factor - 1) < 0.01:
-        return f"It is the true value times a constant factor, 1 + {number(factor - 1, 2)}."
+        near_one = f"1 + {number(factor - 1, 2)}".replace("+ -", "- ")
+        return f"It is the true value times a constant factor, {near_one}."
     return f"It is the true value times a constant factor, {number(factor, 3)}."
 
 
@@ -93,7 +94,7 @@ def _alternatives(problem: Problem, name: str) -> Iterator[tuple[str, torch.Tens
             yield f"It is the gradient of `{other}`: the two are swapped.", gradient
     yield f"It holds the values of `{name}` itself.", problem.inputs[name]
     if truth.ndim >= 2 and min(truth.shape[-2:]) > 1:
-        yield "It is transposed.", truth.mT.reshape(truth.shape)
+        yield "Its entries are in transposed order.", truth.mT.reshape(truth.shape)
     inputs, cotangents = problem.inputs, problem.cotangents
     slips = {
         "It ignores the cotangent.": (

@@ -19,6 +19,7 @@ from conformance.search.extents import Extents
 _KERNEL_CALL, _MODEL_CALL = 500, 2500
 _SLOWEST_RUN = 2.0  # seconds; the backstop for a kernel whose work cannot be counted
 _TIMER_NOISE = 0.05
+_LONGEST_MIXED = 2**15  # a longer axis is tried once, with terms of one sign
 
 
 @dataclass
@@ -74,12 +75,15 @@ def grow(
     """Returns the longest extent that was tried."""
     steps: list[Step] = []
     reached = 0
+    signed: Choices = {}  # the rounding errors of a long sum add up only if its terms have one sign
     for wanted in bench.profile.long_extents:
         choices = extents.resized(name, wanted)
         extent = int(choices[name])
         if obstacle := _obstacle(bench, steps, extent):
             bench.rig.note(f"{name} grew to {reached}; the next size needs too much {obstacle}.")
             break
+        if extent > _LONGEST_MIXED:
+            choices = {**choices, **signed}
         found = None
         for cap in (4, 2, 1) if bench.profile.shrinks_example else (math.inf, 4):
             narrowed = {**_capped(extents, current, cap), **choices}
@@ -95,12 +99,10 @@ def grow(
         if not steps or extent > 1.5 * steps[-1].extent:
             if wanted != bench.profile.long_extents[-1] > 1000:
                 steps.append(_measure(extent, found))
-            if 1000 < extent < 10000 and found.case.differentiable:
-                # Rounding errors of a long sum add up only when its terms have one sign.
-                names = (*found.case.differentiable, EVERY_COTANGENT)
-                signed = narrowed | {values_axis(each): SAME_SIGNED for each in names}
-                if _finds_more(bench, try_choices(signed)):
-                    break
+            names = (*found.case.differentiable, EVERY_COTANGENT)
+            signed = {axis: SAME_SIGNED for axis in map(values_axis, names) if axis not in current}
+            if extent > 1000 and _finds_more(bench, try_choices({**narrowed, **signed})):
+                break
     return reached
 
 

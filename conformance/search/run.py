@@ -2,6 +2,8 @@
 
 import math
 import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -31,6 +33,7 @@ from conformance.search.tally import Tally, blank_result
 from conformance.trial import Trial
 
 _MOST_FINDINGS = 8
+_MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
 _RANDOM_ELEMENTS = 2**14
 
 
@@ -89,6 +92,8 @@ class Search:
             if found and defect:
                 finding = make_finding(bench.rig, Failure(found, defect))
                 result.known.append(replace(finding, reason=pin.reason))
+                alike = [each.key for each in found.defects if each.check == pin.check]
+                self._reported.update(alike[_MOST_ALIKE:])
             else:
                 self._reported.discard((pin.check, pin.target))
                 message = "The pinned case no longer fails."
@@ -217,12 +222,27 @@ class Search:
 
     def _digest(self, found: Examination) -> None:
         self.tally.count(found)
+        shrunk: dict[str, list[Failure]] = defaultdict(list)  # by check
         for defect in found.defects:
-            if defect.key not in self._reported and (failure := self._confirm(found, defect)):
-                self._reported.add(defect.key)
-                self._record(Shrinker(self.bench, self.extents, self.base, failure).run())
+            if defect.key in self._reported:
+                continue
+            earlier = shrunk[defect.check]
+            # One cause often spoils several gradients, and then one shrinking serves them all.
+            if earlier and (same := same_defect(earlier[0].found, defect)):
+                original = Failure(found, defect)
+                earlier.append(replace(earlier[0], defect=same, original=original))
+            elif failure := self._confirm(found, defect):
+                earlier.append(Shrinker(self.bench, self.extents, self.base, failure).run())
+            else:
+                continue
+            self._reported.add(defect.key)
+        for failures in shrunk.values():
+            rest = [each.defect.target for each in failures[_MOST_ALIKE:]]
+            for position, failure in enumerate(failures[:_MOST_ALIKE], 1):
+                self._record(failure, rest if position == _MOST_ALIKE else [])
         findings = self.tally.result.findings
-        self.bench.settled |= {each.target for each in findings if each.check == "gradient"}
+        if any(each.check == "gradient" for each in findings):
+            self.bench.settled |= {each.defect.target for each in shrunk["gradient"]}
         is_basic = found.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items()
         if is_basic:
             self.bench.plain_defects |= {each.key for each in found.defects}
@@ -249,8 +269,10 @@ class Search:
                 return None
         return Failure(again, confirmed)
 
-    def _record(self, failure: Failure) -> None:
+    def _record(self, failure: Failure, alike: Sequence[str] = ()) -> None:
         result, finding = self.tally.result, make_finding(self.bench.rig, failure)
+        if alike:
+            finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
         (result.waived if finding.check in self.trial.allow else result.findings).append(finding)
         if self.trial.until and self.trial.until(finding):
             raise _Finished
