@@ -1,4 +1,4 @@
-"""Which check a wrong value belongs to: change one circumstance at a time, and see what cures it."""
+"""Which check a wrong value belongs to: change one thing at a time, and see what cures it."""
 
 from collections.abc import Callable
 

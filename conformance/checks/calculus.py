@@ -166,7 +166,7 @@ def _slack(problem: Problem, gradients: Tensors, unit: float) -> Slack:
         blind = problem.blind_spots("gradient", name)
         is_noise = 0 < gradient.abs().max() <= blind.around_zero / 16
         each = per_real(_scatter(problem, name), gradients[name])
-        each = each + (blind.around_zero / 16 if is_noise else blind.absolute)
+        each = each + (blind.around_zero / 16 if is_noise else blind.absolute / 32)
         slack = torch.linalg.vector_norm((each * direction).nan_to_num(0, math.inf)).item()
         spread = problem.allowance.spread(("gradient", name), FIRST_SAMPLES)
         if spread and len(spread.slopes) > 1:

@@ -1,5 +1,6 @@
 """A defect: what one check saw in one case, before the case is shrunk and put into words."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
@@ -32,7 +33,7 @@ class Mismatch:
     name: str
     got: torch.Tensor | None  # None is a missing gradient
     index: tuple[int, ...]  # of the worst entry
-    expected: dict[str, complex]  # at that entry, by oracle; the first one rules
+    expected: Mapping[str, complex]  # at that entry, by oracle; the first one rules
     allowed: float
     truth: torch.Tensor | None = None  # where an oracle gave the whole tensor
     shares: torch.Tensor | None = None  # each entry's error over its allowance

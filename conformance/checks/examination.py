@@ -313,7 +313,7 @@ class Examiner:
         return False
 
     def _is_another_approximation(self, seen: Observation, problem: Problem) -> bool:
-        """Such as a constant cut to ten digits, or a shortcut for large inputs in the reference."""
+        """As with a constant cut to ten digits, or a reference's shortcut for large inputs."""
         rig = self.rig
         if self.operator.contract or not rig.has_reference or rig.kernel_roundoff >= _SINGLE:
             return False

@@ -105,7 +105,9 @@ class Problem:
             # By dimensional analysis, the terms of a gradient are about this large.
             extent = widen(self.inputs[name]).abs().nan_to_num(0, 0, 0).sum().item()
             absolute = (
-                16 * unit * min(self._energy / extent, 2**8 * self._largest_cotangent)
+                _HIDDEN_ROUNDINGS
+                * unit
+                * min(self._energy / extent, 2**8 * self._largest_cotangent)
                 if extent
                 else 0.0
             )

@@ -112,7 +112,8 @@ def other_opinions(
     slopes = []
     for unit in (1, 1j) if point.is_complex() else (1,):
         direction = torch.zeros_like(widen(point))
-        direction[index] = unit * (length := abs(point[index].item()) or 1.0)
+        length = abs(point[index].item()) or 1.0
+        direction[index] = direction.new_tensor(unit * length)
         estimate = differences.slope({name: flat(direction)}, differences.step)
         if not estimate.error <= 1e-3 * max(abs(estimate.value), length):
             return opinions

@@ -47,9 +47,9 @@ class Domain:
                 raise UsageError(f"the list of values for `{name}` is empty")
         named = {extent for pattern in self.patterns().values() for _, extent in pattern}
         bounds = [each.high for each in self.arguments.values() if isinstance(each, Indices)]
-        for name in [*self.limits, *bounds]:
-            if isinstance(name, str) and name not in named | {"batch"}:
-                raise UsageError(f"no shape in the domain has an extent named {name!r}")
+        for used in [*self.limits, *bounds]:
+            if isinstance(used, str) and used not in named | {"batch"}:
+                raise UsageError(f"no shape in the domain has an extent named {used!r}")
 
     def patterns(self) -> dict[str, list[tuple[int, str]]]:
         """Each stated shape as (factor, name) pairs. A fixed extent has the empty name."""

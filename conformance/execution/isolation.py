@@ -25,7 +25,7 @@ def generator_state(device: str) -> tuple[object, ...]:
     states = [torch.get_rng_state()]
     if device != "cpu":
         states.append(torch.get_device_module(device).get_rng_state(device))
-    return random.getstate(), np.random.get_state()[2], *(each.tolist() for each in states)  # type: ignore[literal-required]
+    return random.getstate(), repr(np.random.get_state()), *(each.tolist() for each in states)
 
 
 @contextmanager

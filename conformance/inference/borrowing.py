@@ -1,4 +1,4 @@
-"""`reference="name"`: a catalogue operator lends its oracles, and its domain beside the inferred one."""
+"""`reference="name"`: a catalogue operator lends its oracles and its domain."""
 
 import inspect
 from collections.abc import Callable, Mapping

@@ -162,7 +162,7 @@ class ExampleDomain:
         return self.statement.refine(draw, name, spec)
 
     def _option(self, draw: Draw, name: str, value: Any) -> Any:
-        """An option that repeats an extent follows it. An axis is also counted from the other end."""
+        """An option that repeats an extent follows it. An axis is counted from both ends."""
         if draw.wants_example or name in self.statement.domain.arguments or not self.tensors:
             return value
         if type(value) is int and name in _AXIS_OPTIONS:

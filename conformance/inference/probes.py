@@ -1,6 +1,7 @@
 """Questions about the example that only the reference can answer. The kernel is not called."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -29,9 +30,10 @@ def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
         # An all-positive weight is common, and says nothing against a zero in it.
         if prober is None or prober.is_smooth_across_zero(name):
             domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
-    for name, integers in domain.integers.items() if prober else ():
-        accepts = lambda value, name=name: prober.accepts(name, value)  # noqa: E731
-        domain.integers[name] = infer_integers(integers.example, domain.extents, accepts)
+    if prober:
+        for name, integers in domain.integers.items():
+            accepts = partial(prober.accepts, name)
+            domain.integers[name] = infer_integers(integers.example, domain.extents, accepts)
 
 
 class Prober:

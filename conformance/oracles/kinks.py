@@ -17,6 +17,7 @@ from conformance.trees import Tensors
 
 _FARTHER = 16
 _PAIRS = 8
+_PAIRS_AT_A_TIE = 40
 _MOST_SUSPECTS = 4
 
 
@@ -139,7 +140,16 @@ class Neighbourhood:
         for position in outside.topk(min(_MOST_SUSPECTS, len(got))).indices.tolist():
             if outside[position] <= 1:
                 break
-            if found := self._examine(name, position, got, allowed, near, far, truth is not None):
+            found = self._examine(name, position, got, allowed, near, far, truth is not None)
+            if found and tied[position]:
+                # Of the ways to order several tied values, a few neighbours show only a few.
+                more = self._random(_PAIRS_AT_A_TIE if len(got) <= 2**14 else _PAIRS)
+                near, far = (
+                    torch.cat([known, self._gradients(answers, name)])
+                    for known, answers in zip((near, far), more, strict=True)
+                )
+                found = self._examine(name, position, got, allowed, near, far, truth is not None)
+            if found:
                 return found
         return None
 

@@ -42,7 +42,7 @@ def make_finding(rig: Rig, failure: Failure) -> Finding:
         if mismatch.got is None and defect.check == "gradient" and not trigger:
             sentences.append(DECLARE_CONSTANT.format(name=defect.target))
         opinions = other_opinions(rig, case, problem, mismatch) if problem else {}
-        finding.entry = _entry(mismatch, opinions | mismatch.expected)
+        finding.entry = _entry(mismatch, {**opinions, **mismatch.expected})
         finding.heat_map = _heat_map(mismatch.shares)
     finding.message = " ".join(filter(None, sentences))
     finding.reproducer = write_reproducer(rig, found, defect, finding)
