@@ -36,7 +36,7 @@ def test_at_a_kink_exactly_the_subgradients_pass(slope, reference):
 
 
 @pytest.mark.parametrize("reference", [lambda x: x.amax(-1), None])
-@pytest.mark.parametrize("pattern", ["tied", "all equal", "whole numbers"])
+@pytest.mark.parametrize("pattern", ["tied", "all equal", "whole-numbered"])
 def test_tied_maxima_must_share_one_gradient(pattern, reference):
     def all_of_it(g, x):
         return g[..., None] * (x == x.amax(-1, keepdim=True))
