@@ -14,6 +14,12 @@ from reference_impls import CATALOGUE
 DTYPE = torch.float32
 
 
+@pytest.fixture(autouse=True)
+def stop_at_the_first_finding(monkeypatch):
+    """The rest of the search would only look for other faults, and takes most of the time."""
+    monkeypatch.setattr("conformance.search.run._MOST_FINDINGS", 1)
+
+
 def one_entry(gradient):
     """The last entry is off by a hundredth of the largest."""
     if not gradient.numel():

@@ -95,7 +95,7 @@ def _torch_sort(
 
 
 def _torch_topk(
-    x: Tensor, k: int, dim: int | None = -1, return_indices: bool = True, **options: bool
+    x: Tensor, k: int, dim: int | None = -1, return_indices: bool = True, **options: Any
 ) -> Ordered:
     return _returned(torch.topk(x, k, _axis(dim), **options), return_indices)
 

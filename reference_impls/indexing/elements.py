@@ -132,7 +132,7 @@ def _check_scatter(x: Tensor, dim: int, index: Tensor, src: Tensor) -> None:
 
 
 def _entries(dim: int, index: Array) -> Pick:
-    coordinates = list(np.indices(index.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(index.shape, sparse=True))
     if coordinates:
         coordinates[dim] = index
     return lambda x: x[tuple(coordinates)]

@@ -113,7 +113,7 @@ def _like(value: Tensor | Scalar, x: Tensor) -> Tensor:
     return torch.as_tensor(value, dtype=x.dtype, device=x.device)
 
 
-def _torch_set_item(x: Tensor, key: Any, value: Tensor | Scalar) -> Tensor:
+def _torch_set_item(x: Tensor, key: Any, value: Any) -> Tensor:
     x[key] = value
     return x
 
