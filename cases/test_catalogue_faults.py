@@ -16,8 +16,9 @@ DTYPE = torch.float32
 
 @pytest.fixture(autouse=True)
 def stop_at_the_first_finding(monkeypatch):
-    """The rest of the search would only look for other faults, and takes most of the time."""
+    """Shrinking it, and looking for other faults, would take most of the time."""
     monkeypatch.setattr("conformance.search.run._MOST_FINDINGS", 1)
+    monkeypatch.setattr("conformance.search.shrink._MOST_ATTEMPTS", 0)
 
 
 def one_entry(gradient):
