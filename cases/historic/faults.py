@@ -42,7 +42,7 @@ CHARGES = {
     "addmm_export_swapped": Charge("Each coefficient is exported on the other term.", "forward"),
     "deconv_one_cover_flag": Charge("One `cover_all` serves both axes."),
     "unscale_early": Charge("g is divided by S in float16.", "precision", "float16"),
-    "unscale_late": Charge("dW is rounded before it is divided by S.", "precision", "float16"),
+    "unscale_late": Charge("dW is rounded before it is divided by S.", dtype="float16"),
     "euclidean_scale": Charge("For one point, the gradient of `diag_cov` lacks its scale."),
     "euclidean_zero_cov": Charge("The offsets are recovered by dividing by `diag_cov`."),
     "euclidean_epsilon": Charge("The cotangent is divided by y + 1e-7."),
@@ -50,7 +50,7 @@ CHARGES = {
     "euclidean_accumulate_twice": Charge("Accumulating overwrites what it will read next time."),
     "smooth_l1_downcast": Charge("The loss is computed in float32.", "contract"),
     "smooth_l1_blend": Charge(
-        "The unused, overflowed branch is multiplied by 0.", "precision", "float32"
+        "The unused, overflowed branch is multiplied by 0.", "forward", "float32"
     ),
 }
 
