@@ -34,7 +34,10 @@ def by_differences(
         return None, []
     filled = problem.filled(answer)
     gradients = _symmetrised(function, {name: filled[name] for name in names})
-    differences = _differences(function, problem, unit)
+    try:
+        differences = _differences(function, problem, unit)
+    except Exception:  # a forward may insist on inputs that require a gradient
+        return None, []
     slack = _slack(problem, gradients, differences.unit)
     audit = Auditor(differences, gradients, slack).run(function.program.outline.recipe.seed)
     if (

@@ -2,67 +2,25 @@
 
 import math
 from collections.abc import Collection
-from dataclasses import dataclass, field, replace
 
-import torch
-
-from conformance.checks.attribution import attribute
-from conformance.checks.calculus import self_consistency
+from conformance.checks.answers import AnswerCheck, check_real_precision
 from conformance.checks.contract import breach, check_contract, holds
-from conformance.checks.defects import Defect, Mismatch
+from conformance.checks.defects import Defect
+from conformance.checks.record import MEDIUM, SMALL, Depth, Examination, Refused, doubt_guess
 from conformance.checks.rig import Rig
 from conformance.checks.second_order import check_second_order, note_missing_second_order
 from conformance.checks.side_effects import check_uninitialised, check_writes
 from conformance.checks.state import check_state
 from conformance.checks.structure import check_shapes, check_types
-from conformance.checks.values import Judgement, Problem
-from conformance.checks.witnesses import eager_outputs, framework_agrees, numerical_agrees
+from conformance.checks.values import Problem
+from conformance.checks.witnesses import eager_outputs
 from conformance.devices import raise_if_lost
-from conformance.dtypes import roundoff
 from conformance.errors import UsageError, one_line
-from conformance.execution.dispatch import Cost, Poison
+from conformance.execution.dispatch import Poison
 from conformance.execution.observation import KernelRaised, Observation
 from conformance.execution.program import floating
 from conformance.generator.case import Case
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, SELF_OVERLAPPING
-from conformance.oracles.comparison import CONFIRMING_SAMPLES
-
-# Elements above which a case is there for its size, and the checks that rerun it are left out.
-_SMALL, _MEDIUM = 2**12, 2**20
-_SINGLE = roundoff(torch.float32)
-
-
-class Refused(Exception):
-    """The case lies outside what the kernel or its reference takes."""
-
-
-@dataclass
-class Examination:
-    case: Case
-    seen: Observation | None = None
-    problem: Problem | None = None
-    defects: list[Defect] = field(default_factory=list)
-    refusal: str = ""
-    is_judged: bool = False
-    share: float = 0.0
-    resolution: float | None = None
-    agreement: dict[str, bool] = field(default_factory=dict)  # by oracle
-    kernel_cost: Cost = field(default_factory=Cost)
-
-    @property
-    def is_clean(self) -> bool:
-        return not self.refusal and not self.defects
-
-
-@dataclass(frozen=True)
-class Depth:
-    """How closely a case is looked at."""
-
-    samples: int = CONFIRMING_SAMPLES
-    measure: bool = False  # find the resolution, even if the answer is plainly right
-    cost: bool = False  # count the kernel's work
-    state: bool = True
-    second_order: bool = True
 
 
 class Examiner:
@@ -99,7 +57,7 @@ class Examiner:
         try:
             if not rig.is_calibrated:
                 rig.choose_reference_precision(self.case)
-            elif self.case.outline.largest <= _MEDIUM:
+            elif self.case.outline.largest <= MEDIUM:
                 rig.reference(self.case).outputs(self.case.inputs)
         except Exception as error:
             raise self._reference_raised(error) from error
@@ -143,62 +101,56 @@ class Examiner:
         rig, case, defects = self.rig, self.case, self.found.defects
         if any(case.layouts[name].name in SELF_OVERLAPPING for name in seen.written_in_forward):
             raise Refused("the forward writes to a tensor whose entries share memory")
-        if case.wrt != case.differentiable and not seen.tracked and not self.operator.contract:
-            raise Refused("no output takes a gradient, so a backward would raise")
+        if not seen.tracked and case.wrt and rig.written_gradients.issuperset(case.wrt):
+            raise Refused("the backward, which writes `.grad` itself, is not reached")
         is_first = not rig.is_calibrated
         if is_first:
             rig.calibrate(case, seen)
-            defects += self._check_float64()
-        size = case.outline.largest
-        is_far = any(layout.name == FAR for layout in case.layouts.values())
+            defects += check_real_precision(rig)
         defects += check_writes(rig, case, seen)
-        if (
-            size <= _MEDIUM
-            and not is_far
-            and (self.depth.state or rig.uses_empty or self.depth.cost)
-        ):
-            poison = Poison(math.nan)
-            defects += (leaks := check_uninitialised(rig, case, seen, poison))
-            self.found.kernel_cost = poison.cost
-            rig.uses_empty |= poison.was_used
-            if leaks:
-                return
+        is_far = any(layout.name == FAR for layout in case.layouts.values())
+        size = math.inf if is_far else case.outline.largest
+        if size <= MEDIUM and self._leaks_memory(seen):
+            return
+        if rig.is_unrepeatable:
+            return
         self.found.problem = problem = self._pose(seen)
-        if problem is None or not self._check_values(seen, problem):
+        if not problem or not AnswerCheck(rig, self.found, seen, self.depth, self.names).run(
+            problem
+        ):
             return
         defects += check_contract(rig, case, seen, problem)
-        if (size > _SMALL and not (is_first and size <= _MEDIUM)) or is_far or not seen.tracked:
-            return
+        if seen.tracked and size <= (MEDIUM if is_first else SMALL):
+            self._call_again(seen, problem, is_first)
+
+    def _leaks_memory(self, seen: Observation) -> bool:
+        if not (self.depth.state or self.depth.cost or self.rig.uses_empty):
+            return False
+        poison = Poison(math.nan)
+        leaks = check_uninitialised(self.rig, self.case, seen, poison)
+        self.found.defects += leaks
+        self.found.kernel_cost = poison.cost
+        self.rig.uses_empty |= poison.was_used
+        return bool(leaks)
+
+    def _call_again(self, seen: Observation, problem: Problem, is_first: bool) -> None:
+        rig, case, defects = self.rig, self.case, self.found.defects
+        wrong = {*case.wrt} - {*self.names} | {each.target for each in defects if each.mismatch}
         if self.depth.state:
-            wrong = {*case.wrt} - {*self.names} | {
-                each.target for each in defects if each.scenario == "once"
-            }
             defects += [d for d in check_state(rig, case, seen, problem) if d.target not in wrong]
-        is_right = not defects and len(self.names) == len(case.wrt)
+        if wrong or any(each.check not in rig.trial.allow for each in defects):
+            return
         if self.operator.order < 2:
-            if is_first and is_right and not self.operator.contract:
+            if is_first and not self.operator.contract:
                 note_missing_second_order(rig, case, seen)
-        elif is_right and self._wants_second_order():
+        elif self._wants_second_order():
             defects += check_second_order(rig, case, seen, self.depth.samples)
 
     def _wants_second_order(self) -> bool:
-        """It runs on contiguous copies, so a case that is there for its layout would add nothing."""
-        applies = (
-            self.depth.second_order and self.rig.trial.dtype in self.operator.second_order_dtypes
-        )
-        return applies and not self.case.is_extreme and (self._is_contiguous() or self.is_example)
-
-    def _check_float64(self) -> list[Defect]:
-        """With no reference, only the measured precision shows float32 arithmetic in float64."""
-        rig = self.rig
-        if rig.has_reference or rig.kernel_roundoff <= roundoff(rig.trial.dtype):
-            return []
-        rig.arithmetic = replace(rig.arithmetic, least_roundoff=rig.kernel_roundoff)
-        claim = "The forward computes in a narrower dtype than that of its inputs"
-        if rig.is_own_dtype and rig.trial.dtype.to_real() == torch.float64:
-            return [Defect("precision", "output", claim, "coarse")]
-        rig.note(f"{claim}, and is judged at the precision that it has.")
-        return []
+        """It runs on contiguous copies, so a case that is there for its layout adds nothing."""
+        applies = self.rig.trial.dtype in self.operator.second_order_dtypes
+        is_plain = self._is_contiguous() or self.is_example
+        return self.depth.second_order and applies and is_plain and not self.case.is_extreme
 
     def _pose(self, seen: Observation) -> Problem | None:
         rig, case = self.rig, self.case
@@ -217,10 +169,10 @@ class Examiner:
                     raise
                 raise self._reference_raised(error) from error
         defect = check_shapes(outputs, expected)
-        if not defect and rig.has_reference and case.outline.largest <= _MEDIUM:
+        if not defect and rig.has_reference and case.outline.largest <= MEDIUM:
             defect = check_types(outputs, eager_outputs(rig, case))
         if defect:
-            self._doubt_guess()
+            doubt_guess(case)
             self.found.defects.append(defect)
             return None
         is_declared = self.operator.contract or case.is_extreme or self.is_example
@@ -231,114 +183,3 @@ class Examiner:
         ):
             raise Refused("the forward is not finite there")
         return problem
-
-    def _doubt_guess(self) -> None:
-        if self.case.is_guess:
-            raise Refused(
-                "the forward differs from the reference on a kind of call not shown to it"
-            )
-
-    def _check_values(self, seen: Observation, problem: Problem) -> bool:
-        """False if the forward leaves nothing more to judge."""
-        rig, found = self.rig, self.found
-        forward = problem.judge_outputs(seen.answer.outputs, self.operator.contract is not None)
-        if forward.mismatches and rig.is_random:
-            raise Refused("the kernel draws other random numbers in another layout or dtype")
-        backward, resolution = Judgement(), None
-        is_waived = {"forward", "precision"} & set(rig.trial.allow)
-        can_go_on = not forward.is_excused and (not forward.mismatches or is_waived)
-        differentiable = holds(getattr(self.operator.contract, "differentiable", True), self.case)
-        mismatches = forward.mismatches
-        if can_go_on and seen.cotangents and differentiable:
-            own: list[Mismatch] = []
-            if not rig.has_reference:
-                resolution, own = self_consistency(problem, self.names)
-            names = [name for name in self.names if all(each.name != name for each in own)]
-            backward = problem.judge_gradients(seen.answer, names, self.depth.measure)
-            mismatches = mismatches + own + backward.mismatches
-            if not rig.has_reference:
-                found.agreement |= {"numerical": not own} if resolution or own else {}
-                backward.is_judged &= resolution is not None
-        if mismatches and (lowered := self._in_single_precision(seen, problem)) is not None:
-            return lowered
-        defects = [attribute(rig, self.case, seen, problem, each) for each in mismatches]
-        if any(each.check == "forward" for each in defects):
-            self._doubt_guess()
-        found.defects += defects
-        found.agreement[problem.oracle_name] = not mismatches
-        if not mismatches:
-            found.is_judged = backward.is_judged or (not differentiable and forward.is_judged)
-            found.share = max(forward.share, backward.share)
-            if backward.resolution and backward.is_judged:
-                found.resolution = max(backward.resolution, resolution or 0)
-            if can_go_on and not backward.is_excused and self.case.outline.largest <= _MEDIUM:
-                self._hear_witnesses(seen, problem)
-        return bool(can_go_on)
-
-    def _in_single_precision(self, seen: Observation, problem: Problem) -> bool | None:
-        """Deal with a float64 answer that would be right in float32. None if this is not one."""
-        rig = self.rig
-        if problem.arithmetic.roundoff >= _SINGLE:
-            return None
-        single = problem.at_roundoff(_SINGLE)
-        if (
-            single.judge_outputs(seen.answer.outputs).mismatches
-            or single.judge_gradients(seen.answer, self.names).mismatches
-            or (not rig.has_reference and self_consistency(single, self.names)[1])
-        ):
-            return None
-        if not self.operator.contract and not rig.is_own_dtype and self.operator.example:
-            rig.note(
-                "The kernel computes float64 inputs in float32, and is judged at that precision."
-            )
-            rig.arithmetic = single.arithmetic
-            return self._check_values(seen, single)
-        if self._is_another_approximation(seen, problem):
-            rig.note(
-                "The kernel and the reference differ as two approximations do, by less than "
-                "float32 resolves. The kernel's gradient fits its own forward in float64."
-            )
-            return self._check_values(seen, single)
-        mismatches = (
-            problem.judge_outputs(seen.answer.outputs).mismatches
-            or problem.judge_gradients(seen.answer, self.names).mismatches
-            or self_consistency(problem, self.names)[1]
-        )
-        for mismatch in mismatches:
-            defect = attribute(rig, self.case, seen, problem, mismatch)
-            if defect.check in ("forward", "gradient"):
-                defect.check = "contract" if self.operator.contract else "precision"
-                defect.detail = "It is accurate to float32, not to float64."
-            self.found.defects.append(defect)
-        return False
-
-    def _is_another_approximation(self, seen: Observation, problem: Problem) -> bool:
-        """As with a constant cut to ten digits, or a reference's shortcut for large inputs."""
-        rig = self.rig
-        if self.operator.contract or not rig.has_reference or rig.kernel_roundoff >= _SINGLE:
-            return False
-        own = rig.own_problem(self.case, seen.cotangents, self.depth.samples)
-        differs = problem.judge_outputs(seen.answer.outputs).mismatches
-        return bool(differs) and not self_consistency(own, self.names)[1]
-
-    def _hear_witnesses(self, seen: Observation, problem: Problem) -> None:
-        """The kernel agrees with the ruling oracle. Ask the others, and name any odd one out."""
-        rig, case, agreement = self.rig, self.case, self.found.agreement
-        if self.operator.analytic and self.operator.framework:
-            agreement["framework"] = framework_agrees(rig, case, problem)
-        is_double = rig.trial.dtype.to_real() == torch.float64
-        is_due = self.depth.measure or (
-            self.operator.contract and is_double and self.depth.second_order
-        )
-        if not (rig.has_reference and is_due and self.found.is_judged) or case.is_extreme:
-            return
-        agrees, mismatches = numerical_agrees(rig, case, problem, self.names)
-        if agrees is not None:
-            agreement["numerical"] = agrees
-        if mismatches and self.operator.contract and not agreement.get("framework"):
-            self.found.defects += [attribute(rig, case, seen, problem, m) for m in mismatches]
-        elif mismatches:
-            rig.note(
-                f"Finite differences are the odd one out for `{mismatches[0].name}`: "
-                "the reference's gradient is taken for a surrogate by design."
-            )

@@ -1,6 +1,7 @@
 """What one trial learns about its kernel from the first case, and the oracles that follow."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from conformance.devices import raise_if_lost
 from conformance.dtypes import dtype_name, roundoff, widen
 from conformance.execution.isolation import generator_state
 from conformance.execution.observation import KernelRaised, Observation, observe
-from conformance.execution.program import STYLES, Program, Style, floating
+from conformance.execution.program import STYLES, Program, Run, Style, floating
 from conformance.generator.case import Case
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import Autograd, ClosedForm, Oracle
@@ -35,6 +36,8 @@ class Rig:
         )
         self.is_calibrated = False
         self.is_random = False
+        self.is_unrepeatable = False  # it draws from a generator that no seed of ours reaches
+        self.written_gradients: set[str] = set()
         self.uses_empty = False  # then every case looks for uninitialised memory
         self.style: Style | None = None
         self.reference_style = STYLES[0]
@@ -118,15 +121,27 @@ class Rig:
             self.style = self.reference_style = replace(self.style, writes_grad=False)
         if self.operator.analytic and self.operator.contract:
             return  # its author promises float64, and a closed form that draws the same numbers
-        kernel = self.kernel(case)
-        inputs = {name: tensor.clone() for name, tensor in case.inputs.items()}
-        with kernel.installed(inputs):
-            before = generator_state(self.trial.device)
-            kernel.call(inputs)
-            self.is_random = generator_state(self.trial.device) != before
-        self._choose_kernel_precision(case, seen)
+        self.written_gradients = seen.written_gradients
+        self.is_random, _ = self._draws(self.kernel(case), case)
         if self.operator.framework:
             self._fit_reference(case, seen)
+        repeats = (self._draws(self.kernel(case), case)[1] for _ in range(3))
+        if not self.has_reference and not any(_resembles(r, seen.answer.outputs) for r in repeats):
+            self.is_unrepeatable = True
+            self.note(
+                "The forward differs from call to call under one seed, so nothing can be "
+                "compared. Draw random numbers from torch's generator, or take a seed argument."
+            )
+        self._choose_kernel_precision(case, seen)
+
+    def _draws(self, program: Program, case: Case) -> tuple[bool, Tensors]:
+        """Whether a forward draws from the seeded generators, and its outputs."""
+        run = Run(program, {name: each.clone() for name, each in case.inputs.items()}, case.wrt)
+        with program.installed(run.arguments), suppress(Exception):
+            before = generator_state(self.trial.device)
+            outputs = {name: each.detach() for name, each in run.forward().items()}
+            return generator_state(self.trial.device) != before, outputs
+        return False, {}
 
     def _choose_kernel_precision(self, case: Case, seen: Observation) -> None:
         for precision in self.precisions():
@@ -141,11 +156,15 @@ class Rig:
         else:
             return
         if any(each.numel() for each in seen.cotangents.values()) and case.differentiable:
-            self.kernel_roundoff = measured_roundoff(problem.model, problem, self.kernel_roundoff)
+            with suppress(Exception):  # a forward may insist on inputs that require a gradient
+                self.kernel_roundoff = measured_roundoff(
+                    problem.model, problem, self.kernel_roundoff
+                )
 
     def _fit_reference(self, case: Case, seen: Observation) -> None:
         reference = self.reference(case)
-        if self.is_random and not _resembles(reference.outputs(case.inputs), seen.answer.outputs):
+        is_random = self.is_random or self._draws(reference.program, case)[0]
+        if is_random and not _resembles(reference.outputs(case.inputs), seen.answer.outputs):
             self.has_reference = False
             self.note(
                 "The kernel draws other random numbers than the reference, "

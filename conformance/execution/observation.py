@@ -37,6 +37,7 @@ class Observation:
     freed: list[str] = field(default_factory=list)
     aliases: dict[str, list[str]] = field(default_factory=dict)  # outputs in an input's storage
     returned: list[str] = field(default_factory=list)  # inputs returned with a bumped version
+    written_gradients: set[str] = field(default_factory=set)  # found in `.grad`, not returned
     arguments: Tensors = field(default_factory=dict)  # as the kernel left them
     raw: RawBackward = field(default_factory=RawBackward)
     seconds: float = 0.0
@@ -75,7 +76,7 @@ def observe(program: Program, case: Case) -> Observation:
         if tracked and not case.outline.operator.contract:
             wanted = {name: kept[name] for name in tracked}
         seen = Observation(Answer(kept, {}), case.cotangents(wanted), tracked)
-        seen.arguments = run.arguments
+        seen.arguments, seen.written_gradients = run.arguments, run.written
         _note_aliases(seen, outputs, versions)
         seen.freed = [name for name, each in placed.items() if each.is_resized]
         _note_writes(placed, seen.written_in_forward, seen.written_around)

@@ -105,6 +105,7 @@ class Run:
         self.sources = {name: tensors[name].requires_grad_() for name in wrt}
         self.arguments = dict(tensors)
         self.outputs: Tensors = {}
+        self.written: set[str] = set()  # the gradients that came through `.grad`
         self._holders = list(self.sources.items())
         for name, source in self.sources.items():
             slot = program.outline.slots.get(name)
@@ -139,6 +140,7 @@ class Run:
                 so_far = gradients[name]
                 gradients[name] = holder.grad if so_far is None else so_far + holder.grad
                 holder.grad = None
+                self.written.add(name)
         return {name: None if each is None else as_plain(each) for name, each in gradients.items()}
 
 

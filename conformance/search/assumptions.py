@@ -2,7 +2,7 @@
 
 import torch
 
-from conformance.checks.examination import Examination
+from conformance.checks.record import Examination
 from conformance.declaration.draw import ASSUMPTION
 from conformance.generator.axes import values_axis
 from conformance.generator.floats import EXAMPLE_RANGE, EXAMPLE_ROWS
@@ -62,6 +62,11 @@ def pointwise(plain: Examination | None) -> Choices:
     return {POINTWISE: repr(True)} if fits else {}
 
 
+def _may_be_a_table(example: torch.Tensor) -> bool:
+    """Ones or zeros are no structure. They are what hides a forgotten factor."""
+    return example.is_floating_point() and bool((example != example.flatten()[:1]).any())
+
+
 def value_limits(bench: Bench, base: Recipe, plain: Examination | None) -> Choices:
     """The least that must be kept of the example's values for a generated call to work.
 
@@ -74,7 +79,7 @@ def value_limits(bench: Bench, base: Recipe, plain: Examination | None) -> Choic
         slot
         for slot in plain.case.outline.slots.values()
         if slot.spec.example is not None and not slot.spec.pinned
-        if plain.refusal or (not slot.is_differentiable and slot.dtype.is_floating_point)
+        if plain.refusal or (not slot.is_differentiable and _may_be_a_table(slot.spec.example))
     ]
 
     def works(choices: Choices) -> bool:

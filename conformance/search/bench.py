@@ -1,6 +1,7 @@
 """Trying recipes: building them within the budgets, and examining them."""
 
-from conformance.checks.examination import Depth, Examination, Examiner
+from conformance.checks.examination import Examiner
+from conformance.checks.record import Depth, Examination
 from conformance.checks.rig import Rig
 from conformance.declaration.draw import OutsideDomain
 from conformance.generator.case import Case

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from conformance.checks.examination import Examination
+from conformance.checks.record import Examination
 from conformance.declaration.draw import Axis
 from conformance.generator.recipe import Choices, Recipe
 from conformance.search.bench import Bench
@@ -41,7 +41,7 @@ class Extents:
         length = max([4, *(self.rules[name].step for name in free)])
         return {k: v for name in free for k, v in self.resized(name, length).items()}
 
-    def learn(self, bench: Bench, base: Recipe) -> Recipe:
+    def learn(self, bench: Bench, base: Recipe, example: Examination) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""
         largest_first = sorted(self.axes.values(), key=lambda axis: -int(axis.plain))
         for position, axis in enumerate(largest_first):
@@ -66,7 +66,7 @@ class Extents:
                     continue
                 self.frozen.remove(axis.name)
                 self.rules[axis.name] = rule
-                if shrinks and found.is_clean:
+                if shrinks and found.keys <= example.keys:
                     base = recipe
                 break
         return base

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from conformance.checks.examination import Examination
+from conformance.checks.record import Examination
 from conformance.execution.dispatch import Interceptor
 from conformance.generator.axes import EVERY_COTANGENT, values_axis
 from conformance.generator.floats import SAME_SIGNED
@@ -108,7 +108,7 @@ def grow(
 
 def _finds_more(bench: Bench, found: Examination | None) -> bool:
     """Then a longer axis would only find the same again, at more cost."""
-    return found is not None and any(each.key not in bench.plain_defects for each in found.defects)
+    return found is not None and not found.keys <= bench.plain_defects
 
 
 def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:

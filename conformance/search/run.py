@@ -2,15 +2,11 @@
 
 import math
 import time
-from collections import defaultdict
-from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 
 import torch
 
-from conformance.checks.defects import Defect
-from conformance.checks.examination import Depth, Examination
+from conformance.checks.record import Depth, Examination
 from conformance.declaration.draw import DOMAIN, EXAMPLE
 from conformance.devices import is_available
 from conformance.execution.isolation import isolated, without_tf32
@@ -21,24 +17,19 @@ from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.strategy import draw_choices
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
-from conformance.results import Finding, Result
+from conformance.results import Result
 from conformance.search.assumptions import constant_inputs, pointwise, value_limits
 from conformance.search.bench import Bench
+from conformance.search.docket import Docket, Finished
 from conformance.search.extents import Extents
-from conformance.search.findings import make_finding
 from conformance.search.growth import grow
 from conformance.search.plan import Plan
-from conformance.search.shrink import Failure, Shrinker, same_defect
+from conformance.search.shrink import Failure
 from conformance.search.tally import Tally, blank_result
 from conformance.trial import Trial
 
-_MOST_FINDINGS = 8
-_MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
 _RANDOM_ELEMENTS = 2**14
-
-
-class _Finished(Exception):
-    """More cases would only repeat what was found."""
+_FEWEST_CASES = 16
 
 
 def run_trial(trial: Trial) -> Result:
@@ -63,16 +54,16 @@ class Search:
         self.extents = Extents([])
         self.outputs: list[str] = []
         self._tried: set[object] = set()
-        self._reported = {(pin.check, pin.target) for pin in trial.pins}
+        self.docket = Docket(self.bench, self.tally.result)
 
     def run(self) -> Result:
         try:
             if self.trial.only_case:
                 self._replay(Recipe.from_id(self.trial.only_case))
             else:
-                self._check_pins()
+                self.docket.check_pins()
                 self._search()
-        except _Finished:
+        except Finished:
             pass
         return self.tally.finish()
 
@@ -80,27 +71,7 @@ class Search:
         if found := self.bench.attempt(recipe, THOROUGH_SAMPLES, limit=math.inf):
             self.tally.count(found)
             for defect in found.defects:
-                self._record(Failure(found, defect))
-
-    def _check_pins(self) -> None:
-        result = self.tally.result
-        for pin in self.trial.pins:
-            # A bench of its own, so that an odd case does not set what the search assumes.
-            bench = Bench(self.trial)
-            found = bench.attempt(Recipe.from_id(pin.case_id), limit=math.inf)
-            defect = same_defect(found, Defect(pin.check, pin.target, ""))
-            if found and defect:
-                finding = make_finding(bench.rig, Failure(found, defect))
-                result.known.append(replace(finding, reason=pin.reason))
-                alike = [each.key for each in found.defects if each.check == pin.check]
-                self._reported.update(alike[_MOST_ALIKE:])
-            else:
-                self._reported.discard((pin.check, pin.target))
-                message = "The pinned case no longer fails."
-                result.fixed.append(
-                    Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
-                )
-        self._reported |= {(each.check, each.target) for each in result.known}
+                self.docket.record(Failure(found, defect))
 
     def _try_example(self) -> Examination | None:
         bench = self.bench
@@ -115,11 +86,17 @@ class Search:
     def _search(self) -> None:
         example = self._try_example() if self.trial.operator.example else None
         self._fit_base(example)
-        if example:
+        # A large example cannot be shrunk, so smaller cases get to show its defects first.
+        is_late = (
+            example and example.problem and example.case.outline.largest > self.bench.element_limit
+        )
+        if example and not is_late:
             self._digest(example)
-            if example.refusal:
+            if example.refusal or self.bench.rig.is_unrepeatable:
                 return
         self._explore(example, self._try({}))
+        if example and is_late:
+            self._digest(example)
         outline = self.bench.outline(self.base)
         domains = outline.draw.axes.get(DOMAIN) if outline else None
         for label in domains.others if domains else ():
@@ -134,11 +111,11 @@ class Search:
         self.extents = Extents(list(outline.draw.axes.values()) if outline else [])
         if outline and example and example.problem:
             bench.element_limit = max(bench.element_limit, outline.largest)
-            self.base = self.extents.learn(bench, assumed)
+            self.base = self.extents.learn(bench, assumed, example)
             plain = bench.attempt(self.base)
             if example.is_clean and (limits := value_limits(bench, self.base, plain)):
                 self.extents = Extents(list(self.extents.axes.values()))
-                self.base = self.extents.learn(bench, assumed.choosing(limits))
+                self.base = self.extents.learn(bench, assumed.choosing(limits), example)
             else:
                 self.base = self.base.choosing(pointwise(plain))
         if outline := bench.outline(self.base):
@@ -148,7 +125,14 @@ class Search:
         bench, profile = self.bench, self.bench.profile
         self.outputs = next((list(f.seen.cotangents) for f in first if f and f.seen), ["output"])
         plan = Plan(bench, self.extents, self.base, self.outputs)
-        left = profile.fixed_cases
+        # Extents that cannot shrink, such as a module's, make every case costly.
+        affordable = max(_FEWEST_CASES, 64 * profile.elements // bench.element_limit)
+        is_costly = bench.element_limit > profile.elements and affordable < profile.fixed_cases
+        if is_costly:
+            bench.rig.note(
+                f"The inputs cannot be made small, so only {affordable} variations were tried."
+            )
+        left = affordable if is_costly else profile.fixed_cases
         refused: list[Choices] = []
         for choices in plan.fixed_pass():
             if any(each.items() <= choices.items() for each in refused):
@@ -222,57 +206,9 @@ class Search:
 
     def _digest(self, found: Examination) -> None:
         self.tally.count(found)
-        shrunk: dict[str, list[Failure]] = defaultdict(list)  # by check
-        for defect in found.defects:
-            if defect.key in self._reported:
-                continue
-            earlier = shrunk[defect.check]
-            # One cause often spoils several gradients, and then one shrinking serves them all.
-            if earlier and (same := same_defect(earlier[0].found, defect)):
-                original = Failure(found, defect)
-                earlier.append(replace(earlier[0], defect=same, original=original))
-            elif failure := self._confirm(found, defect):
-                earlier.append(Shrinker(self.bench, self.extents, self.base, failure).run())
-            else:
-                continue
-            self._reported.add(defect.key)
-        for failures in shrunk.values():
-            rest = [each.defect.target for each in failures[_MOST_ALIKE:]]
-            for position, failure in enumerate(failures[:_MOST_ALIKE], 1):
-                self._record(failure, rest if position == _MOST_ALIKE else [])
-        findings = self.tally.result.findings
-        if any(each.check == "gradient" for each in findings):
-            self.bench.settled |= {each.defect.target for each in shrunk["gradient"]}
-        is_basic = found.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items()
-        if is_basic:
-            self.bench.plain_defects |= {each.key for each in found.defects}
-        is_broken = any(each.check == "forward" or not each.target for each in findings)
-        if len(findings) >= _MOST_FINDINGS or (is_basic and is_broken):
-            raise _Finished
-
-    def _confirm(self, found: Examination, defect: Defect) -> Failure | None:
-        """A closer look at a wrong value: more samples, and if it is marginal, other values."""
-        if defect.mismatch is None or defect.check == "memory":
-            return Failure(found, defect)
-        bench, recipe = self.bench, found.case.recipe
-        again = bench.attempt(recipe, THOROUGH_SAMPLES, limit=math.inf)
-        confirmed = same_defect(again, defect)
-        if again is None or confirmed is None or confirmed.mismatch is None:
-            if same_defect(bench.attempt(recipe, limit=math.inf), defect):
-                return None  # it was the samples that differed, not the kernel
-            return Failure(found, replace(defect, detail="The failure comes and goes."))
-        if confirmed.mismatch.is_marginal:
-            others = (Recipe(recipe.seed ^ n, recipe.choices) for n in (2, 4, 6))
-            attempts = (bench.attempt(each, limit=math.inf) for each in others)
-            recurrences = (True for each in attempts if same_defect(each, defect))
-            if not (next(recurrences, False) and next(recurrences, False)):
-                return None
-        return Failure(again, confirmed)
-
-    def _record(self, failure: Failure, alike: Sequence[str] = ()) -> None:
-        result, finding = self.tally.result, make_finding(self.bench.rig, failure)
-        if alike:
-            finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
-        (result.waived if finding.check in self.trial.allow else result.findings).append(finding)
-        if self.trial.until and self.trial.until(finding):
-            raise _Finished
+        self.docket.hear(found, self.extents, self.base)
+        if found.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items():
+            self.bench.plain_defects |= found.keys
+            findings = self.tally.result.findings
+            if any(each.check == "forward" or not each.target for each in findings):
+                raise Finished  # it raises or is another function, and needs no trigger for that

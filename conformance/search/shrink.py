@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from conformance.checks.defects import Defect
-from conformance.checks.examination import Examination
+from conformance.checks.record import Examination
 from conformance.declaration.draw import BLOCKS, Label
 from conformance.generator import axes
 from conformance.generator.floats import ZERO_PATTERNS

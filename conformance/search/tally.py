@@ -3,7 +3,7 @@
 import hashlib
 import re
 
-from conformance.checks.examination import Examination
+from conformance.checks.record import Examination
 from conformance.checks.rig import Rig
 from conformance.checks.witnesses import eager_error, relative_error
 from conformance.dtypes import dtype_name
@@ -84,7 +84,7 @@ class Tally:
             result.verdict = "unsupported"
         elif result.judged or result.waived:
             result.verdict = "pass"
-        if result.verdict == "inconclusive":
+        if result.verdict == "inconclusive" and not rig.is_unrepeatable:
             rig.note(self._why_inconclusive())
         elif not rig.has_reference and (result.resolution or 0) > _COARSE:
             rig.note(
