@@ -17,7 +17,7 @@ DTYPE = torch.float32
 @pytest.fixture(autouse=True)
 def stop_at_the_first_finding(monkeypatch):
     """Shrinking it, and looking for other faults, would take most of the time."""
-    monkeypatch.setattr("conformance.search.run._MOST_FINDINGS", 1)
+    monkeypatch.setattr("conformance.search.docket._MOST_FINDINGS", 1)
     monkeypatch.setattr("conformance.search.shrink._MOST_ATTEMPTS", 0)
 
 

@@ -1,23 +1,27 @@
 """The reference catalogue: one module or package per family, each listing its `OPERATORS`."""
 
-from importlib import import_module
-from importlib.util import find_spec
-
-FAMILIES = (
-    "shapes",
-    "indexing",
-    "ordering",
-    "scans",
-    "blas",
-    "couplings",
-    "convolution",
-    "loss_scaling",
-    "layers",
-    "transformer",
+from reference_impls import (
+    blas,
+    convolution,
+    couplings,
+    indexing,
+    layers,
+    loss_scaling,
+    ordering,
+    scans,
+    shapes,
+    transformer,
 )
+
 CATALOGUE = [
-    operator
-    for family in FAMILIES
-    if find_spec(f"reference_impls.{family}")
-    for operator in import_module(f"reference_impls.{family}").OPERATORS
+    *shapes.OPERATORS,
+    *indexing.OPERATORS,
+    *ordering.OPERATORS,
+    *scans.OPERATORS,
+    *blas.OPERATORS,
+    *couplings.OPERATORS,
+    *convolution.OPERATORS,
+    *loss_scaling.OPERATORS,
+    *layers.OPERATORS,
+    *transformer.OPERATORS,
 ]

@@ -173,3 +173,37 @@ def test_a_pinned_failure_is_known_until_it_is_fixed():
     known, fixed = trial(lambda g, x: g, pins), trial(lambda g, x: g * x.cos(), pins)
     assert (known.verdict, known.known[0].reason) == ("known", "reported")
     assert (fixed.verdict, len(fixed.fixed)) == ("pass", 1)
+
+
+def test_a_constant_of_ones_does_not_hide_a_forgotten_factor():
+    forgetful = kernel(torch.mul, lambda g, x, w: (g, None))
+    outcome = quick(forgetful, X.clone().requires_grad_(), torch.ones(5), reference=torch.mul)
+    assert checks_failed(outcome) == {"gradient"}
+
+
+def test_a_fast_path_that_forgets_the_weight():
+    def scale(x, w):
+        return x * (w if x.requires_grad else w.detach())
+
+    assert checks_failed(quick(scale, X, X + 1)) == {"subset"}
+
+
+def test_randomness_that_no_seed_reaches_is_inconclusive():
+    private = torch.Generator().manual_seed(0)
+    outcome = quick(lambda x: x * torch.rand(x.shape, generator=private).round(), X)
+    assert outcome.verdict == "inconclusive" and "call to call" in outcome.notes[0]
+
+
+def test_two_approximations_in_float64_agree():
+    def shortened(x):
+        return x * 0.7978845608
+
+    outcome = quick(shortened, X.double(), reference=lambda x: x * (2 / torch.pi) ** 0.5)
+    assert any("approximations" in note for note in assert_passes(outcome).notes)
+
+
+@pytest.mark.parametrize("longest_right", [0, 64])
+def test_a_fault_in_a_large_example_is_shown_on_a_small_case(longest_right):
+    wrong = sine(lambda g, x: g * x.cos() * (1 + (x.shape[-1] > longest_right)))
+    finding = quick(wrong, randn(200, 300), reference=torch.sin).findings[0]
+    assert f"(1, {longest_right + 1})" in finding.case
