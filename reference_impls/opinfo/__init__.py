@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from reference_impls.opinfo.database import differentiable_entries
+from reference_impls.opinfo.database import ENTRIES
 from reference_impls.opinfo.declare import declare
 
-CATALOGUE = [declare(entry) for entry in differentiable_entries()]
+CATALOGUE = [declare(entry) for entry in ENTRIES.values()]
 KNOWN_FAILURES = Path(__file__).with_name("known.toml")

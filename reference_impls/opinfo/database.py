@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from types import FunctionType
 from typing import Any
 
 import hypothesis
@@ -45,11 +45,18 @@ class Entry:
         self.has_second_order: bool = info.supports_gradgrad
         # That wrapper would hand the operator a copy, and so hide the input's layout.
         self.takes_symmetric = info.gradcheck_wrapper is core.gradcheck_wrapper_hermitian_input
-        self.function = (
-            info.op if self.takes_symmetric else partial(info.gradcheck_wrapper, info.op)
-        )
+        names = info.op.__code__.co_names if isinstance(info.op, FunctionType) else ()
+        self._hides_its_draws = "wrapper_set_seed" in (*names, info.gradcheck_wrapper.__name__)
         supported = info.supported_backward_dtypes("cpu")
         self.dtypes = tuple(each for each in (torch.float64, torch.float32) if each in supported)
+
+    def call(self, *args: Any, **kwargs: Any) -> Any:
+        info = self._info
+        if self._hides_its_draws:
+            torch.rand((), device="cpu")  # or nobody could tell that the operator is random
+        if self.takes_symmetric:
+            return info.op(*args, **kwargs)
+        return info.gradcheck_wrapper(info.op, *args, **kwargs)
 
     def samples(self, dtype: torch.dtype, device: str) -> list[Sample]:
         """Always the same ones."""
@@ -70,6 +77,5 @@ def _sample(made: Any) -> Sample:
     )
 
 
-def differentiable_entries() -> list[Entry]:
-    entries = (Entry(info) for info in op_db if info.supports_autograd)
-    return [entry for entry in entries if entry.dtypes]
+_DIFFERENTIABLE = [Entry(info) for info in op_db if info.supports_autograd]
+ENTRIES = {entry.name: entry for entry in _DIFFERENTIABLE if entry.dtypes}

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from itertools import count, takewhile
 from typing import Any
 
@@ -13,28 +14,30 @@ from conformance.declaration.specs import Floats, Spec
 from conformance.dtypes import is_inexact
 from conformance.inference.structure import infer_floats, infer_mask
 from conformance.trees import leaves, map_leaves
-from reference_impls.opinfo.database import Entry, Sample
+from reference_impls.opinfo.database import ENTRIES, Entry, Sample
 from reference_impls.opinfo.limits import LIMITS, Limit
 
 Call = dict[str, Any]
-_TELLING_SIZE = 128  # a plain sample gains nothing from more elements than this
+_UNLIMITED = Limit(reason="")
+_IDEAL_SIZE, _MODEST_SIZE = 64, 1024  # in elements, of the plain sample
+
+
+def call(name: str, /, finish: Callable[[Any], Any] | None = None, **arguments: Any) -> Any:
+    """Run the named entry. It goes by name so that a reproducer can simply import it."""
+    places = list(takewhile(arguments.__contains__, (f"arg{place}" for place in count(1))))
+    positional = [arguments.pop(each) for each in ("input", *places)]
+    outputs = ENTRIES[name].call(*positional, **arguments)
+    return LIMITS.get(name, _UNLIMITED).canonical(finish(outputs) if finish else outputs)
 
 
 def declare(entry: Entry) -> Operator:
-    limit = LIMITS.get(entry.name, Limit(""))
-
-    def implementation(finish: Callable[[Any], Any] | None = None, **arguments: Any) -> Any:
-        places = list(takewhile(arguments.__contains__, (f"arg{place}" for place in count(1))))
-        positional = [arguments.pop(name) for name in ("input", *places)]
-        outputs = entry.function(*positional, **arguments)
-        return finish(outputs) if finish else outputs
-
+    limit = LIMITS.get(entry.name, _UNLIMITED)
     return Operator(
         f"torch.{entry.name}",
-        implementation,
+        partial(call, entry.name),
         domain=SampleDomain(entry, limit),
         dtypes=entry.dtypes,
-        order=2 if entry.has_second_order else 1,
+        order=limit.order if entry.has_second_order else 1,
         second_order_dtypes=(torch.float64,),
         family="torch",
         promised=False,
@@ -61,13 +64,12 @@ class SampleDomain:
         return self._calls[key]
 
     def _labelled(self, dtype: torch.dtype, device: str) -> dict[str, tuple[Sample, bool]]:
-        numbered = enumerate(self._entry.samples(dtype, device))
-        kept = [each for each in numbered if self._limit.keeps(each[1].arguments)]
-        kept.sort(key=lambda each: _richness(each[1]), reverse=True)
+        numbered = list(enumerate(self._entry.samples(dtype, device)))
+        numbered.sort(key=lambda each: _richness(each[1]), reverse=True)
         return {
             f"{number}{suffix}": (sample, bool(suffix))
             for suffix in ("", " with its own values")
-            for number, sample in kept
+            for number, sample in numbered
         }
 
     def _call(self, sample: Sample, is_pinned: bool, dtype: torch.dtype, device: str) -> Call:
@@ -83,8 +85,8 @@ class SampleDomain:
             spec = replace(spec, pinned=True) if is_pinned else spec
             return specs.setdefault(id(leaf), replace(spec, **self._limit.specs.get(name, {})))
 
-        call = map_leaves(describe, sample.arguments)
-        return call | {"finish": sample.finish} if sample.finish else call
+        arguments = map_leaves(describe, sample.arguments)
+        return arguments | {"finish": sample.finish} if sample.finish else arguments
 
     def _spec(self, name: str, tensor: torch.Tensor, dtype: torch.dtype) -> Spec:
         entry, example = self._entry, tensor.detach()
@@ -116,7 +118,7 @@ def _richness(sample: Sample) -> tuple[int, ...]:
     return (
         is_plain,
         sum(size > 1 for size in sizes),
-        max(sizes, default=0) <= 8 * _TELLING_SIZE,
+        max(sizes, default=0) <= _MODEST_SIZE,
         min(long_axes, 2),
-        -abs(sum(sizes) - _TELLING_SIZE // 2),
+        -abs(sum(sizes) - _IDEAL_SIZE),
     )
