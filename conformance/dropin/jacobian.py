@@ -1,4 +1,4 @@
-"""From a wrong entry of a gradient to the entry of the Jacobian behind it, as torch would see it."""
+"""From a wrong entry of a gradient to the entry of the Jacobian behind it."""
 
 from dataclasses import dataclass
 
@@ -78,7 +78,8 @@ def describe(inquiry: Inquiry, found: Discrepancy, entry: JacobianEntry | None) 
     lines = [
         f"Jacobian mismatch for {output} with respect to {found.name},",
         f"at {_place(found.name, gradient, found.position)}, under a random grad_output:",
-        f"  analytical {got:.12g}   numerical {found.slope:.12g}   allowed error {found.allowed:.2g}",
+        f"  analytical {got:.12g}   numerical {found.slope:.12g}"
+        f"   allowed error {found.allowed:.2g}",
     ]
     if found.factor is not None:
         lines.append(f"The whole gradient is about {found.factor:.10g} times the numerical one.")

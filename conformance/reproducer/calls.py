@@ -1,0 +1,210 @@
+"""The steps that build one case's tensors, and run the kernel forward and backward on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from conformance.checks.examination import Examination
+from conformance.checks.rig import Rig
+from conformance.declaration.specs import Floats
+from conformance.dtypes import is_inexact, roundoff, with_precision
+from conformance.execution.isolation import generator_state
+from conformance.execution.program import STYLES
+from conformance.generator.axes import cotangent_of
+from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR
+from conformance.generator.recipe import derive_seed
+from conformance.reproducer import helpers
+from conformance.reproducer.literals import tensor_source
+from conformance.reproducer.script import Script
+from conformance.reproducer.values import Code, Values
+from conformance.trees import Tensors
+
+
+@dataclass
+class Call:
+    """The variables of one call, by the names that the engine has for its tensors."""
+
+    inputs: dict[str, str]  # where gradients are taken
+    arguments: dict[str, str]  # what the kernel is handed
+    result: str = ""
+    cotangents: dict[str, str] = field(default_factory=dict)
+
+
+class Stage:
+    """`is_wide` runs the case as the numerical oracle did: contiguous, and in a wider dtype."""
+
+    def __init__(
+        self,
+        script: Script,
+        rig: Rig,
+        found: Examination,
+        *,
+        is_wide: bool = False,
+        is_dense: bool = False,
+        has_margins: bool = False,
+    ) -> None:
+        self.script, self.rig, self.case, self.seen = script, rig, found.case, found.seen
+        self.values = Values(script)
+        self.style = rig.style or STYLES[0]
+        self._is_wide, self._is_dense, self._has_margins = is_wide, is_dense or is_wide, has_margins
+        self.wrt = list(self.case.differentiable if is_wide and not is_dense else self.case.wrt)
+        self._shared: dict[str, str] = {}
+        self.state: dict[str, str] = {}  # the variables of parameters and buffers
+        self._write_settings()
+        self._write_state()
+        self._kernel = self.values.source(rig.operator.implementation, "kernel")
+        self._seeding = self._seeding_lines()
+
+    def literal(self, name: str, tensor: torch.Tensor) -> str:
+        if name in self._shared:
+            return f"{self._shared[name]}.clone()"
+        slot = self.case.outline.slots.get(name)
+        spec = slot.spec if slot else Floats()
+        is_drawn = isinstance(spec, Floats) and is_inexact(tensor.dtype)
+        origin: Any = (derive_seed(self.case.recipe.seed, name), spec) if is_drawn else None
+        text = tensor_source(self.script, tensor, origin)
+        precision = self.rig.kernel_precision
+        if (
+            self._is_wide
+            and is_inexact(tensor.dtype)
+            and roundoff(tensor.dtype) > roundoff(precision)
+        ):
+            text += f".to({with_precision(tensor.dtype, precision)})"
+        return text
+
+    def share(self, cotangents: Tensors) -> None:
+        """Write the values once, for a script with several calls."""
+        named = {k: v for k, v in self.case.inputs.items() if k not in self.state}
+        for name, tensor in (named | {cotangent_of(k): v for k, v in cotangents.items()}).items():
+            hint = f"{name.replace(cotangent_of(''), 'grad_')}_values"
+            self._shared[name] = self.script.assign(hint, self.literal(name, tensor))
+        self.script.step("")
+
+    def placed(self, name: str, tensor: torch.Tensor, text: str = "") -> str:
+        """An expression for a fresh tensor, laid out as the kernel got it."""
+        text, layout = text or self.literal(name, tensor), self.case.layouts.get(name)
+        if self._is_dense or layout is None or layout.name == EXACT:
+            return text
+        if layout.name == CONTIGUOUS and not self._has_margins:
+            return text
+        size, conjugated = layout.storage_size(tensor.shape), ".conj()" * layout.conjugate
+        if layout.name == FAR:  # filling its gaps would commit gigabytes
+            buffer = f"torch.empty({size}, dtype={tensor.dtype}, device={str(tensor.device)!r})"
+            return f"{buffer}.as_strided({list(tensor.shape)}, {layout.strides}).copy_({text})"
+        text = text.removesuffix(".clone()") + conjugated
+        offset = f", offset={layout.offset}" if layout.offset else ""
+        strided = self.script.helper(helpers.strided)
+        return f"{strided}({text}, size={size}, strides={layout.strides}{offset}){conjugated}"
+
+    def _write_settings(self) -> None:
+        lines, kind = self.script.definitions, torch.device(self.rig.trial.device).type
+        if torch.get_default_dtype() != torch.float32:
+            lines.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
+        if kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+            lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
+        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+            lines.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
+
+    def _write_state(self) -> None:
+        """The case's parameters and buffers stand in for the modules' own."""
+        for table, key, name in self.case.outline.homes:
+            if name not in self.state:
+                text = self.placed(name, self.case.inputs[name])
+                if self.case.outline.slots[name].role == "parameter":
+                    frozen = "" if name in self.wrt else ", requires_grad=False"
+                    text = f"torch.nn.Parameter({text}{frozen})"
+                self.state[name] = self.script.define(name.removeprefix("self."), text)
+            self.values.remember(table[key], self.state[name])
+
+    def _seeding_lines(self) -> list[str]:
+        seed, kernel = self.case.recipe.seed, self.rig.kernel(self.case)
+        lines = [f"torch.manual_seed({seed})"]
+        if not self.rig.is_random:
+            # A kernel with a contract, or one that raised, was never watched for random draws.
+            return lines if self.rig.operator.contract or not self.rig.is_calibrated else []
+        inputs = {name: tensor.clone() for name, tensor in self.case.inputs.items()}
+        with kernel.installed(inputs):
+            before = generator_state("cpu")
+            if self.seen:
+                kernel.call(inputs)
+            after = generator_state("cpu")
+        for library, old, new in zip(("random", "numpy.random"), before, after, strict=False):
+            if old != new:
+                lines.append(f"{self.script.library(library)}.seed({seed})")
+        return lines
+
+    def _is_overwritten(self, name: str) -> bool:
+        seen = self.seen
+        return not seen or name in (*seen.written_in_forward, *seen.returned, *seen.freed)
+
+    def inputs(self, texts: dict[str, str] | None = None, writable: bool = False) -> Call:
+        """`texts` holds expressions for other values than the case's."""
+        call = Call(dict(self.state), dict(self.state))
+        for name, tensor in self.case.inputs.items():
+            if name in self.state:
+                continue
+            text = self.placed(name, tensor, (texts or {}).get(name, ""))
+            variable = self.script.assign(name, text + ".requires_grad_()" * (name in self.wrt))
+            call.inputs[name] = call.arguments[name] = variable
+            if (
+                name in self.wrt
+                and not self.style.leaves
+                and (writable or self._is_overwritten(name))
+            ):
+                is_plain = not self.seen and text == self.literal(name, tensor)
+                text = f"{variable}.clone()" if is_plain else ""
+                text = text or f"{self.script.helper(helpers.NonLeaf)}.apply({variable})"
+                call.arguments[name] = self.script.assign(f"{name}_inner", text)
+        return call
+
+    def forward(
+        self, call: Call, function: Callable[..., Any] | None = None, seeds: bool = True
+    ) -> Call:
+        outline = self.case.outline
+        keywords = outline.arguments({name: Code(text) for name, text in call.arguments.items()})
+        positional = [keywords.pop(name) for name in outline.operator.positional]
+        kernel = self.values.source(function, "variant") if function else self._kernel
+        self.script.step(*self._seeding if seeds else ())
+        call.result = self.script.assign("output", self.values.call(kernel, positional, keywords))
+        return call
+
+    def output(self, call: Call, name: str) -> str:
+        path = name.removeprefix("output")
+        if "." not in path:
+            return call.result + path
+        return f"{self.script.helper(helpers.named)}({call.result})[{name!r}]"
+
+    def cotangents(self, call: Call, cotangents: Tensors, suffix: str = "") -> None:
+        for name, tensor in cotangents.items():
+            text = self.placed(cotangent_of(name), tensor)
+            if self._is_wide:
+                text += f".to({self.output(call, name)}.dtype)"
+            call.cotangents[name] = self.script.assign(f"grad_{name}", text + suffix)
+
+    def differentiate(
+        self,
+        outputs: list[str],
+        sources: dict[str, str],
+        seeds: list[str],
+        prefix: str,
+        options: str = "",
+    ) -> dict[str, str]:
+        """The variables of the gradients, by the names in `sources`."""
+        helper = helpers.accumulated if self.style.backward else helpers.gradients
+        lists = ", ".join(f"[{', '.join(each)}]" for each in (outputs, sources.values(), seeds))
+        names = {key: self.script.fresh(f"{prefix}_{text}") for key, text in sources.items()}
+        call = f"{self.script.helper(helper)}({lists}{options and ', '}{options})"
+        self.script.step(f"[{', '.join(names.values())}] = {call}")
+        return names
+
+    def backward(self, call: Call, options: str = "") -> dict[str, str]:
+        outputs = [self.output(call, name) for name in call.cotangents]
+        sources = {name: call.inputs[name] for name in self.wrt}
+        return self.differentiate(outputs, sources, list(call.cotangents.values()), "grad", options)
+
+    def run(self, cotangents: Tensors) -> tuple[Call, dict[str, str]]:
+        call = self.forward(self.inputs())
+        self.cotangents(call, cotangents)
+        return call, self.backward(call)
