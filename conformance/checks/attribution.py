@@ -7,7 +7,7 @@ import torch
 from conformance.checks.defects import Defect, Mismatch, subject
 from conformance.checks.rig import TF32_ROUNDOFF, Rig
 from conformance.checks.values import Problem
-from conformance.dtypes import dtype_name, is_inexact, roundoff, widen
+from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.observation import Observation, rerun
 from conformance.execution.program import Answer
 from conformance.generator.case import Case
@@ -75,8 +75,8 @@ def _imprecision(
     if not is_inexact(got.dtype) or not mismatch.is_finite:
         return ""
     error = (widen(got) - truth.to(got.device)).abs().nan_to_num(torch.inf).max()
-    wide = got
-    if roundoff(rig.kernel_precision) < roundoff(rig.trial.dtype):
+    wide, has_wider = got, roundoff(rig.kernel_precision) < roundoff(rig.trial.dtype)
+    if has_wider:
         try:
             answer = rig.wide_kernel(case).answer(case.inputs, seen.cotangents, case.wrt)
             wide = parts(answer)[mismatch.part, mismatch.name]
@@ -88,11 +88,17 @@ def _imprecision(
                 if _has_size_of(TF32_ROUNDOFF, rig, seen, problem, mismatch)
                 else ""
             )
-    if case.outline.longest >= _LONG and not wide.is_complex():
-        for half in (torch.bfloat16, torch.float16):
-            if _fits(wide, half) and not _fits(truth, half) and wide.element_size() > 2:
-                return f"Its values all fit {dtype_name(half)}, as if summed in that dtype."
-    if mismatch.bias is None and _is_scattered(got, truth):  # noqa: SIM102
+    for half in (torch.bfloat16, torch.float16) if wide.dtype in REAL[:2] else ():
+        is_near = error <= 8 * roundoff(half) * truth.abs().max().item()
+        if (
+            (is_near or case.outline.longest >= _LONG)
+            and _fits(wide, half)
+            and not _fits(truth, half)
+        ):
+            return f"Its values all fit {dtype_name(half)}, as if summed in that dtype."
+    # An error that the wider dtype shares, or that takes a long axis, is in the formula.
+    is_grown = any(isinstance(label, int) and label >= _LONG for label in case.effective.values())
+    if not (has_wider or is_grown) and mismatch.bias is None and _is_scattered(got, truth):  # noqa: SIM102
         if _has_size_of(TF32_ROUNDOFF, rig, seen, problem, mismatch):
             return "The error looks like TF32; if that is meant, pass `tf32=True`."
     return ""

@@ -57,11 +57,11 @@ def by_differences(
                 )
             },
             each.allowed,
+            is_kinked=_is_kinked(problem, each.name, filled[each.name]),
             bias=None if each.factor is None else each.factor - 1,
             tolerated_bias=abs(each.allowed / each.slope) if each.slope else 0.0,
         )
         for each in audit.discrepancies
-        if not _is_kinked(problem, each.name, filled[each.name])
         if not _is_on_a_stair(differences, each, answer.gradients[each.name])
     ]
 
@@ -129,9 +129,15 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> Verdict:
     """Both tests, for a problem whose oracle is the kernel itself."""
     unit = problem.oracle_roundoff
     resolution, mismatches = by_differences(problem, problem.model, problem.truth, names, unit)
+    kinked = {each.name: each for each in mismatches if each.is_kinked}
+    mismatches = [each for each in mismatches if not each.is_kinked]
     cleared = [name for name in names if all(each.name != name for each in mismatches)]
     if all(problem.truth.outputs[name].isfinite().all() for name in problem.cotangents):
-        mismatches += by_neighbours(problem, cleared)
+        # Where both tests object, differences have the better value, unless the point is a kink.
+        mismatches += [
+            kinked[each.name] if each.name in kinked and not each.is_finite else each
+            for each in by_neighbours(problem, cleared)
+        ]
     return resolution, [replace(each, is_of_wide_run=True) for each in mismatches]
 
 

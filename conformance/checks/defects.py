@@ -41,6 +41,7 @@ class Mismatch:
     tolerated_bias: float = 0.0
     sides: tuple[float, float] | None = None  # at a kink, the range of the one-sided slopes
     is_shared: bool = False  # tied entries are each within `sides`, but their shares do not add up
+    is_kinked: bool = False  # found by differences, where they may have been misled
     is_of_wide_run: bool = False  # `got` is the kernel's own answer in the widest dtype it takes
 
     @property

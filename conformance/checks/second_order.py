@@ -36,11 +36,14 @@ def _second_problem(rig: Rig, case: Case, seen: Observation, samples: int) -> Pr
     first = rig.own_problem(case, seen.cotangents, samples)
     # An output that the kernel narrows by design rounds the cotangent on its way in.
     narrowed = [roundoff(first.model.outputs(case.inputs)[name].dtype) for name in seen.cotangents]
+    least = max([first.arithmetic.least_roundoff, *narrowed])
     return replace(
         first,
         oracle=model,
         model=model,
-        arithmetic=replace(first.arithmetic, per_entry=False, wide_range=False),
+        arithmetic=replace(
+            first.arithmetic, least_roundoff=least, per_entry=False, wide_range=False
+        ),
         inputs=case.inputs | inner,
         cotangents=outer,
         wrt=[*case.wrt, *inner],

@@ -66,7 +66,7 @@ def numerical_agrees(
         resolution, mismatches = by_differences(problem, function, problem.truth, names, 0.0)
     except Exception:  # torch is no oracle on every input that the closed form takes
         return None, []
-    mismatches = [replace(each, is_of_wide_run=True) for each in mismatches]
+    mismatches = [replace(each, is_of_wide_run=True) for each in mismatches if not each.is_kinked]
     return (not mismatches if resolution or mismatches else None), mismatches
 
 

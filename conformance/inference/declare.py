@@ -10,6 +10,7 @@ from conformance.catalogue import find_operator
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import Draw
 from conformance.declaration.operator import Operator
+from conformance.declaration.specs import Floats
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.isolation import isolated
@@ -51,7 +52,6 @@ def declare(
         modules=modules,
         bystanders=(*inferred.held, *modules_of(reference).values()),
         tf32=tf32,
-        notes=_notes(inferred),
     )
     if loan:
         lender = loan.lender
@@ -61,6 +61,7 @@ def declare(
         operator = replace(operator, framework=mirror(reference, modules))
     with isolated("cpu", operator.held_modules):
         refine_domain(inferred, operator)
+    operator = replace(operator, notes=_notes(inferred))
     if stated is not None and not isinstance(stated, Domain):
         return replace(operator, domain=_after_example(inferred, stated), promised=True)
     return replace(operator, domain=loan.domain(inferred)) if loan else operator
@@ -105,11 +106,16 @@ def _whereabouts(domain: ExampleDomain) -> tuple[torch.dtype, str]:
 
 
 def _notes(domain: ExampleDomain) -> tuple[str, ...]:
-    for name, tensor in domain.tensors.items() if not domain.statement.has_shapes else ():
-        extents = [extent for extent in tensor.shape if extent > 1]
+    """What a better example would have had checked."""
+    notes = []
+    for name, tensor in domain.tensors.items():
+        if name in domain.statement.domain.arguments:
+            continue
+        extents, spec = [extent for extent in tensor.shape if extent > 1], domain.specs.get(name)
         if len(set(extents)) < len(extents):
-            return (
-                f"Equal extents of `{name}` {tuple(tensor.shape)} were varied together. "
-                "An example with unequal ones is checked on more shapes.",
-            )
-    return ()
+            notes.append(f"Equal extents of `{name}` {tuple(tensor.shape)} were varied together.")
+        if isinstance(spec, Floats) and spec.low == 0 and not (spec.transform or spec.constant):
+            notes.append(f"`{name}` has no negative entry in the example, so it was given none.")
+        if name in domain.integers and domain.integers[name].is_permutation:
+            notes.append(f"`{name}` is a permutation in the example, so no index was repeated.")
+    return tuple(notes)

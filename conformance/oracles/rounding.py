@@ -121,7 +121,11 @@ class Rounding(Interceptor):
         return self._random.getrandbits(63)
 
     def _roundoff(self, tensor: torch.Tensor) -> float:
-        return max(self.arithmetic.roundoff, 1.5 * roundoff(tensor.dtype))
+        own = 1.5 * roundoff(tensor.dtype)
+        # A reference may choose to round to half precision. The kernel on trial may not.
+        return max(
+            self.arithmetic.roundoff, own if self.arithmetic.trusted else min(own, 1.5 * _SINGLE)
+        )
 
     def _round(self, output: torch.Tensor, size: torch.Tensor) -> None:
         # An intermediate that the model itself keeps in float32 has float32's range.

@@ -17,6 +17,7 @@ class Bench:
         self.trial, self.rig, self.profile = trial, Rig(trial), PROFILES[trial.profile]
         self.element_limit = self.profile.elements
         self.settled: set[str] = set()  # gradients already reported as wrong
+        self.reported: set[tuple[str, str]] = set()  # by check and target
         self.plain_defects: set[tuple[str, str]] = set()  # those that need no trigger
 
     def outline(self, recipe: Recipe) -> Outline | None:

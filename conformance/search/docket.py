@@ -23,10 +23,14 @@ class Finished(Exception):
     """More cases would only repeat what was found."""
 
 
+def _is_wrong_too(found: Examination, defect: Defect) -> bool:
+    """Under whichever check: a small error may be named differently with other values."""
+    return any(each.mismatch and each.target == defect.target for each in found.defects)
+
+
 class Docket:
     def __init__(self, bench: Bench, result: Result) -> None:
         self._bench, self._trial, self._result = bench, bench.trial, result
-        self._reported: set[tuple[str, str]] = set()
 
     def check_pins(self) -> None:
         for pin in self._trial.pins:
@@ -38,7 +42,7 @@ class Docket:
                 finding = make_finding(bench.rig, Failure(found, defect))
                 self._result.known.append(replace(finding, reason=pin.reason))
                 alike = [each.key for each in found.defects if each.check == pin.check]
-                self._reported |= {defect.key, *alike[_MOST_ALIKE:]}
+                self._bench.reported |= {defect.key, *alike[_MOST_ALIKE:]}
             else:
                 message = "The pinned case no longer fails."
                 self._result.fixed.append(
@@ -48,7 +52,7 @@ class Docket:
     def hear(self, found: Examination, extents: Extents, base: Recipe) -> None:
         shrunk: dict[str, list[Failure]] = defaultdict(list)  # by check
         for defect in found.defects:
-            if defect.key in self._reported:
+            if defect.key in self._bench.reported:
                 continue
             earlier = shrunk[defect.check]
             # One cause often spoils several gradients, and then one shrinking serves them all.
@@ -58,7 +62,7 @@ class Docket:
                 earlier.append(Shrinker(self._bench, extents, base, failure).run())
             else:
                 continue
-            self._reported.add(defect.key)
+            self._bench.reported.add(defect.key)
         for failures in shrunk.values():
             rest = [each.defect.target for each in failures[_MOST_ALIKE:]]
             for position, failure in enumerate(failures[:_MOST_ALIKE], 1):
@@ -93,7 +97,7 @@ class Docket:
         if confirmed.mismatch.is_marginal:
             others = (Recipe(recipe.seed ^ n, recipe.choices) for n in (2, 4, 6))
             attempts = (bench.attempt(each, limit=math.inf) for each in others)
-            recurrences = (True for each in attempts if same_defect(each, defect))
+            recurrences = (True for each in attempts if each and _is_wrong_too(each, defect))
             if not (next(recurrences, False) and next(recurrences, False)):
                 return None
         return Failure(again, confirmed)

@@ -108,7 +108,7 @@ def grow(
 
 def _finds_more(bench: Bench, found: Examination | None) -> bool:
     """Then a longer axis would only find the same again, at more cost."""
-    return found is not None and not found.keys <= bench.plain_defects
+    return found is not None and bool(found.keys & bench.reported - bench.plain_defects)
 
 
 def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:
