@@ -224,3 +224,20 @@ def test_a_waived_check_is_still_reported():
     assert_passes(outcome)
     assert [each.check for each in outcome.results[0].waived] == ["mutation"]
     assert "WAIVED" in str(outcome)
+
+
+def test_a_small_error_in_long_rows_is_found_without_float64():
+    def backward(g, x):
+        p = x.softmax(-1)
+        return p * (g - (g * p)[..., :1024].sum(-1, keepdim=True))
+
+    def single_only(x):
+        assert x.dtype == torch.float32
+        return kernel(lambda x: x.softmax(-1), backward)(x)
+
+    outcome = conformance.check(single_only, X, reference=lambda x: x.softmax(-1))
+    assert checks_failed(outcome) & {"gradient", "precision"}
+
+
+def test_a_backward_that_rounds_to_half_precision_is_found_with_no_reference():
+    assert checks_failed(quick(sine(lambda g, x: (g * x.cos()).bfloat16().to(g)), X))
