@@ -30,5 +30,6 @@ def render(rows: list[dict]) -> str:
     text = tabulate(lines, ["rejected / runs", *checkers])
     text += "\nWe count a fault as caught only under the right check; a peer, if it raises at all."
     if times := [row["seconds"] for row in rows if "seconds" in row]:
-        text += f"\nA default check of a repaired twin: median {median(times):.2f} CPU s on one core, longest {max(times):.2f}, of {len(times)}."
+        text += "\nA default check of a repaired twin, in CPU seconds on one core: "
+        text += f"median {median(times):.2f}, longest {max(times):.2f}, of {len(times)}."
     return text

@@ -20,7 +20,9 @@ def _in_double(value: Any) -> Any:
 
 
 def _floating_outputs(kernel: Kernel, arguments: Any) -> tuple[torch.Tensor, ...]:
-    return tuple(each for each in output_tensors(kernel(*arguments)).values() if each.requires_grad)
+    # Copies keep the leaves whole, should the kernel overwrite or free its input.
+    copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
+    return tuple(each for each in output_tensors(kernel(*copies)).values() if each.requires_grad)
 
 
 def _example(subject: Subject, seed: int) -> list[Any]:
@@ -55,15 +57,13 @@ def _after_sum_backward(subject: Subject, kernel: Kernel, seed: int) -> list[tor
     arguments = _example(subject, seed)
     variables = [each for each in arguments if getattr(each, "requires_grad", False)]
     variables += kernel.parameters() if isinstance(kernel, torch.nn.Module) else []
-    # Copies keep the leaves whole, should the kernel work in place.
-    copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
-    output = _floating_outputs(kernel, copies)[0]
+    output = _floating_outputs(kernel, arguments)[0]
     output.sum().real.backward()
     return [output, *(each.grad for each in variables)]
 
 
 def sum_backward_accepts(subject: Subject, kernel: Kernel, seed: int) -> bool:
-    """The first output, and the gradients of its sum, beside the reference's at usual tolerances."""
+    """The first output and the gradients of its sum, against the reference's."""
     assert subject.reference is not None
     expected = _after_sum_backward(subject, subject.reference, seed)
     tolerance = 2e-2 if expected[0].element_size() == 2 else 1e-4
