@@ -14,6 +14,8 @@ from conformance.checks.values import Judgement, Problem
 from conformance.checks.witnesses import framework_agrees, numerical_agrees
 from conformance.dtypes import roundoff
 from conformance.execution.observation import Observation
+from conformance.execution.program import Answer
+from conformance.oracles.comparison import Comparison
 
 _SINGLE = roundoff(torch.float32)
 
@@ -28,6 +30,26 @@ def check_real_precision(rig: Rig) -> list[Defect]:
         return [Defect("precision", "output", claim, "coarse")]
     rig.note(f"{claim}, and is judged at the precision that it has.")
     return []
+
+
+def _lost_to_overflow(problem: Problem, answer: Answer, names: list[str]) -> list[Mismatch]:
+    """NaN gradients under a finite forward, which the kernel's own wider run does not have.
+
+    The allowance excuses the overflows of its model, and here the model is the kernel. Only
+    float16 is so narrow that an honest formula leaves its range.
+    """
+    if problem.arithmetic.dtype == torch.float16:
+        return []
+    mismatches = []
+    for name in names:
+        got, truth = answer.gradients[name], problem.true_gradients[name]
+        if got is None or not got.isnan().any() or not truth.abs().max() < 2.0**64:
+            continue
+        if all(each.isfinite().all() for each in answer.outputs.values()):
+            shares = torch.where(got.isnan(), torch.inf, 0.0)
+            comparison = Comparison(torch.inf, True, None, torch.zeros_like(shares), shares)
+            mismatches.append(problem.mismatch("gradient", name, got, comparison))
+    return mismatches
 
 
 @dataclass
@@ -86,6 +108,8 @@ class AnswerCheck:
                 ruling.own_resolution, ruling.own = self_consistency(problem, self.names)
             names = [name for name in self.names if all(each.name != name for each in ruling.own)]
             ruling.backward = problem.judge_gradients(answer, names, self.depth.measure)
+            if not rig.has_reference and not ruling.backward.mismatches:
+                ruling.backward.mismatches += _lost_to_overflow(problem, answer, names)
             ruling.backward.is_judged &= rig.has_reference or ruling.own_resolution is not None
         return ruling
 

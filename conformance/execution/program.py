@@ -141,7 +141,10 @@ class Run:
                 gradients[name] = holder.grad if so_far is None else so_far + holder.grad
                 holder.grad = None
                 self.written.add(name)
-        return {name: None if each is None else as_plain(each) for name, each in gradients.items()}
+        return {
+            name: None if each is None else as_plain(each if create_graph else each.detach())
+            for name, each in gradients.items()
+        }
 
 
 class Derivative(Program):

@@ -113,6 +113,8 @@ class Extents:
                     [each.index] if each.shares is None else (each.shares > 1).nonzero().tolist()
                 )
                 is_beyond_tail |= any(extent - 1 not in index for index in wrong)
+                # With no reference, nothing says that an odd extent has a right output at all.
+                is_beyond_tail |= each.part == "output" and not bench.rig.has_reference
         if is_beyond_tail:
             bench.rig.note(
                 f"Odd values of {axis.name} are answered wrongly and even ones rightly, "
