@@ -8,7 +8,7 @@ from conformance.checks.defects import Defect, Mismatch, subject
 from conformance.checks.rig import TF32_ROUNDOFF, Rig
 from conformance.checks.values import Problem
 from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
-from conformance.execution.observation import Observation, rerun
+from conformance.execution.observation import Observation, rerun, same_values
 from conformance.execution.program import Answer
 from conformance.generator.case import Case
 from conformance.generator.layouts import CONTIGUOUS, EXACT
@@ -59,6 +59,11 @@ def attribute(
 
 def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
     name = mismatch.name
+    if (
+        same_values(parts(answer).get((mismatch.part, name)), mismatch.got)
+        and not mismatch.is_finite
+    ):
+        return False
     if mismatch.part == "output":
         return not problem.judge_outputs({name: answer.outputs[name]}).mismatches
     # A gradient that ties share wrongly shows only when all of them are judged together.
