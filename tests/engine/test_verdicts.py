@@ -212,4 +212,4 @@ def test_a_fault_in_a_large_example_is_shown_on_a_small_case(longest_right):
 def test_a_gradient_lost_to_overflow_fails_with_no_reference():
     naive = kernel(F.softplus, lambda g, x: g * x.exp() / (1 + x.exp()))
     result = at({"values of x": "very large"}, lambda x: naive(x), X)
-    assert "It is NaN" in result.findings[0].message
+    assert result.findings[0].check == "gradient" and "It is NaN" in result.findings[0].message
