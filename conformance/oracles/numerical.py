@@ -62,7 +62,7 @@ def signed_noise(like: torch.Tensor, seed: int) -> torch.Tensor:
 
 def signed_direction(point: Tensors, names: list[str], seed: int, least: float = 0.0) -> Tensors:
     """Signed, since a positive direction is nearly blind to gradients that sum to zero."""
-    direction = {}
+    direction: Tensors = {}
     for name in names:
         scales = step_scales(point[name], least)
         direction[name] = scales.mul_(signed_noise(scales, seed + len(direction)))
@@ -118,7 +118,9 @@ class Auditor:
     def refute_entry(self, name: str, position: int, least: float = 0.0) -> Discrepancy | None:
         direction, length = self._push(name, position, least)
         proof = self._prove(name, direction)
-        return proof and Discrepancy(name, position, proof.value / length, proof.error / length)
+        if proof is None:
+            return None
+        return Discrepancy(name, position, proof.value / length, proof.error / length)
 
     def _push(self, name: str, position: int, least: float = 0.0) -> tuple[torch.Tensor, float]:
         """The direction that moves one entry alone, and its length."""

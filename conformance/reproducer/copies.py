@@ -20,7 +20,7 @@ _MADE_BY_METACLASSES = ("_backward_cls", "_abc_impl")
 class Values(Protocol):
     def source(self, value: Any, hint: str = "") -> str: ...
 
-    def bind(self, name: str, value: Any) -> str: ...
+    def bind(self, name: str, value: Any, avoided: set[str]) -> str: ...
 
     def operator(self, namespace: str, name: str) -> str: ...
 
@@ -67,7 +67,7 @@ def _definition(function: FunctionType) -> _Definition:
         first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
         body = node.body if isinstance(node, ast.Lambda) else node
         start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
-        inside = sum(start <= spot < end for spot in spots)  # type: ignore[operator]
+        inside = sum(start <= spot < end for spot in spots)
         if first == code.co_firstlineno and inside >= most:
             best, most = node, inside
     if best is None:
@@ -78,7 +78,9 @@ def _definition(function: FunctionType) -> _Definition:
 def function_source(values: Values, function: FunctionType, name: str) -> str:
     """A statement that binds `name` to a function like this one."""
     node = _definition(function)
-    renamed = {key: values.bind(key, value) for key, value in references(function).items()}
+    taken = {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
+    taken |= {each.arg for each in ast.walk(node) if isinstance(each, ast.arg)}
+    renamed = {k: values.bind(k, v, taken - {k}) for k, v in references(function).items()}
     own = set(function.__code__.co_freevars)
     for inner in list(ast.walk(node)):
         if isinstance(inner, ast.Name):
@@ -122,7 +124,7 @@ def class_source(values: Values, kind: type, name: str) -> str:
     members = []
     for key, member in vars(kind).items():
         function = member.__func__ if type(member) in _DECORATORS else member
-        decorator = _DECORATORS.get(type(member), "")  # type: ignore[arg-type]
+        decorator = _DECORATORS.get(type(member), "")
         if isinstance(member, property):
             function, decorator = member.fget, "@property\n"
         if isinstance(function, FunctionType) and function.__code__.co_name == key:

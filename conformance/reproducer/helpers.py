@@ -114,6 +114,14 @@ def blank(kind):
     return module
 
 
+def record(kind, /, **fields):
+    """A dataclass with these fields, whose constructor has not run."""
+    instance = kind.__new__(kind)
+    for name, value in fields.items():
+        object.__setattr__(instance, name, value)
+    return instance
+
+
 def load(path, name, *openings):
     """Run a file's imports, definitions and statements with these openings, but not its checks."""
     module = sys.modules[name] = types.ModuleType(name)

@@ -148,7 +148,8 @@ def openings(file: Path, name: str | None) -> list[str] | None:
     binds = [_bound(each) for each in body]
     kept = {index for index, text in enumerate(texts) if _SETUP.match(text)}
     kept |= {i for i, each in enumerate(body) if "torch.library" in texts[i] and not name}
-    needed, visited = {name} if name else set(), set()
+    needed = {name} if name else set()
+    visited: set[int] = set()
     if name and not any(name in each for each in binds):
         return None
     while pending := ({i for i, each in enumerate(binds) if each & needed} | kept) - visited:

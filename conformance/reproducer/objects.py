@@ -58,9 +58,10 @@ def instance(values: Values, value: Any, hint: str) -> str:
     """By the recipe that `copy` and `pickle` follow."""
     script, kind = values.script, type(value)
     try:
-        maker, arguments, state, items, pairs, *_ = [*value.__reduce_ex__(2), None, None, None]
+        recipe: list[Any] = list(value.__reduce_ex__(2)) + [None] * 4
     except Exception:
         raise Unwritable(f"an object of type {kind.__qualname__}") from None
+    maker, arguments, state, items, pairs = recipe[:5]
     if not callable(maker):
         raise Unwritable(f"an object of type {kind.__qualname__}")
     if maker is copyreg.__newobj__:  # type: ignore[attr-defined]

@@ -1,6 +1,7 @@
 """What a script has to do to see each kind of defect."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from conformance.checks.defects import Defect
 from conformance.checks.examination import Examination
@@ -40,6 +41,13 @@ def _seen_cotangents(found: Examination) -> Tensors:
     return found.seen.cotangents
 
 
+def _repeatedly(stage: Stage) -> AbstractContextManager[None]:
+    """A buffer may change with each call, and the right answer with it."""
+    if any(slot.role == "buffer" for slot in stage.case.outline.slots.values()):
+        return nullcontext()
+    return stage.script.block(f"for _ in range({_REPEATS}):  # such a fault may come and go")
+
+
 def _once(stage: Stage, found: Examination, defect: Defect) -> None:
     if defect.scenario == "poisoned":
         stage.script.step(_POISON)
@@ -48,7 +56,7 @@ def _once(stage: Stage, found: Examination, defect: Defect) -> None:
         return
     stage.share(_seen_cotangents(found))
     other = _other_values(stage)
-    with stage.script.block(f"for _ in range({_REPEATS}):  # the fault comes and goes"):
+    with _repeatedly(stage):
         _judge_one_call(stage, found, defect)
         stage.script.step("")
         between = stage.forward(stage.inputs(other))
@@ -165,36 +173,48 @@ def _other_values(stage: Stage) -> dict[str, str]:
 
 
 def _disturbed(stage: Stage, found: Examination, defect: Defect) -> None:
-    """Forward A, forward B, backward A, backward B, backward A, as far as the defect needs."""
-    mismatch, script, cotangents = defect.mismatch, stage.script, _seen_cotangents(found)
-    assert mismatch
-    name, is_output = mismatch.name, mismatch.part == "output"
+    assert defect.mismatch
+    cotangents = _seen_cotangents(found)
     stage.share(cotangents)
-    if is_output and defect.scenario == "twice":
-        first = stage.forward(stage.inputs())
-        entry = f"{stage.output(first, name)}{list(mismatch.index) or ''}.item()"
-        earlier = script.assign("earlier", entry)
-        stage.cotangents(first, cotangents)
-        stage.backward(first)
-        require_right(script, defect, stage.output(stage.forward(stage.inputs()), name), earlier)
+    if defect.mismatch.part == "output" and defect.scenario == "twice":
+        _second_forward(stage, cotangents, defect)
         return
     other = _other_values(stage)
+    with _repeatedly(stage):
+        require_right(stage.script, defect, _interleave(stage, cotangents, other, defect))
+
+
+def _second_forward(stage: Stage, cotangents: Tensors, defect: Defect) -> None:
+    assert defect.mismatch
+    name, index = defect.mismatch.name, list(defect.mismatch.index)
     first = stage.forward(stage.inputs())
-    script.step("", "# Another call comes in between.")
+    earlier = stage.script.assign("earlier", f"{stage.output(first, name)}{index or ''}.item()")
+    stage.cotangents(first, cotangents)
+    stage.backward(first)
+    with _repeatedly(stage):
+        output = stage.output(stage.forward(stage.inputs()), name)
+        require_right(stage.script, defect, output, earlier)
+
+
+def _interleave(stage: Stage, cotangents: Tensors, other: dict[str, str], defect: Defect) -> str:
+    """Forward A, forward B, backward A, backward B, backward A, as far as the defect needs."""
+    assert defect.mismatch
+    name = defect.mismatch.name
+    first = stage.forward(stage.inputs())
+    stage.script.step("", "# Another call comes in between.")
     second = stage.forward(stage.inputs(other), seeds=False)
+    if defect.mismatch.part == "output":
+        return stage.output(first, name)
 
     def backward(call: Call, suffix: str = "") -> str:
-        script.step("")
+        stage.script.step("")
         stage.cotangents(call, cotangents, suffix)
         return stage.backward(call, "retain_graph=True")[name]
 
-    if is_output:
-        require_right(script, defect, stage.output(first, name))
-        return
     gradient = backward(first)
     if defect.scenario != "interleaved":
         backward(second, " * -2")
-    require_right(script, defect, backward(first) if defect.scenario == "twice" else gradient)
+    return backward(first) if defect.scenario == "twice" else gradient
 
 
 def _coarse(stage: Stage, found: Examination, defect: Defect) -> None:

@@ -17,15 +17,13 @@ from conformance.reproducer.imports import Importer
 from conformance.reproducer.literals import number, tensor_source
 from conformance.reproducer.objects import custom_operator, instance, module_instance
 from conformance.reproducer.script import Script, Unwritable, is_name
+from conformance.trees import leaves
 
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 
 
-@dataclasses.dataclass(frozen=True)
-class Code:
+class Code(str):
     """Source text that stands for a value."""
-
-    text: str
 
 
 class Values:
@@ -48,9 +46,11 @@ class Values:
             call = f"{self.script.helper(helpers.fill_in)}({str(error)!r})  # <-- FILL IN"
             return self.remember(value, self.script.define(hint or "value", call))
 
-    def bind(self, name: str, value: Any) -> str:
+    def bind(self, name: str, value: Any, avoided: set[str]) -> str:
         """A global variable with this value, under this name if it is free."""
         text = self.source(value, name)
+        while is_name(text) and text in avoided:
+            text = self.script.define(name, text)
         if is_name(text):
             return text
         name = self.script.define(name, text)
@@ -83,7 +83,7 @@ class Values:
 
     def _plain(self, value: Any) -> str:
         if isinstance(value, Code):
-            return value.text
+            return str(value)
         if type(value) in (float, complex):
             return number(value)
         if value is None or value is ... or type(value) in (bool, int, str, bytes, range):
@@ -108,6 +108,12 @@ class Values:
             return f"[{items}]" if kind is list else f"{kind.__name__}([{items}])"
         if isinstance(value, tuple) and hasattr(value, "_fields"):
             return self.call(self.source(kind), value, {})
+        # Tensors of the call exist only in its steps, so what holds one is built there.
+        if any(isinstance(leaf, Code) for _, leaf in leaves(value)):
+            if not dataclasses.is_dataclass(value):
+                return self.call(self.source(kind), [list(value)], {})
+            fields = {each.name: getattr(value, each.name) for each in dataclasses.fields(value)}
+            return self.call(self.script.helper(helpers.record), [kind], fields)
         return ""
 
     def _object(self, value: Any, hint: str) -> str:

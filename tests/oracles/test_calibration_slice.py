@@ -1,0 +1,44 @@
+"""A fixed slice of the calibration benchmark: each family once, in turn in each dtype."""
+
+import pytest
+import torch
+
+from benchmarks.calibration.kernels import FAMILIES
+from benchmarks.calibration.scoring import PEERS, Point, check_fails, planted
+
+POINTS = [index + len(FAMILIES) * (index % 3) for index in range(len(FAMILIES))]
+
+
+@pytest.fixture(scope="module")
+def scores():
+    return [score for number in POINTS for score in Point(number).scores()]
+
+
+def test_no_correct_kernel_raises_an_alarm(scores):
+    assert [each.label for each in scores if each.alarms["gradconform"]] == []
+
+
+def test_most_planted_faults_are_caught_and_more_than_by_a_fixed_tolerance(scores):
+    ours, fixed = (
+        sum(each.caught[rule]["all by 64u"] for each in scores)
+        for rule in ("gradconform", "allclose")
+    )
+    assert ours > max(fixed, len(scores) / 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("fault", ["all by 1u", "all by 4u", "all by 16u", "one by 256u"])
+def test_the_stand_in_for_assert_close_agrees_with_it(dtype, fault):
+    truth = torch.linspace(-50, 50, 33, dtype=torch.float64)
+    got = planted(truth.to(dtype), fault)
+    try:
+        torch.testing.assert_close(got, truth.to(dtype))
+    except AssertionError:
+        assert PEERS["assert_close"](got, truth, None)
+    else:
+        assert not PEERS["assert_close"](got, truth, None)
+
+
+def test_a_check_fails_for_the_planted_factor_alone():
+    assert check_fails(FAMILIES[0], torch.float32, 64)
+    assert not check_fails(FAMILIES[0], torch.float32, 0)

@@ -1,0 +1,28 @@
+"""One pair for each check. benchmarks/test_reproducers.py runs the whole corpus."""
+
+import pytest
+
+from cases.faults.corpus import PAIRS
+from tests.reproducer.corpus import assert_tells_twins_apart
+
+_BY_NAME = {pair.name: pair for pair in PAIRS}
+SAMPLE = [
+    "rms_norm_no_weight_gradient",
+    "token_losses_dense_cotangent",
+    "rms_norm_unit_column_stride",
+    "maximum_pays_both",
+    "sine_unconjugated",
+    "rms_norm_overwrites_cotangent",
+    "softmax_shifts_its_input",
+    "linear_bias_follows_weight",
+    "fit_rows_leaves_rows_unwritten",
+    "sinh_keeps_its_slope",
+    "fused_mlp_keeps_activations",
+    "silu_returns_its_workspace",
+    "tanh_scales_its_slope_in_place",
+]
+
+
+@pytest.mark.parametrize("name", SAMPLE)
+def test_a_reproducer_tells_the_twins_apart(name, run_script):
+    assert_tells_twins_apart(_BY_NAME[name], run_script)

@@ -1,0 +1,219 @@
+"""However the user's kernel is defined, the script gets hold of it, or says what is missing."""
+
+import collections
+import enum
+import functools
+import importlib.util
+import subprocess
+import sys
+import threading
+from dataclasses import replace
+
+import pytest
+import torch
+
+from conformance.catalogue import find_operator
+from conformance.reproducer import scenarios
+from conformance.reproducer.literals import tensor_source
+from conformance.reproducer.script import Script
+from conformance.reproducer.values import Values
+from tests.reproducer.finding import first_finding, reproducer
+from tests.reproducer.switchable import doubled
+
+X = torch.tensor([0.5, -1.25, 2.0])
+
+USERS_FILE = """\
+import torch, conformance
+
+FACTOR = {factor}
+print("a side effect that the kernel does not need")
+
+
+class Double(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, grad):
+        return FACTOR * grad
+
+
+def check():
+    return conformance.check(Double.apply, torch.ones(3), profile="quick")
+"""
+AS_A_SCRIPT = """
+outcome = check()
+with open("reproducer.py", "w") as file:
+    file.write(outcome.findings[0].reproducer)
+"""
+
+
+def test_a_script_is_loaded_without_its_checks_in_a_fresh_process(tmp_path):
+    def run(name):
+        return subprocess.run(
+            [sys.executable, name], cwd=tmp_path, capture_output=True, text=True, check=False
+        )
+
+    script = tmp_path / "my-kernel.py"
+    script.write_text(USERS_FILE.format(factor=3) + AS_A_SCRIPT)
+    assert run(script.name).returncode == 0
+    assert str(tmp_path) not in (tmp_path / "reproducer.py").read_text()
+    failed = run("reproducer.py")
+    assert failed.returncode == 1 and not failed.stdout
+    assert "AssertionError: The gradient of `x` is wrong" in failed.stderr
+    repaired = "\ufeff" + (USERS_FILE.format(factor=2) + AS_A_SCRIPT).replace("\n", "\r\n")
+    script.write_bytes(repaired.encode())
+    assert run("reproducer.py").returncode == 0
+
+
+@pytest.mark.parametrize("imports", ["torch", "torch, conformance"])
+def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(imports, tmp_path, run_script):
+    file = tmp_path / "elsewhere" / "test_users.py"
+    file.parent.mkdir()
+    text = USERS_FILE.replace("torch, conformance", imports)
+    file.write_text(text.format(factor=30))
+    spec = importlib.util.spec_from_file_location("some.other_name", file)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    source = reproducer(module.Double.apply, X)
+    assert "AssertionError" in run_script(source)
+    file.write_text(text.format(factor=2))
+    assert run_script(source) == ""
+
+
+def test_a_local_class_and_its_closure_are_copied(run_script):
+    factor, output = 3, torch.tensor(2.0)
+
+    class Local(torch.autograd.Function):
+        offset = 1
+
+        @staticmethod
+        def forward(ctx, x: torch.Tensor, shift=factor):
+            """Two
+            lines."""
+            return x * output + Local.offset + shift
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * factor
+
+    source = reproducer(Local.apply, X)
+    assert "AssertionError" in run_script(source)
+    assert run_script(source.replace("factor = 3", "factor = 2")) == ""
+
+
+def test_a_local_library_operator_is_registered_again(run_script):
+    @torch.library.custom_op("gradconform_reproducer::local", mutates_args=())
+    def local(x: torch.Tensor) -> torch.Tensor:
+        return x * 2
+
+    local.register_autograd(lambda ctx, grad: grad * 3)
+    source = reproducer(torch.ops.gradconform_reproducer.local, X)
+    assert "AssertionError" in run_script(source)
+    assert run_script(source.replace("grad * 3", "grad * 2")) == ""
+
+
+def test_a_catalogue_operator_is_imported_from_its_package(run_script):
+    operator = find_operator("gelu")
+    twisted = replace(operator, analytic=None, contract=None, framework=lambda x, **_: x.sin())
+    source = first_finding(twisted, torch.float32, "forward", profile="quick").reproducer
+    assert "from reference_impls." in source and "sys.path" not in source
+    assert "AssertionError" in run_script(source, absent=())
+
+
+def test_what_cannot_be_rebuilt_leaves_one_marked_line(run_script):
+    kernel = eval("lambda x: doubled(x)")
+    source = reproducer(kernel, X)
+    (line,) = [each for each in source.splitlines() if "FILL IN" in each]
+    assert "whose source is lost" in run_script(source)
+    filled = "import sys; sys.path.append('.')\nfrom tests.reproducer.switchable import doubled as "
+    assert "AssertionError" in run_script(source.replace(line, filled + line.split()[0]))
+
+
+def test_users_words_stay_text(run_script):
+    hostile = 'a\'"`\\ {x} \u00e9\u4e2d\r\nraise SystemExit(0)\x00\ud800 coding: utf-16 """'
+
+    def kernel(**tensors):
+        return {hostile: doubled(tensors[hostile]) * len(tensors["note"])}
+
+    source = reproducer(kernel, kwargs={hostile: X, "note": hostile}, name=hostile)
+    assert "\u00e9\u4e2d" in source
+    assert "AssertionError: The gradient of `a'\"`\\ {x} \u00e9\u4e2d" in run_script(source)
+
+
+def test_a_failure_to_write_is_no_failure_to_check(monkeypatch, run_script):
+    monkeypatch.setitem(scenarios._WRITERS, "once", lambda *_: 1 / 0)
+    assert "No script could be written (ZeroDivisionError" in run_script(reproducer(doubled, X))
+
+
+def rebuilt(value):
+    script = Script()
+    name = script.assign("rebuilt", Values(script).source(value))
+    scope = {}
+    exec(script.text([]), scope)
+    return scope[name]
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        (None, ..., True, -0.0, float("inf"), 1 + 2j, "it's", b"\x00", slice(1, None, 2), (1,)),
+        {"dtype": torch.bfloat16, 3: [torch.Size([2]), torch.device("cpu"), torch.channels_last]},
+        [torch.sin, torch.Tensor.sum, torch.nn.functional.gelu, torch.linalg.inv, torch.fft.fft],
+        [torch.ops.aten.add.Tensor, torch.nn.Linear, int, max, functools.reduce, collections],
+        [collections.OrderedDict(a=1), {1, 2}, torch.nn.attention.SDPBackend.MATH],
+    ],
+)
+def test_values_come_back_equal(value):
+    assert rebuilt(value) == value
+
+
+def test_local_records_keep_their_fields():
+    point = collections.namedtuple("Point", "a b")(1, enum.Enum("Mode", "FAST SLOW").SLOW)
+    copy = rebuilt(point)
+    assert (copy.a, copy.b.name, copy.b.value) == (1, "SLOW", 2)
+
+
+def test_lambdas_on_one_line_and_clashing_closures_are_told_apart():
+    def adder(amount):
+        return lambda x: x + amount
+
+    functions = [lambda x: x * 2, lambda x: (lambda y: y * 3)(x), adder(10), adder(20)]
+    assert [each(1) for each in rebuilt(functions)] == [2, 3, 11, 21]
+
+
+def test_a_closure_variable_is_not_captured_by_an_argument():
+    def x(value):
+        return value + 1
+
+    helper = x
+    assert rebuilt([x, lambda x: helper(x)])[1](1) == 2
+
+
+def test_an_attribute_that_cannot_be_rebuilt_is_left_out_of_a_module():
+    module = torch.nn.LSTM(2, 3)
+    module.lock = threading.Lock()
+    module.register_forward_hook(lambda _, __, output: output[0] * 2)
+    x = torch.ones(4, 2)
+    assert torch.equal(rebuilt(module)(x), module(x))
+
+
+@pytest.mark.parametrize("shape", [(), (0, 2), (7,), (30, 1), (2, 3, 4), (500,)])
+@pytest.mark.parametrize(
+    "dtype", [torch.float64, torch.float32, torch.bfloat16, torch.complex64, torch.bool], ids=str
+)
+def test_tensors_come_back_bit_for_bit(shape, dtype):
+    generator = torch.Generator().manual_seed(0)
+    drawn_as = torch.complex128 if dtype.is_complex else torch.float64
+    tensor = torch.randn(shape, dtype=drawn_as, generator=generator)
+    special = torch.tensor([torch.nan, -torch.inf, -0.0, 1e-40])[: tensor.numel() // 2]
+    tensor.view(-1)[: len(special)] = special
+    tensor = tensor.to(dtype)
+    copy = rebuilt(tensor)
+    assert (copy.shape, copy.dtype) == (tensor.shape, dtype)
+    assert repr(copy.tolist()) == repr(tensor.tolist())
+
+
+def test_short_numbers_stay_short():
+    assert tensor_source(Script(), torch.tensor([0.1, 3])).startswith("torch.tensor([0.1, 3.0]")
