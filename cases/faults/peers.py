@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,10 +20,11 @@ def _in_double(value: Any) -> Any:
     return value
 
 
-def _floating_outputs(kernel: Kernel, arguments: Any) -> tuple[torch.Tensor, ...]:
-    # Copies keep the leaves whole, should the kernel overwrite or free its input.
-    copies = [each.clone() if isinstance(each, torch.Tensor) else each for each in arguments]
-    return tuple(each for each in output_tensors(kernel(*copies)).values() if each.requires_grad)
+def _floating_outputs(
+    subject: Subject, kernel: Kernel, first: Any, *rest: Any
+) -> tuple[torch.Tensor, ...]:
+    output = kernel(first.clone() if subject.consumes_input else first, *rest)
+    return tuple(each for each in output_tensors(output).values() if each.requires_grad)
 
 
 def _example(subject: Subject, seed: int) -> list[Any]:
@@ -42,7 +44,7 @@ def gradcheck_accepts(subject: Subject, kernel: Kernel, seed: int, fast_mode: bo
         with warnings.catch_warnings(action="ignore"):
             return all(
                 check(
-                    lambda *arguments: _floating_outputs(kernel, arguments),
+                    partial(_floating_outputs, subject, kernel),
                     [*map(_in_double, _example(subject, seed))],
                     fast_mode=fast_mode,
                 )
@@ -57,7 +59,7 @@ def _after_sum_backward(subject: Subject, kernel: Kernel, seed: int) -> list[tor
     arguments = _example(subject, seed)
     variables = [each for each in arguments if getattr(each, "requires_grad", False)]
     variables += kernel.parameters() if isinstance(kernel, torch.nn.Module) else []
-    output = _floating_outputs(kernel, arguments)[0]
+    output = _floating_outputs(subject, kernel, *arguments)[0]
     output.sum().real.backward()
     return [output, *(each.grad for each in variables)]
 

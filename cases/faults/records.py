@@ -20,6 +20,7 @@ class Subject:
     reference: Kernel | None
     example: Callable[[], tuple[Any, ...]]  # an ordinary call, which aims at no fault
     options: dict[str, Any] = field(default_factory=dict)  # for `check`
+    consumes_input: bool = False  # by design, so a peer's user would pass a copy
 
     def arguments(self, seed: int = 0) -> tuple[Any, ...]:
         with torch.random.fork_rng(devices=[]):

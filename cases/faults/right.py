@@ -143,9 +143,21 @@ RIGHT_KERNELS = [
     _right(
         "batch_norm", "random or stateful", unusual.BatchNorm(16), torch.nn.BatchNorm1d(16), matrix
     ),
-    _right("in_place", "own conventions", unusual.InPlaceSigmoid.apply, torch.sigmoid, matrix),
     _right(
-        "frees_its_input", "own conventions", unusual.AsinhFreesItsInput.apply, torch.asinh, matrix
+        "in_place",
+        "own conventions",
+        unusual.InPlaceSigmoid.apply,
+        torch.sigmoid,
+        matrix,
+        consumes_input=True,
+    ),
+    _right(
+        "frees_its_input",
+        "own conventions",
+        unusual.AsinhFreesItsInput.apply,
+        torch.asinh,
+        matrix,
+        consumes_input=True,
     ),
     _right(
         "refuses_autograd_grad",

@@ -23,7 +23,8 @@ def test_the_faulty_twin_fails_the_right_check(pair):
 
 @pytest.mark.parametrize("pair", REPAIRED.values(), ids=by_name)
 def test_the_repaired_twin_passes(pair):
-    outcome = pair.run(pair.repaired)
+    # benchmarks/test_scoreboard.py runs the default profile, over five seeds.
+    outcome = pair.run(pair.repaired, profile="quick")
     assert outcome.verdict == "pass", str(outcome)
 
 
