@@ -141,6 +141,8 @@ class AnswerCheck:
                 defect.detail = "It is accurate to float32, not to float64."
         if any(each.check == "forward" for each in defects):
             doubt_guess(self.case)
+        if self.case.is_guess and problem.neighbourhood.has_jump:
+            raise Refused("the point is on the edge of the function's domain")
         self.found.defects += defects
 
     def _credit(self, problem: Problem, ruling: _Ruling) -> None:

@@ -36,9 +36,8 @@ def breach(target: str, claim: str) -> Defect:
 def check_contract(rig: Rig, case: Case, seen: Observation, problem: Problem) -> Iterator[Defect]:
     contract = rig.operator.contract
     if contract is None:
-        for repair in [] if case.is_guess else seen.raw.repaired[:1]:
-            if not any(" autograd turns " in note for note in rig.notes):
-                rig.note(f"{repair}.")
+        if seen.raw.repaired and not case.is_guess:
+            rig.note(f"Autograd silently repairs a gradient: {seen.raw.repaired[0]}.")
         return
     yield from (breach("backward", text) for text in [*seen.raw.repaired, *seen.raw.unneeded][:1])
     if not holds(contract.differentiable, case) and seen.tracked:

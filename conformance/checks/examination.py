@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from inspect import signature
 
 from conformance.checks.answers import AnswerCheck, check_real_precision
 from conformance.checks.contract import breach, check_contract, holds
@@ -46,7 +47,10 @@ class Examiner:
         raise_if_lost(self.rig.trial.device, error)
         who = "the reference" if self.rig.has_reference else "the kernel, in a wider dtype,"
         if self.rig.has_reference and self.is_example and self.rig.is_own_dtype:
-            return UsageError(f"the reference raises on the example: {one_line(error)}")
+            lender = self.operator.lender
+            names = ", ".join(signature(lender.implementation).parameters) if lender else ""
+            takes = f" (it takes {names}, in that order)" if names else ""
+            return UsageError(f"the reference raises on the example{takes}: {one_line(error)}")
         return Refused(f"{who} raises {one_line(error)}")
 
     def _vet(self) -> None:

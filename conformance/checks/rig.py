@@ -27,7 +27,7 @@ TF32_ROUNDOFF = 2.0**-11
 class Rig:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.operator = trial, trial.operator
-        self.notes = dict.fromkeys(self.operator.notes)
+        self.notes = {text: text for text in self.operator.notes}
         self.has_reference = bool(self.operator.framework or self.operator.analytic)
         contract = (self.operator.lender or self.operator).contract or Contract()
         is_tf32 = self.operator.tf32 and trial.dtype.to_real() == torch.float32
@@ -46,7 +46,8 @@ class Rig:
         self.kernel_roundoff = roundoff(torch.float64)
 
     def note(self, text: str) -> None:
-        self.notes[text] = None
+        """Of notes that differ only in the error they quote after a colon, the first is kept."""
+        self.notes.setdefault(text.partition(": ")[0], text)
 
     @property
     def is_own_dtype(self) -> bool:
@@ -82,7 +83,8 @@ class Rig:
         model = self.reference(case, self.operator.rounding_model)
         oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
         name = "framework"
-        if self.operator.analytic:
+        # A borrowed closed form was not written for every call that an example suggests.
+        if self.operator.analytic and not (self.operator.lender and case.is_guess):
             oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
         point = case.inputs, cotangents, case.differentiable
         unit = roundoff(oracle.precision)
@@ -122,6 +124,12 @@ class Rig:
         if self.operator.analytic and self.operator.contract:
             return  # its author promises float64, and a closed form that draws the same numbers
         self.written_gradients = seen.written_gradients
+        units = [roundoff(seen.answer.outputs[name].dtype) for name in seen.cotangents]
+        if not self.operator.contract and min(units, default=0) > self.arithmetic.roundoff:
+            self.arithmetic = replace(self.arithmetic, least_roundoff=min(units))
+            self.note(
+                "The outputs are narrower than the inputs, as under autocast, and set the precision."
+            )
         self.is_random, _ = self._draws(self.kernel(case), case)
         if self.operator.framework:
             self._fit_reference(case, seen)

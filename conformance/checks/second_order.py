@@ -81,6 +81,8 @@ def check_second_order(rig: Rig, case: Case, seen: Observation, samples: int) ->
         and problem.neighbourhood.has_jump
     ):
         return []  # the gradient jumps here, so there is no second derivative
+    if mismatches and all(each is None for each in got.gradients.values()):
+        mismatches = mismatches[:1]  # there is no second derivative at all
     defects = []
     for mismatch in mismatches:
         shown = f"`{mismatch.name}`" if mismatch.name in case.inputs else mismatch.name

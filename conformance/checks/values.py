@@ -3,14 +3,14 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import torch
 
 from conformance.checks.defects import Mismatch
 from conformance.dtypes import is_inexact, widen
 from conformance.execution.program import Answer
-from conformance.oracles.allowance import Allowance, as_wide_float
+from conformance.oracles.allowance import Allowance, Key, as_wide_float, parts
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, BlindSpots, Comparison, compare
 from conformance.oracles.differences import flat
 from conformance.oracles.kinks import Neighbourhood, Unsupported
@@ -127,15 +127,40 @@ class Problem:
         if truth is None:
             truth = self.truth.outputs[name] if part == "output" else self.true_gradients[name]
         blind = self.blind_spots(part, name)
-        return compare(
-            got,
-            truth,
-            (part, name),
-            self.allowance,
-            samples=self.samples,
-            blind=blind,
-            measure=measure,
+        judge = partial(
+            compare, got, truth, (part, name), self.allowance, samples=self.samples, measure=measure
         )
+        found = judge(blind=blind)
+        if found.is_wrong and (peak := self._unsaturated_peaks.get((part, name))):
+            spare = 4 * self.arithmetic.roundoff * peak
+            return judge(
+                blind=replace(
+                    blind, absolute=blind.absolute + spare, around_zero=blind.around_zero + spare
+                )
+            )
+        return found
+
+    @cached_property
+    def _unsaturated_peaks(self) -> dict[Key, float]:
+        """The largest entry of each result once large inputs are scaled down to about 1.
+
+        Far out in a tail every entry is tiny, yet `1 - sigmoid(x)` is still an honest formula.
+        """
+        scales = {
+            name: widen(self.inputs[name]).abs().square().mean().sqrt().item() for name in self.wrt
+        }
+        scaled = {k: self.inputs[k] / scale for k, scale in scales.items() if 4 < scale < math.inf}
+        if not scaled or self.arithmetic.per_entry:
+            return {}
+        try:
+            answer = self.oracle.answer(self.inputs | scaled, self.cotangents, self.wrt)
+        except Exception:  # the scaled inputs are outside the domain
+            return {}
+        return {
+            key: each.abs().nan_to_num(0, 0, 0).max().item()
+            for key, each in parts(answer).items()
+            if each.numel() and is_inexact(each.dtype)
+        }
 
     def judge_outputs(self, outputs: Tensors, exact_at_jumps: bool = False) -> Judgement:
         judgement = Judgement()

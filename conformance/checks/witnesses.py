@@ -1,5 +1,6 @@
 """The oracles that do not rule, but whose agreement is reported."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -33,7 +34,7 @@ def framework_agrees(rig: Rig, case: Case, problem: Problem) -> bool:
     try:
         answer = rig.reference(case).answer(case.inputs, problem.cotangents, problem.wrt)
     except Exception as error:
-        rig.note(f"torch is the odd one out. {caveat or f'It raises {one_line(error)}'}")
+        rig.note(f"torch is the odd one out. {caveat or f'It raises: {one_line(error)}'}")
         return False
     names = [name for name in problem.wrt if answer.gradients[name] is not None]
     # Nothing hangs on a witness's word, so a gross difference needs no closer look.
@@ -43,7 +44,7 @@ def framework_agrees(rig: Rig, case: Case, problem: Problem) -> bool:
         or (forward := problem.judge_outputs(answer.outputs)).mismatches
         or (not forward.is_excused and problem.judge_gradients(answer, names).mismatches)
     )
-    if not agrees and (caveat or not any("odd one out" in note for note in rig.notes)):
+    if not agrees:
         rig.note(f"torch is the odd one out. {caveat or f'First in: {case.describe()}'}")
     return agrees
 
@@ -115,7 +116,9 @@ def other_opinions(
         length = abs(point[index].item()) or 1.0
         direction[index] = direction.new_tensor(unit * length)
         estimate = differences.slope({name: flat(direction)}, differences.step)
-        if not estimate.error <= 1e-3 * max(abs(estimate.value), length):
+        if not math.isfinite(length) or not estimate.error <= 1e-3 * max(
+            abs(estimate.value), length
+        ):
             return opinions
         slopes.append(unit * estimate.value / length)
     return opinions | {"numerical": sum(slopes)}

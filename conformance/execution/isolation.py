@@ -4,7 +4,7 @@ import copy
 import random
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
     indices = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
     with ExitStack() as stack:
         stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
+        if kind == "cuda":
+            # Triton and most extensions launch on the current device, wherever the tensors are.
+            stack.enter_context(torch.cuda.device(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(attributes_kept(modules))
@@ -69,12 +72,40 @@ def attributes_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 @contextmanager
 def without_tf32(device: str) -> Iterator[None]:
-    """Make float32 on CUDA mean float32."""
+    """Make float32 on CUDA mean float32.
+
+    Torch has older flags and newer switches, and raises when a flag is read that disagrees with
+    its switch, as `cudnn.flags()` does. So the flags are turned off too, where they are in use.
+    """
+    if not device.startswith("cuda"):
+        yield
+        return
     backends: Any = torch.backends
-    switches = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    matmul, cudnn = backends.cuda.matmul, backends.cudnn
     with ExitStack() as stack:
-        for switch in switches if device.startswith("cuda") else ():
+        with suppress(RuntimeError):
+            if matmul.allow_tf32:
+                # Setting the level also sets the CPU's switch.
+                stack.callback(
+                    _restore, backends.mkldnn.matmul, backends.mkldnn.matmul.fp32_precision
+                )
+                stack.callback(
+                    torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+                )
+                matmul.allow_tf32 = False
+        with suppress(RuntimeError):
+            if cudnn.allow_tf32:
+                stack.callback(setattr, cudnn, "allow_tf32", True)
+                cudnn.allow_tf32 = False
+        for switch in (matmul, cudnn.conv, cudnn.rnn):
             if switch.fp32_precision == "tf32":
-                stack.callback(setattr, switch, "fp32_precision", "tf32")
+                stack.callback(_restore, switch, "tf32")
                 switch.fp32_precision = "ieee"
         yield
+
+
+def _restore(switch: Any, precision: str) -> None:
+    """A switch at "none" reads as its parent does, and must go on following it."""
+    switch.fp32_precision = "none"
+    if switch.fp32_precision != precision:
+        switch.fp32_precision = precision

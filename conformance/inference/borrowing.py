@@ -29,6 +29,10 @@ class Loan:
         except TypeError as error:
             names = ", ".join(signature.parameters)
             raise UsageError(f"the example does not fit {lender.name}({names}): {error}") from None
+        for name, parameter in signature.parameters.items():
+            is_unset = name not in self._given and getattr(self._module, name, ...) is None
+            if is_unset and parameter.default is not None:
+                raise UsageError(f"the module's `{name}` is None, but {lender.name} needs a value")
         self.positional = tuple(signature.parameters)[: len(args)]
 
     def oracles(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """A domain grown from one example call: equal extents are linked, and structure is kept."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -77,7 +77,12 @@ class ExampleDomain:
             elif tensor.dtype == torch.bool:
                 self.specs[name] = infer_mask(tensor)
             else:
-                self.integers[name] = infer_integers(tensor, self.extents, lambda _: None)
+                self.infer_integers(name, lambda _: None)
+
+    def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
+        vectors = [t for t in self.tensors.values() if t.ndim == 1 and not is_inexact(t.dtype)]
+        sequences = [len(each) for each in vectors if each.dtype != torch.bool]
+        self.integers[name] = infer_integers(self.tensors[name], self.extents, sequences, accepts)
 
     def _varies(self, tensor: torch.Tensor, axis: int) -> bool:
         """An extent of 1 is there to broadcast, unless it is a batch of one."""
@@ -88,9 +93,8 @@ class ExampleDomain:
     def _extent(self, draw: Draw, extent: int) -> int:
         if draw.wants_example or extent not in self.extent_names:
             return extent
-        for integers in self.integers.values():
-            if integers.is_offsets and extent in (len(integers.example), integers.high - 1):  # type: ignore[operator]
-                return extent
+        if any(extent in each.fixes for each in self.integers.values()):
+            return extent
         stated = self.statement.linked_extent(draw, extent)
         return draw.extent(self.extent_names[extent], extent) if stated is None else stated
 
@@ -120,7 +124,7 @@ class ExampleDomain:
         return tuple(map(inferred, range(tensor.ndim))) if stated is None else stated
 
     def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
-        if not self.tensors or any(each.is_offsets for each in self.integers.values()):
+        if not self.tensors or any(each.fixes for each in self.integers.values()):
             return
         first_name, first = next(iter(self.tensors.items()))
         batched = [k for k, v in self.tensors.items() if v.shape[:1] == first.shape[:1]]

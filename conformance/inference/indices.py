@@ -16,12 +16,13 @@ class IntegerExample:
     bounds: tuple[int, ...] = ()  # the example's extents that the values stay below,
     reaches: tuple[int, ...] = ()  # and those that they may equal, as lengths do
     ignore: int | None = None
-    is_offsets: bool = False
+    # Offsets cut a sequence into parts. They keep their values, and these extents their lengths.
+    fixes: tuple[int, ...] = ()
     is_permutation: bool = False
     is_sorted: bool = False
 
     def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
-        if self.is_offsets:
+        if self.fixes:
             return Spec(shape, example=self.example, pinned=True)
         limits = [*map(extent_of, self.bounds), *(extent_of(each) + 1 for each in self.reaches)]
         return Indices(
@@ -37,9 +38,15 @@ class IntegerExample:
 
 
 def infer_integers(
-    example: torch.Tensor, extents: Collection[int], accepts: Callable[[int], bool | None]
+    example: torch.Tensor,
+    extents: Collection[int],
+    sequences: Collection[int],
+    accepts: Callable[[int], bool | None],
 ) -> IntegerExample:
-    """`accepts` says whether the reference takes a value in this tensor; None if unknown."""
+    """`sequences` are the lengths of the call's integer vectors.
+
+    `accepts` says whether the reference takes a value in this tensor; None if that is unknown.
+    """
     values = example.detach().flatten().cpu().long()
     negatives = values[values < 0].unique().tolist()
     # One negative value among others is a marker, such as -100 or -1 for padding.
@@ -50,13 +57,15 @@ def infer_integers(
     least, most = int(values.min()), int(values.max())
     found = IntegerExample(example, least, most + 1, ignore=ignore)
     is_ascending = example.ndim == 1 and ignore is None and bool((values.diff() >= 0).all())
-    found.is_offsets = is_ascending and len(values) > 1 and least == 0 and most in extents
+    cut = [length for length in sequences if length > most and length != len(values)]
+    if is_ascending and len(values) > 1 and least == 0 and (most in extents or cut):
+        found.fixes = (len(values), most, *cut)
     found.is_sorted = is_ascending and len(values) >= 6 and least < most
     above = sorted(extent for extent in extents if extent > most)
     refused = next((extent for extent in above if accepts(extent) is False), None)
     if refused is not None and accepts(refused - 1):
         found.low, found.high, found.bounds = (0 if accepts(0) else least), None, (refused,)
-        found.is_offsets = False
+        found.fixes = found.fixes if cut else ()
     elif least >= 0:
         # Any extent might be the one indexed, so the values stay below them all.
         found.bounds = tuple(above)

@@ -12,7 +12,6 @@ from conformance.execution.program import Answer, Program, floating
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.example import ExampleDomain
-from conformance.inference.indices import infer_integers
 from conformance.oracles.sources import Autograd
 
 _MOST_PROBED = 2**20
@@ -31,9 +30,8 @@ def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
         if prober is None or prober.is_smooth_across_zero(name):
             domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
     if prober:
-        for name, integers in domain.integers.items():
-            accepts = partial(prober.accepts, name)
-            domain.integers[name] = infer_integers(integers.example, domain.extents, accepts)
+        for name in domain.integers:
+            domain.infer_integers(name, partial(prober.accepts, name))
 
 
 class Prober:

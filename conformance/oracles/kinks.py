@@ -188,7 +188,9 @@ class Neighbourhood:
         if is_pole or gap <= slack + 4 * drift or self.has_jump:
             return None
         # Where many kinks meet, the neighbours show only some of the valid values.
-        has_many_sides = (torch.minimum(near - low, high - near) > width / 64 + slack).any()
+        # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
+        between = torch.minimum(near - low, high - near) > width / 64 + slack
+        has_many_sides = between.sum() > (1 if is_trusted else 0)
         return None if has_many_sides and gap < 256 * width else found
 
     def unshared(self, got: Tensors, allowed: Tensors) -> tuple[str, Unsupported] | None:

@@ -41,6 +41,10 @@ def make_finding(rig: Rig, failure: Failure) -> Finding:
             sentences.append(form)
         if mismatch.got is None and defect.check == "gradient" and not trigger:
             sentences.append(DECLARE_CONSTANT.format(name=defect.target))
+        elif (
+            defect.check == "gradient" and not rig.has_reference and not (trigger or mismatch.sides)
+        ):
+            rig.note("If a gradient is a surrogate by design, pass a `reference` that has it too.")
         opinions = other_opinions(rig, case, problem, mismatch) if problem else {}
         finding.entry = _entry(mismatch, {**opinions, **mismatch.expected})
         finding.heat_map = _heat_map(mismatch.shares)

@@ -91,7 +91,7 @@ class Tally:
                 f"With no reference and no wider dtype, errors below {result.resolution:.0%} "
                 "could not be resolved. Pass `reference=` for a sharp check."
             )
-        result.notes = list(rig.notes)
+        result.notes = list(rig.notes.values())
         return result
 
     def _why_inconclusive(self) -> str:
