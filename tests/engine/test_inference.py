@@ -56,6 +56,11 @@ def test_without_a_reference_indices_never_exceed_the_examples():
     assert all((index < min(len(table), 6)).all() for table, index in calls if table.ndim == 2)
 
 
+def test_offsets_keep_their_order():
+    bag = torch.nn.EmbeddingBag(10, 5)
+    assert_passes(quick(bag, torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 3, 4])))
+
+
 def test_positive_and_normalised_examples_stay_so():
     assert all((x > 0).all() for (x,) in calls_of(torch.log, X.abs() + 2))
     calls = calls_of(lambda x, p: x * p, X.clone().requires_grad_(), X.softmax(-1))
@@ -170,6 +175,7 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
         ((torch.sin, X.to_sparse()), {}, "not a dense tensor"),
         ((torch.sin, X), {"reference": "softmx"}, "did you mean 'softmax'"),
         ((torch.sin, X), {"reference": "addmm"}, "does not fit addmm"),
+        ((torch.nn.RMSNorm(5), X), {"reference": "rms_norm"}, "`eps` is None"),
         ((torch.sin, X), {"reference": lambda x: x[9]}, "reference raises on the example"),
         ((torch.sin, X), {"dtypes": ["int8"]}, "unknown dtype 'int8'"),
         ((torch.sin, X), {"dtypes": []}, "dtypes is empty"),

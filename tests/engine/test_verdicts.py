@@ -35,6 +35,32 @@ def test_at_a_kink_exactly_the_subgradients_pass(slope, reference):
     assert bool(result.findings) == (not 0 <= slope <= 1), str(result)
 
 
+def test_a_convention_between_the_sides_excuses_nothing_outside_them():
+    def steep(x):
+        return x.abs() + 3 * (x - x.detach()) * (x == 0)
+
+    assert at({"values of x": "zero in places"}, steep, X, reference=torch.abs).findings
+
+
+def test_an_honest_formula_passes_where_every_entry_is_in_a_tail():
+    fn = kernel(F.logsigmoid, lambda g, x: g * (1 - x.sigmoid()))
+    assert not at({"values of x": "offset"}, lambda x: fn(x), X, reference=F.logsigmoid).findings
+
+
+def test_autocast_is_judged_at_the_precision_of_its_output():
+    def product(x, w):
+        with torch.autocast("cpu", torch.bfloat16):
+            return x @ w
+
+    assert any("autocast" in note for note in assert_passes(quick(product, X, randn(5, 4))).notes)
+
+
+def test_the_edge_of_a_domain_is_not_judged():
+    probabilities = X.sigmoid()
+    choices = {"values of input": "zero in one place"}
+    assert not at(choices, F.binary_cross_entropy, probabilities, probabilities.round()).findings
+
+
 @pytest.mark.parametrize("reference", [lambda x: x.amax(-1), None])
 @pytest.mark.parametrize("pattern", ["tied", "all equal", "whole-numbered"])
 def test_tied_maxima_must_share_one_gradient(pattern, reference):
