@@ -46,6 +46,12 @@ def require_right(script: Script, defect: Defect, tensor: str, expected_text: st
         low, high = mismatch.sides
         source, expected, allowed = "either side", (low + high) / 2, (high - low) / 2 + allowed
     entry = f"{tensor}{index or ''}.item()"
+    if isinstance(expected, complex) and mismatch.truth is None and not expected_text:
+        # Differences examine one part. The other is the kernel's own, and may be wrong too.
+        same = [p for p in ("imag", "real") if repr(getattr(got, p)) == repr(getattr(expected, p))]
+        if same and defect.scenario in ("once", "second_order"):
+            part = "real" if same[0] == "imag" else "imag"
+            entry, got, expected = f"{entry}.{part}", getattr(got, part), getattr(expected, part)
     if expected != expected:  # only that the slope is not zero is known
         return script.require(f"{tensor}.any()", defect.claim)
     gap = abs(got - expected)

@@ -26,3 +26,8 @@ SAMPLE = [
 @pytest.mark.parametrize("name", SAMPLE)
 def test_a_reproducer_tells_the_twins_apart(name, run_script):
     assert_tells_twins_apart(_BY_NAME[name], run_script)
+
+
+@pytest.mark.parametrize("name", ["sine_unconjugated", "maximum_pays_both"])
+def test_without_a_reference(name, run_script):
+    assert_tells_twins_apart(_BY_NAME[name], run_script, reference=None)
