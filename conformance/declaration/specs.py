@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 import torch
 
+from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
 
 # Value patterns that are drawn only where a domain asks for them.
@@ -59,3 +60,9 @@ class Indices(Spec):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Mask(Spec):
     """A boolean tensor."""
+
+
+def spec_kind(tensor: torch.Tensor) -> type[Spec]:
+    if tensor.dtype == torch.bool:
+        return Mask
+    return Floats if is_inexact(tensor.dtype) else Indices

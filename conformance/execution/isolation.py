@@ -85,14 +85,11 @@ def without_tf32(device: str) -> Iterator[None]:
     with ExitStack() as stack:
         with suppress(RuntimeError):
             if matmul.allow_tf32:
-                # Setting the level also sets the CPU's switch.
-                stack.callback(
-                    _restore, backends.mkldnn.matmul, backends.mkldnn.matmul.fp32_precision
-                )
-                stack.callback(
-                    torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
-                )
-                matmul.allow_tf32 = False
+                level = torch.get_float32_matmul_precision()
+                on_cpu = backends.mkldnn.matmul  # the level sets this switch too
+                stack.callback(_restore, on_cpu, on_cpu.fp32_precision)
+                stack.callback(torch.set_float32_matmul_precision, level)
+                torch.set_float32_matmul_precision("highest")
         with suppress(RuntimeError):
             if cudnn.allow_tf32:
                 stack.callback(setattr, cudnn, "allow_tf32", True)

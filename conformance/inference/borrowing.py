@@ -9,8 +9,7 @@ import torch
 
 from conformance.declaration.draw import ASSUMPTION, DOMAIN, Draw
 from conformance.declaration.operator import Operator
-from conformance.declaration.specs import Floats, Indices, Mask, Spec
-from conformance.dtypes import is_inexact
+from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
 from conformance.inference.example import ExampleDomain
 from conformance.trees import map_leaves
@@ -80,13 +79,7 @@ class Loan:
             if not isinstance(leaf, Spec) or example is None:
                 draw.is_guess |= example is not None
                 return leaf
-            kind = (
-                Floats
-                if is_inexact(example.dtype)
-                else Mask
-                if example.dtype == torch.bool
-                else Indices
-            )
+            kind = spec_kind(example)
             draw.require(isinstance(leaf, kind))
             draw.is_guess |= len(leaf.shape or ()) != example.ndim
             if isinstance(leaf, Floats):

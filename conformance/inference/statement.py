@@ -4,12 +4,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats, Indices, Mask, Spec
-from conformance.dtypes import is_inexact
+from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
 from conformance.trees import Tensors
 
@@ -40,13 +37,7 @@ class Statement:
                 f"{', '.join(self._tensors)}. For a string option, write {name}=[...]"
             )
         if tensor is not None:
-            kind = (
-                Floats
-                if is_inexact(tensor.dtype)
-                else Mask
-                if tensor.dtype == torch.bool
-                else Indices
-            )
+            kind = spec_kind(tensor)
             if not isinstance(value, kind):
                 raise UsageError(
                     f"`{name}` is a {tensor.dtype} tensor, so describe it with {kind.__name__}"
