@@ -1,6 +1,7 @@
 """Which check a wrong value belongs to: change one thing at a time, and see what cures it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 
@@ -8,6 +9,7 @@ from conformance.checks.defects import Defect, Mismatch, subject
 from conformance.checks.rig import TF32_ROUNDOFF, Rig
 from conformance.checks.values import Problem
 from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
+from conformance.execution.dispatch import Interceptor
 from conformance.execution.observation import Observation, rerun, same_values
 from conformance.execution.program import Answer
 from conformance.generator.case import Case
@@ -38,7 +40,8 @@ def attribute(
             return defect("state", "The same call is right at other times.")
         if any(layout.name not in (CONTIGUOUS, EXACT) for layout in case.layouts.values()):
             if is_cured(lambda: kernel.answer(case.inputs, seen.cotangents, case.wrt)):
-                return defect("layout", "Contiguous, it is right.")
+                stray = "" if mismatch.is_finite else " It reads the gaps between the entries."
+                return defect("layout", f"Contiguous, it is right.{stray}")
         elif is_cured(lambda: rerun(kernel, case, seen.cotangents, gap=0)):
             found = defect("memory", "It depends on memory past the end of a tensor.")
             found.scenario = "poisoned"
@@ -54,7 +57,26 @@ def attribute(
             and (reason := _imprecision(rig, case, seen, problem, mismatch))
         ):
             return defect("precision", reason)
+    if half := _passes_through(rig, case, seen, mismatch):
+        return defect("precision", f"It passes through {dtype_name(half)}, and has that error.")
     return defect("forward" if part == "output" else "gradient")
+
+
+def _passes_through(
+    rig: Rig, case: Case, seen: Observation, mismatch: Mismatch
+) -> torch.dtype | None:
+    """A half-precision type that the kernel uses even on wide inputs, if the error has its size."""
+    got = mismatch.got
+    if got is None or rig.trial.dtype.to_real() not in REAL[:2] or not is_inexact(got.dtype):
+        return None
+    watcher = Interceptor()
+    with suppress(Exception), watcher.active():
+        rig.wide_kernel(case).answer(case.inputs, seen.cotangents, case.wrt)
+    error = abs(got[mismatch.index].item() - next(iter(mismatch.expected.values())))
+    for half in (each for each in REAL[2:] if each in watcher.dtypes):
+        if error <= 8 * roundoff(half) * got.abs().max().item():
+            return half
+    return None
 
 
 def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection
+from contextlib import suppress
 from inspect import signature
 
 from conformance.checks.answers import AnswerCheck, check_real_precision
@@ -77,6 +78,8 @@ class Examiner:
             where = "on its own example" if self.is_example else "inside its declared domain"
             check = "forward" if raised.stage == "forward" else "gradient"
             detail = f"It raises {one_line(raised.error)}"
+            if self.is_example and self._runs_untracked(raised):
+                detail += " It runs if nothing requires a gradient, so mark the inputs that do."
             claim = f"The {raised.stage} fails {where}"
             self.found.defects.append(Defect(check, "", claim, "raises", detail))
             return None
@@ -86,6 +89,13 @@ class Examiner:
             )
             return None
         return seen
+
+    def _runs_untracked(self, raised: KernelRaised) -> bool:
+        with suppress(Exception):
+            return raised.stage == "forward" and bool(
+                self.rig.kernel(self.case).outputs(self.case.inputs)
+            )
+        return False
 
     def _had_to_answer(self) -> bool:
         example, trial = self.operator.example, self.rig.trial
@@ -140,7 +150,9 @@ class Examiner:
     def _call_again(self, seen: Observation, problem: Problem, is_first: bool) -> None:
         rig, case, defects = self.rig, self.case, self.found.defects
         wrong = {*case.wrt} - {*self.names} | {each.target for each in defects if each.mismatch}
-        if self.depth.state:
+        # Waiving an overwritten input waives what a second backward makes of it.
+        is_spent = "mutation" in rig.trial.allow and case.inputs.keys() & seen.written_in_backward
+        if self.depth.state and not is_spent:
             defects += [d for d in check_state(rig, case, seen, problem) if d.target not in wrong]
         if wrong or any(each.check not in rig.trial.allow for each in defects):
             return
@@ -174,7 +186,7 @@ class Examiner:
                 raise self._reference_raised(error) from error
         defect = check_shapes(outputs, expected)
         if not defect and rig.has_reference and case.outline.largest <= MEDIUM:
-            defect = check_types(outputs, eager_outputs(rig, case))
+            defect = check_types(outputs, eager_outputs(rig, case), bool(self.operator.lender))
         if defect:
             doubt_guess(case)
             self.found.defects.append(defect)

@@ -9,6 +9,7 @@ import torch
 
 from conformance.checks.calculus import measured_roundoff
 from conformance.checks.values import Problem
+from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract
 from conformance.devices import raise_if_lost
 from conformance.dtypes import dtype_name, roundoff, widen
@@ -83,12 +84,17 @@ class Rig:
         model = self.reference(case, self.operator.rounding_model)
         oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
         name = "framework"
-        # A borrowed closed form was not written for every call that an example suggests.
-        if self.operator.analytic and not (self.operator.lender and case.is_guess):
+        if self.operator.analytic and self._suits_closed_form(case):
             oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
         point = case.inputs, cotangents, case.differentiable
         unit = roundoff(oracle.precision)
         return Problem(oracle, name, model, self.arithmetic, *point, unit, samples)
+
+    def _suits_closed_form(self, case: Case) -> bool:
+        """A borrowed one was written for its own domain, not for all that an example suggests."""
+        lender = self.operator.lender
+        is_borrowed = case.outline.draw.taken.get(DOMAIN) == BORROWED
+        return not lender or (not case.is_guess and (is_borrowed or bool(lender.framework_caveat)))
 
     def own_problem(self, case: Case, cotangents: Tensors, samples: int) -> Problem:
         """The kernel as its own oracle: widest precision, plain layouts, every gradient."""
@@ -131,6 +137,9 @@ class Rig:
                 "The outputs are narrower than the inputs, as under autocast, and set the precision."
             )
         self.is_random, _ = self._draws(self.kernel(case), case)
+        self.is_random |= any(
+            isinstance(v, torch.Generator) for v in case.outline.template.values()
+        )
         if self.operator.framework:
             self._fit_reference(case, seen)
         repeats = (self._draws(self.kernel(case), case)[1] for _ in range(3))

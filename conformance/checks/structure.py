@@ -27,10 +27,12 @@ def check_shapes(got: Tensors, expected: Tensors) -> Defect | None:
     return None
 
 
-def check_types(got: Tensors, eager: Tensors) -> Defect | None:
+def check_types(got: Tensors, eager: Tensors, may_be_wider: bool) -> Defect | None:
     """Against the reference as run in the tested dtype."""
     for name in (name for name in got if name in eager):
-        for attribute in ("dtype", "device"):
+        # A fused loss often returns float32, and a reference that is only named cannot be edited.
+        is_wider = may_be_wider and got[name].element_size() > eager[name].element_size()
+        for attribute in ("device",) if is_wider else ("dtype", "device"):
             ours, theirs = (getattr(each[name], attribute) for each in (got, eager))
             if ours != theirs:
                 claim = (

@@ -21,7 +21,7 @@ EXAMPLE: dict[str, Label] = {"call": "the example"}
 # The kind of an axis that is never varied: the search sets it once, to fit the kernel.
 ASSUMPTION = "assumption"
 # An assumption each of whose values is a whole domain, to be explored in its turn.
-DOMAIN = "domain"
+DOMAIN, BORROWED = "domain", "borrowed"
 # Unequal, so that an operator which mixes up two axes cannot get away with it.
 _PLAIN_EXTENTS = (3, 4, 5, 2)
 

@@ -61,6 +61,7 @@ class Operator:
     # Modules that the implementation is, or closes over, by the prefix of their parameters' names.
     modules: Mapping[str, torch.nn.Module] = field(default_factory=dict)
     bystanders: tuple[torch.nn.Module, ...] = ()  # other modules of the caller's that get to run
+    captured: tuple[torch.Tensor, ...] = ()  # the caller's, whose `.grad` a backward may reach
     tf32: bool = False  # float32 products are rounded to TF32 by design
     # The catalogue operator whose oracles, and promises of accuracy, this one borrows.
     lender: "Operator | None" = None

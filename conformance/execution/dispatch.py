@@ -1,6 +1,8 @@
 """The one place that touches torch's private dispatch machinery."""
 
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +32,14 @@ class Interceptor(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.cost = Cost()
+        self.dtypes: set[torch.dtype] = set()  # of all that was computed
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Compiled code runs eagerly meanwhile, or the compiler would trace this class."""
+        is_compiling = "torch._dynamo" in sys.modules
+        with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext(), self:
+            yield
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -43,6 +53,7 @@ class Interceptor(TorchDispatchMode):
         self.cost.calls += 1
         if not func.is_view:
             for tensor in tensors_in(result):
+                self.dtypes.add(tensor.dtype)
                 self.cost.elements += tensor.numel()
                 self.cost.largest = max(self.cost.largest, tensor.numel())
         return result

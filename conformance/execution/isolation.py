@@ -42,6 +42,7 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
         stack.enter_context(attributes_kept(modules))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it turns NaN into a refusal
         # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(np.errstate(all="ignore"))

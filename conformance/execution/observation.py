@@ -115,7 +115,7 @@ def rerun(
     inputs = tensors_of(place_inputs(case, gap))
     seeds = tensors_of(place_cotangents(case, cotangents, gap))
     run = Run(program, inputs, case.wrt if wrt is None else wrt)
-    with program.installed(run.arguments), mode or nullcontext():
+    with program.installed(run.arguments), mode.active() if mode else nullcontext():
         outputs = {name: output.detach().clone() for name, output in run.forward().items()}
         return Answer(outputs, run.backward(seeds))
 

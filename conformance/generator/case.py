@@ -5,6 +5,7 @@ import torch
 from conformance.declaration.draw import Label
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import EXTREMES, Floats
+from conformance.dtypes import is_inexact
 from conformance.generator import axes
 from conformance.generator.floats import (
     EXAMPLE_RANGE,
@@ -84,7 +85,10 @@ class Case:
         words = []
         for name, slot in self.outline.slots.items():
             if slot.role == "argument":
-                words.append(f"{name} {slot.shape}{self._strides(name)}")
+                tensor = self.inputs[name]
+                is_shown = not is_inexact(slot.dtype) and 0 < tensor.numel() <= 8
+                values = f" = {tensor.tolist()}" if is_shown else ""
+                words.append(f"{name} {slot.shape}{self._strides(name)}{values}")
         words += [
             f"{name}{self._strides(name)}"
             for name in self.layouts

@@ -70,6 +70,10 @@ class Outline:
 
     def arguments(self, tensors: dict[str, Any]) -> dict[str, Any]:
         def fill(name: str, leaf: Any) -> Any:
+            if isinstance(
+                leaf, torch.Generator
+            ):  # each call draws the same, and leaves it as it is
+                return leaf.clone_state()
             return tensors[self.slot_of[name]] if isinstance(leaf, Spec) else leaf
 
         arguments = {name: fill(name, value) for name, value in self.template.items()}

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.draw import ASSUMPTION, DOMAIN, Draw
+from conformance.declaration.draw import ASSUMPTION, BORROWED, DOMAIN, Draw
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
@@ -55,9 +55,30 @@ class Loan:
 
         return call
 
+    def share_constants(self, inferred: ExampleDomain) -> None:
+        """What is constant by the lender's design is so here, unless the example says otherwise."""
+        for name, spec in self.lender.domain(Draw({}, torch.float32, "cpu")).items():
+            ours = inferred.specs.get(name)
+            if isinstance(spec, Floats) and spec.constant and isinstance(ours, Floats):
+                inferred.specs[name] = replace(
+                    ours, constant=not inferred.tensors[name].requires_grad
+                )
+
+    @property
+    def note(self) -> str:
+        """The commonest reason for a different forward is a different default."""
+        omitted = [
+            f"{name}={each.default!r}"
+            for name, each in self._signature.parameters.items()
+            if name not in self._given
+            and each.default is not None
+            and not hasattr(self._module, name)
+        ]
+        return f"The reference runs with {', '.join(omitted)}." if omitted else ""
+
     def domain(self, inferred: ExampleDomain) -> Callable[[Draw], dict[str, Any]]:
         def either(draw: Draw) -> dict[str, Any]:
-            origin = draw.option(DOMAIN, ["inferred", "borrowed"], kind=ASSUMPTION)
+            origin = draw.option(DOMAIN, ["inferred", BORROWED], kind=ASSUMPTION)
             if origin == "inferred" or draw.wants_example:
                 return inferred(draw)
             return self._borrowed(draw, inferred)

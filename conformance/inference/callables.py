@@ -10,6 +10,8 @@ import torch
 
 from conformance.errors import UsageError
 
+AXIS_OPTIONS = ("dim", "axis")
+
 
 def _function_class(fn: Any) -> Any:
     owner = getattr(fn, "__self__", None)
@@ -52,20 +54,44 @@ def argument_names(count: int, taken: list[str], *functions: Any) -> tuple[str, 
     return tuple(f"{name}_" if name in taken else name for name in names)
 
 
+def default_axes(fn: Any, reference: Any) -> dict[str, int]:
+    """Axis options left at their defaults, which are worth counting from the other end too."""
+    if not inspect.isfunction(fn) or not (reference is None or inspect.isfunction(reference)):
+        return {}
+    ours, theirs = (inspect.signature(each or fn).parameters for each in (fn, reference))
+    return {
+        name: each.default
+        for name, each in ours.items()
+        if name in AXIS_OPTIONS and name in theirs and type(each.default) is int
+        if each.kind is not each.POSITIONAL_ONLY
+    }
+
+
 def modules_of(fn: Any) -> dict[str, torch.nn.Module]:
     """The module that `fn` is, or belongs to, or those that it refers to by name."""
     owner = getattr(fn, "__self__", fn)
     if isinstance(owner, torch.nn.Module):
         return {"": owner}
-    named: dict[str, Any] = {}
+    return {k: v for k, v in _referred_to(fn).items() if isinstance(v, torch.nn.Module)}
+
+
+def captured_tensors(fn: Any) -> dict[str, torch.Tensor]:
+    return {
+        name: each
+        for name, each in _referred_to(fn).items()
+        if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf
+    }
+
+
+def _referred_to(fn: Any) -> dict[str, Any]:
     if isinstance(fn, partial):
         bound = {f"bound{index}": each for index, each in enumerate(fn.args)}
-        named = modules_of(fn.func) | bound | fn.keywords
-    elif inspect.isfunction(fn):
+        return modules_of(fn.func) | _referred_to(fn.func) | bound | fn.keywords
+    if inspect.isfunction(fn):
         with suppress(ValueError):  # a closure cell that is still empty
             variables = inspect.getclosurevars(fn)
-            named = {**variables.globals, **variables.nonlocals}
-    return {name: each for name, each in named.items() if isinstance(each, torch.nn.Module)}
+            return {**variables.globals, **variables.nonlocals}
+    return {}
 
 
 class Mirrored:

@@ -15,7 +15,14 @@ from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.isolation import isolated
 from conformance.inference.borrowing import Loan
-from conformance.inference.callables import argument_names, mirror, modules_of, name_of
+from conformance.inference.callables import (
+    argument_names,
+    captured_tensors,
+    default_axes,
+    mirror,
+    modules_of,
+    name_of,
+)
 from conformance.inference.example import ExampleDomain
 from conformance.inference.probes import refine_domain
 
@@ -31,10 +38,12 @@ def declare(
     tf32: bool,
 ) -> Operator:
     _validate(fn, kwargs, reference, stated)
-    modules = modules_of(fn)
+    modules, captured = modules_of(fn), captured_tensors(fn)
     loan = Loan(find_operator(reference), args, kwargs, fn) if isinstance(reference, str) else None
     positional = loan.positional if loan else argument_names(len(args), [*kwargs], fn, reference)
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
+    if not loan:
+        arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
     with isolated("cpu"):
         inferred = ExampleDomain(
             arguments, modules, stated if isinstance(stated, Domain) else Domain()
@@ -51,6 +60,7 @@ def declare(
         example=(dtype, device),
         modules=modules,
         bystanders=(*inferred.held, *modules_of(reference).values()),
+        captured=(*captured.values(), *captured_tensors(reference).values()),
         tf32=tf32,
     )
     if loan:
@@ -60,8 +70,14 @@ def declare(
     elif callable(reference) and reference != fn:
         operator = replace(operator, framework=mirror(reference, modules))
     with isolated("cpu", operator.held_modules):
+        if loan:
+            loan.share_constants(inferred)
         refine_domain(inferred, operator)
-    operator = replace(operator, notes=_notes(inferred))
+    notes = [*_notes(inferred), loan.note if loan else ""]
+    notes += [
+        f"`{name}` is captured, not passed, so its gradient is not checked." for name in captured
+    ]
+    operator = replace(operator, notes=tuple(filter(None, notes)))
     if stated is not None and not isinstance(stated, Domain):
         return replace(operator, domain=_after_example(inferred, stated), promised=True)
     return replace(operator, domain=loan.domain(inferred)) if loan else operator
@@ -98,6 +114,8 @@ def _whereabouts(domain: ExampleDomain) -> tuple[torch.dtype, str]:
         raise UsageError(
             "the example has no floating-point tensor, so there is no gradient to check"
         )
+    if not any(each.numel() for each in tensors):
+        raise UsageError("the example is empty; give one with values in it")
     if odd := [each.dtype for each in tensors if each.dtype not in ALL]:
         raise UsageError(f"the example holds {dtype_name(odd[0])}, which cannot be checked")
     variables = [each for each in tensors if each.requires_grad or not domain.is_marked]
@@ -116,6 +134,8 @@ def _notes(domain: ExampleDomain) -> tuple[str, ...]:
             notes.append(f"Equal extents of `{name}` {tuple(tensor.shape)} were varied together.")
         if isinstance(spec, Floats) and spec.low == 0 and not (spec.transform or spec.constant):
             notes.append(f"`{name}` has no negative entry in the example, so it was given none.")
+        if name in domain.integers and domain.integers[name].fixes:
+            notes.append(f"`{name}` looks like offsets, so it kept the example's values.")
         if name in domain.integers and domain.integers[name].is_permutation:
             notes.append(f"`{name}` is a permutation in the example, so no index was repeated.")
     return tuple(notes)

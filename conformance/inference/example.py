@@ -11,13 +11,13 @@ from conformance.declaration.draw import ASSUMPTION, Draw
 from conformance.declaration.specs import Floats, Spec
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
+from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers
 from conformance.inference.statement import Statement
 from conformance.inference.structure import infer_floats, infer_mask, looks_like_data
 from conformance.search.assumptions import CONSTANT, POINTWISE, role_axis
 from conformance.trees import leaves, map_leaves
 
-_AXIS_OPTIONS = ("dim", "axis")
 _SHAPED_LIKE_EXAMPLE = "as in the example"
 # The extents of added batch axes, and whether only the first tensor gets them.
 _RANKS = {
@@ -50,6 +50,8 @@ class ExampleDomain:
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
         self.parameters = [each for module in held for each in module.parameters()]
+        if any(map(torch.nn.parameter.is_lazy, self.parameters)):
+            raise UsageError("the module's parameters are not initialised yet; call it once first")
         self.statement = Statement(stated, arguments, self.tensors)
         self.is_marked = any(each.requires_grad for each in self.tensors.values())
         self.extent_names: dict[int, str] = {}
@@ -82,13 +84,23 @@ class ExampleDomain:
     def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
         vectors = [t for t in self.tensors.values() if t.ndim == 1 and not is_inexact(t.dtype)]
         sequences = [len(each) for each in vectors if each.dtype != torch.bool]
-        self.integers[name] = infer_integers(self.tensors[name], self.extents, sequences, accepts)
+        found = self.integers[name] = infer_integers(
+            self.tensors[name], self.extents, sequences, accepts
+        )
+        # Offsets may vary unless something else, such as a longest length, describes them too.
+        is_alone = len(vectors) == 1 and not any(
+            type(v) is int and v > 1 for v in self.arguments.values()
+        )
+        first = next(iter(self.tensors.values()))
+        rows = next((extent for extent in first.shape if extent > 1), None)
+        if found.fixes and is_alone and found.fixes[0] < found.fixes[1] == rows:
+            found.total, found.fixes = rows, ()
 
     def _varies(self, tensor: torch.Tensor, axis: int) -> bool:
         """An extent of 1 is there to broadcast, unless it is a batch of one."""
         first = next(iter(self.tensors.values()))
         is_batch = axis == 0 and first.shape[:1] == (1,) and tensor.ndim >= min(first.ndim, 2)
-        return tensor.shape[axis] != 1 or is_batch
+        return tensor.shape[axis] > 1 or (is_batch and len(tensor) == 1)
 
     def _extent(self, draw: Draw, extent: int) -> int:
         if draw.wants_example or extent not in self.extent_names:
@@ -124,7 +136,7 @@ class ExampleDomain:
         return tuple(map(inferred, range(tensor.ndim))) if stated is None else stated
 
     def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
-        if not self.tensors or any(each.fixes for each in self.integers.values()):
+        if not self.tensors or any(each.fixes or each.total for each in self.integers.values()):
             return
         first_name, first = next(iter(self.tensors.items()))
         batched = [k for k, v in self.tensors.items() if v.shape[:1] == first.shape[:1]]
@@ -169,7 +181,7 @@ class ExampleDomain:
         """An option that repeats an extent follows it. An axis is counted from both ends."""
         if draw.wants_example or name in self.statement.domain.arguments or not self.tensors:
             return value
-        if type(value) is int and name in _AXIS_OPTIONS:
+        if type(value) is int and name in AXIS_OPTIONS:
             rank = next(iter(self.tensors.values())).ndim
             chosen = draw.option(name, [value, value + rank if value < 0 else value - rank])
             draw.is_guess |= chosen != value
@@ -178,6 +190,6 @@ class ExampleDomain:
             return self._extent(draw, value)
         if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
             suffixes = [tuple(each.shape[-len(value) :]) for each in self.tensors.values()]
-            if tuple(value) in suffixes and not name.startswith(_AXIS_OPTIONS):
+            if tuple(value) in suffixes and not name.startswith(AXIS_OPTIONS):
                 return type(value)([self._extent(draw, each) if each != 1 else 1 for each in value])
         return value

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
+from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import Indices, Spec
 
 
@@ -18,10 +20,15 @@ class IntegerExample:
     ignore: int | None = None
     # Offsets cut a sequence into parts. They keep their values, and these extents their lengths.
     fixes: tuple[int, ...] = ()
+    total: int | None = None  # the extent that generated offsets run up to, if they may vary
     is_permutation: bool = False
     is_sorted: bool = False
 
     def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
+        if self.total is not None:
+            total = extent_of(self.total)
+            cuts = partial(Indices, shape, example=self.example, dtype=self.example.dtype)
+            return cuts(low=1, high=total, unique=True, transform=partial(_as_offsets, total))
         if self.fixes:
             return Spec(shape, example=self.example, pinned=True)
         limits = [*map(extent_of, self.bounds), *(extent_of(each) + 1 for each in self.reaches)]
@@ -35,6 +42,14 @@ class IntegerExample:
             dtype=self.example.dtype,
             transform=(lambda values: values.sort().values) if self.is_sorted else None,
         )
+
+
+def _as_offsets(total: int, cuts: torch.Tensor) -> torch.Tensor:
+    if len(cuts) < 2:
+        raise OutsideDomain
+    offsets = cuts.sort().values
+    offsets[0], offsets[-1] = 0, total
+    return offsets
 
 
 def infer_integers(

@@ -29,6 +29,10 @@ def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
         # An all-positive weight is common, and says nothing against a zero in it.
         if prober is None or prober.is_smooth_across_zero(name):
             domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
+            example = domain.tensors[name]
+            if prober and example.numel() > 1 and example.min() == example.max():
+                # Ones are how a weight starts, not what it stays.
+                domain.specs[name] = replace(domain.specs[name], low=None, high=None)  # type: ignore[call-arg]
     if prober:
         for name in domain.integers:
             domain.infer_integers(name, partial(prober.accepts, name))

@@ -126,7 +126,10 @@ class Allowance:
             for name, cotangent in promote(self._cotangents, precision).items()
         }
         try:
-            with sdpa_kernel(SDPBackend.MATH), rounding if self._can_intercept else nullcontext():
+            with (
+                sdpa_kernel(SDPBackend.MATH),
+                rounding.active() if self._can_intercept else nullcontext(),
+            ):
                 sample = parts(self._model.answer(inputs, cotangents, self._wrt))
         except Exception:
             # A model that cannot run under interception still shows how it takes to its inputs.

@@ -40,3 +40,7 @@ FUSED = frozenset(
     nll_loss_forward sigmoid_backward silu_backward softplus_backward tanh_backward
     """.split()
 )
+NORMALISING = frozenset(["_softmax", "_safe_softmax"])
+
+# The derivative is this power of the result, and an honest backward may overflow in forming it.
+STEEPER_DERIVATIVE = {"rsqrt": 3, "reciprocal": 2}

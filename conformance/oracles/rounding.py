@@ -9,7 +9,7 @@ import torch
 
 from conformance.dtypes import is_inexact, roundoff, smallest_subnormal
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
-from conformance.oracles.primitives import EXACT, FUSED, SUMMING
+from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, STEEPER_DERIVATIVE, SUMMING
 
 _SINGLE = roundoff(torch.float32)
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
@@ -88,9 +88,11 @@ class Rounding(Interceptor):
         if name in FUSED and (steps := decomposition_of(primitive)):
             try:
                 with self:
-                    return steps(*args, **kwargs)
+                    result = steps(*args, **kwargs)
             except Exception:  # a decomposition may cover less than the primitive does
                 pass
+            else:
+                return self._renormalised(result, *args[:2]) if name in NORMALISING else result
         sum_errors = self._sum_errors(primitive, name, args, kwargs) if name in SUMMING else None
         addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
         chain = 1 + max((getattr(each, "_additions", 0) for each in addends), default=-1)
@@ -114,7 +116,7 @@ class Rounding(Interceptor):
                     # A factorisation's vectors are all a little off unit length, the same way.
                     lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8) / 2
                     output.mul_(1 + lean * self.arithmetic.sum_roundoff * self.gain)
-            self._round(output, size)
+            self._round(output, size, STEEPER_DERIVATIVE.get(name, 1))
         return result
 
     def _key(self) -> int:
@@ -127,7 +129,7 @@ class Rounding(Interceptor):
             self.arithmetic.roundoff, own if self.arithmetic.trusted else min(own, 1.5 * _SINGLE)
         )
 
-    def _round(self, output: torch.Tensor, size: torch.Tensor) -> None:
+    def _round(self, output: torch.Tensor, size: torch.Tensor, power: int) -> None:
         # An intermediate that the model itself keeps in float32 has float32's range.
         limited = not self.arithmetic.wide_range and output.dtype.to_real() == torch.float64
         tiny = smallest_subnormal(self.arithmetic.dtype)
@@ -137,9 +139,17 @@ class Rounding(Interceptor):
         output.add_(noise.to(output.dtype), alpha=self.gain)
         if limited and self.gain > 1 and self.arithmetic.dtype.to_real() != torch.float64:
             magnitude = output.abs()
-            too_large = magnitude > torch.finfo(self.arithmetic.dtype).max / 2
+            too_large = magnitude > (torch.finfo(self.arithmetic.dtype).max / 2) ** (1 / power)
             output.copy_(torch.where(too_large, output * math.inf, output))
             output.masked_fill_(magnitude < tiny, 0)
+
+    def _renormalised(self, shares: torch.Tensor, scores: torch.Tensor, dim: int) -> torch.Tensor:
+        """Fused kernels rebuild a softmax from its rounded log-sum-exp, which errs row by row."""
+        if not shares.numel():
+            return shares
+        top = scores.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
+        error = value_noise(top, self._key()) * top * (self.arithmetic.sum_roundoff * self.gain)
+        return shares.mul_(1 + error)
 
     def _opaque_error(self, output: torch.Tensor, args: Any) -> torch.Tensor:
         """A primitive of unknown structure may sum its inputs, and err in norm, not by entry."""

@@ -35,7 +35,7 @@ def _measure(extent: int, found: Examination) -> Step:
     if problem := found.problem:
         meter = Interceptor()
         # The rounding samples run attention unfused, where it is quadratic.
-        with suppress(Exception), sdpa_kernel(SDPBackend.MATH), meter:
+        with suppress(Exception), sdpa_kernel(SDPBackend.MATH), meter.active():
             problem.model.answer(problem.inputs, problem.cotangents, problem.wrt)
         costs.append(meter.cost)
     prices = zip(costs, (_KERNEL_CALL, _MODEL_CALL), strict=False)

@@ -70,7 +70,8 @@ class Plan:
             blocks = [self._extents.resized(name, 33 + 2 * i) for i, name in enumerate(free[-2:])]
             singles["together"].append(self._extents.equalised())
             singles["together"].append({k: v for each in blocks for k, v in each.items()})
-        return [*_FIRST] + self._interleaved(singles) + self._interleaved(pairs)
+        zeros = [c for c in singles["values"] if "zero in one place" in c.values()][:1]
+        return [*_FIRST, *zeros] + self._interleaved(singles) + self._interleaved(pairs)
 
     def is_structural(self, choices: Choices) -> bool:
         """Whether a refusal of these choices would also hold with other layouts and values."""

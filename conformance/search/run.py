@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 
@@ -40,10 +41,26 @@ def run_trial(trial: Trial) -> Result:
     started, operator = time.perf_counter(), trial.operator
     # A user's kernel runs under the user's settings. A contract promises full precision.
     precision = without_tf32(trial.device) if operator.contract else nullcontext()
-    with isolated(trial.device, operator.held_modules), precision:
+    with (
+        isolated(trial.device, operator.held_modules),
+        precision,
+        _gradients_kept(operator.captured),
+    ):
         result = Search(trial).run()
     result.seconds = time.perf_counter() - started
     return result
+
+
+@contextmanager
+def _gradients_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    before = [tensor.grad for tensor in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    try:
+        yield
+    finally:
+        for tensor, gradient in zip(tensors, before, strict=True):
+            tensor.grad = gradient
 
 
 class Search:

@@ -143,7 +143,8 @@ class Shrinker:
         domain_axes = self._best.found.case.outline.draw.axes
         for name, label in list(self._recipe.choices.items()):
             axis = domain_axes.get(name)
-            if label in ZERO_PATTERNS[1:] and name != axes.values_axis(axes.EVERY_COTANGENT):
+            has_zeros = label in (*ZERO_PATTERNS[1:], "whole-numbered")
+            if has_zeros and name != axes.values_axis(axes.EVERY_COTANGENT):
                 self._try(self._recipe.choosing({name: ZERO_PATTERNS[0]}))
             elif axis and axis.kind == "rank" and label in axis.others:
                 lower = axis.others[: axis.others.index(label)]
