@@ -240,4 +240,5 @@ def test_a_small_error_in_long_rows_is_found_without_float64():
 
 
 def test_a_backward_that_rounds_to_half_precision_is_found_with_no_reference():
-    assert checks_failed(quick(sine(lambda g, x: (g * x.cos()).bfloat16().to(g)), X))
+    rounded = sine(lambda g, x: g * x.cos().bfloat16().to(g))
+    assert "through bfloat16" in only_finding(quick(rounded, X), "precision").message

@@ -61,6 +61,27 @@ def test_offsets_keep_their_order():
     assert_passes(quick(bag, torch.tensor([1, 2, 4, 5, 4, 3, 2, 9]), torch.tensor([0, 3, 4])))
 
 
+def test_segments_grow_with_their_sequence():
+    def running(x, offsets):
+        return torch.cat([part.cumsum(0) for part in x.tensor_split(offsets[1:-1].tolist())])
+
+    calls = calls_of(running, randn(9, 5), torch.tensor([0, 2, 6, 9]))
+    assert all(cuts[0] == 0 and cuts[-1] == len(x) and cuts.diff().min() > 0 for x, cuts in calls)
+    assert max(cuts.diff().max() for _, cuts in calls) > 32
+
+
+def test_an_axis_left_at_its_default_is_counted_from_both_ends():
+    def negative_is_wrong(x, dim=1):
+        return sine(lambda g, x: g * x.cos() * dim)(x)
+
+    assert "dim is -1" in quick(negative_is_wrong, X).findings[0].message
+
+
+def test_a_weight_of_ones_takes_both_signs():
+    unsigned = kernel(torch.mul, lambda g, x, w: (g * w.abs(), (g * x).sum_to_size(w.shape)))
+    assert checks_failed(quick(unsigned, X, torch.ones(5), reference=torch.mul)) == {"gradient"}
+
+
 def test_positive_and_normalised_examples_stay_so():
     assert all((x > 0).all() for (x,) in calls_of(torch.log, X.abs() + 2))
     calls = calls_of(lambda x, p: x * p, X.clone().requires_grad_(), X.softmax(-1))
@@ -149,6 +170,8 @@ def test_parameters_are_checked_with_any_kind_of_reference():
 
 
 def test_a_catalogue_operator_lends_its_oracles_and_domain():
+    half = X.half(), torch.tensor([1, 0, 4])
+    assert_passes(quick(lambda x, t: F.cross_entropy(x.float(), t), *half, reference="cross_entropy"))
     outcome = quick(F.softmax, X, -1, reference="softmax")
     assert assert_passes(outcome).results[0].oracles["analytic"].agreed
     assert_passes(quick(torch.nn.RMSNorm(5, eps=1e-4), X, reference="rms_norm"))
@@ -176,6 +199,8 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
         ((torch.sin, X), {"reference": "softmx"}, "did you mean 'softmax'"),
         ((torch.sin, X), {"reference": "addmm"}, "does not fit addmm"),
         ((torch.nn.RMSNorm(5), X), {"reference": "rms_norm"}, "`eps` is None"),
+        ((torch.sin, X[:0]), {}, "example is empty"),
+        ((torch.nn.LazyLinear(2), X), {}, "call it once first"),
         ((torch.sin, X), {"reference": lambda x: x[9]}, "reference raises on the example"),
         ((torch.sin, X), {"dtypes": ["int8"]}, "unknown dtype 'int8'"),
         ((torch.sin, X), {"dtypes": []}, "dtypes is empty"),

@@ -6,6 +6,7 @@ import random
 import hypothesis
 import numpy as np
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import conformance
 from tests.engine.kernels import assert_passes, quick, randn, sine, spy
@@ -27,6 +28,19 @@ def test_tensors_modules_and_random_state_are_untouched():
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert torch.equal(states[0], torch.get_rng_state()) and states[1] == random.getstate()
     assert (states[2] == np.random.get_state()[1]).all()
+
+
+def test_a_generator_and_a_captured_tensor_are_untouched():
+    generator, weight = torch.Generator().manual_seed(1), randn(5).requires_grad_()
+    state = generator.get_state()
+
+    def noisy(x, generator):
+        noise = torch.rand(x.shape, generator=generator).to(x)
+        return checkpoint(torch.mul, x * noise, weight, use_reentrant=True)
+
+    outcome = assert_passes(quick(noisy, X, generator))
+    assert torch.equal(generator.get_state(), state) and weight.grad is None
+    assert any("`weight` is captured" in note for note in outcome.notes)
 
 
 def test_it_works_where_gradients_are_off():

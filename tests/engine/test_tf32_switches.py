@@ -1,0 +1,56 @@
+"""Torch keeps CUDA's precision switches in every build, so these need no GPU."""
+
+import pytest
+import torch
+from torch import backends
+
+from conformance.execution.isolation import without_tf32
+
+SWITCHES = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
+WAYS = {
+    "by default": lambda: None,
+    "by the flag": lambda: setattr(backends.cuda.matmul, "allow_tf32", True),
+    "by the level": lambda: torch.set_float32_matmul_precision("medium"),
+    "by the switch": lambda: setattr(backends.cuda.matmul, "fp32_precision", "tf32"),
+    "everywhere": lambda: setattr(backends, "fp32_precision", "tf32"),
+}
+
+
+@pytest.fixture(autouse=True)
+def defaults():
+    yield
+    torch.set_float32_matmul_precision("highest")
+    backends.cudnn.allow_tf32 = True
+    for switch in (backends, backends.cuda.matmul, backends.mkldnn.matmul):
+        switch.fp32_precision = "none"
+
+
+def settings():
+    return [switch.fp32_precision for switch in (*SWITCHES, backends.mkldnn.matmul)]
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_tf32_is_off_inside_and_as_it_was_afterwards(way):
+    WAYS[way]()
+    before = settings()
+    with pytest.raises(ZeroDivisionError), without_tf32("cuda:1"):
+        assert all(switch.fp32_precision != "tf32" for switch in SWITCHES)
+        assert not backends.cuda.matmul.allow_tf32
+        with backends.cudnn.flags(enabled=False):  # as references that call `ctc_loss` do
+            raise ZeroDivisionError
+    assert settings() == before
+
+
+def test_the_level_survives():
+    torch.set_float32_matmul_precision("medium")
+    with without_tf32("cuda"):
+        assert torch.get_float32_matmul_precision() == "highest"
+    assert torch.get_float32_matmul_precision() == "medium"
+
+
+def test_an_inherited_switch_still_follows_its_parent():
+    backends.fp32_precision = "tf32"
+    with without_tf32("cuda"):
+        pass
+    backends.fp32_precision = "ieee"
+    assert backends.cuda.matmul.fp32_precision == "ieee"
