@@ -1,7 +1,6 @@
 """The three partial derivatives of Φ(x, W, y). The backward of each is the other two."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,22 +9,9 @@ from torch.autograd import Function
 from torch.nn import functional as F
 from torch.nn import grad as kernels
 
+from conformance.execution.isolation import without_tf32
 from reference_impls.common import accumulation_dtype, wide
 from reference_impls.convolution.geometry import Geometry, Pair, PerAxis, pair
-
-
-@contextmanager
-def _full_precision(device: torch.device) -> Iterator[None]:
-    """cuDNN would round float32 operands to TF32."""
-    if device.type != "cuda":
-        yield
-        return
-    settings: Any = torch.backends.cudnn
-    before, settings.conv.fp32_precision = settings.conv.fp32_precision, "ieee"
-    try:
-        yield
-    finally:
-        settings.conv.fp32_precision = before
 
 
 def _options(geometry: Geometry) -> tuple[Pair, Pair, Pair, int]:
@@ -63,7 +49,7 @@ class Conv2d(Function):
         _save(ctx, x, weight, geometry)
         if not x.numel() or not weight.numel():
             return _finish(x.new_zeros(len(x), geometry.y_channels, *size), bias, x.dtype)
-        with _full_precision(x.device):
+        with without_tf32(x.device.type):
             y = F.conv2d(_extended(x, size, geometry), wide(weight), None, *_options(geometry))
         return _finish(y, bias, x.dtype)
 
@@ -93,7 +79,7 @@ class Deconv2d(Function):
             return _finish(y.new_zeros(len(y), geometry.x_channels, *size), bias, y.dtype)
         below, right = geometry.overhang(size, y.shape[2:])
         shape = (len(y), geometry.x_channels, height + below, width + right)
-        with _full_precision(y.device):
+        with without_tf32(y.device.type):
             x = kernels.conv2d_input(shape, wide(weight), wide(y), *_options(geometry))
         if below or right:
             x = x[:, :, :height, :width].clone()
@@ -121,7 +107,7 @@ class GradWeight(Function):
         if not x.numel() or not y.numel():
             return x.new_zeros(geometry.weight_shape)
         image = _extended(x, y.shape[2:], geometry)
-        with _full_precision(x.device):
+        with without_tf32(x.device.type):
             weight = kernels.conv2d_weight(
                 image, geometry.weight_shape, wide(y), *_options(geometry)
             )

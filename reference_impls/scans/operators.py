@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.autograd import Function
 
 from conformance import Contract, Draw, Floats, Operator
+from conformance.dtypes import is_inexact
 from reference_impls.along import extent_along, shape_and_dim
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
@@ -42,7 +43,7 @@ def reverse_cumsum(x: Tensor, dim: int) -> Tensor:
 class Cumprod(Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int) -> Tensor:
-        y = x.cumprod(dim)
+        y = _running_products(x, dim)
         ctx.save_for_backward(x, y)
         ctx.dim = dim
         return y
@@ -60,6 +61,17 @@ class Cumprod(Function):
             # Only the values are replaced: the second derivative stays that of the lines above.
             dx.detach().copy_(_unbounded_gradient(x.detach(), g.detach()))
         return dx.movedim(-1, ctx.dim), None
+
+
+def _running_products(x: Tensor, dim: int) -> Tensor:
+    """An accelerator multiplies blocks first. One that overflows spoils a zero before it."""
+    y = x.cumprod(dim)
+    if x.is_cpu or not y.numel() or not is_inexact(y.dtype):
+        return y
+    # A block's product is the ratio of two running ones, so within these bounds it is in range.
+    size, least = y.abs(), torch.finfo(y.dtype).smallest_normal ** 0.5
+    is_safe = ((size > least) & (size < 1 / least)).all()
+    return y if is_safe else x.cpu().cumprod(dim).to(x.device)
 
 
 def _largest(tensor: Tensor) -> float:

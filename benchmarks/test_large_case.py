@@ -1,0 +1,109 @@
+"""One bfloat16 RMS norm case of a real model's size, against the float64 reference.
+
+pytest benchmarks/test_large_case.py -s
+"""
+
+import time
+from collections import Counter
+from statistics import median
+
+import pytest
+import torch
+from torch.overrides import TorchFunctionMode
+
+from conformance.checks.record import Depth
+from conformance.declaration.draw import EXAMPLE
+from conformance.execution.isolation import isolated
+from conformance.generator.recipe import Recipe
+from conformance.inference.declare import declare
+from conformance.search.bench import Bench
+from conformance.trial import Trial
+from reference_impls.transformer import rms_norm
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+# On the CPU, just enough elements to take the same path through the engine.
+SHAPE, ROUNDS = ((8192, 4096), 9) if DEVICE == "cuda" else ((512, 4096), 3)
+TARGET = 25
+
+
+def reference(x, weight):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * weight
+
+
+def normal(*shape, dtype):
+    generator = torch.Generator(DEVICE).manual_seed(len(shape))
+    return torch.randn(shape, dtype=dtype, device=DEVICE, generator=generator)
+
+
+def seconds(call):
+    """On the CPU it is processor time, which other work on the machine disturbs less."""
+    clock = time.process_time if DEVICE == "cpu" else time.perf_counter
+    wait = torch.get_device_module(DEVICE).synchronize
+    wait()
+    started = clock()
+    call()
+    wait()
+    return clock() - started
+
+
+def typical_seconds(call):
+    call()
+    return median(seconds(call) for _ in range(ROUNDS))
+
+
+class Waits(TorchFunctionMode):
+    """Counts the calls that bring a value to the host, and so wait for the device."""
+
+    NAMES = "item tolist __bool__ __int__ __float__ equal nonzero unique cpu numpy".split()
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func.__name__ in self.NAMES:
+            self.counts[func.__name__] += 1
+        return func(*args, **kwargs or {})
+
+
+def examine(bench, choices, depth):
+    case = bench.build(Recipe(0, choices))
+    assert case.inputs["x"].shape == SHAPE
+    found = bench.examine(case, depth)
+    assert found.is_clean and found.is_judged
+
+
+@pytest.fixture(scope="module")
+def reference_seconds():
+    inputs = [normal(*shape, dtype=torch.float64).requires_grad_() for shape in (SHAPE, SHAPE[1:])]
+    cotangent = normal(*SHAPE, dtype=torch.float64)
+    return typical_seconds(lambda: torch.autograd.grad(reference(*inputs), inputs, cotangent))
+
+
+@pytest.fixture(scope="module")
+def first_case():
+    """The bench, once the example has shown it how to drive the kernel, and what that cost."""
+    example = normal(*SHAPE, dtype=torch.bfloat16), normal(SHAPE[1], dtype=torch.bfloat16)
+    operator = declare(rms_norm, example, {}, reference, None, None, 1, False)
+    bench = Bench(Trial(operator, DEVICE, torch.bfloat16, "large"))
+    with isolated(DEVICE):
+        yield bench, seconds(lambda: examine(bench, EXAMPLE, Depth(measure=True)))
+
+
+def test_a_case_costs_at_most_25_references(reference_seconds, first_case):
+    bench, first = first_case
+    ratio = typical_seconds(lambda: examine(bench, {}, Depth())) / reference_seconds
+    print(
+        f"\n{SHAPE[0]}x{SHAPE[1]} on {DEVICE}: one case takes {ratio:.1f}x the float64 reference's "
+        f"forward and backward ({reference_seconds * 1e3:.1f} ms). The first, which also "
+        f"calibrates and measures the resolution, takes {first / reference_seconds:.0f}x."
+    )
+    assert ratio <= TARGET
+
+
+def test_a_case_seldom_waits_for_the_device(first_case):
+    with Waits() as waits:
+        examine(first_case[0], {}, Depth())
+    print(f"\nOne case reads from the device {waits.counts.total()} times: {dict(waits.counts)}")
+    assert 0 < waits.counts.total() <= 40
+    assert not waits.counts["cpu"] and not waits.counts["numpy"]
