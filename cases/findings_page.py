@@ -1,0 +1,46 @@
+"""The snippets of docs/findings.md, with the values that the page states."""
+
+import re
+from dataclasses import dataclass
+from math import inf, nan
+from pathlib import Path
+
+import torch
+
+PAGE = (Path(__file__).parents[1] / "docs" / "findings.md").read_text(encoding="utf-8")
+_PREAMBLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
+_SECTION = r"### ([^\n]+)\n\n```python\n(.*?)```\n\nWrong: `(.*?)`\. Right: `(.*?)`"
+
+
+@dataclass
+class Snippet:
+    title: str
+    code: str
+    wrong: str
+    right: str
+
+    def __str__(self):
+        return self.title
+
+    @property
+    def packages(self):
+        return re.findall(r"^from (\w+)", self.code, re.MULTILINE)
+
+    def run(self):
+        """Which of the stated values it gives, or else the value itself."""
+        names = {}
+        with torch.random.fork_rng():
+            exec(_PREAMBLE + self.code, names)
+        got = names["got"]
+        got = (torch.stack(got) if isinstance(got, tuple) else got).detach().double()
+        stated = {"right": self.right, "wrong": self.wrong}
+        return next((name for name, text in stated.items() if _equals(got, text)), str(got))
+
+
+def _equals(got, text):
+    """To the four digits that the page gives."""
+    value = torch.tensor(eval(text, {"nan": nan, "inf": inf}), dtype=torch.float64)
+    return got.shape == value.shape and torch.allclose(got, value, 5e-4, 1e-12, equal_nan=True)
+
+
+SNIPPETS = [Snippet(*each) for each in re.findall(_SECTION, PAGE, re.DOTALL)]

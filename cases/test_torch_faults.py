@@ -1,0 +1,56 @@
+"""`check` finds four faults of torch from ordinary examples, on which torch is right."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+from conformance import Domain, Indices, check
+
+
+def ordinary(*shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+
+
+def only_finding(function, *example, kind, **options):
+    """The finding on the first argument, from a case other than the example."""
+    first, *others = example
+    call = lambda x: function(x, *others, **options.get("kwargs", {}))  # noqa: E731
+    verify = torch.autograd.gradgradcheck if kind == "second_order" else torch.autograd.gradcheck
+    assert verify(call, first.clone().requires_grad_())
+    outcome = check(function, *example, **options)
+    assert outcome.verdict == "fail", str(outcome)
+    assert {finding.check for finding in outcome.findings} == {kind}
+    return next(finding for finding in outcome.findings if "cotangent" not in finding.target)
+
+
+def expected(finding):
+    return float(next(iter(finding.entry.expected.values())))
+
+
+def test_det_of_a_singular_matrix():
+    finding = only_finding(torch.linalg.det, ordinary(3, 3), kind="gradient")
+    assert float(finding.entry.got) == 0
+    assert expected(finding) != 0
+
+
+def test_hardshrink_at_zero():
+    finding = only_finding(F.hardshrink, ordinary(4, 5), kwargs={"lambd": 0.0}, kind="gradient")
+    assert "zero" in finding.message
+    assert float(finding.entry.got) == 0
+    assert expected(finding) != 0
+
+
+def test_ldexp_with_a_negative_integer_exponent():
+    exponents = torch.tensor([[0, 1, 2], [3, 2, 1]])
+    signed = Domain(other=Indices(low=-3, high=4))
+    finding = only_finding(torch.ldexp, ordinary(2, 3), exponents, domain=signed, kind="gradient")
+    assert float(finding.entry.got) == 0
+    assert expected(finding) != 0
+
+
+def test_second_derivative_of_sinc_at_zero():
+    finding = only_finding(torch.sinc, ordinary(4, 5), order=2, kind="second_order")
+    assert "zero" in finding.message
+    assert math.isnan(float(finding.entry.got))
+    assert math.isfinite(expected(finding))
