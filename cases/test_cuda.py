@@ -82,6 +82,10 @@ def lookup(table, index):
     return table.index_select(0, index)
 
 
+def plain_lookup(table, index):
+    return table[index]
+
+
 def lookups(device, dtype):
     """Each row of the table is read about a thousand times."""
     index = torch.randint(3, (3000,), generator=torch.Generator().manual_seed(0))
@@ -89,18 +93,24 @@ def lookups(device, dtype):
 
 
 def test_sums_in_a_varying_order_are_a_note(device):
-    outcome = assert_passes(quick(lookup, *lookups(device, torch.float32), reference=lookup))
+    outcome = assert_passes(quick(lookup, *lookups(device, torch.float32), reference=plain_lookup))
     assert any("differ from run to run" in note for note in outcome.notes)
 
 
 def test_bfloat16_index_select_sums_too_narrowly_and_the_catalogues_does_not(device):
-    example = lookups(device, torch.bfloat16)
-    assert "precision" in checks_failed(conformance.check(lookup, *example, reference=lookup))
+    table, index = lookups(device, torch.bfloat16)
+    example = table[:, 0].contiguous(), index
+    assert "precision" in checks_failed(conformance.check(lookup, *example, reference=plain_lookup))
     assert_passes(
         conformance.check(
-            lambda table, index: index_select(table, 0, index), *example, reference=lookup
+            lambda table, index: index_select(table, 0, index), *example, reference=plain_lookup
         )
     )
+
+
+def test_no_index_is_out_of_range_without_a_reference(device):
+    outcome = assert_passes(conformance.check(lookup, *lookups(device, torch.float32)))
+    assert not outcome.results[0].refusals
 
 
 def test_transfers_conform(device):

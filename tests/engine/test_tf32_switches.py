@@ -21,7 +21,7 @@ def defaults():
     yield
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = True
-    for switch in (backends, backends.cuda.matmul, backends.mkldnn.matmul):
+    for switch in (backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul):
         switch.fp32_precision = "none"
 
 
