@@ -126,6 +126,12 @@ class Values:
         if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufc":
             array = f"{tensor_source(script, torch.from_numpy(np.array(value)))}.numpy()"
             return array if isinstance(value, np.ndarray) else f"{array}[()]"
+        if isinstance(value, torch.Generator):
+            device, seed = str(value.device), value.initial_seed()
+            state, fresh = value.get_state(), torch.Generator(device).manual_seed(seed).get_state()
+            if torch.equal(state, fresh):
+                return f"torch.Generator({device!r}).manual_seed({seed})"
+            return f"torch.Generator({device!r}).set_state({tensor_source(script, state)})"
         if isinstance(value, ModuleType):
             if found := self.importer.module(value, hint):
                 return found

@@ -169,6 +169,14 @@ def test_values_come_back_equal(value):
     assert rebuilt(value) == value
 
 
+@pytest.mark.parametrize("drawn", [0, 5])
+def test_a_generator_goes_on_where_it_was(drawn):
+    generator = torch.Generator().manual_seed(3)
+    torch.rand(drawn, generator=generator)
+    copy = rebuilt(generator)
+    assert torch.equal(torch.rand(2, generator=copy), torch.rand(2, generator=generator))
+
+
 def test_local_records_keep_their_fields():
     point = collections.namedtuple("Point", "a b")(1, enum.Enum("Mode", "FAST SLOW").SLOW)
     copy = rebuilt(point)
