@@ -35,6 +35,8 @@ def attribute(
         except Exception:  # a circumstance that the kernel refuses cures nothing
             return False
 
+    narrow = _passes_through(rig, case, seen, mismatch)
+    narrowed = f"It passes through {dtype_name(narrow)}, and has that error." if narrow else ""
     if not mismatch.is_of_wide_run:
         if is_cured(lambda: rerun(kernel, case, seen.cotangents)):
             return defect("state", "The same call is right at other times.")
@@ -56,9 +58,9 @@ def attribute(
             and mismatch.truth is not None
             and (reason := _imprecision(rig, case, seen, problem, mismatch))
         ):
-            return defect("precision", reason)
-    if half := _passes_through(rig, case, seen, mismatch):
-        return defect("precision", f"It passes through {dtype_name(half)}, and has that error.")
+            return defect("precision", narrowed or reason)
+    if narrowed:
+        return defect("precision", narrowed)
     return defect("forward" if part == "output" else "gradient")
 
 

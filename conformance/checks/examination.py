@@ -5,6 +5,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from inspect import signature
 
+import torch
+
 from conformance.checks.answers import AnswerCheck, check_real_precision
 from conformance.checks.contract import breach, check_contract, holds
 from conformance.checks.defects import Defect
@@ -42,9 +44,13 @@ class Examiner:
                 self._examine(seen)
         except Refused as refusal:
             return Examination(self.case, refusal=str(refusal))
+        except torch.OutOfMemoryError:
+            return Examination(self.case, refusal="the device is out of memory")
         return self.found
 
     def _reference_raised(self, error: Exception) -> Exception:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise error
         raise_if_lost(self.rig.trial.device, error)
         who = "the reference" if self.rig.has_reference else "the kernel, in a wider dtype,"
         if self.rig.has_reference and self.is_example and self.rig.is_own_dtype:
@@ -63,7 +69,7 @@ class Examiner:
             if not rig.is_calibrated:
                 rig.choose_reference_precision(self.case)
             elif self.case.outline.largest <= MEDIUM:
-                rig.reference(self.case).outputs(self.case.inputs)
+                rig.vet(self.case)
         except Exception as error:
             raise self._reference_raised(error) from error
 
@@ -193,9 +199,11 @@ class Examiner:
             return None
         is_declared = self.operator.contract or case.is_extreme or self.is_example
         if not is_declared and any(
-            (each.isnan() | (each.isinf() & (outputs[name] != each))).any() or each.isposinf().any()
+            (
+                each.isnan() | each.isposinf() | (each.isinf() & (outputs[name].to(each) != each))
+            ).any()
             for name, each in floating(expected).items()
-            if not each.is_complex()
+            if not each.is_complex() and not each.sum().isfinite()
         ):
             raise Refused("the forward is not finite there")
         return problem

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from conformance.checks.calculus import measured_roundoff
+from conformance.checks.record import MEDIUM
 from conformance.checks.values import Problem
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract
@@ -42,6 +43,7 @@ class Rig:
         self.uses_empty = False  # then every case looks for uninitialised memory
         self.style: Style | None = None
         self.reference_style = STYLES[0]
+        self.vets_on_cpu = False
         # The widest precision that each takes, and the roundoff that the kernel really has in it.
         self.reference_precision = self.kernel_precision = torch.float64
         self.kernel_roundoff = roundoff(torch.float64)
@@ -71,6 +73,8 @@ class Rig:
             try:
                 seen = observe(Program(self.operator.implementation, case.outline, style), case)
             except KernelRaised as raised:
+                if isinstance(raised.error, torch.OutOfMemoryError):
+                    raise raised.error from None
                 raise_if_lost(self.trial.device, raised.error)
                 errors.append(raised)
             else:
@@ -92,7 +96,10 @@ class Rig:
 
     def _suits_closed_form(self, case: Case) -> bool:
         """A borrowed one was written for its own domain, not for all that an example suggests."""
-        lender = self.operator.lender
+        operator, lender = self.operator, self.operator.lender
+        is_large = self.trial.device != "cpu" and case.outline.largest > MEDIUM
+        if is_large and operator.framework and not operator.framework_caveat:
+            return False  # NumPy would take a large case off its device
         is_borrowed = case.outline.draw.taken.get(DOMAIN) == BORROWED
         return not lender or (not case.is_guess and (is_borrowed or bool(lender.framework_caveat)))
 
@@ -120,7 +127,18 @@ class Rig:
                 if precision == self.trial.dtype.to_real():
                     raise
             else:
-                return
+                break
+        if self.trial.device != "cpu" and self.operator.example:
+            self.vets_on_cpu = True
+            try:
+                self.vet(case)
+            except Exception:  # the reference is tied to its device
+                self.vets_on_cpu = False
+
+    def vet(self, case: Case) -> None:
+        """Raises if the reference does. What raises on the CPU may cost a GPU its context."""
+        inputs = {k: v.cpu() if self.vets_on_cpu else v for k, v in case.inputs.items()}
+        self.reference(case).outputs(inputs)
 
     def calibrate(self, case: Case, seen: Observation) -> None:
         self.is_calibrated = True
@@ -136,20 +154,22 @@ class Rig:
             self.note(
                 "The outputs are narrower than the inputs, as under autocast, and set the precision."
             )
-        self.is_random, _ = self._draws(self.kernel(case), case)
+        # On plain copies, since `seen` may be wrong for its layout.
+        self.is_random, plain = self._draws(self.kernel(case), case)
+        plain = plain or seen.answer.outputs
         self.is_random |= any(
             isinstance(v, torch.Generator) for v in case.outline.template.values()
         )
         if self.operator.framework:
-            self._fit_reference(case, seen)
+            self._fit_reference(case, seen, plain)
         repeats = (self._draws(self.kernel(case), case)[1] for _ in range(3))
-        if not self.has_reference and not any(_resembles(r, seen.answer.outputs) for r in repeats):
+        if not self.has_reference and not any(not r or _resembles(r, plain) for r in repeats):
             self.is_unrepeatable = True
             self.note(
                 "The forward differs from call to call under one seed, so nothing can be "
                 "compared. Draw random numbers from torch's generator, or take a seed argument."
             )
-        self._choose_kernel_precision(case, seen)
+        self._choose_kernel_precision(case, seen, plain)
 
     def _draws(self, program: Program, case: Case) -> tuple[bool, Tensors]:
         """Whether a forward draws from the seeded generators, and its outputs."""
@@ -160,13 +180,13 @@ class Rig:
             return generator_state(self.trial.device) != before, outputs
         return False, {}
 
-    def _choose_kernel_precision(self, case: Case, seen: Observation) -> None:
+    def _choose_kernel_precision(self, case: Case, seen: Observation, plain: Tensors) -> None:
         for precision in self.precisions():
             self.kernel_precision, self.kernel_roundoff = precision, roundoff(precision)
             problem = self.own_problem(case, seen.cotangents, 0)
             try:
                 # Some kernels take any dtype and read its bits as float32.
-                if _resembles(problem.truth.outputs, seen.answer.outputs):
+                if _resembles(problem.truth.outputs, plain):
                     break
             except Exception as error:
                 raise_if_lost(self.trial.device, error)
@@ -178,10 +198,10 @@ class Rig:
                     problem.model, problem, self.kernel_roundoff
                 )
 
-    def _fit_reference(self, case: Case, seen: Observation) -> None:
+    def _fit_reference(self, case: Case, seen: Observation, plain: Tensors) -> None:
         reference = self.reference(case)
         is_random = self.is_random or self._draws(reference.program, case)[0]
-        if is_random and not _resembles(reference.outputs(case.inputs), seen.answer.outputs):
+        if is_random and not _resembles(reference.outputs(case.inputs), plain):
             self.has_reference = False
             self.note(
                 "The kernel draws other random numbers than the reference, "
@@ -203,7 +223,8 @@ def _resembles(first: Tensors, second: Tensors) -> bool:
     for name, tensor in floating(second).items():
         if name not in first or first[name].shape != tensor.shape:
             return False
-        wide, other = (widen(each).nan_to_num(0, 0, 0) for each in (tensor, first[name]))
+        finite = tensor.isfinite()
+        wide, other = (widen(t).where(finite, 0).nan_to_num(0, 0, 0) for t in (tensor, first[name]))
         if (wide - other).norm() > wide.norm() / 4 + 1e-3:
             return False
     return True

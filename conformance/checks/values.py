@@ -1,7 +1,7 @@
 """One function at one point, with its oracles: is this answer right?"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -83,8 +83,11 @@ class Problem:
 
     @cached_property
     def _largest_cotangent(self) -> float:
-        sizes = [each.abs().max().item() for each in self.cotangents.values() if each.numel()]
-        return max(sizes, default=0.0) if math.isfinite(sum(sizes)) else 0.0
+        return _largest(self.cotangents.values())
+
+    @cached_property
+    def _largest_input(self) -> float:
+        return 0.0 if self.arithmetic.trusted else _largest(self.inputs[k] for k in self.wrt)
 
     @cached_property
     def _energy(self) -> float:
@@ -100,7 +103,9 @@ class Problem:
             extents = [extent for each in self.inputs.values() for extent in each.shape]
             relative = unit * (_HIDDEN_ROUNDINGS + max(extents, default=0) / 4)
         if part == "output":
-            return BlindSpots(relative)
+            return BlindSpots(
+                relative, 0.0, 2**-44 * self._largest_input, 8 * unit * self._largest_input
+            )
         if not self.arithmetic.trusted:
             # By dimensional analysis, the terms of a gradient are about this large.
             extent = widen(self.inputs[name]).abs().nan_to_num(0, 0, 0).sum().item()
@@ -293,6 +298,11 @@ class Problem:
         }
         found = self.neighbourhood.unshared(vectors, slack)
         return [self.pointed(found[0], got[found[0]], found[1])] if found else []
+
+
+def _largest(tensors: Iterable[torch.Tensor]) -> float:
+    sizes = [each.abs().max().item() for each in tensors if each.numel()]
+    return max(sizes, default=0.0) if math.isfinite(sum(sizes)) else 0.0
 
 
 def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -76,6 +76,13 @@ class Poison(Interceptor):
             self.was_used = True
             result.fill_(self.fill)
         return result
+
+
+def compiled_or_refused() -> AbstractContextManager[Any]:
+    """Past its recompile limit a compiled kernel would run eagerly, and pass for checked."""
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

@@ -10,6 +10,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from conformance.execution.dispatch import compiled_or_refused
+
 
 def seed_generators(seed: int, device: str) -> None:
     torch.default_generator.manual_seed(seed)
@@ -43,6 +45,7 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it turns NaN into a refusal
+        stack.enter_context(compiled_or_refused())
         # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(np.errstate(all="ignore"))

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
+from conformance.devices import wait_for
 from conformance.dtypes import widen
 from conformance.errors import one_line
 from conformance.execution.dispatch import Interceptor
@@ -66,6 +67,7 @@ def observe(program: Program, case: Case) -> Observation:
         started = time.perf_counter()
         try:
             outputs = run.forward()
+            wait_for(case.outline.draw.device)
         except Exception as error:
             raise KernelRaised("forward", error) from error
         seconds = time.perf_counter() - started
@@ -85,6 +87,7 @@ def observe(program: Program, case: Case) -> Observation:
         started = time.perf_counter()
         try:
             seen.answer.gradients = run.backward(tensors_of(placed_cotangents))
+            wait_for(case.outline.draw.device)
         except Exception as error:
             raise KernelRaised("backward", error) from error
         finally:

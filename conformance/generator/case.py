@@ -126,13 +126,14 @@ class Case:
 
     def _add(self, slot: Slot, plain_layout: str) -> None:
         draw, example = self.outline.draw, slot.spec.example
+        device = "cpu" if self._stays_on_cpu(slot) else draw.device
         if draw.wants_example and example is not None and example.shape == slot.shape:
-            values = example.detach().to(draw.device, slot.dtype)
+            values = example.detach().to(device, slot.dtype)
             self.inputs[slot.name] = values.resolve_conj().resolve_neg().contiguous()
             self.layouts[slot.name] = layout_of(example)
             return
         pattern, seed = self._pattern(slot)
-        source = Source(slot.shape, seed, draw.device)
+        source = Source(slot.shape, seed, device)
         if isinstance(slot.spec, Floats):
             values = make_floats(slot.spec, pattern, slot.dtype, source)
             self.is_extreme |= pattern in EXTREMES
@@ -145,7 +146,12 @@ class Case:
         allowed = axes.layouts_of(self.outline, slot)
         if wanted not in allowed or (pattern == EXAMPLE_ROWS and wanted in SELF_OVERLAPPING):
             wanted = plain_layout if CONTIGUOUS in allowed or not allowed else allowed[0]
-        self.inputs[slot.name] = self._lay_out(slot.name, values.to(draw.device), axis, wanted)
+        self.inputs[slot.name] = self._lay_out(slot.name, values.to(device), axis, wanted)
+
+    def _stays_on_cpu(self, slot: Slot) -> bool:
+        """An example on an accelerator may have some tensors on the CPU, such as lengths."""
+        example, call = slot.spec.example, self.outline.operator.example
+        return example is not None and example.is_cpu and call is not None and call[1] != "cpu"
 
     def _pattern(self, slot: Slot) -> tuple[str, int]:
         seed = derive_seed(self.recipe.seed, slot.name)

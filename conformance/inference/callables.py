@@ -58,7 +58,9 @@ def default_axes(fn: Any, reference: Any) -> dict[str, int]:
     """Axis options left at their defaults, which are worth counting from the other end too."""
     if not inspect.isfunction(fn) or not (reference is None or inspect.isfunction(reference)):
         return {}
-    ours, theirs = (inspect.signature(each or fn).parameters for each in (fn, reference))
+    ours, theirs = (
+        inspect.signature(each or fn, follow_wrapped=False).parameters for each in (fn, reference)
+    )
     return {
         name: each.default
         for name, each in ours.items()
@@ -90,7 +92,11 @@ def _referred_to(fn: Any) -> dict[str, Any]:
     if inspect.isfunction(fn):
         with suppress(ValueError):  # a closure cell that is still empty
             variables = inspect.getclosurevars(fn)
-            return {**variables.globals, **variables.nonlocals}
+            inner = [c for c in fn.__code__.co_consts if inspect.iscode(c)]
+            nested = {
+                n: fn.__globals__[n] for c in inner for n in c.co_names if n in fn.__globals__
+            }
+            return {**nested, **variables.globals, **variables.nonlocals}
     return {}
 
 

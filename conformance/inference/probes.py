@@ -30,7 +30,7 @@ def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
         if prober is None or prober.is_smooth_across_zero(name):
             domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
             example = domain.tensors[name]
-            if prober and example.numel() > 1 and example.min() == example.max():
+            if example.numel() > 1 and example.min() == example.max():
                 # Ones are how a weight starts, not what it stays.
                 domain.specs[name] = replace(domain.specs[name], low=None, high=None)  # type: ignore[call-arg]
     if prober:

@@ -1,8 +1,8 @@
 """How far honest rounding can move each entry of an answer, measured by sampling it."""
 
 import math
-from collections.abc import Sequence
-from contextlib import nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,17 @@ FIRST_SAMPLES = 4
 # Later samples are exaggerated, so that they cross the branches that rounding can cross.
 LATER_GAIN = 4.0
 _MOST_CALLS = 12_000  # a model that loops in Python gets fewer samples
+
+
+@contextmanager
+def _unfused() -> Iterator[None]:
+    """Fused attention and cuDNN would hide their intermediates."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        torch.backends.cudnn.enabled = before
 
 
 def parts(answer: Answer) -> dict[Key, torch.Tensor]:
@@ -108,6 +119,8 @@ class Allowance:
     def _start(self) -> None:
         try:
             centre = self._centre or self._model.answer(self._inputs, self._cotangents, self._wrt)
+        except torch.OutOfMemoryError:
+            raise
         except Exception:  # torch is no oracle on every input that the closed form takes
             return
         for key, tensor in parts(centre).items():
@@ -127,10 +140,12 @@ class Allowance:
         }
         try:
             with (
-                sdpa_kernel(SDPBackend.MATH),
+                _unfused(),
                 rounding.active() if self._can_intercept else nullcontext(),
             ):
                 sample = parts(self._model.answer(inputs, cotangents, self._wrt))
+        except torch.OutOfMemoryError:
+            raise
         except Exception:
             # A model that cannot run under interception still shows how it takes to its inputs.
             if not any(spread.slopes for spread in self._spreads.values()):

@@ -31,6 +31,11 @@ class Unsupported:
     is_shared: bool = False  # each tied entry is within range, but their shares do not add up
 
 
+def _ramp(tensor: torch.Tensor) -> torch.Tensor:
+    scales = step_scales(tensor)
+    return scales * torch.linspace(0.25, 1, len(scales), dtype=scales.dtype, device=scales.device)
+
+
 class Neighbourhood:
     """An oracle's answers a hair's breadth from the point, at two distances.
 
@@ -63,6 +68,9 @@ class Neighbourhood:
     def _random(self, pairs: int) -> tuple[list[Answer], list[Answer]]:
         while len(self._pairs) < pairs:
             direction = signed_direction(self._point, list(self._wrt), 1000 * len(self._pairs))
+            if len(self._pairs) == _PAIRS - 1:
+                # Along a ramp the first of any tied entries wins, and against it the last.
+                direction = {name: _ramp(self._point[name]) for name in self._wrt}
             self._pairs.append(self._both_sides(direction))
         chosen = self._pairs[:pairs]
         return [a for near, _ in chosen for a in near], [a for _, far in chosen for a in far]
@@ -200,7 +208,7 @@ class Neighbourhood:
             {name: self._gradients(answers, name) for name in got}
             for answers in self._random(_PAIRS)
         )
-        slopes = torch.cat([sum(side[name] @ ridge[name] for name in got) for side in (near, far)])  # type: ignore[misc]
+        slopes = torch.cat([sum((side[k] @ ridge[k]).cpu() for k in got) for side in (near, far)])  # type: ignore[misc]
         claimed = sum(got[name] @ ridge[name] for name in got)
         slack = sum((allowed[name] * ridge[name]).abs().sum() for name in got)
         if not abs(claimed - slopes.mean()) > 8 * (slopes.max() - slopes.min()) + slack:

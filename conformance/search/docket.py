@@ -31,6 +31,7 @@ def _is_wrong_too(found: Examination, defect: Defect) -> bool:
 class Docket:
     def __init__(self, bench: Bench, result: Result) -> None:
         self._bench, self._trial, self._result = bench, bench.trial, result
+        self.example_keys: set[tuple[str, str]] | None = None  # what is wrong in the example
 
     def check_pins(self) -> None:
         for pin in self._trial.pins:
@@ -74,6 +75,9 @@ class Docket:
 
     def record(self, failure: Failure, alike: Sequence[str] = ()) -> None:
         finding = make_finding(self._bench.rig, failure)
+        is_elsewhere = self.example_keys is not None and failure.defect.key not in self.example_keys
+        if is_elsewhere and not finding.trigger:
+            finding.message += " The example itself is right."
         if alike:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
         is_waived = finding.check in self._trial.allow

@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.checks.record import Examination
 from conformance.execution.dispatch import Interceptor
+from conformance.execution.observation import KernelRaised
 from conformance.generator.axes import EVERY_COTANGENT, values_axis
 from conformance.generator.floats import SAME_SIGNED
 from conformance.generator.recipe import Choices
@@ -30,7 +31,7 @@ class Step:
     seconds: float
 
 
-def _measure(extent: int, found: Examination) -> Step:
+def _measure(bench: Bench, extent: int, found: Examination) -> Step:
     costs = [found.kernel_cost]
     if problem := found.problem:
         meter = Interceptor()
@@ -41,6 +42,9 @@ def _measure(extent: int, found: Examination) -> Step:
     prices = zip(costs, (_KERNEL_CALL, _MODEL_CALL), strict=False)
     work = max(cost.calls * price + cost.elements for cost, price in prices)
     seconds = found.seen.seconds if found.seen else 0.0
+    if seconds > _TIMER_NOISE / 2:
+        with suppress(KernelRaised):  # the first call at a new size may have been compiling
+            seconds = min(seconds, bench.rig.observe(found.case).seconds)
     return Step(extent, work, max(cost.largest for cost in costs), seconds)
 
 
@@ -98,7 +102,7 @@ def grow(
         reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:
             if wanted != bench.profile.long_extents[-1] > 1000:
-                steps.append(_measure(extent, found))
+                steps.append(_measure(bench, extent, found))
             names = (*found.case.differentiable, EVERY_COTANGENT)
             signed = {axis: SAME_SIGNED for axis in map(values_axis, names) if axis not in current}
             if extent > 1000 and _finds_more(bench, try_choices({**narrowed, **signed})):

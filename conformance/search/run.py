@@ -7,9 +7,10 @@ from contextlib import contextmanager, nullcontext
 
 import torch
 
-from conformance.checks.record import Depth, Examination
+from conformance.checks.record import MEDIUM, Depth, Examination
 from conformance.declaration.draw import DOMAIN, EXAMPLE
-from conformance.devices import is_available
+from conformance.devices import is_available, was_available, watching
+from conformance.errors import DeviceLost
 from conformance.execution.isolation import isolated, without_tf32
 from conformance.generator import axes
 from conformance.generator.case import Case
@@ -35,6 +36,8 @@ _FEWEST_CASES = 16
 
 def run_trial(trial: Trial) -> Result:
     if not is_available(trial.device):
+        if was_available(trial.device):
+            raise DeviceLost(f"{trial.device} is unusable after an earlier error in this process")
         result = blank_result(trial, "skipped")
         result.notes.append(f"There is no {trial.device} device here.")
         return result
@@ -42,6 +45,7 @@ def run_trial(trial: Trial) -> Result:
     # A user's kernel runs under the user's settings. A contract promises full precision.
     precision = without_tf32(trial.device) if operator.contract else nullcontext()
     with (
+        watching(trial.device),
         isolated(trial.device, operator.held_modules),
         precision,
         _gradients_kept(operator.captured),
@@ -93,15 +97,20 @@ class Search:
     def _try_example(self) -> Examination | None:
         bench = self.bench
         case = bench.build(self.base.choosing(EXAMPLE), math.inf)
-        example = bench.examine(case, Depth(measure=True)) if case else None
-        if example and (assumed := constant_inputs(bench, example)):
+        if case is None:
+            return None
+        # The resolution is as well measured on the small cases to come.
+        depth = Depth(measure=case.outline.largest <= MEDIUM or not bench.profile.shrinks_example)
+        example = bench.examine(case, depth)
+        if assumed := constant_inputs(bench, example):
             self.base = self.base.choosing(assumed)
             if case := bench.build(self.base.choosing(EXAMPLE), math.inf):
-                example = bench.examine(case, Depth(measure=True))
+                example = bench.examine(case, depth)
         return example
 
     def _search(self) -> None:
         example = self._try_example() if self.trial.operator.example else None
+        self.docket.example_keys = example.keys if example else None
         self._fit_base(example)
         # A large example cannot be shrunk, so smaller cases get to show its defects first.
         is_late = (
@@ -214,8 +223,10 @@ class Search:
         is_full = is_sampled or (profile.reruns_options and bool(kinds & {"option", "subset"}))
         # A contract covers every dtype, and the formula shows best in the widest.
         is_wide = not self.trial.operator.contract or self.trial.dtype == torch.float64
+        is_measured = case.outline.largest > MEDIUM and result.resolution is not None
         return Depth(
-            measure=not choices or (result.resolution is None and result.tried < 12),
+            measure=(not choices and not is_measured)
+            or (result.resolution is None and result.tried < 12),
             cost="extent" in kinds,
             state=is_full,
             second_order=is_sampled or (is_wide and (profile.reruns_options or "values" in kinds)),

@@ -6,7 +6,7 @@ import re
 from conformance.checks.record import Examination
 from conformance.checks.rig import Rig
 from conformance.checks.witnesses import eager_error, relative_error
-from conformance.dtypes import dtype_name
+from conformance.dtypes import dtype_name, roundoff
 from conformance.generator.axes import axis_kind
 from conformance.results import Agreement, Refusal, Result, Verdict
 from conformance.trial import Trial
@@ -84,9 +84,10 @@ class Tally:
             result.verdict = "unsupported"
         elif result.judged or result.waived:
             result.verdict = "pass"
+        is_alone = not rig.has_reference and rig.kernel_roundoff >= roundoff(rig.trial.dtype)
         if result.verdict == "inconclusive" and not rig.is_unrepeatable:
             rig.note(self._why_inconclusive())
-        elif not rig.has_reference and (result.resolution or 0) > _COARSE:
+        elif is_alone and (result.resolution or 0) > _COARSE:
             rig.note(
                 f"With no reference and no wider dtype, errors below {result.resolution:.0%} "
                 "could not be resolved. Pass `reference=` for a sharp check."
