@@ -1,5 +1,8 @@
 """Which devices exist here."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from conformance.errors import DeviceLost, UsageError, one_line
@@ -21,11 +24,38 @@ def is_available(device: str) -> bool:
     return True
 
 
+def was_available(device: str) -> bool:
+    """Whether this process has held memory on this CUDA device."""
+    place = torch.device(device)
+    exists = place.type == "cuda" and (place.index or 0) < torch.cuda.device_count()
+    return exists and torch.cuda.is_initialized() and torch.cuda.max_memory_reserved(place) > 0
+
+
 def require_device(device: str | torch.device) -> str:
     name = parse_device(device)
     if not is_available(name):
         raise UsageError(f"device {name!r} is not available to torch {torch.__version__} here")
     return name
+
+
+@contextmanager
+def watching(device: str) -> Iterator[None]:
+    """Whichever call is the first to notice that the device is lost, raise DeviceLost."""
+    try:
+        yield
+        wait_for(device)
+    except Exception as error:
+        if not isinstance(error, DeviceLost):
+            raise_if_lost(device, error)
+        raise
+
+
+def wait_for(device: str) -> None:
+    """An accelerator works, and fails, after the call that started it has returned."""
+    if device.startswith("cuda"):
+        torch.cuda.synchronize(device)
+    elif device != "cpu":
+        torch.zeros(1, device=device).cpu()
 
 
 def raise_if_lost(device: str, error: BaseException) -> None:

@@ -84,7 +84,9 @@ class Differences:
 
     def _join(self, outputs: Tensors) -> torch.Tensor:
         vectors = [flat(widen(outputs[name])) for name in self._names]
-        return vectors[0] if len(vectors) == 1 else torch.cat(vectors)
+        if len(vectors) == 1:
+            return vectors[0]
+        return torch.cat([each.to(vectors[0].device) for each in vectors])
 
     def change(
         self, direction: Tensors, step: float, out: torch.Tensor | None = None
@@ -150,8 +152,10 @@ class Differences:
             moving = (large != 0) & large.isfinite()
             if not moving.any():
                 continue
+            places = moving.nonzero().flatten()
+            places = places[:: len(places) // 2**16 | 1]  # a median needs no more
             size, lost, drift, level = (
-                each[moving].abs().nanmedian().item()
+                each[places].abs().nanmedian().item()
                 for each in (large, small - middle, middle - large, self._centre)
             )
             # At a jump, not even the larger steps agree.

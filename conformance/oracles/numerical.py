@@ -157,9 +157,9 @@ class Auditor:
     def _claim(self, direction: Tensors) -> tuple[float, float]:
         """The slope that the gradient predicts, and the size of its terms."""
         terms = [self._gradients[name] * each for name, each in direction.items()]
-        pairs = [each for term in terms for each in (term.sum(), torch.linalg.vector_norm(term))]
-        sums = torch.stack(pairs).tolist()
-        return sum(sums[::2]), math.hypot(*sums[1::2])
+        # Inputs may be on different devices, so each is read on its own.
+        pairs = [torch.stack([t.sum(), torch.linalg.vector_norm(t)]).tolist() for t in terms]
+        return sum(total for total, _ in pairs), math.hypot(*(norm for _, norm in pairs))
 
     def _check(self, direction: Tensors, step: float, grouped: bool) -> _Probe:
         estimate = self._differences.slope(direction, step)

@@ -114,6 +114,13 @@ def test_layout():
     assert finding.trigger == ["`arg0` is transposed"] and "strides (1, 2)" in finding.case
 
 
+def test_a_forward_fault_in_the_examples_own_layout():
+    def dense(x):
+        return x.as_strided(x.shape, torch.empty(x.shape).stride()).sin()
+
+    assert checks_failed(quick(dense, X.T)) == {"layout"}
+
+
 def test_subset():
     class Product(torch.autograd.Function):
         @staticmethod
