@@ -151,9 +151,7 @@ class Rig:
         units = [roundoff(seen.answer.outputs[name].dtype) for name in seen.cotangents]
         if not self.operator.contract and min(units, default=0) > self.arithmetic.roundoff:
             self.arithmetic = replace(self.arithmetic, least_roundoff=min(units))
-            self.note(
-                "The outputs are narrower than the inputs, as under autocast, and set the precision."
-            )
+            self.note("Outputs narrower than the inputs, as under autocast, set the precision.")
         # On plain copies, since `seen` may be wrong for its layout.
         self.is_random, plain = self._draws(self.kernel(case), case)
         plain = plain or seen.answer.outputs

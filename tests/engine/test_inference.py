@@ -171,7 +171,9 @@ def test_parameters_are_checked_with_any_kind_of_reference():
 
 def test_a_catalogue_operator_lends_its_oracles_and_domain():
     half = X.half(), torch.tensor([1, 0, 4])
-    assert_passes(quick(lambda x, t: F.cross_entropy(x.float(), t), *half, reference="cross_entropy"))
+    assert_passes(
+        quick(lambda x, t: F.cross_entropy(x.float(), t), *half, reference="cross_entropy")
+    )
     outcome = quick(F.softmax, X, -1, reference="softmax")
     assert assert_passes(outcome).results[0].oracles["analytic"].agreed
     assert_passes(quick(torch.nn.RMSNorm(5, eps=1e-4), X, reference="rms_norm"))
