@@ -138,7 +138,10 @@ class Run:
             # Some kernels write `.grad` themselves and return None.
             if (holder.is_leaf or self.program.style.writes_grad) and holder.grad is not None:
                 so_far = gradients[name]
-                gradients[name] = holder.grad if so_far is None else so_far + holder.grad
+                if so_far is None:
+                    gradients[name] = holder.grad
+                elif holder.is_leaf:  # on a non-leaf, a copy of what was returned reaches nothing
+                    gradients[name] = so_far + holder.grad
                 holder.grad = None
                 self.written.add(name)
         return {
