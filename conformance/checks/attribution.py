@@ -127,7 +127,7 @@ def _imprecision(
             return f"Its values all fit {dtype_name(half)}, as if summed in that dtype."
     # An error that the wider dtype shares, or that takes a long axis, is in the formula.
     is_grown = any(isinstance(label, int) and label >= _LONG for label in case.effective.values())
-    if not (has_wider or is_grown) and mismatch.bias is None and _is_scattered(got, truth):  # noqa: SIM102
+    if not (has_wider or is_grown) and mismatch.bias is None and _is_scattered(got, truth):
         if _has_size_of(TF32_ROUNDOFF, rig, seen, problem, mismatch):
             return "The error looks like TF32; if that is meant, pass `tf32=True`."
     return ""

@@ -112,7 +112,9 @@ def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
         if not got.numel():
             continue
         peak = other.abs().nan_to_num(0, 0, 0).max().item()
-        slack = _coarse(problem) * peak + problem.blind_spots("gradient", name).around_zero / 16
+        slack = (
+            _coarse(problem) * peak + problem.leeway.blind_spots("gradient", name).around_zero / 16
+        )
         wrong = ~((got - other).abs() <= slack) & other.isfinite()
         if not wrong.any():
             continue
@@ -172,7 +174,7 @@ def _scatter(problem: Problem, name: str) -> torch.Tensor:
 def _slack(problem: Problem, gradients: Tensors, unit: float) -> Slack:
     def along(name: str, direction: torch.Tensor) -> float:
         gradient = flat(widen(gradients[name])).nan_to_num(0, 0, 0)
-        blind = problem.blind_spots("gradient", name)
+        blind = problem.leeway.blind_spots("gradient", name)
         is_noise = 0 < gradient.abs().max() <= blind.around_zero / 16
         each = per_real(_scatter(problem, name), gradients[name])
         each = each + (blind.around_zero / 16 if is_noise else blind.absolute / 32)

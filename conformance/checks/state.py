@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch
-
 from conformance.checks.defects import Defect, Scenario, subject
 from conformance.checks.rig import Rig
 from conformance.checks.values import Problem
@@ -29,9 +27,11 @@ def other_case(case: Case) -> Case:
     choices = {k: v for k, v in case.recipe.choices.items() if k != "call"}
     recipe = Recipe(case.recipe.seed ^ 1, choices)
     try:
-        return build_case(outline.operator, recipe, outline.draw.dtype, outline.draw.device)
+        other = build_case(outline.operator, recipe, outline.draw.dtype, outline.draw.device)
     except OutsideDomain:
         return case
+    shapes = [{name: each.shape for name, each in one.inputs.items()} for one in (case, other)]
+    return other if shapes[0] == shapes[1] else case
 
 
 def check_state(rig: Rig, case: Case, seen: Observation, problem: Problem) -> Iterator[Defect]:
@@ -44,9 +44,7 @@ def check_state(rig: Rig, case: Case, seen: Observation, problem: Problem) -> It
             other = case
     first = Run(kernel, tensors_of(place_inputs(case)), case.wrt)
     between = {
-        name: first.arguments[name]
-        if slot.role != "argument"
-        else _same_shaped(other, case, name).clone()
+        name: first.arguments[name] if slot.role != "argument" else other.inputs[name].clone()
         for name, slot in case.outline.slots.items()
     }
     second = Run(kernel, between, case.wrt)
@@ -80,7 +78,7 @@ def check_state(rig: Rig, case: Case, seen: Observation, problem: Problem) -> It
         try:
             outputs = {name: output.detach() for name, output in first.forward().items()}
             steps.append((_copy(Answer(outputs, {})), "twice", "changes from one call to the next"))
-            seed_generators(other.recipe.seed, rig.trial.device)
+            seed_generators(case.recipe.seed ^ 1, rig.trial.device)
             second.forward()
             if all(case.outline.slots[name].role == "argument" for name in seen.aliases):
                 steps.append((_copy(Answer(outputs, {})), "overwritten", _OVERWRITTEN))
@@ -101,11 +99,6 @@ def check_state(rig: Rig, case: Case, seen: Observation, problem: Problem) -> It
 _OVERWRITTEN = "is overwritten by a later call"
 _INTERLEAVED = "changes if another forward runs before the backward"
 _TWICE = "changes in a second backward through the same graph"
-
-
-def _same_shaped(other: Case, case: Case, name: str) -> torch.Tensor:
-    theirs, ours = other.inputs.get(name), case.inputs[name]
-    return theirs if theirs is not None and theirs.shape == ours.shape else ours
 
 
 def _copy(answer: Answer) -> Answer:

@@ -1,7 +1,6 @@
 """One function at one point, with its oracles: is this answer right?"""
 
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 
@@ -10,17 +9,14 @@ import torch
 from conformance.checks.defects import Mismatch
 from conformance.dtypes import is_inexact, widen
 from conformance.execution.program import Answer
-from conformance.oracles.allowance import Allowance, Key, as_wide_float, parts
-from conformance.oracles.comparison import CONFIRMING_SAMPLES, BlindSpots, Comparison, compare
+from conformance.oracles.allowance import Allowance, as_wide_float
+from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
 from conformance.oracles.differences import flat
 from conformance.oracles.kinks import Neighbourhood, Unsupported
+from conformance.oracles.leeway import Leeway
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import Autograd, Oracle
 from conformance.trees import Tensors
-
-# With no reference, the kernel's own intermediates may all be out of sight. Differences still
-# hold its formula to a few roundoffs.
-_HIDDEN_ROUNDINGS = 512
 
 
 @dataclass
@@ -82,43 +78,9 @@ class Problem:
         return replace(self, arithmetic=replace(self.arithmetic, least_roundoff=least))
 
     @cached_property
-    def _largest_cotangent(self) -> float:
-        return _largest(self.cotangents.values())
-
-    @cached_property
-    def _largest_input(self) -> float:
-        return 0.0 if self.arithmetic.trusted else _largest(self.inputs[k] for k in self.wrt)
-
-    @cached_property
-    def _energy(self) -> float:
-        terms = [
-            each * self.truth.outputs[name].to(each.device)
-            for name, each in self.cotangents.items()
-        ]
-        return sum(each.abs().nan_to_num(0, 0, 0).sum().item() for each in terms)
-
-    def blind_spots(self, part: str, name: str) -> BlindSpots:
-        unit, relative, absolute = self.arithmetic.sum_roundoff, 0.0, 0.0
-        if not self.arithmetic.trusted:
-            extents = [extent for each in self.inputs.values() for extent in each.shape]
-            relative = unit * (_HIDDEN_ROUNDINGS + max(extents, default=0) / 4)
-        if part == "output":
-            return BlindSpots(
-                relative, 0.0, 2**-44 * self._largest_input, 8 * unit * self._largest_input
-            )
-        if not self.arithmetic.trusted:
-            # By dimensional analysis, the terms of a gradient are about this large.
-            extent = widen(self.inputs[name]).abs().nan_to_num(0, 0, 0).sum().item()
-            absolute = (
-                _HIDDEN_ROUNDINGS
-                * unit
-                * min(self._energy / extent, 2**8 * self._largest_cotangent)
-                if extent
-                else 0.0
-            )
-        scale = self._largest_cotangent
-        zero_below = min(2**12 * self.oracle_roundoff, 2**-18) * scale
-        return BlindSpots(relative, absolute, zero_below, 2**12 * unit * scale)
+    def leeway(self) -> Leeway:
+        point = self.inputs, self.truth.outputs, self.cotangents, self.wrt
+        return Leeway(self.oracle, self.oracle_roundoff, self.arithmetic, *point)
 
     def compare(
         self,
@@ -131,41 +93,13 @@ class Problem:
         """Against the oracle, or against another `truth` within the same allowance."""
         if truth is None:
             truth = self.truth.outputs[name] if part == "output" else self.true_gradients[name]
-        blind = self.blind_spots(part, name)
         judge = partial(
             compare, got, truth, (part, name), self.allowance, samples=self.samples, measure=measure
         )
-        found = judge(blind=blind)
-        if found.is_wrong and (peak := self._unsaturated_peaks.get((part, name))):
-            spare = 4 * self.arithmetic.roundoff * peak
-            return judge(
-                blind=replace(
-                    blind, absolute=blind.absolute + spare, around_zero=blind.around_zero + spare
-                )
-            )
+        found = judge(blind=self.leeway.blind_spots(part, name))
+        if found.is_wrong and (wider := self.leeway.in_a_tail(part, name)):
+            return judge(blind=wider)
         return found
-
-    @cached_property
-    def _unsaturated_peaks(self) -> dict[Key, float]:
-        """The largest entry of each result once large inputs are scaled down to about 1.
-
-        Far out in a tail every entry is tiny, yet `1 - sigmoid(x)` is still an honest formula.
-        """
-        scales = {
-            name: widen(self.inputs[name]).abs().square().mean().sqrt().item() for name in self.wrt
-        }
-        scaled = {k: self.inputs[k] / scale for k, scale in scales.items() if 4 < scale < math.inf}
-        if not scaled or self.arithmetic.per_entry:
-            return {}
-        try:
-            answer = self.oracle.answer(self.inputs | scaled, self.cotangents, self.wrt)
-        except Exception:  # the scaled inputs are outside the domain
-            return {}
-        return {
-            key: each.abs().nan_to_num(0, 0, 0).max().item()
-            for key, each in parts(answer).items()
-            if each.numel() and is_inexact(each.dtype)
-        }
 
     def judge_outputs(self, outputs: Tensors, exact_at_jumps: bool = False) -> Judgement:
         judgement = Judgement()
@@ -298,11 +232,6 @@ class Problem:
         }
         found = self.neighbourhood.unshared(vectors, slack)
         return [self.pointed(found[0], got[found[0]], found[1])] if found else []
-
-
-def _largest(tensors: Iterable[torch.Tensor]) -> float:
-    sizes = [each.abs().max().item() for each in tensors if each.numel()]
-    return max(sizes, default=0.0) if math.isfinite(sum(sizes)) else 0.0
 
 
 def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:

@@ -104,7 +104,7 @@ class Inquiry:
             slopes = {each: auditor.entry_slope(name, position, each) for each in (LEAST_SCALE, 0)}
             least, slope = min(slopes.items(), key=lambda each: each[1].error)
             gap = abs(slope.value - claimed)
-            if gap > 4 * slope.error and (found := auditor.refute_entry(name, position, least)):  # noqa: SIM102
+            if gap > 4 * slope.error and (found := auditor.refute_entry(name, position, least)):
                 if not self._is_cleared(auditor, found, LEAST_SCALE - least):
                     return found
             is_flat = abs(claimed) <= negligible and (

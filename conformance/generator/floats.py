@@ -92,7 +92,7 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
         return torch.zeros(source.shape, dtype=dtype, device=source.device)
     if spec.example is not None and (spec.pinned or pattern == EXAMPLE_ROWS):
         return tile_rows(spec.example, source.shape).to(dtype)
-    centre, spread, low, high = _distribution(spec, pattern)
+    centre, spread, low, high = distribution(spec, pattern)
     drawn_as = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
     values = _shape_values(source.normal(drawn_as), centre, spread, pattern, source)
     if not dtype.is_complex:
@@ -108,7 +108,7 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
     return values.to(dtype).contiguous()
 
 
-def _distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None, float | None]:
+def distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None, float | None]:
     """Centre, spread and bounds of the plain values."""
     low, high = spec.low, spec.high
     if spec.example is not None and spec.example.numel():

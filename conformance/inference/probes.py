@@ -18,21 +18,18 @@ _MOST_PROBED = 2**20
 
 
 def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
-    one_signed = [
-        name
-        for name, spec in domain.specs.items()
-        if isinstance(spec, Floats) and spec.zeros is False and spec.transform is None
-    ]
     is_small = all(each.numel() <= _MOST_PROBED for each in domain.tensors.values())
     prober = Prober(operator) if operator.framework and is_small else None
-    for name in one_signed:
+    for name, spec in domain.specs.items():
+        if not (isinstance(spec, Floats) and spec.zeros is False and spec.transform is None):
+            continue
         # An all-positive weight is common, and says nothing against a zero in it.
         if prober is None or prober.is_smooth_across_zero(name):
-            domain.specs[name] = replace(domain.specs[name], zeros=True)  # type: ignore[call-arg]
             example = domain.tensors[name]
+            # Ones are how a weight starts, not what it stays.
             if example.numel() > 1 and example.min() == example.max():
-                # Ones are how a weight starts, not what it stays.
-                domain.specs[name] = replace(domain.specs[name], low=None, high=None)  # type: ignore[call-arg]
+                spec = replace(spec, low=None, high=None)
+            domain.specs[name] = replace(spec, zeros=True)
     if prober:
         for name in domain.integers:
             domain.infer_integers(name, partial(prober.accepts, name))

@@ -102,7 +102,7 @@ def compare(
         spread = allowance.spread(key, count)
         if spread is not None and spread.centre.shape != truth.shape:
             spread = None
-        if spread is not None and not allowance.arithmetic.wide_range:  # noqa: SIM102
+        if spread is not None and not allowance.arithmetic.wide_range:
             if spread.largest.isinf().any():
                 # An intermediate left the dtype's range, and a kernel's may surface elsewhere.
                 return Comparison(0.0, False)

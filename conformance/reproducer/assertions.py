@@ -36,7 +36,7 @@ def require_right(script: Script, defect: Defect, tensor: str, expected_text: st
     """`expected_text` is an expression to use in place of the oracle's number."""
     mismatch = defect.mismatch
     assert mismatch is not None
-    if mismatch.bias is not None and mismatch.truth is not None and mismatch.got is not None:  # noqa: SIM102
+    if mismatch.bias is not None and mismatch.truth is not None and mismatch.got is not None:
         if not expected_text:
             return _require_unbiased(script, defect, tensor)
     source, expected = next(iter(mismatch.expected.items()))

@@ -91,7 +91,7 @@ def function_source(values: Values, function: FunctionType, name: str) -> str:
             if own >= set(inner.names):
                 inner.__class__ = ast.Global  # what was enclosed is global in the script
             inner.names = [renamed.get(each, each) for each in inner.names]
-        elif isinstance(inner, ast.Attribute) and len(path := ast.unparse(inner).split(".")) == 4:  # noqa: SIM102
+        elif isinstance(inner, ast.Attribute) and len(path := ast.unparse(inner).split(".")) == 4:
             if path[:2] == ["torch", "ops"] and all(map(is_name, path)):
                 values.operator(*path[2:])
 

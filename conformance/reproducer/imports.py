@@ -142,7 +142,7 @@ def _registers(module: Any, namespace: str, operator: str) -> bool:
     members = list(vars(module).values())
     for member in members:
         kind = type(member)
-        if kind is torch.library.CustomOpDef and _origin(member) == module.__name__:  # noqa: SIM102
+        if kind is torch.library.CustomOpDef and _origin(member) == module.__name__:
             if member._qualname == f"{namespace}::{operator}":
                 return True
         if kind is torch.library.Library and member.ns == namespace:

@@ -100,7 +100,7 @@ def _spelt_out(values: torch.Tensor) -> str:
 
 def _formulas(spec: Floats) -> Iterator[str]:
     """How the commonest patterns come from normal values."""
-    centre, spread, *_ = floats._distribution(spec, floats.NORMAL)
+    centre, spread, *_ = floats.distribution(spec, floats.NORMAL)
     plain = "{}" if (centre, spread) == (0, 1) else f"({{}} * {spread!r} + {centre!r})"
     yield plain
     yield f"({plain}.abs() + {spread / 2!r})"

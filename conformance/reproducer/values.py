@@ -138,7 +138,7 @@ class Values:
             raise Unwritable(f"the module {value.__name__}")
         if isinstance(value, torch.nn.Module):
             return module_instance(self, value, hint)
-        if isinstance(value, enum.Enum) or type(type(value)).__name__ == "pybind11_type":  # noqa: SIM102
+        if isinstance(value, enum.Enum) or type(type(value)).__name__ == "pybind11_type":
             if is_name(name := getattr(value, "name", None)):
                 return f"{self.source(type(value))}.{name}"
         if isinstance(value, weakref.ref):
