@@ -65,7 +65,9 @@ def test_a_gradient_that_is_always_zero_proves_nothing():
 
 
 @of_this_torch
-@pytest.mark.parametrize("name", ["linalg.det", "native_group_norm", "select_scatter", "sinc"])
+@pytest.mark.parametrize(
+    "name", ["clamp", "linalg.det", "native_group_norm", "nextafter", "select_scatter", "sinc"]
+)
 def test_a_known_failure_still_fails_and_hides_no_other(name):
     operator = OPERATORS[name]
     pins = tuple(each.pin for each in KNOWN if each.matches(operator.name, "cpu", "float64"))
