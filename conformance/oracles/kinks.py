@@ -31,9 +31,11 @@ class Unsupported:
     is_shared: bool = False  # each tied entry is within range, but their shares do not add up
 
 
-def _ramp(tensor: torch.Tensor) -> torch.Tensor:
+def _ramp(tensor: torch.Tensor, place: int) -> torch.Tensor:
+    """Rises along the entries, and from each input to the next, so that it breaks every tie."""
     scales = step_scales(tensor)
-    return scales * torch.linspace(0.25, 1, len(scales), dtype=scales.dtype, device=scales.device)
+    rising = torch.linspace(0.25, 1, len(scales), dtype=scales.dtype, device=scales.device)
+    return scales * (rising + place)
 
 
 class Neighbourhood:
@@ -70,7 +72,7 @@ class Neighbourhood:
             direction = signed_direction(self._point, list(self._wrt), 1000 * len(self._pairs))
             if len(self._pairs) == _PAIRS - 1:
                 # Along a ramp the first of any tied entries wins, and against it the last.
-                direction = {name: _ramp(self._point[name]) for name in self._wrt}
+                direction = {k: _ramp(self._point[k], place) for place, k in enumerate(self._wrt)}
             self._pairs.append(self._both_sides(direction))
         chosen = self._pairs[:pairs]
         return [a for near, _ in chosen for a in near], [a for _, far in chosen for a in far]
