@@ -29,6 +29,7 @@ def test_the_examples_run_and_print_what_is_shown(tmp_path, capsys):
 
 
 def test_every_argument_and_check_is_described():
-    first_cells = " ".join(re.findall(r"^\| (.*?) \|", GUIDE, re.MULTILINE))
+    verdicts = (Path(__file__).parents[1] / "docs" / "verdicts.md").read_text(encoding="utf-8")
+    first_cells = " ".join(re.findall(r"^\| (.*?) \|", GUIDE + verdicts, re.MULTILINE))
     described = set(re.findall(r"`\*?(\w+)`", first_cells))
     assert {*inspect.signature(conformance.check).parameters, *CHECKS} <= described
