@@ -161,7 +161,8 @@ class AnswerCheck:
             agreement["framework"] = framework_agrees(rig, case, problem)
         is_double = rig.trial.dtype.to_real() == torch.float64
         is_due = self.depth.measure or (self.contract and is_double and self.depth.second_order)
-        if not (rig.has_reference and is_due and self.found.is_judged) or case.is_extreme:
+        is_gradient = self.is_differentiable and self.found.is_judged
+        if not (rig.has_reference and is_due and is_gradient) or case.is_extreme:
             return
         agrees, mismatches = numerical_agrees(rig, case, problem, self.names)
         if agrees is not None:

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.dtypes import widen
 from conformance.execution.program import Answer
-from conformance.oracles.rounding import Arithmetic, Rounding
+from conformance.oracles.rounding import Arithmetic, Nearest, Rounding
 from conformance.oracles.sources import Autograd, promote
 from conformance.trees import Tensors
 
@@ -132,6 +132,9 @@ class Allowance:
         gain = 1.0 if self.count < FIRST_SAMPLES else LATER_GAIN
         self.count += 1
         rounding = Rounding(self.arithmetic, self.count, gain)
+        is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
+        if is_half and self.count == FIRST_SAMPLES + 1:
+            rounding, gain = Nearest(self.arithmetic, self.count), 1.0
         precision = self._model.precision
         inputs = {k: rounding.disturb(v) for k, v in promote(self._inputs, precision).items()}
         cotangents = {

@@ -188,3 +188,15 @@ class Rounding(Interceptor):
             return total * (coherence * terms / 8 + terms**0.5 / 8) * relative
 
         return error
+
+
+class Nearest(Rounding):
+    """Real rounding. Values that crowd within one step, as a saturated tanh's do, all err alike."""
+
+    def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
+        return tensor
+
+    def _round(self, output: torch.Tensor, size: torch.Tensor, power: int) -> None:
+        is_long_sum = getattr(output, "_additions", 0) > _LONGEST_CHAIN
+        if output.dtype == torch.float64 and not is_long_sum:
+            output.copy_(output.to(self.arithmetic.dtype))

@@ -248,3 +248,12 @@ def test_a_gradient_lost_to_overflow_fails_with_no_reference():
     naive = kernel(F.softplus, lambda g, x: g * x.exp() / (1 + x.exp()))
     result = at({"values of x": "very large"}, lambda x: naive(x), X)
     assert result.findings[0].check == "gradient" and "It is NaN" in result.findings[0].message
+
+
+def test_saturated_values_may_all_round_the_same_way():
+    def saturated(x, w):
+        return (x * w + 4).tanh()
+
+    example = X.abs().bfloat16() / 8, X[0].abs().bfloat16() / 8
+    choices = {"x.shape[0]": 65537, "x.shape[1]": 1, "values of the cotangent": "same-signed"}
+    assert not at(choices, saturated, *example, reference=lambda x, w: saturated(x, w)).findings
