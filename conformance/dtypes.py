@@ -30,6 +30,9 @@ def roundoff(dtype: torch.dtype) -> float:
     return torch.finfo(dtype).eps / 2
 
 
+SINGLE_ROUNDOFF = roundoff(torch.float32)
+
+
 def smallest_subnormal(dtype: torch.dtype) -> float:
     info = torch.finfo(dtype)
     return info.smallest_normal * info.eps

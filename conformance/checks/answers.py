@@ -12,12 +12,10 @@ from conformance.checks.record import MEDIUM, Depth, Examination, Refused, doubt
 from conformance.checks.rig import Rig
 from conformance.checks.values import Judgement, Problem
 from conformance.checks.witnesses import framework_agrees, numerical_agrees
-from conformance.dtypes import roundoff
+from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.observation import Observation
 from conformance.execution.program import Answer
 from conformance.oracles.comparison import Comparison
-
-_SINGLE = roundoff(torch.float32)
 
 
 def check_real_precision(rig: Rig) -> list[Defect]:
@@ -79,8 +77,8 @@ class AnswerCheck:
         """False if the forward leaves nothing more to judge."""
         ruling = self._rule(problem)
         suits_single = False
-        if ruling.mismatches and problem.arithmetic.roundoff < _SINGLE:
-            single = problem.at_roundoff(_SINGLE)
+        if ruling.mismatches and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
+            single = problem.at_roundoff(SINGLE_ROUNDOFF)
             lenient = self._rule(single)
             suits_single = not lenient.mismatches
             if suits_single and self._single_is_enough(ruling, single):
@@ -120,10 +118,14 @@ class AnswerCheck:
             return False
         if not rig.is_own_dtype:
             rig.note("The kernel computes float64 in float32, and is judged at that precision.")
-            rig.arithmetic = replace(rig.arithmetic, least_roundoff=_SINGLE)
+            rig.arithmetic = replace(rig.arithmetic, least_roundoff=SINGLE_ROUNDOFF)
             return True
         # As with a constant cut to ten digits, or a reference's shortcut for large inputs.
-        if rig.has_reference and rig.kernel_roundoff < _SINGLE and ruling.forward.mismatches:
+        if (
+            rig.has_reference
+            and rig.kernel_roundoff < SINGLE_ROUNDOFF
+            and ruling.forward.mismatches
+        ):
             own = rig.own_problem(self.case, single.cotangents, single.samples)
             if not self_consistency(own, self.names)[1]:
                 rig.note(

@@ -35,7 +35,8 @@ def _second_problem(rig: Rig, case: Case, seen: Observation, samples: int) -> Pr
     outer = {gradient_of(name): each for name, each in _outer_cotangents(case).items()}
     first = rig.own_problem(case, seen.cotangents, samples)
     # An output that the kernel narrows by design rounds the cotangent on its way in.
-    narrowed = [roundoff(first.model.outputs(case.inputs)[name].dtype) for name in seen.cotangents]
+    outputs = first.model.outputs(case.inputs)
+    narrowed = [roundoff(outputs[name].dtype) for name in seen.cotangents]
     least = max([first.arithmetic.least_roundoff, *narrowed])
     return replace(
         first,

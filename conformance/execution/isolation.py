@@ -3,7 +3,7 @@
 import copy
 import random
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -72,6 +72,18 @@ def attributes_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
         for live, before in [*saved, *containers]:
             live.clear()
             (live.extend if isinstance(live, list) else live.update)(before)
+
+
+@contextmanager
+def gradients_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    before = [tensor.grad for tensor in tensors]
+    for tensor in tensors:
+        tensor.grad = None
+    try:
+        yield
+    finally:
+        for tensor, gradient in zip(tensors, before, strict=True):
+            tensor.grad = gradient
 
 
 @contextmanager

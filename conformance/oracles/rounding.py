@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 
-from conformance.dtypes import is_inexact, roundoff, smallest_subnormal
+from conformance.dtypes import SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
 from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, STEEPER_DERIVATIVE, SUMMING
 
-_SINGLE = roundoff(torch.float32)
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
 # Additions in a row after which they are one sum, which half precision must not carry.
 _LONGEST_CHAIN = 16
@@ -35,7 +34,7 @@ class Arithmetic:
     @property
     def sum_roundoff(self) -> float:
         """Sums may run term after term in float32, but never in half precision."""
-        return min(self.roundoff, _SINGLE)
+        return min(self.roundoff, SINGLE_ROUNDOFF)
 
 
 def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
@@ -126,7 +125,8 @@ class Rounding(Interceptor):
         own = 1.5 * roundoff(tensor.dtype)
         # A reference may choose to round to half precision. The kernel on trial may not.
         return max(
-            self.arithmetic.roundoff, own if self.arithmetic.trusted else min(own, 1.5 * _SINGLE)
+            self.arithmetic.roundoff,
+            own if self.arithmetic.trusted else min(own, 1.5 * SINGLE_ROUNDOFF),
         )
 
     def _round(self, output: torch.Tensor, size: torch.Tensor, power: int) -> None:

@@ -2,8 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 
 import torch
 
@@ -11,7 +10,7 @@ from conformance.checks.record import MEDIUM, Depth, Examination
 from conformance.declaration.draw import DOMAIN, EXAMPLE
 from conformance.devices import is_available, was_available, watching
 from conformance.errors import DeviceLost
-from conformance.execution.isolation import isolated, without_tf32
+from conformance.execution.isolation import gradients_kept, isolated, without_tf32
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.layouts import FAR, find_layout
@@ -48,23 +47,11 @@ def run_trial(trial: Trial) -> Result:
         watching(trial.device),
         isolated(trial.device, operator.held_modules),
         precision,
-        _gradients_kept(operator.captured),
+        gradients_kept(operator.captured),
     ):
         result = Search(trial).run()
     result.seconds = time.perf_counter() - started
     return result
-
-
-@contextmanager
-def _gradients_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    before = [tensor.grad for tensor in tensors]
-    for tensor in tensors:
-        tensor.grad = None
-    try:
-        yield
-    finally:
-        for tensor, gradient in zip(tensors, before, strict=True):
-            tensor.grad = gradient
 
 
 class Search:
