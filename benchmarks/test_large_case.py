@@ -11,12 +11,12 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from conformance.checks.record import Depth
 from conformance.declaration.draw import EXAMPLE
 from conformance.execution.isolation import isolated
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.search.bench import Bench
+from conformance.judging.evaluation import CheckOptions
+from conformance.search.case_runner import CaseRunner
 from conformance.trial import Trial
 from reference_impls.transformer import rms_norm
 
@@ -66,10 +66,10 @@ class Waits(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-def examine(bench, choices, depth):
-    case = bench.build(Recipe(0, choices))
+def judge(runner, choices, options):
+    case = runner.build(Recipe(0, choices))
     assert case.inputs["x"].shape == SHAPE
-    found = bench.examine(case, depth)
+    found = runner.run(case, options)
     assert found.is_clean and found.is_judged
 
 
@@ -82,17 +82,17 @@ def reference_seconds():
 
 @pytest.fixture(scope="module")
 def first_case():
-    """The bench, once the example has shown it how to drive the kernel, and what that cost."""
+    """The runner, once the example has shown it how to drive the kernel, and what that cost."""
     example = normal(*SHAPE, dtype=torch.bfloat16), normal(SHAPE[1], dtype=torch.bfloat16)
     operator = declare(rms_norm, example, {}, reference, None, None, 1, False)
-    bench = Bench(Trial(operator, DEVICE, torch.bfloat16, "large"))
+    runner = CaseRunner(Trial(operator, DEVICE, torch.bfloat16, "large"))
     with isolated(DEVICE):
-        yield bench, seconds(lambda: examine(bench, EXAMPLE, Depth(measure=True)))
+        yield runner, seconds(lambda: judge(runner, EXAMPLE, CheckOptions(measure=True)))
 
 
 def test_a_case_costs_at_most_25_references(reference_seconds, first_case):
-    bench, first = first_case
-    ratio = typical_seconds(lambda: examine(bench, {}, Depth())) / reference_seconds
+    runner, first = first_case
+    ratio = typical_seconds(lambda: judge(runner, {}, CheckOptions())) / reference_seconds
     print(
         f"\n{SHAPE[0]}x{SHAPE[1]} on {DEVICE}: one case takes {ratio:.1f}x the float64 reference's "
         f"forward and backward ({reference_seconds * 1e3:.1f} ms). The first, which also "
@@ -103,7 +103,7 @@ def test_a_case_costs_at_most_25_references(reference_seconds, first_case):
 
 def test_a_case_seldom_waits_for_the_device(first_case):
     with Waits() as waits:
-        examine(first_case[0], {}, Depth())
+        judge(first_case[0], {}, CheckOptions())
     print(f"\nOne case reads from the device {waits.counts.total()} times: {dict(waits.counts)}")
     assert 0 < waits.counts.total() <= 40
     assert not waits.counts["cpu"] and not waits.counts["numpy"]

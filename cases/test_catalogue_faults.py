@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from conformance import check_operator
-from conformance.generator.outline import outline_call
+from conformance.generator.call import specify_call
 from conformance.generator.recipe import Recipe
 from conformance.trees import leaves, map_leaves
 from reference_impls import CATALOGUE
@@ -17,7 +17,7 @@ DTYPE = torch.float32
 @pytest.fixture(autouse=True)
 def stop_at_the_first_finding(monkeypatch):
     """Shrinking it, and looking for other faults, would take most of the time."""
-    monkeypatch.setattr("conformance.search.docket._MOST_FINDINGS", 1)
+    monkeypatch.setattr("conformance.search.failure_log._MOST_FINDINGS", 1)
     monkeypatch.setattr("conformance.search.shrink._MOST_ATTEMPTS", 0)
 
 
@@ -42,7 +42,7 @@ def has_gradient(operator):
 
 
 def differentiable_arguments(operator):
-    slots = outline_call(operator, Recipe(0), DTYPE, "cpu").slots.values()
+    slots = specify_call(operator, Recipe(0), DTYPE, "cpu").slots.values()
     return [slot.name for slot in slots if slot.is_differentiable and slot.role == "argument"]
 
 

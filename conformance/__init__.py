@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from conformance.dropin import gradcheck as gradcheck
     from conformance.dropin import gradgradcheck as gradgradcheck
     from conformance.errors import ConformanceError as ConformanceError
+    from conformance.errors import InternalError as InternalError
     from conformance.errors import UsageError as UsageError
 
 # Names load on first use, so that reading results or starting pytest does not import torch.
@@ -36,6 +37,7 @@ _HOMES = {
     "gradcheck": "dropin",
     "gradgradcheck": "dropin",
     "ConformanceError": "errors",
+    "InternalError": "errors",
     "UsageError": "errors",
 }
 __all__ = list(_HOMES)

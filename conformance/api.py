@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from conformance import policy
 from conformance import trial as trials
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.operator import Operator
@@ -78,7 +79,7 @@ def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: An
     __tracebackhide__ = True
     outcome = check(fn, *example_args, **options)
     # No result at all means that the run's `--dtype` or `--device` left this call out.
-    if outcome.results and outcome.verdict not in ("pass", "known"):
+    if outcome.results and outcome.verdict not in policy.SUCCESSFUL:
         raise ConformanceError(outcome)
     return outcome
 

@@ -1,6 +1,9 @@
 """The errors that users see."""
 
-from conformance.results import Outcome
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from conformance.results import Outcome
 
 
 class UsageError(ValueError):
@@ -10,13 +13,22 @@ class UsageError(ValueError):
 class ConformanceError(AssertionError):
     """`assert_conforms` reached a verdict other than "pass"."""
 
-    def __init__(self, outcome: Outcome) -> None:
+    def __init__(self, outcome: "Outcome") -> None:
         super().__init__(outcome)
         self.outcome = outcome
 
 
 class DeviceLost(RuntimeError):
     """The kernel left its device unusable, so this process can check nothing more on it."""
+
+
+class InternalError(RuntimeError):
+    """gradconform's own code failed, so there is no verdict."""
+
+    def __init__(self, cause: BaseException | str) -> None:
+        if isinstance(cause, BaseException):
+            cause = f"this is a bug in gradconform, not in your kernel: {one_line(cause)}"
+        super().__init__(cause)
 
 
 def one_line(error: BaseException) -> str:

@@ -1,31 +1,13 @@
 """What a check found, as plain data. Importing this does not import torch."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
-Verdict = Literal["pass", "fail", "inconclusive", "unsupported", "skipped", "known", "crash"]
+from conformance import policy
+from conformance.checks import REGISTRY
+from conformance.policy import WORST_FIRST as WORST_FIRST
+from conformance.policy import Verdict as Verdict
 
-CHECKS = (
-    "forward",
-    "gradient",
-    "precision",
-    "layout",
-    "subset",
-    "mutation",
-    "memory",
-    "state",
-    "second_order",
-    "contract",
-)
-WORST_FIRST: tuple[Verdict, ...] = (
-    "crash",
-    "fail",
-    "inconclusive",
-    "unsupported",
-    "known",
-    "pass",
-    "skipped",
-)
+CHECKS = tuple(dict.fromkeys(name for names in REGISTRY.values() for name in names))
 
 
 @dataclass
@@ -119,6 +101,8 @@ class Result:
     oracles: dict[str, Agreement] = field(default_factory=dict)
     coverage: dict[str, dict[str, int]] = field(default_factory=dict)  # axis, value, cases
     refusals: list[Refusal] = field(default_factory=list)
+    rules: dict[str, int] = field(default_factory=dict)  # how often each of `policy.RULES` applied
+    unjudged: dict[str, int] = field(default_factory=dict)  # cases that proved nothing, by reason
     cases_digest: str = ""  # equal when two runs tried the same cases
     timings: list[Timing] = field(default_factory=list)
     formula: str = ""
@@ -144,6 +128,8 @@ class Result:
         if self.resolution is not None:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
         lines.append(counts)
+        if self.rules:
+            lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
         lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
@@ -157,10 +143,7 @@ class Outcome:
     @property
     def verdict(self) -> Verdict:
         """The worst verdict. Refusing one dtype does not spoil a pass in another."""
-        verdicts = {result.verdict for result in self.results}
-        if verdicts & {"pass", "known"}:
-            verdicts.discard("unsupported")
-        return min(verdicts, key=WORST_FIRST.index, default="skipped")
+        return policy.worst(result.verdict for result in self.results)
 
     @property
     def findings(self) -> list[Finding]:

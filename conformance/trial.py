@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
-from conformance.results import Finding, Result
+from conformance.results import Finding, Result, Verdict
 
 if TYPE_CHECKING:
     import torch
@@ -40,6 +40,21 @@ class Trial:
     until: Callable[[Finding], bool] | None = None  # stop at the first finding that it accepts
     # Called with a case's id and description before the kernel sees it, for crash records.
     on_case: Callable[[str, str], None] | None = None
+
+    @property
+    def cell(self) -> tuple[str, str, str]:
+        return self.operator.name, self.device, str(self.dtype).removeprefix("torch.")
+
+    def blank_result(self, verdict: Verdict) -> Result:
+        return Result(
+            *self.cell,
+            verdict,
+            allow=list(self.allow),
+            formula=self.operator.formula,
+            family=self.operator.family,
+            profile=self.profile,
+            seed=self.seed,
+        )
 
 
 Supervisor = Callable[[list[Trial]], list[Result]]

@@ -9,16 +9,17 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.calibration.kernels import FAMILIES
-from conformance.checks.rig import Rig
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
 from conformance.dtypes import dtype_name, roundoff
-from conformance.execution.program import Answer, Program, Style
+from conformance.execution.function import Answer
+from conformance.execution.torch_function import Style, TorchFunction
 from conformance.generator import axes
 from conformance.generator.case import build_case
 from conformance.generator.floats import COTANGENT_PATTERNS
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
+from conformance.judging.context import Context
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, THOROUGH_SAMPLES
 from conformance.search.run import run_trial
 from conformance.trial import Trial
@@ -93,20 +94,18 @@ class Point:
             axes.values_axis(axes.EVERY_INPUT): scale,
             axes.values_axis(axes.EVERY_COTANGENT): cotangent,
         }
-        self.case = build_case(operator, Recipe(number, choices), self.dtype, "cpu")
-        rig = Rig(Trial(operator, "cpu", self.dtype))
-        rig.reference_style = _STYLE
-        cotangents = self.case.cotangents(rig.kernel(self.case).outputs(self.case.inputs))
-        self.problem = rig.problem(self.case, cotangents, CONFIRMING_SAMPLES)
+        case = build_case(operator, Recipe(number, choices), self.dtype, "cpu")
+        context = Context(operator, "cpu", self.dtype, reference_style=_STYLE)
+        self.case = case.with_cotangents(context.kernel(case).outputs(case.inputs))
+        self.problem = context.problem(self.case, CONFIRMING_SAMPLES)
 
     def answer(self, kernel):
-        program = Program(kernel, self.case.outline, _STYLE)
-        return program.answer(self.case.inputs, self.problem.cotangents, self.case.wrt)
+        return TorchFunction(kernel, self.case.call, _STYLE).answer(*self.problem.point)
 
     def raises_alarm(self, answer):
         """As in a check, a mismatch counts once more samples confirm it."""
         return all(
-            problem.judge_gradients(answer, self.case.wrt).mismatches
+            problem.assess_gradients(answer, self.case.wrt).wrong
             for problem in (self.problem, replace(self.problem, samples=THOROUGH_SAMPLES))
         )
 
@@ -121,8 +120,8 @@ class Point:
             # Locating one entry is slow, so only one kernel of the four gets that fault.
             for fault in FAULTS if name == "fused" else FAULTS[:-1]:
                 wrong = planted(answer.gradients["x0"], fault)
-                judgement = self.problem.judge_gradients(Answer({}, {"x0": wrong}), ["x0"])
-                caught[RULES[0]][fault] = bool(judgement.mismatches)
+                assessment = self.problem.assess_gradients(Answer({}, {"x0": wrong}), ["x0"])
+                caught[RULES[0]][fault] = bool(assessment.wrong)
                 for rule, rejects in PEERS.items():
                     caught[rule][fault] = rejects(wrong, truth["x0"], eager["x0"])
             yield Score(f"{self.label}, {name} kernel", self.dtype, alarms, caught)

@@ -29,7 +29,7 @@ _SLOWEST_ROUND = 2.0  # seconds; a kernel that takes longer is not tried at larg
 _LIVE_COPIES = 16  # of the largest tensor: inputs, outputs, cotangents and gradients, with spares
 
 
-class Bench:
+class Benchmark:
     """`seconds` is roughly the time spent on each measurement."""
 
     def __init__(
@@ -66,7 +66,7 @@ class Bench:
 
     def _serve(self, trial: Trial) -> Result:
         operator = trial.operator
-        cell = operator.name, trial.device, dtype_name(trial.dtype)
+        cell = trial.cell
         self._calls[cell] += 1
         test = "" if self._node.nodeid.startswith(CATALOGUE_NODE) else self._node.nodeid
         result = Result(*cell, "skipped", formula=operator.formula, family=operator.family)

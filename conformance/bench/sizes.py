@@ -1,16 +1,17 @@
 """Calls whose largest tensor, input or output, has a wanted size."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
+from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
-from conformance.devices import raise_if_lost
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.program import Program
+from conformance.execution.torch_function import TorchFunction
 from conformance.generator.case import Case
 from conformance.generator.sizing import case_of_size
 
@@ -59,12 +60,10 @@ class Sizer:
 
     def _probe(self, case: Case) -> _Largest | None:
         sizes = []
-        with Interceptor() as watcher:
+        watcher = Interceptor()
+        with watcher.active():
             for function in filter(None, [self.operator.implementation, self.operator.framework]):
-                try:
-                    outputs = Program(function, case.outline).outputs(case.inputs)
-                except Exception as error:  # a refusal; the timed call will report its own
-                    raise_if_lost(self.device, error)
-                else:
+                with suppress(Raised):  # a refusal; the timed call will report its own
+                    outputs = TorchFunction(function, case.call).outputs(case.inputs)
                     sizes += [max(1, output.numel()) for output in outputs.values()]
-        return _Largest(case.outline.largest, max(sizes), watcher.cost.largest) if sizes else None
+        return _Largest(case.call.largest, max(sizes), watcher.cost.largest) if sizes else None

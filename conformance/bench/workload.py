@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from conformance.bench.sizes import Sizer
-from conformance.devices import raise_if_lost
+from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import one_line
+from conformance.execution.function import snapshot
 from conformance.execution.isolation import isolated
-from conformance.execution.program import STYLES, Program, Run
+from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.generator.case import Case
 from conformance.results import Timing
 from conformance.trees import Tensors, output_tensors
@@ -25,19 +26,21 @@ class Workload:
     Only `forward` and `backward` are meant to be timed. Both wait for the device.
     """
 
-    def __init__(self, subject: str, program: Program, case: Case, stack: ExitStack) -> None:
+    def __init__(self, subject: str, function: TorchFunction, case: Case, stack: ExitStack) -> None:
         self.subject = subject
-        self.device = case.outline.draw.device
-        self._program, self._case = program, case
+        self.device = case.call.draw.device
+        self._function, self._case = function, case
         self._round = stack.enter_context(ExitStack())
         self._synchronize = partial(torch.get_device_module(self.device).synchronize, self.device)
         self._cotangents: Tensors = {}
         # The first round is a warm-up too: it compiles, tunes and fills caches.
         self.prepare_forward()
-        self.forward()
+        with users_code(Stage.FORWARD, self.device):
+            self.forward()
         outputs = output_tensors(self._returned)
-        self.elements = max([case.outline.largest, *(each.numel() for each in outputs.values())])
-        self._cotangents = case.cotangents({k: v for k, v in outputs.items() if v.requires_grad})
+        self.elements = max([case.call.largest, *(each.numel() for each in outputs.values())])
+        tracked = {name: each for name, each in outputs.items() if each.requires_grad}
+        self._cotangents = case.with_cotangents(tracked).cotangents
         self.time_round()
 
     @property
@@ -46,13 +49,10 @@ class Workload:
 
     def prepare_forward(self) -> None:
         self.release()
-        inputs = {name: tensor.clone() for name, tensor in self._case.inputs.items()}
-        self._seeds = {name: tensor.clone() for name, tensor in self._cotangents.items()}
-        self._run = Run(self._program, inputs, self._case.wrt)
-        self._round.enter_context(self._program.installed(self._run.arguments))
-        keywords = self._case.outline.arguments(self._run.arguments)
-        positional = [keywords.pop(name) for name in self._case.outline.operator.positional]
-        self._call = partial(self._program.function, *positional, **keywords)
+        self._seeds = snapshot(self._cotangents)
+        self._pullback = self._function.prepare(snapshot(self._case.inputs), self._case.wrt)
+        self._round.enter_context(self._function.installed(self._pullback.arguments))
+        self._call = self._function.bind(self._pullback.arguments)
         self._synchronize()
 
     def forward(self) -> None:
@@ -65,10 +65,10 @@ class Workload:
         self.collect_outputs()
 
     def collect_outputs(self) -> None:
-        self._run.outputs = output_tensors(self._returned)
+        self._pullback.outputs = output_tensors(self._returned)
 
     def backward(self) -> None:
-        self._gradients: Any = self._run.backward(self._seeds)  # kept, so freeing is not timed
+        self._gradients: Any = self._pullback(self._seeds)  # kept, so freeing is not timed
         self._synchronize()
 
     def release(self) -> None:
@@ -125,16 +125,15 @@ def workloads(sizer: Sizer, elements: int) -> Iterator[list[Workload]]:
         yield ready
 
 
-def _warm_up(subject: str, function: Callable[..., Any], case: Case, stack: ExitStack) -> Workload:
+def _warm_up(subject: str, fn: Callable[..., Any], case: Case, stack: ExitStack) -> Workload:
     errors = []
     # Leaves come first: making an argument writable adds a step to the backward.
     for style in sorted(STYLES, key=lambda style: not style.leaves):
         with ExitStack() as attempt:
             try:
-                workload = Workload(subject, Program(function, case.outline, style), case, attempt)
-            except Exception as error:
-                raise_if_lost(case.outline.draw.device, error)
-                errors.append(one_line(error))
+                workload = Workload(subject, TorchFunction(fn, case.call, style), case, attempt)
+            except Raised as raised:
+                errors.append(one_line(raised.error))
             else:
                 stack.push(attempt.pop_all())
                 return workload

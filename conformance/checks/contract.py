@@ -1,120 +1,120 @@
-"""The `contract` check: views, in-place variants, freed inputs and what a backward returns."""
+"""`contract`: views, in-place variants, freed inputs and what a backward returns."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from conformance.checks.defects import Defect
-from conformance.checks.rig import Rig
-from conformance.checks.values import Problem
+from conformance.boundary import Stage, users_code
 from conformance.declaration.operator import Contract
-from conformance.execution.observation import (
-    KernelRaised,
-    Observation,
-    observe,
-    place_inputs,
-    tensors_of,
-)
-from conformance.execution.program import Program, floating
+from conformance.execution.function import floating
+from conformance.execution.observation import Observation, observe, place_inputs, tensors_of
+from conformance.execution.torch_function import TorchFunction
+from conformance.facts import Fact
 from conformance.generator.case import Case
 from conformance.generator.layouts import SELF_OVERLAPPING
+from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of
+from conformance.judging.evaluation import Evaluation
+
+# Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
+_REFILL_ERROR = 2**-16
 
 
 def holds(promise: bool | None | Callable[..., Any], case: Case) -> bool | None:
     """A promise's value for this call. A predicate sees the tensors as the kernel gets them."""
     if not callable(promise):
         return promise
-    found = promise(**case.outline.arguments(tensors_of(place_inputs(case))))
-    return None if found is None else bool(found)
+    arguments = case.call.arguments(tensors_of(place_inputs(case)))
+    with users_code(Stage.DECLARATION):
+        found = promise(**arguments)
+        return None if found is None else bool(found)
 
 
-def breach(target: str, claim: str) -> Defect:
-    return Defect("contract", target, claim, "contract")
+def run(evaluation: Evaluation) -> CaseResult:
+    contract, raw = evaluation.context.operator.contract, evaluation.seen.raw
+    failures = [
+        Failure("contract", "backward", str(each), Symptom.BAD_RETURN, facts=Fact.REPAIRED)
+        for each in [*raw.repaired, *(raw.unneeded if contract else [])][:1]
+    ]
+    if contract:
+        failures += [Failure("contract", *each) for each in _breaches(contract, evaluation)]
+    return result_of(failures)
 
 
-def check_contract(rig: Rig, case: Case, seen: Observation, problem: Problem) -> Iterator[Defect]:
-    contract = rig.operator.contract
-    if contract is None:
-        if seen.raw.repaired and not case.is_guess:
-            rig.note(f"Autograd silently repairs a gradient: {seen.raw.repaired[0]}.")
-        return
-    yield from (breach("backward", text) for text in [*seen.raw.repaired, *seen.raw.unneeded][:1])
+Breach = tuple[str, str, Symptom]  # with its target and its claim
+
+
+def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
+    case, seen = evaluation.case, evaluation.seen
     if not holds(contract.differentiable, case) and seen.tracked:
-        yield breach(seen.tracked[0], f"`{seen.tracked[0]}` takes a gradient, against its contract")
+        name = seen.tracked[0]
+        yield name, f"`{name}` takes a gradient, against its contract", Symptom.TRACKED
     first = next(iter(case.inputs), None)
     if first is None:
         return
-    if contract.in_place is not rig.operator.implementation:
-        yield from _check_view(contract, case, seen, first)
+    if contract.in_place is not case.call.operator.implementation:
+        yield from _of_view(contract, seen, first)
     if contract.in_place:
-        yield from _check_in_place(contract.in_place, case, seen, problem, first)
-    yield from _check_freeing(contract, case, seen, first)
+        yield from _of_variant(contract.in_place, evaluation, first)
+    if case.inputs[first].numel():
+        yield from _of_freeing(contract, seen, first)
     for name in contract.column_major:
         gradient = seen.answer.gradients.get(name)
         if gradient is not None and gradient.ndim == 2 and min(gradient.shape) > 1:
-            column_major = (1, len(gradient))
-            if case.layouts[name].strides == column_major != gradient.stride():
-                yield breach(name, f"`{name}` is column-major, but its gradient is not")
+            if case.layouts[name].strides == (1, len(gradient)) != gradient.stride():
+                claim = f"`{name}` is column-major, but its gradient is not"
+                yield name, claim, Symptom.COLUMN_MAJOR
 
 
-def _check_view(contract: Contract, case: Case, seen: Observation, first: str) -> Iterator[Defect]:
-    is_view = holds(contract.view, case)
+def _of_view(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
+    is_view = holds(contract.view, seen.case)
     for name, output in seen.answer.outputs.items():
         shares = name in seen.aliases.get(first, ())
         if is_view is not None and output.numel() and shares != is_view:
             should = "should" if is_view else "should not"
-            yield breach(name, f"`{name}` {should} share the storage of `{first}`")
+            yield name, f"`{name}` {should} share the storage of `{first}`", Symptom.VIEW
             return
 
 
-def _check_in_place(
-    variant: Callable[..., Any], case: Case, seen: Observation, problem: Problem, first: str
-) -> Iterator[Defect]:
-    places = list(case.outline.slot_of.values())
-    if variant is not case.outline.operator.implementation:
+def _of_variant(fn: Callable[..., Any], evaluation: Evaluation, first: str) -> Iterator[Breach]:
+    case, seen, problem = evaluation.case, evaluation.seen, evaluation.problem
+    if fn is not case.call.operator.implementation:
+        places = list(case.call.slot_of.values())
         if case.layouts[first].name in SELF_OVERLAPPING or places.count(first) > 1:
             return
-        plain = seen
-        try:
-            seen = observe(Program(variant, case.outline), case)
-        except KernelRaised as raised:
-            if all(
-                each.shape == case.inputs[first].shape for each in plain.answer.outputs.values()
-            ):
-                yield breach(first, f"In the in-place variant, {raised}")
+        shapes = [each.shape for each in seen.answer.outputs.values()]
+        seen = observe(TorchFunction(fn, case.call), case)
+        if seen.raised:
+            if all(each == case.inputs[first].shape for each in shapes):
+                yield first, f"In the in-place variant, {seen.raised}", Symptom.VARIANT_ANSWER
             return
-        shapes = [[each.shape for each in run.answer.outputs.values()] for run in (seen, plain)]
         if (
-            shapes[0] != shapes[1]
-            or problem.judge_outputs(seen.answer.outputs).mismatches
-            or problem.judge_gradients(seen.answer, case.wrt).mismatches
+            shapes != [each.shape for each in seen.answer.outputs.values()]
+            or problem.assess_outputs(seen.answer.outputs).wrong
+            or problem.assess_gradients(seen.answer, case.wrt).wrong
         ):
-            yield breach(first, "The in-place variant answers differently from the plain one")
+            claim = "The in-place variant answers differently from the plain one"
+            yield first, claim, Symptom.VARIANT_ANSWER
         others = set(seen.written_in_forward + seen.written_in_backward) - {first}
         for name in sorted(others) + seen.written_around:
-            yield breach(name, f"The in-place variant writes to or around `{name}`")
+            yield name, f"The in-place variant writes to or around `{name}`", Symptom.VARIANT_WRITES
     if first not in seen.returned:
-        yield breach(first, f"The in-place variant must return `{first}`, with its version bumped")
+        claim = f"The in-place variant must return `{first}`, with its version bumped"
+        yield first, claim, Symptom.VARIANT_RETURN
 
 
-def _check_freeing(
-    contract: Contract, case: Case, seen: Observation, first: str
-) -> Iterator[Defect]:
-    original = case.inputs[first]
-    if not original.numel():
-        return
-    should_free = bool(holds(contract.frees_input, case))
+def _of_freeing(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
+    original, should_free = seen.case.inputs[first], bool(holds(contract.frees_input, seen.case))
     if should_free != (first in seen.freed):
-        yield breach(
-            first, f"The storage of `{first}` should {'' if should_free else 'not '}be freed"
-        )
+        should = "should" if should_free else "should not"
+        yield first, f"The storage of `{first}` {should} be freed", Symptom.FREED
     elif should_free and seen.tracked:
         refilled = seen.arguments[first].detach()
         if not refilled.untyped_storage().nbytes():
-            yield breach(first, f"The backward does not refill `{first}`")
+            yield first, f"The backward does not refill `{first}`", Symptom.REFILL
         elif original.dtype == torch.float64:
-            # Rebuilding amplifies rounding without bound, but not to half of float64's digits.
-            sizes = [each.abs().max() for each in floating(seen.answer.outputs).values()]
-            if (refilled - original).abs().max() > 2**-16 * max([original.abs().max(), *sizes]):
-                yield breach(first, f"The backward refills `{first}` with other values")
+            sizes = [
+                each.abs().max() for each in (original, *floating(seen.answer.outputs).values())
+            ]
+            if (refilled - original).abs().max() > _REFILL_ERROR * max(sizes):
+                yield first, f"The backward refills `{first}` with other values", Symptom.REFILL

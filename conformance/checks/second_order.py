@@ -1,25 +1,47 @@
-"""The `second_order` check: the first-order checks, applied to the kernel's own backward."""
+"""`second_order`: the first-order checks, applied to the kernel's own backward."""
 
+from contextlib import suppress
 from dataclasses import replace
 
-from conformance.checks.calculus import self_consistency
-from conformance.checks.defects import Defect
-from conformance.checks.rig import Rig
-from conformance.checks.values import Problem
+from conformance.boundary import Raised
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
 from conformance.errors import one_line
-from conformance.execution.observation import Observation
-from conformance.execution.program import Derivative, gradient_of
+from conformance.execution.function import require_outputs
+from conformance.execution.transforms import Derivative, Widened, gradient_of
+from conformance.facts import Fact
 from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
 from conformance.generator.floats import NORMAL, Source, make_floats
 from conformance.generator.recipe import derive_seed
-from conformance.oracles.sources import Autograd
+from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom, result_of
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.consistency import self_consistency
+from conformance.oracles.mismatch import Mismatch, unexplained
+from conformance.oracles.problem import Problem
+from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
 
-def _outer_cotangents(case: Case) -> Tensors:
+def run(evaluation: Evaluation) -> CaseResult:
+    context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
+    has_failed = any(each.check not in context.allow for each in evaluation.failures)
+    if has_failed or evaluation.wrong or not evaluation.can_repeat:
+        return Passed()
+    if operator.order < 2:
+        if evaluation.is_first and not operator.contract and not _exists(evaluation):
+            evaluation.note(
+                "There is no second derivative. None was asked for; `order=2` would ask."
+            )
+        return Passed()
+    # It runs on contiguous copies, so a case that is there for its layout adds nothing.
+    is_plain = (case.is_contiguous or Fact.EXAMPLE in evaluation.facts) and not case.is_extreme
+    is_due = evaluation.options.second_order and context.dtype in operator.second_order_dtypes
+    return _check(evaluation) if is_due and is_plain else Passed()
+
+
+def outer_cotangents(case: Case) -> Tensors:
+    """Those of the gradients, by input."""
     cotangents = {}
     for name in case.wrt:
         like, seed = case.inputs[name], derive_seed(case.recipe.seed, gradient_of(name))
@@ -28,16 +50,23 @@ def _outer_cotangents(case: Case) -> Tensors:
     return cotangents
 
 
-def _second_problem(rig: Rig, case: Case, seen: Observation, samples: int) -> Problem:
-    derivative = Derivative(rig.kernel(case), list(seen.cotangents), case.wrt)
-    model = Autograd(derivative, rig.kernel_precision)
-    inner = {cotangent_of(name): each for name, each in seen.cotangents.items()}
-    outer = {gradient_of(name): each for name, each in _outer_cotangents(case).items()}
-    first = rig.own_problem(case, seen.cotangents, samples)
+def _derivative(evaluation: Evaluation) -> Derivative:
+    case = evaluation.case
+    return Derivative(evaluation.context.kernel(case), list(case.cotangents), case.wrt)
+
+
+def _problem(evaluation: Evaluation) -> Problem:
+    context, case, measurement = evaluation.context, evaluation.case, evaluation.measurement
+    first = context.own_problem(case, evaluation.options.samples)
     # An output that the kernel narrows by design rounds the cotangent on its way in.
     outputs = first.model.outputs(case.inputs)
-    narrowed = [roundoff(outputs[name].dtype) for name in seen.cotangents]
-    least = max([first.arithmetic.least_roundoff, *narrowed])
+    require_outputs(outputs, case.cotangents)
+    narrowed = [roundoff(outputs[name].dtype) for name in case.cotangents]
+    judged_as = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
+    least = max(first.arithmetic.least_roundoff, judged_as, *narrowed)
+    model = Widened(_derivative(evaluation), context.kernel_precision)
+    inner = {cotangent_of(name): each for name, each in case.cotangents.items()}
+    outer = {gradient_of(name): each for name, each in outer_cotangents(case).items()}
     return replace(
         first,
         oracle=model,
@@ -45,52 +74,43 @@ def _second_problem(rig: Rig, case: Case, seen: Observation, samples: int) -> Pr
         arithmetic=replace(
             first.arithmetic, least_roundoff=least, per_entry=False, wide_range=False
         ),
-        inputs=case.inputs | inner,
-        cotangents=outer,
-        wrt=[*case.wrt, *inner],
-        oracle_roundoff=max([first.oracle_roundoff, *narrowed]),
+        point=Point(case.inputs | inner, outer, [*case.wrt, *inner]),
+        oracle_roundoff=max(first.oracle_roundoff, *narrowed),
     )
 
 
-def note_missing_second_order(rig: Rig, case: Case, seen: Observation) -> None:
-    try:
-        problem = _second_problem(rig, case, seen, 0)
-        exists = any(each is not None for each in problem.truth.gradients.values())
-    except Exception:
-        exists = False
-    if not exists:
-        rig.note("There is no second derivative. None was asked for; `order=2` would ask.")
+def _exists(evaluation: Evaluation) -> bool:
+    with suppress(Raised):
+        return any(each is not None for each in _problem(evaluation).truth.gradients.values())
+    return False
 
 
-def check_second_order(rig: Rig, case: Case, seen: Observation, samples: int) -> list[Defect]:
+def _check(evaluation: Evaluation) -> CaseResult:
     try:
-        problem = _second_problem(rig, case, seen, samples)
-        got = problem.model.program.answer(problem.inputs, problem.cotangents, problem.wrt)
-        problem.truth  # noqa: B018
-    except Exception as error:
-        if rig.operator.promised or case.outline.draw.wants_example:
-            claim = f"The double backward raises {one_line(error)}"
-            cotangents = seen.cotangents, _outer_cotangents(case)
-            return [Defect("second_order", "", claim, "raises", second_cotangents=cotangents)]
-        rig.note(f"The double backward refuses some inputs: {one_line(error)}")
-        return []
-    mismatches = self_consistency(problem, problem.wrt)[1]
-    if not mismatches and not rig.is_random:
-        mismatches = problem.judge_gradients(got, problem.wrt).mismatches
-    if (
-        any(each.sides or not each.is_finite for each in mismatches)
-        and problem.neighbourhood.has_jump
-    ):
-        return []  # the gradient jumps here, so there is no second derivative
-    if mismatches and all(each is None for each in got.gradients.values()):
-        mismatches = mismatches[:1]  # there is no second derivative at all
-    defects = []
-    for mismatch in mismatches:
-        shown = f"`{mismatch.name}`" if mismatch.name in case.inputs else mismatch.name
-        is_zero = mismatch.got is None or not mismatch.got.any()
-        claim = f"The second derivative by {shown} is {'silently zero' if is_zero else 'wrong'}"
-        cotangents = seen.cotangents, _outer_cotangents(case)
-        defects.append(
-            Defect("second_order", mismatch.name, claim, "second_order", "", mismatch, cotangents)
+        problem = _problem(evaluation)
+        got = _derivative(evaluation).answer(*problem.point)
+        names = list(problem.truth.gradients)
+    except Raised as raised:
+        claim = f"The double backward raises {one_line(raised.error)}"
+        facts = Fact.DOUBLE_BACKWARD_RAISES
+        return Failed(
+            [Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)]
         )
-    return defects
+    mismatches = self_consistency(problem, names)[1]
+    if not unexplained(mismatches) and not evaluation.context.is_random:
+        mismatches += problem.assess_gradients(got, names).mismatches
+    wrong = unexplained(mismatches)
+    is_rough = any(each.sides or not each.is_finite for each in wrong)
+    facts = Fact.of(GRADIENT_JUMPS=is_rough and problem.neighbourhood.has_jump)
+    if wrong and all(each is None for each in got.gradients.values()):
+        mismatches = wrong[:1]  # there is no second derivative at all
+    return result_of([_failure(evaluation.case, each, facts) for each in mismatches])
+
+
+def _failure(case: Case, mismatch: Mismatch, facts: Fact) -> Failure:
+    name, facts = mismatch.name, facts | mismatch.singularity
+    shown = f"`{name}`" if name in case.inputs else name
+    is_zero = mismatch.got is None or not mismatch.got.any()
+    claim = f"The second derivative by {shown} is {'silently zero' if is_zero else 'wrong'}"
+    symptom = Symptom.SECOND_DERIVATIVE
+    return Failure("second_order", name, claim, symptom, facts=facts, mismatch=mismatch)

@@ -1,45 +1,106 @@
-"""Whether two sets of outputs can be compared at all."""
+"""`forward`: whether the outputs can be compared with the oracle's at all."""
+
+from contextlib import suppress
 
 import torch
 
-from conformance.checks.defects import Defect, subject
+from conformance.boundary import Raised
 from conformance.dtypes import is_inexact
+from conformance.execution.function import floating
+from conformance.facts import Fact
+from conformance.generator.case import Case
+from conformance.judging.case_result import (
+    CaseResult,
+    Failed,
+    Failure,
+    Reason,
+    Refused,
+    Symptom,
+    Unjudged,
+    result_of,
+    subject,
+)
+from conformance.judging.context import MEDIUM, Context
+from conformance.judging.evaluation import Evaluation, oracle_refusal
+from conformance.oracles.mismatch import Part
 from conformance.trees import Tensors
 
 
-def _disagreement(target: str, claim: str) -> Defect:
-    return Defect("forward", target, claim, "structure")
+def run(evaluation: Evaluation) -> CaseResult:
+    context, case, outputs = evaluation.context, evaluation.case, evaluation.seen.answer.outputs
+    operator = context.operator
+    if context.is_unrepeatable:
+        return Unjudged(Reason.UNREPEATABLE, is_final=True)
+    try:
+        expected = evaluation.problem.truth.outputs
+    except Raised as raised:
+        # The cotangents were cut to the kernel's outputs, which may be what does not fit.
+        expected = outputs
+        with suppress(Raised):
+            expected = evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
+        if not differing_shapes(outputs, expected):
+            if operator.analytic and not operator.lender:
+                raise raised.error from None  # the closed form must take its own domain
+            return oracle_refusal(context, case, raised)
+    if failures := differing_shapes(outputs, expected):
+        return Failed(failures, is_final=True)
+    if context.has_reference and case.call.largest <= MEDIUM:
+        failures = _differing_types(outputs, eager_outputs(context, case))
+    is_declared = operator.contract or case.is_extreme or Fact.EXAMPLE in evaluation.facts
+    is_other = any(Fact.WIDER_OUTPUT not in each.facts for each in failures)
+    if not (is_declared or is_other) and _is_outside_the_domain(outputs, expected):
+        return Refused("the forward is not finite there")
+    return result_of(failures, is_final=True)
 
 
-def check_shapes(got: Tensors, expected: Tensors) -> Defect | None:
+def eager_outputs(context: Context, case: Case) -> Tensors:
+    """The reference's outputs in the tested dtype; none if it does not take that dtype."""
+    with suppress(Raised):
+        return context.eager(case).outputs(case.inputs) if context.operator.framework else {}
+    return {}
+
+
+def differing_shapes(got: Tensors, expected: Tensors) -> list[Failure]:
+    """The first output that differs in its presence, its kind or its shape."""
     if got.keys() != expected.keys():
         ours, theirs = (", ".join(each) or "no tensor" for each in (got, expected))
-        return _disagreement("output", f"The kernel returns {ours}, but the reference {theirs}")
-    for name, tensor in got.items():
-        ours, theirs = str(tuple(tensor.shape)), str(tuple(expected[name].shape))
-        if _kind(tensor) != _kind(expected[name]):
-            ours, theirs = _kind(tensor), _kind(expected[name])
-        elif ours != theirs:
-            ours, theirs = f"of shape {ours}", f"of shape {theirs}"
-        if ours != theirs:
-            claim = f"{subject('output', name)} is {ours}, but the reference's is {theirs}"
-            return _disagreement(name, claim)
-    return None
+        return [_failure("output", f"The kernel returns {ours}, but the reference {theirs}")]
+    for name in got:
+        for aspect in (_kind, _shape):
+            if (ours := aspect(got[name])) != (theirs := aspect(expected[name])):
+                claim = f"{subject((Part.OUTPUT, name))} is {ours}, but the reference's is {theirs}"
+                return [_failure(name, claim)]
+    return []
 
 
-def check_types(got: Tensors, eager: Tensors, may_be_wider: bool) -> Defect | None:
-    """Against the reference as run in the tested dtype."""
+def _differing_types(got: Tensors, eager: Tensors) -> list[Failure]:
+    failures = []
     for name in (name for name in got if name in eager):
-        # A fused loss often returns float32, and a reference that is only named cannot be edited.
-        is_wider = may_be_wider and got[name].element_size() > eager[name].element_size()
-        for attribute in ("device",) if is_wider else ("dtype", "device"):
+        for attribute in ("dtype", "device"):
             ours, theirs = (getattr(each[name], attribute) for each in (got, eager))
             if ours != theirs:
-                claim = (
-                    f"{subject('output', name)} has {attribute} {ours}, the reference's {theirs}"
-                )
-                return _disagreement(name, claim)
-    return None
+                shown = subject((Part.OUTPUT, name))
+                claim = f"{shown} has {attribute} {ours}, the reference's {theirs}"
+                is_wider = attribute == "dtype" and ours.itemsize > theirs.itemsize
+                failures.append(_failure(name, claim, Fact.of(WIDER_OUTPUT=is_wider)))
+    return failures
+
+
+def _is_outside_the_domain(got: Tensors, expected: Tensors) -> bool:
+    """Minus infinity is a value, as of a masked score, if the kernel has it too."""
+    return any(
+        (each.isnan() | each.isposinf() | (each.isinf() & (got[name].to(each) != each))).any()
+        for name, each in floating(expected).items()
+        if not each.is_complex() and not each.sum().isfinite()
+    )
+
+
+def _failure(target: str, claim: str, facts: Fact = Fact.NONE) -> Failure:
+    return Failure("forward", target, claim, Symptom.STRUCTURE, facts=facts | Fact.FORWARD)
+
+
+def _shape(tensor: torch.Tensor) -> str:
+    return f"of shape {tuple(tensor.shape)}"
 
 
 def _kind(tensor: torch.Tensor) -> str:

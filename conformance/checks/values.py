@@ -1,247 +1,151 @@
-"""One function at one point, with its oracles: is this answer right?"""
+"""Whether the outputs and gradients have the right values. `diagnosis` names the check."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
 
 import torch
 
-from conformance.checks.defects import Mismatch
-from conformance.dtypes import is_inexact, widen
-from conformance.execution.program import Answer
-from conformance.oracles.allowance import Allowance, as_wide_float
-from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
-from conformance.oracles.differences import flat
-from conformance.oracles.kinks import Neighbourhood, Unsupported
-from conformance.oracles.leeway import Leeway
-from conformance.oracles.rounding import Arithmetic
-from conformance.oracles.sources import Autograd, Oracle
-from conformance.trees import Tensors
+from conformance.checks.contract import holds
+from conformance.dtypes import SINGLE_ROUNDOFF
+from conformance.facts import Fact
+from conformance.judging.case_result import (
+    CaseResult,
+    Failed,
+    Failure,
+    Measurement,
+    Passed,
+    Reason,
+    Unjudged,
+)
+from conformance.judging.diagnosis import diagnose
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.comparison import Comparison
+from conformance.oracles.consistency import Resolutions, self_consistency
+from conformance.oracles.mismatch import Mismatch, Part, unexplained
+from conformance.oracles.problem import Assessment, Problem
 
 
 @dataclass
-class Judgement:
-    mismatches: list[Mismatch] = field(default_factory=list)
-    is_judged: bool = False  # an all-zero answer would not have passed
-    is_excused: bool = False  # it differs, but at a kink, a jump or a pole
-    share: float = 0.0
-    resolution: float | None = None
+class _Values:
+    """The kernel's answer, held against one problem."""
 
-    def count(self, comparison: Comparison) -> None:
-        self.is_judged |= comparison.is_informative
-        self.share = max(self.share, comparison.share)
-        if comparison.resolution:
-            self.resolution = max(self.resolution or 0, comparison.resolution)
+    problem: Problem
+    outputs: Assessment
+    gradients: Assessment = field(default_factory=Assessment)
+    own: list[Mismatch] = field(default_factory=list)  # against the kernel's own forward
+    resolutions: Resolutions = field(default_factory=dict)  # of those differences
+    is_final: bool = False  # the forward leaves nothing more to judge
 
+    @property
+    def mismatches(self) -> list[Mismatch]:
+        return self.outputs.mismatches + self.own + self.gradients.mismatches
 
-@dataclass
-class Problem:
-    oracle: Oracle
-    oracle_name: str
-    model: Autograd  # whose rounding sets the allowance
-    arithmetic: Arithmetic
-    inputs: Tensors
-    cotangents: Tensors
-    wrt: Sequence[str]
-    oracle_roundoff: float  # as measured, which may be coarser than the oracle's dtype
-    samples: int = CONFIRMING_SAMPLES
-
-    @cached_property
-    def truth(self) -> Answer:
-        return self.oracle.answer(self.inputs, self.cotangents, self.wrt)
-
-    @cached_property
-    def true_gradients(self) -> Tensors:
-        return self.filled(self.truth)
-
-    def filled(self, answer: Answer) -> Tensors:
-        """The gradients, with zeros for the missing ones."""
-        return {
-            name: torch.zeros_like(self.inputs[name]) if found is None else found
-            for name, found in answer.gradients.items()
-        }
-
-    @cached_property
-    def allowance(self) -> Allowance:
-        centre = self.truth if self.oracle is self.model else None
-        return Allowance(
-            self.model, self.arithmetic, self.inputs, self.cotangents, self.wrt, centre
-        )
-
-    @cached_property
-    def neighbourhood(self) -> Neighbourhood:
-        return Neighbourhood(
-            self.oracle, self.inputs, self.cotangents, self.wrt, self.oracle_roundoff
-        )
-
-    def at_roundoff(self, least: float) -> "Problem":
-        return replace(self, arithmetic=replace(self.arithmetic, least_roundoff=least))
-
-    @cached_property
-    def leeway(self) -> Leeway:
-        point = self.inputs, self.truth.outputs, self.cotangents, self.wrt
-        return Leeway(self.oracle, self.oracle_roundoff, self.arithmetic, *point)
-
-    def compare(
-        self,
-        part: str,
-        name: str,
-        got: torch.Tensor,
-        truth: torch.Tensor | None = None,
-        measure: bool = False,
-    ) -> Comparison:
-        """Against the oracle, or against another `truth` within the same allowance."""
-        if truth is None:
-            truth = self.truth.outputs[name] if part == "output" else self.true_gradients[name]
-        judge = partial(
-            compare, got, truth, (part, name), self.allowance, samples=self.samples, measure=measure
-        )
-        found = judge(blind=self.leeway.blind_spots(part, name))
-        if found.is_wrong and (wider := self.leeway.in_a_tail(part, name)):
-            return judge(blind=wider)
-        return found
-
-    def judge_outputs(self, outputs: Tensors, exact_at_jumps: bool = False) -> Judgement:
-        judgement = Judgement()
-        for name, got in outputs.items():
-            comparison = self.compare("output", name, got)
-            if not comparison.is_wrong:
-                judgement.count(comparison)
-                continue
-            assert comparison.shares is not None
-            if comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
-                comparison.shares.masked_fill_(self.neighbourhood.jumps(name).to(got.device), 0)
-                if comparison.shares.max() <= 1:
-                    judgement.is_excused = True
-                    continue
-            judgement.mismatches.append(self.mismatch("output", name, got, comparison))
-        return judgement
-
-    def judge_gradients(
-        self, answer: Answer, names: Sequence[str], measure: bool = False
-    ) -> Judgement:
-        judgement, filled = Judgement(), self.filled(answer)
-        excused: dict[str, Comparison] = {}
-        for name in names:
-            comparison = self.compare("gradient", name, filled[name], measure=measure)
-            if not comparison.is_wrong:
-                judgement.count(comparison)
-                continue
-            mismatch = self.mismatch("gradient", name, answer.gradients[name], comparison)
-            if comparison.bias is None:
-                assert comparison.shares is not None and comparison.allowed is not None
-                truth = self.true_gradients[name]
-                found = self.neighbourhood.unsupported(
-                    name,
-                    flat(widen(filled[name])),
-                    per_real(comparison.shares > 1, truth),
-                    per_real(comparison.allowed, truth),
-                    flat(widen(truth)),
-                )
-                if found is None:
-                    excused[name] = comparison
-                    continue
-                if found.high - found.low > abs(mismatch.allowed) + 1e-6 * abs(found.high):
-                    mismatch = self._at_kink(mismatch, found)
-            elif self._leans_at_kink(name, comparison):
-                excused[name] = comparison
-                continue
-            judgement.mismatches.append(mismatch)
-        if excused and not judgement.mismatches:
-            judgement.is_excused = True
-            allowed = {name: each.allowed for name, each in excused.items()}
-            judgement.mismatches += self.unshared(filled, names, allowed)  # type: ignore[arg-type]
-        return judgement
-
-    def _leans_at_kink(self, name: str, comparison: Comparison) -> bool:
-        """Whether the true gradient itself moves by the bias, a hair's breadth away."""
-        neighbour = self.neighbourhood.one_neighbour
-        if neighbour is None:
-            return True
-        truth = as_wide_float(self.true_gradients[name])
-        moves = (as_wide_float(self.filled(neighbour)[name]) - truth).norm() / truth.norm()
-        return not moves < max(abs(comparison.bias or 0) / 4, 1e3 * self.oracle_roundoff**0.5)
-
-    def mismatch(
-        self,
-        part: str,
-        name: str,
-        got: torch.Tensor | None,
-        comparison: Comparison,
-        truth: torch.Tensor | None = None,
-    ) -> Mismatch:
-        assert comparison.shares is not None and comparison.allowed is not None
-        if truth is None:
-            truth = self.truth.outputs[name] if part == "output" else self.true_gradients[name]
-        index = index_of(int(comparison.shares.argmax()), truth.shape)
-        return Mismatch(
-            part,
-            name,
-            got,
-            index,
-            {self.oracle_name: truth[index].item()},
-            comparison.allowed[index].item(),
-            truth,
-            comparison.shares,
-            comparison.bias,
-            comparison.resolution or 0.0,
-        )
-
-    def _at_kink(self, mismatch: Mismatch, found: Unsupported) -> Mismatch:
-        assert mismatch.truth is not None
-        index = self.entry(mismatch.name, found.position)
-        expected = {self.oracle_name: mismatch.truth[index].item()}
-        sides = (found.low, found.high)
-        return replace(mismatch, index=index, expected=expected, sides=sides)
-
-    def entry(self, name: str, position: int) -> tuple[int, ...]:
-        tensor = self.inputs[name]
-        return index_of(position // 2 if tensor.is_complex() else position, tensor.shape)
-
-    def pointed(self, name: str, got: torch.Tensor | None, found: Unsupported) -> Mismatch:
-        index = self.entry(name, found.position)
-        middle, slack = (found.low + found.high) / 2, (found.high - found.low) / 2
-        expected = self.with_part(name, got, found.position, middle)
-        return Mismatch(
-            "gradient",
-            name,
-            got,
-            index,
-            {"either side": expected},
-            slack + 64 * self.arithmetic.roundoff * abs(middle),
-            sides=(found.low, found.high),
-            is_shared=found.is_shared,
-        )
-
-    def with_part(
-        self, name: str, got: torch.Tensor | None, position: int, value: float
-    ) -> complex:
-        """An entry of `got`, with the real or imaginary part that was examined replaced."""
-        if not self.inputs[name].is_complex():
-            return value
-        entry = 0j if got is None else complex(got[self.entry(name, position)].item())
-        return complex(entry.real, value) if position % 2 else complex(value, entry.imag)
-
-    def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> list[Mismatch]:
-        vectors = {name: flat(widen(got[name])) for name in names if got[name].numel()}
-        slack = {
-            name: per_real(allowed[name], got[name])
-            if name in allowed
-            else 64 * self.arithmetic.roundoff * vector.abs()
-            for name, vector in vectors.items()
-        }
-        found = self.neighbourhood.unshared(vectors, slack)
-        return [self.pointed(found[0], got[found[0]], found[1])] if found else []
+    @property
+    def agreement(self) -> dict[str, bool]:
+        agreement = {self.problem.oracle_name: not unexplained(self.mismatches)}
+        if unexplained(self.own) or self.resolutions:
+            agreement["numerical"] = not unexplained(self.own)
+        return agreement
 
 
-def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:
-    index = []
-    for extent in reversed(shape):
-        position, coordinate = divmod(position, extent)
-        index.append(coordinate)
-    return tuple(reversed(index))
+def run(evaluation: Evaluation) -> CaseResult:
+    problem = evaluation.problem
+    values = best = _assess(evaluation, problem)
+    facts = Fact.NONE
+    if unexplained(values.mismatches):
+        if problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
+            single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
+            if not unexplained(single.mismatches):
+                best, facts = single, Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
+        if Fact.GUESSED in evaluation.facts and problem.neighbourhood.has_jump:
+            facts |= Fact.BESIDE_JUMP
+    otherwise = _credit(evaluation, best)
+    if not values.mismatches:
+        return otherwise
+    failures = [_failure(evaluation, each, facts) for each in values.mismatches]
+    return Failed(failures, otherwise, is_final=values.is_final, agreement=values.agreement)
 
 
-def per_real(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """One value an entry, as one for each real number of a tensor such as `like`."""
-    return values.flatten().repeat_interleave(2) if like.is_complex() else values.flatten()
+def _is_differentiable(evaluation: Evaluation) -> bool:
+    contract = evaluation.context.operator.contract
+    return not contract or bool(holds(contract.differentiable, evaluation.case))
+
+
+def _assess(evaluation: Evaluation, problem: Problem) -> _Values:
+    context, answer, names = evaluation.context, evaluation.seen.answer, evaluation.names
+    outputs = problem.assess_outputs(answer.outputs, exact_at_jumps=bool(context.operator.contract))
+    is_waived = bool({"forward", "precision"} & set(context.allow))
+    values = _Values(problem, outputs)
+    values.is_final = outputs.is_singular or bool(outputs.wrong and not is_waived)
+    if values.is_final or not problem.point.cotangents or not _is_differentiable(evaluation):
+        return values
+    if not context.has_reference:
+        values.resolutions, values.own = self_consistency(problem, names)
+        names = [name for name in names if all(e.name != name for e in unexplained(values.own))]
+    values.gradients = problem.assess_gradients(answer, names, evaluation.options.measure)
+    if not context.has_reference and not values.gradients.wrong:
+        values.gradients.mismatches += _lost_to_overflow(evaluation, problem, names)
+    return values
+
+
+def _lost_to_overflow(evaluation: Evaluation, problem: Problem, names: list[str]) -> list[Mismatch]:
+    """NaN gradients under a finite forward, which the kernel's own wider run does not have.
+
+    The tolerance excuses the overflows of its model, and here the model is the kernel. Only
+    float16 is so narrow that an honest formula leaves its range.
+    """
+    answer, mismatches = evaluation.seen.answer, []
+    for name in names if problem.arithmetic.dtype != torch.float16 else ():
+        got, truth = answer.gradients[name], problem.true_gradients[name]
+        if got is None or not got.isnan().any() or not truth.abs().max() < 2.0**64:
+            continue
+        if all(each.isfinite().all() for each in answer.outputs.values()):
+            shares = torch.where(got.isnan(), torch.inf, 0.0)
+            comparison = Comparison(torch.inf, True, None, torch.zeros_like(shares), shares)
+            mismatches.append(problem.mismatch((Part.GRADIENT, name), got, truth, comparison))
+    return mismatches
+
+
+def _own_derivative(evaluation: Evaluation, values: _Values) -> Fact:
+    """Whether a float64 kernel that is not quite the reference at least fits its own forward."""
+    context = evaluation.context
+    is_double = Fact.DOUBLE_EXAMPLE in evaluation.facts and not context.is_narrow
+    if not (is_double and context.has_reference and values.outputs.wrong):
+        return Fact.NONE
+    own = context.own_problem(evaluation.case, evaluation.options.samples)
+    return Fact.of(SELF_CONSISTENT=not unexplained(self_consistency(own, evaluation.names)[1]))
+
+
+def _failure(evaluation: Evaluation, mismatch: Mismatch, facts: Fact) -> Failure:
+    failure = diagnose(evaluation, mismatch)
+    if mismatch.singularity:
+        return failure
+    if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
+        check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
+        failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
+    facts |= Fact.of(OUTPUT=mismatch.part is Part.OUTPUT, FORWARD=failure.check == "forward")
+    return replace(failure, facts=facts)
+
+
+def _credit(evaluation: Evaluation, values: _Values) -> Passed | Unjudged:
+    """What the tensors that were right amount to."""
+    outputs, gradients = values.outputs.right.values(), values.gradients.right.values()
+    is_checked = evaluation.context.has_reference or bool(values.resolutions)
+    is_judged = is_checked and any(each.is_informative for each in gradients)
+    resolution = max((each.resolution or 0.0 for each in gradients), default=0.0)
+    if resolution:
+        resolution = max(resolution, min(values.resolutions.values(), default=0.0))
+    if not _is_differentiable(evaluation):
+        is_judged = any(each.is_informative for each in outputs)
+    if is_judged:
+        share = max(each.share for each in (*outputs, *gradients))
+        least = 0.0 if values.problem is evaluation.problem else SINGLE_ROUNDOFF
+        measurement = Measurement(share, resolution or None, least)
+        return Passed(measurement, is_final=values.is_final, agreement=values.agreement)
+    reason = Reason.UNRESOLVED
+    if not evaluation.seen.tracked:
+        reason = Reason.NO_GRADIENT
+    elif values.mismatches:
+        reason = Reason.SINGULAR
+    elif any(each.overflows for each in gradients):
+        reason = Reason.OVERFLOW
+    return Unjudged(reason, is_final=values.is_final, agreement=values.agreement)

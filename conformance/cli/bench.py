@@ -82,9 +82,9 @@ def run(arguments: argparse.Namespace) -> int:
         words.append(f"--benchmark-json={arguments.benchmark_json}")
 
     # Imported before pytest starts, which would hold torch to one thread.
-    from conformance.bench.plugin import Bench
+    from conformance.bench.plugin import Benchmark
 
-    bench = Bench(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, _show)
+    bench = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, _show)
     # The recorder only selects and runs the tests here, so it gets no folder to write to.
     plan = Plan(replace(settings, out=None, timeout=None), catalogue=catalogue, dedicated=True)
     command = _command(arguments, settings)

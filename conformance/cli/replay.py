@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from conformance import policy
 from conformance.cli import INTERRUPTED
 from conformance.cli.run import DEFAULT_TIMEOUT
 from conformance.errors import UsageError
@@ -66,4 +67,4 @@ def run(arguments: argparse.Namespace) -> int:
         cell = f"{arguments.op!r} on {arguments.device} in {arguments.dtype}"
         call = f" {arguments.call} times" if arguments.call != 1 else ""
         raise UsageError(f"{arguments.test or 'the catalogue'} did not check {cell}{call}")
-    return 0 if all(result.verdict == "pass" for result in results) else 1
+    return 0 if policy.succeeds([result.verdict for result in results], strict=True) else 1

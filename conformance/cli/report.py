@@ -7,6 +7,7 @@ lacks a shard, was interrupted or checked nothing.
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from conformance import policy
 from conformance.reports import write_reports
 from conformance.reports.merge import merge_runs
 from conformance.reports.summary import summarise
@@ -40,5 +41,5 @@ def run(arguments: Namespace) -> int:
     for alert in summary.alerts:
         print(f"warning: {alert}")
     print(f"Wrote {RESULTS_FILE}, report.md and report.html to {arguments.out}")
-    doubtful = summary.alerts or "unsupported" in summary.counts
-    return 0 if summary.success and not (arguments.strict and doubtful) else 1
+    is_spotless = policy.succeeds(summary.counts, strict=True) and not summary.alerts
+    return 0 if summary.success and (is_spotless or not arguments.strict) else 1

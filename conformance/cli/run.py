@@ -5,6 +5,7 @@ import shlex
 from dataclasses import replace
 from pathlib import Path
 
+from conformance import policy
 from conformance.cli import INTERRUPTED
 from conformance.errors import UsageError
 from conformance.reports import write_reports
@@ -71,7 +72,7 @@ def _print_failures(recorder: Recorder) -> None:
     for test, text in recorder.errors.items():
         print(f"\nERROR {test}\n{text.strip()}")
     for result in recorder.run.results:
-        if result.findings or result.verdict == "inconclusive":
+        if result.verdict in policy.BLOCKING:
             print(f"\n{result}", flush=True)
 
 

@@ -7,6 +7,7 @@ domain therefore also reveals its axes, which the search varies alone and then a
 import copy
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import lru_cache, partial
 from typing import TypeVar, overload
 
@@ -18,8 +19,6 @@ Label = int | str
 BLOCKS = (32, 64, 128, 1024, 4096, 65536)
 EXTENTS = (0, 1, 2, 3, 7, 13, *(block + side for block in BLOCKS for side in (-1, 0, 1)))
 EXAMPLE: dict[str, Label] = {"call": "the example"}
-# The kind of an axis that is never varied: the search sets it once, to fit the kernel.
-ASSUMPTION = "assumption"
 # An assumption each of whose values is a whole domain, to be explored in its turn.
 DOMAIN, BORROWED = "domain", "borrowed"
 # Unequal, so that an operator which mixes up two axes cannot get away with it.
@@ -30,10 +29,30 @@ class OutsideDomain(Exception):
     """These choices do not make a valid call."""
 
 
+class Kind(StrEnum):
+    """What a choice changes. The values are the keys of a stored result's `coverage`."""
+
+    EXTENT = "extent"
+    RANK = "rank"
+    BROADCAST = "broadcast"
+    OPTION = "option"
+    LAYOUT = "layout"
+    VALUES = "values"
+    COTANGENT = "cotangent"
+    COTANGENT_LAYOUT = "cotangent layout"
+    SUBSET = "subset"
+    ASSUMPTION = "assumption"  # never varied: the search sets it once, to fit the kernel
+
+
+ASSUMPTION = Kind.ASSUMPTION
+
+
 @dataclass(frozen=True)
 class Axis:
+    """One named choice, with its plain value and the others."""
+
     name: str
-    kind: str  # extent, rank, broadcast, option, layout, values, cotangent or subset
+    kind: str  # a `Kind`, or a domain's own word
     plain: Label
     others: tuple[Label, ...]
     step: int = 1  # of an extent: what it must be a multiple of
@@ -47,7 +66,7 @@ def _fit(low: int, high: int | None, multiple_of: int, extent: int) -> int:
 @lru_cache(maxsize=1024)
 def _extent_axis(name: str, plain: int, low: int, high: int | None, multiple_of: int) -> Axis:
     others = {_fit(low, high, multiple_of, extent) for extent in EXTENTS} - {plain}
-    return Axis(name, "extent", plain, tuple(sorted(others)), multiple_of)
+    return Axis(name, Kind.EXTENT, plain, tuple(sorted(others)), multiple_of)
 
 
 class Draw:
@@ -72,7 +91,7 @@ class Draw:
     def option(self, name: str, values: Iterable[Value], kind: str = ...) -> Value: ...
 
     def option(
-        self, name: str, values: Iterable[Value] | Mapping[str, Value], kind: str = "option"
+        self, name: str, values: Iterable[Value] | Mapping[str, Value], kind: str = Kind.OPTION
     ) -> Value:
         """One of `values`, of which the first is plain.
 
@@ -104,7 +123,7 @@ class Draw:
 
         fit = partial(_fit, low, high, multiple_of)
         if plain is None:
-            earlier = sum(axis.kind == "extent" for axis in self.axes.values())
+            earlier = sum(axis.kind == Kind.EXTENT for axis in self.axes.values())
             plain = _PLAIN_EXTENTS[earlier % len(_PLAIN_EXTENTS)]
         plain = fit(plain)
         self.require(plain >= low)
@@ -125,7 +144,7 @@ class Draw:
         """A shape of any rank in the range, with each extent drawn on its own."""
         plain_rank = min(max(plain_rank, min_rank), max_rank)
         ranks = [plain_rank, *range(min_rank, max_rank + 1)]
-        rank = self.option(f"rank of {name}", ranks, kind="rank")
+        rank = self.option(f"rank of {name}", ranks, kind=Kind.RANK)
         return tuple(
             self.extent(f"{name}.shape[{axis}]", low=low, high=high) for axis in range(rank)
         )
@@ -143,7 +162,7 @@ class Draw:
             forms |= {"a scalar": (), "one element": (1,), "without its first axis": full[1:]}
         for axis in range(len(full)):
             forms[f"broadcast along axis {axis}"] = (*full[:axis], 1, *full[axis + 1 :])
-        return self.option(f"shape of {name}", forms, kind="broadcast")
+        return self.option(f"shape of {name}", forms, kind=Kind.BROADCAST)
 
     def holding(self, choices: Mapping[str, Label]) -> "Draw":
         """A view of this draw in which some choices are made already."""

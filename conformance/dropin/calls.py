@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
-from conformance.dropin.backward_mode import Options, check_backward_mode, random_cotangent
-from conformance.dropin.jacobian import Tolerance
+from conformance.boundary import our_code
+from conformance.dropin.backward_mode import check_backward_mode, random_cotangent
+from conformance.dropin.checks import Options
+from conformance.dropin.jacobian import Limits
 from conformance.dropin.subject import Subject, as_tuple
 from conformance.dtypes import roundoff
 from conformance.trees import leaves
@@ -67,8 +69,8 @@ def gradcheck(
         "masked": masked,
     }
     is_lenient = bool(nondet_tol) or not all(isinstance(v, _Default) for v in (eps, atol, rtol))
-    tolerance = Tolerance(None if eps is _EPS else eps, atol, rtol)
-    options = Options(tolerance, is_lenient, nondet_tol, check_undefined_grad, check_grad_dtypes)
+    limits = Limits(None if eps is _EPS else eps, atol, rtol)
+    options = Options(limits, is_lenient, nondet_tol, check_undefined_grad, check_grad_dtypes)
     try:
         is_misused = check_batched_forward_grad and not check_forward_ad
         if is_misused or not check_backward_ad or not _is_dense(arguments):
@@ -94,7 +96,8 @@ def _is_dense(arguments: tuple[Any, ...]) -> bool:
 
 def _torch_can_decide(subject: Subject) -> bool:
     """Whether every entry of the Jacobian can be held against the caller's tolerance."""
-    outputs = subject.call().values()
+    with our_code():
+        outputs = subject.call().values()
     rows, columns = (sum(t.numel() for t in each) for each in (outputs, subject.point.values()))
     unit = max([subject.roundoff, *(roundoff(each.dtype) for each in outputs)])
     is_small = max(rows, 64) * max(columns, 64) <= _WHOLE_JACOBIAN

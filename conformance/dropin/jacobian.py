@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 import torch
 
-from conformance.checks.values import index_of
-from conformance.dropin.inquiry import LEAST_SCALE, Inquiry
+from conformance.dropin.derivative import LEAST_SCALE, DerivativeSearch
 from conformance.dtypes import widen
 from conformance.oracles.differences import flat, step_scales, unflat
-from conformance.oracles.numerical import Discrepancy
+from conformance.oracles.mismatch import Slope, index_of
 
 
 @dataclass(frozen=True)
-class Tolerance:
+class Limits:
+    """The caller's `eps`, `atol` and `rtol`."""
+
     eps: float | None  # None leaves the step to the oracle
     atol: float
     rtol: float
@@ -29,18 +30,21 @@ class JacobianEntry:
     is_tolerated: bool
 
 
-def worst_entry(inquiry: Inquiry, found: Discrepancy, tolerance: Tolerance) -> JacobianEntry | None:
+def worst_entry(search: DerivativeSearch, found: Slope, limits: Limits) -> JacobianEntry | None:
     """Bisect the cotangent, weighting each output entry by the inverse of its tolerance."""
-    numerical = _column(inquiry, found, tolerance.eps)
+    numerical = _column(search, found, limits.eps)
     if numerical is None:
         return None
-    subject, like = inquiry.output.subject, inquiry.cotangents[inquiry.output.name]
-    output = inquiry.output.attached(subject.point)
-    allowed = tolerance.around(numerical).clamp_min(1e-12)
+    subject, like = search.subject, search.cotangents[search.output]
+    subject.place(subject.point)
+    outputs = subject.call()
+    allowed = limits.around(numerical).clamp_min(1e-12)
     weights = flat(widen(like)).sign() * allowed.min() / allowed
 
     def analytical(cotangent: torch.Tensor) -> float:
-        gradients = subject.backward([output], [unflat(cotangent, like).to(like.dtype)])
+        gradients = subject.backward(
+            outputs, {search.output: unflat(cotangent, like).to(like.dtype)}
+        )
         return flat(gradients[found.name])[found.position].item()
 
     def gap(low: int, high: int) -> float:
@@ -59,10 +63,10 @@ def worst_entry(inquiry: Inquiry, found: Discrepancy, tolerance: Tolerance) -> J
     return JacobianEntry(low, got, expected, abs(got - expected) <= allowed[low].item())
 
 
-def _column(inquiry: Inquiry, found: Discrepancy, eps: float | None) -> torch.Tensor | None:
-    differences = inquiry.differences
+def _column(search: DerivativeSearch, found: Slope, eps: float | None) -> torch.Tensor | None:
+    differences = search.differences
     for least in (LEAST_SCALE, 0.0):
-        push = step_scales(inquiry.point[found.name], least)
+        push = step_scales(search.point[found.name], least)
         step = eps or differences.step * push[found.position].item()
         push.zero_()[found.position] = 1
         ahead, behind = (differences.change({found.name: push}, way * step) for way in (1, -1))
@@ -71,21 +75,21 @@ def _column(inquiry: Inquiry, found: Discrepancy, eps: float | None) -> torch.Te
     return None
 
 
-def describe(inquiry: Inquiry, found: Discrepancy, entry: JacobianEntry | None) -> str:
+def describe(search: DerivativeSearch, found: Slope, entry: JacobianEntry | None) -> str:
     """It starts as torch's message does, for the callers that match on it."""
-    output, gradient = inquiry.output.name, inquiry.gradients[found.name]
+    output, gradient = search.output, search.gradients[found.name]
     got = flat(gradient)[found.position].item()
     lines = [
         f"Jacobian mismatch for {output} with respect to {found.name},",
         f"at {_place(found.name, gradient, found.position)}, under a random grad_output:",
-        f"  analytical {got:.12g}   numerical {found.slope:.12g}"
+        f"  analytical {got:.12g}   numerical {found.value:.12g}"
         f"   allowed error {found.allowed:.2g}",
     ]
     if found.factor is not None:
         lines.append(f"The whole gradient is about {found.factor:.10g} times the numerical one.")
-    if entry and not abs(entry.analytical - entry.numerical) <= abs(got - found.slope) / 1024:
+    if entry and not abs(entry.analytical - entry.numerical) <= abs(got - found.value) / 1024:
         lines += [
-            f"Its worst term comes from {_place(output, inquiry.cotangents[output], entry.row)}:",
+            f"Its worst term comes from {_place(output, search.cotangents[output], entry.row)}:",
             f"  analytical {entry.analytical:.12g}   numerical {entry.numerical:.12g}",
         ]
     return "\n".join(lines)

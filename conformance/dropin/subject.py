@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
+from conformance.boundary import Stage, users_code
 from conformance.dtypes import is_inexact, roundoff
-from conformance.execution.program import Answer
+from conformance.execution.function import Answer, Function, Pullback, snapshot
 from conformance.oracles.differences import Differences, unflat
 from conformance.trees import Tensors, leaves
 
@@ -51,9 +51,11 @@ class Subject:
 
     def call(self) -> Tensors:
         """The floating outputs, by position."""
+        with users_code(Stage.FORWARD):
+            returned = as_tuple(self.func(*self.inputs))
         return {
             name: leaf
-            for position, each in enumerate(as_tuple(self.func(*self.inputs)))
+            for position, each in enumerate(returned)
             for name, leaf in leaves(each, f"output {position}")
             if isinstance(leaf, torch.Tensor) and is_inexact(leaf.dtype)
         }
@@ -69,45 +71,39 @@ class Subject:
         finally:
             self.place(self.point)
 
-    def backward(
-        self, outputs: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor]
-    ) -> Tensors:
+    def backward(self, outputs: Tensors, cotangents: Tensors) -> Tensors:
         """Zeros stand for missing gradients. The graph is kept, and may reuse their memory."""
-        found: Sequence[torch.Tensor | None] = [None] * len(self.variables)
-        if outputs[0].requires_grad:
-            sources = list(self.variables.values())
-            found = torch.autograd.grad(outputs, sources, cotangents, True, allow_unused=True)
-        return {
-            name: torch.zeros_like(like) if each is None else each.detach()
-            for (name, like), each in zip(self.point.items(), found, strict=True)
-        }
+        found = Pullback(self.variables, outputs, keeps_layout=True)(cotangents, retain=True)
+        return {k: torch.zeros_like(self.point[k]) if v is None else v for k, v in found.items()}
 
 
-@dataclass
-class Output:
-    """One output as a function of the inputs. Use it inside `Subject.restoring`."""
+class InPlaceFunction(Function):
+    """The subject as a `Function`. Use it inside `Subject.restoring`."""
 
-    subject: Subject
-    name: str
-    precision: torch.dtype = torch.bfloat16  # the narrowest, so that no input is ever widened
+    def __init__(self, subject: Subject) -> None:
+        self.subject = subject
 
-    def attached(self, inputs: Tensors) -> torch.Tensor:
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
         self.subject.place(inputs)
-        return self.subject.call()[self.name]
+        outputs = self.subject.call()
+        return outputs, Pullback(self.subject.variables, outputs)
 
-    def answer(self, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str] = ()) -> Answer:
-        output = self.attached(inputs)
-        kept = {self.name: output.detach().clone()}
-        cotangent = cotangents[self.name].to(output.dtype, copy=True)
-        gradients = self.subject.backward([output], [cotangent])
-        return Answer(kept, {name: each.clone() for name, each in gradients.items()})
+    def answer(self, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str]) -> Answer:
+        answer = super().answer(inputs, cotangents, wrt)
+        # A gradient may be a view of an input, which the next point overwrites.
+        filled = {
+            k: torch.zeros_like(inputs[k]) if v is None else v for k, v in answer.gradients.items()
+        }
+        return Answer(answer.outputs, {**snapshot(filled)})
 
 
 class InPlaceDifferences(Differences):
     """Writes each step straight into the caller's tensors, which spares two copies of it."""
 
-    def __init__(self, output: Output, point: Tensors, cotangents: Tensors, unit: float) -> None:
-        self._subject = output.subject
+    def __init__(self, subject: Subject, point: Tensors, cotangents: Tensors, unit: float) -> None:
+        self._subject = subject
         super().__init__(lambda _: self._subject.call(), point, cotangents, unit)
 
     def _outputs_at(self, direction: Tensors, step: float) -> Tensors:

@@ -11,6 +11,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.dtypes import is_inexact
+from conformance.errors import InternalError
 
 _ALLOCATORS = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
@@ -33,13 +34,20 @@ class Interceptor(TorchDispatchMode):
         super().__init__()
         self.cost = Cost()
         self.dtypes: set[torch.dtype] = set()  # of all that was computed
+        self._primitive_error: Exception | None = None
+        self._own_error: Exception | None = None
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Compiled code runs eagerly meanwhile, or the compiler would trace this class."""
         is_compiling = "torch._dynamo" in sys.modules
-        with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext(), self:
-            yield
+        try:
+            with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext(), self:
+                yield
+        finally:
+            # It has passed through the kernel, which may have caught it or been blamed for it.
+            if self._own_error:
+                raise InternalError(self._own_error) from self._own_error
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -49,7 +57,12 @@ class Interceptor(TorchDispatchMode):
         name = func.overloadpacket.__name__
         if name == "_efficientzerotensor":  # it has no memory, and reading it in here would crash
             return torch.zeros(*args, **kwargs or {})
-        result = self.intercept(func, name, args, kwargs or {})
+        try:
+            result = self.intercept(func, name, args, kwargs or {})
+        except Exception as error:
+            if error is not self._primitive_error and not isinstance(error, torch.OutOfMemoryError):
+                self._own_error = error
+            raise
         self.cost.calls += 1
         if not func.is_view:
             for tensor in tensors_in(result):
@@ -59,7 +72,15 @@ class Interceptor(TorchDispatchMode):
         return result
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        return primitive(*args, **kwargs)
+        return self.run(primitive, *args, **kwargs)
+
+    def run(self, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """What torch raises on the kernel's arguments is the kernel's error, and not ours."""
+        try:
+            return primitive(*args, **kwargs)
+        except Exception as error:
+            self._primitive_error = error
+            raise
 
 
 class Poison(Interceptor):
@@ -71,8 +92,8 @@ class Poison(Interceptor):
         self.was_used = False
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = primitive(*args, **kwargs)
-        if name in _ALLOCATORS and is_inexact(result.dtype) and result.numel():
+        result = self.run(primitive, *args, **kwargs)
+        if name in _ALLOCATORS and is_inexact(result.dtype) and is_plain(result) and result.numel():
             self.was_used = True
             result.fill_(self.fill)
         return result

@@ -2,17 +2,16 @@
 
 import math
 import time
-from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 
 import torch
 
+from conformance.boundary import Raised, Stage, users_code
 from conformance.devices import wait_for
 from conformance.dtypes import widen
-from conformance.errors import one_line
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.program import Answer, Program, Run, floating
+from conformance.execution.function import Answer, Function, floating, require_outputs, snapshot
 from conformance.execution.raw_backward import RawBackward
 from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
@@ -20,17 +19,12 @@ from conformance.generator.layouts import Placed
 from conformance.trees import Tensors
 
 
-class KernelRaised(Exception):
-    def __init__(self, stage: str, error: Exception) -> None:
-        super().__init__(f"the {stage} raises {one_line(error)}")
-        self.stage, self.error = stage, error
-
-
 @dataclass
 class Observation:
-    answer: Answer
-    cotangents: Tensors
-    tracked: tuple[str, ...]  # the outputs that require a gradient
+    case: Case  # with its cotangents, once the forward has run
+    raised: Raised | None = None  # then the rest is incomplete
+    answer: Answer = field(default_factory=lambda: Answer({}, {}))
+    tracked: tuple[str, ...] = ()  # the outputs that require a gradient
     # Tensors are named as in `Case.layouts`.
     written_in_forward: list[str] = field(default_factory=list)
     written_in_backward: list[str] = field(default_factory=list)
@@ -59,68 +53,66 @@ def tensors_of(placed: dict[str, Placed]) -> Tensors:
     return {name: each.tensor for name, each in placed.items()}
 
 
-def observe(program: Program, case: Case) -> Observation:
+def observe(function: Function, case: Case) -> Observation:
+    observation = Observation(case)
+    try:
+        _watch(function, observation)
+    except Raised as raised:
+        observation.raised = raised
+    finally:
+        observation.raw.release()
+    return observation
+
+
+def _watch(function: Function, seen: Observation) -> None:
+    case, device = seen.case, function.device
     placed = place_inputs(case)
-    run = Run(program, tensors_of(placed), case.wrt)
-    versions = {name: tensor._version for name, tensor in run.arguments.items()}
-    with program.installed(run.arguments):
-        started = time.perf_counter()
-        try:
-            outputs = run.forward()
-            wait_for(case.outline.draw.device)
-        except Exception as error:
-            raise KernelRaised("forward", error) from error
-        seconds = time.perf_counter() - started
-        kept = {name: output.detach().clone() for name, output in outputs.items()}
-        tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
-        # A kernel may mark a side output non-differentiable. A contract says so itself.
-        wanted = floating(kept)
-        if tracked and not case.outline.operator.contract:
-            wanted = {name: kept[name] for name in tracked}
-        seen = Observation(Answer(kept, {}), case.cotangents(wanted), tracked)
-        seen.arguments, seen.written_gradients = run.arguments, run.written
-        _note_aliases(seen, outputs, versions)
-        seen.freed = [name for name, each in placed.items() if each.is_resized]
-        _note_writes(placed, seen.written_in_forward, seen.written_around)
-        placed_cotangents = place_cotangents(case, seen.cotangents)
-        seen.raw.watch(outputs.values())
-        started = time.perf_counter()
-        try:
-            seen.answer.gradients = run.backward(tensors_of(placed_cotangents))
-            wait_for(case.outline.draw.device)
-        except Exception as error:
-            raise KernelRaised("backward", error) from error
-        finally:
-            seen.raw.release()
-        seen.seconds = seconds + time.perf_counter() - started
-    placed |= {cotangent_of(name): each for name, each in placed_cotangents.items()}
+    versions = {name: each.tensor._version for name, each in placed.items()}
+    started = time.perf_counter()
+    outputs, pullback = function.vjp(tensors_of(placed), case.wrt)
+    with users_code(Stage.FORWARD, device):
+        wait_for(device)
+    seen.seconds = time.perf_counter() - started
+    seen.answer.outputs = kept = snapshot(outputs)
+    seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
+    # A kernel may mark a side output non-differentiable. A contract says so itself.
+    wanted = floating(kept)
+    if seen.tracked and not case.call.operator.contract:
+        wanted = {name: kept[name] for name in seen.tracked}
+    seen.case = case = case.with_cotangents(wanted)
+    seen.arguments, seen.written_gradients = pullback.arguments, pullback.written
+    _note_aliases(seen, outputs, versions)
+    seen.freed = [name for name, each in placed.items() if each.is_resized]
+    _note_writes(placed, seen.written_in_forward, seen.written_around)
+
+    cotangents = place_cotangents(case, case.cotangents)
+    seen.raw.watch(outputs.values())
+    started = time.perf_counter()
+    seen.answer.gradients = pullback(tensors_of(cotangents))
+    with users_code(Stage.BACKWARD, device):
+        wait_for(device)
+    seen.seconds += time.perf_counter() - started
+    placed |= {cotangent_of(name): each for name, each in cotangents.items()}
     intact = {name: each for name, each in placed.items() if name not in seen.freed}
     _note_writes(intact, seen.written_in_backward, seen.written_around)
     seen.written_in_backward += [
         name
-        for name in tracked
+        for name in seen.tracked
         if not seen.freed and not any(name in names for names in seen.aliases.values())
         if not same_values(outputs[name].detach(), kept[name])
     ]
-    return seen
 
 
 def rerun(
-    program: Program,
-    case: Case,
-    cotangents: Tensors,
-    *,
-    wrt: Sequence[str] | None = None,
-    gap: float = math.nan,
-    mode: Interceptor | None = None,
+    function: Function, case: Case, *, gap: float = math.nan, mode: Interceptor | None = None
 ) -> Answer:
     """The same call, unwatched, with one circumstance changed."""
     inputs = tensors_of(place_inputs(case, gap))
-    seeds = tensors_of(place_cotangents(case, cotangents, gap))
-    run = Run(program, inputs, case.wrt if wrt is None else wrt)
-    with program.installed(run.arguments), mode.active() if mode else nullcontext():
-        outputs = {name: output.detach().clone() for name, output in run.forward().items()}
-        return Answer(outputs, run.backward(seeds))
+    cotangents = tensors_of(place_cotangents(case, case.cotangents, gap))
+    with mode.active() if mode else nullcontext():
+        outputs, pullback = function.vjp(inputs, case.wrt)
+        require_outputs(outputs, cotangents)
+        return Answer(snapshot(outputs), pullback(cotangents))
 
 
 def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

@@ -1,18 +1,39 @@
 """What each hand-written backward returned, before autograd silently repaired it."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
+from conformance.boundary import our_code
+
 _MOST_NODES = 200
+
+
+@dataclass(frozen=True)
+class BadReturn:
+    """One gradient, as a backward returned it."""
+
+    node: str
+    position: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    wanted: tuple[tuple[int, ...], torch.dtype] | None  # None if nobody asked for it
+
+    def __str__(self) -> str:
+        where = f"{self.node} returns for its argument {self.position} a gradient"
+        if self.wanted is None:
+            return f"{where} that was not asked for"
+        repair = "which autograd turns into {} in {}".format(*self.wanted)
+        return f"{where} of shape {self.shape} in {self.dtype}, {repair}"
 
 
 class RawBackward:
     def __init__(self) -> None:
-        self.repaired: list[str] = []  # gradients of the wrong shape or dtype
-        self.unneeded: list[str] = []  # gradients computed for inputs that require none
+        self.repaired: list[BadReturn] = []  # gradients of the wrong shape or dtype
+        self.unneeded: list[BadReturn] = []  # gradients computed for inputs that require none
         self._nodes: list[Any] = []
 
     def watch(self, outputs: Iterable[torch.Tensor]) -> None:
@@ -34,24 +55,21 @@ class RawBackward:
 
     def _apply(self, node: Any, *cotangents: Any) -> Any:
         result = type(node).apply(node, *cotangents)
+        with our_code():
+            self._inspect(node, cotangents, result if isinstance(result, tuple) else (result,))
+        return result
+
+    def _inspect(self, node: Any, cotangents: tuple[Any, ...], returned: tuple[Any, ...]) -> None:
         edges = (edge for edge in node.next_functions if edge[0] is not None)
-        returned = result if isinstance(result, tuple) else (result,)
-        for position, (needed, gradient) in enumerate(
-            zip(node.needs_input_grad, returned, strict=False)
-        ):
+        pairs = zip(node.needs_input_grad, returned, strict=False)
+        for position, (needed, gradient) in enumerate(pairs):
             successor, number = next(edges, (None, 0)) if needed else (None, 0)
             if not isinstance(gradient, torch.Tensor):
                 continue
-            where = f"{node.name()} returns for its argument {position}"
-            if successor is None:
-                # Passing a cotangent on costs nothing.
-                if not any(gradient is cotangent for cotangent in cotangents):
-                    self.unneeded.append(f"{where} a gradient that was not asked for")
-                continue
-            wanted = successor._input_metadata[number]
-            if (tuple(gradient.shape), gradient.dtype) != (tuple(wanted.shape), wanted.dtype):
-                self.repaired.append(
-                    f"{where} a gradient of shape {tuple(gradient.shape)} in {gradient.dtype}, "
-                    f"which autograd turns into {tuple(wanted.shape)} in {wanted.dtype}"
-                )
-        return result
+            got = tuple(gradient.shape), gradient.dtype
+            if successor is not None:
+                metadata = successor._input_metadata[number]
+                if got != (wanted := (tuple(metadata.shape), metadata.dtype)):
+                    self.repaired.append(BadReturn(node.name(), position, *got, wanted))
+            elif not any(gradient is each for each in cotangents):  # passing one on costs nothing
+                self.unneeded.append(BadReturn(node.name(), position, *got, None))

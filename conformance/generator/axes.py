@@ -3,11 +3,12 @@
 from collections.abc import Mapping, Sequence
 from itertools import combinations
 
-from conformance.declaration.draw import ASSUMPTION, Axis, Label
+from conformance.declaration.draw import Axis, Kind, Label
 from conformance.declaration.specs import Floats, Indices
-from conformance.generator import floats, integers
+from conformance.generator import floats
+from conformance.generator.call import CallSpec, Slot
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, LAYOUTS, SELF_OVERLAPPING
-from conformance.generator.outline import Outline, Slot
+from conformance.generator.sampling import patterns_of
 
 EVERY_INPUT = "every input"
 EVERY_COTANGENT = "the cotangent"
@@ -15,6 +16,13 @@ SUBSET = "gradients for"
 USED = "outputs used"
 ALL = "all"
 EQUAL = "equal to one another"
+# Assumptions that an inferred domain offers, and the search makes.
+POINTWISE = "pointwise"
+CONSTANT = "constant"
+
+
+def role_axis(tensor: str) -> str:
+    return f"role of {tensor}"
 
 
 def layout_axis(tensor: str) -> str:
@@ -33,31 +41,27 @@ def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
     if name in domain_axes:
         return domain_axes[name].kind
     if name.startswith(layout_axis("")):
-        return "cotangent layout" if name.startswith(layout_axis(EVERY_COTANGENT)) else "layout"
+        is_cotangent = name.startswith(layout_axis(EVERY_COTANGENT))
+        return Kind.COTANGENT_LAYOUT if is_cotangent else Kind.LAYOUT
     if name in (USED, values_axis(EVERY_COTANGENT)):
-        return "cotangent"
-    return "subset" if name == SUBSET else "values"
+        return Kind.COTANGENT
+    return Kind.SUBSET if name == SUBSET else Kind.VALUES
 
 
-def layouts_of(outline: Outline, slot: Slot) -> Sequence[str]:
-    spec, contract = slot.spec, outline.operator.contract
+def layouts_of(call: CallSpec, slot: Slot) -> Sequence[str]:
+    spec, contract = slot.spec, call.operator.contract
     if spec.layouts is not None:
         return spec.layouts
     overwritten = (
         contract is not None
-        and contract.in_place is outline.operator.implementation
-        and slot.name == next(iter(outline.slots))
+        and contract.in_place is call.operator.implementation
+        and slot.name == next(iter(call.slots))
     )
     # Entries that share an address are equal, which would undo any structure in the values.
     structured = spec.pinned or spec.transform or (isinstance(spec, Indices) and spec.unique)
     if overwritten or structured or (isinstance(spec, Floats) and spec.symmetric):
         return [name for name in (*LAYOUTS, FAR) if name not in SELF_OVERLAPPING]
     return (*LAYOUTS, FAR)
-
-
-def patterns_of(slot: Slot) -> tuple[str, ...]:
-    spec = slot.spec
-    return floats.patterns_of(spec) if isinstance(spec, Floats) else integers.patterns_of(spec)
 
 
 def subsets(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
@@ -73,25 +77,25 @@ def _subset_label(group: Sequence[str], names: Sequence[str]) -> str:
     return "only " + ", ".join(group)
 
 
-def all_axes(outline: Outline, outputs: Sequence[str]) -> dict[str, Axis]:
+def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
     """Every axis of a call, given the names of its differentiable outputs."""
-    axes = {k: v for k, v in outline.draw.axes.items() if v.others and v.kind != ASSUMPTION}
+    axes = {k: v for k, v in call.draw.axes.items() if v.others and v.kind != Kind.ASSUMPTION}
 
     def add(name: str, plain: Label, labels: Sequence[Label]) -> None:
         if others := tuple(label for label in dict.fromkeys(labels) if label not in (plain, FAR)):
             axes[name] = Axis(name, axis_kind({}, name), plain, others)
 
-    slots = list(outline.slots.values())
+    slots = list(call.slots.values())
     for slot in slots:
-        layouts = [name for name in layouts_of(outline, slot) if name != EXACT]
+        layouts = [name for name in layouts_of(call, slot) if name != EXACT]
         add(layout_axis(slot.name), CONTIGUOUS, layouts)
-        add(values_axis(slot.name), floats.NORMAL, patterns_of(slot))
+        add(values_axis(slot.name), floats.NORMAL, patterns_of(slot.spec))
     add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)
     if sum(isinstance(slot.spec, Floats) for slot in slots) > 1:
         add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL])
-    add(SUBSET, ALL, list(subsets([s.name for s in slots if s.is_differentiable])))
+    add(SUBSET, ALL, list(subsets(call.differentiable)))
     if outputs:
-        patterns = [*floats.COTANGENT_PATTERNS, *outline.draw.cotangent_extremes]
+        patterns = [*floats.COTANGENT_PATTERNS, *call.draw.cotangent_extremes]
         add(values_axis(EVERY_COTANGENT), floats.NORMAL, patterns)
         add(USED, ALL, list(subsets(outputs[:6])))
         separately = [cotangent_of(name) for name in outputs[:3]] if len(outputs) > 1 else []

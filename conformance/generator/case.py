@@ -1,5 +1,8 @@
 """A case: the tensors of one call, built from its recipe."""
 
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+
 import torch
 
 from conformance.declaration.draw import Label
@@ -7,6 +10,7 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import EXTREMES, Floats
 from conformance.dtypes import is_inexact
 from conformance.generator import axes
+from conformance.generator.call import CallSpec, Slot, specify_call
 from conformance.generator.floats import (
     EXAMPLE_RANGE,
     EXAMPLE_ROWS,
@@ -14,9 +18,7 @@ from conformance.generator.floats import (
     ZERO_PATTERNS,
     Source,
     holds_zero,
-    make_floats,
 )
-from conformance.generator.integers import make_integers
 from conformance.generator.layouts import (
     CONTIGUOUS,
     EXACT,
@@ -26,64 +28,56 @@ from conformance.generator.layouts import (
     fit_values,
     layout_of,
 )
-from conformance.generator.outline import Outline, Slot, outline_call
 from conformance.generator.recipe import Recipe, derive_seed
+from conformance.generator.sampling import patterns_of, sample
 from conformance.trees import Tensors
 
 
-class Case:
-    """Raises OutsideDomain if no values satisfy the outline's specs."""
+class Origin(Enum):
+    EXAMPLE = auto()
+    DECLARED = auto()  # from a domain that its author promised
+    INFERRED = auto()
+    GUESSED = auto()  # a kind of call that the example did not show
 
-    def __init__(self, outline: Outline) -> None:
-        draw, contract = outline.draw, outline.operator.contract
-        self.outline = outline
-        self.inputs: Tensors = {}  # contiguous, and never handed to a kernel
-        self.layouts: dict[str, Layout] = {}  # the cotangents' too, once they are drawn
-        # The choices that changed something: not every shape can have every layout.
-        self.effective: dict[str, Label] = {
-            name: label for name, label in draw.taken.items() if label != draw.axes[name].plain
-        }
-        self.is_guess = draw.is_guess
-        self.is_extreme = False
-        for slot in outline.slots.values():
-            self._add(slot, EXACT if contract and contract.frees_input else CONTIGUOUS)
-        if self._chosen(axes.values_axis(axes.EVERY_INPUT)) == axes.EQUAL:
-            self._equalise()
-        self.wrt = self.differentiable  # the inputs that require a gradient
-        if axes.SUBSET in self.recipe.choices:
-            self.wrt = axes.subsets(self.wrt).get(self._chosen(axes.SUBSET), self.wrt)
-            if self.wrt != self.differentiable:
-                self._took(axes.SUBSET)
+
+@dataclass(frozen=True)
+class Case:
+    call: CallSpec
+    origin: Origin
+    inputs: Tensors  # contiguous, and never handed to a kernel
+    wrt: tuple[str, ...]  # the inputs that require a gradient
+    layouts: dict[str, Layout]  # of the inputs and the cotangents
+    effective: dict[str, Label]  # the choices that changed something; not all suit every shape
+    is_extreme: bool
+    cotangents: Tensors = field(default_factory=dict)  # drawn once the outputs are known
 
     @property
     def recipe(self) -> Recipe:
-        return self.outline.recipe
+        return self.call.recipe
 
     @property
     def differentiable(self) -> tuple[str, ...]:
-        return tuple(slot.name for slot in self.outline.slots.values() if slot.is_differentiable)
+        return self.call.differentiable
 
-    def cotangents(self, outputs: Tensors) -> Tensors:
-        """A cotangent for each of these outputs that the recipe uses. Always the same ones."""
-        names = list(outputs)
-        used = axes.subsets(names[:6]).get(str(self.recipe.choices.get(axes.USED)), names)
-        if len(used) < len(names):
-            self._took(axes.USED)
-        pattern = self._chosen(axes.values_axis(axes.EVERY_COTANGENT)) or NORMAL
-        self._took(axes.values_axis(axes.EVERY_COTANGENT))
-        self.is_extreme |= pattern in EXTREMES
-        cotangents = {}
-        for name in used:
-            output, tensor = outputs[name], axes.cotangent_of(name)
-            source = Source(output.shape, derive_seed(self.recipe.seed, tensor), str(output.device))
-            values = make_floats(Floats(), pattern, output.dtype, source).to(output.device)
-            axis = self._first_chosen(*map(axes.layout_axis, (tensor, axes.EVERY_COTANGENT)))
-            cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
-        return cotangents
+    @property
+    def is_contiguous(self) -> bool:
+        return all(each.name in (CONTIGUOUS, EXACT) for each in self.layouts.values())
+
+    def with_cotangents(self, outputs: Tensors) -> "Case":
+        """With one for each of these outputs that the recipe uses. Always the same ones."""
+        builder = _Builder(self.call, dict(self.layouts), dict(self.effective), self.is_extreme)
+        cotangents = builder.cotangents(outputs)
+        return replace(
+            self,
+            cotangents=cotangents,
+            layouts=builder.layouts,
+            effective=builder.effective,
+            is_extreme=builder.is_extreme,
+        )
 
     def describe(self) -> str:
         words = []
-        for name, slot in self.outline.slots.items():
+        for name, slot in self.call.slots.items():
             if slot.role == "argument":
                 tensor = self.inputs[name]
                 is_shown = not is_inexact(slot.dtype) and 0 < tensor.numel() <= 8
@@ -94,11 +88,11 @@ class Case:
             for name in self.layouts
             if name not in self.inputs and self._strides(name)
         ]
-        for name, value in self.outline.template.items():
+        for name, value in self.call.template.items():
             if isinstance(value, int | float | complex | str | torch.dtype):
                 words.append(f"{name}={value!r}")
-            elif name in self.outline.draw.axes:
-                words.append(f"{name}: {self.outline.draw.taken[name]}")
+            elif name in self.call.draw.axes:
+                words.append(f"{name}: {self.call.draw.taken[name]}")
         return "; ".join(words)
 
     def _strides(self, name: str) -> str:
@@ -108,15 +102,76 @@ class Case:
         offset = f" offset {layout.offset}" if layout.offset else ""
         return f" strides {layout.strides}{offset}{' conjugated' if layout.conjugate else ''}"
 
+
+def case_of(call: CallSpec) -> Case:
+    """Raises OutsideDomain if no values satisfy the call's specs."""
+    draw = call.draw
+    effective = {k: label for k, label in draw.taken.items() if label != draw.axes[k].plain}
+    builder = _Builder(call, {}, effective)
+    inputs, wrt = builder.inputs(), builder.wrt()
+    origin = Origin.DECLARED if call.operator.promised else Origin.INFERRED
+    if draw.wants_example:
+        origin = Origin.EXAMPLE
+    elif draw.is_guess or builder.has_unseen_zeros:
+        origin = Origin.GUESSED
+    return Case(call, origin, inputs, wrt, builder.layouts, effective, builder.is_extreme)
+
+
+def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Case:
+    return case_of(specify_call(operator, recipe, dtype, device))
+
+
+@dataclass
+class _Builder:
+    """Draws tensors, and notes which of the recipe's choices took effect."""
+
+    call: CallSpec
+    layouts: dict[str, Layout]
+    effective: dict[str, Label]
+    is_extreme: bool = False
+    has_unseen_zeros: bool = False
+
+    def inputs(self) -> Tensors:
+        inputs = {name: self._input(slot) for name, slot in self.call.slots.items()}
+        if self._chosen(axes.values_axis(axes.EVERY_INPUT)) == axes.EQUAL:
+            self._equalise(inputs)
+        return inputs
+
+    def wrt(self) -> tuple[str, ...]:
+        everything = self.call.differentiable
+        label = self._chosen(axes.SUBSET)
+        if not label or label not in (subsets := axes.subsets(everything)):
+            return everything
+        self._took(axes.SUBSET)
+        return subsets[label]
+
+    def cotangents(self, outputs: Tensors) -> Tensors:
+        names = list(outputs)
+        used = axes.subsets(names[:6]).get(self._chosen(axes.USED), names)
+        if len(used) < len(names):
+            self._took(axes.USED)
+        pattern = self._chosen(axes.values_axis(axes.EVERY_COTANGENT)) or NORMAL
+        self._took(axes.values_axis(axes.EVERY_COTANGENT))
+        self.is_extreme |= pattern in EXTREMES
+        cotangents = {}
+        for name in used:
+            output, tensor = outputs[name], axes.cotangent_of(name)
+            seed = derive_seed(self.call.recipe.seed, tensor)
+            source = Source(output.shape, seed, str(output.device))
+            values = sample(Floats(), pattern, output.dtype, source).to(output.device)
+            axis = self._first_chosen(*map(axes.layout_axis, (tensor, axes.EVERY_COTANGENT)))
+            cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
+        return cotangents
+
     def _chosen(self, axis: str) -> str:
-        return str(self.recipe.choices.get(axis, ""))
+        return str(self.call.recipe.choices.get(axis, ""))
 
     def _first_chosen(self, own: str, shared: str) -> str:
-        return own if own in self.recipe.choices else shared
+        return own if own in self.call.recipe.choices else shared
 
     def _took(self, axis: str) -> None:
-        if axis in self.recipe.choices:
-            self.effective[axis] = self.recipe.choices[axis]
+        if axis in self.call.recipe.choices:
+            self.effective[axis] = self.call.recipe.choices[axis]
 
     def _lay_out(self, name: str, values: torch.Tensor, axis: str, wanted: str) -> torch.Tensor:
         self.layouts[name] = layout = find_layout(wanted, values.shape, values.dtype)
@@ -124,52 +179,47 @@ class Case:
             self._took(axis)
         return fit_values(values, layout)
 
-    def _add(self, slot: Slot, plain_layout: str) -> None:
-        draw, example = self.outline.draw, slot.spec.example
+    def _input(self, slot: Slot) -> torch.Tensor:
+        draw, example, contract = self.call.draw, slot.spec.example, self.call.operator.contract
         device = "cpu" if self._stays_on_cpu(slot) else draw.device
         if draw.wants_example and example is not None and example.shape == slot.shape:
-            values = example.detach().to(device, slot.dtype)
-            self.inputs[slot.name] = values.resolve_conj().resolve_neg().contiguous()
             self.layouts[slot.name] = layout_of(example)
-            return
+            return example.detach().to(device, slot.dtype).resolve_conj().resolve_neg().contiguous()
         pattern, seed = self._pattern(slot)
-        source = Source(slot.shape, seed, device)
-        if isinstance(slot.spec, Floats):
-            values = make_floats(slot.spec, pattern, slot.dtype, source)
-            self.is_extreme |= pattern in EXTREMES
-            if pattern in ZERO_PATTERNS and example is not None and not holds_zero(slot.spec):
-                self.is_guess = True
-        else:
-            values = make_integers(slot.spec, pattern, source)
+        values = sample(slot.spec, pattern, slot.dtype, Source(slot.shape, seed, device))
+        self.is_extreme |= pattern in EXTREMES
+        if isinstance(slot.spec, Floats) and pattern in ZERO_PATTERNS:
+            self.has_unseen_zeros |= example is not None and not holds_zero(slot.spec)
         axis = self._first_chosen(*map(axes.layout_axis, (slot.name, axes.EVERY_INPUT)))
         wanted = self._chosen(axis)
-        allowed = axes.layouts_of(self.outline, slot)
+        allowed = axes.layouts_of(self.call, slot)
         if wanted not in allowed or (pattern == EXAMPLE_ROWS and wanted in SELF_OVERLAPPING):
-            wanted = plain_layout if CONTIGUOUS in allowed or not allowed else allowed[0]
-        self.inputs[slot.name] = self._lay_out(slot.name, values.to(device), axis, wanted)
+            plain = EXACT if contract and contract.frees_input else CONTIGUOUS
+            wanted = plain if CONTIGUOUS in allowed or not allowed else allowed[0]
+        return self._lay_out(slot.name, values.to(device), axis, wanted)
 
     def _stays_on_cpu(self, slot: Slot) -> bool:
         """An example on an accelerator may have some tensors on the CPU, such as lengths."""
-        example, call = slot.spec.example, self.outline.operator.example
-        return example is not None and example.is_cpu and call is not None and call[1] != "cpu"
+        example, place = slot.spec.example, self.call.operator.example
+        return example is not None and example.is_cpu and place is not None and place[1] != "cpu"
 
     def _pattern(self, slot: Slot) -> tuple[str, int]:
-        seed = derive_seed(self.recipe.seed, slot.name)
+        seed = derive_seed(self.call.recipe.seed, slot.name)
         own, shared = map(axes.values_axis, (slot.name, axes.EVERY_INPUT))
         axis = self._first_chosen(own, shared) if isinstance(slot.spec, Floats) else own
         pattern = self._chosen(axis)
         if pattern == axes.EQUAL:
             self._took(axis)
-            return NORMAL, derive_seed(self.recipe.seed)
-        borrowed = slot.spec.example is not None and pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS)
-        if borrowed or pattern in axes.patterns_of(slot):
+            return NORMAL, derive_seed(self.call.recipe.seed)
+        is_of_example = slot.spec.example is not None and pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS)
+        if is_of_example or pattern in patterns_of(slot.spec):
             self._took(axis)
             return pattern, seed
         return NORMAL, seed
 
-    def _equalise(self) -> None:
+    def _equalise(self, inputs: Tensors) -> None:
         """Tensors drawn alike still differ where they resemble different examples."""
-        slots = [slot for slot in self.outline.slots.values() if slot.is_differentiable]
+        slots = [slot for slot in self.call.slots.values() if slot.is_differentiable]
         for first, slot in zip(slots, slots[1:], strict=False):
             overlapping = self.layouts[slot.name].name in SELF_OVERLAPPING
             alike = (first.shape, first.dtype) == (slot.shape, slot.dtype) and all(
@@ -177,8 +227,4 @@ class Case:
                 for limit in ("low", "high", "transform", "pinned")
             )
             if alike and not overlapping and axes.values_axis(slot.name) not in self.effective:
-                self.inputs[slot.name] = self.inputs[first.name]
-
-
-def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Case:
-    return Case(outline_call(operator, recipe, dtype, device))
+                inputs[slot.name] = inputs[first.name]

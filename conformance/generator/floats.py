@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
+from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import EXTREMES, Floats
 from conformance.dtypes import roundoff, smallest_subnormal, widen
@@ -102,7 +103,8 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
     if pattern in ZERO_PATTERNS or pattern == "one-hot":
         values = values.masked_fill(_zeros(pattern, source), 0)
     if spec.transform:
-        values = spec.transform(values)
+        with users_code(Stage.DECLARATION):
+            values = spec.transform(values)
     if spec.symmetric:
         values = (values + values.mH) / 2
     return values.to(dtype).contiguous()

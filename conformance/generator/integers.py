@@ -2,6 +2,7 @@
 
 import torch
 
+from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import Indices, Mask, Spec
 from conformance.generator.floats import EXAMPLE_ROWS, NORMAL, Source, tile_rows
@@ -24,7 +25,8 @@ def make_integers(spec: Spec, pattern: str, source: Source) -> torch.Tensor:
     else:
         assert isinstance(spec, Indices)
         values = _indices(spec, pattern, source).to(spec.dtype)
-    return spec.transform(values).contiguous() if spec.transform else values
+    with users_code(Stage.DECLARATION):
+        return spec.transform(values).contiguous() if spec.transform else values
 
 
 def _indices(spec: Indices, pattern: str, source: Source) -> torch.Tensor:

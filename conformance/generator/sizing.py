@@ -2,10 +2,11 @@
 
 import torch
 
-from conformance.declaration.draw import OutsideDomain
+from conformance.boundary import Raised
+from conformance.declaration.draw import Kind, OutsideDomain
 from conformance.declaration.operator import Operator
-from conformance.generator.case import Case
-from conformance.generator.outline import outline_call
+from conformance.generator.call import specify_call
+from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
 
 
@@ -14,8 +15,8 @@ def case_of_size(operator: Operator, device: str, dtype: torch.dtype, elements: 
 
     None if the domain has no call within a factor of two of it.
     """
-    plain = best = outline_call(operator, Recipe(0), dtype, device)
-    extents = [axis for axis in plain.draw.axes.values() if axis.kind == "extent"]
+    plain = best = specify_call(operator, Recipe(0), dtype, device)
+    extents = [axis for axis in plain.draw.axes.values() if axis.kind == Kind.EXTENT]
     low, high = -24.0, 24.0
     for _ in range(16):
         exponent = (low + high) / 2
@@ -23,8 +24,8 @@ def case_of_size(operator: Operator, device: str, dtype: torch.dtype, elements: 
         try:
             # Shapes alone are wanted, and a domain's modules may be vast at this scale.
             with torch.device("meta"):
-                scaled = outline_call(operator, Recipe(0, choices), dtype, device)
-        except (OutsideDomain, RuntimeError):
+                scaled = specify_call(operator, Recipe(0, choices), dtype, device)
+        except (OutsideDomain, Raised):
             low, high = (low, exponent) if exponent > 0 else (exponent, high)
             continue
         if abs(scaled.largest - elements) < abs(best.largest - elements):
@@ -33,6 +34,6 @@ def case_of_size(operator: Operator, device: str, dtype: torch.dtype, elements: 
     if not elements / 2 <= best.largest <= elements * 2:
         return None
     try:
-        return Case(outline_call(operator, best.recipe, dtype, device))
+        return build_case(operator, best.recipe, dtype, device)
     except OutsideDomain:
         return None

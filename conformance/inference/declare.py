@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from conformance.boundary import our_code
 from conformance.catalogue import find_operator
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import Draw
@@ -14,7 +15,6 @@ from conformance.declaration.specs import Floats
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.isolation import isolated
-from conformance.inference.borrowing import Loan
 from conformance.inference.callables import (
     argument_names,
     captured_tensors,
@@ -24,9 +24,13 @@ from conformance.inference.callables import (
     name_of,
 )
 from conformance.inference.example import ExampleDomain
+from conformance.inference.named_reference import NamedReference
 from conformance.inference.probes import refine_domain
 
+_DESCRIPTION = ("formula", "family", "framework_caveat")
 
+
+@our_code()
 def declare(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
@@ -39,10 +43,14 @@ def declare(
 ) -> Operator:
     _validate(fn, kwargs, reference, stated)
     modules, captured = modules_of(fn), captured_tensors(fn)
-    loan = Loan(find_operator(reference), args, kwargs, fn) if isinstance(reference, str) else None
-    positional = loan.positional if loan else argument_names(len(args), [*kwargs], fn, reference)
+    named = (
+        NamedReference(find_operator(reference), args, kwargs, fn)
+        if isinstance(reference, str)
+        else None
+    )
+    positional = named.positional if named else argument_names(len(args), [*kwargs], fn, reference)
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
-    if not loan:
+    if not named:
         arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
     with isolated("cpu"):
         inferred = ExampleDomain(
@@ -56,31 +64,30 @@ def declare(
         dtypes=(dtype,),
         order=order,
         positional=positional,
-        promised=inferred.statement.is_complete,
+        promised=inferred.stated.is_complete,
         example=(dtype, device),
         modules=modules,
         bystanders=(*inferred.held, *modules_of(reference).values()),
         captured=(*captured.values(), *captured_tensors(reference).values()),
         tf32=tf32,
     )
-    if loan:
-        lender = loan.lender
-        described = {key: getattr(lender, key) for key in ("formula", "family", "framework_caveat")}
-        operator = replace(operator, lender=lender, **described, **loan.oracles())
+    if named:
+        described = {key: getattr(named.operator, key) for key in _DESCRIPTION}
+        operator = replace(operator, lender=named.operator, **described, **named.oracles())
     elif callable(reference) and reference != fn:
         operator = replace(operator, framework=mirror(reference, modules))
     with isolated("cpu", operator.held_modules):
-        if loan:
-            loan.share_constants(inferred)
+        if named:
+            named.share_constants(inferred)
         refine_domain(inferred, operator)
-    notes = [*_notes(inferred), loan.note if loan else ""]
+    notes = [*_notes(inferred), named.note if named else ""]
     notes += [
         f"`{name}` is captured, not passed, so its gradient is not checked." for name in captured
     ]
     operator = replace(operator, notes=tuple(filter(None, notes)))
     if stated is not None and not isinstance(stated, Domain):
         return replace(operator, domain=_after_example(inferred, stated), promised=True)
-    return replace(operator, domain=loan.domain(inferred)) if loan else operator
+    return replace(operator, domain=named.domain(inferred)) if named else operator
 
 
 def _validate(fn: Any, kwargs: Any, reference: Any, stated: Any) -> None:
@@ -127,7 +134,7 @@ def _notes(domain: ExampleDomain) -> tuple[str, ...]:
     """What a better example would have had checked."""
     notes = []
     for name, tensor in domain.tensors.items():
-        if name in domain.statement.domain.arguments:
+        if name in domain.stated.domain.arguments:
             continue
         extents, spec = [extent for extent in tensor.shape if extent > 1], domain.specs.get(name)
         if len(set(extents)) < len(extents):

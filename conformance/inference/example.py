@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 
+from conformance.boundary import our_code
 from conformance.declaration.domain import Domain
-from conformance.declaration.draw import ASSUMPTION, Draw
+from conformance.declaration.draw import Draw, Kind
 from conformance.declaration.specs import Floats, Spec
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
+from conformance.generator.axes import CONSTANT, POINTWISE, role_axis
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers
-from conformance.inference.statement import Statement
+from conformance.inference.stated import StatedDomain
 from conformance.inference.structure import infer_floats, infer_mask, looks_like_data
-from conformance.search.assumptions import CONSTANT, POINTWISE, role_axis
 from conformance.trees import leaves, map_leaves
 
 _SHAPED_LIKE_EXAMPLE = "as in the example"
@@ -52,7 +53,7 @@ class ExampleDomain:
         self.parameters = [each for module in held for each in module.parameters()]
         if any(map(torch.nn.parameter.is_lazy, self.parameters)):
             raise UsageError("the module's parameters are not initialised yet; call it once first")
-        self.statement = Statement(stated, arguments, self.tensors)
+        self.stated = StatedDomain(stated, arguments, self.tensors)
         self.is_marked = any(each.requires_grad for each in self.tensors.values())
         self.extent_names: dict[int, str] = {}
         for name, tensor in self.tensors.items():
@@ -107,12 +108,13 @@ class ExampleDomain:
             return extent
         if any(extent in each.fixes for each in self.integers.values()):
             return extent
-        stated = self.statement.linked_extent(draw, extent)
+        stated = self.stated.linked_extent(draw, extent)
         return draw.extent(self.extent_names[extent], extent) if stated is None else stated
 
+    @our_code()  # it is called as any domain is, which is to say as the user's
     def __call__(self, draw: Draw) -> dict[str, Any]:
         shapes = {name: self._shape(draw, name) for name in self.tensors}
-        if not draw.wants_example and not self.statement.has_shapes:
+        if not draw.wants_example and not self.stated.has_shapes:
             self._vary_rank(draw, shapes)
             self._vary_broadcast(draw, shapes)
         specs = {name: self._spec(draw, name, shape) for name, shape in shapes.items()}
@@ -121,7 +123,7 @@ class ExampleDomain:
             return specs[self._name_of[id(leaf)]] if isinstance(leaf, torch.Tensor) else leaf
 
         options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
-        return map_leaves(fill, options) | self.statement.options(draw)
+        return map_leaves(fill, options) | self.stated.options(draw)
 
     def _shape(self, draw: Draw, name: str) -> tuple[int, ...]:
         tensor = self.tensors[name]
@@ -132,7 +134,7 @@ class ExampleDomain:
 
         if draw.wants_example:
             return tuple(tensor.shape)
-        stated = self.statement.shape(draw, name, inferred)
+        stated = self.stated.shape(draw, name, inferred)
         return tuple(map(inferred, range(tensor.ndim))) if stated is None else stated
 
     def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
@@ -148,7 +150,7 @@ class ExampleDomain:
             if (added >= 0 or (first.ndim > 1 and not any(map(self._is_structured, batched))))
             and not (alone and len(batched) == 1)
         }
-        added, alone = draw.option("the rank", ranks, kind="rank")
+        added, alone = draw.option("the rank", ranks, kind=Kind.RANK)
         draw.is_guess |= added != 0
         batch = tuple(draw.extent(f"added axis {i}", 2 + i) for i in range(added))
         for name in [first_name] if alone else batched:
@@ -163,7 +165,7 @@ class ExampleDomain:
         floating = [name for name, spec in self.specs.items() if isinstance(spec, Floats)]
         if any(map(self._is_structured, floating)):
             return
-        if len(floating) < 2 or not draw.option(POINTWISE, [False, True], kind=ASSUMPTION):
+        if len(floating) < 2 or not draw.option(POINTWISE, [False, True], kind=Kind.ASSUMPTION):
             return
         for name in floating:
             whole, shapes[name] = shapes[name], draw.broadcastable(name, shapes[name])
@@ -175,13 +177,13 @@ class ExampleDomain:
         else:
             spec = replace(self.specs[name], shape=shape)
         if name in self._data_like and isinstance(spec, Floats):
-            role = draw.option(role_axis(name), ["variable", CONSTANT], kind=ASSUMPTION)
+            role = draw.option(role_axis(name), ["variable", CONSTANT], kind=Kind.ASSUMPTION)
             spec = replace(spec, constant=role == CONSTANT)
-        return self.statement.refine(draw, name, spec)
+        return self.stated.refine(draw, name, spec)
 
     def _option(self, draw: Draw, name: str, value: Any) -> Any:
         """An option that repeats an extent follows it. An axis is counted from both ends."""
-        if draw.wants_example or name in self.statement.domain.arguments or not self.tensors:
+        if draw.wants_example or name in self.stated.domain.arguments or not self.tensors:
             return value
         if type(value) is int and name in AXIS_OPTIONS:
             rank = next(iter(self.tensors.values())).ndim

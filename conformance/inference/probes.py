@@ -5,14 +5,16 @@ from functools import partial
 
 import torch
 
+from conformance.boundary import Raised
 from conformance.declaration.draw import EXAMPLE
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
-from conformance.execution.program import Answer, Program, floating
+from conformance.execution.function import Answer, Function, floating
+from conformance.execution.torch_function import TorchFunction
+from conformance.execution.transforms import Widened
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.example import ExampleDomain
-from conformance.oracles.sources import Autograd
 
 _MOST_PROBED = 2**20
 
@@ -41,10 +43,10 @@ class Prober:
     def __init__(self, operator: Operator) -> None:
         assert operator.example and operator.framework
         self._case = case = build_case(operator, Recipe(0, EXAMPLE), operator.example[0], "cpu")
-        program = Program(operator.framework, case.outline)
-        self._reference: Autograd | None = None
+        function = TorchFunction(operator.framework, case.call)
+        self._reference: Function | None = None
         for precision in (torch.float64, operator.example[0]):
-            self._reference = Autograd(program, precision)
+            self._reference = Widened(function, precision)
             if self._answer("", 0) is not None:
                 return
         self._reference = None
@@ -54,13 +56,15 @@ class Prober:
         if self._reference is None:
             return None
         inputs = dict(self._case.inputs)
+        if name:
+            if isinstance(value, int) and value > torch.iinfo(inputs[name].dtype).max:
+                return None
+            inputs[name] = inputs[name].clone()
+            inputs[name].view(-1)[0] = value
         try:
-            if name:
-                inputs[name] = inputs[name].clone()
-                inputs[name].view(-1)[0] = value
-            cotangents = self._case.cotangents(floating(self._reference.outputs(inputs)))
-            return self._reference.answer(inputs, cotangents, self._case.wrt)
-        except Exception:
+            case = self._case.with_cotangents(floating(self._reference.outputs(inputs)))
+            return self._reference.answer(inputs, case.cotangents, case.wrt)
+        except Raised:
             return None
 
     def accepts(self, name: str, value: int) -> bool | None:

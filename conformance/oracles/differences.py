@@ -6,7 +6,9 @@ from dataclasses import dataclass
 
 import torch
 
+from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
+from conformance.execution.function import require_outputs
 from conformance.trees import Tensors
 
 # May overwrite the tensors that it is given.
@@ -23,6 +25,11 @@ def unflat(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     if like.is_complex():
         return torch.view_as_complex(vector.view(*like.shape, 2))
     return vector.view(like.shape)
+
+
+def per_real(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """One value an entry, as one for each real number of a tensor such as `like`."""
+    return values.flatten().repeat_interleave(2) if like.is_complex() else values.flatten()
 
 
 def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
@@ -63,8 +70,9 @@ class Differences:
 
     def __init__(self, forward: Forward, point: Tensors, cotangents: Tensors, unit: float) -> None:
         self.point = point
-        self._forward, self._names = forward, list(cotangents)
+        self._forward, self._cotangents = forward, cotangents
         outputs = self._outputs_at({}, 0)
+        require_outputs(outputs, cotangents)
         self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
         self._centre = self._join(outputs).clone()
         # Reused: for large tensors, fresh memory costs more than the arithmetic.
@@ -83,7 +91,7 @@ class Differences:
         return self._forward(moved(self.point, direction, step))
 
     def _join(self, outputs: Tensors) -> torch.Tensor:
-        vectors = [flat(widen(outputs[name])) for name in self._names]
+        vectors = [flat(widen(outputs[name])) for name in self._cotangents]
         if len(vectors) == 1:
             return vectors[0]
         return torch.cat([each.to(vectors[0].device) for each in vectors])
@@ -93,11 +101,11 @@ class Differences:
     ) -> torch.Tensor | None:
         """How each output entry moves. None where the function refuses, or changes shape."""
         try:
-            outputs = self._join(self._outputs_at(direction, step))
-        except Exception:  # the step left the kernel's domain
+            outputs = self._outputs_at(direction, step)
+            require_outputs(outputs, self._cotangents)
+        except Raised:  # the step left the kernel's domain
             return None
-        fits = outputs.shape == self._centre.shape
-        return torch.sub(outputs, self._centre, out=out) if fits else None
+        return torch.sub(self._join(outputs), self._centre, out=out)
 
     def slope(
         self, direction: Tensors, step: float, output_noise: Tensors | None = None

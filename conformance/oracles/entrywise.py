@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from conformance.dtypes import widen
-from conformance.execution.program import Answer, Gradients
+from conformance.execution.function import Answer, Function, Gradients, promote
 from conformance.oracles.differences import Differences, step_scales, unflat
-from conformance.oracles.sources import Autograd, promote
 from conformance.trees import Tensors
 
 MOST_ENTRIES = 160
@@ -16,7 +15,7 @@ MOST_ENTRIES = 160
 
 @dataclass
 class Entrywise:
-    function: Autograd
+    function: Function
 
     @property
     def precision(self) -> torch.dtype:
@@ -24,7 +23,7 @@ class Entrywise:
 
     def answer(self, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str]) -> Answer:
         point = promote(inputs, self.precision)
-        differences = Differences(self.function.consume, point, cotangents, 0.0)
+        differences = Differences(self.function, point, cotangents, 0.0)
         gradients: Gradients = {}
         for name in wrt:
             scales = step_scales(point[name])

@@ -1,18 +1,19 @@
 """Judging a gradient where the function may not be smooth, by the gradients all around it."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
+from conformance.boundary import Raised
 from conformance.dtypes import widen
-from conformance.execution.program import Answer
-from conformance.oracles.allowance import as_wide_float
+from conformance.execution.function import Answer, promote
+from conformance.oracles import margins
 from conformance.oracles.differences import flat, moved, step_scales
-from conformance.oracles.numerical import signed_direction, tie_keeping_direction
-from conformance.oracles.sources import Oracle, promote
+from conformance.oracles.mismatch import Slope
+from conformance.oracles.numerical import Noise, signed_direction, tie_keeping_direction
+from conformance.oracles.samples import as_wide_float
+from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
 
 _FARTHER = 16
@@ -21,14 +22,8 @@ _PAIRS_AT_A_TIE = 40
 _MOST_SUSPECTS = 4
 
 
-@dataclass
-class Unsupported:
-    """An entry of a gradient that no side of the point supports."""
-
-    position: int  # in the flat real vector
-    low: float
-    high: float
-    is_shared: bool = False  # each tied entry is within range, but their shares do not add up
+def _between(name: str, position: int, low: float, high: float, is_shared: bool = False) -> Slope:
+    return Slope(name, position, (low + high) / 2, (high - low) / 2, None, (low, high), is_shared)
 
 
 def _ramp(tensor: torch.Tensor, place: int) -> torch.Tensor:
@@ -39,25 +34,23 @@ def _ramp(tensor: torch.Tensor, place: int) -> torch.Tensor:
 
 
 class Neighbourhood:
-    """An oracle's answers a hair's breadth from the point, at two distances.
+    """An oracle's answers very near the point, at two distances.
 
     What differs between neighbours and does not shrink with the distance is a kink if it is the
     gradient, and a jump if it is the output.
     """
 
-    def __init__(
-        self, oracle: Oracle, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str], unit: float
-    ) -> None:
-        self._oracle, self._cotangents, self._wrt = oracle, cotangents, wrt
-        self._point = promote(inputs, oracle.precision)
+    def __init__(self, oracle: Oracle, point: Point, unit: float) -> None:
+        self._oracle, self._cotangents, self._wrt = oracle, point.cotangents, point.wrt
+        self._point = promote(point.inputs, oracle.precision)
         self._distance = unit ** (9 / 16)
         self._pairs: list[tuple[list[Answer], list[Answer]]] = []
 
     def _answer(self, direction: Tensors, distance: float) -> Answer | None:
+        point = moved(self._point, direction, distance)
         try:
-            point = moved(self._point, direction, distance)
             return self._oracle.answer(point, self._cotangents, self._wrt)
-        except Exception:  # the point is on the edge of the domain
+        except Raised:  # the point is on the edge of the domain
             return None
 
     def _both_sides(self, direction: Tensors) -> tuple[list[Answer], list[Answer]]:
@@ -90,7 +83,9 @@ class Neighbourhood:
         centre = as_wide_float(self._centre.outputs[name])
         moves = []
         for answers in self._random(_PAIRS):
-            outputs = [as_wide_float(answer.outputs[name]) for answer in answers]
+            outputs = [
+                as_wide_float(each.outputs[name]) for each in answers if name in each.outputs
+            ]
             if len(outputs) < 2 * _PAIRS or any(each.shape != centre.shape for each in outputs):
                 return torch.ones_like(centre, dtype=torch.bool)
             moves.append((torch.stack(outputs) - centre).abs().nan_to_num(math.inf).amax(0))
@@ -113,6 +108,20 @@ class Neighbourhood:
             [flat(torch.zeros_like(like) if each is None else each.to(like)) for each in found]
         )
 
+    def doubt(
+        self, name: str, got: torch.Tensor, relative: float, floor: float, noise: Noise
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """Where a flat gradient differs from one neighbour's, and by how much rounding could."""
+        if not len(got) or self.one_neighbour is None:
+            return None
+        (nearby,) = self._gradients([self.one_neighbour], name)
+        peak = nearby.abs().nan_to_num(0, 0, 0).max().item()
+        allowed = relative * peak + floor
+        wrong = ~((got - nearby).abs() <= allowed) & nearby.isfinite()
+        if not wrong.any():
+            return None
+        return wrong, noise.scatter(name).nan_to_num(0, 0).clamp_max(peak / 4) + allowed
+
     def unsupported(
         self,
         name: str,
@@ -120,7 +129,7 @@ class Neighbourhood:
         wrong: torch.Tensor,
         allowed: torch.Tensor,
         truth: torch.Tensor | None,
-    ) -> Unsupported | None:
+    ) -> Slope | None:
         """The entry among the `wrong` ones that no kink, jump or pole explains, if there is one.
 
         All are flat real vectors. `truth` is the gradient at the point, if it can be trusted.
@@ -176,7 +185,7 @@ class Neighbourhood:
         near: torch.Tensor,
         far: torch.Tensor,
         is_trusted: bool,
-    ) -> Unsupported | None:
+    ) -> Slope | None:
         """Look again, with this entry alone pushed each way."""
         scales = step_scales(self._point[name])
         push = torch.zeros_like(scales)
@@ -187,7 +196,7 @@ class Neighbourhood:
         )
         low, high, value = near.min().item(), near.max().item(), got[position].item()
         width, slack = high - low, allowed[position].item()
-        found = Unsupported(position, low, high)
+        found = _between(name, position, low, high)
         if is_trusted and width <= max((far.max() - far.min()).item() / 4, slack):
             return found  # smooth here, so the mismatch stands
         if not math.isfinite(width + far.sum().item()):
@@ -201,9 +210,9 @@ class Neighbourhood:
         # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
         between = torch.minimum(near - low, high - near) > width / 64 + slack
         has_many_sides = between.sum() > (1 if is_trusted else 0)
-        return None if has_many_sides and gap < 256 * width else found
+        return None if has_many_sides and gap < margins.MANY_SIDES * width else found
 
-    def unshared(self, got: Tensors, allowed: Tensors) -> tuple[str, Unsupported] | None:
+    def unshared(self, got: Tensors, allowed: Tensors) -> Slope | None:
         """Along a ridge the function is smooth, so there all valid gradients have one slope."""
         ridge = {name: tie_keeping_direction(self._point[name], 0) for name in got}
         near, far = (
@@ -219,5 +228,5 @@ class Neighbourhood:
         name = max(excess, key=lambda each: excess[each].max().item())
         position = int(excess[name].argmax())
         low, high = near[name][:, position].aminmax()
-        found = Unsupported(position, low.item(), high.item(), is_shared=True)
-        return None if self.has_jump else (name, found)
+        found = _between(name, position, low.item(), high.item(), is_shared=True)
+        return None if self.has_jump else found

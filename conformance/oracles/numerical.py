@@ -1,41 +1,34 @@
 """The numerical oracle: a few directions test a whole gradient, and bisection finds the entry."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import torch
 
 from conformance.dtypes import widen
+from conformance.oracles import margins
 from conformance.oracles.differences import UNKNOWN, Differences, Estimate, flat, step_scales
+from conformance.oracles.mismatch import Slope
 from conformance.oracles.rounding import value_noise
 from conformance.trees import Tensors
 
-_ERRORS = 4  # how many times its estimated error a difference may be off
+
+class Noise(Protocol):
+    """How much a function rounds, as `Tolerance` knows it."""
+
+    def scatter(self, name: str) -> torch.Tensor: ...
+
+    def along(self, name: str, gradient: torch.Tensor, direction: torch.Tensor) -> float: ...
+
+    def output_noise(self, unit: float) -> Tensors: ...
 
 
 @dataclass
-class Slack:
-    """How far honest rounding may put the gradient, and the outputs, from their true values."""
-
-    roundoff: float  # of the dtype that the gradient is held to
-    along: Callable[[str, torch.Tensor], float]  # the gradient's, along a direction of one input
-    outputs: Callable[[], Tensors]
-
-
-@dataclass
-class Discrepancy:
-    name: str
-    position: int  # in the flat real vector
-    slope: float  # the numerical gradient there
-    allowed: float
-    factor: float | None = None  # set when no entry alone is provably wrong, but the whole is
-
-
-@dataclass
-class Audit:
-    resolution: float | None  # the smallest relative error that would have shown, if any would
-    discrepancies: list[Discrepancy]
+class VjpResult:
+    slopes: list[Slope] = field(default_factory=list)  # those that refute a gradient
+    # By input, the smallest relative error that would have shown, if any would.
+    resolutions: dict[str, float] = field(default_factory=dict)
     # The inputs in which one wrong entry could hide, in which a kink or a jump may lie,
     # and in which even a gradient of zero would have passed.
     blunt: list[str] = field(default_factory=list)
@@ -47,7 +40,7 @@ class Audit:
 class _Probe:
     """What one direction showed."""
 
-    found: list[Discrepancy]
+    found: list[Slope]
     is_sharp: bool
     is_smooth: bool
     sees_factor: bool = False  # even one that is as close to 1 as float32 gets
@@ -76,9 +69,13 @@ def tie_keeping_direction(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     return values * (noise / 2 + noise.sign() / 2)
 
 
-class Auditor:
-    def __init__(self, differences: Differences, gradients: Tensors, slack: Slack) -> None:
-        self._differences, self._slack = differences, slack
+class VjpCheck:
+    """Holds gradients, whose own roundoff is `unit`, against finite differences."""
+
+    def __init__(
+        self, differences: Differences, gradients: Tensors, noise: Noise, unit: float
+    ) -> None:
+        self._differences, self._noise, self._unit = differences, noise, unit
         raw = {name: flat(widen(each)) for name, each in gradients.items() if each.numel()}
         self._broken = {k: ~v.isfinite() for k, v in raw.items() if not v.sum().isfinite()}
         self._gradients = {
@@ -87,21 +84,21 @@ class Auditor:
         }
         self._resolutions: dict[str, float] = {}
 
-    def run(self, seed: int, least: float = 0.0) -> Audit:
+    def run(self, seed: int, least: float = 0.0) -> VjpResult:
         """Entries move in proportion to their size, or to `least` if they are smaller."""
-        names, audit = list(self._gradients), Audit(None, [])
+        names, result = list(self._gradients), VjpResult()
         found = [each for name in self._broken if (each := self._check_not_finite(name))]
         # In float64 one direction through all inputs resolves each of them well enough.
         groups = [names] if self._differences.unit < 2**-40 else [[name] for name in names]
         for group in groups if names else ():
             probe = self._check_group(group, seed, least)
             found += probe.found
-            audit.blunt += [] if probe.is_sharp else group
-            audit.rough += [] if probe.is_smooth else group
-        audit.discrepancies = list({each.name: each for each in reversed(found)}.values())
-        audit.resolution = min(self._resolutions.values(), default=None)
-        audit.unresolved = [name for name in names if name not in self._resolutions]
-        return audit
+            result.blunt += [] if probe.is_sharp else group
+            result.rough += [] if probe.is_smooth else group
+        result.slopes = list({each.name: each for each in reversed(found)}.values())
+        result.resolutions = dict(self._resolutions)
+        result.unresolved = [name for name in names if name not in self._resolutions]
+        return result
 
     def entry_slope(self, name: str, position: int, least: float = 0.0) -> Estimate:
         """The numerical gradient of one entry, by shorter steps where a kink lies near."""
@@ -115,12 +112,12 @@ class Auditor:
                 break
         return Estimate(best.value / length, best.error / length)
 
-    def refute_entry(self, name: str, position: int, least: float = 0.0) -> Discrepancy | None:
+    def refute_entry(self, name: str, position: int, least: float = 0.0) -> Slope | None:
         direction, length = self._push(name, position, least)
         proof = self._prove(name, direction)
         if proof is None:
             return None
-        return Discrepancy(name, position, proof.value / length, proof.error / length)
+        return Slope(name, position, proof.value / length, proof.error / length)
 
     def _push(self, name: str, position: int, least: float = 0.0) -> tuple[torch.Tensor, float]:
         """The direction that moves one entry alone, and its length."""
@@ -166,7 +163,7 @@ class Auditor:
         claimed, size = self._claim(direction)
         signal = max(size, abs(claimed), abs(estimate.value))
         unit = self._differences.unit
-        tolerance = _ERRORS * estimate.error + size * max(8 * unit, 2**-34)
+        tolerance = margins.DIFFERENCE_ERRORS * estimate.error + size * max(8 * unit, 2**-34)
         is_sharp = tolerance <= signal * min(256 * unit**0.5, 0.25)
         probe = _Probe([], is_sharp, is_sharp or self._differences.is_only_rounding(estimate, step))
         probe.sees_factor = is_sharp and tolerance < 2**-25 * abs(claimed)
@@ -175,29 +172,29 @@ class Auditor:
                 estimate = self._differences.slope({name: each}, step)
                 claimed, size = self._claim({name: each})
             gap = estimate.value - claimed
-            suspect = abs(gap) > _ERRORS * estimate.error + size * min(self._slack.roundoff, 2**-24)
-            if suspect and (guilty := self._investigate(name, each, gap, step, grouped)):
-                probe.found.append(guilty)
+            allowed = margins.DIFFERENCE_ERRORS * estimate.error + size * min(self._unit, 2**-24)
+            if abs(gap) > allowed and (slope := self._locate(name, each, gap, step, grouped)):
+                probe.found.append(slope)
         for name in direction if not probe.found and tolerance < signal / 2 else ():
             self._resolutions[name] = min(self._resolutions.get(name, 1.0), tolerance / signal)
         return probe
 
-    def _investigate(
+    def _locate(
         self, name: str, direction: torch.Tensor, gap: float, step: float, grouped: bool
-    ) -> Discrepancy | None:
+    ) -> Slope | None:
         part = self._bisect(name, direction, gap, step, grouped)
         position = int(part.abs().argmax())
         length, gradient = part[position].item(), self._gradients[name][position].item()
         if length and (proof := self._prove(name, part)):
             if part.count_nonzero() > 1:
                 return None  # tied entries moved together: whose share is whose is a kink's matter
-            return Discrepancy(name, position, proof.value / length, abs(proof.error / length))
+            return Slope(name, position, proof.value / length, abs(proof.error / length))
         if proof := self._prove(name, direction):
             claimed = self._claim({name: direction})[0]
             factor = claimed / proof.value if proof.value else math.inf
             slope = gradient / factor if factor else math.nan
             allowed = abs(slope * proof.error / proof.value) if proof.value else proof.error
-            return Discrepancy(name, position, slope, allowed, factor)
+            return Slope(name, position, slope, allowed, factor)
         return None
 
     def _bisect(
@@ -220,7 +217,7 @@ class Auditor:
         return direction * (groups == low)
 
     def _ladder(self, name: str, direction: torch.Tensor) -> list[Estimate]:
-        noise, step = self._slack.outputs(), self._differences.step
+        noise, step = self._noise.output_noise(self._differences.unit), self._differences.step
         ratio = 8 if self._differences.unit < 2**-40 else 2
         steps = [step * ratio**rung for rung in range(3, -5, -1)]
         return [self._differences.slope({name: direction}, h, noise) for h in steps if h <= 0.25]
@@ -233,7 +230,7 @@ class Auditor:
         best = ladder[rung]
         gap = abs(best.value - claimed)
         peak = self._gradients[name].abs().max().item() * direction.abs().max().item()
-        allowed = _ERRORS * best.error + 8 * self._slack.roundoff * max(peak, abs(claimed))
+        allowed = margins.DIFFERENCE_ERRORS * best.error + 8 * self._unit * max(peak, abs(claimed))
         if not gap > allowed:
             return None
         neighbours = [*ladder[max(rung - 1, 0) : rung], *ladder[rung + 1 : rung + 2]]
@@ -241,10 +238,10 @@ class Auditor:
             return None
         if any(abs(each.value - claimed) + each.error < gap / 2 for each in ladder):
             return None
-        allowed += self._slack.along(name, direction)
+        allowed += self._noise.along(name, self._gradients[name], direction)
         return Estimate(best.value, allowed) if gap > allowed else None
 
-    def _check_not_finite(self, name: str) -> Discrepancy | None:
+    def _check_not_finite(self, name: str) -> Slope | None:
         """A NaN or infinite entry is wrong wherever the function has a clear, finite slope."""
         position = int(self._broken[name].nonzero()[0])
         direction, length = self._push(name, position)
@@ -253,5 +250,5 @@ class Auditor:
         typical = self._gradients[name].abs().max().item() * length
         doubt = second.error + abs(first.value - second.value)
         if doubt <= max(abs(first.value), typical) / 64 or doubt <= 1e-6:
-            return Discrepancy(name, position, first.value / length, doubt / length)
+            return Slope(name, position, first.value / length, doubt / length)
         return None

@@ -41,6 +41,3 @@ FUSED = frozenset(
     """.split()
 )
 NORMALISING = frozenset(["_softmax", "_safe_softmax"])
-
-# The derivative is this power of the result, and an honest backward may overflow in forming it.
-STEEPER_DERIVATIVE = {"rsqrt": 3, "reciprocal": 2}

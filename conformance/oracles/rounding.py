@@ -2,14 +2,17 @@
 
 import math
 import random
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from conformance.dtypes import SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
+from conformance.boundary import Raised, Stage, users_code
+from conformance.dtypes import ALL, SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
-from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, STEEPER_DERIVATIVE, SUMMING
+from conformance.oracles import margins
+from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, SUMMING
 
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
 # Additions in a row after which they are one sum, which half precision must not carry.
@@ -50,6 +53,11 @@ def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
     return mixed.double().mul_(2.0**-63)
 
 
+def _can_round(tensor: torch.Tensor) -> bool:
+    """Torch has no arithmetic for float8, half complex or sparse tensors."""
+    return tensor.dtype in ALL and is_plain(tensor)
+
+
 class Rounding(Interceptor):
     """One sample of rounding errors, `gain` times their honest size."""
 
@@ -58,12 +66,11 @@ class Rounding(Interceptor):
         self.arithmetic, self.gain = arithmetic, gain
         self._random = random.Random(seed)
         self._input_key = self._key()
-        # A rounded constant scales all that it multiplies alike, and averaging does not hide it.
-        self._input_bias = self._random.uniform(-1, 1)
+        self._input_bias = self._random.uniform(-1, 1) * margins.INPUT_BIAS
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
         """An input, moved by one rounding: any other order of operations does as much."""
-        if not is_inexact(tensor.dtype):
+        if not _can_round(tensor):
             return tensor
         noise = value_noise(tensor, self._input_key)
         if biased:
@@ -75,31 +82,29 @@ class Rounding(Interceptor):
         name = name.removesuffix("_")
         narrowed = kwargs.get("dtype") if name == "_to_copy" else None
         if narrowed and is_inexact(narrowed) and roundoff(narrowed) > self.arithmetic.roundoff:
-            return self.disturb(primitive(*args, **kwargs), biased=False)
+            return self.disturb(self.run(primitive, *args, **kwargs), biased=False)
         if (
             primitive.is_view
             or name in EXACT
             or torch.Tag.nondeterministic_seeded in primitive.tags
         ):
-            return primitive(*args, **kwargs)
+            return self.run(primitive, *args, **kwargs)
         if not all(map(is_plain, tensors_in(args))):
-            return primitive(*args, **kwargs)
+            return self.run(primitive, *args, **kwargs)
         if name in FUSED and (steps := decomposition_of(primitive)):
-            try:
-                with self:
+            # A decomposition may cover less than the primitive does.
+            with suppress(Raised):
+                with users_code(Stage.FORWARD), self:
                     result = steps(*args, **kwargs)
-            except Exception:  # a decomposition may cover less than the primitive does
-                pass
-            else:
                 return self._renormalised(result, *args[:2]) if name in NORMALISING else result
         sum_errors = self._sum_errors(primitive, name, args, kwargs) if name in SUMMING else None
         addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
         chain = 1 + max((getattr(each, "_additions", 0) for each in addends), default=-1)
         # Adding next to nothing rounds next to nothing, as when gradients of slices are gathered.
         ceiling = torch.minimum(*map(torch.abs, addends)) if len(addends) == 2 else None
-        result = primitive(*args, **kwargs)
+        result = self.run(primitive, *args, **kwargs)
         for position, output in enumerate(tensors_in(result)):
-            if not (is_inexact(output.dtype) and is_plain(output) and output.numel()):
+            if not (_can_round(output) and output.numel()):
                 continue
             is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
             relative = self.arithmetic.sum_roundoff if is_long_sum else self._roundoff(output)
@@ -112,10 +117,10 @@ class Rounding(Interceptor):
             elif name not in SUMMING and torch.Tag.pointwise not in primitive.tags:
                 size += self._opaque_error(output, args)
                 if output.ndim:
-                    # A factorisation's vectors are all a little off unit length, the same way.
-                    lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8) / 2
+                    lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8)
+                    lean *= margins.FACTORISATION_LEAN
                     output.mul_(1 + lean * self.arithmetic.sum_roundoff * self.gain)
-            self._round(output, size, STEEPER_DERIVATIVE.get(name, 1))
+            self._round(output, size, margins.STEEPER_DERIVATIVE.get(name, 1))
         return result
 
     def _key(self) -> int:
@@ -149,15 +154,15 @@ class Rounding(Interceptor):
             return shares
         top = scores.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
         error = value_noise(top, self._key()) * top * (self.arithmetic.sum_roundoff * self.gain)
-        return shares.mul_(1 + error)
+        return shares.mul_(1 + error * margins.LOG_SUM_EXP)
 
     def _opaque_error(self, output: torch.Tensor, args: Any) -> torch.Tensor:
         """A primitive of unknown structure may sum its inputs, and err in norm, not by entry."""
         terms = max((each.numel() for each in tensors_in(args)), default=1) / output.numel()
         magnitude = output.abs().nan_to_num_(0, 0, 0)
-        error = magnitude * (terms / 8)
+        error = magnitude * (terms * margins.OPAQUE_SUM)
         if not self.arithmetic.per_entry:
-            error += 2 * magnitude.mean()
+            error += margins.OPAQUE_NORM * magnitude.mean()
         return error.mul_(self.arithmetic.sum_roundoff)
 
     def _sum_errors(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -173,7 +178,7 @@ class Rounding(Interceptor):
                 for each in args
             ]
             options = {k: abs(v) if k in ("alpha", "beta") else v for k, v in kwargs.items()}
-            return [each.abs() for each in tensors_in(primitive(*replaced, **options))]
+            return [each.abs() for each in tensors_in(self.run(primitive, *replaced, **options))]
 
         if "out" in kwargs:
             return None
@@ -183,9 +188,9 @@ class Rounding(Interceptor):
         def error(position: int, output: torch.Tensor) -> torch.Tensor:
             total = totals[position]
             terms = largest / output.numel() if counts is None else counts[position]
-            # Terms of one sign drift in proportion to their number; mixed ones only wander.
             coherence = (output.abs() / total).nan_to_num_(0).square_()
-            return total * (coherence * terms / 8 + terms**0.5 / 8) * relative
+            drift, wander = coherence * terms * margins.SUM_DRIFT, terms**0.5 * margins.SUM_WANDER
+            return total * (drift + wander) * relative
 
         return error
 

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from conformance.policy import FAILING, UNJUDGED
 from conformance.reports.matrix import Cell, by_cell
-from conformance.reports.summary import FAILING
 from conformance.reports.timings import duration, pair_up, seconds_of
 from conformance.results import Result, Run
 
@@ -78,7 +78,7 @@ def _compare_verdicts(cell: Cell, old: Result | None, new: Result | None, change
         return
     elif new.verdict == "pass" and old.verdict in FAILING | {"known"}:
         changes.fixes.append(line)
-    elif new.verdict in ("inconclusive", "unsupported"):
+    elif new.verdict in UNJUDGED:
         changes.weakened.append(line)
     else:
         changes.others.append(line)

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from conformance.reports.summary import FAILING
-from conformance.results import WORST_FIRST, Finding, Result
+from conformance.policy import BLOCKING, urgency
+from conformance.results import Finding, Result
 
 SHORT_DTYPES = {
     "float64": "f64",
@@ -71,7 +71,7 @@ class Row:
 
     @property
     def worst(self) -> Column:
-        return min(self.cells, key=lambda column: _urgency(self.cells[column]))
+        return min(self.cells, key=lambda column: urgency(self.cells[column].verdict))
 
     @property
     def faults(self) -> list[tuple[Finding, list[Column]]]:
@@ -86,7 +86,7 @@ class Row:
 
     @property
     def needs_attention(self) -> bool:
-        return self.cells[self.worst].verdict in FAILING | {"inconclusive", "known"}
+        return self.cells[self.worst].verdict in BLOCKING | {"known"}
 
 
 @dataclass
@@ -125,11 +125,5 @@ def build_matrix(results: Iterable[Result]) -> Matrix:
         )
         for (op, source, call), found in sorted(grouped.items())
     ]
-    rows.sort(key=lambda row: (_urgency(row.cells[row.worst]), row.family))
+    rows.sort(key=lambda row: (urgency(row.cells[row.worst].verdict), row.family))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=column_order), rows)
-
-
-def _urgency(result: Result) -> float:
-    if result.verdict == "unsupported":  # refusing one dtype does not spoil a pass in another
-        return WORST_FIRST.index("pass") + 0.5
-    return WORST_FIRST.index(result.verdict)

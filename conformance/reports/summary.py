@@ -3,10 +3,9 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from conformance.results import WORST_FIRST, Run, Verdict
+from conformance.policy import FAILING, SUCCESSFUL, WORST_FIRST, Verdict, succeeds
+from conformance.results import Run
 
-FAILING: frozenset[Verdict] = frozenset({"fail", "crash"})
-CHECKED: frozenset[Verdict] = FAILING | {"pass", "known"}
 SYMBOLS: dict[Verdict, str] = {
     "crash": "‼",
     "fail": "✗",
@@ -35,11 +34,7 @@ class Summary:
     alerts: list[str]
     counts: dict[Verdict, int]  # worst first, without zeros
     checked: int
-
-    @property
-    def success(self) -> bool:
-        """The run is complete and checked something, and nothing failed or was inconclusive."""
-        return self.tone == "pass"
+    success: bool
 
 
 def plural(count: int, noun: str) -> str:
@@ -49,11 +44,12 @@ def plural(count: int, noun: str) -> str:
 def summarise(run: Run) -> Summary:
     counts = Counter(result.verdict for result in run.results)
     failed = sum(counts[verdict] for verdict in FAILING)
-    checked = sum(counts[verdict] for verdict in CHECKED)
+    checked = sum(counts[verdict] for verdict in FAILING | SUCCESSFUL)
     ran = plural(len(run.results) - counts["skipped"], "result")
-    tone: Verdict = "inconclusive"
+    success = run.complete and succeeds(list(counts))
+    tone: Verdict = "pass" if success else "fail" if failed else "inconclusive"
     if failed:
-        headline, tone = f"{failed:,} of {ran} failed", "fail"
+        headline = f"{failed:,} of {ran} failed"
     elif not checked:
         headline = "Nothing was checked"
     elif counts["inconclusive"]:
@@ -61,9 +57,9 @@ def summarise(run: Run) -> Summary:
     elif not run.complete:
         headline = f"no failure in {ran} so far"
     elif counts["known"]:
-        headline, tone = f"No new failure in {ran}; {counts['known']:,} known", "pass"
+        headline = f"No new failure in {ran}; {counts['known']:,} known"
     else:
-        headline, tone = f"Conforms: no failure in {ran}", "pass"
+        headline = f"Conforms: no failure in {ran}"
 
     alerts = list(run.warnings)
     if not run.complete:
@@ -77,7 +73,7 @@ def summarise(run: Run) -> Summary:
     if unchecked := _unchecked_devices(run):
         scope += f" Not checked on {', '.join(unchecked)}."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
-    return Summary(headline, tone, scope, alerts, ordered, checked)
+    return Summary(headline, tone, scope, alerts, ordered, checked, success)
 
 
 def _unchecked_devices(run: Run) -> list[str]:

@@ -1,29 +1,24 @@
-"""Writing a script that shows one defect with only torch and the user's own code."""
+"""Writing a script that shows one failure with only torch and the user's own code."""
 
-from conformance.checks.defects import Defect
-from conformance.checks.examination import Examination
-from conformance.checks.rig import Rig
+from conformance.boundary import Raised
 from conformance.dtypes import dtype_name
-from conformance.errors import one_line
+from conformance.judging.case_result import Failure
+from conformance.judging.evaluation import Evaluation
 from conformance.reproducer.scenarios import write_scenario
-from conformance.reproducer.script import Script, comment
+from conformance.reproducer.script import Script, Unwritable, comment
 from conformance.results import Finding
 
 
-def write_reproducer(rig: Rig, found: Examination, defect: Defect, finding: Finding) -> str:
-    """Never raises: a finding without a script is still a finding."""
-    trial = rig.trial
-    title = f"{rig.operator.name}  {trial.device} {dtype_name(trial.dtype)}  {finding.check}"
+def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding) -> str:
+    context, script = evaluation.context, Script()
+    where = f"{context.device} {dtype_name(context.dtype)}"
     # Python looks for an encoding in the first two lines, so users' words start on the third.
-    header = [
-        "# This script fails while the fault is there, and is silent once it is repaired.",
-        "#",
-    ]
-    header += [*comment(title), *comment(finding.message)]
-    script = Script()
+    words = ["#", *comment(f"{context.operator.name}  {where}  {finding.check}")]
+    words += comment(finding.message)
     try:
-        write_scenario(script, rig, found, defect)
-        return script.text(header)
-    except Exception as error:
-        reason = f"No script could be written ({one_line(error)}). The case is {finding.case_id}."
-        return "\n".join([*header[1:2] * 2, *header[2:], f"raise SystemExit({reason!r})", ""])
+        write_scenario(script, evaluation, failure)
+    except (Unwritable, Raised) as error:  # a finding without a script is still a finding
+        reason = f"No script could be written ({error}). The case is {finding.case_id}."
+        return "\n".join(["#", *words, f"raise SystemExit({reason!r})", ""])
+    promise = "# This script fails while the fault is there, and is silent once it is repaired."
+    return script.text([promise, *words])

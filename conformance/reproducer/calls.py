@@ -6,24 +6,21 @@ from typing import Any
 
 import torch
 
-from conformance.checks.examination import Examination
-from conformance.checks.rig import Rig
 from conformance.declaration.specs import Floats
 from conformance.dtypes import is_inexact, roundoff, with_precision
-from conformance.execution.isolation import generator_state
-from conformance.execution.program import STYLES
+from conformance.execution.isolation import generator_state, seed_generators
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR
 from conformance.generator.recipe import derive_seed
+from conformance.judging.evaluation import Evaluation
 from conformance.reproducer import helpers
 from conformance.reproducer.literals import tensor_source
 from conformance.reproducer.script import Script
 from conformance.reproducer.values import Code, Values
-from conformance.trees import Tensors
 
 
 @dataclass
-class Call:
+class Variables:
     """The variables of one call, by the names that the engine has for its tensors."""
 
     inputs: dict[str, str]  # where gradients are taken
@@ -32,40 +29,40 @@ class Call:
     cotangents: dict[str, str] = field(default_factory=dict)
 
 
-class Stage:
+class Writer:
     """`is_wide` runs the case as the numerical oracle did: contiguous, and in a wider dtype."""
 
     def __init__(
         self,
         script: Script,
-        rig: Rig,
-        found: Examination,
+        evaluation: Evaluation,
         *,
         is_wide: bool = False,
         is_dense: bool = False,
         has_margins: bool = False,
     ) -> None:
-        self.script, self.rig, self.case, self.seen = script, rig, found.case, found.seen
+        self.script, self.evaluation = script, evaluation
+        self.context, self.case, self.seen = evaluation.context, evaluation.case, evaluation.seen
         self.values = Values(script)
-        self.style = rig.style or STYLES[0]
+        self.style = self.context.style
         self._is_wide, self._is_dense, self._has_margins = is_wide, is_dense or is_wide, has_margins
         self.wrt = list(self.case.differentiable if is_wide and not is_dense else self.case.wrt)
         self._shared: dict[str, str] = {}
         self.state: dict[str, str] = {}  # the variables of parameters and buffers
         self._write_settings()
         self._write_state()
-        self._kernel = self.values.source(rig.operator.implementation, "kernel")
+        self._kernel = self.values.source(self.context.operator.implementation, "kernel")
         self._seeding = self._seeding_lines()
 
     def literal(self, name: str, tensor: torch.Tensor) -> str:
         if name in self._shared:
             return f"{self._shared[name]}.clone()"
-        slot = self.case.outline.slots.get(name)
+        slot = self.case.call.slots.get(name)
         spec = slot.spec if slot else Floats()
         is_drawn = isinstance(spec, Floats) and is_inexact(tensor.dtype)
         origin: Any = (derive_seed(self.case.recipe.seed, name), spec) if is_drawn else None
         text = tensor_source(self.script, tensor, origin)
-        precision = self.rig.kernel_precision
+        precision = self.context.kernel_precision
         if (
             self._is_wide
             and is_inexact(tensor.dtype)
@@ -74,10 +71,11 @@ class Stage:
             text += f".to({with_precision(tensor.dtype, precision)})"
         return text
 
-    def share(self, cotangents: Tensors) -> None:
+    def share(self) -> None:
         """Write the values once, for a script with several calls."""
         named = {k: v for k, v in self.case.inputs.items() if k not in self.state}
-        for name, tensor in (named | {cotangent_of(k): v for k, v in cotangents.items()}).items():
+        named |= {cotangent_of(name): each for name, each in self.case.cotangents.items()}
+        for name, tensor in named.items():
             hint = f"{name.replace(cotangent_of(''), 'grad_')}_values"
             self._shared[name] = self.script.assign(hint, self.literal(name, tensor))
         self.script.step("")
@@ -99,7 +97,7 @@ class Stage:
         return f"{strided}({text}, size={size}, strides={layout.strides}{offset}){conjugated}"
 
     def _write_settings(self) -> None:
-        lines, kind = self.script.definitions, torch.device(self.rig.trial.device).type
+        lines, kind = self.script.definitions, torch.device(self.context.device).type
         if torch.get_default_dtype() != torch.float32:
             lines.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
         if kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
@@ -109,27 +107,26 @@ class Stage:
 
     def _write_state(self) -> None:
         """The case's parameters and buffers stand in for the modules' own."""
-        for table, key, name in self.case.outline.homes:
+        for table, key, name in self.case.call.homes:
             if name not in self.state:
                 text = self.placed(name, self.case.inputs[name])
-                if self.case.outline.slots[name].role == "parameter":
+                if self.case.call.slots[name].role == "parameter":
                     frozen = "" if name in self.wrt else ", requires_grad=False"
                     text = f"torch.nn.Parameter({text}{frozen})"
                 self.state[name] = self.script.define(name.removeprefix("self."), text)
             self.values.remember(table[key], self.state[name])
 
     def _seeding_lines(self) -> list[str]:
-        seed, kernel = self.case.recipe.seed, self.rig.kernel(self.case)
+        seed, kernel = self.case.recipe.seed, self.context.kernel(self.case)
         lines = [f"torch.manual_seed({seed})"]
-        if not self.rig.is_random:
+        if not self.context.is_random:
             # A kernel with a contract, or one that raised, was never watched for random draws.
-            return lines if self.rig.operator.contract or not self.rig.is_calibrated else []
-        inputs = {name: tensor.clone() for name, tensor in self.case.inputs.items()}
-        with kernel.installed(inputs):
-            before = generator_state("cpu")
-            if self.seen:
-                kernel.call(inputs)
-            after = generator_state("cpu")
+            return lines if self.context.operator.contract or not self.context.is_calibrated else []
+        seed_generators(seed, "cpu")
+        before = generator_state("cpu")
+        if not self.seen.raised:
+            kernel.outputs(self.case.inputs)
+        after = generator_state("cpu")
         for library, old, new in zip(("random", "numpy.random"), before, after, strict=False):
             if old != new:
                 lines.append(f"{self.script.library(library)}.seed({seed})")
@@ -137,11 +134,11 @@ class Stage:
 
     def _is_overwritten(self, name: str) -> bool:
         seen = self.seen
-        return not seen or name in (*seen.written_in_forward, *seen.returned, *seen.freed)
+        return bool(seen.raised) or name in (*seen.written_in_forward, *seen.returned, *seen.freed)
 
-    def inputs(self, texts: dict[str, str] | None = None, writable: bool = False) -> Call:
+    def inputs(self, texts: dict[str, str] | None = None, writable: bool = False) -> Variables:
         """`texts` holds expressions for other values than the case's."""
-        call = Call(dict(self.state), dict(self.state))
+        call = Variables(dict(self.state), dict(self.state))
         for name, tensor in self.case.inputs.items():
             if name in self.state:
                 continue
@@ -153,31 +150,30 @@ class Stage:
                 and not self.style.leaves
                 and (writable or self._is_overwritten(name))
             ):
-                is_plain = not self.seen and text == self.literal(name, tensor)
+                is_plain = self.seen.raised and text == self.literal(name, tensor)
                 text = f"{variable}.clone()" if is_plain else ""
                 text = text or f"{self.script.helper(helpers.NonLeaf)}.apply({variable})"
                 call.arguments[name] = self.script.assign(f"{name}_inner", text)
         return call
 
     def forward(
-        self, call: Call, function: Callable[..., Any] | None = None, seeds: bool = True
-    ) -> Call:
-        outline = self.case.outline
-        keywords = outline.arguments({name: Code(text) for name, text in call.arguments.items()})
-        positional = [keywords.pop(name) for name in outline.operator.positional]
+        self, call: Variables, function: Callable[..., Any] | None = None, seeds: bool = True
+    ) -> Variables:
+        keywords = self.case.call.arguments({k: Code(text) for k, text in call.arguments.items()})
+        positional = [keywords.pop(name) for name in self.context.operator.positional]
         kernel = self.values.source(function, "variant") if function else self._kernel
         self.script.step(*self._seeding if seeds else ())
         call.result = self.script.assign("output", self.values.call(kernel, positional, keywords))
         return call
 
-    def output(self, call: Call, name: str) -> str:
+    def output(self, call: Variables, name: str) -> str:
         path = name.removeprefix("output")
         if "." not in path:
             return call.result + path
         return f"{self.script.helper(helpers.named)}({call.result})[{name!r}]"
 
-    def cotangents(self, call: Call, cotangents: Tensors, suffix: str = "") -> None:
-        for name, tensor in cotangents.items():
+    def cotangents(self, call: Variables, suffix: str = "") -> None:
+        for name, tensor in self.case.cotangents.items():
             text = self.placed(cotangent_of(name), tensor)
             if self._is_wide:
                 text += f".to({self.output(call, name)}.dtype)"
@@ -199,12 +195,12 @@ class Stage:
         self.script.step(f"[{', '.join(names.values())}] = {call}")
         return names
 
-    def backward(self, call: Call, options: str = "") -> dict[str, str]:
+    def backward(self, call: Variables, options: str = "") -> dict[str, str]:
         outputs = [self.output(call, name) for name in call.cotangents]
         sources = {name: call.inputs[name] for name in self.wrt}
         return self.differentiate(outputs, sources, list(call.cotangents.values()), "grad", options)
 
-    def run(self, cotangents: Tensors) -> tuple[Call, dict[str, str]]:
+    def run(self) -> tuple[Variables, dict[str, str]]:
         call = self.forward(self.inputs())
-        self.cotangents(call, cotangents)
+        self.cotangents(call)
         return call, self.backward(call)

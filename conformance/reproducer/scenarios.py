@@ -1,125 +1,113 @@
-"""What a script has to do to see each kind of defect."""
+"""What a script has to do to see each kind of failure."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
-from conformance.checks.defects import Defect
-from conformance.checks.examination import Examination
-from conformance.checks.rig import Rig
+from conformance.checks.second_order import outer_cotangents
 from conformance.checks.state import other_case
-from conformance.checks.witnesses import eager_outputs
-from conformance.execution.program import floating, gradient_of
+from conformance.checks.structure import eager_outputs
+from conformance.execution.transforms import gradient_of
 from conformance.generator.axes import cotangent_of
-from conformance.reproducer import helpers
+from conformance.judging.case_result import Failure, Symptom
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.mismatch import Part
+from conformance.reproducer import contracts, helpers
 from conformance.reproducer.assertions import require_right, require_shared
-from conformance.reproducer.calls import Call, Stage
-from conformance.reproducer.contracts import write_breach
+from conformance.reproducer.calls import Variables, Writer
 from conformance.reproducer.literals import tensor_source
-from conformance.reproducer.script import Script
-from conformance.trees import Tensors
+from conformance.reproducer.script import Script, Unwritable
 
 _REPEATS = 20
 _POISON = "torch.set_deterministic_debug_mode('warn')  # makes torch.empty fill with NaN"
 
 
-def write_scenario(script: Script, rig: Rig, found: Examination, defect: Defect) -> None:
-    mismatch = defect.mismatch
+def write_scenario(script: Script, evaluation: Evaluation, failure: Failure) -> None:
+    mismatch, symptom = failure.mismatch, failure.symptom
+    if symptom not in _WRITERS:
+        raise Unwritable("this kind of failure")
     is_stray = bool(mismatch and mismatch.got is not None and mismatch.got.isnan().any())
-    stage = Stage(
+    is_around = failure.check in ("memory", "layout") or symptom is Symptom.VARIANT_WRITES
+    writer = Writer(
         script,
-        rig,
-        found,
-        is_wide=bool(mismatch and mismatch.is_of_wide_run) or defect.scenario == "coarse",
-        is_dense=defect.second_cotangents is not None,
-        has_margins=is_stray or defect.check in ("memory", "layout") or "around" in defect.claim,
+        evaluation,
+        is_wide=bool(mismatch and mismatch.is_of_wide_run) or symptom is Symptom.COARSE,
+        is_dense=failure.check == "second_order",
+        has_margins=is_stray or is_around,
     )
-    _WRITERS[defect.scenario](stage, found, defect)
+    _WRITERS[symptom](writer, failure)
 
 
-def _seen_cotangents(found: Examination) -> Tensors:
-    assert found.seen
-    return found.seen.cotangents
-
-
-def _repeatedly(stage: Stage) -> AbstractContextManager[None]:
+def _repeatedly(writer: Writer) -> AbstractContextManager[None]:
     """A buffer may change with each call, and the right answer with it."""
-    if any(slot.role == "buffer" for slot in stage.case.outline.slots.values()):
+    if any(slot.role == "buffer" for slot in writer.case.call.slots.values()):
         return nullcontext()
-    return stage.script.block(f"for _ in range({_REPEATS}):  # such a fault may come and go")
+    return writer.script.block(f"for _ in range({_REPEATS}):  # such a fault may come and go")
 
 
-def _once(stage: Stage, found: Examination, defect: Defect) -> None:
-    if defect.scenario == "poisoned":
-        stage.script.step(_POISON)
-    if defect.check != "state":
-        _judge_one_call(stage, found, defect)
+def _once(writer: Writer, failure: Failure) -> None:
+    if failure.symptom is Symptom.POISONED:
+        writer.script.step(_POISON)
+    if failure.check != "state":
+        _judge_one_call(writer, failure)
         return
-    stage.share(_seen_cotangents(found))
-    other = _other_values(stage)
-    with _repeatedly(stage):
-        _judge_one_call(stage, found, defect)
-        stage.script.step("")
-        between = stage.forward(stage.inputs(other))
-        stage.cotangents(between, _seen_cotangents(found))
-        stage.backward(between)
+    writer.share()
+    other = _other_values(writer)
+    with _repeatedly(writer):
+        _judge_one_call(writer, failure)
+        writer.script.step("")
+        between = writer.forward(writer.inputs(other))
+        writer.cotangents(between)
+        writer.backward(between)
 
 
-def _judge_one_call(stage: Stage, found: Examination, defect: Defect) -> None:
-    mismatch, problem = defect.mismatch, found.problem
-    assert mismatch and found.seen
-    if mismatch.part == "output":
-        output = stage.output(stage.forward(stage.inputs()), mismatch.name)
-        require_right(stage.script, defect, output)
+def _judge_one_call(writer: Writer, failure: Failure) -> None:
+    mismatch = failure.mismatch
+    assert mismatch
+    if mismatch.part is Part.OUTPUT:
+        output = writer.output(writer.forward(writer.inputs()), mismatch.name)
+        require_right(writer.script, failure, output)
         return
-    call, gradients = stage.run(found.seen.cotangents)
-    if mismatch.is_shared and problem:
-        answer = problem.truth if mismatch.is_of_wide_run else found.seen.answer
-        if require_shared(stage, defect, problem, answer, call, gradients):
-            return
-    require_right(stage.script, defect, gradients[mismatch.name])
+    call, gradients = writer.run()
+    if not (mismatch.is_shared and require_shared(writer, failure, call, gradients)):
+        require_right(writer.script, failure, gradients[mismatch.name])
 
 
-def _double_backward(stage: Stage, defect: Defect) -> dict[str, str]:
-    assert defect.second_cotangents
-    inner, outer = defect.second_cotangents
-    call = stage.forward(stage.inputs())
-    stage.cotangents(call, inner, ".requires_grad_()")
-    first = stage.backward(call, "create_graph=True")
+def _double_backward(writer: Writer) -> dict[str, str]:
+    outer = outer_cotangents(writer.case)
+    call = writer.forward(writer.inputs())
+    writer.cotangents(call, ".requires_grad_()")
+    first = writer.backward(call, "create_graph=True")
     seeds = [
-        stage.script.assign(f"weight_of_{first[name]}", stage.literal(gradient_of(name), tensor))
+        writer.script.assign(f"weight_of_{first[name]}", writer.literal(gradient_of(name), tensor))
         for name, tensor in outer.items()
     ]
-    sources = {name: call.inputs[name] for name in stage.wrt}
+    sources = {name: call.inputs[name] for name in writer.wrt}
     sources |= {cotangent_of(name): variable for name, variable in call.cotangents.items()}
-    return stage.differentiate([first[name] for name in outer], sources, seeds, "second")
+    return writer.differentiate([first[name] for name in outer], sources, seeds, "second")
 
 
-def _second_order(stage: Stage, found: Examination, defect: Defect) -> None:
-    assert defect.mismatch
-    require_right(stage.script, defect, _double_backward(stage, defect)[defect.mismatch.name])
+def _second_order(writer: Writer, failure: Failure) -> None:
+    assert failure.mismatch
+    require_right(writer.script, failure, _double_backward(writer)[failure.mismatch.name])
 
 
-def _raises(stage: Stage, found: Examination, defect: Defect) -> None:
-    case = found.case
-    if defect.second_cotangents:
-        _double_backward(stage, defect)
-    elif defect.check == "forward":
-        stage.forward(stage.inputs())
+def _raises(writer: Writer, failure: Failure) -> None:
+    if failure.check == "second_order":
+        _double_backward(writer)
+    elif failure.check == "forward":
+        writer.forward(writer.inputs())
     else:
-        outputs = floating(stage.rig.kernel(case).outputs(case.inputs))
-        used = {k: v for k, v in outputs.items() if cotangent_of(k) in case.layouts}
-        stage.run(case.cotangents(used or outputs))
+        writer.run()
 
 
-def _structure(stage: Stage, found: Examination, defect: Defect) -> None:
-    rig, case, script = stage.rig, found.case, stage.script
-    assert found.seen
-    got = found.seen.answer.outputs
-    wide = rig.problem(case, {}, 0).oracle.answer(case.inputs, {}, ()).outputs
+def _structure(writer: Writer, failure: Failure) -> None:
+    case, script, got = writer.case, writer.script, writer.seen.answer.outputs
+    wide = writer.evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
+    eager = eager_outputs(writer.context, case)
     aspects = [
         ("tuple(tensor.shape)", wide),
-        ("tensor.dtype", eager_outputs(rig, case)),
-        ("tensor.device.type", eager_outputs(rig, case)),
+        ("tensor.dtype", eager),
+        ("tensor.device.type", eager),
         ("tensor.is_floating_point()", wide),
         ("tensor.is_complex()", wide),
     ]
@@ -129,111 +117,112 @@ def _structure(stage: Stage, found: Examination, defect: Defect) -> None:
         )
         if ours != theirs and (outputs or outputs is wide):
             break
-    call = stage.forward(stage.inputs())
+    call = writer.forward(writer.inputs())
     tensors = f"{script.helper(helpers.named)}({call.result}).items()"
     seen = script.assign("got", f"{{name: {aspect} for name, tensor in {tensors}}}")
-    expected = script.assign("expected", stage.values.source(theirs))
-    script.require(f"{seen} == {expected}", defect.claim, f'f"got {{{seen}}}"')
+    expected = script.assign("expected", writer.values.source(theirs))
+    script.require(f"{seen} == {expected}", failure.claim, f'f"got {{{seen}}}"')
 
 
-def _writes(stage: Stage, found: Examination, defect: Defect) -> None:
+def _writes(writer: Writer, failure: Failure) -> None:
     """Look at one tensor, or at the memory around it, before and after the step that writes."""
-    script, target, cotangents = stage.script, defect.target, _seen_cotangents(found)
-    look = script.helper(helpers.around) + "({})" if defect.scenario == "margin" else "{}"
-    is_forward = defect.claim.startswith("The forward")
-    is_early = target in found.case.inputs and (is_forward or defect.scenario == "margin")
+    script, target = writer.script, failure.target
+    look = script.helper(helpers.around) + "({})" if failure.symptom is Symptom.MARGIN else "{}"
+    is_forward = failure.symptom is Symptom.FORWARD_WRITES
+    is_early = target in writer.case.inputs and (is_forward or failure.symptom is Symptom.MARGIN)
 
     def snapshot(variable: str) -> tuple[str, str]:
         now = look.format(variable)
         return now, script.assign("before", now if now != variable else f"{now}.detach().clone()")
 
-    call = stage.inputs()
+    call = writer.inputs()
     if is_early:
         now, before = snapshot(call.arguments[target])
-    stage.forward(call)
+    writer.forward(call)
     if not is_forward:
-        stage.cotangents(call, cotangents)
+        writer.cotangents(call)
         known = call.arguments | {cotangent_of(k): v for k, v in call.cotangents.items()}
         if not is_early:
-            now, before = snapshot(known.get(target) or stage.output(call, target))
-        stage.backward(call)
+            now, before = snapshot(known.get(target) or writer.output(call, target))
+        writer.backward(call)
     count = script.assign("count", f"{script.helper(helpers.changed)}({now}, {before})")
-    unit = "bytes" if defect.scenario == "margin" else "entries"
-    script.require(f"not {count}", defect.claim, f'f"{{{count}}} {unit} changed"')
+    unit = "bytes" if failure.symptom is Symptom.MARGIN else "entries"
+    script.require(f"not {count}", failure.claim, f'f"{{{count}}} {unit} changed"')
 
 
-def _other_values(stage: Stage) -> dict[str, str]:
-    theirs, texts = other_case(stage.case).inputs, {}
-    for name, ours in stage.case.inputs.items():
-        if name not in stage.state and name in theirs and theirs[name].shape == ours.shape:
-            values = stage.script.assign(f"other_{name}", tensor_source(stage.script, theirs[name]))
+def _other_values(writer: Writer) -> dict[str, str]:
+    theirs, texts = other_case(writer.case).inputs, {}
+    for name, ours in writer.case.inputs.items():
+        if name not in writer.state and name in theirs and theirs[name].shape == ours.shape:
+            values = writer.script.assign(
+                f"other_{name}", tensor_source(writer.script, theirs[name])
+            )
             texts[name] = f"{values}.clone()"
-    stage.script.step("")
+    writer.script.step("")
     return texts
 
 
-def _disturbed(stage: Stage, found: Examination, defect: Defect) -> None:
-    assert defect.mismatch
-    cotangents = _seen_cotangents(found)
-    stage.share(cotangents)
-    if defect.mismatch.part == "output" and defect.scenario == "twice":
-        _second_forward(stage, cotangents, defect)
+def _disturbed(writer: Writer, failure: Failure) -> None:
+    assert failure.mismatch
+    writer.share()
+    if failure.mismatch.part is Part.OUTPUT and failure.symptom is Symptom.TWICE:
+        _second_forward(writer, failure)
         return
-    other = _other_values(stage)
-    with _repeatedly(stage):
-        require_right(stage.script, defect, _interleave(stage, cotangents, other, defect))
+    other = _other_values(writer)
+    with _repeatedly(writer):
+        require_right(writer.script, failure, _interleave(writer, other, failure))
 
 
-def _second_forward(stage: Stage, cotangents: Tensors, defect: Defect) -> None:
-    assert defect.mismatch
-    name, index = defect.mismatch.name, list(defect.mismatch.index)
-    first = stage.forward(stage.inputs())
-    earlier = stage.script.assign("earlier", f"{stage.output(first, name)}{index or ''}.item()")
-    stage.cotangents(first, cotangents)
-    stage.backward(first)
-    with _repeatedly(stage):
-        output = stage.output(stage.forward(stage.inputs()), name)
-        require_right(stage.script, defect, output, earlier)
+def _second_forward(writer: Writer, failure: Failure) -> None:
+    assert failure.mismatch
+    name, index = failure.mismatch.name, list(failure.mismatch.index)
+    first = writer.forward(writer.inputs())
+    earlier = writer.script.assign("earlier", f"{writer.output(first, name)}{index or ''}.item()")
+    writer.cotangents(first)
+    writer.backward(first)
+    with _repeatedly(writer):
+        output = writer.output(writer.forward(writer.inputs()), name)
+        require_right(writer.script, failure, output, earlier)
 
 
-def _interleave(stage: Stage, cotangents: Tensors, other: dict[str, str], defect: Defect) -> str:
-    """Forward A, forward B, backward A, backward B, backward A, as far as the defect needs."""
-    assert defect.mismatch
-    name = defect.mismatch.name
-    first = stage.forward(stage.inputs())
-    stage.script.step("", "# Another call comes in between.")
-    second = stage.forward(stage.inputs(other), seeds=False)
-    if defect.mismatch.part == "output":
-        return stage.output(first, name)
+def _interleave(writer: Writer, other: dict[str, str], failure: Failure) -> str:
+    """Forward A, forward B, backward A, backward B, backward A, as far as the failure needs."""
+    assert failure.mismatch
+    name = failure.mismatch.name
+    first = writer.forward(writer.inputs())
+    writer.script.step("", "# Another call comes in between.")
+    second = writer.forward(writer.inputs(other), seeds=False)
+    if failure.mismatch.part is Part.OUTPUT:
+        return writer.output(first, name)
 
-    def backward(call: Call, suffix: str = "") -> str:
-        stage.script.step("")
-        stage.cotangents(call, cotangents, suffix)
-        return stage.backward(call, "retain_graph=True")[name]
+    def backward(call: Variables, suffix: str = "") -> str:
+        writer.script.step("")
+        writer.cotangents(call, suffix)
+        return writer.backward(call, "retain_graph=True")[name]
 
     gradient = backward(first)
-    if defect.scenario != "interleaved":
+    if failure.symptom is not Symptom.INTERLEAVED:
         backward(second, " * -2")
-    return backward(first) if defect.scenario == "twice" else gradient
+    return backward(first) if failure.symptom is Symptom.TWICE else gradient
 
 
-def _coarse(stage: Stage, found: Examination, defect: Defect) -> None:
-    script, names = stage.script, list(_seen_cotangents(found))
-    stage.share({})
-    kept = {k: script.assign(f"{v}_values", f"{v}.data") for k, v in stage.state.items()}
+def _coarse(writer: Writer, failure: Failure) -> None:
+    script, names = writer.script, list(writer.case.cotangents)
+    writer.share()
+    kept = {k: script.assign(f"{v}_values", f"{v}.data") for k, v in writer.state.items()}
     moved = script.fresh("moved")
     step = script.fresh("step")
     with script.block(f"def {moved}({step}):"):
         script.step("torch.manual_seed(0)")
         texts = {}
-        for name in stage.wrt:
-            values = kept.get(name) or stage.literal(name, stage.case.inputs[name])
+        for name in writer.wrt:
+            values = kept.get(name) or writer.literal(name, writer.case.inputs[name])
             values = values.removesuffix(".clone()")
             texts[name] = f"({values} * (1 + {step} * torch.randn_like({values})))"
             if name in kept:
-                script.step(f"{stage.state[name]}.data = {texts[name]}")
-        call = stage.forward(stage.inputs(texts))
-        outputs = ", ".join(f"{stage.output(call, name)}.flatten()" for name in names)
+                script.step(f"{writer.state[name]}.data = {texts[name]}")
+        call = writer.forward(writer.inputs(texts))
+        outputs = ", ".join(f"{writer.output(call, name)}.flatten()" for name in names)
         script.step(f"return torch.cat([{outputs}]).detach()")
     script.step("", "# Only float64 arithmetic gives the same slopes for both steps.")
     fine, coarse = (
@@ -241,20 +230,21 @@ def _coarse(stage: Stage, found: Examination, defect: Defect) -> None:
         for hint, power in (("fine", -28), ("coarse", -13))
     )
     lost = script.assign("lost", f"({fine} / {coarse} - 1)[{coarse} != 0].abs().nanmedian().item()")
-    script.require(f"{lost} < 1e-3", defect.claim, f'f"the slopes differ by {{{lost}:.1%}}"')
+    script.require(f"{lost} < 1e-3", failure.claim, f'f"the slopes differ by {{{lost}:.1%}}"')
 
 
-_WRITERS: dict[str, Callable[[Stage, Examination, Defect], None]] = {
-    "once": _once,
-    "poisoned": _once,
-    "second_order": _second_order,
-    "raises": _raises,
-    "structure": _structure,
-    "changed": _writes,
-    "margin": _writes,
-    "twice": _disturbed,
-    "interleaved": _disturbed,
-    "overwritten": _disturbed,
-    "coarse": _coarse,
-    "contract": write_breach,
+_WRITERS: dict[Symptom, Callable[[Writer, Failure], None]] = {
+    Symptom.VALUE: _once,
+    Symptom.POISONED: _once,
+    Symptom.SECOND_DERIVATIVE: _second_order,
+    Symptom.RAISES: _raises,
+    Symptom.STRUCTURE: _structure,
+    Symptom.FORWARD_WRITES: _writes,
+    Symptom.BACKWARD_WRITES: _writes,
+    Symptom.MARGIN: _writes,
+    Symptom.TWICE: _disturbed,
+    Symptom.INTERLEAVED: _disturbed,
+    Symptom.OVERWRITTEN: _disturbed,
+    Symptom.COARSE: _coarse,
+    **contracts.WRITERS,
 }

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
+from conformance import policy
 from conformance import trial as trials
 from conformance.catalogue import GROUP, OPTIONAL_GROUP, find_operator, load_operators
 from conformance.devices import parse_device
@@ -80,9 +81,9 @@ class CellItem(pytest.Item):
 
     def runtest(self) -> None:
         result = self.cell.check()
-        if result.verdict in ("fail", "crash", "inconclusive"):
+        if result.verdict in policy.BLOCKING:
             pytest.fail(str(result), pytrace=False)
-        if result.verdict not in ("pass", "known"):
+        if result.verdict not in policy.SUCCESSFUL:
             pytest.skip(
                 f"no {result.device} device" if result.verdict == "skipped" else result.verdict
             )

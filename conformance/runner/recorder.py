@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from conformance import policy
 from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.reports.summary import summarise
@@ -20,11 +21,10 @@ from conformance.runner.journal import Journal, Running
 from conformance.runner.plan import Plan, calling_test
 from conformance.runner.stale import Scope, stale_entries
 from conformance.runner.summary import closing_words
-from conformance.runner.supervisor import supervise
+from conformance.runner.supervisor import ASSERTED, supervise
 from conformance.runner.watchdog import cause_of_death
 from pytest_gradconform import RECORDER
 
-UNJUDGED = ("inconclusive", "unsupported")
 MOST_RERUNS = 24  # of one test, whose checks may differ each time
 
 
@@ -43,6 +43,7 @@ class Recorder:
         self.interrupted = False
         self._passed: set[str] = set()
         self._failures: dict[str, str] = {}
+        self._asserted: set[str] = set()
         self._collection_failed = False
         self._collected: set[str] = set()  # the workers that got through collection
         self._deaths: dict[str, tuple[str, Running | None]] = {}
@@ -56,7 +57,7 @@ class Recorder:
 
     @property
     def fails_strictly(self) -> bool:
-        unjudged = any(result.verdict in UNJUDGED for result in self.run.results)
+        unjudged = any(result.verdict in policy.UNJUDGED for result in self.run.results)
         return self.plan.settings.strict and (unjudged or bool(self.stale))
 
     @pytest.hookimpl(trylast=True)  # after xdist has decided whether there are workers
@@ -87,6 +88,8 @@ class Recorder:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.failed:
             self._failures[report.nodeid] = report.longreprtext
+            if hasattr(report, ASSERTED):
+                self._asserted.add(report.nodeid)
         elif report.passed and report.when == "call":
             self._passed.add(report.nodeid)
 
@@ -188,9 +191,8 @@ class Recorder:
         ]
 
     def _explains_failure(self, result: Result) -> bool:
-        heading = f"{result.verdict.upper()} {result.op}  {result.device} {result.dtype}"
-        quoted = heading in self._failures.get(_node_of(result), "")
-        return bool(result.findings) or (quoted and result.verdict in UNJUDGED)
+        is_asserted = _node_of(result) in self._asserted
+        return bool(result.findings) or (is_asserted and result.verdict in policy.UNJUDGED)
 
     def _is_ours(self, result: Result) -> bool:
         """Every shard imports every file, and so makes the checks that run on import."""

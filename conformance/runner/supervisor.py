@@ -23,6 +23,7 @@ from conformance.runner.watchdog import Watchdog, lost_device
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
 
+ASSERTED = "gradconform_asserted"  # marks the report of a test that failed by an assertion
 IMPORT_SECONDS = 600  # importing a test file may load torch, or compile an extension
 
 
@@ -68,6 +69,8 @@ class Supervisor:
         report = yield
         if call.when == "call" and self._dropped_last and not (report.passed and self._ran_any):
             skip(report, item, "its device or dtype is not selected")
+        if call.excinfo and call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
+            vars(report)[ASSERTED] = True
         return report
 
     @contextmanager
@@ -107,10 +110,10 @@ class Supervisor:
         results = []
         try:
             for trial in offered:
-                self._calls[_cell(trial)] += 1
+                self._calls[trial.cell] += 1
                 if self._plan.replay:
                     results.append(self._replay(trial, self._plan.replay))
-                elif self._settings.selects(*_cell(trial)[1:]):
+                elif self._settings.selects(*trial.cell[1:]):
                     results.append(self._resume(trial) or self._run(self._amended(trial)))
         finally:
             self._rest()
@@ -122,10 +125,10 @@ class Supervisor:
         """A test that runs again after a crash repeats no trial, least of all the fatal one."""
         if not self._journal.has_crashed(self._node.nodeid):
             return None
-        return self._journal.recorded(*_cell(trial), self._source(trial))
+        return self._journal.recorded(*trial.cell, self._source(trial))
 
     def _replay(self, trial: Trial, replay: Replay) -> Result:
-        op, device, dtype = _cell(trial)
+        op, device, dtype = trial.cell
         is_wanted = op == replay.op and self._calls[op, device, dtype] == replay.call
         if not (is_wanted and self._settings.selects(device, dtype)):
             return self._blank(trial, "pass")  # never recorded; lets the test reach the wanted call
@@ -136,7 +139,7 @@ class Supervisor:
         settings = self._settings
         entries: list[KnownFailure] = self._plan.known + self._collection.shipped_known
         source = self._source(trial)
-        pins = [entry.pin for entry in entries if entry.matches(*_cell(trial), source)]
+        pins = [entry.pin for entry in entries if entry.matches(*trial.cell, source)]
         return replace(
             trial,
             profile=(settings.profile or "default")
@@ -216,19 +219,10 @@ class Supervisor:
         return running.result
 
     def _blank(self, trial: Trial, verdict: Verdict) -> Result:
-        return Result(
-            *_cell(trial),
-            verdict,
-            allow=list(trial.allow),
-            formula=trial.operator.formula,
-            family=trial.operator.family,
-            profile=trial.profile,
-            seed=trial.seed,
-            source=self._source(trial),
-        )
+        return replace(trial.blank_result(verdict), source=self._source(trial))
 
     def _source(self, trial: Trial) -> str:
-        return source_name(self._test, self._calls[_cell(trial)])
+        return source_name(self._test, self._calls[trial.cell])
 
     def _replay_command(self, trial: Trial, case_id: str) -> str:
         if not case_id:
@@ -237,7 +231,7 @@ class Supervisor:
         start = self._node.config.invocation_params.dir  # the test may have changed directory
         file = os.path.relpath(self._node.path, start).replace(os.sep, "/")
         test = file + colons + names if self._test else ""
-        call = self._calls[_cell(trial)]
+        call = self._calls[trial.cell]
         return replay_command(self._blank(trial, "fail"), case_id, test, call, self._settings)
 
 
@@ -246,7 +240,3 @@ def supervise(config: pytest.Config, plan: Plan, journal: Journal, worker: str) 
     collection = Collection(plan, journal)
     config.pluginmanager.register(collection)
     config.pluginmanager.register(Supervisor(plan, journal, collection, worker))
-
-
-def _cell(trial: Trial) -> tuple[str, str, str]:
-    return trial.operator.name, trial.device, str(trial.dtype).removeprefix("torch.")

@@ -3,10 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from conformance.checks.record import Examination
-from conformance.declaration.draw import Axis
+from conformance.declaration.draw import Axis, Kind
+from conformance.facts import Fact
 from conformance.generator.recipe import Choices, Recipe
-from conformance.search.bench import Bench
+from conformance.judging.case_result import Failure
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.mismatch import Part
+from conformance.search.case_runner import CaseRunner
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 _SMALL = 16
@@ -21,9 +24,13 @@ class Rule:
 
 class Extents:
     def __init__(self, axes: list[Axis]) -> None:
-        self.axes = {axis.name: axis for axis in axes if axis.kind == "extent" and axis.others}
+        self.axes = {axis.name: axis for axis in axes if axis.kind == Kind.EXTENT and axis.others}
         self.rules = {name: Rule(axis.step) for name, axis in self.axes.items()}
         self.frozen: set[str] = set()
+
+    @property
+    def free(self) -> list[str]:
+        return [name for name in self.axes if name not in self.frozen]
 
     def resized(self, name: str, extent: int, rule: Rule | None = None) -> Choices:
         """The choices that give this extent, or the next one that the kernel takes."""
@@ -37,15 +44,14 @@ class Extents:
 
     def equalised(self) -> Choices:
         """Every extent that may change, at one length."""
-        free = [name for name in self.axes if name not in self.frozen]
-        length = max([4, *(self.rules[name].step for name in free)])
-        return {k: v for name in free for k, v in self.resized(name, length).items()}
+        length = max([4, *(self.rules[name].step for name in self.free)])
+        return {k: v for name in self.free for k, v in self.resized(name, length).items()}
 
-    def learn(self, bench: Bench, base: Recipe, example: Examination) -> Recipe:
+    def learn(self, runner: CaseRunner, base: Recipe, example: Evaluation) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""
         largest_first = sorted(self.axes.values(), key=lambda axis: -int(axis.plain))
         for position, axis in enumerate(largest_first):
-            shrinks = int(axis.plain) > _SMALL and bench.profile.shrinks_example
+            shrinks = int(axis.plain) > _SMALL and runner.profile.shrinks_example
             self.frozen.add(axis.name)
             for rule in self._candidates(axis):
                 small = (
@@ -57,11 +63,11 @@ class Extents:
                 if extent == axis.plain:
                     extent *= 2
                 recipe = base.choosing(self.resized(axis.name, extent, rule))
-                found = bench.attempt(recipe, limit=2 * bench.element_limit)
+                found = runner.attempt(recipe, limit=2 * runner.element_limit)
                 if (
                     found is None
                     or found.refusal
-                    or self._needs_even(bench, base, axis, rule, found)
+                    or self._needs_even(runner, base, axis, rule, found)
                 ):
                     continue
                 self.frozen.remove(axis.name)
@@ -87,25 +93,25 @@ class Extents:
         return rules
 
     def _needs_even(
-        self, bench: Bench, base: Recipe, axis: Axis, rule: Rule, found: Examination
+        self, runner: CaseRunner, base: Recipe, axis: Axis, rule: Rule, found: Evaluation
     ) -> bool:
         """Whether the kernel pairs up the entries of an axis that is even in the example.
 
         Then every odd extent is wrong throughout, and every even one right. A dropped tail looks
         different: some even extents have one too, or only the last entry is wrong.
         """
-        if rule.step % 2 == 0 or int(axis.plain) % 2 or not found.defects:
+        if rule.step % 2 == 0 or int(axis.plain) % 2 or not found.failures:
             return False
 
-        def at(extent: int) -> Examination | None:
-            return bench.attempt(base.choosing(self.resized(axis.name, extent, rule)))
+        def at(extent: int) -> Evaluation | None:
+            return runner.attempt(base.choosing(self.resized(axis.name, extent, rule)))
 
         if not all((even := at(extent)) and even.is_clean for extent in (6, 10)):
             return False
         is_beyond_tail = False
         for extent in (7, 9, 11):
             odd = at(extent)
-            mismatches = [each.mismatch for each in odd.defects if each.mismatch] if odd else []
+            mismatches = [each.mismatch for each in odd.failures if each.mismatch] if odd else []
             if not mismatches:
                 return False
             for each in mismatches:
@@ -114,10 +120,6 @@ class Extents:
                 )
                 is_beyond_tail |= any(extent - 1 not in index for index in wrong)
                 # With no reference, nothing says that an odd extent has a right output at all.
-                is_beyond_tail |= each.part == "output" and not bench.rig.has_reference
-        if is_beyond_tail:
-            bench.rig.note(
-                f"Odd values of {axis.name} are answered wrongly and even ones rightly, "
-                "so the kernel is taken to need even ones. It should raise on the others."
-            )
-        return is_beyond_tail
+                is_beyond_tail |= each.part is Part.OUTPUT and not runner.context.has_reference
+        failure = Failure("forward", axis.name, "It is wrong", facts=Fact.ODD_EXTENTS)
+        return is_beyond_tail and runner.excuses(failure)

@@ -1,20 +1,22 @@
 """Growing one extent at a time, and stopping before the next step would cost too much."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from conformance.checks.record import Examination
+from conformance.boundary import Raised
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.observation import KernelRaised
+from conformance.execution.observation import observe
 from conformance.generator.axes import EVERY_COTANGENT, values_axis
 from conformance.generator.floats import SAME_SIGNED
 from conformance.generator.recipe import Choices
-from conformance.search.bench import Bench
+from conformance.judging.evaluation import Evaluation
+from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
+from conformance.search.failure_log import FailureLog
+from conformance.search.proposal import Proposal, Stream
 
 # What calling one primitive costs in element operations: in the kernel, and in a rounding sample.
 _KERNEL_CALL, _MODEL_CALL = 500, 2500
@@ -31,24 +33,24 @@ class Step:
     seconds: float
 
 
-def _measure(bench: Bench, extent: int, found: Examination) -> Step:
-    costs = [found.kernel_cost]
-    if problem := found.problem:
+def _measure(runner: CaseRunner, extent: int, found: Evaluation) -> Step:
+    costs = [found.poison.cost]
+    if found.is_compared:
         meter = Interceptor()
         # The rounding samples run attention unfused, where it is quadratic.
-        with suppress(Exception), sdpa_kernel(SDPBackend.MATH), meter.active():
-            problem.model.answer(problem.inputs, problem.cotangents, problem.wrt)
+        with suppress(Raised), sdpa_kernel(SDPBackend.MATH), meter.active():
+            found.problem.model.answer(*found.problem.point)
         costs.append(meter.cost)
     prices = zip(costs, (_KERNEL_CALL, _MODEL_CALL), strict=False)
     work = max(cost.calls * price + cost.elements for cost, price in prices)
-    seconds = found.seen.seconds if found.seen else 0.0
-    if seconds > _TIMER_NOISE / 2:
-        with suppress(KernelRaised):  # the first call at a new size may have been compiling
-            seconds = min(seconds, bench.rig.observe(found.case).seconds)
+    seconds = found.seen.seconds
+    if seconds > _TIMER_NOISE / 2:  # the first call at a new size may have been compiling
+        again = observe(runner.context.kernel(found.case), found.case)
+        seconds = seconds if again.raised else min(seconds, again.seconds)
     return Step(extent, work, max(cost.largest for cost in costs), seconds)
 
 
-def _obstacle(bench: Bench, steps: list[Step], extent: int) -> str:
+def _obstacle(runner: CaseRunner, steps: list[Step], extent: int) -> str:
     """What the next step would exhaust, by extending the growth of the last two."""
     if len(steps) < 2:
         return ""
@@ -59,10 +61,10 @@ def _obstacle(bench: Bench, steps: list[Step], extent: int) -> str:
         return later * (extent / last.extent) ** min(max(power, 0), 4)
 
     if predicted(before.largest, last.largest) > min(
-        4 * bench.profile.elements, bench.trial.memory_budget / 64
+        4 * runner.profile.elements, runner.trial.memory_budget / 64
     ):
         return "memory"
-    if predicted(before.work, last.work) > bench.profile.work:
+    if predicted(before.work, last.work) > runner.profile.work:
         return "work"
     linear = last.seconds * extent / last.extent
     faster = predicted(before.seconds, last.seconds) if last.seconds > _TIMER_NOISE else 0.0
@@ -70,49 +72,40 @@ def _obstacle(bench: Bench, steps: list[Step], extent: int) -> str:
 
 
 def grow(
-    bench: Bench,
-    extents: Extents,
-    name: str,
-    try_choices: Callable[[Choices], Examination | None],
-    current: Choices,
-) -> int:
+    runner: CaseRunner, failures: FailureLog, extents: Extents, name: str, current: Choices
+) -> Stream[int]:
     """Returns the longest extent that was tried."""
     steps: list[Step] = []
     reached = 0
     signed: Choices = {}  # the rounding errors of a long sum add up only if its terms have one sign
-    for wanted in bench.profile.long_extents:
+    for wanted in runner.profile.long_extents:
         choices = extents.resized(name, wanted)
         extent = int(choices[name])
-        if obstacle := _obstacle(bench, steps, extent):
-            bench.rig.note(f"{name} grew to {reached}; the next size needs too much {obstacle}.")
+        if obstacle := _obstacle(runner, steps, extent):
+            runner.log.note(f"{name} grew to {reached}; the next size needs too much {obstacle}.")
             break
         if extent > _LONGEST_MIXED:
             choices = {**choices, **signed}
         found = None
-        for cap in (4, 2, 1) if bench.profile.shrinks_example else (math.inf, 4):
+        for cap in (4, 2, 1) if runner.profile.shrinks_example else (math.inf, 4):
             narrowed = {**_capped(extents, current, cap), **choices}
-            if found := try_choices(narrowed):
+            if found := (yield Proposal(narrowed)):
                 break
         if found and found.refusal and narrowed != choices:
-            found = try_choices(narrowed := dict(choices))
+            found = yield Proposal(narrowed := dict(choices))
         if found is None or found.refusal:
             continue
-        if _finds_more(bench, found):
-            break
+        if failures.is_triggered_in(found):
+            break  # a longer axis would only find the same again, at more cost
         reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:
-            if wanted != bench.profile.long_extents[-1] > 1000:
-                steps.append(_measure(bench, extent, found))
+            if wanted != runner.profile.long_extents[-1] > 1000:
+                steps.append(_measure(runner, extent, found))
             names = (*found.case.differentiable, EVERY_COTANGENT)
             signed = {axis: SAME_SIGNED for axis in map(values_axis, names) if axis not in current}
-            if extent > 1000 and _finds_more(bench, try_choices({**narrowed, **signed})):
+            if extent > 1000 and failures.is_triggered_in((yield Proposal({**narrowed, **signed}))):
                 break
     return reached
-
-
-def _finds_more(bench: Bench, found: Examination | None) -> bool:
-    """Then a longer axis would only find the same again, at more cost."""
-    return found is not None and bool(found.keys & bench.reported - bench.plain_defects)
 
 
 def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:

@@ -1,103 +1,81 @@
-"""The fixed pass: each axis alone, then the pairs that matter, so that no edge is left to luck."""
+"""The cases of one domain as a stream, most telling first, so that any beginning is of use."""
 
-import random
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
-
-from conformance.declaration.draw import Axis
-from conformance.generator import axes as names
-from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.generator.recipe import Choices, Recipe, derive_seed
-from conformance.search.bench import Bench
+from conformance.boundary import Stage
+from conformance.declaration.draw import Axis, Kind
+from conformance.generator import axes
+from conformance.generator.layouts import FAR, find_layout
+from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.strategy import draw_choices
+from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
+from conformance.search.failure_log import FailureLog
+from conformance.search.fixed_pass import FixedPass
+from conformance.search.growth import grow
+from conformance.search.proposal import Proposal, Stream
 
-SHORT = 16
-# Layouts whose meaning depends on the rank, and values whose effect depends on an option.
-_RANKED_LAYOUTS = ("transposed", "permuted", "channels-last", "padded", *SELF_OVERLAPPING[1:])
-_SPECIAL_VALUES = ("zero in places", "tied", "duplicated")
-# The commonest faults in the field, which even the shortest pass must look for.
-_FIRST: tuple[Choices, ...] = (
-    {names.layout_axis(names.EVERY_INPUT): "transposed"},
-    {names.layout_axis(names.EVERY_INPUT): "stepped"},
-    {names.layout_axis(names.EVERY_COTANGENT): "expanded"},
-)
+_RANDOM_ELEMENTS = 2**14
+_FEWEST_CASES = 16
 
 
-class Plan:
-    def __init__(
-        self, bench: Bench, extents: Extents, base: Recipe, outputs: Sequence[str]
-    ) -> None:
-        self._bench, self._extents, self._base, self._outputs = bench, extents, base, outputs
-        self.axes = self._axes_under({})
+def plan(
+    runner: CaseRunner, failures: FailureLog, extents: Extents, base: Recipe, outputs: list[str]
+) -> Stream[None]:
+    fixed = FixedPass(runner, extents, base, outputs)
+    yield from _fixed(runner, extents, fixed)
+    reached = {}
+    for name in extents.free:
+        reached[name] = yield from grow(runner, failures, extents, name, base.choices)
+    if runner.trial.huge_offsets:
+        yield from _far_apart(runner, base)
+    yield from _random(runner, extents, fixed.axes, reached, base.seed)
 
-    def _axes_under(self, choices: Choices) -> dict[str, Axis]:
-        outline = self._bench.outline(self._base.choosing(choices))
-        found = names.all_axes(outline, self._outputs) if outline else {}
-        # What the base had to assume about a tensor's values stays assumed.
-        assumed = {name for name in self._base.choices if name not in self._extents.axes}
-        if any(name.startswith(names.values_axis("")) for name in assumed):
-            assumed.add(names.values_axis(names.EVERY_INPUT))
-        return {k: v for k, v in found.items() if k not in assumed | self._extents.frozen}
 
-    def _alone(self, axis: Axis) -> Iterator[Choices]:
-        for label in axis.others:
-            if axis.kind != "extent":
-                yield {axis.name: label}
-            elif int(label) <= SHORT:
-                yield self._extents.resized(axis.name, int(label))
-
-    def fixed_pass(self) -> list[Choices]:
-        """Most telling first, since a profile may take only the beginning."""
-        singles: dict[str, list[Choices]] = defaultdict(list)
-        pairs: dict[str, list[Choices]] = defaultdict(list)
-        for axis in self.axes.values():
-            for choices in self._alone(axis):
-                singles[axis.kind].append(choices)
-                if axis.kind in ("rank", "option", "broadcast"):
-                    for kind, more in self._pairs(axis):
-                        pairs[kind].append({**choices, **more})
-        revealed: dict[str, Axis] = {}
-        for kind in ("rank", "option", "broadcast"):
-            for choices in singles.get(kind, []):
-                for name, axis in self._axes_under(choices).items():
-                    if name not in self.axes and name not in revealed and axis.kind != "subset":
-                        revealed[name] = axis
-                        group = f"revealed {axis.kind}"
-                        pairs[group] += [{**choices, **more} for more in self._alone(axis)]
-        self.axes |= revealed
-        if free := [name for name in self._extents.axes if name not in self._extents.frozen]:
-            blocks = [self._extents.resized(name, 33 + 2 * i) for i, name in enumerate(free[-2:])]
-            singles["together"].append(self._extents.equalised())
-            singles["together"].append({k: v for each in blocks for k, v in each.items()})
-        zeros = [c for c in singles["values"] if "zero in one place" in c.values()][:1]
-        return [*_FIRST, *zeros] + self._interleaved(singles) + self._interleaved(pairs)
-
-    def is_structural(self, choices: Choices) -> bool:
-        """Whether a refusal of these choices would also hold with other layouts and values."""
-        return (
-            all(
-                self.axes[name].kind in ("rank", "broadcast")
-                for name in choices
-                if name in self.axes
-            )
-            and choices.keys() <= self.axes.keys()
-        )
-
-    def _pairs(self, axis: Axis) -> Iterator[tuple[str, Choices]]:
-        if axis.kind == "rank":
-            for tensor in (names.EVERY_INPUT, names.EVERY_COTANGENT):
-                for layout in _RANKED_LAYOUTS:
-                    yield f"rank and {tensor} {layout}", {names.layout_axis(tensor): layout}
+def _fixed(runner: CaseRunner, extents: Extents, fixed: FixedPass) -> Stream[None]:
+    profile = runner.profile
+    left, refused = profile.fixed_cases, list[Choices]()
+    # Extents that cannot shrink, such as a module's, make every case costly.
+    affordable = max(_FEWEST_CASES, 64 * profile.elements // runner.element_limit)
+    if runner.element_limit > profile.elements and affordable < left:
+        left = affordable
+        runner.log.note(f"The inputs cannot be made small, so only {left} variations were tried.")
+    for choices in fixed.choices():
+        if any(each.items() <= choices.items() for each in refused):
+            continue
+        evaluation = yield Proposal(choices)
+        if evaluation is None:
+            continue
+        if evaluation.refusal and evaluation.refusal.stage is Stage.BACKWARD:
+            # A backward that mixes up two axes raises, until they are equally long.
+            yield Proposal({**extents.equalised(), **choices})
+        if evaluation.refusal and fixed.is_structural(choices):
+            refused.append(choices)
+        if not (left := left - 1):
             return
-        for pattern in _SPECIAL_VALUES:
-            takers = [a for a in self.axes.values() if a.kind == "values" and pattern in a.others]
-            if takers:
-                yield f"{axis.kind} and {pattern}", {takers[0].name: pattern}
 
-    def _interleaved(self, groups: dict[str, list[Choices]]) -> list[Choices]:
-        """One of each group in turn, each group in an order that the seed decides."""
-        trial = self._bench.trial
-        shuffler = random.Random(derive_seed(trial.seed, trial.operator.name, str(trial.dtype)))
-        shuffled = [shuffler.sample(group, len(group)) for group in groups.values()]
-        return [each for turn in zip_longest(*shuffled) for each in turn if each is not None]
+
+def _far_apart(runner: CaseRunner, base: Recipe) -> Stream[None]:
+    """Offsets past 2**31, in one input at a time."""
+    call, budget = runner.specify(base), runner.trial.memory_budget
+    for name, slot in call.slots.items() if call else ():
+        size = find_layout(FAR, slot.shape, slot.dtype).storage_size(slot.shape)
+        if budget == DEFAULT_MEMORY_BUDGET or size * slot.dtype.itemsize <= budget:
+            yield Proposal({axes.layout_axis(name): FAR})
+        else:
+            runner.log.note("Offsets past 2**31 need more than the memory budget.")
+
+
+def _random(
+    runner: CaseRunner, extents: Extents, known: dict[str, Axis], reached: dict[str, int], seed: int
+) -> Stream[None]:
+    profile = runner.profile
+    for drawn in draw_choices(list(known.values()), profile.random_cases, seed):
+        choices, longest = {}, max(profile.long_extents)
+        for name, label in drawn.items():
+            if known[name].kind != Kind.EXTENT:
+                choices[name] = label
+                continue
+            extent = min(int(label), longest, max(reached.get(name, 0), 33))
+            choices |= extents.resized(name, extent)
+            longest = min(longest, 129 if extent < 32 else 33)  # one long axis at a time
+        yield Proposal(choices, max(_RANDOM_ELEMENTS, profile.elements // 16))

@@ -1,50 +1,43 @@
 """Making a failing case small. What cannot be taken from its recipe is the trigger."""
 
-from dataclasses import dataclass, field
+from dataclasses import replace
 
-from conformance.checks.defects import Defect
-from conformance.checks.record import Examination
-from conformance.declaration.draw import BLOCKS, Label
+from conformance.declaration.draw import BLOCKS, Kind
+from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
+from conformance.generator.case import Case
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.generator.recipe import Recipe
+from conformance.generator.sampling import patterns_of
 from conformance.oracles.comparison import THOROUGH_SAMPLES
-from conformance.search.bench import Bench
+from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 
 _MOST_ATTEMPTS = 60
 
 
-@dataclass
-class Failure:
-    found: Examination
-    defect: Defect
-    trigger: dict[str, Label] = field(default_factory=dict)
-    last_right: dict[str, int] = field(default_factory=dict)  # just below a triggering extent
-    original: "Failure | None" = None  # before shrinking, where the error's form shows better
-
-
-def same_defect(found: Examination | None, wanted: Defect) -> Defect | None:
-    defects = found.defects if found else []
-    return next((each for each in defects if each.key == wanted.key), None)
-
-
 class Shrinker:
-    def __init__(self, bench: Bench, extents: Extents, base: Recipe, failure: Failure) -> None:
-        self._bench, self._extents, self._base = bench, extents, base
-        self._first = self._best = failure
+    def __init__(
+        self, runner: CaseRunner, extents: Extents, base: Recipe, found: Counterexample
+    ) -> None:
+        self._runner, self._extents, self._base = runner, extents, base
+        self._first = self._best = found
         self._attempts = 0
         self._needed: list[str] = []
         self._last_right: dict[str, int] = {}
 
     @property
-    def _recipe(self) -> Recipe:
-        return self._best.found.case.recipe
+    def _case(self) -> Case:
+        return self._best.evaluation.case
 
-    def run(self) -> Failure:
-        if self._best.found.case.outline.draw.wants_example:
+    @property
+    def _recipe(self) -> Recipe:
+        return self._case.recipe
+
+    def run(self) -> Counterexample:
+        if self._case.call.draw.wants_example:
             self._leave_example()
-        if not self._best.found.case.outline.draw.wants_example:
+        if not self._case.call.draw.wants_example:
             self._drop_choices()
             self._name_hidden_triggers()
             self._single_out()
@@ -52,34 +45,36 @@ class Shrinker:
             self._shorten()
         if self._best is not self._first:
             # Shrinking hunts for marginal cases, so its find has to stand a closer look.
-            found = self._bench.attempt(self._recipe, THOROUGH_SAMPLES)
-            defect = same_defect(found, self._first.defect)
-            self._best = Failure(found, defect) if found and defect else self._first
+            evaluation = self._runner.attempt(self._recipe, THOROUGH_SAMPLES)
+            self._best = Counterexample.find(evaluation, self._first.failure.key) or self._first
         choices = self._recipe.choices
-        self._best.trigger = {name: choices[name] for name in self._needed if name in choices}
-        self._best.last_right = self._last_right if self._best is not self._first else {}
-        self._best.original = self._first if self._best is not self._first else None
-        return self._best
+        trigger = {name: choices[name] for name in self._needed if name in choices}
+        if self._best is self._first:
+            return replace(self._best, trigger=trigger)
+        return replace(
+            self._best, trigger=trigger, last_right=self._last_right, original=self._first
+        )
 
     def _try(self, recipe: Recipe) -> bool | None:
         """Adopt the recipe if it still fails. None if it says nothing either way."""
         self._attempts += 1
-        found = self._bench.attempt(recipe) if self._attempts <= _MOST_ATTEMPTS else None
-        if found is None or found.refusal:
+        evaluation = self._runner.attempt(recipe) if self._attempts <= _MOST_ATTEMPTS else None
+        if evaluation is None or evaluation.refusal:
             return None
-        defect, first = same_defect(found, self._first.defect), self._first.defect.mismatch
-        if defect is None:
+        found = Counterexample.find(evaluation, self._first.failure.key)
+        if found is None:
             return False
-        if first and defect.mismatch and defect.mismatch.is_marginal and not first.is_marginal:
+        first, now = self._first.failure.mismatch, found.failure.mismatch
+        if first and now and now.is_marginal and not first.is_marginal:
             return None
-        self._best = Failure(found, defect)
+        self._best = found
         return True
 
     def _leave_example(self) -> None:
-        """Find a generated case with the same defect, since only those can be changed."""
+        """Find a generated case with the same failure, since only those can be changed."""
         plain = Recipe(self._recipe.seed, self._base.choices)
         candidates = [plain, plain.without(*self._extents.axes)]
-        if self._first.defect.check == "layout":
+        if self._first.failure.check == "layout":
             every = axes.layout_axis(axes.EVERY_INPUT)
             layouts = ("transposed", "stepped", "padded", "permuted")
             candidates = [plain.choosing({every: layout}) for layout in layouts]
@@ -108,7 +103,7 @@ class Shrinker:
             if shared not in self._needed:
                 continue
             recipe = self._recipe
-            for name in self._best.found.case.inputs:
+            for name in self._case.inputs:
                 if self._try(
                     recipe.without(shared).choosing({axis_of(name): recipe.choices[shared]})
                 ):
@@ -117,49 +112,49 @@ class Shrinker:
 
     def _name_hidden_triggers(self) -> None:
         """The plain case has some special things in it too: repeated indices, several outputs."""
-        case, seen = self._best.found.case, self._best.found.seen
+        case = self._case
         suspects = [
             (axes.values_axis(name), "duplicated", "distinct")
-            for name, slot in case.outline.slots.items()
-            if "distinct" in axes.patterns_of(slot)
+            for name, slot in case.call.slots.items()
+            if "distinct" in patterns_of(slot.spec)
         ]
-        if seen and len(seen.cotangents) > 1:
-            alone = list(axes.subsets(list(seen.cotangents)[:6]))[: len(seen.cotangents)]
+        if self._best.evaluation.has_run and len(case.cotangents) > 1:
+            alone = list(axes.subsets(list(case.cotangents)[:6]))[: len(case.cotangents)]
             suspects += [(axes.USED, label, alone[0]) for label in alone[1:]]
         for name, with_it, without in suspects:
             if name in self._recipe.choices:
                 continue
             # Distinct indices need the room that the plain extents give.
             plain = self._recipe.without(*self._extents.axes).choosing(self._base.choices)
-            control = self._bench.attempt(plain.choosing({name: without}))
+            control = self._runner.attempt(plain.choosing({name: without}))
             is_cured = (
-                control and not control.refusal and not same_defect(control, self._first.defect)
+                control and not control.refusal and self._first.failure.key not in control.keys
             )
             if is_cured and self._try(plain.choosing({name: with_it})):
                 self._needed = [each for each in self._needed if each not in self._extents.axes]
                 self._needed.append(name)
 
     def _simplify(self) -> None:
-        domain_axes = self._best.found.case.outline.draw.axes
+        domain_axes = self._case.call.draw.axes
         for name, label in list(self._recipe.choices.items()):
             axis = domain_axes.get(name)
             has_zeros = label in (*ZERO_PATTERNS[1:], "whole-numbered")
             if has_zeros and name != axes.values_axis(axes.EVERY_COTANGENT):
                 self._try(self._recipe.choosing({name: ZERO_PATTERNS[0]}))
-            elif axis and axis.kind == "rank" and label in axis.others:
+            elif axis and axis.kind == Kind.RANK and label in axis.others:
                 lower = axis.others[: axis.others.index(label)]
                 any(self._try(self._recipe.choosing({name: each})) for each in lower)
 
     def _shorten(self) -> None:
-        draw = self._best.found.case.outline.draw
-        names = [k for k, v in draw.axes.items() if v.kind == "extent" and v.others]
+        draw = self._case.call.draw
+        names = [k for k, v in draw.axes.items() if v.kind == Kind.EXTENT and v.others]
         for name in sorted(names, key=lambda each: -int(draw.taken[each])):
             if name not in self._extents.frozen:
                 self._shorten_one(name)
 
     def _shorten_one(self, name: str) -> None:
         def current() -> int:
-            return int(self._best.found.case.outline.draw.taken.get(name, 0))
+            return int(self._case.call.draw.taken.get(name, 0))
 
         def fails_at(extent: int) -> bool | None:
             choices = self._extents.resized(name, extent)

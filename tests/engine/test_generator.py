@@ -76,7 +76,8 @@ STRIDES = {
 @pytest.mark.parametrize("name", layouts.LAYOUTS)
 def test_tensors_have_the_strides_of_their_recipe(name):
     case = case_with({"layout of input": name, "layout of the cotangent": name}, None, ALL[-1])
-    cotangents = case.cotangents({"output": case.inputs["input"]})
+    case = case.with_cotangents({"output": case.inputs["input"]})
+    cotangents = case.cotangents
     pairs = [
         (place_inputs(case)["input"].tensor, case.inputs["input"]),
         (place_cotangents(case, cotangents)["output"].tensor, cotangents["output"]),
@@ -168,7 +169,7 @@ def test_a_released_case_id_still_opens():
 
 
 def test_sizes_for_timing():
-    assert 2**11 <= case_of_size(PAIR, "cpu", torch.float32, 2**12).outline.largest <= 2**13
+    assert 2**11 <= case_of_size(PAIR, "cpu", torch.float32, 2**12).call.largest <= 2**13
 
 
 def test_random_cases_do_not_depend_on_other_modules(tmp_path):

@@ -7,7 +7,7 @@ import torch
 
 from conformance.dtypes import roundoff
 from conformance.oracles.differences import UNKNOWN, Differences, step_scales
-from conformance.oracles.numerical import Auditor, Slack, signed_direction
+from conformance.oracles.numerical import VjpCheck, signed_direction
 
 
 def normal(size, dtype=torch.float64, seed=0):
@@ -33,9 +33,14 @@ class Setting:
         self.direction = signed_direction({"x": x}, ["x"], 0)
 
     def audit(self, gradient=None, least=0.0):
-        slack = Slack(self.unit, lambda *_: 0.0, lambda: {"y": torch.zeros_like(self.cotangent)})
         claimed = {"x": self.gradient if gradient is None else gradient}
-        return Auditor(self.differences, claimed, slack).run(0, least)
+        return VjpCheck(self.differences, claimed, self, self.unit).run(0, least)
+
+    def along(self, name, gradient, direction):
+        return 0.0
+
+    def output_noise(self, unit):
+        return {"y": torch.zeros_like(self.cotangent)}
 
     def with_entry(self, position, factor):
         gradient = self.gradient.clone()
@@ -65,21 +70,21 @@ def test_a_direction_moves_every_entry_and_crosses_no_zero():
 def test_a_step_outside_the_domain_gives_no_estimate():
     setting = Setting(torch.acos, torch.tensor([1 - 1e-9], dtype=torch.float64))
     assert setting.differences.slope(setting.direction, setting.differences.step) == UNKNOWN
-    assert not setting.audit().discrepancies
+    assert not setting.audit().slopes
 
 
 def test_a_right_gradient_costs_the_same_calls_at_any_size():
     small, large = (Setting(torch.tanh, normal(size)) for size in (8, 2**14))
-    assert small.audit().resolution < 1e-8 and large.audit().resolution < 1e-8
+    assert small.audit().resolutions["x"] < 1e-8 and large.audit().resolutions["x"] < 1e-8
     assert small.calls == large.calls <= 9
 
 
 @pytest.mark.parametrize("position", [0, 1234, 4098])
 def test_bisection_finds_the_entry_in_logarithmically_many_calls(position):
     setting = Setting(torch.sin, normal(4099))
-    (found,) = setting.audit(setting.with_entry(position, 1.001)).discrepancies
+    (found,) = setting.audit(setting.with_entry(position, 1.001)).slopes
     assert (found.position, found.factor) == (position, None)
-    assert found.slope == pytest.approx(setting.gradient[position].item(), abs=found.allowed)
+    assert found.value == pytest.approx(setting.gradient[position].item(), abs=found.allowed)
     assert setting.calls < 100
 
 
@@ -87,19 +92,19 @@ def test_a_complex_entry_is_found_by_its_part():
     setting = Setting(torch.exp, normal(6, torch.complex128))
     wrong = setting.gradient.clone()
     wrong[4] = wrong[4].conj().item()
-    assert not setting.audit().discrepancies
-    assert [each.position for each in setting.audit(wrong).discrepancies] == [9]
+    assert not setting.audit().slopes
+    assert [each.position for each in setting.audit(wrong).slopes] == [9]
 
 
 def test_a_bias_below_the_noise_of_any_entry_is_a_factor():
     setting = Setting(lambda x: x.sin().sum(), normal(2**14, torch.float32).abs() / 4)
-    (found,) = setting.audit(setting.gradient * 1.01).discrepancies
+    (found,) = setting.audit(setting.gradient * 1.01).slopes
     assert found.factor == pytest.approx(1.01, abs=1e-3)
 
 
 def test_a_nan_is_wrong_where_the_slope_is_finite():
     setting = Setting(torch.sin, normal(5))
-    (found,) = setting.audit(setting.with_entry(3, math.nan)).discrepancies
+    (found,) = setting.audit(setting.with_entry(3, math.nan)).slopes
     assert found.position == 3
 
 
@@ -108,30 +113,28 @@ def test_any_subgradient_passes_at_a_kink_but_an_error_beside_it_does_not(share)
     setting = Setting(torch.relu, torch.tensor([0.0, 2.0, -1.0, 0.5], dtype=torch.float64))
     setting.gradient[0] = share * setting.cotangent[0]
     audit = setting.audit()
-    assert not audit.discrepancies and audit.rough == ["x"] and audit.resolution < 1e-8
-    assert [
-        each.position for each in setting.audit(setting.with_entry(3, 1.001)).discrepancies
-    ] == [3]
+    assert not audit.slopes and audit.rough == ["x"] and audit.resolutions["x"] < 1e-8
+    assert [each.position for each in setting.audit(setting.with_entry(3, 1.001)).slopes] == [3]
 
 
 def test_tied_maxima_may_share_their_gradient_in_any_way():
     setting = Setting(torch.amax, torch.tensor([2.0, 2.0, 1.0], dtype=torch.float64))
     for shares in ([1.0, 0.0, 0.0], [0.25, 0.75, 0.0]):
         audit = setting.audit(torch.tensor(shares).double() * setting.cotangent)
-        assert not audit.discrepancies and audit.resolution
+        assert not audit.slopes and audit.resolutions["x"]
 
 
 def test_nothing_is_judged_at_a_jump():
     setting = Setting(lambda x: x + x.floor(), torch.tensor([1.0, 2.0], dtype=torch.float64))
     audit = setting.audit(setting.gradient * 3)
-    assert (audit.resolution, audit.discrepancies, audit.unresolved) == (None, [], ["x"])
+    assert (audit.resolutions, audit.slopes, audit.unresolved) == ({}, [], ["x"])
 
 
 def test_tiny_entries_are_seen_with_a_least_scale():
     setting = Setting(torch.exp, torch.tensor([1.0, 1e-20], dtype=torch.float64))
     wrong = setting.with_entry(1, 2)
-    assert not setting.audit(wrong).discrepancies
-    assert [each.position for each in setting.audit(wrong, least=0.125).discrepancies] == [1]
+    assert not setting.audit(wrong).slopes
+    assert [each.position for each in setting.audit(wrong, least=0.125).slopes] == [1]
 
 
 @pytest.mark.parametrize("inner", [torch.float64, torch.float32, torch.bfloat16])
@@ -143,5 +146,5 @@ def test_the_real_precision_is_measured(inner):
 def test_float32_inside_float64_is_judged_at_its_real_precision():
     setting = Setting(lambda x: x.float().tanh().double(), normal(64), roundoff(torch.float32))
     audit = setting.audit()
-    assert not audit.discrepancies and audit.resolution < 1e-3
-    assert setting.audit(setting.gradient * 1.01).discrepancies
+    assert not audit.slopes and audit.resolutions["x"] < 1e-3
+    assert setting.audit(setting.gradient * 1.01).slopes

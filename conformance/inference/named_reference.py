@@ -1,4 +1,4 @@
-"""`reference="name"`: a catalogue operator lends its oracles and its domain."""
+"""`reference="name"`: the oracles and the domain of a catalogue operator."""
 
 import inspect
 from collections.abc import Callable, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.draw import ASSUMPTION, BORROWED, DOMAIN, Draw
+from conformance.declaration.draw import BORROWED, DOMAIN, Draw, Kind
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
@@ -15,31 +15,35 @@ from conformance.inference.example import ExampleDomain
 from conformance.trees import map_leaves
 
 
-class Loan:
+class NamedReference:
     def __init__(
-        self, lender: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], kernel: Any
+        self, operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], kernel: Any
     ) -> None:
-        self.lender = lender
-        self._signature = signature = inspect.signature(lender.implementation)
+        self.operator = operator
+        self._signature = signature = inspect.signature(operator.implementation)
         self._module = kernel if isinstance(kernel, torch.nn.Module) else None
         try:
             bind = signature.bind_partial if self._module else signature.bind
             self._given = bind(*args, **kwargs).arguments
         except TypeError as error:
             names = ", ".join(signature.parameters)
-            raise UsageError(f"the example does not fit {lender.name}({names}): {error}") from None
+            raise UsageError(
+                f"the example does not fit {operator.name}({names}): {error}"
+            ) from None
         for name, parameter in signature.parameters.items():
             is_unset = name not in self._given and getattr(self._module, name, ...) is None
             if is_unset and parameter.default is not None:
-                raise UsageError(f"the module's `{name}` is None, but {lender.name} needs a value")
+                raise UsageError(
+                    f"the module's `{name}` is None, but {operator.name} needs a value"
+                )
         self.positional = tuple(signature.parameters)[: len(args)]
 
     def oracles(self) -> dict[str, Any]:
         """A module's parameters are no arguments, so the closed form has no name for them."""
         kinds = ["framework", "rounding_model", *([] if self._module else ["analytic"])]
-        lent = {kind: getattr(self.lender, kind) for kind in kinds}
-        lent["framework"] = lent["framework"] or self.lender.implementation
-        return {kind: self._by_keyword(function) for kind, function in lent.items() if function}
+        theirs = {kind: getattr(self.operator, kind) for kind in kinds}
+        theirs["framework"] = theirs["framework"] or self.operator.implementation
+        return {kind: self._by_keyword(function) for kind, function in theirs.items() if function}
 
     def _by_keyword(self, function: Callable[..., Any]) -> Callable[..., Any]:
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -56,8 +60,8 @@ class Loan:
         return call
 
     def share_constants(self, inferred: ExampleDomain) -> None:
-        """What is constant by the lender's design is so here, unless the example says otherwise."""
-        for name, spec in self.lender.domain(Draw({}, torch.float32, "cpu")).items():
+        """What is constant in the catalogue is so here, unless the example says otherwise."""
+        for name, spec in self.operator.domain(Draw({}, torch.float32, "cpu")).items():
             ours = inferred.specs.get(name)
             if isinstance(spec, Floats) and spec.constant and isinstance(ours, Floats):
                 inferred.specs[name] = replace(
@@ -78,17 +82,17 @@ class Loan:
 
     def domain(self, inferred: ExampleDomain) -> Callable[[Draw], dict[str, Any]]:
         def either(draw: Draw) -> dict[str, Any]:
-            origin = draw.option(DOMAIN, ["inferred", BORROWED], kind=ASSUMPTION)
+            origin = draw.option(DOMAIN, ["inferred", BORROWED], kind=Kind.ASSUMPTION)
             if origin == "inferred" or draw.wants_example:
                 return inferred(draw)
-            return self._borrowed(draw, inferred)
+            return self._catalogue_call(draw, inferred)
 
-        return inferred if self._module or inferred.statement.domain.arguments else either
+        return inferred if self._module or inferred.stated.domain.arguments else either
 
-    def _borrowed(self, draw: Draw, inferred: ExampleDomain) -> dict[str, Any]:
+    def _catalogue_call(self, draw: Draw, inferred: ExampleDomain) -> dict[str, Any]:
         unused = [name for name in self._signature.parameters if self._given.get(name) is None]
         held = draw.holding(dict.fromkeys(unused, ""))  # no such label, so they stay plain
-        lent = self.lender.domain(held)
+        theirs = self.operator.domain(held)
         draw.extreme_cotangents(held.cotangent_extremes)
         for name in unused:
             draw.axes.pop(name, None)
@@ -111,7 +115,7 @@ class Loan:
                 return replace(leaf, dtype=example.dtype, ignore=leaf.ignore if is_shown else None)
             return leaf
 
-        kept = {k: v if v is None else lent.get(k, v) for k, v in inferred.arguments.items()}
+        kept = {k: v if v is None else theirs.get(k, v) for k, v in inferred.arguments.items()}
         call = map_leaves(fit, kept)
         # The kernel may read differently a table whose width relates differently to the input's.
         widths = [

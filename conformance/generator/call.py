@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 
+from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import Draw
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Mask, Spec
@@ -36,7 +37,7 @@ class Slot:
 
 
 @dataclass
-class Outline:
+class CallSpec:
     operator: Operator
     recipe: Recipe
     draw: Draw
@@ -49,6 +50,10 @@ class Outline:
     @cached_property
     def largest(self) -> int:
         return max((math.prod(slot.shape) for slot in self.slots.values()), default=0)
+
+    @cached_property
+    def differentiable(self) -> tuple[str, ...]:
+        return tuple(slot.name for slot in self.slots.values() if slot.is_differentiable)
 
     @property
     def longest(self) -> int:
@@ -70,39 +75,38 @@ class Outline:
 
     def arguments(self, tensors: dict[str, Any]) -> dict[str, Any]:
         def fill(name: str, leaf: Any) -> Any:
-            if isinstance(
-                leaf, torch.Generator
-            ):  # each call draws the same, and leaves it as it is
-                return leaf.clone_state()
+            if isinstance(leaf, torch.Generator):
+                return leaf.clone_state()  # each call draws the same, and leaves it as it is
             return tensors[self.slot_of[name]] if isinstance(leaf, Spec) else leaf
 
         arguments = {name: fill(name, value) for name, value in self.template.items()}
         return arguments | {name: map_leaves(fill, arguments[name], name) for name in self._nested}
 
 
-def outline_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Outline:
+def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> CallSpec:
     """Run the domain. Raises OutsideDomain if the recipe makes no valid call."""
     draw = Draw(recipe.choices, dtype, device)
     torch.default_generator.manual_seed(recipe.seed)  # a domain may initialise modules
-    outline = Outline(operator, recipe, draw, operator.domain(draw))
+    with users_code(Stage.DECLARATION):
+        call = CallSpec(operator, recipe, draw, operator.domain(draw))
     first_name: dict[int, str] = {}
 
     def add(name: str, identity: object, spec: Spec, role: Any) -> str:
-        outline.slot_of[name] = first = first_name.setdefault(id(identity), name)
+        call.slot_of[name] = first = first_name.setdefault(id(identity), name)
         if first == name:
-            outline.slots[name] = Slot(
+            call.slots[name] = Slot(
                 name, spec, _shape(name, spec), _dtype(operator, spec, dtype), role
             )
         return first
 
-    for name, leaf in [*leaves(outline.template), *operator.modules.items()]:
+    for name, leaf in [*leaves(call.template), *operator.modules.items()]:
         if isinstance(leaf, Spec):
             add(name, leaf, leaf, "argument")
         elif isinstance(leaf, torch.nn.Module):
             for path, table, key, role in _module_state(name, leaf):
                 spec = _state_spec(table[key], role)
-                outline.homes.append((table, key, add(path, table[key], spec, role)))
-    return outline
+                call.homes.append((table, key, add(path, table[key], spec, role)))
+    return call
 
 
 def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, str, str]]:

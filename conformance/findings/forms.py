@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from typing import NamedTuple
 
 import torch
 
-from conformance.checks.defects import Mismatch
-from conformance.checks.values import Problem
+from conformance.boundary import Raised
 from conformance.dtypes import widen
+from conformance.oracles.mismatch import Mismatch, Part
+from conformance.oracles.problem import Problem
 
 DECLARE_CONSTANT = (
     "If `{name}` is constant by design, give the example `requires_grad` on the other inputs only, "
@@ -21,35 +23,36 @@ def number(value: complex, digits: int = 4) -> str:
     return f"({real}{value.imag:+.{digits}g}j)" if value.imag else real
 
 
-def describe_form(mismatch: Mismatch, problem: Problem | None) -> str:
-    """A sentence, or nothing."""
-    return next(_forms(mismatch, problem), "")
+class Form(NamedTuple):
+    text: str = ""  # a sentence, or nothing
+    is_positional: bool = False  # it speaks of particular entries, and so only of its own case
 
 
-def is_positional(form: str) -> bool:
-    """Whether a form speaks of particular entries, and so only of the case it was seen in."""
-    return form.startswith(
-        ("Only the", "The point", "At the points", "It is NaN", "It is infinite")
-    )
+def describe_form(mismatch: Mismatch, problem: Problem | None) -> Form:
+    return next(_forms(mismatch, problem), Form())
 
 
-def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[str]:
+def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[Form]:
     if mismatch.got is None:
         return
     got = widen(mismatch.got)
     if not got[mismatch.index].isfinite():
-        yield "It is NaN." if got[mismatch.index].isnan() else "It is infinite."
+        yield Form("It is NaN." if got[mismatch.index].isnan() else "It is infinite.", True)
     if mismatch.sides:
         low, high = mismatch.sides
         if mismatch.is_shared:
-            yield "Tied entries must share one gradient, but their shares do not add up to it."
+            yield Form(
+                "Tied entries must share one gradient, but their shares do not add up to it."
+            )
         if high - low > 1e-3 * abs(high):
-            yield f"The point is a kink, with slopes from {number(low)} to {number(high)}."
-        yield f"At the points around this one it is {number(high)}."
+            yield Form(
+                f"The point is a kink, with slopes from {number(low)} to {number(high)}.", True
+            )
+        yield Form(f"At the points around this one it is {number(high)}.", True)
     if not got.any() and got.numel() > 1:
-        yield "It is all zero."
+        yield Form("It is all zero.")
     if mismatch.bias is not None:
-        yield _factor(1 + mismatch.bias)
+        yield Form(_factor(1 + mismatch.bias))
     if (
         mismatch.truth is None
         or mismatch.shares is None
@@ -66,14 +69,14 @@ def _forms(mismatch: Mismatch, problem: Problem | None) -> Iterator[str]:
             and bool((got - other).norm() < error / 16)
         )
 
-    if problem and mismatch.part == "gradient" and mismatch.name in problem.wrt:
+    if problem and mismatch.part is Part.GRADIENT:
         for sentence, alternative in _alternatives(problem, mismatch.name):
             if matches(alternative):
-                yield sentence
+                yield Form(sentence)
     factor = torch.vdot(truth.flatten(), got.flatten()) / truth.norm() ** 2
     is_rounding = problem is not None and abs(factor - 1) < 12 * problem.arithmetic.roundoff
     if truth.count_nonzero() > 1 and not is_rounding and matches(factor * truth):
-        yield _factor(factor.item())
+        yield Form(_factor(factor.item()))
     yield from _regions(mismatch.shares > 1, truth != 0)
 
 
@@ -92,10 +95,10 @@ def _alternatives(problem: Problem, name: str) -> Iterator[tuple[str, torch.Tens
     for other, gradient in problem.true_gradients.items():
         if other != name:
             yield f"It is the gradient of `{other}`: the two are swapped.", gradient
-    yield f"It holds the values of `{name}` itself.", problem.inputs[name]
+    yield f"It holds the values of `{name}` itself.", problem.point.inputs[name]
     if truth.ndim >= 2 and min(truth.shape[-2:]) > 1:
         yield "Its entries are in transposed order.", truth.mT.reshape(truth.shape)
-    inputs, cotangents = problem.inputs, problem.cotangents
+    inputs, cotangents, wrt = problem.point
     slips = {
         "It ignores the cotangent.": (
             inputs,
@@ -115,19 +118,21 @@ def _alternatives(problem: Problem, name: str) -> Iterator[tuple[str, torch.Tens
         conjugated = {k: v.conj().resolve_conj() for k, v in inputs.items()}
         slips = {"It lacks a conjugate.": (conjugated, cotangents), **slips}
     for sentence, point in slips.items():
-        with suppress(Exception):
-            yield sentence, problem.oracle.answer(*point, problem.wrt).gradients[name]
+        with suppress(Raised):
+            yield sentence, problem.oracle.answer(*point, wrt).gradients[name]
 
 
-def _regions(wrong: torch.Tensor, nonzero: torch.Tensor) -> Iterator[str]:
+def _regions(wrong: torch.Tensor, nonzero: torch.Tensor) -> Iterator[Form]:
     for axis, extent in enumerate(wrong.shape):
         slices = wrong.movedim(axis, 0).reshape(extent, -1).any(1).nonzero()
         if not len(slices):
             return
         first, last = int(slices[0]), int(slices[-1])
         if first >= 4 and first % 4 == 0 and last == extent - 1 and extent - first <= first:
-            yield f"Only the tail block is wrong: entries from {first} on, along axis {axis}."
+            where = f"entries from {first} on, along axis {axis}"
+            yield Form(f"Only the tail block is wrong: {where}.", True)
         if first == 0 and last + 1 < extent and last >= 15 and (last + 1) % 16 == 0:
-            yield f"Only the last block is right: entries from {last + 1} on, along axis {axis}."
+            where = f"entries from {last + 1} on, along axis {axis}"
+            yield Form(f"Only the last block is right: {where}.", True)
     if wrong.sum() == 1 and nonzero.sum() > 2:
-        yield "One entry is wrong."
+        yield Form("One entry is wrong.")

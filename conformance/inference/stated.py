@@ -11,7 +11,7 @@ from conformance.errors import UsageError
 from conformance.trees import Tensors
 
 
-class Statement:
+class StatedDomain:
     def __init__(self, domain: Domain, arguments: dict[str, Any], tensors: Tensors) -> None:
         self.domain, self._arguments, self._tensors = domain, arguments, tensors
         self._patterns = domain.patterns()

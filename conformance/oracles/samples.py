@@ -1,23 +1,22 @@
 """How far honest rounding can move each entry of an answer, measured by sampling it."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from conformance.boundary import Raised
 from conformance.dtypes import widen
-from conformance.execution.program import Answer
+from conformance.execution.function import Answer, Function, promote
+from conformance.oracles import margins
+from conformance.oracles.mismatch import Key, parts
 from conformance.oracles.rounding import Arithmetic, Nearest, Rounding
-from conformance.oracles.sources import Autograd, promote
-from conformance.trees import Tensors
+from conformance.oracles.sources import Point
 
-Key = tuple[str, str]  # ("output" or "gradient", the tensor's name)
 FIRST_SAMPLES = 4
-# Later samples are exaggerated, so that they cross the branches that rounding can cross.
-LATER_GAIN = 4.0
 _MOST_CALLS = 12_000  # a model that loops in Python gets fewer samples
 
 
@@ -30,11 +29,6 @@ def _unfused() -> Iterator[None]:
             yield
     finally:
         torch.backends.cudnn.enabled = before
-
-
-def parts(answer: Answer) -> dict[Key, torch.Tensor]:
-    gradients = {("gradient", k): v for k, v in answer.gradients.items() if v is not None}
-    return {("output", name): output for name, output in answer.outputs.items()} | gradients
 
 
 def as_wide_float(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,21 +80,15 @@ class Spread:
         return torch.stack(self.slopes).square().mean().sqrt().item() if self.slopes else 0.0
 
 
-class Allowance:
-    """Samples are drawn only when asked for: most right answers are close enough without."""
+class RoundingSamples:
+    """They are drawn only when asked for: most right answers are close enough without."""
 
     def __init__(
-        self,
-        model: Autograd,
-        arithmetic: Arithmetic,
-        inputs: Tensors,
-        cotangents: Tensors,
-        wrt: Sequence[str],
-        centre: Answer | None = None,
+        self, model: Function, arithmetic: Arithmetic, point: Point, centre: Answer | None = None
     ) -> None:
-        self.arithmetic = arithmetic
+        self.arithmetic, self.point = arithmetic, point
         self.count = 0
-        self._model, self._inputs, self._cotangents, self._wrt = model, inputs, cotangents, wrt
+        self._model = model
         self._centre = centre
         self._spreads: dict[Key, Spread] = {}
         self._finite: dict[Key, torch.Tensor] = {}
@@ -118,10 +106,8 @@ class Allowance:
 
     def _start(self) -> None:
         try:
-            centre = self._centre or self._model.answer(self._inputs, self._cotangents, self._wrt)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:  # torch is no oracle on every input that the closed form takes
+            centre = self._centre or self._model.answer(*self.point)
+        except Raised:  # torch is no oracle on every input that the closed form takes
             return
         for key, tensor in parts(centre).items():
             if tensor.numel():
@@ -129,27 +115,22 @@ class Allowance:
                 self._finite[key] = tensor.isfinite()
 
     def _sample(self) -> None:
-        gain = 1.0 if self.count < FIRST_SAMPLES else LATER_GAIN
+        gain = 1.0 if self.count < FIRST_SAMPLES else margins.LATER_GAIN
         self.count += 1
         rounding = Rounding(self.arithmetic, self.count, gain)
         is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
-        if is_half and self.count == FIRST_SAMPLES + 1:
+        if is_half and margins.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
             rounding, gain = Nearest(self.arithmetic, self.count), 1.0
         precision = self._model.precision
-        inputs = {k: rounding.disturb(v) for k, v in promote(self._inputs, precision).items()}
+        inputs = {k: rounding.disturb(v) for k, v in promote(self.point.inputs, precision).items()}
         cotangents = {
             name: rounding.disturb(cotangent, biased=False)
-            for name, cotangent in promote(self._cotangents, precision).items()
+            for name, cotangent in promote(self.point.cotangents, precision).items()
         }
         try:
-            with (
-                _unfused(),
-                rounding.active() if self._can_intercept else nullcontext(),
-            ):
-                sample = parts(self._model.answer(inputs, cotangents, self._wrt))
-        except torch.OutOfMemoryError:
-            raise
-        except Exception:
+            with _unfused(), rounding.active() if self._can_intercept else nullcontext():
+                sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
+        except Raised:
             # A model that cannot run under interception still shows how it takes to its inputs.
             if not any(spread.slopes for spread in self._spreads.values()):
                 self._can_intercept = False

@@ -1,0 +1,45 @@
+"""Whether the kernel ran at all, and whether it should have."""
+
+from contextlib import suppress
+
+from conformance.boundary import Raised, Stage
+from conformance.checks.contract import holds
+from conformance.errors import one_line
+from conformance.facts import Fact
+from conformance.generator.layouts import SELF_OVERLAPPING
+from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Refused, Symptom
+from conformance.judging.evaluation import Evaluation
+
+
+def run(evaluation: Evaluation) -> CaseResult:
+    case, seen, context = evaluation.case, evaluation.seen, evaluation.context
+    contract = context.operator.contract
+    if contract and holds(contract.refuses, case):
+        if seen.raised:
+            return Refused(str(seen.raised), seen.raised.stage)
+        claim = "The call is accepted, but its contract refuses it"
+        return Failed([Failure("contract", "", claim, Symptom.ACCEPTED)], is_final=True)
+    if seen.raised:
+        return Failed([_raising(evaluation, seen.raised)], is_final=True)
+    for name in seen.written_in_forward:
+        if case.layouts[name].name in SELF_OVERLAPPING:
+            claim = f"The forward overwrites `{name}`, whose entries share memory"
+            failure = Failure(
+                "mutation", name, claim, Symptom.FORWARD_WRITES, facts=Fact.OVERLAPPING
+            )
+            return Failed([failure], is_final=True)
+    if not seen.tracked and case.wrt and context.written_gradients.issuperset(case.wrt):
+        return Refused("the backward, which writes `.grad` itself, is not reached")
+    return Passed()
+
+
+def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
+    is_example, is_forward = Fact.EXAMPLE in evaluation.facts, raised.stage is Stage.FORWARD
+    where = "on its own example" if is_example else "inside its declared domain"
+    detail = f"It raises {one_line(raised.error)}"
+    if is_example and is_forward:
+        with suppress(Raised):
+            if evaluation.context.kernel(evaluation.case).outputs(evaluation.case.inputs):
+                detail += " It runs if nothing requires a gradient, so mark the inputs that do."
+    check, claim = "forward" if is_forward else "gradient", f"The {raised.stage} fails {where}"
+    return Failure(check, "", claim, Symptom.RAISES, detail, facts=Fact.RAISES, raised=raised)

@@ -1,0 +1,109 @@
+"""A torch callable, with its options and modules, as a `Function`."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from conformance.boundary import Stage, users_code
+from conformance.execution.dispatch import as_plain
+from conformance.execution.function import Function, Pullback
+from conformance.execution.isolation import seed_generators
+from conformance.generator.call import CallSpec
+from conformance.generator.sampling import project
+from conformance.trees import Tensors, output_tensors
+
+
+@dataclass(frozen=True)
+class Style:
+    """How a kernel has to be driven."""
+
+    leaves: bool = False  # in-place kernels refuse leaves, so by default arguments are not
+    backward: bool = False  # `.backward()`, for kernels that refuse `autograd.grad`
+    writes_grad: bool = True  # whether to look in its arguments' `.grad`, which is slow
+
+
+STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
+
+
+class _NonLeaf(torch.autograd.Function):
+    """The identity. Unlike `clone` it keeps the very memory, and unlike a view it is writable."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        return cotangents
+
+
+class TorchFunction(Function):
+    def __init__(self, fn: Callable[..., Any], call: CallSpec, style: Style = STYLES[0]) -> None:
+        self.fn, self.call, self.style = fn, call, style
+        self.device, self.seed = call.draw.device, call.recipe.seed
+        self._state: list[Any] = []  # the modules' tensors, as the latest call left them
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        return {name: each.detach() for name, each in self._forward(inputs, None).items()}
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        pullback = self.prepare(inputs, wrt)
+        pullback.outputs = self._forward(pullback.arguments, seed)
+        if self.call.homes:  # some kernels run their modules again in the backward
+            pullback.scopes = (self._swapped,)
+        return pullback.outputs, pullback
+
+    def project(self, tensors: Tensors) -> Tensors:
+        slots = self.call.slots
+        return {k: project(slots[k].spec, v) if k in slots else v for k, v in tensors.items()}
+
+    def prepare(self, inputs: Tensors, wrt: Sequence[str]) -> Pullback:
+        """A pullback that has its arguments, and awaits its outputs."""
+        sources = {name: inputs[name].requires_grad_() for name in wrt}
+        pullback = Pullback(sources, {}, dict(inputs), self.device, self.style.backward)
+        pullback.holders += sources.items()
+        for name, source in sources.items():
+            if not self.style.leaves and self.call.slots[name].role == "argument":
+                pullback.arguments[name] = _NonLeaf.apply(source)
+                if self.style.writes_grad:
+                    pullback.holders.append((name, pullback.arguments[name]))
+        return pullback
+
+    def bind(self, tensors: Tensors) -> Callable[[], Any]:
+        keywords = self.call.arguments(tensors)
+        positional = [keywords.pop(name) for name in self.call.operator.positional]
+        return partial(self.fn, *positional, **keywords)
+
+    @contextmanager
+    def installed(self, tensors: Tensors, seed: int | None = None) -> Iterator[None]:
+        """Put these tensors in place of the modules' own, and seed the generators."""
+        self._state = [tensors[name] for _, _, name in self.call.homes]
+        seed_generators(self.seed if seed is None else seed, self.device)
+        with self._swapped():
+            yield
+
+    @contextmanager
+    def _swapped(self) -> Iterator[None]:
+        originals = self._exchange(self._state)
+        try:
+            yield
+        finally:
+            self._state = self._exchange(originals)
+
+    def _exchange(self, tensors: list[Any]) -> list[Any]:
+        before = [table.get(key) for table, key, _ in self.call.homes]
+        for (table, key, _), tensor in zip(self.call.homes, tensors, strict=True):
+            table[key] = tensor
+        return before
+
+    def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
+        bound = self.bind(tensors)
+        with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
+            return {name: as_plain(each) for name, each in output_tensors(bound()).items()}

@@ -1,0 +1,70 @@
+"""Functions made from other functions. Every check and oracle applies to them as to a kernel."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from conformance.execution.function import Function, Pullback, promote, require_outputs
+from conformance.execution.isolation import without_tf32
+from conformance.generator.axes import cotangent_of
+from conformance.trees import Tensors
+
+
+class Transformed(Function):
+    """What a transform does not override stays as it is in the function underneath."""
+
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self.device, self.seed, self.precision = function.device, function.seed, function.precision
+
+    def project(self, tensors: Tensors) -> Tensors:
+        return self.function.project(tensors)
+
+
+class Widened(Transformed):
+    """The same function as an oracle: in at least this precision, and never in TF32."""
+
+    def __init__(self, function: Function, precision: torch.dtype) -> None:
+        super().__init__(function)
+        self.precision = precision
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        with without_tf32(self.device):
+            return self.function(promote(inputs, self.precision))
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        with without_tf32(self.device):
+            outputs, pullback = self.function.vjp(promote(inputs, self.precision), wrt, seed)
+        pullback.scopes += (partial(without_tf32, self.device),)
+        return outputs, pullback
+
+
+class Derivative(Transformed):
+    """A backward: from the inputs, and the cotangents of the `used` outputs, to gradients."""
+
+    def __init__(self, function: Function, used: Sequence[str], wrt: Sequence[str]) -> None:
+        super().__init__(function)
+        self.used, self.wrt = used, wrt
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        sources = {name: inputs[name].requires_grad_() for name in wrt}
+        outputs, pullback = self.function.vjp(inputs, self.wrt, seed)
+        cotangents = {name: inputs[cotangent_of(name)] for name in self.used}
+        require_outputs(outputs, cotangents)
+        found = pullback({k: v.to(outputs[k]) for k, v in cotangents.items()}, create_graph=True)
+        gradients = {
+            gradient_of(name): torch.zeros_like(inputs[name]) if each is None else each
+            for name, each in found.items()
+        }
+        holders = list(sources.items())
+        return gradients, replace(pullback, sources=sources, outputs=gradients, holders=holders)
+
+
+def gradient_of(name: str) -> str:
+    return f"the gradient of {name}"

@@ -1,0 +1,64 @@
+"""What can be observed about a failure. Checks attach facts, and only `policy` interprets them."""
+
+from enum import Flag, auto
+
+
+class Fact(Flag):
+    NONE = 0
+
+    # The operator and the case
+    CONTRACT = auto()  # the operator has a contract
+    PROMISED = auto()  # its author stated the domain
+    NAMED_REFERENCE = auto()  # the reference is a catalogue operator
+    RANDOM = auto()  # the kernel draws random numbers
+    OTHER_DTYPE = auto()  # there is an example, in another dtype than the tested one
+    OTHER_DEVICE = auto()  # the same for the kind of device
+    DOUBLE_EXAMPLE = auto()  # the example and the tested dtype are both float64
+    EXAMPLE = auto()  # the case is the user's own call
+    GUESSED = auto()  # it is a kind of call that the example did not show
+    STRIDED = auto()  # one of its tensors is not contiguous
+
+    # What raised
+    RAISES = auto()  # the forward or the backward
+    REPEAT_RAISES = auto()  # a second call or a second backward
+    DOUBLE_BACKWARD_RAISES = auto()
+
+    # A wrong value
+    OUTPUT = auto()  # it is in an output
+    FORWARD = auto()  # no change of layout, state or precision cures that output
+    KINK = auto()  # it is a gradient between the one-sided slopes, or at a pole
+    JUMP = auto()  # it is an output entry that jumps at this point
+    STAIR = auto()  # it is a zero gradient, and short steps change nothing
+    BESIDE_JUMP = auto()  # some output jumps at this point
+    GRADIENT_JUMPS = auto()  # it is a second derivative, where the first one jumps
+    FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be
+    SELF_CONSISTENT = auto()  # the gradient is the derivative of the kernel's own forward
+    FLOAT32_VALUES = auto()  # every entry of a float64 gradient is a float32 number
+    NARROW_FORWARD = auto()  # the forward ignores changes that its inputs' dtype can hold
+    OTHER_DRAWS = auto()  # under one seed, kernel and reference give other outputs
+    ORACLE = auto()  # it is the ruling oracle's too, and only finite differences object
+    FRAMEWORK_AGREES = auto()  # stock torch has the same value as the closed form
+    WITHIN_TOLERANCE = auto()  # it is within the `atol` and `rtol` that the caller named
+
+    # Other failures
+    WIDER_OUTPUT = auto()  # an output has a wider dtype than the reference's
+    REPAIRED = auto()  # autograd fixed the shape or dtype of a gradient
+    OVERLAPPING = auto()  # the forward wrote to a tensor whose entries share memory
+    BUFFER = auto()  # the overwritten tensor is a module's buffer
+    IN_PLACE = auto()  # an output lives in it
+    STATE = auto()  # the reference overwrites it too, or with no reference it takes no gradient
+    WAIVED_OVERWRITE = auto()  # the backward overwrites an input, and `allow` waives that
+
+    # What other cases showed
+    FEW_SAMPLES = auto()  # with more rounding samples it passes
+    MARGINAL = auto()  # the error is small enough to be bad luck
+    ONCE = auto()  # the same case passes when it is run again
+    ONE_SEED = auto()  # with other values it mostly passes
+    ODD_EXTENTS = auto()  # every odd extent is wrong throughout, and every even one right
+    TABLE = auto()  # an unmarked input gets no gradient, and looks like a table or a target
+    OTHER_CONSTANTS = auto()  # with the example's own constant inputs it passes
+
+    @classmethod
+    def of(cls, **conditions: object) -> "Fact":
+        """The facts, given by name, whose conditions hold."""
+        return cls(sum(cls[name].value for name, holds in conditions.items() if holds))

@@ -1,0 +1,1 @@
+"""From a confirmed failure to the finding that a user reads."""

@@ -1,0 +1,36 @@
+"""What the engine asks of a kind of input. A new kind of `Spec` registers its answers here."""
+
+from functools import singledispatch
+
+import torch
+
+from conformance.declaration.specs import Floats, Spec
+from conformance.generator import floats, integers
+from conformance.generator.floats import Source
+
+
+@singledispatch
+def patterns_of(spec: Spec) -> tuple[str, ...]:
+    """The labels of its value patterns. The first is the plain one."""
+    return integers.patterns_of(spec)
+
+
+@singledispatch
+def sample(spec: Spec, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
+    """Contiguous values. Raises OutsideDomain if the source's shape can hold none."""
+    return integers.make_integers(spec, pattern, source)
+
+
+@singledispatch
+def project(spec: Spec, tensor: torch.Tensor) -> torch.Tensor:
+    """The part of a point or a gradient along which finite differences stay in the domain."""
+    return tensor
+
+
+patterns_of.register(Floats, floats.patterns_of)
+sample.register(Floats, floats.make_floats)
+
+
+@project.register
+def _(spec: Floats, tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor + tensor.mH) / 2 if spec.symmetric else tensor

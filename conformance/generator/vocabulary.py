@@ -1,0 +1,63 @@
+"""Whether a stored recipe names only choices that exist. A misspelt one would be the plain case."""
+
+from collections.abc import Callable, Iterator
+
+from conformance.declaration.draw import EXAMPLE, Kind, Label
+from conformance.declaration.specs import EXTREMES
+from conformance.errors import UsageError
+from conformance.generator import axes, floats
+from conformance.generator.call import CallSpec
+from conformance.generator.layouts import FAR, LAYOUTS
+from conformance.generator.recipe import Recipe
+from conformance.generator.sampling import patterns_of
+
+Specify = Callable[[Recipe], CallSpec | None]
+
+
+def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
+    """A recipe may hold a choice that only a neighbouring call offers, and that does nothing."""
+    unknown = dict(recipe.choices.items() - EXAMPLE.items())
+    for call in _calls_around(recipe, specify):
+        unknown = {name: label for name, label in unknown.items() if not _offers(call, name, label)}
+        if not unknown:
+            return
+    if unknown:
+        name, label = min(unknown.items())
+        raise UsageError(f"the case {recipe.id} sets {name!r} to {label!r}, which {op} has not")
+
+
+def _calls_around(recipe: Recipe, specify: Specify) -> Iterator[CallSpec]:
+    """The recipe's own call, the plain one, and those one choice away from either."""
+    numbers = [name for name, label in recipe.choices.items() if isinstance(label, int)]
+    for start in (recipe.without(*EXAMPLE, *numbers), Recipe(recipe.seed)):
+        if (call := specify(start)) is None:
+            continue
+        yield call
+        for axis in [each for each in call.draw.axes.values() if each.kind != Kind.EXTENT]:
+            others = (start.choosing({axis.name: each}) for each in (axis.plain, *axis.others))
+            yield from filter(None, map(specify, others))
+
+
+def _offers(call: CallSpec, name: str, label: Label) -> bool:
+    if axis := call.draw.axes.get(name):
+        if axis.kind == Kind.EXTENT:
+            return isinstance(label, int) and label >= 0
+        return label in (axis.plain, *axis.others)
+    layouts = (*LAYOUTS, FAR)
+    any_values = (*floats.PATTERNS, *EXTREMES, floats.EXAMPLE_RANGE, floats.EXAMPLE_ROWS)
+    offered: dict[str, tuple[str, ...]] = {
+        axes.SUBSET: tuple(axes.subsets(call.differentiable)),
+        axes.layout_axis(axes.EVERY_INPUT): layouts,
+        axes.layout_axis(axes.EVERY_COTANGENT): layouts,
+        axes.values_axis(axes.EVERY_INPUT): (*floats.PATTERNS, axes.EQUAL),
+        axes.values_axis(axes.EVERY_COTANGENT): (*floats.COTANGENT_PATTERNS, *EXTREMES),
+    }
+    for slot in call.slots.values():
+        offered[axes.layout_axis(slot.name)] = layouts
+        offered[axes.values_axis(slot.name)] = (*patterns_of(slot.spec), *any_values)
+    # The outputs have no names before the kernel has run.
+    if name.startswith(axes.layout_axis(axes.cotangent_of("output"))):
+        return label in layouts
+    if name == axes.USED:
+        return str(label).startswith(("only output", "all but output"))
+    return label in offered.get(name, ())

@@ -1,0 +1,107 @@
+"""The one judge: it runs checks on a case, and lets the policy say what their failures mean."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import TypeVar
+
+import torch
+
+from conformance import policy
+from conformance.boundary import Raised, Stage
+from conformance.checks import REGISTRY
+from conformance.errors import one_line
+from conformance.execution.observation import Observation
+from conformance.generator.case import Case
+from conformance.judging.case_result import (
+    CaseLog,
+    CaseResult,
+    Failed,
+    Failure,
+    Passed,
+    Reason,
+    Refused,
+    Unjudged,
+)
+from conformance.judging.context import Context
+from conformance.judging.evaluation import CheckOptions, Evaluation, evaluate
+
+Log = TypeVar("Log", bound=CaseLog)
+Check = Callable[[Log], CaseResult]
+
+
+def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluation:
+    """One case through every check of `checks.REGISTRY`."""
+    try:
+        evaluation = evaluate(context, case, options)
+        if not evaluation.refusal:
+            judge([_load(name) for name in REGISTRY], evaluation)
+    except torch.OutOfMemoryError:
+        refusal = Refused("the device is out of memory")
+        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+    return evaluation
+
+
+@cache
+def _load(name: str) -> Check[Evaluation]:
+    check = import_module(f"conformance.checks.{name}").run
+
+    def guarded(evaluation: Evaluation) -> CaseResult:
+        try:
+            return check(evaluation)
+        except Raised as raised:
+            if raised.stage is Stage.DECLARATION:
+                raise
+            return Unjudged(Reason.RAISED)
+
+    return guarded
+
+
+def judge(checks: Sequence[Check[Log]], log: Log) -> None:
+    for check in checks:
+        result = check(log)
+        if isinstance(result, Failed):
+            result = _apply_policy(result, log)
+        log.agreement.update(result.agreement)
+        match result:
+            case Refused():
+                log.refusal, log.failures, log.measurement = result, [], None
+                return
+            case Failed():
+                log.failures += result.failures
+            case Unjudged():
+                log.unjudged = log.unjudged or result.reason
+            case Passed():
+                log.measurement = log.measurement or result.measurement
+        if result.is_final:
+            return
+
+
+def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
+    standing = []
+    for failure in result.failures:
+        rule = excuse(failure, log)
+        if rule is None:
+            standing.append(failure)
+        elif rule.refusal:
+            stage = failure.raised.stage if failure.raised else None
+            return Refused(_worded(rule.refusal, failure), stage)
+    return replace(result, failures=standing) if standing else result.otherwise
+
+
+def excuse(failure: Failure, log: CaseLog) -> policy.Rule | None:
+    """The rule that excuses a failure, if there is one. It goes on the record."""
+    rule = policy.rule_for(failure.facts | log.facts)
+    if rule:
+        log.rules.append(rule.name)
+        log.excused |= failure.facts
+        if rule.note:
+            log.note(_worded(rule.note, failure), topic=f"{rule.note} {failure.target}")
+    return rule
+
+
+def _worded(template: str, failure: Failure) -> str:
+    raised = failure.raised
+    stage, error = (raised.stage, one_line(raised.error)) if raised else ("", "")
+    return template.format(target=failure.target, claim=failure.claim, stage=stage, error=error)

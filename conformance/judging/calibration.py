@@ -1,0 +1,134 @@
+"""What the first case shows of a kernel and its reference. Each step returns a new context."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+
+from conformance.boundary import Raised
+from conformance.dtypes import roundoff, widen
+from conformance.execution.function import Function, floating, snapshot
+from conformance.execution.isolation import generator_state, seed_generators
+from conformance.execution.observation import Observation, observe
+from conformance.execution.torch_function import STYLES
+from conformance.generator.case import Case
+from conformance.judging.context import Context
+from conformance.oracles.consistency import measured_roundoff
+from conformance.trees import Tensors
+
+
+def fit_reference_precision(context: Context, case: Case) -> Context:
+    """Raises what the reference raises in the tested dtype, if it takes no precision at all."""
+    for precision in _precisions(context):
+        context = replace(context, reference_precision=precision)
+        try:
+            context.vet(case)
+            break
+        except Raised:
+            if precision == context.dtype.to_real():
+                raise
+    if context.device != "cpu" and context.operator.example:
+        with suppress(Raised):  # the reference is tied to its device
+            (on_cpu := replace(context, vets_on_cpu=True)).vet(case)
+            return on_cpu
+    return context
+
+
+def fit_style(context: Context, case: Case) -> tuple[Context, Observation]:
+    """The first way of driving the kernel in which it does not raise, and what it did there."""
+    refusals = []
+    for style in STYLES:
+        styled = replace(context, style=style)
+        observation = observe(styled.kernel(case), case)
+        if not observation.raised:
+            return styled, observation
+        refusals.append(observation)
+    return context, refusals[0]
+
+
+def calibrate(context: Context, seen: Observation) -> Context:
+    case, operator = seen.case, context.operator
+    context = replace(context, is_calibrated=True)
+    if operator.contract:
+        style = replace(context.style, writes_grad=False)
+        context = replace(context, style=style, reference_style=style)
+    if operator.analytic and operator.contract:
+        return context  # its author promises float64, and a closed form that draws the same numbers
+    finest = min((roundoff(each.dtype) for each in case.cotangents.values()), default=0)
+    is_narrowed = not operator.contract and finest > context.arithmetic.roundoff
+    # On plain copies, since `seen` may be wrong for its layout.
+    is_random, plain = _draws(context.kernel(case), case)
+    plain = plain or seen.answer.outputs
+    is_random |= any(isinstance(each, torch.Generator) for each in case.call.template.values())
+    context = replace(
+        context,
+        written_gradients=frozenset(seen.written_gradients),
+        output_roundoff=finest if is_narrowed else 0.0,
+        is_random=is_random,
+    )
+    if operator.framework:
+        context = _fit_reference(context, case, plain)
+    if not context.has_reference:
+        repeats = (_draws(context.kernel(case), case)[1] for _ in range(3))
+        is_repeatable = any(not each or _resembles(each, plain) for each in repeats)
+        context = replace(context, is_unrepeatable=not is_repeatable)
+    return _fit_kernel_precision(context, case, plain)
+
+
+def _precisions(context: Context) -> Iterator[torch.dtype]:
+    own = context.dtype.to_real()
+    yield from (each for each in (torch.float64, torch.float32) if roundoff(each) < roundoff(own))
+    yield own
+
+
+def _draws(function: Function, case: Case) -> tuple[bool, Tensors]:
+    """Whether a forward draws from the seeded generators, and its outputs."""
+    seed_generators(function.seed, function.device)
+    before = generator_state(function.device)
+    try:
+        outputs, _ = function.vjp(snapshot(case.inputs), case.wrt)
+    except Raised:
+        return False, {}
+    return generator_state(function.device) != before, {k: v.detach() for k, v in outputs.items()}
+
+
+def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
+    is_random = context.is_random or _draws(context.eager(case), case)[0]
+    if is_random and not _resembles(context.reference(case).outputs(case.inputs), plain):
+        return replace(context, draws_differ=True)
+    for style in STYLES:
+        with suppress(Raised):
+            styled = replace(context, reference_style=style)
+            styled.reference(case).answer(case.inputs, case.cotangents, case.differentiable)
+            return styled
+    return replace(context, reference_style=STYLES[0])
+
+
+def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Context:
+    for precision in _precisions(context):
+        context = replace(context, kernel_precision=precision, kernel_roundoff=roundoff(precision))
+        problem = context.own_problem(case, 0)
+        with suppress(Raised):
+            # Some kernels take any dtype and read its bits as float32.
+            if _resembles(problem.truth.outputs, plain):
+                break
+    else:
+        return context
+    if any(each.numel() for each in case.cotangents.values()) and case.differentiable:
+        with suppress(Raised):  # a forward may insist on inputs that require a gradient
+            real = measured_roundoff(problem.model, problem, context.kernel_roundoff)
+            return replace(context, kernel_roundoff=real)
+    return context
+
+
+def _resembles(first: Tensors, second: Tensors) -> bool:
+    """The same function, to the precision of the coarsest dtype and with room to spare."""
+    for name, tensor in floating(second).items():
+        if name not in first or first[name].shape != tensor.shape:
+            return False
+        finite = widen(tensor).isfinite()
+        wide, other = (widen(t).where(finite, 0).nan_to_num(0, 0, 0) for t in (tensor, first[name]))
+        if (wide - other).norm() > wide.norm() / 4 + 1e-3:
+            return False
+    return True

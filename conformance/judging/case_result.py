@@ -1,0 +1,148 @@
+"""What one check says of one case."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from enum import Enum, StrEnum, auto
+
+from conformance.boundary import Raised, Stage
+from conformance.facts import Fact
+from conformance.oracles.mismatch import Key, Mismatch, Part
+
+
+class Symptom(Enum):
+    """How a failure shows, and so what a reproducer has to do."""
+
+    OTHER = auto()  # no script is written; the finding's case can be replayed
+    VALUE = auto()  # in one forward and backward; the mismatch says where
+    SECOND_DERIVATIVE = auto()  # the same, for the backward of the backward
+    RAISES = auto()
+    STRUCTURE = auto()  # the outputs differ from the reference's in number, shape, dtype or device
+    FORWARD_WRITES = auto()  # to the target
+    BACKWARD_WRITES = auto()
+    MARGIN = auto()  # memory around the target is overwritten
+    POISONED = auto()  # `torch.empty`, or the memory around the inputs, reaches the target
+    TWICE = auto()  # a second call or backward differs from the first
+    INTERLEAVED = auto()  # another forward comes between the forward and its backward
+    OVERWRITTEN = auto()  # a later call changes a result already returned
+    COARSE = auto()  # float64 outputs ignore changes to the inputs that float32 cannot hold
+    # Breaches of a contract
+    ACCEPTED = auto()
+    BAD_RETURN = auto()
+    TRACKED = auto()
+    VIEW = auto()
+    FREED = auto()
+    REFILL = auto()
+    COLUMN_MAJOR = auto()
+    VARIANT_ANSWER = auto()
+    VARIANT_WRITES = auto()
+    VARIANT_RETURN = auto()
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Something wrong in one case, before the policy has seen it and the case is shrunk."""
+
+    check: str  # one of the names that `checks.REGISTRY` gives its module
+    target: str  # the input or output at fault, if there is one
+    claim: str  # a clause, to which the trigger is added: "The gradient of `x` is wrong"
+    symptom: Symptom = Symptom.OTHER
+    detail: str = ""  # whole sentences that follow
+    _: KW_ONLY
+    facts: Fact = Fact.NONE
+    mismatch: Mismatch | None = None
+    raised: Raised | None = None
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return self.check, self.target
+
+
+class Reason(StrEnum):
+    """Why a case proves nothing. The values are stored in results."""
+
+    NO_GRADIENT = "no output is differentiable"
+    UNRESOLVED = "a gradient of zero would have passed"
+    OVERFLOW = "the reference overflows the dtype"
+    SINGULAR = "the point is a kink or a jump"
+    UNREPEATABLE = "the forward differs from call to call"
+    RAISED = "a further call raised"
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Result:
+    is_final: bool = False  # the later checks would have nothing to go on
+    agreement: Mapping[str, bool] = field(default_factory=dict)  # with the kernel, by oracle
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How closely a gradient was seen to be right. Only this makes a case count as judged."""
+
+    share: float  # the worst error, as a share of its tolerance
+    resolution: float | None  # the smallest relative error that would have shown
+    least_roundoff: float = 0.0  # set if it was judged as a coarser dtype
+
+
+@dataclass(frozen=True)
+class Passed(_Result):
+    measurement: Measurement | None = None
+
+
+@dataclass(frozen=True)
+class Unjudged(_Result):
+    reason: Reason
+
+
+@dataclass(frozen=True)
+class Refused(_Result):
+    """The case lies outside what the kernel or its reference takes."""
+
+    reason: str
+    stage: Stage | None = None  # where the kernel raised, if it did
+
+
+@dataclass(frozen=True)
+class Failed(_Result):
+    failures: Sequence[Failure]
+    otherwise: Passed | Unjudged = Passed()  # the result if the policy excuses them all
+
+
+CaseResult = Passed | Failed | Refused | Unjudged
+
+
+def result_of(failures: Sequence[Failure], is_final: bool = False) -> Passed | Failed:
+    return Failed(failures, is_final=is_final) if failures else Passed()
+
+
+@dataclass
+class CaseLog:
+    """What the checks have found in one case so far, once the policy has spoken."""
+
+    facts: Fact = Fact.NONE  # those that hold for every failure of the case
+    failures: list[Failure] = field(default_factory=list)
+    refusal: Refused | None = None
+    measurement: Measurement | None = None
+    unjudged: Reason | None = None
+    agreement: dict[str, bool] = field(default_factory=dict)
+    excused: Fact = Fact.NONE  # the facts of the failures that were
+    rules: list[str] = field(default_factory=list)  # those that excused them
+    notes: dict[str, str] = field(default_factory=dict)  # by topic
+
+    @property
+    def is_clean(self) -> bool:
+        return not self.refusal and not self.failures
+
+    @property
+    def keys(self) -> set[tuple[str, str]]:
+        return {failure.key for failure in self.failures}
+
+    def note(self, text: str, topic: str = "") -> None:
+        """Tell the user something. Of the notes on one topic, a result keeps the first."""
+        self.notes.setdefault(topic or text, text)
+
+
+def subject(key: Key) -> str:
+    part, name = key
+    if part is Part.GRADIENT:
+        return f"The gradient of `{name}`"
+    return "The output" if name == "output" else f"`{name}`"

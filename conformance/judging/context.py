@@ -1,0 +1,137 @@
+"""One operator on one device in one dtype, what is known of it, and the oracles that follow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from conformance.declaration.draw import BORROWED, DOMAIN
+from conformance.declaration.operator import Contract, Operator
+from conformance.dtypes import dtype_name, roundoff
+from conformance.execution.torch_function import STYLES, Style, TorchFunction
+from conformance.execution.transforms import Widened
+from conformance.facts import Fact
+from conformance.generator.case import Case, Origin
+from conformance.oracles.problem import Problem
+from conformance.oracles.rounding import Arithmetic
+from conformance.oracles.sources import ClosedForm, Oracle, Point
+
+TF32_ROUNDOFF = 2.0**-11
+# Elements above which a case is there for its size, and the checks that rerun it are left out.
+SMALL, MEDIUM = 2**12, 2**20
+
+
+@dataclass(frozen=True)
+class Context:
+    operator: Operator
+    device: str
+    dtype: torch.dtype
+    allow: tuple[str, ...] = ()
+
+    # The first case that the kernel accepts sets the rest, in `calibration`.
+    is_calibrated: bool = False
+    style: Style = STYLES[0]
+    reference_style: Style = STYLES[0]
+    # The widest precision that each takes, and the roundoff that the kernel really has in it.
+    reference_precision: torch.dtype = torch.float64
+    kernel_precision: torch.dtype = torch.float64
+    kernel_roundoff: float = roundoff(torch.float64)
+    output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
+    vets_on_cpu: bool = False
+    is_random: bool = False
+    draws_differ: bool = False  # from the reference's, under one seed
+    is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
+    written_gradients: frozenset[str] = frozenset()  # those that the kernel puts in `.grad`
+
+    @property
+    def has_reference(self) -> bool:
+        return bool(self.operator.framework or self.operator.analytic) and not self.draws_differ
+
+    @property
+    def is_own_dtype(self) -> bool:
+        return self.operator.example is not None and self.operator.example[0] == self.dtype
+
+    @property
+    def is_double(self) -> bool:
+        return self.dtype.to_real() == torch.float64
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether the forward computes in a narrower dtype than its inputs have."""
+        return self.kernel_roundoff > roundoff(self.dtype)
+
+    @cached_property
+    def arithmetic(self) -> Arithmetic:
+        contract = (self.operator.lender or self.operator).contract or Contract()
+        is_tf32 = self.operator.tf32 and self.dtype.to_real() == torch.float32
+        least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
+        if self.is_narrow and not self.has_reference:
+            least = self.kernel_roundoff
+        return Arithmetic(self.dtype, least, contract.per_entry, contract.wide_range)
+
+    @cached_property
+    def facts(self) -> Fact:
+        operator = self.operator
+        dtype, device = operator.example or (self.dtype, self.device)
+        return Fact.of(
+            CONTRACT=operator.contract,
+            PROMISED=operator.promised,
+            NAMED_REFERENCE=operator.lender,
+            RANDOM=self.is_random,
+            OTHER_DTYPE=dtype != self.dtype,
+            OTHER_DEVICE=torch.device(device).type != torch.device(self.device).type,
+            DOUBLE_EXAMPLE=self.is_own_dtype and self.is_double,
+        )
+
+    def kernel(self, case: Case) -> TorchFunction:
+        return TorchFunction(self.operator.implementation, case.call, self.style)
+
+    def wide_kernel(self, case: Case) -> Widened:
+        return Widened(self.kernel(case), self.kernel_precision)
+
+    def eager(self, case: Case, fn: Callable[..., Any] | None = None) -> TorchFunction:
+        """The reference, in the dtype of its inputs."""
+        fn = fn or self.operator.framework or self.operator.implementation
+        return TorchFunction(fn, case.call, self.reference_style)
+
+    def reference(self, case: Case, fn: Callable[..., Any] | None = None) -> Widened:
+        return Widened(self.eager(case, fn), self.reference_precision)
+
+    def vet(self, case: Case) -> None:
+        """Raises if the reference does. What raises on the CPU may cost a GPU its context."""
+        inputs = {k: v.cpu() if self.vets_on_cpu else v for k, v in case.inputs.items()}
+        self.reference(case).outputs(inputs)
+
+    def problem(self, case: Case, samples: int) -> Problem:
+        if not self.has_reference:
+            return self.own_problem(case, samples)
+        model = self.reference(case, self.operator.rounding_model)
+        oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
+        name = "framework"
+        if self.operator.analytic and self._suits_closed_form(case):
+            oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
+        unit = roundoff(oracle.precision)
+        return Problem(oracle, name, model, self.arithmetic, _point(case), unit, samples)
+
+    def own_problem(self, case: Case, samples: int) -> Problem:
+        """The kernel as its own oracle: widest precision, plain layouts, every gradient."""
+        model, name = self.wide_kernel(case), f"itself in {dtype_name(self.kernel_precision)}"
+        arithmetic = replace(self.arithmetic, trusted=False)
+        return Problem(model, name, model, arithmetic, _point(case), self.kernel_roundoff, samples)
+
+    def _suits_closed_form(self, case: Case) -> bool:
+        """A catalogue's was written for its own domain, not for all that an example suggests."""
+        operator, named = self.operator, self.operator.lender
+        is_large = self.device != "cpu" and case.call.largest > MEDIUM
+        if is_large and operator.framework and not operator.framework_caveat:
+            return False  # NumPy would take a large case off its device
+        if not named:
+            return True
+        is_its_own = case.call.draw.taken.get(DOMAIN) == BORROWED
+        return case.origin is not Origin.GUESSED and (is_its_own or bool(named.framework_caveat))
+
+
+def _point(case: Case) -> Point:
+    return Point(case.inputs, case.cotangents, case.differentiable)

@@ -1,0 +1,118 @@
+"""One case as the checks get it: the kernel's watched run, and the problem that it poses."""
+
+import math
+from dataclasses import dataclass, field
+from functools import cached_property
+from inspect import signature
+
+from conformance.boundary import Raised
+from conformance.errors import UsageError, one_line
+from conformance.execution.dispatch import Poison
+from conformance.execution.observation import Observation, observe
+from conformance.facts import Fact
+from conformance.generator.case import Case, Origin
+from conformance.generator.layouts import FAR
+from conformance.judging.calibration import calibrate, fit_reference_precision, fit_style
+from conformance.judging.case_result import CaseLog, Refused
+from conformance.judging.context import MEDIUM, SMALL, Context
+from conformance.oracles.comparison import CONFIRMING_SAMPLES
+from conformance.oracles.problem import Problem
+
+
+@dataclass(frozen=True)
+class CheckOptions:
+    """How closely a case is looked at. The checks that rerun a kernel take most of the time."""
+
+    samples: int = CONFIRMING_SAMPLES
+    measure: bool = False  # find the resolution, even if the answer is plainly right
+    poison: bool = True  # run again with `torch.empty` filled, which also counts the kernel's work
+    state: bool = True
+    second_order: bool = True
+    settled: frozenset[str] = frozenset()  # gradients that are already known to be wrong
+
+
+@dataclass(kw_only=True)
+class Evaluation(CaseLog):
+    context: Context
+    options: CheckOptions
+    seen: Observation
+    is_first: bool = False  # the context was calibrated on this case
+    poison: Poison = field(default_factory=lambda: Poison(math.nan))
+
+    @property
+    def case(self) -> Case:
+        return self.seen.case
+
+    @property
+    def has_run(self) -> bool:
+        return not (self.refusal or self.seen.raised)
+
+    @property
+    def is_compared(self) -> bool:
+        """Whether the checks got as far as holding its values against an oracle."""
+        return bool(self.agreement) and not self.refusal
+
+    @property
+    def names(self) -> list[str]:
+        """The inputs whose gradients are to be judged."""
+        return [name for name in self.case.wrt if name not in self.options.settled]
+
+    @cached_property
+    def problem(self) -> Problem:
+        return self.context.problem(self.case, self.options.samples)
+
+    @property
+    def size(self) -> float:
+        """What a further run would cost, in elements."""
+        is_far = any(layout.name == FAR for layout in self.case.layouts.values())
+        return math.inf if is_far else self.case.call.largest
+
+    @property
+    def can_repeat(self) -> bool:
+        """Whether several more forwards and backwards are worth their time."""
+        return bool(self.seen.tracked) and self.size <= (MEDIUM if self.is_first else SMALL)
+
+    @property
+    def wrong(self) -> set[str]:
+        """The tensors whose values are wrong, here or in an earlier case."""
+        settled = self.options.settled.intersection(self.case.wrt)
+        return {*settled, *(each.target for each in self.failures if each.mismatch)}
+
+
+def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
+    """Run the kernel once. The first case that it accepts also calibrates the context."""
+    operator, was_calibrated = context.operator, context.is_calibrated
+    try:
+        # Let the reference refuse first: it checks its indices, and a kernel may not.
+        if context.has_reference and (operator.lender or not operator.analytic):
+            if not was_calibrated:
+                context = fit_reference_precision(context, case)
+            elif case.call.largest <= MEDIUM:
+                context.vet(case)
+    except Raised as raised:
+        refusal = oracle_refusal(context, case, raised)
+        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+    if was_calibrated:
+        seen = observe(context.kernel(case), case)
+    else:
+        context, seen = fit_style(context, case)
+        context = context if seen.raised else calibrate(context, seen)
+    facts = context.facts | Fact.of(
+        EXAMPLE=case.origin is Origin.EXAMPLE,
+        GUESSED=case.origin is Origin.GUESSED,
+        STRIDED=not seen.case.is_contiguous,
+    )
+    is_first = context.is_calibrated and not was_calibrated
+    return Evaluation(facts, context=context, options=options, seen=seen, is_first=is_first)
+
+
+def oracle_refusal(context: Context, case: Case, raised: Raised) -> Refused:
+    """Raises UsageError if it is the example that the reference does not take."""
+    if context.has_reference and case.origin is Origin.EXAMPLE and context.is_own_dtype:
+        named = context.operator.lender
+        names = ", ".join(signature(named.implementation).parameters) if named else ""
+        takes = f" (it takes {names}, in that order)" if names else ""
+        message = f"the reference raises on the example{takes}: {one_line(raised.error)}"
+        raise UsageError(message) from raised.error
+    who = "the reference" if context.has_reference else "the kernel, in a wider dtype,"
+    return Refused(f"{who} raises {one_line(raised.error)}")

@@ -1,0 +1,121 @@
+"""Whether a gradient is the derivative of its own forward. This needs no reference."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from conformance.boundary import Raised
+from conformance.dtypes import widen
+from conformance.execution.function import Function, promote
+from conformance.facts import Fact
+from conformance.oracles.differences import Differences, flat, step_scales
+from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
+from conformance.oracles.numerical import VjpCheck, signed_direction
+from conformance.oracles.problem import Problem
+from conformance.trees import Tensors
+
+Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
+
+
+def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
+    """The precision that a function really has at the problem's point."""
+    differences = _differences(function, problem, least)
+    direction = signed_direction(differences.point, list(problem.point.wrt), 0)
+    return differences.real_roundoff(direction)
+
+
+def by_differences(
+    problem: Problem, function: Function, names: Sequence[str], unit: float
+) -> tuple[Resolutions, list[Mismatch]]:
+    """Hold the oracle's gradients against differences of `function`, whose roundoff is `unit`."""
+    outputs = [problem.truth.outputs[name] for name in problem.point.cotangents]
+    if not any(each.numel() for each in outputs) or not all(o.isfinite().all() for o in outputs):
+        return {}, []
+    try:
+        differences = _differences(function, problem, unit)
+    except Raised:  # a forward may insist on inputs that require a gradient
+        return {}, []
+    gradients = function.project({name: problem.true_gradients[name] for name in names})
+    check = VjpCheck(differences, gradients, problem.tolerance, problem.arithmetic.roundoff)
+    found = check.run(function.seed)
+    if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
+        return by_differences(problem, function, names, real)
+    mismatches = []
+    for slope in found.slopes:
+        got = problem.truth.gradients[slope.name]
+        singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
+        if _is_on_a_stair(differences, slope, got):
+            singularity = Fact.STAIR
+        mismatch = problem.mismatch_at(slope, got)
+        mismatches.append(replace(mismatch, singularity=singularity, is_of_wide_run=True))
+    return found.resolutions, mismatches
+
+
+def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
+    """The oracle's own gradient must be one that the points around it support.
+
+    This sees what differences cannot: a bad choice at a kink, or a fault at one exact value.
+    """
+    tolerance, mismatches, allowed = problem.tolerance, [], {}
+    for name in names:
+        floor = tolerance.unsampled((Part.GRADIENT, name)).around_zero / 16
+        got = flat(widen(problem.true_gradients[name]))
+        if doubt := problem.neighbourhood.doubt(name, got, _coarse(problem), floor, tolerance):
+            wrong, allowed[name] = doubt
+            if slope := problem.neighbourhood.unsupported(name, got, wrong, allowed[name], None):
+                mismatches.append(problem.mismatch_at(slope, problem.truth.gradients[name]))
+    if allowed and not mismatches:
+        mismatches = problem.unshared(problem.true_gradients, names, allowed)
+    return [replace(each, is_of_wide_run=True) for each in mismatches]
+
+
+def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolutions, list[Mismatch]]:
+    """Both tests, for a problem whose oracle is the kernel itself."""
+    resolutions, mismatches = by_differences(problem, problem.model, names, problem.oracle_roundoff)
+    if not all(problem.truth.outputs[name].isfinite().all() for name in problem.point.cotangents):
+        return resolutions, mismatches
+    wrong = unexplained(mismatches)
+    singular = {each.name: each for each in mismatches if each.singularity}
+    for each in by_neighbours(problem, [k for k in names if all(w.name != k for w in wrong)]):
+        # Where both tests object to a NaN, differences have the better value.
+        other = singular.pop(each.name, None)
+        is_better = other and other.singularity is Fact.KINK and not each.is_finite
+        wrong.append(replace(other, singularity=Fact.NONE) if other and is_better else each)
+    return resolutions, [*wrong, *singular.values()]
+
+
+def _is_kinked(problem: Problem, name: str) -> bool:
+    """Some kinks look smooth along every line through them, as a median of ties does.
+
+    There the gradient differs from its neighbours', and `by_neighbours` is the judge.
+    """
+    nearby = problem.neighbourhood.gradients(name)
+    if not nearby.isfinite().all():
+        return False
+    change = (nearby - flat(widen(problem.true_gradients[name]))).abs().max()
+    return not change <= _coarse(problem) * nearby.abs().max()
+
+
+def _is_on_a_stair(differences: Differences, slope: Slope, gradient: torch.Tensor | None) -> bool:
+    point, position = differences.point[slope.name], slope.position
+    if gradient is None or flat(gradient)[position] or point.dtype.to_real() != torch.float64:
+        return False
+    scales = step_scales(point)
+    push = torch.zeros_like(scales)
+    push[position] = scales[position]
+    changes = [differences.change({slope.name: push}, step) for step in (2**-16, -(2**-16))]
+    return any(each is not None and not each.any() for each in changes)
+
+
+def _coarse(problem: Problem) -> float:
+    """A relative change that the gradient cannot make between neighbours, unless across a kink."""
+    return max(problem.oracle_roundoff**0.25, 16 * problem.arithmetic.roundoff)
+
+
+def _differences(function: Function, problem: Problem, unit: float) -> Differences:
+    def forward(tensors: Tensors) -> Tensors:
+        return function(function.project(tensors))
+
+    inputs = promote(problem.point.inputs, function.precision)
+    return Differences(forward, inputs, problem.point.cotangents, unit)

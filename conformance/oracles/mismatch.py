@@ -1,0 +1,85 @@
+"""One tensor that differs from what an oracle says."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+import torch
+
+from conformance.execution.function import Answer
+from conformance.facts import Fact
+
+
+class Part(StrEnum):
+    OUTPUT = "output"
+    GRADIENT = "gradient"
+
+
+Key = tuple[Part, str]  # with the name of the output or the input
+
+
+def parts(answer: Answer) -> dict[Key, torch.Tensor]:
+    gradients = {(Part.GRADIENT, k): v for k, v in answer.gradients.items() if v is not None}
+    return {(Part.OUTPUT, name): output for name, output in answer.outputs.items()} | gradients
+
+
+@dataclass(frozen=True)
+class Slope:
+    """What the function's neighbourhood says that one real number of a gradient should be."""
+
+    name: str
+    position: int  # in the flat real vector
+    value: float
+    allowed: float
+    factor: float | None = None  # set when no entry alone is provably wrong, but the whole is
+    sides: tuple[float, float] | None = None  # at a kink, the range of the one-sided slopes
+    is_shared: bool = False  # tied entries are each within `sides`, but their shares do not add up
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    part: Part
+    name: str
+    got: torch.Tensor | None  # None is a missing gradient
+    index: tuple[int, ...]  # of the worst entry
+    expected: Mapping[str, complex]  # at that entry, by oracle; the first one rules
+    allowed: float
+    truth: torch.Tensor | None = None  # where an oracle gave the whole tensor
+    shares: torch.Tensor | None = None  # each entry's error over its tolerance
+    bias: float | None = None  # set when no entry is wrong alone, but all lean one way
+    tolerated_bias: float = 0.0
+    sides: tuple[float, float] | None = None  # as in `Slope`
+    is_shared: bool = False
+    is_of_wide_run: bool = False  # `got` is the kernel's own answer in the widest dtype it takes
+    singularity: Fact = Fact.NONE  # the kink, jump or stair that accounts for it
+
+    @property
+    def is_finite(self) -> bool:
+        return self.got is None or bool(self.got[self.index].isfinite())
+
+    @property
+    def error(self) -> float:
+        """Of the worst entry."""
+        got = 0 if self.got is None else self.got[self.index].item()
+        return abs(got - next(iter(self.expected.values())))
+
+    @property
+    def is_marginal(self) -> bool:
+        """Small enough that an unlucky draw of values might be all there is to it."""
+        if self.got is None or self.sides:
+            return False
+        if self.bias is not None or (self.shares is not None and self.shares.max() < 4):
+            return True
+        return self.got.dtype != torch.bool and self.error < self.got.abs().max().item() / 32
+
+
+def unexplained(mismatches: Sequence[Mismatch]) -> list[Mismatch]:
+    return [each for each in mismatches if not each.singularity]
+
+
+def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    index = []
+    for extent in reversed(shape):
+        position, coordinate = divmod(position, extent)
+        index.append(coordinate)
+    return tuple(reversed(index))

@@ -1,0 +1,74 @@
+"""Building recipes within the budgets, and handing the cases to the judge."""
+
+from dataclasses import replace
+
+from conformance.declaration.draw import OutsideDomain
+from conformance.generator.call import CallSpec, specify_call
+from conformance.generator.case import Case, case_of
+from conformance.generator.recipe import Recipe
+from conformance.generator.vocabulary import require_known
+from conformance.judge import excuse, judge_case
+from conformance.judging.case_result import CaseLog, Failure
+from conformance.judging.context import Context
+from conformance.judging.evaluation import CheckOptions, Evaluation
+from conformance.oracles.comparison import CONFIRMING_SAMPLES
+from conformance.profiles import PROFILES
+from conformance.trial import Trial
+
+
+class CaseRunner:
+    def __init__(self, trial: Trial) -> None:
+        self.trial, self.profile = trial, PROFILES[trial.profile]
+        self.context = Context(trial.operator, trial.device, trial.dtype, trial.allow)
+        # The notes of every case, and the rules that applied across cases.
+        self.log = CaseLog(notes={text: text for text in trial.operator.notes})
+        self.element_limit = self.profile.elements
+        self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
+        self._uses_empty = False  # then every case looks for uninitialised memory
+
+    def specify(self, recipe: Recipe) -> CallSpec | None:
+        try:
+            return specify_call(self.trial.operator, recipe, self.trial.dtype, self.trial.device)
+        except OutsideDomain:
+            return None
+
+    def stored(self, case_id: str) -> Recipe:
+        recipe = Recipe.from_id(case_id)
+        require_known(recipe, self.specify, self.trial.operator.name)
+        return recipe
+
+    def build(self, recipe: Recipe, limit: float | None = None) -> Case | None:
+        """None if the recipe makes no valid call, or one above the element limit or the budget."""
+        call = self.specify(recipe)
+        if call is None or call.largest > (limit or self.element_limit):
+            return None
+        if call.working_bytes > self.trial.memory_budget:
+            budget = f"{self.trial.memory_budget / 2**20:,.0f} MiB"
+            self.log.note(f"Inputs that would need more than the budget of {budget} were left out.")
+            return None
+        try:
+            return case_of(call)
+        except OutsideDomain:
+            return None
+
+    def run(self, case: Case, options: CheckOptions) -> Evaluation:
+        if self.trial.on_case:
+            self.trial.on_case(case.recipe.id, case.describe())
+        options = replace(options, poison=options.poison or self._uses_empty, settled=self.settled)
+        evaluation = judge_case(self.context, case, options)
+        if evaluation.context.is_calibrated:
+            self.context = evaluation.context
+        self._uses_empty |= evaluation.poison.was_used
+        for topic, text in evaluation.notes.items():
+            self.log.note(text, topic)
+        return evaluation
+
+    def attempt(
+        self, recipe: Recipe, samples: int = CONFIRMING_SAMPLES, limit: float | None = None
+    ) -> Evaluation | None:
+        case = self.build(recipe, limit)
+        return self.run(case, CheckOptions(samples)) if case else None
+
+    def excuses(self, failure: Failure) -> bool:
+        """Whether the policy does, given the facts that other cases have added to it."""
+        return excuse(failure, self.log) is not None

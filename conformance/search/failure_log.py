@@ -1,0 +1,119 @@
+"""From failures to findings: each is confirmed, shrunk and recorded once."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from conformance.facts import Fact
+from conformance.findings.counterexample import Counterexample
+from conformance.findings.wording import make_finding
+from conformance.generator.recipe import Recipe
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.comparison import THOROUGH_SAMPLES
+from conformance.results import Finding, Result
+from conformance.search.case_runner import CaseRunner
+from conformance.search.extents import Extents
+from conformance.search.shrink import Shrinker
+
+_MOST_FINDINGS = 8
+_MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
+
+
+class Finished(Exception):
+    """More cases would only repeat what was found."""
+
+
+class FailureLog:
+    """Failures are known by their key: the check and the target."""
+
+    def __init__(self, runner: CaseRunner, result: Result) -> None:
+        self._runner, self._trial, self._result = runner, runner.trial, result
+        self.reported: set[tuple[str, str]] = set()
+        self.untriggered: set[tuple[str, str]] = set()  # those of the plain case
+        self.of_example: set[tuple[str, str]] | None = None
+
+    def check_pins(self) -> None:
+        for pin in self._trial.pins:
+            # A runner of its own, so that an odd case does not set what the search assumes.
+            runner = CaseRunner(self._trial)
+            evaluation = runner.attempt(runner.stored(pin.case_id), limit=math.inf)
+            if found := Counterexample.find(evaluation, (pin.check, pin.target)):
+                self._result.known.append(replace(make_finding(found), reason=pin.reason))
+                alike = [each.key for each in found.evaluation.failures if each.check == pin.check]
+                self.reported |= {found.failure.key, *alike[_MOST_ALIKE:]}
+            else:
+                message = "The pinned case no longer fails."
+                self._result.fixed.append(
+                    Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
+                )
+
+    def add(self, evaluation: Evaluation, extents: Extents, base: Recipe) -> None:
+        shrunk: dict[str, list[Counterexample]] = defaultdict(list)  # by check
+        for failure in evaluation.failures:
+            if failure.key in self.reported:
+                continue
+            earlier, found = shrunk[failure.check], Counterexample(evaluation, failure)
+            # One cause often spoils several gradients, and then one shrinking serves them all.
+            if earlier and (same := Counterexample.find(earlier[0].evaluation, failure.key)):
+                earlier.append(replace(earlier[0], failure=same.failure, original=found))
+            elif not self._runner.excuses((found := self._look_closer(found)).failure):
+                earlier.append(Shrinker(self._runner, extents, base, found).run())
+            else:
+                continue
+            self.reported.add(failure.key)
+        for group in shrunk.values():
+            rest = [each.failure.target for each in group[_MOST_ALIKE:]]
+            for position, found in enumerate(group[:_MOST_ALIKE], 1):
+                self.record(found, rest if position == _MOST_ALIKE else [])
+        if "gradient" not in self._trial.allow:
+            self._runner.settled |= {each.failure.target for each in shrunk["gradient"]}
+        if len(self._result.findings) >= _MOST_FINDINGS:
+            raise Finished
+
+    def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
+        finding, mismatch = make_finding(found), found.failure.mismatch
+        is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
+        if is_elsewhere and not finding.trigger:
+            finding.message += " The example itself is right."
+        if alike:
+            finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
+        is_plain = finding.check == "gradient" and not finding.trigger
+        if is_plain and mismatch and mismatch.got is not None and not mismatch.sides:
+            if not self._runner.context.has_reference:
+                advice = "pass a `reference` that has it too"
+                self._runner.log.note(f"If a gradient is a surrogate by design, {advice}.")
+        is_waived = finding.check in self._trial.allow
+        (self._result.waived if is_waived else self._result.findings).append(finding)
+        if self._trial.until and self._trial.until(finding):
+            raise Finished
+
+    def is_triggered_in(self, evaluation: Evaluation | None) -> bool:
+        """Whether the case has a reported failure that the plain case has not."""
+        return evaluation is not None and bool(evaluation.keys & self.reported - self.untriggered)
+
+    def _look_closer(self, found: Counterexample) -> Counterexample:
+        """A wrong value, with what more samples show of it, and other values if it is marginal."""
+        runner, failure, recipe = self._runner, found.failure, found.evaluation.case.recipe
+        if failure.mismatch is None or failure.check == "memory":
+            return found
+        again = Counterexample.find(runner.attempt(recipe, THOROUGH_SAMPLES, math.inf), failure.key)
+        if again is None or again.failure.mismatch is None:
+            recurs = Counterexample.find(runner.attempt(recipe, limit=math.inf), failure.key)
+            facts = Fact.FEW_SAMPLES if recurs else Fact.ONCE
+            facts |= Fact.of(MARGINAL=failure.mismatch.is_marginal)
+            failure = replace(failure, detail="The failure comes and goes.", facts=facts)
+            return replace(found, failure=failure)
+        if not again.failure.mismatch.is_marginal:
+            return again
+        others = (Recipe(recipe.seed ^ n, recipe.choices) for n in (2, 4, 6))
+        attempts = (runner.attempt(each, limit=math.inf) for each in others)
+        # Under whichever check: a small error may be named differently with other values.
+        recurrences = (True for each in attempts if each and _is_wrong(each, failure.target))
+        recurs_twice = next(recurrences, False) and next(recurrences, False)
+        facts = Fact.of(MARGINAL=True, ONE_SEED=not recurs_twice)
+        return replace(again, failure=replace(again.failure, facts=facts))
+
+
+def _is_wrong(evaluation: Evaluation, target: str) -> bool:
+    return any(each.mismatch and each.target == target for each in evaluation.failures)

@@ -1,0 +1,17 @@
+"""How the plan asks for a case, and learns how it went."""
+
+from collections.abc import Generator
+from typing import NamedTuple, TypeVar
+
+from conformance.generator.recipe import Choices
+from conformance.judging.evaluation import Evaluation
+
+
+class Proposal(NamedTuple):
+    choices: Choices  # on top of the plain case's
+    limit: float | None = None  # in elements, instead of the profile's
+
+
+Returned = TypeVar("Returned")
+# Each proposal is answered by its evaluation, or by None if it is no new case within the limits.
+Stream = Generator[Proposal, Evaluation | None, Returned]

@@ -1,0 +1,118 @@
+"""Adding cases up into a result."""
+
+import hashlib
+import re
+from collections import Counter
+from contextlib import suppress
+
+from conformance import policy
+from conformance.boundary import Raised
+from conformance.declaration.draw import Kind
+from conformance.dtypes import roundoff, widen
+from conformance.execution.function import Answer
+from conformance.generator.axes import axis_kind
+from conformance.judging.case_result import CaseLog, Reason
+from conformance.judging.context import Context
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.problem import Problem
+from conformance.results import Agreement, Refusal, Result
+
+_MOST_REFUSALS = 12
+_COARSE = 0.01
+
+
+class Statistics:
+    def __init__(self, result: Result) -> None:
+        self.result = result
+        self._digest = hashlib.blake2b(digest_size=6)
+        self._refusals: dict[str, Refusal] = {}
+        self._rules: Counter[str] = Counter()
+        self._unjudged: Counter[str] = Counter()
+        self._accepted = 0
+        self._has_gradient = False
+
+    def count(self, evaluation: Evaluation) -> None:
+        result, case = self.result, evaluation.case
+        result.tried += 1
+        self._digest.update(case.recipe.id.encode())
+        self._rules.update(dict.fromkeys(evaluation.rules, 1))
+        if refusal := evaluation.refusal:
+            cause = re.sub(r"[-\d, ]+", "", refusal.reason)  # whatever sizes its message quotes
+            self._refusals.setdefault(cause, Refusal(refusal.reason, 0, case.describe())).count += 1
+            return
+        self._accepted += 1
+        self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
+        if evaluation.measurement:
+            self._measure(evaluation)
+        elif evaluation.unjudged:
+            self._unjudged[evaluation.unjudged.value] += 1
+        for oracle, agrees in evaluation.agreement.items():
+            agreement = result.oracles.setdefault(oracle, Agreement())
+            agreement.agreed += agrees
+            agreement.disagreed += not agrees
+        for name, label in case.effective.items():
+            kind = str(axis_kind(case.call.draw.axes, name))
+            values = result.coverage.setdefault(kind, {})
+            value = f"{name}={label}" if kind == Kind.OPTION else str(label)
+            values[value] = values.get(value, 0) + 1
+
+    def _measure(self, evaluation: Evaluation) -> None:
+        result, measurement, case = self.result, evaluation.measurement, evaluation.case
+        assert measurement
+        result.judged += 1
+        result.error_share = max(result.error_share or 0.0, measurement.share)
+        if not measurement.resolution:
+            return
+        result.resolution = min(result.resolution or 1.0, measurement.resolution)
+        if result.kernel_error is None:
+            context, problem = evaluation.context, evaluation.problem
+            result.kernel_error = _relative_error(problem, evaluation.seen.answer)
+            if context.operator.framework and context.has_reference:
+                with suppress(Raised):
+                    eager = context.eager(case).answer(case.inputs, case.cotangents, case.wrt)
+                    result.eager_error = _relative_error(problem, eager)
+
+    def finish(self, context: Context, log: CaseLog) -> Result:
+        result = self.result
+        result.cases_digest = self._digest.hexdigest()
+        result.rules = dict((self._rules + Counter(log.rules)).most_common())
+        result.unjudged = dict(self._unjudged.most_common())
+        refusals = sorted(self._refusals.values(), key=lambda each: -each.count)
+        result.refusals = refusals[:_MOST_REFUSALS]
+        if rest := refusals[_MOST_REFUSALS:]:
+            count = sum(each.count for each in rest)
+            result.refusals.append(Refusal("other reasons", count, rest[0].first))
+        result.verdict = policy.verdict_of(
+            fails=bool(result.findings),
+            is_known=bool(result.known),
+            is_refused=bool(result.tried and not self._accepted),
+            is_judged=bool(result.judged or result.waived),
+        )
+        is_alone = not context.has_reference and context.kernel_roundoff >= roundoff(context.dtype)
+        if result.verdict == "inconclusive" and Reason.UNREPEATABLE not in self._unjudged:
+            log.note(self._why_inconclusive(context))
+        elif is_alone and (result.resolution or 0) > _COARSE:
+            log.note(
+                f"With no reference and no wider dtype, errors below {result.resolution:.0%} "
+                "could not be resolved. Pass `reference=` for a sharp check."
+            )
+        result.notes = list(log.notes.values())
+        return result
+
+    def _why_inconclusive(self, context: Context) -> str:
+        if not self._accepted:
+            return "No case could be built within the domain and the memory budget."
+        if not self._has_gradient:
+            return "The kernel has no differentiable output, so there is no gradient to check."
+        advice = "" if context.has_reference else " A `reference=` may resolve it."
+        return f"In no case could the gradient be told from an all-zero one.{advice}"
+
+
+def _relative_error(problem: Problem, answer: Answer) -> float | None:
+    """The worst gradient error, relative to the largest entry of its tensor."""
+    errors = []
+    for name, got in problem.filled(answer).items():
+        truth = problem.true_gradients[name]
+        if truth.numel() and (peak := truth.abs().max().item()) > 0:
+            errors.append((widen(got) - truth).abs().max().item() / peak)
+    return max(errors, default=None)
