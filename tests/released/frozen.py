@@ -1,0 +1,18 @@
+"""What release 0878e62 offered and stored. Never edit or regenerate its files to mend a test."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tests.runner.project import Project
+
+RELEASE = Path(__file__).with_name("0878e62")
+
+
+def read_json(path):
+    return json.loads(path.read_bytes())
+
+
+def users_project(folder):
+    shutil.copytree(RELEASE, folder, dirs_exist_ok=True)
+    return Project(folder)
