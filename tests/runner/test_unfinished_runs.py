@@ -17,13 +17,28 @@ def test_waits():
 """
 
 
+def start_interruptible(project, line):
+    """A background job ignores SIGINT. A child inherits that, but not a handler."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        return project.start(line)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+
+
 def signalled(project, number):
-    process = project.start("gradconform run slow_checks.py --profile quick --jobs 1")
-    while not (project.folder / "waiting").exists():
-        assert process.poll() is None, process.communicate()
-        time.sleep(0.05)
-    os.killpg(process.pid, number)
-    stdout, _ = process.communicate(timeout=120)
+    line = "gradconform run slow_checks.py --profile quick --jobs 1"
+    process = start_interruptible(project, line)
+    try:
+        while not (project.folder / "waiting").exists():
+            assert process.poll() is None, process.communicate()
+            time.sleep(0.05)
+        os.killpg(process.pid, number)
+        stdout, _ = process.communicate(timeout=120)
+    finally:
+        if process.poll() is None:  # it would outlive a failed test by ten minutes
+            os.killpg(process.pid, signal.SIGKILL)
+            process.communicate()
     return process.returncode, stdout
 
 
