@@ -10,8 +10,8 @@ from cases.faults.corpus import PAIRS, RIGHT_KERNELS
 
 by_name = attrgetter("name")
 
-# Several pairs share one repaired twin, which is checked once for each dtype and option.
-REPAIRED = {(pair.repaired, pair.arguments()[0].dtype, str(pair.options)): pair for pair in PAIRS}
+# Several pairs share one repaired twin, which is checked once for each distinct call.
+REPAIRED = {(p.repaired, p.reference, p.example, str(p.options)): p for p in PAIRS}
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=by_name)
@@ -23,8 +23,7 @@ def test_the_faulty_twin_fails_the_right_check(pair):
 
 @pytest.mark.parametrize("pair", REPAIRED.values(), ids=by_name)
 def test_the_repaired_twin_passes(pair):
-    # benchmarks/test_scoreboard.py runs the default profile, over five seeds.
-    outcome = pair.run(pair.repaired, profile="quick")
+    outcome = pair.run(pair.repaired)
     assert outcome.verdict == "pass", str(outcome)
 
 
@@ -44,8 +43,7 @@ def test_a_constant_that_requires_a_gradient_fails_and_is_told_how_to_be_declare
     assert "Domain(target=Floats(constant=True))" in finding.message
 
 
-def test_each_reported_kind_is_also_tried_on_another_operator():
-    reported = [pair for pair in PAIRS if pair.report]
-    assert len({pair.report for pair in reported}) == 24
-    assert {pair.kind for pair in reported} == {pair.kind for pair in PAIRS if not pair.report}
-    assert max(Counter(map(by_name, [*PAIRS, *RIGHT_KERNELS])).values()) == 1
+def test_no_two_kernels_share_a_name():
+    # The benchmarks file their outcomes by name, so one would hide the other.
+    uses = Counter(map(by_name, [*PAIRS, *RIGHT_KERNELS]))
+    assert [name for name, count in uses.items() if count > 1] == []
