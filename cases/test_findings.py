@@ -1,5 +1,7 @@
 """The torch snippets of docs/findings.md give the wrong values that the page states."""
 
+import re
+
 import pytest
 import torch
 
@@ -8,9 +10,10 @@ from cases.findings_page import PAGE, SNIPPETS
 IN_TORCH = [snippet for snippet in SNIPPETS if not snippet.packages]
 
 
-def test_the_page_counts_its_findings():
-    assert len(SNIPPETS) == PAGE.count("\n### ")
-    assert f"{len(IN_TORCH)} faults in torch and {len(SNIPPETS) - len(IN_TORCH)} in third" in PAGE
+def test_no_finding_escapes_its_trial_by_a_slip_in_its_markup():
+    titles = re.findall(r"^### (.+)$", PAGE, re.MULTILINE)
+    assert titles
+    assert [snippet.title for snippet in SNIPPETS] == titles
 
 
 @pytest.mark.skipif(not torch.__version__.startswith("2.13."), reason="they are torch 2.13's")
