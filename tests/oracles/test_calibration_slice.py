@@ -7,6 +7,9 @@ from benchmarks.calibration.kernels import FAMILIES
 from benchmarks.calibration.scoring import PEERS, Point, check_fails, planted
 
 POINTS = [index + len(FAMILIES) * (index % 3) for index in range(len(FAMILIES))]
+# Catches among 48 kernels, or 12 for a fault in one entry. At 4u there are none to hold.
+MEASURED = {"all by 16u": 19, "all by 64u": 40, "one by 256u": 10}
+MARGIN = 1  # another processor may round a borderline case the other way
 
 
 @pytest.fixture(scope="module")
@@ -18,12 +21,15 @@ def test_no_correct_kernel_raises_an_alarm(scores):
     assert [each.label for each in scores if each.alarms["gradconform"]] == []
 
 
-def test_most_planted_faults_are_caught_and_more_than_by_a_fixed_tolerance(scores):
-    ours, fixed = (
-        sum(each.caught[rule]["all by 64u"] for each in scores)
-        for rule in ("gradconform", "allclose")
-    )
-    assert ours > max(fixed, len(scores) / 2)
+def times_caught(scores, rule, fault):
+    return sum(each.caught[rule].get(fault, False) for each in scores)
+
+
+@pytest.mark.parametrize("fault", MEASURED)
+def test_a_planted_fault_is_caught_as_often_as_measured(scores, fault):
+    ours = times_caught(scores, "gradconform", fault)
+    assert ours >= MEASURED[fault] - MARGIN
+    assert ours > times_caught(scores, "allclose", fault)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
