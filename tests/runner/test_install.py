@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -30,12 +29,8 @@ def source(tmp_path):
     return folder
 
 
-def as_wheel(source):
-    call(sys.executable, "-m", "pip", "wheel", *OFFLINE, "--wheel-dir", "dist", ".", cwd=source)
-    return next(source.glob("dist/gradconform-*.whl"))
-
-
 def as_git_url(source):
+    """pip builds a wheel from the clone, so this also tries the wheel, without ignored files."""
     author = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     call("git", "init", "--quiet", cwd=source)
     call("git", "add", ".", cwd=source)
@@ -43,8 +38,7 @@ def as_git_url(source):
     return f"git+{source.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_installed_command_runs_from_any_folder(tmp_path, source, package):
+def test_an_installed_command_runs_from_any_folder(tmp_path, source):
     home = tmp_path / "environment"
     venv.create(home, symlinks=True)
     # Lends the dependencies. A folder added this way has its own .pth files ignored, and with
@@ -52,7 +46,7 @@ def test_an_installed_command_runs_from_any_folder(tmp_path, source, package):
     (site,) = home.glob("lib/python*/site-packages")
     (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     pip = [home / "bin/python", "-m", "pip"]
-    call(*pip, "install", *OFFLINE, "--no-compile", "--ignore-installed", package(source))
+    call(*pip, "install", *OFFLINE, "--no-compile", "--ignore-installed", as_git_url(source))
     for data in source.glob("[cr]*/**/*.*"):
         assert (site / data.relative_to(source)).exists()
     shutil.rmtree(source)
