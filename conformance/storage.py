@@ -3,7 +3,6 @@
 import json
 import math
 import os
-from collections.abc import Callable
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from pathlib import Path
@@ -11,7 +10,7 @@ from types import UnionType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from conformance.errors import UsageError
-from conformance.results import Result, Run
+from conformance.results import Run
 
 RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
@@ -22,18 +21,9 @@ _KINDS = {str: "text", int: "a whole number", bool: "true or false"}
 StrPath = str | os.PathLike[str]
 
 
-def to_plain(result: Result) -> dict[str, Any]:
-    """A result as strict JSON data, with nothing rounded."""
-    return _encode(result, float)
-
-
-def result_from_plain(plain: dict[str, Any]) -> Result:
-    return _decode(Result, plain, "result")
-
-
 def save_run(run: Run, path: StrPath) -> None:
     """Write one result a line, so that a version control diff shows which ones changed."""
-    plain = {"format_version": FORMAT_VERSION} | _encode(run, _rounded)
+    plain = {"format_version": FORMAT_VERSION} | _encode(run)
     results = ",\n".join(map(_compact, plain.pop("results")))
     header = "".join(f'"{key}":{_compact(value)},\n' for key, value in plain.items())
     write_atomically(path, f'{{{header}"results":[\n{results}\n]}}\n')
@@ -103,17 +93,17 @@ def _schema(kind: type) -> list[tuple[str, Any, bool]]:
     ]
 
 
-def _encode(value: Any, store: Callable[[float], float]) -> Any:
+def _encode(value: Any) -> Any:
     if isinstance(value, float):
-        return store(value) if math.isfinite(value) else json.dumps(value)
+        return _rounded(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, list | tuple):
-        return [_encode(item, store) for item in value]
+        return [_encode(item) for item in value]
     if isinstance(value, dict):
-        return {str(key): _encode(item, store) for key, item in value.items()}
+        return {str(key): _encode(item) for key, item in value.items()}
     if is_dataclass(value):
         kind: type = type(value)
         return {
-            name: _encode(item, store)
+            name: _encode(item)
             for name, _, required in _schema(kind)
             if (item := getattr(value, name)) not in (None, "", [], {}) or required
         }

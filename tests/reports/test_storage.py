@@ -10,8 +10,8 @@ import pytest
 
 from conformance.errors import UsageError
 from conformance.reports import write_reports
-from conformance.results import HeatMap
-from conformance.storage import load_run, result_from_plain, save_run, to_plain
+from conformance.results import HeatMap, Timing
+from conformance.storage import load_run, save_run
 from tests.reports.samples import AWKWARD, awkward_run, finding, mixed_run, result, run_of
 
 
@@ -22,9 +22,17 @@ def path(tmp_path):
     return path
 
 
-def test_plain_data_gives_back_the_same_result():
-    for each in [*mixed_run().results, result(resolution=1 / 3, error_share=0.0)]:
-        assert result_from_plain(json.loads(json.dumps(to_plain(each)))) == each
+def test_a_saved_run_loads_as_the_same_run(path):
+    run = mixed_run()
+    run.results[0].timings = [Timing("kernel", 1000, 2e-5, None, 0.02)]  # nothing to round
+    save_run(run, path)
+    assert load_run(path) == run
+
+
+def test_a_measurement_is_rounded_and_a_zero_is_kept(path):
+    save_run(run_of(result(resolution=1 / 3, error_share=0.0)), path)
+    (loaded,) = load_run(path).results
+    assert (loaded.resolution, loaded.error_share) == (0.33333, 0.0)
 
 
 def test_the_file_has_the_documented_shape(path):
