@@ -6,6 +6,9 @@ import __future__
 import ast
 import base64
 import contextlib
+import io
+import pickle
+import symtable
 import sys
 import types
 import zlib
@@ -107,13 +110,6 @@ def spy(nodes, name, returned):
         spy([successor for successor, _ in node.next_functions], name, returned)
 
 
-def blank(kind):
-    """A module whose constructor has not run."""
-    module = kind.__new__(kind)
-    torch.nn.Module.__init__(module)
-    return module
-
-
 def record(kind, /, **fields):
     """A dataclass with these fields, whose constructor has not run."""
     instance = kind.__new__(kind)
@@ -122,22 +118,58 @@ def record(kind, /, **fields):
     return instance
 
 
-def load(path, name, *openings):
-    """Run a file's imports, definitions and statements with these openings, but not its checks."""
+def unpickled(text, *variables):
+    unpickler = pickle.Unpickler(io.BytesIO(zlib.decompress(base64.b64decode(text))))
+    unpickler.persistent_load = variables.__getitem__
+    return unpickler.load()
+
+
+def without_checks(path, checks):
+    """A file's statements that need no checker, and the names that they bind.
+
+    `checks` is None for a module. For a script, it has other names that start a check.
+    """
+
+    def reads(table):
+        names = {s.get_name() for s in table.get_symbols() if s.is_global() and s.is_referenced()}
+        return names.union(*map(reads, table.get_children()))
+
+    def is_unwanted(node):
+        imports = [each for each in ast.walk(node) if type(each) in (ast.Import, ast.ImportFrom)]
+        sources = [getattr(each, "module", None) or each.names[0].name for each in imports]
+        unwanted = ["conformance", "pytest", *["argparse"] * (checks is not None)]
+        is_main = isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)
+        return is_main or any(each.partition(".")[0] in unwanted for each in sources)
+
+    def bound(nodes):
+        symbols = [each for node in nodes for each in tables[node].get_symbols()]
+        return {each.get_name() for each in symbols if each.is_local()}
+
+    body = []
+    with open(path, "rb") as file:
+        for node in ast.parse(file.read()).body:
+            is_import = isinstance(node, ast.Import)
+            body += [ast.Import([each]) for each in node.names] if is_import else [node]
+    tables = {node: symtable.symtable(ast.unparse(node), str(path), "exec") for node in body}
+    kept, before = [node for node in body if not is_unwanted(node)], None
+    while kept != before:
+        missing = bound(body) - bound(kept) | set(checks or ())
+        kept, before = [node for node in kept if not reads(tables[node]) & missing], kept
+    while checks is not None and len(kept) < len(body) and kept[-1:] == body[-1:]:
+        del kept[-1], body[-1]  # no check can have needed what follows the last one
+    return kept, bound(kept)
+
+
+def load(path, name, checks=None):
+    """Import a file without running its checks."""
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__, module.__package__ = path, name.rpartition(".")[0]
-    with open(path, "rb") as file:
-        nodes = ast.parse(file.read()).body
-    for node in nodes:
-        if isinstance(node, (ast.Import, ast.ImportFrom)):
-            sources = [getattr(node, "module", None) or each.name for each in node.names]
-            kept = [each.partition(".")[0] not in ("conformance", "pytest") for each in sources]
-            node.names = [each for each, is_kept in zip(node.names, kept, strict=True) if is_kept]
-        text = ast.unparse(node)
-        if getattr(node, "names", None) or hasattr(node, "name") or text.startswith(openings):
-            flags = __future__.annotations.compiler_flag
-            with contextlib.suppress(NameError, ImportError):  # it needs what was left out
-                exec(compile(ast.Module([node], []), path, "exec", flags), vars(module))
+    for node in without_checks(path, checks)[0]:
+        tree = ast.fix_missing_locations(ast.Module([node], []))
+        code = compile(tree, path, "exec", __future__.annotations.compiler_flag)
+        # The file's other imports may need a checker too, and none may be installed.
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.suppress(ImportError, NameError):
+            exec(code, vars(module))
     return module
 
 

@@ -18,6 +18,7 @@ from conformance.reproducer.script import WIDTH, Script, Unwritable
 _SPELT_OUT = 160  # entries
 _PATCHES = 24
 _MOST_BYTES = 2**22
+_WRAPPER = textwrap.TextWrapper(WIDTH, " " * 4, " " * 5, break_on_hyphens=False)
 
 Origin = tuple[int, Floats]  # the seed and the spec from which a tensor was drawn
 
@@ -43,7 +44,7 @@ def tensor_source(script: Script, tensor: torch.Tensor, origin: Origin | None = 
     elif values.numel() <= _SPELT_OUT:
         text = _spelt_out(values)
     else:
-        text = (origin and _redrawn(values, *origin)) or _packed(script, values)
+        text = (origin and _redrawn(values, *origin)) or _packed_tensor(script, values)
     return text if tensor.is_cpu else f"{text}.to({str(tensor.device)!r})"
 
 
@@ -80,22 +81,10 @@ def _spelt_out(values: torch.Tensor) -> str:
         rows = [f"[{row}]" for row in rows]
     view = f".reshape({list(values.shape)}).clone()" if values.ndim > 2 else ""
     inner = ", ".join(rows)
-    if len(inner) <= WIDTH // 2:
+    if len(inner) <= WIDTH // 2 or not values.ndim:
         return f"torch.tensor({f'[{inner}]' if values.ndim else inner}, {dtype}){view}"
-    lines = [
-        textwrap.fill(
-            f"{row},",
-            WIDTH,
-            initial_indent="    ",
-            subsequent_indent="     ",
-            break_on_hyphens=False,
-        )
-        for row in (rows if width > 2 else [inner])
-    ]
-    opening, closing = "[]" if values.ndim else ("", "")
-    return "\n".join(
-        [f"torch.tensor({opening}", *lines, f"{closing}{',' * bool(closing)} {dtype}){view}"]
-    )
+    lines = [_WRAPPER.fill(f"{row},") for row in (rows if width > 2 else [inner])]
+    return "\n".join(["torch.tensor([", *lines, f"], {dtype}){view}"])
 
 
 def _formulas(spec: Floats) -> Iterator[str]:
@@ -126,11 +115,14 @@ def _redrawn(values: torch.Tensor, seed: int, spec: Floats) -> str:
     return ""
 
 
-def _packed(script: Script, values: torch.Tensor) -> str:
-    data = b""
-    if values.nbytes <= 8 * _MOST_BYTES:
-        data = zlib.compress(values.flatten().view(torch.uint8).numpy().tobytes(), 1)
-    if not 0 < len(data) <= _MOST_BYTES:
-        raise Unwritable(f"a tensor of shape {tuple(values.shape)}, too large to write down")
-    text = base64.b64encode(data).decode()
-    return f"{script.helper(helpers.unpacked)}({text!r}, {values.dtype}, {list(values.shape)})"
+def packed(data: bytes | memoryview, what: str) -> str:
+    """A string literal of compressed bytes."""
+    if len(data) > 8 * _MOST_BYTES or len(data := zlib.compress(data, 1)) > _MOST_BYTES:
+        raise Unwritable(f"{what}, too large to write down")
+    return repr(base64.b64encode(data).decode())
+
+
+def _packed_tensor(script: Script, values: torch.Tensor) -> str:
+    data = values.flatten().view(torch.uint8).numpy().data
+    text = packed(data, f"a tensor of shape {tuple(values.shape)}")
+    return f"{script.helper(helpers.unpacked)}({text}, {values.dtype}, {list(values.shape)})"

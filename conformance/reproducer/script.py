@@ -8,12 +8,13 @@ import textwrap
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 from conformance.reproducer import helpers
 
 WIDTH = 100
-_HELPER_IMPORTS = ("__future__", "ast", "base64", "contextlib", "sys", "types", "zlib")
+_HELPER_IMPORTS = [name for name, each in vars(helpers).items() if inspect.ismodule(each)]
 _RESERVED = {*vars(helpers), *vars(builtins), *keyword.kwlist, "random", "numpy"}
 
 
@@ -36,12 +37,18 @@ def is_name(text: object) -> bool:
     )
 
 
+def shown_path(path: Path | str) -> str:
+    """Relative where it can be, so that a script works in any checkout."""
+    here, path = Path.cwd().resolve(), Path(path).resolve()
+    return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
+
+
 class Script:
     def __init__(self) -> None:
-        self.paths: list[str] = []  # directories to import from
-        self.needs_directory = False  # some path is relative
+        self._paths: list[str] = []  # directories to import from
+        self._needs_directory = False  # some path is relative
         self.libraries: list[str] = ["torch"]
-        self.imports: list[str] = []  # of the user's code, which may need `paths`
+        self.imports: list[str] = []  # of the user's code, which may need those directories
         self.definitions: list[str] = []
         self._helpers: dict[str, str] = {}
         self._steps: list[str] = []
@@ -68,6 +75,15 @@ class Script:
             self.libraries.append(name)
             self._taken.add(name.partition(".")[0])
         return name
+
+    def path(self, path: Path | str) -> str:
+        text = shown_path(path)
+        self._needs_directory |= not Path(text).is_absolute()
+        return text
+
+    def search(self, directory: Path) -> None:
+        if (text := self.path(directory)) not in self._paths:
+            self._paths.append(text)
 
     def helper(self, function: Callable[..., Any]) -> str:
         if function.__name__ not in self._helpers:
@@ -105,9 +121,9 @@ class Script:
         self._indent = self._indent[:-4]
 
     def text(self, header: list[str]) -> str:
-        if self.needs_directory:
+        if self._needs_directory:
             header = [*header, "#", "# Run it from the directory in which the check was run."]
-        paths = [f"{self.library('sys')}.path[:0] = {self.paths!r}"] if self.paths else []
+        paths = [f"{self.library('sys')}.path[:0] = {self._paths!r}"] if self._paths else []
         libraries = sorted(self.libraries, key=lambda name: (name.startswith("torch"), name))
         lines = [*header, *(f"import {name}" for name in libraries)]
         lines += ["", *paths, *self.imports] if paths or self.imports else []

@@ -1,13 +1,17 @@
 """However the user's kernel is defined, the script gets hold of it, or says what is missing."""
 
+import base64
 import collections
 import enum
 import functools
 import importlib.util
+import re
 import subprocess
 import sys
 import threading
+import zlib
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -82,6 +86,76 @@ def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(imports, tmp_p
     assert run_script(source) == ""
 
 
+BUSY_SCRIPT = """\
+from __future__ import annotations
+import argparse, torch
+from harness import save
+
+parser = argparse.ArgumentParser()
+parser.add_argument("required")
+options = parser.parse_args()
+saved = []
+for x in [torch.ones(3)]:
+    saved.append(save(torch.sin, x))
+print(options.required)
+
+WEIGHT = torch.rand(()) + 1
+torch.library.define("busy::twice", "(Tensor x) -> Tensor")
+torch.library.impl("busy::twice", "cpu", lambda x: 2 * x)
+torch.library.register_autograd("busy::twice", lambda ctx, grad: {factor} * grad)
+
+
+def weighted(x: Undefined):
+    return torch.ops.busy.twice(x) * WEIGHT
+
+
+saved.append(save({kernel}, torch.ones(3)))
+print(saved[1])
+"""
+HARNESS = """\
+def save(kernel, x):
+    from tests.reproducer.finding import reproducer
+
+    with open("reproducer.py", "w") as file:
+        file.write(reproducer(kernel, x) if kernel.__name__ != "sin" else "")
+"""
+
+
+@pytest.mark.parametrize("kernel", ["weighted", "lambda x: torch.ops.busy.twice(x)"])
+def test_a_script_is_followed_past_its_arguments_and_indirect_checks(kernel, tmp_path, run_script):
+    script = tmp_path / "busy.py"
+    script.write_text(BUSY_SCRIPT.format(factor=3, kernel=kernel))
+    root = str(Path(__file__).parents[2])
+    (tmp_path / "harness.py").write_text(f"import sys; sys.path.append({root!r})\n{HARNESS}")
+    subprocess.run([sys.executable, script, "argument"], cwd=tmp_path, check=True)
+    source = f"import os; os.chdir({str(tmp_path)!r})\n" + (tmp_path / "reproducer.py").read_text()
+    assert "AssertionError" in run_script(source)
+    script.write_text(BUSY_SCRIPT.format(factor=2, kernel=kernel))
+    assert run_script(source) == ""
+
+
+def tripled(x):
+    return doubled(x) * 3
+
+
+def test_a_kernel_in_a_test_file_is_not_copied(run_script):
+    source = reproducer(tripled, X)
+    assert "test_users_code.tripled(" in source and "unpickled" not in source
+    assert "AssertionError" in run_script(source, absent=("conformance", "pytest", "cloudpickle"))
+
+
+def test_a_copy_holds_no_absolute_path():
+    script = Script()
+    Values(script).source(lambda x: [each for each in x if each])
+    (text,) = re.findall(r"= unpickled\('(.*)'", script.text([]))
+    data = zlib.decompress(base64.b64decode(text))
+    assert b"<lambda>" in data and str(Path.cwd()).encode() not in data
+
+
+def test_a_lambda_without_source_is_copied(run_script):
+    assert "AssertionError" in run_script(reproducer(eval("lambda x: doubled(x)"), X))
+
+
 def test_a_local_class_and_its_closure_are_copied(run_script):
     factor, output = 3, torch.tensor(2.0)
 
@@ -100,7 +174,8 @@ def test_a_local_class_and_its_closure_are_copied(run_script):
 
     source = reproducer(Local.apply, X)
     assert "AssertionError" in run_script(source)
-    assert run_script(source.replace("factor = 3", "factor = 2")) == ""
+    assert "# A copy of test_a_local_class_and_its_closure_are_copied.<locals>.Local" in source
+    assert "torch.tensor(2.0" in source
 
 
 def test_a_local_library_operator_is_registered_again(run_script):
@@ -111,7 +186,6 @@ def test_a_local_library_operator_is_registered_again(run_script):
     local.register_autograd(lambda ctx, grad: grad * 3)
     source = reproducer(torch.ops.gradconform_reproducer.local, X)
     assert "AssertionError" in run_script(source)
-    assert run_script(source.replace("grad * 3", "grad * 2")) == ""
 
 
 def test_a_catalogue_operator_is_imported_from_its_package(run_script):
@@ -123,10 +197,10 @@ def test_a_catalogue_operator_is_imported_from_its_package(run_script):
 
 
 def test_what_cannot_be_rebuilt_leaves_one_marked_line(run_script):
-    kernel = eval("lambda x: doubled(x)")
-    source = reproducer(kernel, X)
+    lock = threading.Lock()
+    source = reproducer(lambda x: lock and doubled(x), X)
     (line,) = [each for each in source.splitlines() if "FILL IN" in each]
-    assert "whose source is lost" in run_script(source)
+    assert "cannot be pickled" in run_script(source)
     filled = "import sys; sys.path.append('.')\nfrom tests.reproducer.switchable import doubled as "
     assert "AssertionError" in run_script(source.replace(line, filled + line.split()[0]))
 
@@ -205,6 +279,17 @@ def test_an_attribute_that_cannot_be_rebuilt_is_left_out_of_a_module():
     module.register_forward_hook(lambda _, __, output: output[0] * 2)
     x = torch.ones(4, 2)
     assert torch.equal(rebuilt(module)(x), module(x))
+
+
+def test_a_parametrized_module_uses_the_variables_of_the_script():
+    module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 2))
+    script, scope = Script(), {}
+    values = Values(script)
+    values.remember(module.bias, script.define("bias", "torch.nn.Parameter(torch.zeros(2))"))
+    name = values.source(module)
+    exec(script.text([]), scope)
+    assert scope[name].bias is scope["bias"]
+    assert torch.equal(scope[name].weight, module.weight)
 
 
 @pytest.mark.parametrize("shape", [(), (0, 2), (7,), (30, 1), (2, 3, 4), (500,)])
