@@ -70,7 +70,7 @@ def judge(runner, choices, options):
     case = runner.build(Recipe(0, choices))
     assert case.inputs["x"].shape == SHAPE
     found = runner.run(case, options)
-    assert found.is_clean and found.is_judged
+    assert found.is_clean and found.measurement
 
 
 @pytest.fixture(scope="module")

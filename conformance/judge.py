@@ -80,7 +80,8 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
 
 def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
     standing = []
-    for failure in result.failures:
+    for each in result.failures:
+        failure = each.having(log.facts)
         rule = excuse(failure, log)
         if rule is None:
             standing.append(failure)
@@ -92,7 +93,7 @@ def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
 
 def excuse(failure: Failure, log: CaseLog) -> policy.Rule | None:
     """The rule that excuses a failure, if there is one. It goes on the record."""
-    rule = policy.rule_for(failure.facts | log.facts)
+    rule = policy.rule_for(failure.facts)
     if rule:
         log.rules.append(rule.name)
         log.excused |= failure.facts

@@ -28,8 +28,10 @@ def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
 
 def _calls_around(recipe: Recipe, specify: Specify) -> Iterator[CallSpec]:
     """The recipe's own call, the plain one, and those one choice away from either."""
-    numbers = [name for name, label in recipe.choices.items() if isinstance(label, int)]
-    for start in (recipe.without(*EXAMPLE, *numbers), Recipe(recipe.seed)):
+    plain = specify(Recipe(recipe.seed))
+    extents = [k for k, v in plain.draw.axes.items() if v.kind == Kind.EXTENT] if plain else []
+    extents += [name for name, label in recipe.choices.items() if isinstance(label, int)]
+    for start in (recipe.without(*EXAMPLE, *extents), Recipe(recipe.seed)):
         if (call := specify(start)) is None:
             continue
         yield call

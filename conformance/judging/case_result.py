@@ -1,7 +1,7 @@
 """What one check says of one case."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 from conformance.boundary import Raised, Stage
@@ -55,6 +55,9 @@ class Failure:
     @property
     def key(self) -> tuple[str, str]:
         return self.check, self.target
+
+    def having(self, facts: Fact) -> "Failure":
+        return replace(self, facts=self.facts | facts)
 
 
 class Reason(StrEnum):

@@ -8,6 +8,7 @@ import base64
 import contextlib
 import io
 import pickle
+import re
 import symtable
 import sys
 import types
@@ -139,6 +140,12 @@ def without_checks(path, checks):
         sources = [getattr(each, "module", None) or each.names[0].name for each in imports]
         unwanted = ["conformance", "pytest", *["argparse"] * (checks is not None)]
         is_main = isinstance(node, ast.If) and "'__main__'" in ast.unparse(node.test)
+        is_work = isinstance(node, (ast.For, ast.While, ast.With, ast.Expr))  # it may train or save
+        setup = (
+            r"sys\.path|os\.environ|torch\.(library|set_|ops\.load)|\.(register\w*|define|impl)\("
+        )
+        if is_work and not re.search(setup, ast.unparse(node)):
+            return True
         return is_main or any(each.partition(".")[0] in unwanted for each in sources)
 
     def bound(nodes):

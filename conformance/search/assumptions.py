@@ -1,7 +1,5 @@
 """What an example leaves unsaid about its values, learnt by trying."""
 
-from dataclasses import replace
-
 import torch
 
 from conformance.boundary import Raised
@@ -84,7 +82,7 @@ def value_limits(runner: CaseRunner, base: Recipe, plain: Evaluation | None) -> 
                 fewer = {k: v for k, v in choices.items() if k != name}
                 if fewer and works(fewer):
                     choices = fewer
-            failures = [replace(each, facts=Fact.OTHER_CONSTANTS) for each in plain.failures[:1]]
+            failures = [each.having(Fact.OTHER_CONSTANTS) for each in plain.failures[:1]]
             if not all(map(runner.excuses, failures)):
                 return {}
             kept = ", ".join(f"`{name.removeprefix(values_axis(''))}`" for name in choices)

@@ -102,7 +102,7 @@ class FailureLog:
             recurs = Counterexample.find(runner.attempt(recipe, limit=math.inf), failure.key)
             facts = Fact.FEW_SAMPLES if recurs else Fact.ONCE
             facts |= Fact.of(MARGINAL=failure.mismatch.is_marginal)
-            failure = replace(failure, detail="The failure comes and goes.", facts=facts)
+            failure = replace(failure.having(facts), detail="The failure comes and goes.")
             return replace(found, failure=failure)
         if not again.failure.mismatch.is_marginal:
             return again
@@ -112,7 +112,7 @@ class FailureLog:
         recurrences = (True for each in attempts if each and _is_wrong(each, failure.target))
         recurs_twice = next(recurrences, False) and next(recurrences, False)
         facts = Fact.of(MARGINAL=True, ONE_SEED=not recurs_twice)
-        return replace(again, failure=replace(again.failure, facts=facts))
+        return replace(again, failure=again.failure.having(facts))
 
 
 def _is_wrong(evaluation: Evaluation, target: str) -> bool:

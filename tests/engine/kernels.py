@@ -5,6 +5,10 @@ import functools
 import torch
 
 import conformance
+from conformance.generator.recipe import Recipe
+from conformance.inference.declare import declare
+from conformance.search.run import run_trial
+from conformance.trial import Trial
 
 
 def kernel(forward, backward):
@@ -33,6 +37,21 @@ def randn(*shape, dtype=torch.float32, seed=0):
 
 def quick(fn, *args, **options):
     return conformance.check(fn, *args, profile="quick", **options)
+
+
+def at(choices, fn, *args, reference=None, order=1):
+    """The result of one generated case, in which every one of the choices took effect."""
+    operator = declare(fn, args, {}, reference, None, None, order, False)
+    result = run_trial(Trial(operator, "cpu", args[0].dtype, only_case=Recipe(3, choices).id))
+    taken = sum(sum(counts.values()) for counts in result.coverage.values())
+    assert result.refusals or taken == len(choices)
+    return result
+
+
+def assert_accepts(result):
+    """The case ran and nothing failed, though it may have proved nothing."""
+    assert result.tried and not result.refusals and not result.findings, str(result)
+    return result
 
 
 def checks_failed(outcome):

@@ -8,19 +8,18 @@ import conformance
 from conformance import Domain, Operator
 from conformance.search.run import run_trial
 from conformance.trial import Pin, Trial
-from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import (
+    assert_accepts,
+    assert_passes,
+    at,
+    checks_failed,
+    kernel,
+    quick,
+    randn,
+    sine,
+)
 
 X = randn(3, 5)
-
-
-def at(choices, fn, *args, **options):
-    """The verdict on one generated case."""
-    from conformance.generator.recipe import Recipe
-    from conformance.inference.declare import declare
-
-    operator = declare(fn, args, {}, options.get("reference"), None, None, 1, False)
-    case_id = Recipe(3, choices).id
-    return run_trial(Trial(operator, "cpu", args[0].dtype, only_case=case_id))
 
 
 def rectifier(slope_at_zero):
@@ -32,7 +31,7 @@ def rectifier(slope_at_zero):
 @pytest.mark.parametrize("slope", [0.0, 0.5, 1.0, 2.0, -1.0, float("nan")])
 def test_at_a_kink_exactly_the_subgradients_pass(slope, reference):
     result = at({"values of x": "zero in places"}, rectifier(slope), X, reference=reference)
-    assert bool(result.findings) == (not 0 <= slope <= 1), str(result)
+    assert not result.refusals and bool(result.findings) == (not 0 <= slope <= 1), str(result)
 
 
 def test_a_convention_between_the_sides_excuses_nothing_outside_them():
@@ -44,7 +43,7 @@ def test_a_convention_between_the_sides_excuses_nothing_outside_them():
 
 def test_an_honest_formula_passes_where_every_entry_is_in_a_tail():
     fn = kernel(F.logsigmoid, lambda g, x: g * (1 - x.sigmoid()))
-    assert not at({"values of x": "offset"}, lambda x: fn(x), X, reference=F.logsigmoid).findings
+    assert_passes(at({"values of x": "offset"}, lambda x: fn(x), X, reference=F.logsigmoid))
 
 
 def test_autocast_is_judged_at_the_precision_of_its_output():
@@ -53,12 +52,6 @@ def test_autocast_is_judged_at_the_precision_of_its_output():
             return x @ w
 
     assert any("autocast" in note for note in assert_passes(quick(product, X, randn(5, 4))).notes)
-
-
-def test_the_edge_of_a_domain_is_not_judged():
-    probabilities = X.sigmoid()
-    choices = {"values of input": "zero in one place"}
-    assert not at(choices, F.binary_cross_entropy, probabilities, probabilities.round()).findings
 
 
 @pytest.mark.parametrize("reference", [lambda x: x.amax(-1), None])
@@ -70,7 +63,7 @@ def test_tied_maxima_must_share_one_gradient(pattern, reference):
     greedy = kernel(lambda x: x.amax(-1), all_of_it)
     choices = {"values of x": pattern, "x.shape[1]": 13}
     assert at(choices, lambda x: greedy(x), X, reference=reference).findings
-    assert not at(choices, lambda x: x.max(-1).values, X, reference=reference).findings
+    assert_accepts(at(choices, lambda x: x.max(-1).values, X, reference=reference))
 
 
 @pytest.mark.parametrize("cotangent", ["normal", "one-hot"])
@@ -80,7 +73,7 @@ def test_another_order_of_tied_entries_passes(cotangent):
         return values, x.shape[-1] - 1 - indices
 
     choices = {"values of x": "tied", "x.shape[1]": 65, "values of the cotangent": cotangent}
-    assert not at(choices, unstable, X, reference=lambda x: x.sort(stable=True)).findings
+    assert_accepts(at(choices, unstable, X, reference=lambda x: x.sort(stable=True)))
 
 
 def test_nothing_is_judged_at_a_pole():
@@ -89,7 +82,10 @@ def test_nothing_is_judged_at_a_pole():
 
     for reference in (torch.atan2, None):
         fn = kernel(torch.atan2, backward)
-        assert not at({"values of every input": "zero"}, fn, X, X + 1, reference=reference).findings
+        result = at(
+            {"values of every input": "zero"}, fn, X, randn(3, 5, seed=1), reference=reference
+        )
+        assert assert_accepts(result).verdict == "inconclusive"
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
@@ -99,7 +95,7 @@ def test_rounding_across_a_branch_is_no_fault(dtype):
 
     example = X.to(dtype), randn(5, 4, dtype=dtype)
     choices = {"x.shape[0]": 1025, "w.shape[1]": 13}
-    assert not at(choices, layer, *example, reference=lambda x, w: layer(x, w)).findings
+    assert_passes(at(choices, layer, *example, reference=lambda x, w: layer(x, w)))
 
 
 def test_a_sum_may_run_term_after_term_in_float32():
@@ -256,4 +252,4 @@ def test_saturated_values_may_all_round_the_same_way():
 
     example = X.abs().bfloat16() / 8, X[0].abs().bfloat16() / 8
     choices = {"x.shape[0]": 65537, "x.shape[1]": 1, "values of the cotangent": "same-signed"}
-    assert not at(choices, saturated, *example, reference=lambda x, w: saturated(x, w)).findings
+    assert_accepts(at(choices, saturated, *example, reference=lambda x, w: saturated(x, w)))

@@ -17,6 +17,7 @@ import pytest
 import torch
 
 from conformance.catalogue import find_operator
+from conformance.judging.case_result import Symptom
 from conformance.reproducer import scenarios
 from conformance.reproducer.literals import tensor_source
 from conformance.reproducer.script import Script
@@ -31,7 +32,7 @@ import torch, conformance
 
 FACTOR = {factor}
 print("a side effect that the kernel does not need")
-
+i
 
 class Double(torch.autograd.Function):
     @staticmethod
@@ -47,6 +48,7 @@ def check():
     return conformance.check(Double.apply, torch.ones(3), profile="quick")
 """
 AS_A_SCRIPT = """
+torch.save(FACTOR, "weights.pt")
 outcome = check()
 with open("reproducer.py", "w") as file:
     file.write(outcome.findings[0].reproducer)
@@ -63,7 +65,9 @@ def test_a_script_is_loaded_without_its_checks_in_a_fresh_process(tmp_path):
     script.write_text(USERS_FILE.format(factor=3) + AS_A_SCRIPT)
     assert run(script.name).returncode == 0
     assert str(tmp_path) not in (tmp_path / "reproducer.py").read_text()
+    (tmp_path / "weights.pt").unlink()
     failed = run("reproducer.py")
+    assert not (tmp_path / "weights.pt").exists()
     assert failed.returncode == 1 and not failed.stdout
     assert "AssertionError: The gradient of `x` is wrong" in failed.stderr
     repaired = "\ufeff" + (USERS_FILE.format(factor=2) + AS_A_SCRIPT).replace("\n", "\r\n")
@@ -216,9 +220,9 @@ def test_users_words_stay_text(run_script):
     assert "AssertionError: The gradient of `a'\"`\\ {x} \u00e9\u4e2d" in run_script(source)
 
 
-def test_a_failure_to_write_is_no_failure_to_check(monkeypatch, run_script):
-    monkeypatch.setitem(scenarios._WRITERS, "once", lambda *_: 1 / 0)
-    assert "No script could be written (ZeroDivisionError" in run_script(reproducer(doubled, X))
+def test_a_failure_with_no_script_names_its_case(monkeypatch, run_script):
+    monkeypatch.delitem(scenarios._WRITERS, Symptom.VALUE)
+    assert "No script could be written" in run_script(reproducer(doubled, X))
 
 
 def rebuilt(value):
