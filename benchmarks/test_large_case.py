@@ -70,7 +70,7 @@ def judge(runner, choices, options):
     case = runner.build(Recipe(0, choices))
     assert case.inputs["x"].shape == SHAPE
     found = runner.run(case, options)
-    assert found.is_clean and found.measurement
+    assert found.is_clean and found.is_judged
 
 
 @pytest.fixture(scope="module")

@@ -1,5 +1,6 @@
 """The calls that users make."""
 
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -38,6 +39,9 @@ def check(
     tf32: bool = False,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     huge_offsets: bool = False,
+    surrogate: Iterable[str] | bool = (),
+    approximate: float | torch.dtype | None = None,
+    strict: bool = False,
 ) -> Outcome:
     """Check a kernel's gradients on its example call and on calls generated from it.
 
@@ -57,10 +61,15 @@ def check(
         tf32: The kernel rounds float32 products to TF32 by design.
         memory_budget: Bytes. A case that would need more is never built.
         huge_offsets: Also try inputs whose offsets pass 2**31.
+        surrogate: Inputs whose gradient is by design not the derivative, or True for all.
+        approximate: The relative accuracy that a solver claims, or the dtype that it rounds to.
+        strict: Any refusal fails, and no convention applies.
     """
     if order not in (1, 2):
         raise UsageError(f"order must be 1 or 2, not {order!r}")
-    operator = declare(fn, example_args, kwargs or {}, reference, domain, name, order, tf32)
+    operator = declare(
+        fn, example_args, kwargs or {}, reference, domain, name, order, tf32, surrogate, approximate
+    )
     assert operator.example is not None
     return check_operator(
         operator,
@@ -71,6 +80,7 @@ def check(
         seed=seed,
         memory_budget=memory_budget,
         huge_offsets=huge_offsets,
+        strict=strict,
     )
 
 
@@ -81,6 +91,8 @@ def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: An
     # No result at all means that the run's `--dtype` or `--device` left this call out.
     if outcome.results and outcome.verdict not in policy.SUCCESSFUL:
         raise ConformanceError(outcome)
+    if any(policy.OTHER_RANK.name in result.rules for result in outcome.results):
+        warnings.warn(f"not checked: {policy.OTHER_RANK.unreached}", stacklevel=2)
     return outcome
 
 
@@ -94,6 +106,7 @@ def check_operator(
     seed: int = 0,
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     huge_offsets: bool = False,
+    strict: bool = False,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""
     waived = tuple(_listed(allow))
@@ -110,7 +123,17 @@ def check_operator(
     if not places or not kinds:
         raise UsageError(f"the list of {'dtypes' if places else 'devices'} is empty")
     planned = [
-        trials.Trial(operator, device, dtype, profile, seed, waived, memory_budget, huge_offsets)
+        trials.Trial(
+            operator,
+            device,
+            dtype,
+            profile,
+            seed,
+            waived,
+            memory_budget,
+            huge_offsets,
+            strict=strict,
+        )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)
     ]

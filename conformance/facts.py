@@ -9,33 +9,37 @@ class Fact(Flag):
     # The operator and the case
     CONTRACT = auto()  # the operator has a contract
     PROMISED = auto()  # its author stated the domain
+    STRICT = auto()  # the check was asked to accept no refusal and no convention
+    HAS_REFERENCE = auto()
     NAMED_REFERENCE = auto()  # the reference is a catalogue operator
-    RANDOM = auto()  # the kernel draws random numbers
     OTHER_DTYPE = auto()  # there is an example, in another dtype than the tested one
     OTHER_DEVICE = auto()  # the same for the kind of device
     DOUBLE_EXAMPLE = auto()  # the example and the tested dtype are both float64
     EXAMPLE = auto()  # the case is the user's own call
-    GUESSED = auto()  # it is a kind of call that the example did not show
+    OTHER_RANK = auto()  # it has another rank or broadcast than the example
+    UNSEEN_ZERO = auto()  # it has a zero in an input that is one-signed in the example
     STRIDED = auto()  # one of its tensors is not contiguous
 
     # What raised
     RAISES = auto()  # the forward or the backward
+    BACKWARD = auto()  # it was the backward
     REPEAT_RAISES = auto()  # a second call or a second backward
     DOUBLE_BACKWARD_RAISES = auto()
 
     # A wrong value
-    OUTPUT = auto()  # it is in an output
-    FORWARD = auto()  # no change of layout, state or precision cures that output
+    FORWARD = auto()  # it is an output, and no change of layout, state or precision cures it
     KINK = auto()  # it is a gradient between the one-sided slopes, or at a pole
     JUMP = auto()  # it is an output entry that jumps at this point
     STAIR = auto()  # it is a zero gradient, and short steps change nothing
+    OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
     BESIDE_JUMP = auto()  # some output jumps at this point
     GRADIENT_JUMPS = auto()  # it is a second derivative, where the first one jumps
     FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be
     SELF_CONSISTENT = auto()  # the gradient is the derivative of the kernel's own forward
+    LIKE_TF32 = auto()  # it has the size that rounding to TF32 gives
     FLOAT32_VALUES = auto()  # every entry of a float64 gradient is a float32 number
     NARROW_FORWARD = auto()  # the forward ignores changes that its inputs' dtype can hold
-    OTHER_DRAWS = auto()  # under one seed, kernel and reference give other outputs
+    OTHER_DRAWS = auto()  # it is random, and has the oracle's distribution over seeds
     ORACLE = auto()  # it is the ruling oracle's too, and only finite differences object
     FRAMEWORK_AGREES = auto()  # stock torch has the same value as the closed form
     WITHIN_TOLERANCE = auto()  # it is within the `atol` and `rtol` that the caller named
@@ -54,9 +58,7 @@ class Fact(Flag):
     MARGINAL = auto()  # the error is small enough to be bad luck
     ONCE = auto()  # the same case passes when it is run again
     ONE_SEED = auto()  # with other values it mostly passes
-    ODD_EXTENTS = auto()  # every odd extent is wrong throughout, and every even one right
-    TABLE = auto()  # an unmarked input gets no gradient, and looks like a table or a target
-    OTHER_CONSTANTS = auto()  # with the example's own constant inputs it passes
+    TABLE = auto()  # an unmarked input gets no gradient, and is a rotation table or a mask
 
     @classmethod
     def of(cls, **conditions: object) -> "Fact":

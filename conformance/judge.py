@@ -19,7 +19,6 @@ from conformance.judging.case_result import (
     CaseResult,
     Failed,
     Failure,
-    Passed,
     Reason,
     Refused,
     Unjudged,
@@ -64,6 +63,7 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
         if isinstance(result, Failed):
             result = _apply_policy(result, log)
         log.agreement.update(result.agreement)
+        log.measurement = log.measurement or result.measurement
         match result:
             case Refused():
                 log.refusal, log.failures, log.measurement = result, [], None
@@ -72,8 +72,6 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
                 log.failures += result.failures
             case Unjudged():
                 log.unjudged = log.unjudged or result.reason
-            case Passed():
-                log.measurement = log.measurement or result.measurement
         if result.is_final:
             return
 
@@ -99,6 +97,8 @@ def excuse(failure: Failure, log: CaseLog) -> policy.Rule | None:
         log.excused |= failure.facts
         if rule.note:
             log.note(_worded(rule.note, failure), topic=f"{rule.note} {failure.target}")
+        if rule.unreached:
+            log.unreached.append(_worded(rule.unreached, failure))
     return rule
 
 

@@ -12,7 +12,7 @@ from conformance.facts import Fact
 
 @dataclass(frozen=True)
 class Rule:
-    """In `note` and `refusal`, {target}, {claim}, {stage} and {error} are the failure's."""
+    """In its texts, {target}, {claim}, {stage} and {error} are the failure's."""
 
     name: str
     reason: str
@@ -20,6 +20,7 @@ class Rule:
     unless: Fact = Fact.NONE  # any of these
     note: str = ""
     refusal: str = ""  # set if the whole case then counts as refused
+    unreached: str = ""  # what a pass then does not cover
 
 
 # The first rule that matches applies.
@@ -28,39 +29,42 @@ RULES = (
         "refused_dtype",
         "A kernel need not take other dtypes than its example's.",
         Fact.RAISES | Fact.OTHER_DTYPE,
+        unless=Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_device",
         "A kernel need not run on other devices than its example's.",
         Fact.RAISES | Fact.OTHER_DEVICE,
+        unless=Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_input",
-        "A kernel may refuse an input that its author did not promise.",
+        "A forward may refuse an input that its author did not promise.",
         Fact.RAISES,
-        unless=Fact.EXAMPLE | Fact.PROMISED,
+        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.BACKWARD | Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_strides",
-        "A stated domain promises shapes, values and options, but not strides.",
+        "Neither a stated domain nor an accepting forward promises strides.",
         Fact.RAISES | Fact.STRIDED,
-        unless=Fact.EXAMPLE | Fact.CONTRACT,
+        unless=Fact.EXAMPLE | Fact.CONTRACT | Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_repeat",
         "A kernel may free in its backward what a second one would need.",
         Fact.REPEAT_RAISES,
+        unless=Fact.STRICT,
         note="Repeated or interleaved calls are refused: {error}",
     ),
     Rule(
         "refused_double_backward",
         "A double backward may refuse an input that its author did not promise.",
         Fact.DOUBLE_BACKWARD_RAISES,
-        unless=Fact.EXAMPLE | Fact.PROMISED,
+        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.STRICT,
         note="The double backward refuses some inputs: {error}",
     ),
     Rule(
@@ -73,22 +77,23 @@ RULES = (
     Rule("jump", "At a jump, rounding decides which side a kernel takes.", Fact.JUMP),
     Rule("staircase", "Long steps take a fine staircase for a ramp.", Fact.STAIR),
     Rule(
+        "along_constraint",
+        "Where an input is normalised, only directions that keep it so have a derivative.",
+        Fact.OFF_CONSTRAINT,
+        unless=Fact.STRICT,
+        note="The gradient of `{target}` is right only along the constraint that its example has.",
+    ),
+    Rule(
         "no_second_derivative",
         "Where the gradient jumps, there is no second derivative.",
         Fact.GRADIENT_JUMPS,
     ),
     Rule(
         "other_draws",
-        "A kernel may draw its random numbers in another order than the reference.",
+        "Which entry gets which random number is the kernel's choice.",
         Fact.OTHER_DRAWS,
-        note="The kernel draws other random numbers than the reference, "
-        "so it is checked against its own forward instead.",
-    ),
-    Rule(
-        "draws_follow_layout",
-        "Which entry gets which random number may depend on layout and dtype.",
-        Fact.OUTPUT | Fact.RANDOM,
-        refusal="the kernel draws other random numbers in another layout or dtype",
+        note="Where the kernel draws other random numbers than its oracle, the outputs are "
+        "compared over many seeds, and the gradient with the kernel's own forward.",
     ),
     Rule(
         "narrow_forward",
@@ -123,15 +128,9 @@ RULES = (
         Fact.WITHIN_TOLERANCE,
     ),
     Rule(
-        "guessed_call",
-        "At another rank or broadcast, kernel and reference may be different functions.",
-        Fact.FORWARD | Fact.GUESSED,
-        refusal="the forward differs from the reference on a kind of call not shown to it",
-    ),
-    Rule(
         "edge_of_domain",
         "A zero that the example did not show may lie where the function ends.",
-        Fact.BESIDE_JUMP | Fact.GUESSED,
+        Fact.BESIDE_JUMP | Fact.UNSEEN_ZERO,
         refusal="the point is on the edge of the function's domain",
     ),
     Rule(
@@ -155,9 +154,9 @@ RULES = (
         Fact.WIDER_OUTPUT | Fact.NAMED_REFERENCE,
     ),
     Rule(
-        "repaired_on_a_guess",
+        "repaired_broadcast",
         "Autograd sums a broadcast gradient, and a kernel may count on it.",
-        Fact.REPAIRED | Fact.GUESSED,
+        Fact.REPAIRED | Fact.OTHER_RANK,
         unless=Fact.CONTRACT,
     ),
     Rule(
@@ -198,24 +197,23 @@ RULES = (
         "Among thousands of cases, honest rounding now and then just passes the tolerance.",
         Fact.MARGINAL | Fact.ONE_SEED,
     ),
-    Rule(
-        "needs_even",
-        "A kernel that pairs up entries may take an even extent for granted.",
-        Fact.ODD_EXTENTS,
-        note="Odd values of {target} are answered wrongly and even ones rightly, "
-        "so the kernel is taken to need even ones. It should raise on the others.",
-    ),
+    # The two conventions. They alone let a wrong answer pass, and the result says so.
     Rule(
         "constant_table",
-        "Rotation tables, masks and targets are not trained.",
+        "Rotation tables and additive masks are constants, if no input is marked.",
         Fact.TABLE,
-        note="`{target}` gets no gradient and looks like a table or a target, so it is taken "
-        "to be constant by design. Set `requires_grad` on it to have it checked.",
+        unless=Fact.STRICT,
+        unreached="the gradient of `{target}`, which has none and is taken for a constant table; "
+        "set `requires_grad` on it to have it checked",
     ),
-    Rule(
-        "structured_constant",
-        "A kernel may rely on the structure of a constant table.",
-        Fact.OTHER_CONSTANTS,
+    OTHER_RANK := Rule(
+        "other_rank",
+        "At another rank or broadcast, kernel and reference may be different functions.",
+        Fact.FORWARD | Fact.OTHER_RANK | Fact.HAS_REFERENCE,
+        unless=Fact.STRICT,
+        refusal="the forward differs from the reference at another rank or broadcast",
+        unreached="other ranks or broadcasts than the example's, where the forward differs from "
+        "the reference; `strict=True` makes that a failure",
     ),
 )
 
@@ -243,7 +241,11 @@ BLOCKING: frozenset[Verdict] = FAILING | {"inconclusive"}
 
 
 def verdict_of(*, fails: bool, is_known: bool, is_refused: bool, is_judged: bool) -> Verdict:
-    """Of one operator on one device in one dtype. `is_refused`: it took no case at all."""
+    """Of one operator on one device in one dtype.
+
+    `is_refused`: it took no case at all. `is_judged`: the example ran, and every input and output
+    was judged.
+    """
     if fails:
         return "fail"
     if is_known:

@@ -41,6 +41,7 @@ class Finding:
     reproducer: str = ""
     replay: str = ""  # a command line; set only in a recorded run
     reason: str = ""  # why it is a known failure
+    declaration: str = ""  # if it may be deliberate: keyword arguments of `check` that say so
 
     def __str__(self) -> str:
         rows = [("smallest case", self.case)]
@@ -50,6 +51,7 @@ class Finding:
             shown = "   ".join(f"{name} {value}" for name, value in values.items())
             rows.append((f"at {self.entry.index}", shown))
         rows += [("known", self.reason), ("replay", self.replay)]
+        rows.append(("if deliberate", self.declaration))
         return "\n".join([self.message, *(f"{name:<14} {text}" for name, text in rows if text)])
 
 
@@ -103,6 +105,7 @@ class Result:
     refusals: list[Refusal] = field(default_factory=list)
     rules: dict[str, int] = field(default_factory=dict)  # how often each of `policy.RULES` applied
     unjudged: dict[str, int] = field(default_factory=dict)  # cases that proved nothing, by reason
+    unreached: list[str] = field(default_factory=list)  # what the verdict does not cover
     cases_digest: str = ""  # equal when two runs tried the same cases
     timings: list[Timing] = field(default_factory=list)
     formula: str = ""
@@ -112,6 +115,11 @@ class Result:
     seconds: float = 0.0
     source: str = ""  # the pytest node that made the call; empty for a catalogue operator
     machine: str = ""  # tells apart equal cells in a run merged from several machines
+
+    @property
+    def may_be_deliberate(self) -> bool:
+        """Whether it fails, and a declaration answers every finding."""
+        return bool(self.findings) and all(each.declaration for each in self.findings)
 
     def __str__(self) -> str:
         title = f"{self.op}  {self.device} {self.dtype}"
@@ -131,6 +139,7 @@ class Result:
         if self.rules:
             lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
         lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
+        lines += [f"  not checked: {each}" for each in self.unreached]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
@@ -150,11 +159,17 @@ class Outcome:
         return [finding for result in self.results for finding in result.findings]
 
     @property
+    def declaration(self) -> str:
+        """Keyword arguments with which the check was seen to pass, or nothing."""
+        texts = {finding.declaration for finding in self.findings}
+        return texts.pop() if len(texts) == 1 else ""
+
+    @property
     def notes(self) -> list[str]:
         return list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def __str__(self) -> str:
-        return "\n".join(map(str, self.results))
+        return "\n".join(map(str, sorted(self.results, key=lambda each: each.may_be_deliberate)))
 
 
 @dataclass

@@ -40,6 +40,7 @@ class Trial:
     until: Callable[[Finding], bool] | None = None  # stop at the first finding that it accepts
     # Called with a case's id and description before the kernel sees it, for crash records.
     on_case: Callable[[str, str], None] | None = None
+    strict: bool = False
 
     @property
     def cell(self) -> tuple[str, str, str]:

@@ -70,7 +70,7 @@ def gated_scan(x: Tensor, gate: Tensor) -> Tensor:
 
 
 def fit_rows(x: Tensor, limit: int) -> Tensor:
-    return F.pad(x[:limit], (0, 0, 0, max(limit - len(x), 0)))
+    return torch.cat([x[:limit], x.new_zeros(max(limit - len(x), 0), *x.shape[1:])])
 
 
 def pool_pairs(x: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def _rope_call(requires_grad: bool = True) -> tuple[torch.Tensor, ...]:
 
 
 def _kl_call() -> tuple[torch.Tensor, ...]:
-    return torch.randn(6, 10), torch.randn(6, 10).softmax(-1)
+    return normal(6, 10), torch.randn(6, 10).softmax(-1)
 
 
 _BOTH_WIDTHS = {"dtypes": [torch.float32, torch.float64]}
@@ -118,7 +118,7 @@ RIGHT_KERNELS = [
         unusual.Rope.apply,
         eager.rope,
         lambda: _rope_call(requires_grad=False),
-        note="constant by design",
+        note="constant table",
     ),
     _right(
         "kl_target",
@@ -126,7 +126,6 @@ RIGHT_KERNELS = [
         unusual.KlDivergence.apply,
         unusual.eager_kl_divergence,
         _kl_call,
-        note="constant by design",
     ),
     _right(
         "straight_through",

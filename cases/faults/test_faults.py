@@ -31,16 +31,16 @@ def test_the_repaired_twin_passes(pair):
 def test_a_right_kernel_passes(right):
     outcome = right.run(right.kernel)
     assert outcome.verdict == "pass", str(outcome)
-    assert right.note in "\n".join(outcome.notes)
+    assert right.note in str(outcome)
 
 
-def test_a_constant_that_requires_a_gradient_fails_and_is_told_how_to_be_declared():
+@pytest.mark.parametrize("is_marked", [False, True])
+def test_a_target_with_no_gradient_fails_and_is_told_how_to_be_declared(is_marked):
     (right,) = [each for each in RIGHT_KERNELS if each.name == "kl_target"]
-    logits, target = (each.requires_grad_() for each in right.arguments())
-    marked = replace(right, example=lambda: (logits, target))
-    (finding,) = marked.run(right.kernel, profile="quick").findings
+    example = tuple(each.requires_grad_(is_marked) for each in right.arguments())
+    (finding,) = replace(right, example=lambda: example).run(right.kernel, profile="quick").findings
     assert (finding.check, finding.target) == ("gradient", "target")
-    assert "Domain(target=Floats(constant=True))" in finding.message
+    assert finding.declaration == "domain=Domain(target=Floats(constant=True))"
 
 
 def test_no_two_kernels_share_a_name():

@@ -10,6 +10,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
     "writes": ("mutation", "memory"),
     "uninitialised": ("memory",),
     "structure": ("forward",),
+    "draws": ("forward",),
     "values": (
         "forward",
         "gradient",

@@ -19,6 +19,8 @@ def run(evaluation: Evaluation) -> CaseResult:
             return Refused(str(seen.raised), seen.raised.stage)
         claim = "The call is accepted, but its contract refuses it"
         return Failed([Failure("contract", "", claim, Symptom.ACCEPTED)], is_final=True)
+    if seen.raised and seen.raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
+        return Refused(f"in the reference too, {seen.raised}", seen.raised.stage)
     if seen.raised:
         return Failed([_raising(evaluation, seen.raised)], is_final=True)
     for name in seen.written_in_forward:
@@ -33,13 +35,32 @@ def run(evaluation: Evaluation) -> CaseResult:
     return Passed()
 
 
+def _reference_raises(evaluation: Evaluation) -> bool:
+    """Then a generated case has no right gradient."""
+    context, case = evaluation.context, evaluation.case
+    if not context.operator.framework or evaluation.facts & (Fact.EXAMPLE | Fact.PROMISED):
+        return False
+    with suppress(Raised):
+        context.reference(case).answer(case.inputs, case.cotangents, case.wrt)
+        return False
+    return True
+
+
 def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
     is_example, is_forward = Fact.EXAMPLE in evaluation.facts, raised.stage is Stage.FORWARD
-    where = "on its own example" if is_example else "inside its declared domain"
+    claim = "The backward raises after the forward has accepted the call"
+    if is_example or Fact.PROMISED in evaluation.facts:
+        where = "on its own example" if is_example else "inside its declared domain"
+        claim = f"The {raised.stage} fails {where}"
+    elif is_forward:
+        claim = "The forward refuses an input"
     detail = f"It raises {one_line(raised.error)}"
     if is_example and is_forward:
         with suppress(Raised):
             if evaluation.context.kernel(evaluation.case).outputs(evaluation.case.inputs):
                 detail += " It runs if nothing requires a gradient, so mark the inputs that do."
-    check, claim = "forward" if is_forward else "gradient", f"The {raised.stage} fails {where}"
-    return Failure(check, "", claim, Symptom.RAISES, detail, facts=Fact.RAISES, raised=raised)
+    check, facts = (
+        "forward" if is_forward else "gradient",
+        Fact.of(RAISES=True, BACKWARD=not is_forward),
+    )
+    return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)

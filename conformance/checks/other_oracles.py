@@ -24,7 +24,7 @@ def run(evaluation: Evaluation) -> CaseResult:
     context, case, options = evaluation.context, evaluation.case, evaluation.options
     operator, problem, measurement = context.operator, evaluation.problem, evaluation.measurement
     agrees = evaluation.agreement.get(problem.oracle_name) and Fact.KINK not in evaluation.excused
-    if not (agrees and context.has_reference) or case.call.largest > MEDIUM:
+    if not agrees or problem.is_own or case.call.largest > MEDIUM:
         return Passed()
     if measurement and measurement.least_roundoff:
         problem = problem.at_roundoff(measurement.least_roundoff)
@@ -32,14 +32,15 @@ def run(evaluation: Evaluation) -> CaseResult:
     if operator.analytic and operator.framework:
         agreement["framework"] = _framework_agrees(evaluation, problem)
     is_due = options.measure or (operator.contract and context.is_double and options.second_order)
-    if not (is_due and measurement and evaluation.seen.tracked) or case.is_extreme:
+    if not (is_due and evaluation.is_judged and evaluation.seen.tracked) or case.is_extreme:
         return Passed(agreement=agreement)
     function = context.wide_kernel(case) if operator.contract else context.reference(case)
-    resolutions, mismatches = by_differences(problem, function, evaluation.names, 0.0)
+    names = [name for name in evaluation.names if not context.is_surrogate(name)]
+    resolutions, mismatches = by_differences(problem, function, names, 0.0)
     if (wrong := unexplained(mismatches)) or resolutions:
         agreement["numerical"] = not wrong
     facts = Fact.ORACLE | Fact.of(FRAMEWORK_AGREES=agreement.get("framework"))
-    failures = [replace(diagnose(evaluation, each), facts=facts) for each in wrong]
+    failures = [replace(diagnose(evaluation, problem, each), facts=facts) for each in wrong]
     passed = Passed(agreement=agreement)
     return Failed(failures, passed, agreement=agreement) if failures else passed
 

@@ -7,7 +7,7 @@ from conformance.boundary import Raised
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
 from conformance.errors import one_line
-from conformance.execution.function import require_outputs
+from conformance.execution.function import Function, require_outputs
 from conformance.execution.transforms import Derivative, Widened, gradient_of
 from conformance.facts import Fact
 from conformance.generator.axes import cotangent_of
@@ -50,9 +50,8 @@ def outer_cotangents(case: Case) -> Tensors:
     return cotangents
 
 
-def _derivative(evaluation: Evaluation) -> Derivative:
-    case = evaluation.case
-    return Derivative(evaluation.context.kernel(case), list(case.cotangents), case.wrt)
+def _derivative(evaluation: Evaluation, function: Function) -> Derivative:
+    return Derivative(function, list(evaluation.case.cotangents), evaluation.case.wrt)
 
 
 def _problem(evaluation: Evaluation) -> Problem:
@@ -64,7 +63,9 @@ def _problem(evaluation: Evaluation) -> Problem:
     narrowed = [roundoff(outputs[name].dtype) for name in case.cotangents]
     judged_as = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
     least = max(first.arithmetic.least_roundoff, judged_as, *narrowed)
-    model = Widened(_derivative(evaluation), context.kernel_precision)
+    model = Widened(
+        _derivative(evaluation, context.wide_kernel(case).function), context.kernel_precision
+    )
     inner = {cotangent_of(name): each for name, each in case.cotangents.items()}
     outer = {gradient_of(name): each for name, each in outer_cotangents(case).items()}
     return replace(
@@ -88,7 +89,9 @@ def _exists(evaluation: Evaluation) -> bool:
 def _check(evaluation: Evaluation) -> CaseResult:
     try:
         problem = _problem(evaluation)
-        got = _derivative(evaluation).answer(*problem.point)
+        got = _derivative(evaluation, evaluation.context.kernel(evaluation.case)).answer(
+            *problem.point
+        )
         names = list(problem.truth.gradients)
     except Raised as raised:
         claim = f"The double backward raises {one_line(raised.error)}"

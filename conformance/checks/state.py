@@ -64,11 +64,15 @@ def _interleave(evaluation: Evaluation) -> Iterator[Step]:
         scaled = {k: v if factor == 1 else v * factor for k, v in case.cotangents.items()}
         return filled(Answer({}, pullback(tensors_of(place_cotangents(case, scaled)), retain)))
 
+    if context.first_outputs and evaluation.is_first and Fact.EXAMPLE in evaluation.facts:
+        if not context.is_random:
+            yield Answer(context.first_outputs, {}), Symptom.TWICE, "differs on the very first call"
     outputs, first = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
     require_outputs(outputs, evaluation.seen.answer.outputs)
     yield Answer(snapshot(outputs), {}), Symptom.TWICE, "changes from one call to the next"
+    shared = first.arguments | first.sources
     between = {
-        name: other.inputs[name].clone() if slot.role == "argument" else first.arguments[name]
+        name: other.inputs[name].clone() if slot.role == "argument" else shared[name]
         for name, slot in slots.items()
     }
     others, second = kernel.vjp(between, case.wrt, seed=case.recipe.seed ^ 1)
@@ -92,7 +96,8 @@ def _changes(
     overwrites = not seen.case.inputs.keys().isdisjoint(seen.written_in_backward)
     facts = Fact.of(WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow)
     for key, got in parts(answer).items():
-        if key not in undisturbed or same_values(got, expected := undisturbed[key]):
+        expected = undisturbed.get(key)
+        if expected is None or expected.shape != got.shape or same_values(got, expected):
             continue
         comparison = problem.compare(key, got, expected)
         if not comparison.is_wrong:

@@ -29,7 +29,7 @@ from conformance.trees import Tensors
 def run(evaluation: Evaluation) -> CaseResult:
     context, case, outputs = evaluation.context, evaluation.case, evaluation.seen.answer.outputs
     operator = context.operator
-    if context.is_unrepeatable:
+    if context.is_unrepeatable and not context.has_reference:
         return Unjudged(Reason.UNREPEATABLE, is_final=True)
     try:
         expected = evaluation.problem.truth.outputs

@@ -11,12 +11,12 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Passed()
     if context.output_roundoff:
         evaluation.note("Outputs narrower than the inputs, as under autocast, set the precision.")
-    if context.draws_differ:
-        claim = "The output is not the reference's under one seed"
-        failures.append(Failure("forward", "output", claim, facts=Fact.OTHER_DRAWS))
+    for constants in filter(None, [context.kernel_constants, context.reference_constants]):
+        shown = ", ".join(dict.fromkeys(f"{each:.3g}" for each in constants.values()))
+        evaluation.note(f"Wider runs keep the constants that are picked for this dtype: {shown}.")
     if context.is_unrepeatable:
         evaluation.note(
-            "The forward differs from call to call under one seed, so nothing can be "
+            "The forward differs from call to call under one seed, so no gradient can be "
             "compared. Draw random numbers from torch's generator, or take a seed argument."
         )
     # With a reference, the values themselves show it.

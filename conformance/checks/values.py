@@ -1,68 +1,62 @@
 """Whether the outputs and gradients have the right values. `diagnosis` names the check."""
 
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from conformance.boundary import Raised
 from conformance.checks.contract import holds
 from conformance.dtypes import SINGLE_ROUNDOFF
 from conformance.facts import Fact
-from conformance.judging.case_result import (
-    CaseResult,
-    Failed,
-    Failure,
-    Measurement,
-    Passed,
-    Reason,
-    Unjudged,
-)
+from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.judging.diagnosis import diagnose
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.comparison import Comparison
-from conformance.oracles.consistency import Resolutions, self_consistency
+from conformance.oracles.consistency import by_neighbours, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
-from conformance.oracles.problem import Assessment, Problem
+from conformance.oracles.problem import Problem
 
 
 @dataclass
 class _Values:
-    """The kernel's answer, held against one problem."""
+    """The kernel's answer, held against its oracles at one precision."""
 
-    problem: Problem
-    outputs: Assessment
-    gradients: Assessment = field(default_factory=Assessment)
-    own: list[Mismatch] = field(default_factory=list)  # against the kernel's own forward
-    resolutions: Resolutions = field(default_factory=dict)  # of those differences
+    mismatches: list[tuple[Problem, Mismatch]] = field(default_factory=list)
+    outputs: dict[str, Comparison] = field(default_factory=dict)  # the tensors that are right
+    gradients: dict[str, Comparison] = field(default_factory=dict)
+    agreement: dict[str, bool] = field(default_factory=dict)
     is_final: bool = False  # the forward leaves nothing more to judge
 
     @property
-    def mismatches(self) -> list[Mismatch]:
-        return self.outputs.mismatches + self.own + self.gradients.mismatches
+    def wrong(self) -> list[Mismatch]:
+        return unexplained([each for _, each in self.mismatches])
 
-    @property
-    def agreement(self) -> dict[str, bool]:
-        agreement = {self.problem.oracle_name: not unexplained(self.mismatches)}
-        if unexplained(self.own) or self.resolutions:
-            agreement["numerical"] = not unexplained(self.own)
-        return agreement
+    def add(self, problem: Problem, mismatches: list[Mismatch]) -> None:
+        self.mismatches += [(problem, each) for each in mismatches]
 
 
 def run(evaluation: Evaluation) -> CaseResult:
-    problem = evaluation.problem
+    problem, facts, least = evaluation.problem, Fact.NONE, 0.0
     values = best = _assess(evaluation, problem)
-    facts = Fact.NONE
-    if unexplained(values.mismatches):
-        if problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
-            single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
-            if not unexplained(single.mismatches):
-                best, facts = single, Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
-        if Fact.GUESSED in evaluation.facts and problem.neighbourhood.has_jump:
-            facts |= Fact.BESIDE_JUMP
-    otherwise = _credit(evaluation, best)
+    if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
+        single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
+        if not single.wrong:
+            best, least = single, SINGLE_ROUNDOFF
+            facts = Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
+    if values.wrong and Fact.UNSEEN_ZERO in evaluation.facts and problem.neighbourhood.has_jump:
+        facts |= Fact.BESIDE_JUMP
+    measurement = replace(_measure(evaluation, best), least_roundoff=least)
+    passed = Passed(measurement=measurement, is_final=best.is_final, agreement=best.agreement)
     if not values.mismatches:
-        return otherwise
-    failures = [_failure(evaluation, each, facts) for each in values.mismatches]
-    return Failed(failures, otherwise, is_final=values.is_final, agreement=values.agreement)
+        return passed
+    return Failed(
+        [_failure(evaluation, *each, facts) for each in values.mismatches],
+        passed,
+        measurement=_measure(evaluation, values),
+        is_final=values.is_final,
+        agreement=values.agreement,
+    )
 
 
 def _is_differentiable(evaluation: Evaluation) -> bool:
@@ -74,17 +68,70 @@ def _assess(evaluation: Evaluation, problem: Problem) -> _Values:
     context, answer, names = evaluation.context, evaluation.seen.answer, evaluation.names
     outputs = problem.assess_outputs(answer.outputs, exact_at_jumps=bool(context.operator.contract))
     is_waived = bool({"forward", "precision"} & set(context.allow))
-    values = _Values(problem, outputs)
+    values = _Values(outputs=outputs.right)
+    values.add(problem, outputs.mismatches)
     values.is_final = outputs.is_singular or bool(outputs.wrong and not is_waived)
-    if values.is_final or not problem.point.cotangents or not _is_differentiable(evaluation):
-        return values
-    if not context.has_reference:
-        values.resolutions, values.own = self_consistency(problem, names)
-        names = [name for name in names if all(e.name != name for e in unexplained(values.own))]
-    values.gradients = problem.assess_gradients(answer, names, evaluation.options.measure)
-    if not context.has_reference and not values.gradients.wrong:
-        values.gradients.mismatches += _lost_to_overflow(evaluation, problem, names)
+    if not values.is_final and problem.point.cotangents and _is_differentiable(evaluation):
+        if problem.is_own:
+            _against_itself(evaluation, problem, names, values)
+        else:
+            _against_reference(evaluation, problem, names, values)
+    values.agreement = {problem.oracle_name: not values.wrong} | values.agreement
     return values
+
+
+def _against_reference(
+    evaluation: Evaluation, problem: Problem, names: list[str], values: _Values
+) -> None:
+    context, answer, truth = evaluation.context, evaluation.seen.answer, problem.truth.gradients
+    operator = context.operator
+    is_forward_only = not operator.contract and all(each is None for each in truth.values())
+    own = [k for k in names if is_forward_only or k in operator.unshared or context.is_surrogate(k)]
+    rest = [name for name in names if name not in own]
+    gradients = problem.assess_gradients(answer, rest, evaluation.options.measure)
+    values.gradients |= gradients.right
+    values.add(problem, gradients.mismatches)
+    # Where the reference's gradient is not finite and the kernel's is, differences must judge.
+    if not (operator.contract or evaluation.case.is_extreme):
+        filled = problem.filled(answer)
+        holes = [name for name, each in gradients.right.items() if each.is_partial]
+        own += [name for name in holes if filled[name].isfinite().all()]
+    if own:
+        itself = context.own_problem(evaluation.case, problem.samples)
+        itself = itself.at_roundoff(
+            max(itself.arithmetic.least_roundoff, problem.arithmetic.roundoff)
+        )
+        with suppress(Raised):  # then these inputs stay unjudged
+            if itself.truth.outputs.keys() == answer.outputs.keys():
+                if not itself.assess_outputs(answer.outputs).mismatches:
+                    _against_itself(evaluation, itself, own, values)
+
+
+def _against_itself(
+    evaluation: Evaluation, problem: Problem, names: list[str], values: _Values
+) -> None:
+    """Its widest run must fit its own forward, and this run must fit that one."""
+    answer = evaluation.seen.answer
+    surrogates = [name for name in names if evaluation.context.is_surrogate(name)]
+    derivatives = [name for name in names if name not in surrogates]
+    resolutions, mismatches = self_consistency(problem, derivatives) if derivatives else ({}, [])
+    if resolutions or unexplained(mismatches):
+        values.agreement["numerical"] = not unexplained(mismatches)
+    broken = [name for name in surrogates if not problem.true_gradients[name].isfinite().all()]
+    mismatches += [each for each in by_neighbours(problem, broken) if not each.is_finite]
+    rest = [name for name in names if all(each.name != name for each in unexplained(mismatches))]
+    gradients = problem.assess_gradients(answer, rest, evaluation.options.measure)
+    mismatches += gradients.mismatches
+    if not gradients.wrong:
+        mismatches += _lost_to_overflow(evaluation, problem, rest)
+    values.add(problem, mismatches)
+    for name, each in gradients.right.items():
+        # Agreeing with itself shows nothing, unless differences have resolved that gradient.
+        if name in surrogates or (each.is_zero and (resolutions or surrogates)):
+            values.gradients[name] = each
+        elif name in resolutions:
+            coarser = each.resolution and max(each.resolution, resolutions[name])
+            values.gradients[name] = replace(each, resolution=coarser)
 
 
 def _lost_to_overflow(evaluation: Evaluation, problem: Problem, names: list[str]) -> list[Mismatch]:
@@ -109,43 +156,43 @@ def _own_derivative(evaluation: Evaluation, values: _Values) -> Fact:
     """Whether a float64 kernel that is not quite the reference at least fits its own forward."""
     context = evaluation.context
     is_double = Fact.DOUBLE_EXAMPLE in evaluation.facts and not context.is_narrow
-    if not (is_double and context.has_reference and values.outputs.wrong):
+    is_other = any(each.part is Part.OUTPUT for each in values.wrong)
+    if not (is_double and context.has_reference and is_other):
         return Fact.NONE
     own = context.own_problem(evaluation.case, evaluation.options.samples)
     return Fact.of(SELF_CONSISTENT=not unexplained(self_consistency(own, evaluation.names)[1]))
 
 
-def _failure(evaluation: Evaluation, mismatch: Mismatch, facts: Fact) -> Failure:
-    failure = diagnose(evaluation, mismatch)
+def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts: Fact) -> Failure:
+    failure = diagnose(evaluation, problem, mismatch)
     if mismatch.singularity:
         return failure
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
         check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
-    facts |= Fact.of(OUTPUT=mismatch.part is Part.OUTPUT, FORWARD=failure.check == "forward")
-    return replace(failure, facts=facts)
+    return failure.having(facts | Fact.of(FORWARD=failure.check == "forward"))
 
 
-def _credit(evaluation: Evaluation, values: _Values) -> Passed | Unjudged:
+def _measure(evaluation: Evaluation, values: _Values) -> Measurement:
     """What the tensors that were right amount to."""
-    outputs, gradients = values.outputs.right.values(), values.gradients.right.values()
-    is_checked = evaluation.context.has_reference or bool(values.resolutions)
-    is_judged = is_checked and any(each.is_informative for each in gradients)
-    resolution = max((each.resolution or 0.0 for each in gradients), default=0.0)
-    if resolution:
-        resolution = max(resolution, min(values.resolutions.values(), default=0.0))
-    if not _is_differentiable(evaluation):
-        is_judged = any(each.is_informative for each in outputs)
-    if is_judged:
-        share = max(each.share for each in (*outputs, *gradients))
-        least = 0.0 if values.problem is evaluation.problem else SINGLE_ROUNDOFF
-        measurement = Measurement(share, resolution or None, least)
-        return Passed(measurement, is_final=values.is_final, agreement=values.agreement)
-    reason = Reason.UNRESOLVED
-    if not evaluation.seen.tracked:
-        reason = Reason.NO_GRADIENT
-    elif values.mismatches:
-        reason = Reason.SINGULAR
-    elif any(each.overflows for each in gradients):
-        reason = Reason.OVERFLOW
-    return Unjudged(reason, is_final=values.is_final, agreement=values.agreement)
+    gradients, is_differentiable = values.gradients, _is_differentiable(evaluation)
+    proof = gradients if is_differentiable else values.outputs
+    reason = None
+    if not any(each.is_informative for each in proof.values()):
+        reason = Reason.UNRESOLVED
+        if is_differentiable and not evaluation.seen.tracked:
+            reason = Reason.NO_GRADIENT
+        elif values.mismatches:
+            reason = Reason.WRONG if values.wrong else Reason.SINGULAR
+        elif any(each.overflows for each in gradients.values()):
+            reason = Reason.OVERFLOW
+    return Measurement(
+        unjudged=reason,
+        share=max(
+            (each.share for each in (*values.outputs.values(), *gradients.values())), default=0
+        ),
+        inputs=evaluation.names if is_differentiable else [],
+        resolutions={k: v.resolution for k, v in gradients.items() if v.resolution},
+        zeros={name for name, each in gradients.items() if each.is_zero},
+        outputs={k for k, v in values.outputs.items() if v.is_informative or v.is_zero},
+    )

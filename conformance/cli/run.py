@@ -71,7 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _print_failures(recorder: Recorder) -> None:
     for test, text in recorder.errors.items():
         print(f"\nERROR {test}\n{text.strip()}")
-    for result in recorder.run.results:
+    for result in sorted(recorder.run.results, key=lambda each: each.may_be_deliberate):
         if result.verdict in policy.BLOCKING:
             print(f"\n{result}", flush=True)
 

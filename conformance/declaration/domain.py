@@ -33,6 +33,7 @@ class Domain:
     else is passed as it is. In a shape, equal names are equal extents, a number is fixed, `2*d` is
     a multiple, and `...` is any number of batch axes, the same wherever it appears.
     `d=Extent(low=1)` limits an extent; `batch=Extent(low=1)` keeps the batch axes from being empty.
+    Parameters and inferred extents go by the names that findings use: `self.weight`, `x.shape[1]`.
     """
 
     def __init__(self, /, **arguments: Any) -> None:
@@ -48,7 +49,8 @@ class Domain:
         named = {extent for pattern in self.patterns().values() for _, extent in pattern}
         bounds = [each.high for each in self.arguments.values() if isinstance(each, Indices)]
         for used in [*self.limits, *bounds]:
-            if isinstance(used, str) and used not in named | {"batch"}:
+            is_inferred = used in self.limits and ".shape[" in str(used)
+            if isinstance(used, str) and used not in named | {"batch"} and not is_inferred:
                 raise UsageError(f"no shape in the domain has an extent named {used!r}")
 
     def patterns(self) -> dict[str, list[tuple[int, str]]]:

@@ -79,8 +79,7 @@ class Draw:
         self.taken: dict[str, Label] = {}
         self.cotangent_extremes: tuple[str, ...] = ()
         self.wants_example = EXAMPLE.items() <= choices.items()
-        # Set by a domain that is only guessing that the call is valid. If the forward then
-        # disagrees with the reference, the guess was wrong, not the kernel.
+        # Set by a domain that tries another rank or broadcast than the example's.
         self.is_guess = False
         self._choices = choices
 

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
 from conformance.declaration.domain import DomainFunction
+from conformance.declaration.specs import Spec
 from conformance.dtypes import ALL
 
 # Takes the call's arguments with float64 or complex128 arrays for tensors, and returns the outputs
@@ -61,11 +63,23 @@ class Operator:
     # Modules that the implementation is, or closes over, by the prefix of their parameters' names.
     modules: Mapping[str, torch.nn.Module] = field(default_factory=dict)
     bystanders: tuple[torch.nn.Module, ...] = ()  # other modules of the caller's that get to run
-    captured: tuple[torch.Tensor, ...] = ()  # the caller's, whose `.grad` a backward may reach
+    captured: tuple[torch.Tensor, ...] = ()  # the caller's, whose values and `.grad` are put back
     tf32: bool = False  # float32 products are rounded to TF32 by design
     # The catalogue operator whose oracles, and promises of accuracy, this one borrows.
     lender: "Operator | None" = None
     notes: tuple[str, ...] = ()
+    # Inputs whose gradient is by design not the derivative, or outputs that carry none; or all.
+    surrogate: tuple[str, ...] | Literal[True] = ()
+    # The relative accuracy that a solver claims, or the dtype that the kernel rounds to.
+    approximate: float | torch.dtype | None = None
+
+    # The rest is what `check` knows of an example. Its `Domain` may describe parameters too.
+    parameter_specs: Mapping[str, Spec] = field(default_factory=dict)
+    # Parameters and state that the call reaches through no module.
+    free_tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    unshared: frozenset[str] = frozenset()  # parameters that the reference does not use
+    differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
+    redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
 
     @property
     def held_modules(self) -> list[torch.nn.Module]:

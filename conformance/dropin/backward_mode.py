@@ -1,17 +1,19 @@
 """The reverse-mode check of one call: each output is a case for the judge."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
 from conformance.dropin.checks import OF_EACH_OUTPUT, OF_THE_CALL, Options, OutputCase
-from conformance.dropin.subject import Subject
+from conformance.dropin.subject import Subject, as_tuple, floating_outputs
 from conformance.facts import Fact
 from conformance.judge import Check, judge
 from conformance.oracles.differences import flat, unflat
 from conformance.oracles.numerical import signed_noise
+from conformance.trees import leaves
 
 _ATTEMPTS = 4  # at finding an entry outside the caller's tolerance
 
@@ -20,8 +22,9 @@ def check_backward_mode(subject: Subject, options: Options) -> bool:
     """Raises GradcheckError. False if there is an error, and all seen of it is within tolerance."""
     is_exact = True
     with subject.restoring():
-        with our_code():
-            outputs = subject.call()
+        returned = as_tuple(subject.func(*subject.inputs))
+        _require_tensors(returned)
+        outputs = floating_outputs(returned)
         if any(each.layout != torch.strided for each in outputs.values()):
             raise ValueError(
                 "Sparse output is not supported at gradcheck. Call to_dense() on the output."
@@ -47,6 +50,15 @@ def check_backward_mode(subject: Subject, options: Options) -> bool:
             case = OutputCase(subject=subject, options=options, outputs=tracked, cotangents=zeros)
             _require(OF_THE_CALL, case)
     return is_exact
+
+
+def _require_tensors(returned: tuple[Any, ...]) -> None:
+    """A number or an array would hide its derivative. None, flags and counts have none."""
+    found = [leaf for _, leaf in leaves(returned)]
+    odd = [each for each in found if not isinstance(each, torch.Tensor | int | str | None)]
+    if odd or not any(map(torch.is_tensor, found)):
+        kind = type((odd or found or [returned])[0]).__name__
+        raise TypeError(f"gradcheck needs tensors as outputs, but the function returns {kind}")
 
 
 def _require(checks: Sequence[Check[OutputCase]], case: OutputCase) -> OutputCase:

@@ -17,6 +17,15 @@ def as_tuple(values: Any) -> tuple[Any, ...]:
     return tuple(values) if isinstance(values, tuple | list) else (values,)
 
 
+def floating_outputs(returned: tuple[Any, ...]) -> Tensors:
+    return {
+        name: leaf
+        for position, each in enumerate(returned)
+        for name, leaf in leaves(each, f"output {position}")
+        if isinstance(leaf, torch.Tensor) and is_inexact(leaf.dtype)
+    }
+
+
 class Subject:
     """Inputs are moved in place, as torch moves them: a function may close over its parameters."""
 
@@ -50,15 +59,9 @@ class Subject:
         self.roundoff = max(roundoff(each.dtype) for each in self.point.values())
 
     def call(self) -> Tensors:
-        """The floating outputs, by position."""
         with users_code(Stage.FORWARD):
             returned = as_tuple(self.func(*self.inputs))
-        return {
-            name: leaf
-            for position, each in enumerate(returned)
-            for name, leaf in leaves(each, f"output {position}")
-            if isinstance(leaf, torch.Tensor) and is_inexact(leaf.dtype)
-        }
+        return floating_outputs(returned)
 
     def place(self, values: Tensors) -> None:
         for name, tensor in self.variables.items():

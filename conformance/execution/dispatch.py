@@ -34,6 +34,7 @@ class Interceptor(TorchDispatchMode):
         super().__init__()
         self.cost = Cost()
         self.dtypes: set[torch.dtype] = set()  # of all that was computed
+        self.primitives: list[str] = []  # those that computed it, in order
         self._primitive_error: Exception | None = None
         self._own_error: Exception | None = None
 
@@ -65,6 +66,7 @@ class Interceptor(TorchDispatchMode):
             raise
         self.cost.calls += 1
         if not func.is_view:
+            self.primitives.append(name)
             for tensor in tensors_in(result):
                 self.dtypes.add(tensor.dtype)
                 self.cost.elements += tensor.numel()
@@ -113,7 +115,25 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values lie in ordinary strided memory."""
-    return tensor.layout == torch.strided and not tensor._is_zerotensor()
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+
+
+def storage_of(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share their memory, and for no others that are alive."""
+    return tensor.untyped_storage()._cdata
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Each Python object now stands for the other's tensor, wherever it is referred to.
+
+    `torch.utils.swap_tensors` does this too, but refuses a tensor that is in a graph.
+    """
+    torch._C._swap_tensor_impl(first, second)
+
+
+def flags_unfrozen() -> AbstractContextManager[Any]:
+    """Importing torch's test helpers forbids setting the flags of `torch.backends`."""
+    return torch.backends.__allow_nonbracketed_mutation()
 
 
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,7 +1,7 @@
 """The thing that is differentiated: named tensors in, named tensors out, and a pullback."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 
@@ -10,6 +10,7 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.execution.dispatch import as_plain
+from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
 Gradients = dict[str, torch.Tensor | None]
@@ -98,6 +99,11 @@ class Function(ABC):
     def project(self, tensors: Tensors) -> Tensors:
         """The part of some inputs, or of their gradients, that lies within the domain."""
         return tensors
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        """Those that the example's inputs show, and that the function may rely on."""
+        return {}
 
     def outputs(self, inputs: Tensors) -> Tensors:
         """The forward alone, on copies."""

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.execution.dispatch import compiled_or_refused
+from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
 
 
 def seed_generators(seed: int, device: str) -> None:
@@ -41,11 +41,12 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
             stack.enter_context(torch.cuda.device(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
-        stack.enter_context(attributes_kept(modules))
+        stack.enter_context(modules_kept(modules))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it turns NaN into a refusal
         stack.enter_context(compiled_or_refused())
+        stack.enter_context(flags_unfrozen())
         # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.enter_context(np.errstate(all="ignore"))
@@ -53,19 +54,27 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
 
 
 @contextmanager
-def attributes_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+def modules_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Their forwards work on copies of the tensors that are neither parameters nor buffers."""
+    modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
+    with attributes_kept(modules):
+        for attributes in map(vars, modules):
+            for name, value in attributes.items():
+                if isinstance(value, torch.Tensor) and not value.requires_grad:
+                    attributes[name] = value.clone()
+        yield
+
+
+@contextmanager
+def attributes_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Undo what forwards do to the attributes of these modules, such as caching activations."""
-    saved = [(vars(module), dict(vars(module))) for root in roots for module in root.modules()]
+    saved = [(vars(module), dict(vars(module))) for module in modules]
     containers: list[tuple[Any, Any]] = [
         (value, copy.copy(value))
         for _, attributes in saved
         for value in attributes.values()
         if isinstance(value, list | dict | set)
     ]
-    for live, attributes in saved:
-        for name, value in attributes.items():
-            if isinstance(value, torch.Tensor) and not value.requires_grad:
-                live[name] = value.clone()
     try:
         yield
     finally:
@@ -74,16 +83,43 @@ def attributes_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
             (live.extend if isinstance(live, list) else live.update)(before)
 
 
+def restore_values(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+    """Give each tensor the values of its copy, unseen by autograd, if it has lost them."""
+    for tensor, before in pairs:
+        if not torch.equal(tensor, before):
+            tensor.data.resize_as_(before).copy_(before)
+
+
 @contextmanager
-def gradients_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    before = [tensor.grad for tensor in tensors]
-    for tensor in tensors:
+def tensors_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
+    """Put back their values and `.grad`, and the values of attributes such as `main_grad`."""
+    attributes = [v for each in tensors for v in vars(each).values() if isinstance(v, torch.Tensor)]
+    values = [(each, each.detach().clone()) for each in filter(is_plain, [*tensors, *attributes])]
+    gradients = {each: each.grad for each in tensors if each.is_leaf}
+    for tensor in gradients:
         tensor.grad = None
     try:
         yield
     finally:
-        for tensor, gradient in zip(tensors, before, strict=True):
+        restore_values(values)
+        for tensor, gradient in gradients.items():
             tensor.grad = gradient
+
+
+@contextmanager
+def bindings_kept(holders: Iterable[object]) -> Iterator[None]:
+    """Undo `self.mean = ...` on objects that are no modules."""
+    saved = [
+        (vars(holder), name, value)
+        for holder in holders
+        for name, value in vars(holder).items()
+        if isinstance(value, torch.Tensor)
+    ]
+    try:
+        yield
+    finally:
+        for attributes, name, value in saved:
+            attributes[name] = value
 
 
 @contextmanager

@@ -75,10 +75,11 @@ def _watch(function: Function, seen: Observation) -> None:
     seen.seconds = time.perf_counter() - started
     seen.answer.outputs = kept = snapshot(outputs)
     seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
-    # A kernel may mark a side output non-differentiable. A contract says so itself.
+    # A side output may take no gradient. A contract says so itself.
     wanted = floating(kept)
     if seen.tracked and not case.call.operator.contract:
-        wanted = {name: kept[name] for name in seen.tracked}
+        names = {*seen.tracked, *case.call.operator.differentiable_outputs}
+        wanted = {name: each for name, each in wanted.items() if name in names}
     seen.case = case = case.with_cotangents(wanted)
     seen.arguments, seen.written_gradients = pullback.arguments, pullback.written
     _note_aliases(seen, outputs, versions)

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
 
 from conformance.boundary import our_code
+from conformance.execution.graph import nodes_behind
 
 _MOST_NODES = 200
 
@@ -37,14 +39,7 @@ class RawBackward:
         self._nodes: list[Any] = []
 
     def watch(self, outputs: Iterable[torch.Tensor]) -> None:
-        pending: list[Any] = [output.grad_fn for output in outputs]
-        visited: set[Any] = {None}
-        while pending and len(visited) < _MOST_NODES:
-            node = pending.pop()
-            if node in visited:
-                continue
-            visited.add(node)
-            pending += [successor for successor, _ in node.next_functions]
+        for node in islice(nodes_behind(outputs), _MOST_NODES):
             if isinstance(node, torch.autograd.function.BackwardCFunction):
                 vars(node)["apply"] = partial(self._apply, node)
                 self._nodes.append(node)

@@ -1,6 +1,6 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from conformance.boundary import Stage, users_code
-from conformance.execution.dispatch import as_plain
+from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.function import Function, Pullback
 from conformance.execution.isolation import seed_generators
 from conformance.generator.call import CallSpec
-from conformance.generator.sampling import project
+from conformance.generator.sampling import Constraint, project
 from conformance.trees import Tensors, output_tensors
 
 
@@ -47,6 +47,9 @@ class TorchFunction(Function):
         self.fn, self.call, self.style = fn, call, style
         self.device, self.seed = call.draw.device, call.recipe.seed
         self._state: list[Any] = []  # the modules' tensors, as the latest call left them
+        # Each call starts from the same buffers, so it must from the flags that describe them.
+        self._flags: list[dict[str, Any]] = []
+        self._free: list[tuple[torch.Tensor, torch.Tensor]] = []  # the user's, with its stand-in
 
     def __call__(self, inputs: Tensors) -> Tensors:
         return {name: each.detach() for name, each in self._forward(inputs, None).items()}
@@ -56,7 +59,7 @@ class TorchFunction(Function):
     ) -> tuple[Tensors, Pullback]:
         pullback = self.prepare(inputs, wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
-        if self.call.homes:  # some kernels run their modules again in the backward
+        if self._state or self._free:  # some kernels read their parameters again in the backward
             pullback.scopes = (self._swapped,)
         return pullback.outputs, pullback
 
@@ -64,27 +67,37 @@ class TorchFunction(Function):
         slots = self.call.slots
         return {k: project(slots[k].spec, v) if k in slots else v for k, v in tensors.items()}
 
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        transforms = {name: slot.spec.transform for name, slot in self.call.slots.items()}
+        return {name: each for name, each in transforms.items() if isinstance(each, Constraint)}
+
     def prepare(self, inputs: Tensors, wrt: Sequence[str]) -> Pullback:
         """A pullback that has its arguments, and awaits its outputs."""
         sources = {name: inputs[name].requires_grad_() for name in wrt}
         pullback = Pullback(sources, {}, dict(inputs), self.device, self.style.backward)
         pullback.holders += sources.items()
         for name, source in sources.items():
-            if not self.style.leaves and self.call.slots[name].role == "argument":
+            is_argument = not self.style.leaves and self.call.slots[name].role == "argument"
+            if is_argument or name in self.call.operator.free_tensors:
                 pullback.arguments[name] = _NonLeaf.apply(source)
                 if self.style.writes_grad:
                     pullback.holders.append((name, pullback.arguments[name]))
         return pullback
 
-    def bind(self, tensors: Tensors) -> Callable[[], Any]:
-        keywords = self.call.arguments(tensors)
+    def bind(self, tensors: Tensors, seed: int | None = None) -> Callable[[], Any]:
+        for name, attributes in self.call.attributes.items():
+            vars(tensors[name]).update({k: _copied(v) for k, v in attributes.items()})
+        keywords = self.call.arguments(tensors, seed)
         positional = [keywords.pop(name) for name in self.call.operator.positional]
         return partial(self.fn, *positional, **keywords)
 
     @contextmanager
     def installed(self, tensors: Tensors, seed: int | None = None) -> Iterator[None]:
-        """Put these tensors in place of the modules' own, and seed the generators."""
+        """Put these tensors in place of the user's parameters, and seed the generators."""
         self._state = [tensors[name] for _, _, name in self.call.homes]
+        self._flags = [dict(vars(each)) for each in self.call.buffered]
+        self._free = [(v, tensors[k]) for k, v in self.call.operator.free_tensors.items()]
         seed_generators(self.seed if seed is None else seed, self.device)
         with self._swapped():
             yield
@@ -101,9 +114,24 @@ class TorchFunction(Function):
         before = [table.get(key) for table, key, _ in self.call.homes]
         for (table, key, _), tensor in zip(self.call.homes, tensors, strict=True):
             table[key] = tensor
+        for attributes, flags in zip(map(vars, self.call.buffered), self._flags, strict=True):
+            others = dict(attributes)
+            attributes.clear()
+            attributes.update(flags)
+            flags.clear()
+            flags.update(others)
+        for pair in self._free:
+            swap_contents(*pair)
         return before
 
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
-        bound = self.bind(tensors)
+        bound = self.bind(tensors, seed)
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
-            return {name: as_plain(each) for name, each in output_tensors(bound()).items()}
+            outputs = {name: as_plain(each) for name, each in output_tensors(bound()).items()}
+        stand_ins = {id(own): stand_in for own, stand_in in self._free}
+        return {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
+
+
+def _copied(value: Any) -> Any:
+    """A backward may add to an attribute such as `main_grad`, which is the user's."""
+    return value.detach().clone() if isinstance(value, torch.Tensor) else value

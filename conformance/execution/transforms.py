@@ -1,6 +1,6 @@
 """Functions made from other functions. Every check and oracle applies to them as to a kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -9,6 +9,8 @@ import torch
 from conformance.execution.function import Function, Pullback, promote, require_outputs
 from conformance.execution.isolation import without_tf32
 from conformance.generator.axes import cotangent_of
+from conformance.generator.layouts import FAR, SELF_OVERLAPPING, Layout, Placed
+from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
 
@@ -21,6 +23,10 @@ class Transformed(Function):
 
     def project(self, tensors: Tensors) -> Tensors:
         return self.function.project(tensors)
+
+    @property
+    def constraints(self) -> Mapping[str, Constraint]:
+        return self.function.constraints
 
 
 class Widened(Transformed):
@@ -41,6 +47,22 @@ class Widened(Transformed):
             outputs, pullback = self.function.vjp(promote(inputs, self.precision), wrt, seed)
         pullback.scopes += (partial(without_tf32, self.device),)
         return outputs, pullback
+
+
+class LaidOut(Transformed):
+    """With its inputs at these strides, on which the order of its random draws may depend."""
+
+    def __init__(self, function: Function, layouts: Mapping[str, Layout]) -> None:
+        super().__init__(function)
+        self._layouts = {k: v for k, v in layouts.items() if v.name not in (*SELF_OVERLAPPING, FAR)}
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        placed = {
+            k: Placed(v, self._layouts[k]).tensor for k, v in inputs.items() if k in self._layouts
+        }
+        return self.function.vjp(inputs | placed, wrt, seed)
 
 
 class Derivative(Transformed):

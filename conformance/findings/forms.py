@@ -11,11 +11,6 @@ from conformance.dtypes import widen
 from conformance.oracles.mismatch import Mismatch, Part
 from conformance.oracles.problem import Problem
 
-DECLARE_CONSTANT = (
-    "If `{name}` is constant by design, give the example `requires_grad` on the other inputs only, "
-    "or pass `domain=Domain({name}=Floats(constant=True))`."
-)
-
 
 def number(value: complex, digits: int = 4) -> str:
     value = complex(value)

@@ -9,10 +9,9 @@ from conformance.boundary import Raised
 from conformance.declaration.draw import Kind, Label
 from conformance.dtypes import widen
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.forms import DECLARE_CONSTANT, Form, describe_form, number
+from conformance.findings.forms import Form, describe_form, number
 from conformance.generator import axes
 from conformance.generator.case import Case
-from conformance.judging.case_result import Symptom
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import Differences, flat
 from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise
@@ -35,16 +34,14 @@ def make_finding(found: Counterexample) -> Finding:
     ]
     finding = Finding(failure.check, "", failure.target, trigger, case.describe(), case.recipe.id)
     if failure.mismatch:
-        mismatch, form = _explained(found)
+        mismatch, form = explained(found)
         if found.original and found.original.failure.mismatch and not form.is_positional:
-            form = _explained(found.original)[1]
+            form = explained(found.original)[1]
             form = Form() if form.is_positional else form
         if failure.check not in ("memory", "precision"):
             sentences.append(form.text)
-        if mismatch.got is None and failure.check == "gradient" and not trigger:
-            sentences.append(DECLARE_CONSTANT.format(name=failure.target))
-        is_value = failure.symptom is Symptom.VALUE
-        others = _other_oracles(found.evaluation, mismatch) if is_value else {}
+        is_referenced = failure.problem and not failure.problem.is_own
+        others = _other_oracles(found.evaluation, mismatch) if is_referenced else {}
         finding.entry = _entry(mismatch, {**others, **mismatch.expected})
         finding.heat_map = _heat_map(mismatch.shares)
     finding.message = " ".join(filter(None, sentences))
@@ -52,10 +49,9 @@ def make_finding(found: Counterexample) -> Finding:
     return finding
 
 
-def _explained(found: Counterexample) -> tuple[Mismatch, Form]:
+def explained(found: Counterexample) -> tuple[Mismatch, Form]:
     """The mismatch, with a whole true gradient if differences can afford one, and its form."""
-    mismatch = found.failure.mismatch
-    problem = found.evaluation.problem if found.failure.symptom is Symptom.VALUE else None
+    mismatch, problem = found.failure.mismatch, found.failure.problem
     assert mismatch is not None
     if problem and mismatch.is_of_wide_run and not mismatch.sides and mismatch.got is not None:
         point = problem.point
@@ -75,7 +71,7 @@ def _other_oracles(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, comp
     """What they say of the entry at fault."""
     context, problem, name = evaluation.context, evaluation.problem, mismatch.name
     values: dict[str, complex] = {}
-    if mismatch.part is Part.OUTPUT or not context.has_reference:
+    if mismatch.part is Part.OUTPUT:
         return values
     reference, (inputs, cotangents, _) = context.reference(evaluation.case), problem.point
     try:

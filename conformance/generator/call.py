@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -46,6 +46,7 @@ class CallSpec:
     slot_of: dict[str, str] = field(default_factory=dict)  # by each place where a tensor appears
     # Where parameters and buffers live: the module's own table, the key in it, and the slot.
     homes: list[tuple[dict[str, Any], str, str]] = field(default_factory=list)
+    buffered: list[torch.nn.Module] = field(default_factory=list)  # the modules that have buffers
 
     @cached_property
     def largest(self) -> int:
@@ -65,6 +66,22 @@ class CallSpec:
         return 8 * _WORKING_COPIES * reals
 
     @cached_property
+    def attributes(self) -> dict[str, dict[str, Any]]:
+        """Those of the example's tensors, which generated ones have too."""
+        found = {}
+        for name, slot in self.slots.items():
+            if (example := slot.spec.example) is not None:
+                # `isinstance` takes a tensor with this mark for a parameter.
+                mark = {"_is_param": True} if isinstance(example, torch.nn.Parameter) else {}
+                found[name] = vars(example) | mark
+        return {name: each for name, each in found.items() if each}
+
+    @property
+    def takes_seed(self) -> bool:
+        given = self.template.items()
+        return any(isinstance(v, torch.Generator) or _is_seed(k, v) for k, v in given)
+
+    @cached_property
     def _nested(self) -> list[str]:
         holders = {name for name, value in self.template.items() if not isinstance(value, Spec)}
         return [
@@ -73,14 +90,23 @@ class CallSpec:
             if any(isinstance(leaf, Spec) for _, leaf in leaves(self.template[name]))
         ]
 
-    def arguments(self, tensors: dict[str, Any]) -> dict[str, Any]:
+    def arguments(self, tensors: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
+        """With a `seed`, the call's own generators and seeds give other numbers than usual."""
+
         def fill(name: str, leaf: Any) -> Any:
             if isinstance(leaf, torch.Generator):
-                return leaf.clone_state()  # each call draws the same, and leaves it as it is
+                copy = leaf.clone_state()  # each call draws the same, and leaves it as it is
+                return copy if seed is None else copy.manual_seed(seed)
+            if seed is not None and _is_seed(name, leaf):
+                return seed % 2**31
             return tensors[self.slot_of[name]] if isinstance(leaf, Spec) else leaf
 
         arguments = {name: fill(name, value) for name, value in self.template.items()}
         return arguments | {name: map_leaves(fill, arguments[name], name) for name in self._nested}
+
+
+def _is_seed(name: str, value: Any) -> bool:
+    return type(value) is int and "seed" in name.lower()
 
 
 def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> CallSpec:
@@ -103,9 +129,13 @@ def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device:
         if isinstance(leaf, Spec):
             add(name, leaf, leaf, "argument")
         elif isinstance(leaf, torch.nn.Module):
+            call.buffered += [m for m in leaf.modules() if m._buffers and m not in call.buffered]
             for path, table, key, role in _module_state(name, leaf):
-                spec = _state_spec(table[key], role)
+                spec = _state_spec(operator, path, table[key], role)
                 call.homes.append((table, key, add(path, table[key], spec, role)))
+    for name, tensor in operator.free_tensors.items():
+        role = "parameter" if tensor.requires_grad else "buffer"
+        add(name, tensor, _state_spec(operator, name, tensor, role), role)
     return call
 
 
@@ -117,11 +147,17 @@ def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, 
                     yield f"{prefix or 'self'}.{key}", table, key, role
 
 
-def _state_spec(tensor: torch.Tensor, role: str) -> Spec:
+def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) -> Spec:
     if not is_inexact(tensor.dtype):
         return Spec(example=tensor, pinned=True, layouts=())
     frozen = role == "buffer" or not tensor.requires_grad
-    return Floats(example=tensor, pinned=frozen, constant=frozen, layouts=())
+    stated = operator.parameter_specs.get(name)
+    if not isinstance(stated, Floats):
+        return Floats(
+            example=tensor, pinned=frozen or name in operator.unshared, constant=frozen, layouts=()
+        )
+    constant, pinned = stated.constant or frozen, stated.pinned or name in operator.unshared
+    return replace(stated, shape=None, example=tensor, constant=constant, pinned=pinned, layouts=())
 
 
 def _shape(name: str, spec: Spec) -> tuple[int, ...]:

@@ -37,7 +37,7 @@ class Origin(Enum):
     EXAMPLE = auto()
     DECLARED = auto()  # from a domain that its author promised
     INFERRED = auto()
-    GUESSED = auto()  # a kind of call that the example did not show
+    GUESSED = auto()  # of another rank or broadcast than the example, or with a zero that it lacks
 
 
 @dataclass(frozen=True)
@@ -49,6 +49,7 @@ class Case:
     layouts: dict[str, Layout]  # of the inputs and the cotangents
     effective: dict[str, Label]  # the choices that changed something; not all suit every shape
     is_extreme: bool
+    has_unseen_zeros: bool  # in an input that is one-signed in the example
     cotangents: Tensors = field(default_factory=dict)  # drawn once the outputs are known
 
     @property
@@ -114,7 +115,8 @@ def case_of(call: CallSpec) -> Case:
         origin = Origin.EXAMPLE
     elif draw.is_guess or builder.has_unseen_zeros:
         origin = Origin.GUESSED
-    return Case(call, origin, inputs, wrt, builder.layouts, effective, builder.is_extreme)
+    flags = builder.is_extreme, builder.has_unseen_zeros
+    return Case(call, origin, inputs, wrt, builder.layouts, effective, *flags)
 
 
 def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Case:

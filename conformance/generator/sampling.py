@@ -1,5 +1,7 @@
 """What the engine asks of a kind of input. A new kind of `Spec` registers its answers here."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import singledispatch
 
 import torch
@@ -7,6 +9,17 @@ import torch
 from conformance.declaration.specs import Floats, Spec
 from conformance.generator import floats, integers
 from conformance.generator.floats import Source
+
+
+@dataclass(frozen=True)
+class Constraint:
+    """A spec's `transform` onto a smooth set, such as a simplex or a sphere."""
+
+    generate: Callable[[torch.Tensor], torch.Tensor]
+    retract: Callable[[torch.Tensor], torch.Tensor]  # differentiable, from nearby onto the set
+
+    def __call__(self, values: torch.Tensor) -> torch.Tensor:
+        return self.generate(values)
 
 
 @singledispatch

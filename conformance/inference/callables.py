@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -82,6 +83,24 @@ def captured_tensors(fn: Any) -> dict[str, torch.Tensor]:
         name: each
         for name, each in _referred_to(fn).items()
         if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf
+    }
+
+
+def holders_of(*functions: Any) -> list[object]:
+    """The plain objects that these are, belong to, or refer to by name."""
+    objects = [e for f in functions for e in (getattr(f, "__self__", f), *_referred_to(f).values())]
+    others = (type, ModuleType, FunctionType, torch.Tensor, torch.nn.Module)
+    return [each for each in objects if hasattr(each, "__dict__") and not isinstance(each, others)]
+
+
+def known_names(fn: Any) -> dict[int, str]:
+    """By id, what the kernel's own code calls the things within its easy reach."""
+    scopes = [vars(each) for holder in holders_of(fn) for each in (type(holder), holder)]
+    if inspect.isfunction(fn):
+        parameters = inspect.signature(fn, follow_wrapped=False).parameters
+        scopes.append({name: each.default for name, each in parameters.items()})
+    return {
+        id(value): name for scope in (*scopes, _referred_to(fn)) for name, value in scope.items()
     }
 
 

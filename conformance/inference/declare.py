@@ -1,8 +1,9 @@
 """From the arguments of `check` to a declaration like any in the catalogue."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import Any, Literal
 
 import torch
 
@@ -14,16 +15,19 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
-from conformance.execution.isolation import isolated
+from conformance.execution.isolation import bindings_kept, isolated
+from conformance.execution.touched import Touched
 from conformance.inference.callables import (
     argument_names,
     captured_tensors,
     default_axes,
+    holders_of,
     mirror,
     modules_of,
     name_of,
 )
 from conformance.inference.example import ExampleDomain
+from conformance.inference.first_call import forward_once, initialised
 from conformance.inference.named_reference import NamedReference
 from conformance.inference.probes import refine_domain
 
@@ -35,59 +39,86 @@ def declare(
     fn: Callable[..., Any],
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    reference: Callable[..., Any] | str | None,
-    stated: Domain | DomainFunction | None,
-    name: str | None,
-    order: int,
-    tf32: bool,
+    reference: Callable[..., Any] | str | None = None,
+    domain: Domain | DomainFunction | None = None,
+    name: str | None = None,
+    order: int = 1,
+    tf32: bool = False,
+    surrogate: Iterable[str] | bool = (),
+    approximate: float | torch.dtype | None = None,
 ) -> Operator:
-    _validate(fn, kwargs, reference, stated)
-    modules, captured = modules_of(fn), captured_tensors(fn)
-    named = (
-        NamedReference(find_operator(reference), args, kwargs, fn)
-        if isinstance(reference, str)
-        else None
-    )
+    _validate(fn, kwargs, reference, domain)
+    surrogates = _surrogates(surrogate)
+    options: dict[str, Any] = {
+        "order": order,
+        "tf32": tf32,
+        "surrogate": surrogates,
+        "approximate": _accuracy(approximate),
+    }
+    fn = initialised(fn, args, kwargs)
+    reference = initialised(reference, args, kwargs) if callable(reference) else reference
+    modules, named = modules_of(fn), None
+    if isinstance(reference, str):
+        named = NamedReference(find_operator(reference), args, kwargs, fn)
     positional = named.positional if named else argument_names(len(args), [*kwargs], fn, reference)
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
     if not named:
         arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
     with isolated("cpu"):
-        inferred = ExampleDomain(
-            arguments, modules, stated if isinstance(stated, Domain) else Domain()
-        )
-    dtype, device = _whereabouts(inferred)
+        stated = domain if isinstance(domain, Domain) else Domain()
+        inferred = ExampleDomain(arguments, modules, stated)
+    dtype, device = _whereabouts(inferred, partial(forward_once, fn, args, kwargs))
     operator = Operator(
         name or name_of(fn),
         fn,
         domain=inferred,
         dtypes=(dtype,),
-        order=order,
         positional=positional,
         promised=inferred.stated.is_complete,
         example=(dtype, device),
         modules=modules,
         bystanders=(*inferred.held, *modules_of(reference).values()),
-        captured=(*captured.values(), *captured_tensors(reference).values()),
-        tf32=tf32,
+        captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
+        parameter_specs=inferred.stated.parameter_specs,
+        redeclare=partial(
+            declare, fn, args, kwargs, reference, domain=domain, name=name, **options
+        ),
+        **options,
     )
     if named:
         described = {key: getattr(named.operator, key) for key in _DESCRIPTION}
         operator = replace(operator, lender=named.operator, **described, **named.oracles())
     elif callable(reference) and reference != fn:
         operator = replace(operator, framework=mirror(reference, modules))
-    with isolated("cpu", operator.held_modules):
+    with isolated("cpu", operator.held_modules), bindings_kept(holders_of(fn, reference)):
         if named:
             named.share_constants(inferred)
         refine_domain(inferred, operator)
     notes = [*_notes(inferred), named.note if named else ""]
-    notes += [
-        f"`{name}` is captured, not passed, so its gradient is not checked." for name in captured
-    ]
     operator = replace(operator, notes=tuple(filter(None, notes)))
-    if stated is not None and not isinstance(stated, Domain):
-        return replace(operator, domain=_after_example(inferred, stated), promised=True)
+    if domain is not None and not isinstance(domain, Domain):
+        return replace(operator, domain=_after_example(inferred, domain), promised=True)
     return replace(operator, domain=named.domain(inferred)) if named else operator
+
+
+def _surrogates(given: Any) -> tuple[str, ...] | Literal[True]:
+    if isinstance(given, bool):
+        return True if given else ()
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    if not all(isinstance(each, str) for each in names):
+        raise UsageError(f"surrogate must be True or names of tensors, not {given!r:.60}")
+    return names
+
+
+def _accuracy(given: Any) -> float | torch.dtype | None:
+    is_share = isinstance(given, float) and 0 < given < 1
+    if not (
+        given is None or is_share or (isinstance(given, torch.dtype) and given.is_floating_point)
+    ):
+        raise UsageError(
+            f"approximate must be between 0 and 1, or a floating dtype, not {given!r:.60}"
+        )
+    return given
 
 
 def _validate(fn: Any, kwargs: Any, reference: Any, stated: Any) -> None:
@@ -112,11 +143,13 @@ def _after_example(inferred: ExampleDomain, stated: DomainFunction) -> DomainFun
     return domain
 
 
-def _whereabouts(domain: ExampleDomain) -> tuple[torch.dtype, str]:
+def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[torch.dtype, str]:
     """The example's dtype, which is that of its coarsest variable, and its device."""
     tensors = [
         each for each in (*domain.tensors.values(), *domain.parameters) if is_inexact(each.dtype)
     ]
+    # With only indices for arguments, the parameters may still be reached some other way.
+    tensors = tensors or [each for each in run().tensors.values() if each.requires_grad]
     if not tensors:
         raise UsageError(
             "the example has no floating-point tensor, so there is no gradient to check"

@@ -16,7 +16,8 @@ from conformance.generator.axes import CONSTANT, POINTWISE, role_axis
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers
 from conformance.inference.stated import StatedDomain
-from conformance.inference.structure import infer_floats, infer_mask, looks_like_data
+from conformance.inference.structure import infer_floats, infer_mask
+from conformance.inference.tables import is_additive_mask, rotation_tables
 from conformance.trees import leaves, map_leaves
 
 _SHAPED_LIKE_EXAMPLE = "as in the example"
@@ -51,8 +52,6 @@ class ExampleDomain:
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
         self.parameters = [each for module in held for each in module.parameters()]
-        if any(map(torch.nn.parameter.is_lazy, self.parameters)):
-            raise UsageError("the module's parameters are not initialised yet; call it once first")
         self.stated = StatedDomain(stated, arguments, self.tensors)
         self.is_marked = any(each.requires_grad for each in self.tensors.values())
         self.extent_names: dict[int, str] = {}
@@ -60,23 +59,32 @@ class ExampleDomain:
             for axis, extent in enumerate(tensor.shape):
                 if self._varies(tensor, axis):
                     self.extent_names.setdefault(extent, f"{name}.shape[{axis}]")
+        for name in stated.limits:
+            if ".shape[" in name and name not in self.extent_names.values():
+                known = ", ".join(self.extent_names.values())
+                raise UsageError(f"the domain limits {name}, but the extents that vary are {known}")
         self.extents = {
             n for each in (*self.tensors.values(), *self.parameters) for n in each.shape
         }
         self.specs: dict[str, Spec] = {}
         self.integers: dict[str, IntegerExample] = {}
-        self._data_like: list[str] = []
+        self._tables: list[str] = []
         self._infer_specs()
 
     def _infer_specs(self) -> None:
         floating = {k: v for k, v in self.tensors.items() if is_inexact(v.dtype)}
+        rotations = rotation_tables({k: v for k, v in floating.items() if not v.requires_grad})
         for name, tensor in self.tensors.items():
             if name in floating:
-                self.specs[name] = infer_floats(tensor, self.is_marked and not tensor.requires_grad)
-                others = [each for each in floating.values() if each is not tensor]
-                is_first = name == next(iter(floating))
-                if not self.is_marked and not is_first and looks_like_data(tensor, others):
-                    self._data_like.append(name)
+                is_constant = self.is_marked and not tensor.requires_grad
+                self.specs[name] = infer_floats(tensor, is_constant, len(floating) == 1)
+                if name in rotations:
+                    self.specs[name] = Floats(
+                        example=tensor, constant=is_constant, transform=rotations[name]
+                    )
+                is_table = name in rotations or is_additive_mask(tensor)
+                if is_table and not self.is_marked and name != next(iter(floating)):
+                    self._tables.append(name)
             elif tensor.dtype == torch.bool:
                 self.specs[name] = infer_mask(tensor)
             else:
@@ -109,7 +117,8 @@ class ExampleDomain:
         if any(extent in each.fixes for each in self.integers.values()):
             return extent
         stated = self.stated.linked_extent(draw, extent)
-        return draw.extent(self.extent_names[extent], extent) if stated is None else stated
+        name = self.extent_names[extent]
+        return self.stated.domain.extent(draw, name, {name: extent}) if stated is None else stated
 
     @our_code()  # it is called as any domain is, which is to say as the user's
     def __call__(self, draw: Draw) -> dict[str, Any]:
@@ -176,7 +185,7 @@ class ExampleDomain:
             spec = self.integers[name].spec(shape, lambda extent: self._extent(draw, extent))
         else:
             spec = replace(self.specs[name], shape=shape)
-        if name in self._data_like and isinstance(spec, Floats):
+        if name in self._tables and isinstance(spec, Floats):
             role = draw.option(role_axis(name), ["variable", CONSTANT], kind=Kind.ASSUMPTION)
             spec = replace(spec, constant=role == CONSTANT)
         return self.stated.refine(draw, name, spec)
@@ -187,9 +196,7 @@ class ExampleDomain:
             return value
         if type(value) is int and name in AXIS_OPTIONS:
             rank = next(iter(self.tensors.values())).ndim
-            chosen = draw.option(name, [value, value + rank if value < 0 else value - rank])
-            draw.is_guess |= chosen != value
-            return chosen
+            return draw.option(name, [value, value + rank if value < 0 else value - rank])
         if type(value) is int and value >= 4:
             return self._extent(draw, value)
         if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):

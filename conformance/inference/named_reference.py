@@ -87,7 +87,11 @@ class NamedReference:
                 return inferred(draw)
             return self._catalogue_call(draw, inferred)
 
-        return inferred if self._module or inferred.stated.domain.arguments else either
+        return (
+            inferred
+            if self._module or inferred.stated.domain.arguments or inferred.stated.domain.limits
+            else either
+        )
 
     def _catalogue_call(self, draw: Draw, inferred: ExampleDomain) -> dict[str, Any]:
         unused = [name for name in self._signature.parameters if self._given.get(name) is None]

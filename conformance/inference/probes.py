@@ -11,17 +11,32 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
 from conformance.execution.function import Answer, Function, floating
 from conformance.execution.torch_function import TorchFunction
+from conformance.execution.touched import touched_by
 from conformance.execution.transforms import Widened
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.example import ExampleDomain
+from conformance.trees import Tensors
 
 _MOST_PROBED = 2**20
 
 
 def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
     is_small = all(each.numel() <= _MOST_PROBED for each in domain.tensors.values())
-    prober = Prober(operator) if operator.framework and is_small else None
+    if not (operator.framework and is_small):
+        return _refine(domain, None)
+
+    def probe() -> Tensors:
+        _refine(domain, Prober(operator))
+        return {}
+
+    touched_by(
+        probe, (), operator.held_modules
+    )  # which undoes what the reference does to its state
+    return None
+
+
+def _refine(domain: ExampleDomain, prober: "Prober | None") -> None:
     for name, spec in domain.specs.items():
         if not (isinstance(spec, Floats) and spec.zeros is False and spec.transform is None):
             continue

@@ -1,5 +1,6 @@
 """A user's `Domain`, fitted to the example: what it states replaces what would be inferred."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -13,6 +14,16 @@ from conformance.trees import Tensors
 
 class StatedDomain:
     def __init__(self, domain: Domain, arguments: dict[str, Any], tensors: Tensors) -> None:
+        # Which parameters there are shows only when the example runs.
+        self.parameter_specs = {
+            name: each
+            for name, each in domain.arguments.items()
+            if isinstance(each, Floats) and each.shape is None and name not in tensors
+        }
+        domain = copy.copy(domain)
+        domain.arguments = {
+            k: v for k, v in domain.arguments.items() if k not in self.parameter_specs
+        }
         self.domain, self._arguments, self._tensors = domain, arguments, tensors
         self._patterns = domain.patterns()
         self._plain: dict[str, int] = {}

@@ -7,23 +7,27 @@ import torch
 
 from conformance.declaration.specs import Floats, Mask
 from conformance.dtypes import roundoff, widen
+from conformance.generator.sampling import Constraint
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 _MOST_INSPECTED = 2**22
 
 
-def _inspected(example: torch.Tensor) -> torch.Tensor:
+def inspected(example: torch.Tensor) -> torch.Tensor:
     values = example.detach()
     while values.ndim > 1 and values.numel() > _MOST_INSPECTED and len(values) > 8:
         values = values[: len(values) // 8]
     return widen(values)
 
 
-def infer_floats(example: torch.Tensor, constant: bool) -> Floats:
+def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) -> Floats:
+    """`is_alone`: the call has no other floating tensor, so this one is no scale or rate."""
     plain = partial(Floats, example=example, constant=constant)
-    values = _inspected(example)
-    if values.numel() < 1:
-        return plain()
+    values = inspected(example)
+    if values.numel() < 1 or (
+        values.numel() == 1 and values.isfinite().all() and (is_alone or values.real <= 0)
+    ):
+        return plain()  # one number does not show a domain
     if transform := _triangular(values):
         return plain(transform=transform)
     if not values.isfinite().all():
@@ -34,6 +38,10 @@ def infer_floats(example: torch.Tensor, constant: bool) -> Floats:
         return plain(symmetric=True, transform=_make_definite if is_definite else None)
     if values.is_complex():
         return plain()
+    if _is_orthogonal(values, tolerance):
+        is_rotation = bool((torch.linalg.det(values) > 0).all())
+        make = partial(_orthogonal, is_rotation=is_rotation)
+        return plain(transform=Constraint(make, make), zeros=False)
     least, most = values.min().item(), values.max().item()
     for transform, low in _normalisations(values, tolerance):
         return plain(transform=transform, low=low, zeros=False)
@@ -51,20 +59,6 @@ def infer_mask(example: torch.Tensor) -> Mask:
     return Mask(example=example, transform=_triangular(example))
 
 
-def looks_like_data(example: torch.Tensor, others: list[torch.Tensor]) -> bool:
-    """A distribution, labels, a mask or half of a rotation table: nothing that gets trained."""
-    values = _inspected(example)
-    if values.numel() < 2 or values.is_complex() or values.min() == values.max():
-        return False
-    tolerance = max(1e-5, 4 * roundoff(example.dtype))
-    partners = [_inspected(each) for each in others if each.shape == example.shape]
-    return (
-        any(_normalisations(values, tolerance))
-        or bool(((values == 0) | (values == 1) | values.isinf()).all())
-        or any(_is_one(values**2 + each.abs() ** 2, tolerance) for each in partners)
-    )
-
-
 def _is_one(values: torch.Tensor, tolerance: float) -> bool:
     return bool(((values - 1).abs() <= tolerance).all())
 
@@ -74,15 +68,20 @@ def _normalisations(
 ) -> Iterator[tuple[Transform, float | None]]:
     """Each normalisation that the values have, with the lower bound that it starts from."""
     for dim in range(-1, -values.ndim - 1, -1):
-        if values.shape[dim] < 2 or values.min() == values.max() != 1 / values.shape[dim]:
+        is_uniform = values.min() == values.max()
+        if values.shape[dim] < 2 or (is_uniform and not _is_one(values.sum(dim), tolerance)):
             continue
         if values.min() >= 0 and _is_one(values.sum(dim), tolerance):
             is_one_hot = values.amax(dim).min() == 1
-            yield partial(_one_hot if is_one_hot else _sum_to_one, dim=dim), 0.0
+            yield partial(_one_hot, dim=dim) if is_one_hot else _along(_sum_to_one, dim), 0.0
         elif _is_one(values.exp().sum(dim), 4 * tolerance):
-            yield partial(torch.log_softmax, dim=dim), None
+            yield _along(torch.log_softmax, dim), None
         elif _is_one(values.norm(dim=dim), tolerance):
-            yield partial(torch.nn.functional.normalize, dim=dim), None
+            yield _along(torch.nn.functional.normalize, dim), None
+
+
+def _along(normalise: Callable[..., torch.Tensor], dim: int) -> Constraint:
+    return Constraint(partial(normalise, dim=dim), partial(normalise, dim=dim))
 
 
 def _sum_to_one(values: torch.Tensor, dim: int) -> torch.Tensor:
@@ -103,6 +102,22 @@ def _is_symmetric(values: torch.Tensor, tolerance: float) -> bool:
     return bool((values - values.mH).abs().max() <= tolerance * values.abs().max())
 
 
+def _is_orthogonal(values: torch.Tensor, tolerance: float) -> bool:
+    if not _is_square(values) or values.shape[-1] > 512:
+        return False
+    identity = torch.eye(values.shape[-1], dtype=values.dtype, device=values.device)
+    return bool((values @ values.mT - identity).abs().max() <= 4 * tolerance)
+
+
+def _orthogonal(values: torch.Tensor, is_rotation: bool) -> torch.Tensor:
+    vectors, triangle = torch.linalg.qr(values)
+    vectors = vectors * (1 - 2 * (triangle.diagonal(dim1=-2, dim2=-1) < 0))[..., None, :]
+    if not is_rotation:
+        return vectors
+    signs = torch.linalg.det(vectors).detach().sign()[..., None, None]
+    return torch.cat([vectors[..., :1] * signs, vectors[..., 1:]], -1)
+
+
 def _make_definite(values: torch.Tensor) -> torch.Tensor:
     size = values.shape[-1]
     gram = values @ values.mH / max(size, 1)
@@ -119,13 +134,14 @@ def _triangular(example: torch.Tensor) -> Transform | None:
         filler, rest = example[inside], example[~inside]
         is_flat = bool((rest == rest[0]).all())
         if (filler == filler[0]).all() and not (rest == filler[0]).any():
-            return partial(
-                _fill_triangle, triangle, filler[0].item(), rest[0].item() if is_flat else None
+            value, other = filler[0].item(), rest[0].item() if is_flat else None
+            return Constraint(
+                partial(_make_triangular, triangle, value, other), partial(_fill, triangle, value)
             )
     return None
 
 
-def _fill_triangle(
+def _make_triangular(
     triangle: Transform, filler: complex, rest: complex | None, values: torch.Tensor
 ) -> torch.Tensor:
     if rest is not None:
@@ -134,4 +150,8 @@ def _fill_triangle(
         # A dominant diagonal keeps a triangular system well conditioned.
         diagonal = values.diagonal(dim1=-2, dim2=-1)
         values = values / values.shape[-1] ** 0.5 + torch.diag_embed(2 * diagonal.abs() + 1)
+    return _fill(triangle, filler, values)
+
+
+def _fill(triangle: Transform, filler: complex, values: torch.Tensor) -> torch.Tensor:
     return values.masked_fill(triangle(torch.ones_like(values, dtype=torch.bool)), filler)

@@ -8,7 +8,8 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
-from conformance.execution.function import Function, floating, snapshot
+from conformance.execution.constants import dtype_constants
+from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import STYLES
@@ -58,9 +59,8 @@ def calibrate(context: Context, seen: Observation) -> Context:
     finest = min((roundoff(each.dtype) for each in case.cotangents.values()), default=0)
     is_narrowed = not operator.contract and finest > context.arithmetic.roundoff
     # On plain copies, since `seen` may be wrong for its layout.
-    is_random, plain = _draws(context.kernel(case), case)
+    is_random, plain = draws(context.kernel(case), case)
     plain = plain or seen.answer.outputs
-    is_random |= any(isinstance(each, torch.Generator) for each in case.call.template.values())
     context = replace(
         context,
         written_gradients=frozenset(seen.written_gradients),
@@ -69,11 +69,11 @@ def calibrate(context: Context, seen: Observation) -> Context:
     )
     if operator.framework:
         context = _fit_reference(context, case, plain)
-    if not context.has_reference:
-        repeats = (_draws(context.kernel(case), case)[1] for _ in range(3))
+    if context.draws_differ or not context.has_reference:
+        repeats = (draws(context.kernel(case), case)[1] for _ in range(3))
         is_repeatable = any(not each or _resembles(each, plain) for each in repeats)
         context = replace(context, is_unrepeatable=not is_repeatable)
-    return _fit_kernel_precision(context, case, plain)
+    return _fit_constants(_fit_kernel_precision(context, case, plain), case)
 
 
 def _precisions(context: Context) -> Iterator[torch.dtype]:
@@ -82,21 +82,21 @@ def _precisions(context: Context) -> Iterator[torch.dtype]:
     yield own
 
 
-def _draws(function: Function, case: Case) -> tuple[bool, Tensors]:
-    """Whether a forward draws from the seeded generators, and its outputs."""
+def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
+    """Whether a forward draws from the seeded generators or is given its own, and its outputs."""
     seed_generators(function.seed, function.device)
     before = generator_state(function.device)
     try:
-        outputs, _ = function.vjp(snapshot(case.inputs), case.wrt)
+        outputs, _ = function.vjp(function.copies(case.inputs), case.wrt)
     except Raised:
         return False, {}
-    return generator_state(function.device) != before, {k: v.detach() for k, v in outputs.items()}
+    has_drawn = case.call.takes_seed or generator_state(function.device) != before
+    return has_drawn, {name: each.detach() for name, each in outputs.items()}
 
 
 def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
-    is_random = context.is_random or _draws(context.eager(case), case)[0]
-    if is_random and not _resembles(context.reference(case).outputs(case.inputs), plain):
-        return replace(context, draws_differ=True)
+    is_random, outputs = draws(context.reference(case), case)
+    context = replace(context, draws_differ=is_random and not _resembles(outputs, plain))
     for style in STYLES:
         with suppress(Raised):
             styled = replace(context, reference_style=style)
@@ -119,6 +119,19 @@ def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Conte
         with suppress(Raised):  # a forward may insist on inputs that require a gradient
             real = measured_roundoff(problem.model, problem, context.kernel_roundoff)
             return replace(context, kernel_roundoff=real)
+    return context
+
+
+def _fit_constants(context: Context, case: Case) -> Context:
+    point, own = (case.inputs, case.cotangents, case.differentiable), context.dtype.to_real()
+    if context.kernel_precision != own:
+        with suppress(Raised):
+            found = dtype_constants(context.kernel(case), context.wide_kernel(case), *point)
+            context = replace(context, kernel_constants=found)
+    if context.reference_precision != own and context.operator.framework:
+        with suppress(Raised):
+            found = dtype_constants(context.eager(case), context.reference(case), *point)
+            context = replace(context, reference_constants=found)
     return context
 
 

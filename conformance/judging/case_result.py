@@ -1,12 +1,13 @@
 """What one check says of one case."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 from conformance.boundary import Raised, Stage
 from conformance.facts import Fact
 from conformance.oracles.mismatch import Key, Mismatch, Part
+from conformance.oracles.problem import Problem
 
 
 class Symptom(Enum):
@@ -50,6 +51,7 @@ class Failure:
     _: KW_ONLY
     facts: Fact = Fact.NONE
     mismatch: Mismatch | None = None
+    problem: Problem | None = None  # in which a value of one call is wrong
     raised: Raised | None = None
 
     @property
@@ -67,28 +69,34 @@ class Reason(StrEnum):
     UNRESOLVED = "a gradient of zero would have passed"
     OVERFLOW = "the reference overflows the dtype"
     SINGULAR = "the point is a kink or a jump"
+    WRONG = "the answer is wrong"
     UNREPEATABLE = "the forward differs from call to call"
     RAISED = "a further call raised"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """How closely the values of a case were seen to be right."""
+
+    unjudged: Reason | None  # set if not one gradient was
+    share: float  # the worst error, as a share of its tolerance
+    inputs: Sequence[str]  # those whose gradients were due
+    resolutions: Mapping[str, float]  # by input, the smallest relative error that would have shown
+    zeros: Set[str]  # the inputs whose gradient is zero, and should be
+    outputs: Set[str]  # those that were judged
+    least_roundoff: float = 0.0  # set if it was judged as a coarser dtype
 
 
 @dataclass(frozen=True, kw_only=True)
 class _Result:
     is_final: bool = False  # the later checks would have nothing to go on
     agreement: Mapping[str, bool] = field(default_factory=dict)  # with the kernel, by oracle
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """How closely a gradient was seen to be right. Only this makes a case count as judged."""
-
-    share: float  # the worst error, as a share of its tolerance
-    resolution: float | None  # the smallest relative error that would have shown
-    least_roundoff: float = 0.0  # set if it was judged as a coarser dtype
+    measurement: Measurement | None = None
 
 
 @dataclass(frozen=True)
 class Passed(_Result):
-    measurement: Measurement | None = None
+    pass
 
 
 @dataclass(frozen=True)
@@ -130,6 +138,7 @@ class CaseLog:
     excused: Fact = Fact.NONE  # the facts of the failures that were
     rules: list[str] = field(default_factory=list)  # those that excused them
     notes: dict[str, str] = field(default_factory=dict)  # by topic
+    unreached: list[str] = field(default_factory=list)
 
     @property
     def is_clean(self) -> bool:
@@ -138,6 +147,10 @@ class CaseLog:
     @property
     def keys(self) -> set[tuple[str, str]]:
         return {failure.key for failure in self.failures}
+
+    @property
+    def is_judged(self) -> bool:
+        return self.measurement is not None and not self.measurement.unjudged
 
     def note(self, text: str, topic: str = "") -> None:
         """Tell the user something. Of the notes on one topic, a result keeps the first."""

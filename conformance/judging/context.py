@@ -10,13 +10,16 @@ import torch
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
 from conformance.dtypes import dtype_name, roundoff
+from conformance.execution.constants import Substitutes, WithConstants
+from conformance.execution.function import Function
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
-from conformance.execution.transforms import Widened
+from conformance.execution.transforms import LaidOut, Widened
 from conformance.facts import Fact
 from conformance.generator.case import Case, Origin
 from conformance.oracles.problem import Problem
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import ClosedForm, Oracle, Point
+from conformance.trees import Tensors
 
 TF32_ROUNDOFF = 2.0**-11
 # Elements above which a case is there for its size, and the checks that rerun it are left out.
@@ -29,6 +32,8 @@ class Context:
     device: str
     dtype: torch.dtype
     allow: tuple[str, ...] = ()
+    strict: bool = False
+    first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
 
     # The first case that the kernel accepts sets the rest, in `calibration`.
     is_calibrated: bool = False
@@ -39,15 +44,19 @@ class Context:
     kernel_precision: torch.dtype = torch.float64
     kernel_roundoff: float = roundoff(torch.float64)
     output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
+    # What each picks in the tested dtype, for the guards that it picks in its widest.
+    kernel_constants: Substitutes | None = None
+    reference_constants: Substitutes | None = None
     vets_on_cpu: bool = False
     is_random: bool = False
     draws_differ: bool = False  # from the reference's, under one seed
     is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
     written_gradients: frozenset[str] = frozenset()  # those that the kernel puts in `.grad`
+    keeps_layouts: bool = False  # in its wide run, so that it draws the same mask
 
     @property
     def has_reference(self) -> bool:
-        return bool(self.operator.framework or self.operator.analytic) and not self.draws_differ
+        return bool(self.operator.framework or self.operator.analytic)
 
     @property
     def is_own_dtype(self) -> bool:
@@ -67,9 +76,12 @@ class Context:
         contract = (self.operator.lender or self.operator).contract or Contract()
         is_tf32 = self.operator.tf32 and self.dtype.to_real() == torch.float32
         least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
-        if self.is_narrow and not self.has_reference:
-            least = self.kernel_roundoff
-        return Arithmetic(self.dtype, least, contract.per_entry, contract.wide_range)
+        accuracy = self.operator.approximate or 0.0
+        if isinstance(accuracy, torch.dtype):
+            least, accuracy = max(least, roundoff(accuracy)), 0.0
+        return Arithmetic(
+            self.dtype, least, contract.per_entry, contract.wide_range, True, accuracy
+        )
 
     @cached_property
     def facts(self) -> Fact:
@@ -79,17 +91,24 @@ class Context:
             CONTRACT=operator.contract,
             PROMISED=operator.promised,
             NAMED_REFERENCE=operator.lender,
-            RANDOM=self.is_random,
+            STRICT=self.strict,
+            HAS_REFERENCE=self.has_reference,
             OTHER_DTYPE=dtype != self.dtype,
             OTHER_DEVICE=torch.device(device).type != torch.device(self.device).type,
             DOUBLE_EXAMPLE=self.is_own_dtype and self.is_double,
         )
 
+    def is_surrogate(self, name: str) -> bool:
+        return self.operator.surrogate is True or name in self.operator.surrogate
+
     def kernel(self, case: Case) -> TorchFunction:
         return TorchFunction(self.operator.implementation, case.call, self.style)
 
     def wide_kernel(self, case: Case) -> Widened:
-        return Widened(self.kernel(case), self.kernel_precision)
+        kernel = (
+            LaidOut(self.kernel(case), case.layouts) if self.keeps_layouts else self.kernel(case)
+        )
+        return _widened(kernel, self.kernel_precision, self.kernel_constants)
 
     def eager(self, case: Case, fn: Callable[..., Any] | None = None) -> TorchFunction:
         """The reference, in the dtype of its inputs."""
@@ -97,7 +116,7 @@ class Context:
         return TorchFunction(fn, case.call, self.reference_style)
 
     def reference(self, case: Case, fn: Callable[..., Any] | None = None) -> Widened:
-        return Widened(self.eager(case, fn), self.reference_precision)
+        return _widened(self.eager(case, fn), self.reference_precision, self.reference_constants)
 
     def vet(self, case: Case) -> None:
         """Raises if the reference does. What raises on the CPU may cost a GPU its context."""
@@ -118,7 +137,8 @@ class Context:
     def own_problem(self, case: Case, samples: int) -> Problem:
         """The kernel as its own oracle: widest precision, plain layouts, every gradient."""
         model, name = self.wide_kernel(case), f"itself in {dtype_name(self.kernel_precision)}"
-        arithmetic = replace(self.arithmetic, trusted=False)
+        least = max(self.arithmetic.least_roundoff, self.kernel_roundoff if self.is_narrow else 0.0)
+        arithmetic = replace(self.arithmetic, least_roundoff=least, trusted=False)
         return Problem(model, name, model, arithmetic, _point(case), self.kernel_roundoff, samples)
 
     def _suits_closed_form(self, case: Case) -> bool:
@@ -131,6 +151,10 @@ class Context:
             return True
         is_its_own = case.call.draw.taken.get(DOMAIN) == BORROWED
         return case.origin is not Origin.GUESSED and (is_its_own or bool(named.framework_caveat))
+
+
+def _widened(function: Function, precision: torch.dtype, constants: Substitutes | None) -> Widened:
+    return Widened(WithConstants(function, constants) if constants else function, precision)
 
 
 def _point(case: Case) -> Point:

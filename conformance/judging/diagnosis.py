@@ -11,6 +11,8 @@ from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs
 from conformance.execution.observation import rerun, same_values
+from conformance.facts import Fact
+from conformance.judging.calibration import draws
 from conformance.judging.case_result import Failure, Symptom, subject
 from conformance.judging.context import TF32_ROUNDOFF
 from conformance.judging.evaluation import Evaluation
@@ -18,21 +20,46 @@ from conformance.oracles.mismatch import Mismatch, Part, parts
 from conformance.oracles.problem import Problem
 
 _LONG = 32
-_TF32 = "The error looks like TF32; if that is meant, pass `tf32=True`."
+_TF32 = "The error looks like TF32."
 
 
-def diagnose(evaluation: Evaluation, mismatch: Mismatch) -> Failure:
+def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Failure:
     key = mismatch.part, mismatch.name
     check, detail = "forward" if mismatch.part is Part.OUTPUT else "gradient", ""
     if not mismatch.singularity:
-        check, detail = _cause(evaluation, mismatch) or (check, detail)
+        check, detail = _cause(evaluation, problem, mismatch) or (
+            check,
+            _hint(evaluation, mismatch),
+        )
     state = "imprecise" if check == "precision" else "missing" if mismatch.got is None else "wrong"
     symptom = Symptom.POISONED if check == "memory" else Symptom.VALUE
     claim, facts = f"{subject(key)} is {state}", mismatch.singularity
-    return Failure(check, mismatch.name, claim, symptom, detail, facts=facts, mismatch=mismatch)
+    if check == "precision" and _looks_like_tf32(evaluation, problem, mismatch):
+        if not _passes_through(evaluation, mismatch):
+            detail, facts = f"{detail} {_TF32}".strip(), Fact.LIKE_TF32
+    return Failure(
+        check,
+        mismatch.name,
+        claim,
+        symptom,
+        detail,
+        facts=facts,
+        mismatch=mismatch,
+        problem=problem,
+    )
 
 
-def _cause(evaluation: Evaluation, mismatch: Mismatch) -> tuple[str, str] | None:
+def _hint(evaluation: Evaluation, mismatch: Mismatch) -> str:
+    context, case, tracked = evaluation.context, evaluation.case, evaluation.seen.tracked
+    if mismatch.part is Part.GRADIENT:
+        detached = ", ".join(f"`{name}`" for name in case.cotangents if name not in tracked)
+        return f"No gradient flows from {detached}." if detached and tracked else ""
+    if context.is_random and context.has_reference and not draws(context.reference(case), case)[0]:
+        return "The kernel draws random numbers, and the reference does not."
+    return ""
+
+
+def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tuple[str, str] | None:
     """The check, and how it was told. None if nothing cures the mismatch."""
     case = evaluation.case
     kernel = evaluation.context.kernel(case)
@@ -40,7 +67,7 @@ def _cause(evaluation: Evaluation, mismatch: Mismatch) -> tuple[str, str] | None
 
     def cures(run: Callable[[], Answer]) -> bool:
         with suppress(Raised):  # a circumstance that the kernel refuses cures nothing
-            return _is_right(evaluation.problem, run(), mismatch)
+            return _is_right(problem, run(), mismatch)
         return False
 
     narrow = _passes_through(evaluation, mismatch)
@@ -56,7 +83,7 @@ def _cause(evaluation: Evaluation, mismatch: Mismatch) -> tuple[str, str] | None
             return "memory", "It depends on memory past the end of a tensor."
         if case.wrt != case.differentiable and cures(partial(plainly, case.differentiable)):
             return "subset", "When every input requires a gradient, it is right."
-        if reason := _imprecision(evaluation, mismatch):
+        if (reason := _imprecision(evaluation, problem, mismatch)) is not None:
             return "precision", narrowed or reason
     return ("precision", narrowed) if narrowed else None
 
@@ -93,11 +120,11 @@ def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
     return not problem.assess_gradients(answer, names).wrong
 
 
-def _imprecision(evaluation: Evaluation, mismatch: Mismatch) -> str:
-    """Why the formula is believed to be right, or nothing."""
+def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> str | None:
+    """Why the formula is believed to be right. None if it is not."""
     context, case, got = evaluation.context, evaluation.case, mismatch.got
     if got is None or mismatch.truth is None or not is_inexact(got.dtype) or not mismatch.is_finite:
-        return ""
+        return None
     truth = mismatch.truth.to(got.device)
     error = (widen(got) - truth).abs().nan_to_num(torch.inf).max()
     wide, has_wider = got, roundoff(context.kernel_precision) < roundoff(context.dtype)
@@ -105,13 +132,12 @@ def _imprecision(evaluation: Evaluation, mismatch: Mismatch) -> str:
         try:
             found = parts(_wide_answer(evaluation)).get((mismatch.part, mismatch.name))
         except Raised:  # it took the wide dtype on the first case, but not on this one
-            return ""
+            return None
         if found is None or found.shape != truth.shape:
-            return ""
+            return None
         wide = found
         if (widen(wide) - truth).abs().max() < error / 16:
-            reason = f"In {dtype_name(context.kernel_precision)} it is right, so the formula is."
-            return f"{reason} {_TF32}" if _looks_like_tf32(evaluation, mismatch) else reason
+            return f"In {dtype_name(context.kernel_precision)} it is right, so the formula is."
     for half in (torch.bfloat16, torch.float16) if wide.dtype in REAL[:2] else ():
         is_near = error <= 8 * roundoff(half) * truth.abs().max().item()
         if (is_near or case.call.longest >= _LONG) and _fits(wide, half) and not _fits(truth, half):
@@ -119,18 +145,18 @@ def _imprecision(evaluation: Evaluation, mismatch: Mismatch) -> str:
     # An error that the wider dtype shares, or that takes a long axis, is in the formula.
     is_grown = any(isinstance(label, int) and label >= _LONG for label in case.effective.values())
     if not (has_wider or is_grown) and mismatch.bias is None and _is_scattered(got, truth):
-        return _TF32 if _looks_like_tf32(evaluation, mismatch) else ""
-    return ""
+        return "" if _looks_like_tf32(evaluation, problem, mismatch) else None
+    return None
 
 
-def _looks_like_tf32(evaluation: Evaluation, mismatch: Mismatch) -> bool:
-    assert mismatch.got is not None and mismatch.truth is not None
+def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> bool:
+    if mismatch.got is None or mismatch.truth is None:
+        return False
     error = (mismatch.got - mismatch.truth.to(mismatch.got.device)).abs().max()
     is_single = evaluation.context.dtype.to_real() == torch.float32
     if not is_single or error < TF32_ROUNDOFF / 8 * mismatch.truth.abs().max().item():
         return False
-    problem = evaluation.problem.at_roundoff(TF32_ROUNDOFF)
-    return _is_right(problem, evaluation.seen.answer, mismatch)
+    return _is_right(problem.at_roundoff(TF32_ROUNDOFF), evaluation.seen.answer, mismatch)
 
 
 def _is_scattered(got: torch.Tensor, truth: torch.Tensor) -> bool:

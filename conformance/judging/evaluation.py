@@ -99,7 +99,8 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
         context = context if seen.raised else calibrate(context, seen)
     facts = context.facts | Fact.of(
         EXAMPLE=case.origin is Origin.EXAMPLE,
-        GUESSED=case.origin is Origin.GUESSED,
+        OTHER_RANK=case.call.draw.is_guess,
+        UNSEEN_ZERO=case.has_unseen_zeros,
         STRIDED=not seen.case.is_contiguous,
     )
     is_first = context.is_calibrated and not was_calibrated

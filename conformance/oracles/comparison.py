@@ -24,6 +24,8 @@ class Comparison:
     shares: torch.Tensor | None = None
     bias: float | None = None  # set when only the slope shows the error
     overflows: bool = False  # an intermediate leaves the dtype's range, so nothing was compared
+    is_zero: bool = False  # the truth is, but for its own rounding
+    is_partial: bool = False  # some entries of the truth are not finite
 
     @property
     def is_wrong(self) -> bool:
@@ -44,7 +46,7 @@ def compare(
     `measure` asks for the resolution even where the answer is plainly right.
     """
     if not truth.numel():
-        return Comparison(0.0, False)
+        return Comparison(0.0, False, is_zero=True)
     unit, tiny = tolerance.floor(got.dtype)
     limit = torch.finfo(got.dtype).max if is_inexact(got.dtype) else math.inf
     got, truth = as_wide_float(got), as_wide_float(truth).to(got.device)
@@ -58,11 +60,14 @@ def compare(
         else:
             share = worst and worst / (margins.ENTRY_FLOOR * unit * peak + tiny or math.ulp(0))
         if share <= 1:
-            return Comparison(share, peak > max(noise, 2 * tiny))
+            is_zero = peak <= max(noise, 2 * tiny)
+            return Comparison(share, not is_zero, is_zero=is_zero)
 
     valid = truth.isfinite()
     truth, size = truth.where(valid, 0), size.where(valid, 0)
     peak = size.max().item()
+    is_partial = not valid.all()
+    is_zero = not is_partial and peak <= max(noise, 2 * tiny)
     if not per_entry:
         tiny += terms.around_zero if peak <= noise else terms.absolute
     floor = (margins.ENTRY_FLOOR * unit + hidden) * (size if per_entry else peak) + tiny
@@ -72,15 +77,19 @@ def compare(
             spread = None
         if spread is not None and not tolerance.arithmetic.wide_range:
             if margins.OVERFLOW_IS_UNJUDGED and spread.largest.isinf().any():
-                return Comparison(0.0, False, overflows=True)
+                return Comparison(0.0, False, overflows=True, is_partial=is_partial)
         reach, squaring = _reach(spread, count, unit, peak, per_entry)
-        allowed = (reach + floor) * torch.ones_like(size)
+        reach = reach * torch.ones_like(size)
+        if count > FIRST_SAMPLES:
+            reach = reach.where(reach <= size + floor, reach * margins.NO_DIGITS_LEFT)
+        allowed = reach + floor
         judged = valid & ((size + allowed < limit) | error.isfinite())
         shares = (error / allowed).masked_fill_((error == 0) | ~judged | allowed.isinf(), 0)
         shares.nan_to_num_(math.inf, math.inf)
         result = Comparison(
             shares.max().item(), bool((size > allowed).any()), None, allowed, shares
         )
+        result.is_zero, result.is_partial = is_zero, is_partial
         if unit and peak > max(noise, tiny):
             sampled = spread.typical_slope if spread else 0.0
             sampled = max(sampled, min(sampled * squaring, 2**-10))
@@ -112,5 +121,5 @@ def _reach(
     if per_entry or not peak:
         return reach, 1.0
     reach = reach + margins.SHARED_SPREAD * typical.nan_to_num(0, 0).mean()
-    squaring = min(max(typical.max().item() / (4 * unit * peak), 1.0), margins.SQUARED_CONDITION)
+    squaring = min(max(typical.max().item() / peak / (4 * unit), 1.0), margins.SQUARED_CONDITION)
     return torch.maximum(reach, (reach * squaring).clamp_max(peak / 128)), squaring

@@ -6,12 +6,14 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Raised
-from conformance.dtypes import widen
+from conformance.dtypes import is_inexact, widen
+from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Function, promote
 from conformance.facts import Fact
 from conformance.oracles.differences import Differences, flat, step_scales
 from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
-from conformance.oracles.numerical import VjpCheck, signed_direction
+from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
+from conformance.oracles.primitives import STEPPING
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
@@ -22,7 +24,18 @@ def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) 
     """The precision that a function really has at the problem's point."""
     differences = _differences(function, problem, least)
     direction = signed_direction(differences.point, list(problem.point.wrt), 0)
-    return differences.real_roundoff(direction)
+    real = differences.real_roundoff(direction)
+    is_stepped = real > differences.unit and _is_quantiser(function, problem.point.inputs)
+    return differences.unit if is_stepped else real
+
+
+def _is_quantiser(function: Function, inputs: Tensors) -> bool:
+    """Whether its steps come from rounding to whole numbers, and not from a narrower dtype."""
+    watcher = Interceptor()
+    with watcher.active():
+        function.outputs(inputs)
+    is_narrowed = any(is_inexact(e) and e.to_real() != function.precision for e in watcher.dtypes)
+    return not is_narrowed and not STEPPING.isdisjoint(e.rstrip("_") for e in watcher.primitives)
 
 
 def by_differences(
@@ -41,15 +54,45 @@ def by_differences(
     found = check.run(function.seed)
     if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
         return by_differences(problem, function, names, real)
+    doubted = [k for k in names if k in function.constraints and k not in found.resolutions]
+    doubted += [each.name for each in found.slopes if each.name in function.constraints]
+    along = _along_constraints(problem, function, doubted, differences.unit) if doubted else None
+    is_cleared = along is not None and not along.slopes
     mismatches = []
     for slope in found.slopes:
         got = problem.truth.gradients[slope.name]
         singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
         if _is_on_a_stair(differences, slope, got):
             singularity = Fact.STAIR
+        if is_cleared and slope.name in doubted:
+            singularity = Fact.OFF_CONSTRAINT
         mismatch = problem.mismatch_at(slope, got)
         mismatches.append(replace(mismatch, singularity=singularity, is_of_wide_run=True))
-    return found.resolutions, mismatches
+    return found.resolutions | (along.resolutions if along else {}), mismatches
+
+
+def _along_constraints(
+    problem: Problem, function: Function, names: Sequence[str], unit: float
+) -> VjpResult:
+    """The same test, with each step brought back onto the constraints of these inputs."""
+    point = promote(problem.point.inputs, function.precision)
+    retractions = {name: function.constraints[name].retract for name in names}
+    gradients, offsets = {}, {}
+    for name, retract in retractions.items():
+        centre, pullback = torch.func.vjp(retract, widen(point[name]))[:2]
+        (gradients[name],) = pullback(problem.true_gradients[name].to(centre))
+        offsets[name] = (point[name] - centre).nan_to_num(0)  # it is there only up to rounding
+
+    def forward(tensors: Tensors) -> Tensors:
+        moved = {
+            k: (each(widen(tensors[k])) + offsets[k]).to(point[k])
+            for k, each in retractions.items()
+        }
+        return function(function.project(tensors | moved))
+
+    differences = Differences(forward, point, problem.point.cotangents, unit)
+    check = VjpCheck(differences, gradients, problem.tolerance, problem.arithmetic.roundoff)
+    return check.run(function.seed)
 
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
@@ -110,7 +153,8 @@ def _is_on_a_stair(differences: Differences, slope: Slope, gradient: torch.Tenso
 
 def _coarse(problem: Problem) -> float:
     """A relative change that the gradient cannot make between neighbours, unless across a kink."""
-    return max(problem.oracle_roundoff**0.25, 16 * problem.arithmetic.roundoff)
+    arithmetic = problem.arithmetic
+    return max(problem.oracle_roundoff**0.25, 16 * arithmetic.roundoff, 2 * arithmetic.accuracy)
 
 
 def _differences(function: Function, problem: Problem, unit: float) -> Differences:

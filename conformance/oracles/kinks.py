@@ -1,6 +1,7 @@
 """Judging a gradient where the function may not be smooth, by the gradients all around it."""
 
 import math
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -12,6 +13,7 @@ from conformance.oracles import margins
 from conformance.oracles.differences import flat, moved, step_scales
 from conformance.oracles.mismatch import Slope
 from conformance.oracles.numerical import Noise, signed_direction, tie_keeping_direction
+from conformance.oracles.rounding import TieBreaking
 from conformance.oracles.samples import as_wide_float
 from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
@@ -210,7 +212,32 @@ class Neighbourhood:
         # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
         between = torch.minimum(near - low, high - near) > width / 64 + slack
         has_many_sides = between.sum() > (1 if is_trusted else 0)
-        return None if has_many_sides and gap < margins.MANY_SIDES * width else found
+        if has_many_sides and gap < margins.MANY_SIDES * width:
+            return None
+        is_kink = width > slack and math.isfinite(value)
+        return None if is_kink and self._is_a_sum(name, position, value, slack) else found
+
+    def _is_a_sum(self, name: str, position: int, value: float, slack: float) -> bool:
+        """Whether inner kinks, each taking a side of its own, can add up to this value.
+
+        One input may decide many of them at once, and then its neighbours show only two sums.
+        """
+        if not self._with_sides_apart:
+            return False
+        sums = self._gradients(self._with_sides_apart, name)[:, position]
+        low, high = sums.min().item(), sums.max().item()
+        between = torch.minimum(sums - low, high - sums) > (high - low) / 64 + slack
+        return max(low - value, value - high) <= slack + (high - low) * bool(between.sum() > 1)
+
+    @cached_property
+    def _with_sides_apart(self) -> list[Answer]:
+        answers = []
+        for seed in range(margins.INNER_KINK_SAMPLES):
+            direction = signed_direction(self._point, list(self._wrt), 1000 * seed)
+            point = moved(self._point, direction, self._distance)
+            with suppress(Raised), TieBreaking(seed, _FARTHER * self._distance).active():
+                answers.append(self._oracle.answer(point, self._cotangents, self._wrt))
+        return answers
 
     def unshared(self, got: Tensors, allowed: Tensors) -> Slope | None:
         """Along a ridge the function is smooth, so there all valid gradients have one slope."""

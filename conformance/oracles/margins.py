@@ -20,7 +20,8 @@ HIDDEN_CANCELLATION = 512  # of the terms of a gradient, which may be far larger
 SAMPLED_REACH = 3  # times an entry's largest deviation: a dozen samples miss the extremes
 SHARED_SPREAD = 4  # times the mean deviation: by luck, some entries hardly move in any sample
 BIAS_DEVIATIONS = 6  # of the sampled bias: in a small tensor, errors may all lean one way
-SQUARED_CONDITION = 64  # at most: the one-pass variance squares the condition number
+NO_DIGITS_LEFT = 4  # times more, where an entry moves by its own size: such errors have long tails
+SQUARED_CONDITION = 64  # at most: an expanded square squares the condition number
 INTEGERS_MAY_FLIP = True  # an argmax that rounding can change at all may take any value
 OVERFLOW_IS_UNJUDGED = True  # where the model leaves the dtype's range, a kernel may too
 
@@ -40,4 +41,5 @@ ROUNDS_TO_NEAREST = True  # once in half precision: saturated values all round t
 DIFFERENCE_ERRORS = 4  # times its estimated error, which is itself a noisy estimate
 SPELT_CONSTANTS = 2.0**-25  # in `gradcheck`: a backward may spell a constant with eight digits
 MANY_SIDES = 256  # widths of the slopes seen: where many kinks meet, a few neighbours show few
+INNER_KINK_SAMPLES = 24  # autograd adds up a subgradient of each inner kink, chosen on its own
 BIAS_AT_A_KINK = True  # other subgradients in many entries add up to what looks like a bias

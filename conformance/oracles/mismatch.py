@@ -51,7 +51,7 @@ class Mismatch:
     sides: tuple[float, float] | None = None  # as in `Slope`
     is_shared: bool = False
     is_of_wide_run: bool = False  # `got` is the kernel's own answer in the widest dtype it takes
-    singularity: Fact = Fact.NONE  # the kink, jump or stair that accounts for it
+    singularity: Fact = Fact.NONE  # the kink, jump, stair or constraint that accounts for it
 
     @property
     def is_finite(self) -> bool:

@@ -41,3 +41,4 @@ FUSED = frozenset(
     """.split()
 )
 NORMALISING = frozenset(["_softmax", "_safe_softmax"])
+STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])

@@ -65,6 +65,11 @@ class Problem:
     def neighbourhood(self) -> Neighbourhood:
         return Neighbourhood(self.oracle, self.point, self.oracle_roundoff)
 
+    @property
+    def is_own(self) -> bool:
+        """Whether the oracle is the kernel itself."""
+        return not self.arithmetic.trusted
+
     def at_roundoff(self, least: float) -> "Problem":
         return replace(self, arithmetic=replace(self.arithmetic, least_roundoff=least))
 

@@ -11,6 +11,7 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import ALL, SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
+from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
 from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, SUMMING
 
@@ -28,6 +29,7 @@ class Arithmetic:
     per_entry: bool = False  # small entries are held to their own size, not the largest's
     wide_range: bool = False  # intermediates neither overflow nor underflow
     trusted: bool = True  # false when the model is the kernel itself, which may sum badly
+    accuracy: float = 0.0  # of a solver, relative to the largest entry
 
     @property
     def roundoff(self) -> float:
@@ -98,7 +100,8 @@ class Rounding(Interceptor):
                     result = steps(*args, **kwargs)
                 return self._renormalised(result, *args[:2]) if name in NORMALISING else result
         sum_errors = self._sum_errors(primitive, name, args, kwargs) if name in SUMMING else None
-        addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
+        terms = tensors_in(args) if name in ("add", "sub") and not kwargs else []
+        addends = [each.long() if each.dtype == torch.bool else each for each in terms]
         chain = 1 + max((getattr(each, "_additions", 0) for each in addends), default=-1)
         # Adding next to nothing rounds next to nothing, as when gradients of slices are gathered.
         ceiling = torch.minimum(*map(torch.abs, addends)) if len(addends) == 2 else None
@@ -205,3 +208,23 @@ class Nearest(Rounding):
         is_long_sum = getattr(output, "_additions", 0) > _LONGEST_CHAIN
         if output.dtype == torch.float64 and not is_long_sum:
             output.copy_(output.to(self.arithmetic.dtype))
+
+
+class TieBreaking(Interceptor):
+    """Moves each computed entry a little, by its position. A recomputed tensor moves the same."""
+
+    def __init__(self, seed: int, distance: float) -> None:
+        super().__init__()
+        self._seed, self._distance = seed, distance
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.run(primitive, *args, **kwargs)
+        is_drawn = torch.Tag.nondeterministic_seeded in primitive.tags
+        if primitive.is_view or is_drawn or name.removesuffix("_") in EXACT:
+            return result
+        for output in filter(_can_round, tensors_in(result)):
+            seed = derive_seed(self._seed, name, tuple(output.shape))
+            generator = torch.Generator(output.device).manual_seed(seed)
+            noise = torch.rand(output.shape, device=output.device, generator=generator) - 0.5
+            output.add_(noise.to(output.dtype), alpha=2 * self._distance)
+        return result

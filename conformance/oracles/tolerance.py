@@ -49,10 +49,11 @@ class Tolerance:
     def unsampled(self, key: Key) -> Unsampled:
         (part, name), inputs = key, self.point.inputs
         unit, is_hidden = self.arithmetic.sum_roundoff, not self.arithmetic.trusted
-        relative = absolute = 0.0
+        accuracy, absolute = self.arithmetic.accuracy, 0.0
+        relative = accuracy
         if is_hidden:
             longest = max((extent for each in inputs.values() for extent in each.shape), default=0)
-            relative = unit * (margins.HIDDEN_ROUNDINGS + margins.HIDDEN_SUM * longest)
+            relative += unit * (margins.HIDDEN_ROUNDINGS + margins.HIDDEN_SUM * longest)
         if part is Part.OUTPUT:
             scale = self._largest_input if is_hidden else 0.0
             return Unsampled(relative, 0.0, 2**-44 * scale, margins.ZERO_OUTPUT * unit * scale)
@@ -61,7 +62,8 @@ class Tolerance:
             # By dimensional analysis, the terms of a gradient are about this large.
             absolute = margins.HIDDEN_CANCELLATION * unit * min(self._energy / mass, 2**8 * scale)
         zero_below = min(2**12 * self._oracle_roundoff, 2**-18) * scale
-        return Unsampled(relative, absolute, zero_below, margins.ZERO_GRADIENT * unit * scale)
+        around_zero = (margins.ZERO_GRADIENT * unit + accuracy) * scale
+        return Unsampled(relative, absolute, zero_below, around_zero)
 
     def in_a_tail(self, key: Key) -> Unsampled | None:
         """Where inputs are large, a result may err as it would with them scaled down to about 1."""
@@ -95,7 +97,10 @@ class Tolerance:
         if spread and len(spread.slopes) > 1:
             bias = torch.stack(spread.slopes).std().item()
             allowed += 8 * bias * abs((gradient @ direction).item())
-        return allowed
+        return (
+            allowed
+            + self.arithmetic.accuracy * (gradient.abs().max() * direction.abs().sum()).item()
+        )
 
     def output_noise(self, unit: float) -> Tensors:
         """How much each output is rounded in a run whose roundoff is `unit`."""

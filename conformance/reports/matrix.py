@@ -71,7 +71,7 @@ class Row:
 
     @property
     def worst(self) -> Column:
-        return min(self.cells, key=lambda column: urgency(self.cells[column].verdict))
+        return min(self.cells, key=lambda column: _urgency(self.cells[column]))
 
     @property
     def faults(self) -> list[tuple[Finding, list[Column]]]:
@@ -82,7 +82,7 @@ class Row:
                 _, columns = faults.setdefault((finding.check, finding.target), (finding, []))
                 if column not in columns:
                     columns.append(column)
-        return list(faults.values())
+        return sorted(faults.values(), key=lambda each: bool(each[0].declaration))
 
     @property
     def needs_attention(self) -> bool:
@@ -98,6 +98,11 @@ class Matrix:
     def places(self) -> dict[str, int]:
         """How many columns each device spans."""
         return Counter(column.place for column in self.columns)
+
+
+def _urgency(result: Result) -> tuple[float, bool]:
+    """Sure faults come before those that may be deliberate."""
+    return urgency(result.verdict), result.may_be_deliberate
 
 
 def place_of(cell: Cell | Result) -> str:
@@ -125,5 +130,5 @@ def build_matrix(results: Iterable[Result]) -> Matrix:
         )
         for (op, source, call), found in sorted(grouped.items())
     ]
-    rows.sort(key=lambda row: (urgency(row.cells[row.worst].verdict), row.family))
+    rows.sort(key=lambda row: (_urgency(row.cells[row.worst]), row.family))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=column_order), rows)

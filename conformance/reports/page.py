@@ -13,6 +13,7 @@ from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from conformance.policy import RULES
 from conformance.reports import charts, summary, timings
 from conformance.reports.matrix import EVERY_DTYPE, Column, Row, build_matrix
 from conformance.results import Run
@@ -80,6 +81,7 @@ def _templates() -> Environment:
         MEANINGS=summary.MEANINGS,
         HEAT_LEVELS=charts.HEAT_LEVELS,
         EVERY_DTYPE=EVERY_DTYPE,
+        REASONS={rule.name: rule.reason for rule in RULES},
     )
     environment.filters.update(
         plural=summary.plural,

@@ -18,7 +18,7 @@ SYMBOLS: dict[Verdict, str] = {
 MEANINGS: dict[Verdict, str] = {
     "crash": "The kernel killed or hung its process.",
     "fail": "A check found a wrong answer.",
-    "inconclusive": "No case could be judged, so nothing is proven.",
+    "inconclusive": "Something could not be judged, so nothing is proven.",
     "unsupported": "The kernel refused every case.",
     "known": "Only listed known failures were found.",
     "pass": "Every judged case was right.",

@@ -87,8 +87,9 @@ def require_shared(
     writer: Writer, failure: Failure, call: Variables, found: dict[str, str]
 ) -> bool:
     """Tied entries must share their gradient. Scaling all inputs keeps the ties, and shows it."""
-    problem, mismatch = writer.evaluation.problem, failure.mismatch
-    got = problem.truth if mismatch and mismatch.is_of_wide_run else writer.seen.answer
+    problem, mismatch = failure.problem, failure.mismatch
+    assert problem and mismatch
+    got = problem.truth if mismatch.is_of_wide_run else writer.seen.answer
     neighbour = problem.neighbourhood.one_neighbour
     if neighbour is None:
         return False

@@ -107,14 +107,15 @@ class Writer:
 
     def _write_state(self) -> None:
         """The case's parameters and buffers stand in for the modules' own."""
-        for table, key, name in self.case.call.homes:
+        held = [(name, table[key]) for table, key, name in self.case.call.homes]
+        for name, tensor in [*held, *self.context.operator.free_tensors.items()]:
             if name not in self.state:
                 text = self.placed(name, self.case.inputs[name])
                 if self.case.call.slots[name].role == "parameter":
                     frozen = "" if name in self.wrt else ", requires_grad=False"
                     text = f"torch.nn.Parameter({text}{frozen})"
                 self.state[name] = self.script.define(name.removeprefix("self."), text)
-            self.values.remember(table[key], self.state[name])
+            self.values.remember(tensor, self.state[name])
 
     def _seeding_lines(self) -> list[str]:
         seed, kernel = self.case.recipe.seed, self.context.kernel(self.case)

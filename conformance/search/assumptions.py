@@ -13,7 +13,7 @@ from conformance.search.case_runner import CaseRunner
 
 
 def constant_inputs(runner: CaseRunner, example: Evaluation) -> Choices:
-    """Inputs that look like tables or targets, and to which the kernel gives no gradient."""
+    """Rotation tables and masks to which the kernel gives no gradient."""
     gradients = example.seen.answer.gradients if example.has_run else {}
     return {
         role_axis(name): CONSTANT
@@ -51,40 +51,24 @@ def pointwise(plain: Evaluation | None) -> Choices:
     return {POINTWISE: repr(True)} if fits else {}
 
 
-def _may_be_a_table(example: torch.Tensor) -> bool:
-    """Ones or zeros are no structure. They are what hides a forgotten factor."""
-    return example.is_floating_point() and bool((example != example.flatten()[:1]).any())
-
-
 def value_limits(runner: CaseRunner, base: Recipe, plain: Evaluation | None) -> Choices:
-    """The least that must be kept of the example's values for a generated call to work.
-
-    A refusal may be down to any input. A wrong answer is excused only by a constant one, such as
-    a table whose structure the kernel relies on.
-    """
-    if plain is None or plain.is_clean:
+    """The least that must be kept of the example's values for a generated call to be accepted."""
+    if plain is None or not plain.refusal:
         return {}
-    slots = [
-        slot
-        for slot in plain.case.call.slots.values()
-        if slot.spec.example is not None and not slot.spec.pinned
-        if plain.refusal or (not slot.is_differentiable and _may_be_a_table(slot.spec.example))
-    ]
+    specs = {name: slot.spec for name, slot in plain.case.call.slots.items()}
+    names = [name for name, spec in specs.items() if spec.example is not None and not spec.pinned]
 
     def works(choices: Choices) -> bool:
-        found = runner.attempt(base.choosing(choices))
-        return found is not None and found.is_clean
+        found = runner.probe(base.choosing(choices))
+        return found is not None and not found.refusal
 
-    for pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS) if plain.refusal else (EXAMPLE_ROWS,):
-        choices = {values_axis(slot.name): pattern for slot in slots}
+    for pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS):
+        choices = {values_axis(name): pattern for name in names}
         if choices and works(choices):
             for name in list(choices):
                 fewer = {k: v for k, v in choices.items() if k != name}
                 if fewer and works(fewer):
                     choices = fewer
-            failures = [each.having(Fact.OTHER_CONSTANTS) for each in plain.failures[:1]]
-            if not all(map(runner.excuses, failures)):
-                return {}
             kept = ", ".join(f"`{name.removeprefix(values_axis(''))}`" for name in choices)
             runner.log.note(f"Other values do not suit {kept}, so the values stay {pattern}.")
             return choices

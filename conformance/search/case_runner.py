@@ -19,11 +19,12 @@ from conformance.trial import Trial
 class CaseRunner:
     def __init__(self, trial: Trial) -> None:
         self.trial, self.profile = trial, PROFILES[trial.profile]
-        self.context = Context(trial.operator, trial.device, trial.dtype, trial.allow)
+        self.context = Context(trial.operator, trial.device, trial.dtype, trial.allow, trial.strict)
         # The notes of every case, and the rules that applied across cases.
         self.log = CaseLog(notes={text: text for text in trial.operator.notes})
         self.element_limit = self.profile.elements
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
+        self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def specify(self, recipe: Recipe) -> CallSpec | None:
@@ -61,6 +62,7 @@ class CaseRunner:
         self._uses_empty |= evaluation.poison.was_used
         for topic, text in evaluation.notes.items():
             self.log.note(text, topic)
+        self.log.unreached += [e for e in evaluation.unreached if e not in self.log.unreached]
         return evaluation
 
     def attempt(
@@ -69,6 +71,13 @@ class CaseRunner:
         case = self.build(recipe, limit)
         return self.run(case, CheckOptions(samples)) if case else None
 
+    def probe(self, recipe: Recipe, limit: float | None = None) -> Evaluation | None:
+        """An attempt to learn what the kernel takes. What it does there still counts."""
+        evaluation = self.attempt(recipe, limit=limit)
+        if evaluation and not evaluation.is_clean:
+            self.probes.append(evaluation)
+        return evaluation
+
     def excuses(self, failure: Failure) -> bool:
         """Whether the policy does, given the facts that other cases have added to it."""
-        return excuse(failure, self.log) is not None
+        return excuse(failure.having(self.context.facts), self.log) is not None

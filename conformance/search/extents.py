@@ -1,14 +1,12 @@
 """Learning how a kernel lets its extents change: freely, in steps, together, or not at all."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from conformance.declaration.draw import Axis, Kind
-from conformance.facts import Fact
 from conformance.generator.recipe import Choices, Recipe
-from conformance.judging.case_result import Failure
 from conformance.judging.evaluation import Evaluation
-from conformance.oracles.mismatch import Part
 from conformance.search.case_runner import CaseRunner
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -53,22 +51,10 @@ class Extents:
         for position, axis in enumerate(largest_first):
             shrinks = int(axis.plain) > _SMALL and runner.profile.shrinks_example
             self.frozen.add(axis.name)
-            for rule in self._candidates(axis):
-                small = (
-                    _SMALL_EXTENTS[position % 3] if rule.step == 1 else 3 if rule.step < 8 else 1
-                )
-                extent = (
-                    small * rule.step if int(axis.plain) > _SMALL else int(axis.plain) + rule.step
-                )
-                if extent == axis.plain:
-                    extent *= 2
+            for rule, extent in self._probes(axis, _SMALL_EXTENTS[position % 3]):
                 recipe = base.choosing(self.resized(axis.name, extent, rule))
-                found = runner.attempt(recipe, limit=2 * runner.element_limit)
-                if (
-                    found is None
-                    or found.refusal
-                    or self._needs_even(runner, base, axis, rule, found)
-                ):
+                found = runner.probe(recipe, limit=2 * runner.element_limit)
+                if found is None or found.refusal:
                     continue
                 self.frozen.remove(axis.name)
                 self.rules[axis.name] = rule
@@ -76,6 +62,16 @@ class Extents:
                     base = recipe
                 break
         return base
+
+    def _probes(self, axis: Axis, small: int) -> Iterator[tuple[Rule, int]]:
+        """Each rule that the extent might follow, with an extent that puts it to the test."""
+        plain = int(axis.plain)
+        for rule in self._candidates(axis):
+            steps = small if rule.step == 1 else 3 if rule.step < 8 else 1
+            extent = steps * rule.step if plain > _SMALL else plain + rule.step
+            yield rule, 2 * extent if extent == plain else extent
+        if axis.step < plain <= _SMALL:
+            yield Rule(axis.step), plain - axis.step  # the example may be the largest that it takes
 
     def _candidates(self, axis: Axis) -> list[Rule]:
         plain = int(axis.plain)
@@ -91,35 +87,3 @@ class Extents:
             if partners:
                 rules += [Rule(least * step, partners) for step in (1, 2, 8)]
         return rules
-
-    def _needs_even(
-        self, runner: CaseRunner, base: Recipe, axis: Axis, rule: Rule, found: Evaluation
-    ) -> bool:
-        """Whether the kernel pairs up the entries of an axis that is even in the example.
-
-        Then every odd extent is wrong throughout, and every even one right. A dropped tail looks
-        different: some even extents have one too, or only the last entry is wrong.
-        """
-        if rule.step % 2 == 0 or int(axis.plain) % 2 or not found.failures:
-            return False
-
-        def at(extent: int) -> Evaluation | None:
-            return runner.attempt(base.choosing(self.resized(axis.name, extent, rule)))
-
-        if not all((even := at(extent)) and even.is_clean for extent in (6, 10)):
-            return False
-        is_beyond_tail = False
-        for extent in (7, 9, 11):
-            odd = at(extent)
-            mismatches = [each.mismatch for each in odd.failures if each.mismatch] if odd else []
-            if not mismatches:
-                return False
-            for each in mismatches:
-                wrong = (
-                    [each.index] if each.shares is None else (each.shares > 1).nonzero().tolist()
-                )
-                is_beyond_tail |= any(extent - 1 not in index for index in wrong)
-                # With no reference, nothing says that an odd extent has a right output at all.
-                is_beyond_tail |= each.part is Part.OUTPUT and not runner.context.has_reference
-        failure = Failure("forward", axis.name, "It is wrong", facts=Fact.ODD_EXTENTS)
-        return is_beyond_tail and runner.excuses(failure)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
+from conformance.findings.declaration import Declaration
 from conformance.findings.wording import make_finding
 from conformance.generator.recipe import Recipe
 from conformance.judging.evaluation import Evaluation
@@ -14,6 +15,7 @@ from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
+from conformance.search.intentions import declarations_for
 from conformance.search.shrink import Shrinker
 
 _MOST_FINDINGS = 8
@@ -32,6 +34,7 @@ class FailureLog:
         self.reported: set[tuple[str, str]] = set()
         self.untriggered: set[tuple[str, str]] = set()  # those of the plain case
         self.of_example: set[tuple[str, str]] | None = None
+        self.candidates: dict[tuple[str, str], list[Declaration]] = {}  # that might answer each
 
     def check_pins(self) -> None:
         for pin in self._trial.pins:
@@ -63,6 +66,8 @@ class FailureLog:
                 continue
             self.reported.add(failure.key)
         for group in shrunk.values():
+            for found in group:
+                self._find_declarations(found, extents)
             rest = [each.failure.target for each in group[_MOST_ALIKE:]]
             for position, found in enumerate(group[:_MOST_ALIKE], 1):
                 self.record(found, rest if position == _MOST_ALIKE else [])
@@ -72,21 +77,22 @@ class FailureLog:
             raise Finished
 
     def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
-        finding, mismatch = make_finding(found), found.failure.mismatch
+        finding = make_finding(found)
         is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
         if is_elsewhere and not finding.trigger:
             finding.message += " The example itself is right."
         if alike:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
-        is_plain = finding.check == "gradient" and not finding.trigger
-        if is_plain and mismatch and mismatch.got is not None and not mismatch.sides:
-            if not self._runner.context.has_reference:
-                advice = "pass a `reference` that has it too"
-                self._runner.log.note(f"If a gradient is a surrogate by design, {advice}.")
         is_waived = finding.check in self._trial.allow
         (self._result.waived if is_waived else self._result.findings).append(finding)
         if self._trial.until and self._trial.until(finding):
             raise Finished
+
+    def _find_declarations(self, found: Counterexample, extents: Extents) -> None:
+        key = found.failure.key
+        if found.failure.check not in self._trial.allow and not self._trial.until:
+            in_example = key in (self.of_example or ())
+            self.candidates[key] = declarations_for(found, self._runner, extents, in_example)
 
     def is_triggered_in(self, evaluation: Evaluation | None) -> bool:
         """Whether the case has a reported failure that the plain case has not."""

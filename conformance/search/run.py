@@ -2,7 +2,8 @@
 
 import math
 import time
-from contextlib import nullcontext, suppress
+from contextlib import ExitStack, suppress
+from dataclasses import replace
 
 import torch
 
@@ -10,11 +11,22 @@ from conformance.boundary import our_code
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
 from conformance.devices import is_available, was_available, watching
 from conformance.errors import DeviceLost
-from conformance.execution.isolation import gradients_kept, isolated, without_tf32
+from conformance.execution.function import floating
+from conformance.execution.isolation import (
+    bindings_kept,
+    isolated,
+    modules_kept,
+    tensors_kept,
+    without_tf32,
+)
+from conformance.execution.touched import Touched
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
+from conformance.inference.callables import holders_of
+from conformance.inference.discovery import discover
+from conformance.judging.case_result import Reason
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import THOROUGH_SAMPLES
@@ -23,11 +35,13 @@ from conformance.search.assumptions import constant_inputs, pointwise, value_lim
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog, Finished
+from conformance.search.offers import Searched, offer_declarations
 from conformance.search.plan import plan
 from conformance.search.proposal import Proposal, Stream
 from conformance.search.statistics import Statistics
 from conformance.trial import Trial
 
+_MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
 _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 
 
@@ -38,23 +52,48 @@ def run_trial(trial: Trial) -> Result:
         result = trial.blank_result("skipped")
         result.notes.append(f"There is no {trial.device} device here.")
         return result
-    started, operator = time.perf_counter(), trial.operator
-    with (
-        our_code(),
-        watching(trial.device),
-        isolated(trial.device, operator.held_modules),
-        # A user's kernel runs under the user's settings. A contract promises full precision.
-        without_tf32(trial.device) if operator.contract else nullcontext(),
-        gradients_kept(operator.captured),
-    ):
-        result = Search(trial).run()
-    result.seconds = time.perf_counter() - started
-    return result
+    started = time.perf_counter()
+    with our_code(), watching(trial.device):
+        searched = _search(trial)
+        offer_declarations(trial, searched, _search)
+    searched.result.seconds = time.perf_counter() - started
+    return searched.result
+
+
+def _search(trial: Trial) -> Searched:
+    operator, first = trial.operator, Touched()
+    with ExitStack() as stack:
+        stack.enter_context(isolated(trial.device, operator.held_modules))
+        if operator.contract:  # it promises full precision; a user's kernel has the user's settings
+            stack.enter_context(without_tf32(trial.device))
+        stack.enter_context(bindings_kept(holders_of(operator.implementation, operator.framework)))
+        if example := _first_case(trial):
+            if trial.on_case:
+                trial.on_case(example.recipe.id, example.describe())
+            operator, first = discover(operator, example)
+            stack.enter_context(modules_kept(operator.held_modules))
+        stack.enter_context(tensors_kept(operator.captured))
+        search = Search(replace(trial, operator=operator), first)
+        return Searched(search.run(), search.failures.candidates)
+
+
+def _first_case(trial: Trial) -> Case | None:
+    """The example. If it is a known failure, then under that id, since it may crash at once."""
+    pinned = [Recipe.from_id(pin.case_id) for pin in trial.pins]
+    recipes = [*pinned, Recipe.seeded(trial.seed, {}).choosing(EXAMPLE)]
+    recipe = next(each for each in recipes if each.choices == EXAMPLE)
+    return CaseRunner(trial).build(recipe, math.inf) if trial.operator.example else None
 
 
 class Search:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, first: Touched) -> None:
         self.trial, self.runner = trial, CaseRunner(trial)
+        outputs = {name: each.detach() for name, each in first.outputs.items()}
+        self.runner.context = replace(self.runner.context, first_outputs=outputs)
+        self.runner.log.unreached += [
+            f"the gradient through `{name}`, which is marked non-differentiable"
+            for name in sorted(first.marked & floating(outputs).keys())
+        ]
         self.result = trial.blank_result("inconclusive")
         self.statistics = Statistics(self.result)
         self.failures = FailureLog(self.runner, self.result)
@@ -69,10 +108,12 @@ class Search:
             else:
                 self.failures.check_pins()
                 self._search()
-        return self.statistics.finish(self.runner.context, self.runner.log)
+        needs_example = bool(self.trial.operator.example and not self.trial.only_case)
+        return self.statistics.finish(self.runner.context, self.runner.log, needs_example)
 
     def _replay(self, recipe: Recipe) -> None:
-        if evaluation := self.runner.attempt(recipe, THOROUGH_SAMPLES, limit=math.inf):
+        if case := self.runner.build(recipe, math.inf):
+            evaluation = self.runner.run(case, CheckOptions(THOROUGH_SAMPLES, measure=True))
             self.statistics.count(evaluation)
             for failure in evaluation.failures:
                 self.failures.record(Counterexample(evaluation, failure))
@@ -86,7 +127,7 @@ class Search:
         is_late = example and example.is_compared and example.size > runner.element_limit
         if example and not is_late:
             self._record(example)
-            if example.refusal or runner.context.is_unrepeatable:
+            if example.refusal or example.unjudged is Reason.UNREPEATABLE:
                 return
         self._explore(example)
         if example and is_late:
@@ -120,8 +161,8 @@ class Search:
         if call and example and example.is_compared:
             runner.element_limit = max(runner.element_limit, call.largest)
             self.base = self.extents.learn(runner, assumed, example)
-            plain = runner.attempt(self.base)
-            if example.is_clean and (limits := value_limits(runner, self.base, plain)):
+            plain = runner.probe(self.base)
+            if limits := value_limits(runner, self.base, plain):
                 self.extents = Extents(list(self.extents.axes.values()))
                 self.base = self.extents.learn(runner, assumed.choosing(limits), example)
             else:
@@ -131,6 +172,8 @@ class Search:
 
     def _explore(self, example: Evaluation | None) -> None:
         ran = [each for each in (example, self._try({})) if each and each.has_run]
+        while self.runner.probes:
+            self._record(self.runner.probes.pop(0))
         outputs = list(ran[0].case.cotangents) if ran else ["output"]
         stream = plan(self.runner, self.failures, self.extents, self.base, outputs)
         evaluation = None
@@ -154,7 +197,7 @@ class Search:
         return evaluation
 
     def _options(self, case: Case, choices: Choices) -> CheckOptions:
-        result, profile = self.result, self.runner.profile
+        coverage, profile = self.statistics.coverage, self.runner.profile
         kinds = {axes.axis_kind(case.call.draw.axes, name) for name in choices}
         is_sampled = not choices or case.recipe.seed % profile.rerun_every == 0
         is_full = is_sampled or (
@@ -162,10 +205,9 @@ class Search:
         )
         # A contract covers every dtype, and the formula shows best in the widest.
         is_wide = not self.trial.operator.contract or self.trial.dtype == torch.float64
-        is_measured = case.call.largest > MEDIUM and result.resolution is not None
-        lacks_resolution = result.resolution is None and result.tried < 12
+        lacks_resolution = not coverage.is_resolved and len(self._tried) <= _MOST_MEASURED
         return CheckOptions(
-            measure=lacks_resolution or not (choices or is_measured),
+            measure=lacks_resolution or (not choices and case.call.largest <= MEDIUM),
             poison=is_full or Kind.EXTENT in kinds,
             state=is_full,
             second_order=is_sampled or is_wide and (profile.reruns_options or Kind.VALUES in kinds),

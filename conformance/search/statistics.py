@@ -11,11 +11,13 @@ from conformance.declaration.draw import Kind
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
 from conformance.generator.axes import axis_kind
-from conformance.judging.case_result import CaseLog, Reason
+from conformance.generator.case import Origin
+from conformance.judging.case_result import CaseLog, Measurement, Reason
 from conformance.judging.context import Context
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.problem import Problem
 from conformance.results import Agreement, Refusal, Result
+from conformance.search.coverage import Coverage
 
 _MOST_REFUSALS = 12
 _COARSE = 0.01
@@ -29,7 +31,8 @@ class Statistics:
         self._rules: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._accepted = 0
-        self._has_gradient = False
+        self._has_gradient = self._example_ran = False
+        self.coverage = Coverage()
 
     def count(self, evaluation: Evaluation) -> None:
         result, case = self.result, evaluation.case
@@ -42,10 +45,14 @@ class Statistics:
             return
         self._accepted += 1
         self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
-        if evaluation.measurement:
-            self._measure(evaluation)
-        elif evaluation.unjudged:
-            self._unjudged[evaluation.unjudged.value] += 1
+        self._example_ran |= case.origin is Origin.EXAMPLE
+        measurement = evaluation.measurement
+        if measurement:
+            self.coverage.add(measurement, list(evaluation.seen.answer.outputs))
+        if measurement and evaluation.is_judged:
+            self._measure(evaluation, measurement)
+        elif reason := measurement.unjudged if measurement else evaluation.unjudged:
+            self._unjudged[reason.value] += 1
         for oracle, agrees in evaluation.agreement.items():
             agreement = result.oracles.setdefault(oracle, Agreement())
             agreement.agreed += agrees
@@ -56,15 +63,11 @@ class Statistics:
             value = f"{name}={label}" if kind == Kind.OPTION else str(label)
             values[value] = values.get(value, 0) + 1
 
-    def _measure(self, evaluation: Evaluation) -> None:
-        result, measurement, case = self.result, evaluation.measurement, evaluation.case
-        assert measurement
+    def _measure(self, evaluation: Evaluation, measurement: Measurement) -> None:
+        result, case = self.result, evaluation.case
         result.judged += 1
         result.error_share = max(result.error_share or 0.0, measurement.share)
-        if not measurement.resolution:
-            return
-        result.resolution = min(result.resolution or 1.0, measurement.resolution)
-        if result.kernel_error is None:
+        if measurement.resolutions and result.kernel_error is None:
             context, problem = evaluation.context, evaluation.problem
             result.kernel_error = _relative_error(problem, evaluation.seen.answer)
             if context.operator.framework and context.has_reference:
@@ -72,7 +75,7 @@ class Statistics:
                     eager = context.eager(case).answer(case.inputs, case.cotangents, case.wrt)
                     result.eager_error = _relative_error(problem, eager)
 
-    def finish(self, context: Context, log: CaseLog) -> Result:
+    def finish(self, context: Context, log: CaseLog, needs_example: bool) -> Result:
         result = self.result
         result.cases_digest = self._digest.hexdigest()
         result.rules = dict((self._rules + Counter(log.rules)).most_common())
@@ -82,30 +85,51 @@ class Statistics:
         if rest := refusals[_MOST_REFUSALS:]:
             count = sum(each.count for each in rest)
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
+        result.resolution = max(self.coverage.resolutions.values(), default=None)
+        gap = self._gap(context, needs_example)
         result.verdict = policy.verdict_of(
             fails=bool(result.findings),
             is_known=bool(result.known),
             is_refused=bool(result.tried and not self._accepted),
-            is_judged=bool(result.judged or result.waived),
+            is_judged=not gap,
         )
         is_alone = not context.has_reference and context.kernel_roundoff >= roundoff(context.dtype)
         if result.verdict == "inconclusive" and Reason.UNREPEATABLE not in self._unjudged:
-            log.note(self._why_inconclusive(context))
+            log.note(gap)
         elif is_alone and (result.resolution or 0) > _COARSE:
             log.note(
                 f"With no reference and no wider dtype, errors below {result.resolution:.0%} "
                 "could not be resolved. Pass `reference=` for a sharp check."
             )
-        result.notes = list(log.notes.values())
+        if not gap and (zeros := list(filter(self.coverage.is_zero, self.coverage.inputs))):
+            log.note(f"The gradient of {_listed(zeros)} is zero, and should be.")
+        result.notes, result.unreached = list(log.notes.values()), log.unreached
         return result
 
-    def _why_inconclusive(self, context: Context) -> str:
+    def _gap(self, context: Context, needs_example: bool) -> str:
+        """Why the cases do not amount to a pass, if they do not."""
+        coverage, waived = self.coverage, {each.target for each in self.result.waived}
+        advice = "" if context.has_reference else " A `reference=` may resolve it."
+        if needs_example and not self._example_ran:
+            return "The example itself did not run. If it is too large, raise `memory_budget`."
         if not self._accepted:
             return "No case could be built within the domain and the memory budget."
-        if not self._has_gradient:
+        if not self.result.judged and waived:
+            return "With what is waived, no gradient is left to judge."
+        if not self.result.judged and not self._has_gradient:
             return "The kernel has no differentiable output, so there is no gradient to check."
-        advice = "" if context.has_reference else " A `reference=` may resolve it."
-        return f"In no case could the gradient be told from an all-zero one.{advice}"
+        if not self.result.judged or (coverage.inputs and not coverage.resolutions):
+            return f"In no case could the gradient be told from an all-zero one.{advice}"
+        if inputs := [name for name in coverage.unjudged_inputs if name not in waived]:
+            return f"In no case could the gradient of {_listed(inputs)} be judged.{advice}"
+        if outputs := [name for name in coverage.unjudged_outputs if name not in waived]:
+            return f"In no case could {_listed(outputs)} be judged."
+        return ""
+
+
+def _listed(names: list[str]) -> str:
+    shown = ", ".join(f"`{name}`" for name in names[:6])
+    return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"
 
 
 def _relative_error(problem: Problem, answer: Answer) -> float | None:

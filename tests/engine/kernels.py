@@ -76,3 +76,9 @@ def spy(fn):
         return fn(*args, **kwargs)
 
     return watched, calls
+
+
+def pasted(outcome):
+    """The keyword arguments that a failure offers, as a user would paste them."""
+    names = {name: getattr(conformance, name) for name in conformance.__all__}
+    return eval(f"dict({outcome.declaration})", {"torch": torch, **names})

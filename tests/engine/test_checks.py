@@ -72,7 +72,7 @@ def test_forward(fn, message):
 def test_precision(reference):
     def backward(g, x, bias):
         total = torch.zeros_like(bias)
-        for row in g.reshape(-1, len(bias)):
+        for row in g.reshape(g.shape[:-1].numel(), len(bias)):
             total += row
         return g, total
 

@@ -93,23 +93,22 @@ def test_a_definite_matrix_stays_so_and_is_differentiated_as_symmetric():
     assert not any("positive-definite" in each.reason for each in outcome.results[0].refusals)
 
 
-def test_a_table_that_the_kernel_relies_on_keeps_its_rows():
+def test_rotation_tables_stay_on_the_circle():
     angle = randn(3, 5, seed=2)
     rotate = kernel(
         lambda x, cos, sin: x * (cos * cos + sin * sin), lambda g, x, cos, sin: (g, None, None)
     )
     outcome = quick(rotate, X, angle.cos(), angle.sin())
-    notes = " ".join(assert_passes(outcome).notes)
-    assert "constant by design" in notes and "example's rows" in notes
+    assert "constant table" in assert_passes(outcome).results[0].unreached[0]
 
 
-def test_an_even_axis_is_learnt_but_a_dropped_last_entry_is_not_excused():
+def test_a_gradient_that_is_wrong_at_odd_widths_is_not_excused():
     def swap(x):
         half = x.shape[-1] // 2
         return torch.cat([x[..., half:], x[..., :half]], -1)
 
-    outcome = assert_passes(quick(kernel(swap, lambda g, x: swap(g)), randn(3, 8), reference=swap))
-    assert any("need even" in note for note in outcome.notes)
+    outcome = quick(kernel(swap, lambda g, x: swap(g)), randn(3, 8), reference=swap)
+    assert (checks_failed(outcome), outcome.declaration) == ({"gradient"}, "")
 
     def in_pairs(g, x):
         gradient = g * x.cos()
@@ -202,7 +201,7 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
         ((torch.sin, X), {"reference": "addmm"}, "does not fit addmm"),
         ((torch.nn.RMSNorm(5), X), {"reference": "rms_norm"}, "`eps` is None"),
         ((torch.sin, X[:0]), {}, "example is empty"),
-        ((torch.nn.LazyLinear(2), X), {}, "call it once first"),
+        ((torch.nn.LazyConv3d(2, 3), X), {}, "lazy module raises"),
         ((torch.sin, X), {"reference": lambda x: x[9]}, "reference raises on the example"),
         ((torch.sin, X), {"dtypes": ["int8"]}, "unknown dtype 'int8'"),
         ((torch.sin, X), {"dtypes": []}, "dtypes is empty"),

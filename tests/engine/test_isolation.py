@@ -38,9 +38,8 @@ def test_a_generator_and_a_captured_tensor_are_untouched():
         noise = torch.rand(x.shape, generator=generator).to(x)
         return checkpoint(torch.mul, x * noise, weight, use_reentrant=True)
 
-    outcome = assert_passes(quick(noisy, X, generator))
+    assert_passes(quick(noisy, X, generator))
     assert torch.equal(generator.get_state(), state) and weight.grad is None
-    assert any("`weight` is captured" in note for note in outcome.notes)
 
 
 def test_it_works_where_gradients_are_off():

@@ -262,3 +262,22 @@ def clamp_for_relu_over_a_row_of_padding():
 def log10_with_eight_digits():
     kernel = compiled(np.log10, lambda x, cotangent: cotangent * 0.43429448 / x)
     return Subject(kernel, None, [uniform(1, 2, 8, dtype=torch.float64)], by_gradcheck=True)
+
+
+def maxima_that_one_scale_decides():
+    x, cotangent = uniform(1, 1.1, 9, 6), uniform(0.5, 1, 9, seed=1)
+    x[:, 0] = torch.tensor([0.5, 2.0] * 4 + [0.5])
+    cotangent[::2] *= -1
+    return Subject(lambda s: (x * s).max(-1).values, None, [torch.zeros(1)], cotangent)
+
+
+def group_norm_of_thousands_of_pairs():
+    """Its backward uses a mean that was saved in bfloat16, and some pairs differ by less."""
+
+    def reference(x):
+        centred = x.view(-1, 2) - x.view(-1, 2).mean(-1, keepdim=True)
+        return (centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()).view(x.shape)
+
+    x = uniform(-2, 2, 4096, 4, dtype=torch.bfloat16)
+    cotangent = uniform(-1, 1, 4096, 4, dtype=torch.bfloat16, seed=99)
+    return Subject(lambda x: F.group_norm(x, 2), reference, [x], cotangent)

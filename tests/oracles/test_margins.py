@@ -38,6 +38,7 @@ NEEDED = {
     "SAMPLED_REACH": (1, honest.expanded_square_with_one_outlier),
     "SHARED_SPREAD": (0, honest.difference_scaled_by_fused_multiply_add),
     "BIAS_DEVIATIONS": (1, honest.expanded_square_of_one_pair),
+    "NO_DIGITS_LEFT": (1, honest.group_norm_of_thousands_of_pairs),
     "SQUARED_CONDITION": (1, honest.expanded_square_far_from_zero),
     "INTEGERS_MAY_FLIP": (False, honest.argmax_of_rounded_scores),
     "OVERFLOW_IS_UNJUDGED": (False, honest.scan_by_matrix_product),
@@ -54,6 +55,7 @@ NEEDED = {
     "DIFFERENCE_ERRORS": (1, honest.pseudo_huber_loss),
     "SPELT_CONSTANTS": (0, honest.log10_with_eight_digits),
     "MANY_SIDES": (0, honest.clamp_for_relu_where_all_units_are_at_zero),
+    "INNER_KINK_SAMPLES": (0, honest.maxima_that_one_scale_decides),
     "BIAS_AT_A_KINK": (False, honest.clamp_for_relu_over_a_row_of_padding),
 }
 

@@ -32,7 +32,7 @@ import torch, conformance
 
 FACTOR = {factor}
 print("a side effect that the kernel does not need")
-i
+
 
 class Double(torch.autograd.Function):
     @staticmethod

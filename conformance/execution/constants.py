@@ -1,0 +1,73 @@
+"""Constants that a function picks by its dtype, such as `eps`. A wide run must keep them."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from conformance.execution.dispatch import Interceptor
+from conformance.execution.function import Function, Pullback
+from conformance.execution.transforms import Transformed
+from conformance.trees import Tensors
+
+Constant = tuple[str, float]  # a primitive, and a number that it is given
+Substitutes = Mapping[Constant, float]
+_NEAR = 2.0**-6  # the epsilon of bfloat16 is half of this
+
+
+class _Substituting(Interceptor):
+    def __init__(self, substitutes: Substitutes) -> None:
+        super().__init__()
+        self.substitutes = substitutes
+        self.seen: dict[Constant, None] = {}  # in order
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        def chosen(value: Any) -> Any:
+            if type(value) is not float or not 0 < _distance(value) <= _NEAR:
+                return value
+            self.seen[name, value] = None
+            return self.substitutes.get((name, value), value)
+
+        return self.run(primitive, *map(chosen, args), **{k: chosen(v) for k, v in kwargs.items()})
+
+
+def _distance(value: float) -> float:
+    """From the nearest of the places that a guard keeps clear of: zero, one and infinity."""
+    size = abs(value)
+    return min(size, abs(1 - size), 1 / size if size else math.inf)
+
+
+def dtype_constants(
+    narrow: Function, wide: Function, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str]
+) -> Substitutes:
+    """For each guard that only the wide run uses, the one that the narrow run has in its place."""
+    seen = []
+    for function in (narrow, wide):
+        watcher = _Substituting({})
+        with watcher.active():
+            function.answer(inputs, cotangents, wrt)
+        seen.append(watcher.seen)
+    own = [each for each in seen[0] if each not in seen[1]]
+    others = [each for each in seen[1] if each not in seen[0]]
+    if [name for name, _ in own] != [name for name, _ in others]:
+        return {}
+    return {
+        other: value
+        for other, (_, value) in zip(others, own, strict=True)
+        # The same constant, rounded to each dtype, is no choice.
+        if not math.isclose(_distance(other[1]), _distance(value), rel_tol=1 / 4)
+    }
+
+
+class WithConstants(Transformed):
+    def __init__(self, function: Function, substitutes: Substitutes) -> None:
+        super().__init__(function)
+        self._substitutes = substitutes
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        mode = _Substituting(self._substitutes)
+        with mode.active():
+            outputs, pullback = self.function.vjp(inputs, wrt, seed)
+        pullback.scopes += (mode.active,)
+        return outputs, pullback

@@ -1,0 +1,112 @@
+"""What a call really touches besides its arguments, however it reaches it."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from conformance.boundary import Raised
+from conformance.execution.dispatch import Interceptor, is_plain, storage_of
+from conformance.execution.graph import leaves_behind
+from conformance.execution.isolation import attributes_kept, restore_values
+from conformance.execution.observation import same_values
+from conformance.trees import Tensors, leaves
+
+
+@dataclass
+class Touched:
+    outputs: Tensors = field(default_factory=dict)  # none if the call raised
+    modules: list[torch.nn.Module] = field(default_factory=list)  # the outermost that ran
+    tensors: dict[int, torch.Tensor] = field(default_factory=dict)  # older than the call, by id
+    written: set[int] = field(default_factory=set)
+    marked: set[str] = field(default_factory=set)  # outputs given to `mark_non_differentiable`
+
+
+class _Watcher(Interceptor):
+    """Tells the tensors that were there before the call from those that it makes."""
+
+    def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
+        super().__init__()
+        self.made = set(map(storage_of, arguments))
+        self.old: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
+        self._views: dict[int, torch.Tensor] = {}  # of old ones; held, so that ids stay unique
+
+    def is_old(self, tensor: torch.Tensor) -> bool:
+        is_dense = is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
+        return is_dense and storage_of(tensor) not in self.made and id(tensor) not in self._views
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = [] if name == "lift_fresh" else _tensors((args, kwargs))
+        for each in given:
+            if id(each) not in self.old and self.is_old(each):
+                self.old[id(each)] = each, each.clone()
+        result = self.run(primitive, *args, **kwargs)
+        storages = set(map(storage_of, given)) - self.made
+        for each in _tensors(result):
+            if storage_of(each) not in storages:
+                self.made.add(storage_of(each))
+            elif id(each) not in self.old:
+                self._views[id(each)] = each
+        return result
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for _, each in leaves(tree) if isinstance(each, torch.Tensor) and is_plain(each)]
+
+
+def touched_by(
+    call: Callable[[], Tensors], arguments: Iterable[torch.Tensor], known: Iterable[torch.nn.Module]
+) -> Touched:
+    """Run a forward once, and undo what it does to the modules and tensors that it finds.
+
+    The `known` modules are the caller's to protect.
+    """
+    touched, watcher, marks = Touched(), _Watcher(arguments), set[int]()
+    with ExitStack() as stack:
+        inside = {each for root in known for each in root.modules()}
+
+        def on_module(module: torch.nn.Module, _: Any) -> None:
+            if module not in inside:
+                new = [each for each in module.modules() if each not in inside]
+                inside.update(new)
+                stack.enter_context(attributes_kept(new))
+                touched.modules.append(module)
+
+        stack.enter_context(register_module_forward_pre_hook(on_module))
+        stack.enter_context(_noting_marks(marks))
+        try:
+            with suppress(Raised), watcher.active():
+                touched.outputs = call()
+        finally:
+            touched.written = {k for k, pair in watcher.old.items() if not same_values(*pair)}
+            touched.marked = {k for k, v in touched.outputs.items() if storage_of(v) in marks}
+            touched.outputs = {name: each.clone() for name, each in touched.outputs.items()}
+            restore_values(watcher.old.values())
+    # A kernel that takes raw pointers shows its parameters only in the graph.
+    behind = filter(watcher.is_old, leaves_behind(touched.outputs.values()))
+    touched.tensors = {id(each): each for each in [*(t for t, _ in watcher.old.values()), *behind]}
+    touched.modules = [each for each in touched.modules if all(map(watcher.is_old, state_of(each)))]
+    return touched
+
+
+def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+@contextmanager
+def _noting_marks(storages: set[int]) -> Iterator[None]:
+    context: Any = torch.autograd.function.FunctionCtx
+    mark = context.mark_non_differentiable
+
+    def noting(ctx: Any, *tensors: torch.Tensor) -> None:
+        storages.update(storage_of(each) for each in _tensors(tensors))
+        mark(ctx, *tensors)
+
+    context.mark_non_differentiable = noting
+    try:
+        yield
+    finally:
+        context.mark_non_differentiable = mark

@@ -1,0 +1,47 @@
+"""The two things that cannot be declared without calling the kernel: lazy and hidden parameters."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from conformance.boundary import Raised, Stage, users_code
+from conformance.errors import UsageError, one_line
+from conformance.execution.isolation import isolated
+from conformance.execution.touched import Touched, state_of, touched_by
+from conformance.inference.callables import modules_of
+from conformance.trees import Tensors, leaves, map_leaves, output_tensors
+
+
+def initialised(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+    """`fn`, with its lazy modules shaped by the example. If it is a module, that is a copy."""
+    given = [each for _, each in leaves((args, kwargs)) if isinstance(each, torch.nn.Module)]
+    modules = [*modules_of(fn).values(), *given]
+    if not any(torch.nn.parameter.is_lazy(each) for root in modules for each in state_of(root)):
+        return fn
+    fn = copy.deepcopy(fn) if isinstance(getattr(fn, "__self__", fn), torch.nn.Module) else fn
+    try:
+        with isolated("cpu"):
+            torch.manual_seed(0)
+            _call(fn, args, kwargs)
+    except Raised as raised:
+        error = one_line(raised.error)
+        raise UsageError(f"the lazy module raises on the example: {error}") from raised.error
+    return fn
+
+
+def forward_once(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> Touched:
+    with isolated("cpu"):
+        return touched_by(lambda: _call(fn, args, kwargs), (), ())
+
+
+def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
+    def copied(_: str, leaf: Any) -> Any:
+        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+
+    args, kwargs = map_leaves(copied, (args, kwargs))
+    with users_code(Stage.FORWARD):
+        return output_tensors(fn(*args, **kwargs))

@@ -1,0 +1,185 @@
+"""Which declarations might state what a failure was meant to be. Most failures get none."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+
+import torch
+
+from conformance.boundary import Raised
+from conformance.declaration.domain import Extent
+from conformance.declaration.draw import Kind
+from conformance.declaration.specs import Floats
+from conformance.dtypes import is_inexact, roundoff, widen
+from conformance.execution.dispatch import Interceptor
+from conformance.facts import Fact
+from conformance.findings.counterexample import Counterexample
+from conformance.findings.declaration import Declaration, stated_entries
+from conformance.findings.wording import explained
+from conformance.generator import axes
+from conformance.generator.floats import ZERO_PATTERNS
+from conformance.oracles.consistency import by_differences
+from conformance.oracles.mismatch import Mismatch, unexplained
+from conformance.oracles.nodes import behind_other_formulas
+from conformance.search.case_runner import CaseRunner
+from conformance.search.extents import Extents
+
+_PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
+_COARSEST_ACCURACY = 0.1
+_LOOP = 4  # repeats of the same three primitives that make an iteration
+
+
+def declarations_for(
+    found: Counterexample, runner: CaseRunner, extents: Extents, fails_on_example: bool
+) -> list[Declaration]:
+    """The narrowest first. None has been tried yet."""
+    failure, operator = found.failure, runner.context.operator
+    call = found.evaluation.case.call
+    kinds = {axes.axis_kind(call.draw.axes, name) for name in found.trigger}
+    if operator.redeclare is None or failure.check not in ("forward", "gradient", "precision"):
+        return []
+    if kinds & {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}:
+        return []
+    declarations: list[Declaration] = []
+    is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
+    is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
+    if is_guess and (Fact.FORWARD in failure.facts or is_backward_raising):
+        declarations += _narrower_domains(found, runner, extents)
+    if failure.mismatch and failure.problem and Kind.EXTENT not in kinds:
+        with suppress(Raised):
+            declarations += _approximations(found.original or found)
+            if failure.check == "gradient":
+                declarations += _other_gradients(found, failure.mismatch)
+    return declarations
+
+
+def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Declaration]:
+    """A constant input, a detached output, or a stopped or surrogate gradient."""
+    evaluation, name = found.evaluation, mismatch.name
+    context, case, problem = evaluation.context, evaluation.case, found.failure.problem
+    assert problem
+    if not mismatch.is_finite or mismatch.is_shared or context.is_surrogate(name):
+        return
+    if detached := tuple(each for each in case.cotangents if each not in evaluation.seen.tracked):
+        if evaluation.seen.tracked:
+            yield Declaration(surrogate=detached)
+    if mismatch.got is None:
+        if not found.trigger and stated_entries(context.operator) is not None:
+            yield Declaration(domain={name: Floats(constant=True)})
+        return
+    # A reference with a surrogate of its own has already said what the gradient should be.
+    if not problem.is_own and unexplained(by_differences(problem, problem.model, [name], 0.0)[1]):
+        return
+    for each in filter(None, [found, found.original]):
+        own = each.evaluation.problem.point
+        if name in behind_other_formulas(context.wide_kernel(each.evaluation.case), own):
+            return
+    yield Declaration(surrogate=(name,))
+
+
+def _approximations(found: Counterexample) -> Iterator[Declaration]:
+    """A kernel that rounds to a narrower type on purpose, or a solver that stops early."""
+    failure, context, case = found.failure, found.evaluation.context, found.evaluation.case
+    if Fact.LIKE_TF32 in failure.facts:
+        yield Declaration(tf32=True)
+    watcher = Interceptor()
+    with watcher.active():
+        context.kernel(case).outputs(case.inputs)
+    narrow = [
+        each
+        for each in watcher.dtypes
+        if is_inexact(each) and each.itemsize < context.dtype.itemsize
+    ]
+    if failure.check == "precision" and narrow and not context.operator.approximate:
+        yield Declaration(approximate=max(narrow, key=roundoff))
+    if _iterates(watcher.primitives) and (error := _scattered_error(found)) < _COARSEST_ACCURACY:
+        given = context.arithmetic.accuracy
+        accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
+        if accuracy <= _COARSEST_ACCURACY:
+            yield Declaration(approximate=float(f"{accuracy:.0e}"))
+
+
+def _iterates(primitives: list[str]) -> bool:
+    runs = Counter(zip(primitives, primitives[1:], primitives[2:], strict=False))
+    return max(runs.values(), default=0) >= _LOOP
+
+
+def _scattered_error(found: Counterexample) -> float:
+    """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
+    mismatch = explained(found)[0]
+    if mismatch.got is None or not mismatch.is_finite or not is_inexact(mismatch.got.dtype):
+        return math.inf
+    got = widen(mismatch.got).flatten()
+    if mismatch.truth is None:
+        is_factor = mismatch.bias is not None
+        return math.inf if is_factor else mismatch.error / max(got.abs().max().item(), 1e-300)
+    truth = mismatch.truth.to(got).flatten()
+    error = got - truth
+    is_factor = torch.vdot(error, truth).abs() > 0.999 * error.norm() * truth.norm()
+    return math.inf if is_factor else (error.abs().max() / truth.abs().max()).item()
+
+
+def _narrower_domains(
+    found: Counterexample, runner: CaseRunner, extents: Extents
+) -> Iterator[Declaration]:
+    """An option, an extent or a range of values that the example did not show."""
+    case = (found.original or found).evaluation.case
+    draw = case.call.draw
+    for name in found.trigger:
+        if axes.axis_kind(draw.axes, name) == Kind.OPTION and name in case.call.template:
+            if plain := runner.specify(case.recipe.without(name)):
+                yield Declaration(domain={name: [plain.template[name]]})
+    for name in extents.free:
+        if name in case.effective and (limits := _extent_limits(found, runner, extents, name)):
+            yield Declaration(domain={name: limits})
+    patterns = {
+        k: v for k, v in found.trigger.items() if axes.axis_kind(draw.axes, k) == Kind.VALUES
+    }
+    examples = {
+        name: slot.spec.example
+        for name, slot in case.call.slots.items()
+        if isinstance(slot.spec, Floats) and slot.spec.example is not None and not slot.spec.pinned
+    }
+    named = {k: v for k, v in examples.items() if axes.values_axis(k) in patterns} or examples
+    if any(each in ZERO_PATTERNS for each in patterns.values()):
+        yield Declaration(domain={name: Floats(zeros=False) for name in named})
+    if patterns or not found.trigger:
+        ranges = {name: _range_of(each) for name, each in named.items() if not each.is_complex()}
+        yield Declaration(domain={name: each for name, each in ranges.items() if each})
+
+
+def _range_of(example: torch.Tensor) -> Floats | None:
+    """Round bounds just outside the example's values."""
+    if not example.numel():
+        return None
+    least, most = (each.item() for each in example.detach().aminmax())
+    if not math.isfinite(most - least) or most == least:
+        return None
+    digits = -math.floor(math.log10(most - least))
+    low, high = math.floor(least * 10**digits), math.ceil(most * 10**digits)
+    return Floats(low=round(low / 10**digits, digits), high=round(high / 10**digits, digits))
+
+
+def _extent_limits(
+    found: Counterexample, runner: CaseRunner, extents: Extents, name: str
+) -> Extent | None:
+    """The widest limits that hold the example's extent, and none at which the failure shows."""
+    case, example = (found.original or found).evaluation.case, int(extents.axes[name].plain)
+
+    def fails(extent: int) -> bool:
+        evaluation = runner.attempt(case.recipe.choosing(extents.resized(name, extent)))
+        return evaluation is not None and found.failure.key in evaluation.keys
+
+    if fails(example):
+        return None
+    step, own = extents.rules[name].step, int(case.effective[name])
+    bad = [own, *(each for each in _PROBED_EXTENTS if each % step == 0 and fails(each))]
+    options = []
+    for multiple in (each for each in (1, 2, 4, 8, 16, 32, 64) if example % each == 0):
+        rest = [each for each in bad if each % multiple == 0]
+        low = max((each + 1 for each in rest if each < example), default=0)
+        high = min((each for each in rest if each > example), default=None)
+        high = high and max(each for each in (example, *_PROBED_EXTENTS) if each < high)
+        options.append(Extent(low=low, high=high, multiple_of=multiple))
+    return min(options, key=lambda each: (each.high is not None, each.low > 4))

@@ -1,0 +1,56 @@
+"""Trying declarations. A finding is offered one only after the check has been rerun with it."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+from conformance import policy
+from conformance.findings.declaration import Declaration
+from conformance.results import Finding, Result
+from conformance.trial import Trial
+
+_MOST_RERUNS = 6
+Key = tuple[str, str]  # a finding's check and target
+
+
+class Searched(NamedTuple):
+    result: Result
+    candidates: dict[Key, list[Declaration]]  # for each finding
+
+
+def offer_declarations(trial: Trial, first: Searched, search: Callable[[Trial], Searched]) -> None:
+    """Amends the findings of `first`. One declaration answers all that may be deliberate."""
+    operator, findings = trial.operator, first.result.findings
+    sure = {_key(each) for each in findings if not first.candidates.get(_key(each))}
+    # A failure at one value may hide one at another, so each rerun may add to the declaration.
+    declaration, latest, tried = Declaration(), first, []
+    for _ in range(_MOST_RERUNS):
+        untried = ([e for e in each if e not in tried] for each in latest.candidates.values())
+        if not (additions := [each[0] for each in untried if each]) or not operator.redeclare:
+            break
+        tried += additions
+        attempt = reduce(or_, additions, declaration)
+        rerun = search(replace(trial, operator=operator.redeclare(**attempt.arguments(operator))))
+        if _symptoms(rerun.result) != _symptoms(latest.result) or attempt.approximate:
+            declaration, latest = attempt, rerun
+        left = {_key(each) for each in rerun.result.findings}
+        if left == sure and (sure or rerun.result.verdict in policy.SUCCESSFUL):
+            for finding in (each for each in findings if _key(each) not in sure):
+                finding.message += " This kind of departure is often deliberate."
+                finding.declaration = attempt.text(operator)
+            findings.sort(key=lambda each: bool(each.declaration))
+            return
+    hidden = [each for each in latest.result.findings if _key(each) not in map(_key, findings)]
+    if hidden and not any(map(latest.candidates.get, map(_key, hidden))):
+        text = declaration.text(operator)
+        first.result.notes.append(f"With {text} another fault shows. {hidden[0].message}")
+
+
+def _key(finding: Finding) -> Key:
+    return finding.check, finding.target
+
+
+def _symptoms(result: Result) -> set[tuple[Key, str]]:
+    return {(_key(each), each.case_id) for each in result.findings}

@@ -1,0 +1,189 @@
+"""What may be deliberate fails with the arguments that say so. A plain fault is offered none."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import conformance
+from conformance import Domain, Extent, Floats, UsageError
+from tests.engine.kernels import assert_passes, checks_failed, kernel, pasted, quick, randn, sine
+
+X, W, EVEN = randn(3, 5), randn(5, seed=1), randn(3, 8)
+
+
+def skew(x, factor):
+    return kernel(torch.clone, lambda g, x: g * factor)(x)
+
+
+def straight_through(x):
+    return x + (x.round() - x).detach()
+
+
+def spike(x):
+    return kernel(lambda x: (x > 0).to(x), lambda g, x: g / (1 + x.abs()) ** 2)(x)
+
+
+def fixed_point(x):
+    z = x
+    for _ in range(6):
+        z = z.tanh() / 4 + x
+    return z
+
+
+def solver(factor=1):
+    return kernel(fixed_point, lambda g, x: factor * g / (0.75 + fixed_point(x).tanh() ** 2 / 4))
+
+
+def swap(x):
+    half = x.shape[-1] // 2
+    return torch.cat([x[..., half : 2 * half], x[..., :half], x[..., 2 * half :]], -1)
+
+
+def through_bfloat16(x):
+    return x.bfloat16().sin().to(x.dtype)
+
+
+def needs_two_rows(g, x):
+    assert len(x) != 1 or x.ndim != 2, "one row"
+    return g * x.cos()
+
+
+class FrozenGain(nn.Linear):
+    def forward(self, x):
+        return F.linear(x, self.weight.detach(), self.bias)
+
+
+def roll(x):
+    return x.roll(x.shape[-1] // 2, -1)
+
+
+DELIBERATE = {
+    'surrogate=["x"]': (straight_through, [X], None),
+    'surrogate=["w", "x"]': (lambda x, w: spike(x * w) + x * w, [X, W], None),
+    'surrogate=["x"] ': (lambda x: skew(x, -0.5), [X], None),
+    'surrogate=["x"]  ': (straight_through, [X], torch.round),
+    'surrogate=["self.weight"]': (nn.Embedding(6, 4, 0), [torch.tensor([1, 0, 5])], None),
+    'surrogate=["output[1]"]': (lambda x: (x.sin(), x.detach().sum()), [X], None),
+    "domain=Domain(w=Floats(constant=True))": (lambda x, w: x * w.detach(), [X, W], torch.mul),
+    'domain=Domain(**{"self.weight": Floats(constant=True)})': (FrozenGain(5, 4), [X], None),
+    "approximate=0.0001": (solver(), [X], None),
+    "approximate=torch.bfloat16": (through_bfloat16, [X], torch.sin),
+    'domain=Domain(**{"x.shape[1]": Extent(multiple_of=2)})': (swap, [EVEN], roll),
+    'domain=Domain(**{"arg0.shape[0]": Extent(low=2)})': (sine(needs_two_rows), [X], None),
+    "domain=Domain(dim=[1])": (lambda x, dim: x.cumsum(max(dim, 0)), [X, 1], torch.cumsum),
+    "domain=Domain(x=Floats(low=-3.0, high=2.0))": (
+        lambda x: x.clamp(-9, 9) * 2,
+        [X],
+        lambda x: 2 * x,
+    ),
+}
+
+
+@pytest.mark.parametrize("text", DELIBERATE)
+def test_the_offered_arguments_make_it_pass(text):
+    fn, example, reference = DELIBERATE[text]
+    profile = "default" if "domain" in text else "quick"
+    outcome = conformance.check(fn, *example, reference=reference, profile=profile)
+    assert (outcome.verdict, outcome.declaration) == ("fail", text.strip()), str(outcome)
+    assert "often deliberate" in outcome.findings[0].message
+    assert str(outcome.findings[0]).endswith(text.strip())
+    assert_passes(
+        conformance.check(fn, *example, reference=reference, profile=profile, **pasted(outcome))
+    )
+
+
+def without_last(g, x):
+    gradient = (g * x.cos()).contiguous()
+    gradient.view(-1)[-1:] = 0
+    return gradient
+
+
+FAULTS = {
+    "a factor": (sine(lambda g, x: 1.001 * g * x.cos()), [X], None),
+    "a sign": (sine(lambda g, x: -g * x.cos()), [X], torch.sin),
+    "a lost entry": (sine(without_last), [X], None),
+    "a zero gradient": (sine(lambda g, x: 0 * g), [X], None),
+    "a close formula": (kernel(F.gelu, lambda g, x: g * (1.702 * x).sigmoid()), [X], F.gelu),
+    "an odd width": (sine(lambda g, x: g * x.cos() / (1 + x.shape[-1] % 2)), [EVEN], torch.sin),
+    "a stop past a size": (lambda x: x.sin() + (x.detach() if x.numel() > 64 else x), [X], None),
+    "a factor in a solver": (solver(1.5), [X], None),
+    "a factor before a surrogate": (lambda x: straight_through(skew(x, 2)), [X], None),
+    "a reference's surrogate, doubled": (lambda x: 2 * spike(x) - spike(x).detach(), [X], spike),
+    "a wrong forward": (torch.cos, [X], torch.sin),
+    "a layout": (lambda x: x.as_strided(x.shape, torch.empty(x.shape).stride()), [X], torch.clone),
+}
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_plain_fault_is_offered_nothing(name):
+    fn, example, reference = FAULTS[name]
+    outcome = quick(fn, *example, reference=reference)
+    assert outcome.verdict == "fail" and not any(each.declaration for each in outcome.findings)
+
+
+def test_nothing_is_offered_inside_a_stated_domain():
+    outcome = quick(swap, EVEN, reference=roll, domain=Domain(x="a b"))
+    assert (outcome.verdict, outcome.declaration) == ("fail", "")
+
+
+def test_an_offer_keeps_what_was_declared_already():
+    def fn(x, y, w):
+        return straight_through(x) * straight_through(y) * w.detach()
+
+    given = {"surrogate": "x", "domain": Domain(x=Floats(low=-9.0))}
+    assert quick(fn, X, X + 1, W, **given).declaration == (
+        'surrogate=["x", "y"], domain=Domain(x=Floats(low=-9.0), w=Floats(constant=True))'
+    )
+
+
+def test_a_sure_fault_comes_first_and_leaves_the_outcome_undeclared():
+    outcome = quick(lambda x, w: straight_through(x) * skew(w, 2), X, W)
+    found = [(each.target, each.declaration) for each in outcome.findings]
+    assert (found, outcome.declaration) == ([("w", ""), ("x", 'surrogate=["x"]')], "")
+
+
+@pytest.mark.parametrize(
+    ("backward", "check"),
+    [
+        (lambda g, x: g.as_strided(g.shape, torch.empty(g.shape).stride()).clone(), "layout"),
+        (lambda g, x: g.contiguous().mul_(2), "mutation"),
+        (lambda g, x: g * x / x, "gradient"),
+    ],
+)
+def test_a_surrogate_keeps_its_other_checks(backward, check):
+    assert check in checks_failed(quick(kernel(torch.round, backward), X, surrogate=True))
+
+
+def test_an_approximate_kernel_is_held_to_its_claim():
+    assert checks_failed(quick(solver(), X, approximate=1e-6)) == {"gradient"}
+    assert checks_failed(quick(solver(1.1), X, approximate=1e-2)) == {"gradient"}
+
+
+def test_a_domain_describes_a_parameter():
+    class Root(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scale = nn.Parameter(torch.ones(5))
+
+        def forward(self, x):
+            return x * kernel(torch.abs, lambda g, s: g)(self.scale)
+
+    assert checks_failed(conformance.check(Root(), X)) == {"gradient"}
+    assert_passes(conformance.check(Root(), X, domain=Domain(**{"self.scale": Floats(low=0)})))
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"surrogate": ["y"]}, "surrogate names `y`"),
+        ({"surrogate": [0]}, "surrogate must be"),
+        ({"approximate": 2.0}, "between 0 and 1"),
+        ({"approximate": torch.int8}, "floating dtype"),
+        ({"domain": Domain(**{"self.w": Floats(low=0)})}, "describes a tensor `self.w`"),
+        ({"domain": Domain(**{"input.shape[4]": Extent(low=1)})}, "the extents that vary"),
+    ],
+)
+def test_a_bad_declaration_names_its_cause(options, cause):
+    with pytest.raises(UsageError, match=cause):
+        quick(torch.sin, X, **options)

@@ -1,0 +1,122 @@
+"""Parameters and state are found by what the call touches, and left as they were."""
+
+import functools
+import itertools
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn
+
+X = randn(3, 5)
+
+
+def scaled(x, weight, factor=1):
+    return x * kernel(torch.clone, lambda g, w: g * factor)(weight)
+
+
+class Gain(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.weight, self.factor = nn.Parameter(randn(5, seed=1)), factor
+
+    def forward(self, x):
+        return scaled(x, self.weight, self.factor)
+
+
+def routes(gain):
+    weight, factor = gain.weight, gain.factor
+    deep = SimpleNamespace(inner=SimpleNamespace(layers=({"gain": gain},)))
+    computed = weight * 1
+    return {
+        "a module deep in an object": lambda x: deep.inner.layers[0]["gain"](x),
+        "a module that is never called": lambda x: scaled(
+            x, deep.inner.layers[0]["gain"].weight, factor
+        ),
+        "a closure": lambda x: scaled(x, weight, factor),
+        "a default": lambda x, w=weight: scaled(x, w, factor),
+        "a partial": functools.partial(lambda w, x: scaled(x, w, factor), weight),
+        "a computed tensor": lambda x: scaled(x, computed, factor),
+    }
+
+
+@pytest.mark.parametrize("route", routes(Gain(1)))
+def test_a_parameter_is_checked_however_it_is_reached(route):
+    right, wrong = Gain(1), Gain(2)
+    assert_passes(quick(routes(right)[route], X))
+    (finding,) = quick(routes(wrong)[route], X).findings
+    assert finding.check == "gradient" and finding.target != "x"
+    for weight in (right.weight, wrong.weight):
+        assert torch.equal(weight, randn(5, seed=1)) and weight.is_leaf and weight.grad is None
+
+
+@pytest.mark.parametrize("shares", [True, False])
+def test_a_reference_may_share_the_parameter_or_hold_a_copy(shares):
+    for factor, verdict in ((1, "pass"), (2, "fail")):
+        gain = Gain(factor)
+        theirs = gain.weight if shares else gain.weight.detach().clone()
+        outcome = quick(routes(gain)["a closure"], X, reference=lambda x, w=theirs: x * w)
+        assert outcome.verdict == verdict, str(outcome)
+
+
+def test_a_call_with_only_indices_finds_its_table():
+    holder = SimpleNamespace(table=nn.Embedding(7, 4))
+    assert_passes(quick(lambda index: holder.table(index), torch.tensor([1, 5, 2])))
+
+
+def test_state_is_left_as_it_was():
+    mean, variance = torch.zeros(5), torch.ones(5)
+    holder = SimpleNamespace(norm=[nn.BatchNorm1d(5)], average=torch.zeros(()))
+    average = holder.average
+
+    def fn(x):
+        holder.average = holder.average + x.detach().mean()
+        return holder.norm[0](F.batch_norm(x, mean, variance, training=True) * x)
+
+    assert_passes(quick(fn, X, reference=lambda x: fn(x)))
+    assert not mean.any() and (variance == 1).all() and holder.average is average
+    assert not holder.norm[0].running_mean.any() and holder.norm[0].num_batches_tracked == 0
+
+
+def test_a_cache_and_the_flag_that_describes_it_stay_in_step():
+    class Cached(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("table", torch.zeros(5))
+            self.is_filled = False
+
+        def forward(self, x):
+            if not self.is_filled:
+                self.table.copy_(torch.arange(1, 6))
+                self.is_filled = True
+            return x * self.table
+
+    assert_passes(quick(Cached(), X, reference=lambda x: x * torch.arange(1, 6)))
+
+
+def test_tensors_keep_their_attributes():
+    weight = nn.Parameter(randn(5))
+    weight.scale, weight.main_grad = 3.0, torch.zeros(5)
+
+    def fn(x, w):
+        assert isinstance(w, nn.Parameter)
+        w.main_grad += 1
+        return x * w * w.scale
+
+    assert not assert_passes(quick(fn, X, weight, reference=lambda x, w: 3 * x * w)).findings
+    assert not weight.main_grad.any()
+
+
+def test_a_lazy_module_gets_a_verdict_and_stays_lazy():
+    module = nn.LazyLinear(2)
+    assert_passes(quick(module, X))
+    assert module.has_uninitialized_params()
+
+
+def test_finding_the_parameters_does_not_use_up_a_fault_of_the_first_call():
+    calls = itertools.count()
+    outcome = quick(lambda x: x.sin() * (1 + (next(calls) == 0)), X, reference=torch.sin)
+    assert checks_failed(outcome) == {"state"}

@@ -1,0 +1,227 @@
+"""Each rule excuses a right kernel that fails without it, and the result counts it."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import conformance
+from conformance import Contract, Domain, Operator, policy
+from conformance.facts import Fact
+from tests.engine.kernels import at, checks_failed, kernel, quick, randn, sine
+
+X, ANGLES = randn(3, 5), randn(3, 5, seed=2)
+
+
+def only_if(condition, fn=torch.sin):
+    def picky(x):
+        assert condition(x), "not taken"
+        return fn(x)
+
+    return picky
+
+
+class Once(torch.autograd.Function):
+    """Frees what it saved, in its first backward."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.slopes = [x.cos()]
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.slopes.pop()
+
+
+def short_double_backward(g, x):
+    return g * kernel(torch.cos, lambda h, x: -h * only_if(lambda x: x.numel() < 30)(x))(x)
+
+
+def doubling(x):
+    return x.copy_(2 * x) if x.is_contiguous() or 0 in x.stride() else x.mul_(2)
+
+
+def spent(g, x):
+    return x.data.cos_() * g
+
+
+def counting(x, count):
+    count += 1
+    return x.sin()
+
+
+def straight_through(x):
+    return x + (x.round() - x).detach()
+
+
+def rounding_operator():
+    def analytic(x):
+        return x.round(), lambda g: {"x": g}
+
+    options = {"framework": straight_through, "analytic": analytic, "contract": Contract()}
+    operator = Operator("round", straight_through, domain=Domain(x="a"), **options)
+    return conformance.check_operator(operator, dtypes="float64", profile="quick")
+
+
+def rotated(x, cos, sin):
+    return x * cos.detach() + x.flip(-1) * sin.detach()
+
+
+def rows_only(x):
+    return x.softmax(1 if x.ndim > 1 else 0)
+
+
+def entropy(p):
+    return kernel(lambda p: -(p * p.log()).sum(-1), lambda g, p: -g[..., None] * p.log())(p)
+
+
+def narrow(x):
+    return x.float().sin().to(x.dtype)
+
+
+def drop_in(fn, **options):
+    x = X.double().requires_grad_()
+    return conformance.gradcheck(fn, x, raise_exception=False, **options)
+
+
+ZEROS = {"values of x": "zero in places"}
+STEP = kernel(F.relu, lambda g, x: g * (x >= 0))
+RIGHT_KERNELS = {
+    "refused_dtype": lambda: quick(only_if(lambda x: x.dtype == X.dtype), X, dtypes="float16"),
+    "refused_input": lambda: quick(only_if(lambda x: x.numel() < 99), X),
+    "refused_strides": lambda: quick(
+        only_if(torch.Tensor.is_contiguous), X, domain=Domain(x="a b")
+    ),
+    "refused_repeat": lambda: quick(Once.apply, X),
+    "refused_double_backward": lambda: conformance.check(sine(short_double_backward), X, order=2),
+    "overlapping_write": lambda: at({"layout of x": "overlapping"}, doubling, X),
+    "subgradient": lambda: at(ZEROS, lambda x: STEP(x), X, reference=F.relu),
+    "jump": lambda: at(ZEROS, lambda x: x + (x >= 0), X, reference=lambda x: x + (x > 0)),
+    "staircase": lambda: quick(lambda x, y: (x * 4096).floor() / 4096 + y, X, ANGLES),
+    "along_constraint": lambda: quick(entropy, X.softmax(-1)),
+    "no_second_derivative": lambda: at(
+        {"values of x": "zero"}, lambda x: x.norm(dim=-1) + x.sum(-1), X.double(), order=2
+    ),
+    "other_draws": lambda: quick(
+        lambda x: 2 * x * (torch.rand_like(x) > 0.5), X, reference=F.dropout
+    ),
+    "narrow_forward": lambda: quick(narrow, X, dtypes="float64"),
+    "float32_inside": lambda: quick(narrow, X, reference=torch.sin, dtypes="float64"),
+    "two_approximations": lambda: quick(
+        lambda x: x * 0.7978845608, X.double(), reference=lambda x: x * (2 / torch.pi) ** 0.5
+    ),
+    "edge_of_domain": lambda: at(
+        {"values of p": "zero in one place"},
+        lambda p: F.binary_cross_entropy(p, torch.ones_like(p), reduction="none") * 1,
+        X.sigmoid(),
+        reference=lambda p: -p.log().clamp_min(-50),
+    ),
+    "surrogate_reference": lambda: quick(
+        kernel(torch.round, lambda g, x: g), X, reference=straight_through
+    ),
+    "surrogate_in_torch": rounding_operator,
+    "wider_output": lambda: quick(
+        lambda x, dim: x.float().softmax(dim), X.half(), -1, reference="softmax"
+    ),
+    "repaired_broadcast": lambda: at(
+        {"the rank": "one higher in the first input"},
+        kernel(torch.mul, lambda g, a, b: (g * b, g * a)),
+        X,
+        ANGLES,
+    ),
+    "repaired_by_autograd": lambda: quick(sine(lambda g, x: (g * x.cos())[None]), X),
+    "buffer": lambda: quick(torch.nn.BatchNorm1d(5), X),
+    "in_place": lambda: quick(lambda x: x.sigmoid_(), X),
+    "state_argument": lambda: quick(counting, X, torch.tensor(0)),
+    "waived_overwrite": lambda: quick(sine(spent), X, allow="mutation"),
+    "constant_table": lambda: quick(rotated, X, ANGLES.cos(), ANGLES.sin()),
+    "other_rank": lambda: conformance.check(rows_only, X, reference=lambda x: x.softmax(-1)),
+}
+IN_THE_DROP_IN = {
+    "float32_backward": lambda: drop_in(sine(lambda g, x: (g.float() * x.float().cos()).double())),
+    "callers_tolerance": lambda: drop_in(sine(lambda g, x: g * x.cos() * 1.001), rtol=0.01),
+}
+# These need a second device or bad luck, so they are tried on their facts alone.
+BY_FACTS = {
+    "refused_device": Fact.RAISES | Fact.OTHER_DEVICE | Fact.EXAMPLE,
+    "few_samples": Fact.FEW_SAMPLES,
+    "varying_order": Fact.MARGINAL | Fact.ONCE,
+    "unlucky_values": Fact.MARGINAL | Fact.ONE_SEED,
+}
+
+
+def without(monkeypatch, *names):
+    monkeypatch.setattr(policy, "RULES", [each for each in policy.RULES if each.name not in names])
+
+
+def test_every_rule_is_tried():
+    tried = [*RIGHT_KERNELS, *IN_THE_DROP_IN, *BY_FACTS]
+    assert sorted(tried) == sorted(each.name for each in policy.RULES)
+
+
+@pytest.mark.parametrize("name", RIGHT_KERNELS)
+def test_a_rule_is_needed_and_counted(name, monkeypatch):
+    outcome = RIGHT_KERNELS[name]()
+    result = getattr(outcome, "results", [outcome])[0]
+    assert result.rules.get(name) and not result.findings, str(result)
+    # A more general rule would stand in for this one, with a note.
+    without(monkeypatch, name, *["repaired_by_autograd"] * (name == "repaired_broadcast"))
+    assert RIGHT_KERNELS[name]().findings
+
+
+@pytest.mark.parametrize("name", IN_THE_DROP_IN)
+def test_the_drop_in_follows_the_same_policy(name, monkeypatch):
+    assert IN_THE_DROP_IN[name]()
+    without(monkeypatch, name)
+    assert not IN_THE_DROP_IN[name]()
+
+
+@pytest.mark.parametrize("name", BY_FACTS)
+def test_a_rule_matches_its_facts(name, monkeypatch):
+    assert policy.rule_for(BY_FACTS[name]).name == name
+    without(monkeypatch, name)
+    assert policy.rule_for(BY_FACTS[name]) is None
+
+
+def test_a_small_error_that_comes_once_is_bad_luck_and_a_gross_one_is_not():
+    def wrong_once(factor):
+        calls = itertools.count()
+        return sine(lambda g, x: g * x.cos() * (factor if next(calls) == 0 else 1))
+
+    assert quick(wrong_once(1 + 2e-6), X, reference=torch.sin).results[0].rules["varying_order"]
+    assert checks_failed(quick(wrong_once(2), X, reference=torch.sin)) == {"state"}
+
+
+@pytest.mark.parametrize("name", ["constant_table", "other_rank"])
+def test_a_convention_is_listed_as_unreached(name):
+    (unreached,) = RIGHT_KERNELS[name]().results[0].unreached[:1]
+    assert "constant table" in unreached or "other ranks" in unreached
+
+
+def test_the_conventions_fail_under_strict():
+    assert checks_failed(quick(rotated, X, ANGLES.cos(), ANGLES.sin(), strict=True)) == {"gradient"}
+    outcome = conformance.check(rows_only, X, reference=lambda x: x.softmax(-1), strict=True)
+    assert "has rank" in outcome.findings[0].message
+
+
+def test_assert_conforms_warns_of_other_ranks():
+    with pytest.warns(UserWarning, match="other ranks"):
+        conformance.assert_conforms(rows_only, X, reference=lambda x: x.softmax(-1))
+
+
+@pytest.mark.parametrize(
+    ("verdicts", "strict", "succeeds"),
+    [
+        (["pass", "known", "skipped", "unsupported"], False, True),
+        (["pass", "unsupported"], True, False),
+        (["pass", "inconclusive"], False, False),
+        (["pass", "crash"], False, False),
+        (["unsupported"], False, False),
+        (["skipped"], False, False),
+        ([], False, False),
+    ],
+)
+def test_which_verdicts_succeed(verdicts, strict, succeeds):
+    assert policy.succeeds(verdicts, strict) == succeeds

@@ -1,0 +1,214 @@
+"""No wrong answer that was seen ends in a pass, and a pass covers every input and output."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import conformance
+from tests.engine.kernels import (
+    assert_accepts,
+    assert_passes,
+    at,
+    checks_failed,
+    kernel,
+    quick,
+    randn,
+    sine,
+)
+
+X, Y = randn(3, 5), randn(3, 5, seed=1)
+
+
+def skew(x, factor=2):
+    return kernel(torch.clone, lambda g, x: g * factor)(x)
+
+
+def assert_inconclusive(outcome, reason):
+    assert outcome.verdict == "inconclusive", str(outcome)
+    assert any(reason in note for note in outcome.notes), outcome.notes
+
+
+def undefined(x):
+    """Zero, with a NaN gradient."""
+    return (0 * x).sqrt()
+
+
+@pytest.mark.parametrize("other", [Y.softmax(-1), F.normalize(Y), (Y > 0).float()])
+def test_only_tables_and_masks_may_go_without_a_gradient(other):
+    assert checks_failed(quick(lambda a, b: a * b.detach(), X, other)) == {"gradient"}
+
+
+def test_an_additive_mask_is_a_constant():
+    mask = torch.zeros(3, 5).masked_fill(Y > 0.5, -torch.inf)
+    assert (
+        assert_passes(quick(lambda x, m: (x + m.detach()).softmax(-1), X, mask))
+        .results[0]
+        .unreached
+    )
+
+
+def test_a_backward_may_not_rely_on_the_examples_constant():
+    inverse = kernel(torch.mul, lambda g, x, s: (g / s, None))
+    assert checks_failed(quick(inverse, X.clone().requires_grad_(), Y.sign())) == {"gradient"}
+
+
+def test_a_backward_may_refuse_strides_but_not_a_shape_that_its_forward_took():
+    def picky(takes):
+        return sine(lambda g, x: g * x.cos() if takes(x) else 1 / 0)
+
+    assert_passes(quick(picky(torch.Tensor.is_contiguous), X))
+    (finding,) = quick(picky(lambda x: x.numel() < 64), X).findings
+    assert "after the forward has accepted" in finding.message
+
+
+def test_strict_accepts_no_refusal_but_the_references():
+    def short(x):
+        assert x.shape[-1] <= 5, "too long"
+        return x.sin()
+
+    assert "too long" in assert_passes(quick(short, X)).results[0].refusals[0].reason
+    assert (
+        "refuses an input" in quick(short, X, reference=torch.sin, strict=True).findings[0].message
+    )
+    assert_passes(quick(short, X, reference=lambda x: short(x), strict=True))
+
+
+def test_differences_judge_where_the_reference_cannot():
+    for reference in (lambda x, y: x * y + undefined(x), lambda x, y: (x * y).detach()):
+        assert_passes(quick(torch.mul, X, Y, reference=reference))
+        outcome = quick(lambda x, y: skew(x) * y, X, Y, reference=reference)
+        assert [each.target for each in outcome.findings] == ["x"]
+
+
+def test_an_input_that_nothing_could_judge_is_no_pass():
+    def fn(x, y):
+        return x * y + undefined(x)
+
+    assert_inconclusive(
+        quick(fn, X, Y, reference=lambda x, y: fn(x, y)), "gradient of `x` be judged"
+    )
+
+
+def test_an_output_that_nothing_could_judge_is_no_pass():
+    def fn(x):
+        return x.sin(), torch.full((2,), torch.nan, dtype=torch.complex64)
+
+    assert_inconclusive(quick(fn, X, reference=lambda x: fn(x)), "`output[1]` be judged")
+
+
+def test_a_gradient_that_should_be_zero_is_judged_too():
+    outcome = assert_passes(quick(lambda x, b: (x + b).softmax(-1), X, randn(3, 1)))
+    assert "The gradient of `b` is zero, and should be." in outcome.notes
+    leaking = kernel(lambda x, b: x.clone(), lambda g, x, b: (g, g.sum_to_size(b.shape) / 1000))
+    assert checks_failed(quick(leaking, X, randn(3, 1))) == {"gradient"}
+
+
+@pytest.mark.parametrize("reference", [None, lambda x: (x.sin(), x.cos())])
+def test_a_detached_output_fails(reference):
+    outcome = quick(lambda x: (x.sin(), x.cos().detach()), X, reference=reference)
+    assert "No gradient flows from `output[1]`" in outcome.findings[0].message
+
+
+def test_an_output_that_is_marked_non_differentiable_is_listed():
+    class WithStatistic(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mark_non_differentiable(total := x.sum())
+            return 2 * x, total
+
+        @staticmethod
+        def backward(ctx, g, _):
+            return 2 * g
+
+    assert "`output[1]`" in assert_passes(quick(WithStatistic.apply, X)).results[0].unreached[0]
+
+
+def test_a_waiver_must_leave_something_to_judge():
+    assert_inconclusive(quick(skew, X, allow="gradient"), "waived")
+    assert_passes(quick(lambda x, y: skew(x) * y, X, Y, allow="gradient"))
+
+
+def test_an_example_that_never_ran_is_no_pass():
+    assert_inconclusive(quick(torch.sin, randn(100, 400), memory_budget=2**20), "did not run")
+
+
+def rms_norm(x, slip=1):
+    eps = torch.finfo(x.dtype).eps * 100
+
+    def backward(g, x):
+        scale = (x.square().mean(-1, keepdim=True) + slip * eps).rsqrt()
+        return scale * g - x * scale**3 * (g * x).mean(-1, keepdim=True)
+
+    return kernel(lambda x: x * (x.square().mean(-1, keepdim=True) + eps).rsqrt(), backward)(x)
+
+
+@pytest.mark.parametrize("reference", [None, lambda x: rms_norm(x)])
+def test_eps_may_follow_the_dtype_if_the_backward_does_too(reference):
+    small = {"values of x": "small"}
+    assert_passes(at(small, rms_norm, X, reference=reference))
+    slipping = at(small, lambda x: rms_norm(x, 1 + (x.dtype == X.dtype)), X, reference=reference)
+    assert slipping.findings
+
+
+def test_a_factor_may_not_follow_the_dtype():
+    assert checks_failed(quick(lambda x: x * (1.0 if x.dtype == torch.float64 else 0.9), X))
+
+
+def test_kinks_that_one_input_decides_may_each_take_a_side():
+    def greedy(y):
+        return kernel(lambda y: y.amax(-1), lambda g, y: g[..., None] * (y == y.amax(-1, True)))(y)
+
+    example, zero = (randn(9, 6).abs() + 1, randn(1)), {"values of s": "zero"}
+    assert_accepts(at(zero, lambda x, s: (x * s).max(-1).values, *example))
+    assert at(
+        zero | {"values of the cotangent": "same-signed"}, lambda x, s: greedy(x * s), *example
+    ).findings
+
+
+def test_a_gradient_may_be_right_only_along_a_constraint():
+    def entropy(slope):
+        return kernel(lambda p: -(p * p.log()).sum(-1), lambda g, p: -g[..., None] * slope(p))
+
+    assert_passes(quick(entropy(torch.log), X.softmax(-1)))
+    assert checks_failed(quick(entropy(lambda p: p.log() + p), X.softmax(-1))) == {"gradient"}
+    assert checks_failed(quick(entropy(torch.log), X.sigmoid())) == {"gradient"}
+
+
+def test_a_quantiser_may_take_the_other_step_but_not_another_scale():
+    def quantised(scale):
+        def linear(x, w):
+            rounded = (x / 3).to(torch.float8_e4m3fn).to(x.dtype) * scale
+            return (x + (rounded - x).detach()) @ w.T
+
+        return linear
+
+    long = {"x.shape[0]": 4097}
+    assert_accepts(at(long, quantised(3), X, randn(7, 5), reference=quantised(3)))
+    assert at(long, quantised(3.5), X, randn(7, 5), reference=quantised(3)).findings
+
+
+def test_one_number_shows_no_domain():
+    assert_passes(conformance.check(nn.ReLU(), torch.tensor(-0.7)))
+    assert checks_failed(conformance.check(kernel(torch.abs, lambda g, x: g), torch.tensor(0.7)))
+
+
+@pytest.mark.parametrize(
+    "fn", [lambda x: x.sum().item(), lambda x: (x, x.sum().item()), lambda x: None]
+)
+def test_the_drop_in_takes_only_tensors_as_outputs(fn):
+    with pytest.raises(TypeError, match="needs tensors as outputs"):
+        conformance.gradcheck(fn, X.double().requires_grad_())
+
+
+def test_frozen_backend_flags_change_nothing():
+    script = """
+import conformance, torch
+torch.backends.disable_global_flags()
+conformance.assert_conforms(lambda x: x.softmax(-1), torch.randn(4, 16).bfloat16(), profile="quick")
+assert torch.backends.flags_frozen()
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

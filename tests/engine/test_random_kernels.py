@@ -1,0 +1,91 @@
+"""A kernel that draws random numbers keeps its reference: by mask, or by distribution."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import conformance
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn
+
+X = randn(4, 16)
+
+
+def dropout(x):
+    return F.dropout(x, 0.25)
+
+
+def by_uniform(x, p=0.25, scale=4 / 3):
+    """The same distribution as `dropout`, with another mask."""
+    return x * (torch.rand(x.shape) >= p) * scale
+
+
+def seeded(x, seed):
+    keep = torch.rand(x.shape, generator=torch.Generator().manual_seed(seed)) >= 0.25
+    return x * keep / 0.75
+
+
+def one_mask_for_all(x):
+    return x * (torch.rand(()) >= 0.25) / 0.75
+
+
+def unused_draw(fn):
+    return lambda x: (torch.rand(()), fn(x))[1]
+
+
+@pytest.mark.parametrize("fn", [by_uniform, unused_draw(dropout)])
+def test_another_mask_passes(fn):
+    assert assert_passes(quick(fn, X, reference=dropout)).results[0].rules["other_draws"]
+
+
+def test_a_mask_that_follows_the_layout_passes():
+    assert_passes(quick(dropout, X, reference=lambda x: dropout(x.contiguous())))
+
+
+def test_a_kernel_that_takes_its_seed_is_compared_over_seeds():
+    assert_passes(quick(seeded, X, 7, reference=lambda x, seed: dropout(x)))
+    assert checks_failed(quick(seeded, X, 7, reference=lambda x, seed: F.dropout(x, 0.6)))
+
+
+def test_gaussian_noise_in_another_order_passes():
+    def noisy(spread):
+        return lambda x: x.sin() + spread * torch.randn(x.shape).flatten().flip(0).view(x.shape)
+
+    assert_passes(quick(noisy(1), X, reference=lambda x: x.sin() + torch.randn_like(x)))
+    assert checks_failed(quick(noisy(1.5), X, reference=lambda x: x.sin() + torch.randn_like(x)))
+
+
+WRONG_FORWARDS = {
+    "no rescaling": lambda x: by_uniform(x, scale=1),
+    "a slightly wrong scale": lambda x: by_uniform(x, scale=1.34),
+    "another rate": lambda x: by_uniform(x, p=0.5, scale=2),
+    "one mask for all entries": one_mask_for_all,
+    "a bias under the same mask": lambda x: dropout(x) * 1.001,
+    "no dropout at all": unused_draw(torch.clone),
+    "a lost tail": lambda x: by_uniform(x * (torch.arange(x.shape[-1]) < 32)),
+    "a misread layout": lambda x: by_uniform(x.as_strided(x.shape, torch.empty(x.shape).stride())),
+}
+
+
+@pytest.mark.parametrize("name", WRONG_FORWARDS)
+def test_a_fault_cannot_hide_behind_another_mask(name):
+    assert checks_failed(quick(WRONG_FORWARDS[name], X, reference=dropout)) & {"forward", "layout"}
+
+
+def test_the_gradient_is_still_judged_under_another_mask():
+    redrawn = kernel(by_uniform, lambda g, x: by_uniform(g))
+    assert "gradient" in checks_failed(quick(redrawn, X, reference=dropout))
+
+
+def test_dropout_that_the_reference_lacks_is_named():
+    outcome = quick(lambda x: F.dropout(x, 0.01), X, reference=torch.clone)
+    assert "the reference does not" in outcome.findings[0].message
+
+
+def test_a_number_that_is_not_used_excuses_nothing():
+    wrong, reference = unused_draw(lambda x: 2 * x), unused_draw(torch.clone)
+    assert checks_failed(quick(wrong, X, reference=reference)) == {"forward"}
+
+
+def test_with_no_reference_a_mask_may_follow_the_layout():
+    result = assert_passes(conformance.check(dropout, X)).results[0]
+    assert result.coverage["layout"]["transposed"] and not result.refusals
