@@ -30,7 +30,7 @@ class Fact(Flag):
     FORWARD = auto()  # it is an output, and no change of layout, state or precision cures it
     KINK = auto()  # it is a gradient between the one-sided slopes, or at a pole
     JUMP = auto()  # it is an output entry that jumps at this point
-    STAIR = auto()  # it is a zero gradient, and short steps change nothing
+    STAIR = auto()  # it is a quantiser's gradient, and right on the stair that the point is on
     OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
     BESIDE_JUMP = auto()  # some output jumps at this point
     GRADIENT_JUMPS = auto()  # it is a second derivative, where the first one jumps

@@ -112,6 +112,12 @@ def _against_itself(
 ) -> None:
     """Its widest run must fit its own forward, and this run must fit that one."""
     answer = evaluation.seen.answer
+    if not evaluation.options.differences:
+        gradients = problem.assess_gradients(answer, names)
+        if not gradients.mismatches:
+            values.gradients |= {k: replace(v, resolution=None) for k, v in gradients.right.items()}
+            values.add(problem, _lost_to_overflow(evaluation, problem, names))
+            return
     surrogates = [name for name in names if evaluation.context.is_surrogate(name)]
     derivatives = [name for name in names if name not in surrogates]
     resolutions, mismatches = self_consistency(problem, derivatives) if derivatives else ({}, [])

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.function import Function, Pullback
-from conformance.execution.transforms import Transformed
+from conformance.execution.function import Function
+from conformance.execution.transforms import Intercepted
 from conformance.trees import Tensors
 
 Constant = tuple[str, float]  # a primitive, and a number that it is given
@@ -58,16 +59,5 @@ def dtype_constants(
     }
 
 
-class WithConstants(Transformed):
-    def __init__(self, function: Function, substitutes: Substitutes) -> None:
-        super().__init__(function)
-        self._substitutes = substitutes
-
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
-        mode = _Substituting(self._substitutes)
-        with mode.active():
-            outputs, pullback = self.function.vjp(inputs, wrt, seed)
-        pullback.scopes += (mode.active,)
-        return outputs, pullback
+def with_constants(function: Function, substitutes: Substitutes) -> Function:
+    return Intercepted(function, partial(_Substituting, substitutes))

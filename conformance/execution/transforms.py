@@ -1,11 +1,12 @@
 """Functions made from other functions. Every check and oracle applies to them as to a kernel."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
+from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Function, Pullback, promote, require_outputs
 from conformance.execution.isolation import without_tf32
 from conformance.generator.axes import cotangent_of
@@ -46,6 +47,23 @@ class Widened(Transformed):
         with without_tf32(self.device):
             outputs, pullback = self.function.vjp(promote(inputs, self.precision), wrt, seed)
         pullback.scopes += (partial(without_tf32, self.device),)
+        return outputs, pullback
+
+
+class Intercepted(Transformed):
+    """With its primitives, forward and backward, run through a fresh interceptor."""
+
+    def __init__(self, function: Function, make: Callable[[], Interceptor]) -> None:
+        super().__init__(function)
+        self._make = make
+
+    def vjp(
+        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
+    ) -> tuple[Tensors, Pullback]:
+        mode = self._make()
+        with mode.active():
+            outputs, pullback = self.function.vjp(inputs, wrt, seed)
+        pullback.scopes += (mode.active,)
         return outputs, pullback
 
 

@@ -11,6 +11,7 @@ from conformance.dtypes import roundoff, widen
 from conformance.execution.constants import dtype_constants
 from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
+from conformance.execution.noise import draws_in
 from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import STYLES
 from conformance.generator.case import Case
@@ -67,6 +68,8 @@ def calibrate(context: Context, seen: Observation) -> Context:
         output_roundoff=finest if is_narrowed else 0.0,
         is_random=is_random,
     )
+    if is_random:
+        context = _fit_draws(context, case)
     if operator.framework:
         context = _fit_reference(context, case, plain)
     if context.draws_differ or not context.has_reference:
@@ -92,6 +95,18 @@ def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
         return False, {}
     has_drawn = case.call.takes_seed or generator_state(function.device) != before
     return has_drawn, {name: each.detach() for name, each in outputs.items()}
+
+
+def _fit_draws(context: Context, case: Case) -> Context:
+    own = context.dtype.to_real()
+    with suppress(Raised):
+        context = replace(
+            context, kernel_draws_narrow=draws_in(own, context.kernel(case), case.inputs)
+        )
+        if context.operator.framework:
+            is_narrow = draws_in(own, context.eager(case), case.inputs)
+            context = replace(context, reference_draws_narrow=is_narrow)
+    return context
 
 
 def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:

@@ -10,8 +10,9 @@ import torch
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
 from conformance.dtypes import dtype_name, roundoff
-from conformance.execution.constants import Substitutes, WithConstants
+from conformance.execution.constants import Substitutes, with_constants
 from conformance.execution.function import Function
+from conformance.execution.noise import with_draws_in
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import LaidOut, Widened
 from conformance.facts import Fact
@@ -47,6 +48,9 @@ class Context:
     # What each picks in the tested dtype, for the guards that it picks in its widest.
     kernel_constants: Substitutes | None = None
     reference_constants: Substitutes | None = None
+    # Whether each draws random numbers in the tested dtype, as its wide run then must.
+    kernel_draws_narrow: bool = False
+    reference_draws_narrow: bool = False
     vets_on_cpu: bool = False
     is_random: bool = False
     draws_differ: bool = False  # from the reference's, under one seed
@@ -105,9 +109,11 @@ class Context:
         return TorchFunction(self.operator.implementation, case.call, self.style)
 
     def wide_kernel(self, case: Case) -> Widened:
-        kernel = (
+        kernel: Function = (
             LaidOut(self.kernel(case), case.layouts) if self.keeps_layouts else self.kernel(case)
         )
+        if self.kernel_draws_narrow:
+            kernel = with_draws_in(kernel, self.dtype.to_real())
         return _widened(kernel, self.kernel_precision, self.kernel_constants)
 
     def eager(self, case: Case, fn: Callable[..., Any] | None = None) -> TorchFunction:
@@ -116,7 +122,10 @@ class Context:
         return TorchFunction(fn, case.call, self.reference_style)
 
     def reference(self, case: Case, fn: Callable[..., Any] | None = None) -> Widened:
-        return _widened(self.eager(case, fn), self.reference_precision, self.reference_constants)
+        eager: Function = self.eager(case, fn)
+        if self.reference_draws_narrow:
+            eager = with_draws_in(eager, self.dtype.to_real())
+        return _widened(eager, self.reference_precision, self.reference_constants)
 
     def vet(self, case: Case) -> None:
         """Raises if the reference does. What raises on the CPU may cost a GPU its context."""
@@ -154,7 +163,7 @@ class Context:
 
 
 def _widened(function: Function, precision: torch.dtype, constants: Substitutes | None) -> Widened:
-    return Widened(WithConstants(function, constants) if constants else function, precision)
+    return Widened(with_constants(function, constants) if constants else function, precision)
 
 
 def _point(case: Case) -> Point:

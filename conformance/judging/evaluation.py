@@ -28,6 +28,7 @@ class CheckOptions:
     poison: bool = True  # run again with `torch.empty` filled, which also counts the kernel's work
     state: bool = True
     second_order: bool = True
+    differences: bool = True  # off where they have judged the same call in another layout
     settled: frozenset[str] = frozenset()  # gradients that are already known to be wrong
 
 

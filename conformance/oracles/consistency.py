@@ -1,20 +1,20 @@
 """Whether a gradient is the derivative of its own forward. This needs no reference."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from conformance.boundary import Raised
-from conformance.dtypes import is_inexact, widen
-from conformance.execution.dispatch import Interceptor
+from conformance.dtypes import widen
 from conformance.execution.function import Function, promote
 from conformance.facts import Fact
-from conformance.oracles.differences import Differences, flat, step_scales
-from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
+from conformance.oracles.differences import Differences, flat
+from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
-from conformance.oracles.primitives import STEPPING
 from conformance.oracles.problem import Problem
+from conformance.oracles.steps import OnOneStair
 from conformance.trees import Tensors
 
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
@@ -25,17 +25,9 @@ def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) 
     differences = _differences(function, problem, least)
     direction = signed_direction(differences.point, list(problem.point.wrt), 0)
     real = differences.real_roundoff(direction)
-    is_stepped = real > differences.unit and _is_quantiser(function, problem.point.inputs)
-    return differences.unit if is_stepped else real
-
-
-def _is_quantiser(function: Function, inputs: Tensors) -> bool:
-    """Whether its steps come from rounding to whole numbers, and not from a narrower dtype."""
-    watcher = Interceptor()
-    with watcher.active():
-        function.outputs(inputs)
-    is_narrowed = any(is_inexact(e) and e.to_real() != function.precision for e in watcher.dtypes)
-    return not is_narrowed and not STEPPING.isdisjoint(e.rstrip("_") for e in watcher.primitives)
+    if real > differences.unit and (held := _on_one_stair(function, problem, least)):
+        return held.real_roundoff(direction)
+    return real
 
 
 def by_differences(
@@ -58,11 +50,15 @@ def by_differences(
     doubted += [each.name for each in found.slopes if each.name in function.constraints]
     along = _along_constraints(problem, function, doubted, differences.unit) if doubted else None
     is_cleared = along is not None and not along.slopes
+    unrefuted: set[str] = set()
+    if found.slopes and (held := _on_one_stair(function, problem, unit)):
+        check = VjpCheck(held, gradients, problem.tolerance, problem.arithmetic.roundoff)
+        unrefuted = set(names) - {each.name for each in check.run(function.seed).slopes}
     mismatches = []
     for slope in found.slopes:
         got = problem.truth.gradients[slope.name]
         singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
-        if _is_on_a_stair(differences, slope, got):
+        if slope.name in unrefuted:
             singularity = Fact.STAIR
         if is_cleared and slope.name in doubted:
             singularity = Fact.OFF_CONSTRAINT
@@ -140,17 +136,6 @@ def _is_kinked(problem: Problem, name: str) -> bool:
     return not change <= _coarse(problem) * nearby.abs().max()
 
 
-def _is_on_a_stair(differences: Differences, slope: Slope, gradient: torch.Tensor | None) -> bool:
-    point, position = differences.point[slope.name], slope.position
-    if gradient is None or flat(gradient)[position] or point.dtype.to_real() != torch.float64:
-        return False
-    scales = step_scales(point)
-    push = torch.zeros_like(scales)
-    push[position] = scales[position]
-    changes = [differences.change({slope.name: push}, step) for step in (2**-16, -(2**-16))]
-    return any(each is not None and not each.any() for each in changes)
-
-
 def _coarse(problem: Problem) -> float:
     """A relative change that the gradient cannot make between neighbours, unless across a kink."""
     arithmetic = problem.arithmetic
@@ -163,3 +148,13 @@ def _differences(function: Function, problem: Problem, unit: float) -> Differenc
 
     inputs = promote(problem.point.inputs, function.precision)
     return Differences(forward, inputs, problem.point.cotangents, unit)
+
+
+def _on_one_stair(function: Function, problem: Problem, unit: float) -> Differences | None:
+    """None if the function has no steps."""
+    forward = OnOneStair(lambda tensors: function(function.project(tensors)))
+    inputs = promote(problem.point.inputs, function.precision)
+    with suppress(Raised):
+        differences = Differences(forward, inputs, problem.point.cotangents, unit)
+        return differences if forward.steps else None
+    return None

@@ -23,6 +23,7 @@ from conformance.execution.touched import Touched
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
+from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.inference.callables import holders_of
 from conformance.inference.discovery import discover
@@ -78,9 +79,9 @@ def _search(trial: Trial) -> Searched:
 
 
 def _first_case(trial: Trial) -> Case | None:
-    """The example. If it is a known failure, then under that id, since it may crash at once."""
-    pinned = [Recipe.from_id(pin.case_id) for pin in trial.pins]
-    recipes = [*pinned, Recipe.seeded(trial.seed, {}).choosing(EXAMPLE)]
+    """The example. If it is pinned or replayed, then under that id, since it may crash at once."""
+    stored = filter(None, [trial.only_case, *(pin.case_id for pin in trial.pins)])
+    recipes = [*map(Recipe.from_id, stored), Recipe.seeded(trial.seed, {}).choosing(EXAMPLE)]
     recipe = next(each for each in recipes if each.choices == EXAMPLE)
     return CaseRunner(trial).build(recipe, math.inf) if trial.operator.example else None
 
@@ -100,6 +101,7 @@ class Search:
         self.base = Recipe.seeded(trial.seed, {})  # the plain case, from which all others depart
         self.extents = Extents([])
         self._tried: set[object] = set()
+        self._differenced: set[object] = set()  # the calls that were judged, layouts apart
 
     def run(self) -> Result:
         with suppress(Finished):
@@ -192,7 +194,11 @@ class Search:
         if identity in self._tried:
             return None
         self._tried.add(identity)
-        evaluation = self.runner.run(case, self._options(case, choices))
+        call, options = _without_layouts(case, late), self._options(case, choices)
+        is_new = options.measure or call not in self._differenced
+        evaluation = self.runner.run(case, replace(options, differences=is_new))
+        if evaluation.is_judged and case.wrt == case.differentiable:
+            self._differenced.add(call)
         self._record(evaluation)
         return evaluation
 
@@ -220,6 +226,17 @@ class Search:
             self.failures.untriggered |= evaluation.keys
             if any(each.check == "forward" or not each.target for each in self.result.findings):
                 raise Finished  # it raises or is another function, and needs no trigger for that
+
+
+def _without_layouts(case: Case, late: Choices) -> object:
+    """What is left of a case in the kernel's wide run, which is contiguous and has no subset."""
+    kept = set()
+    for name, label in {**case.effective, **late}.items():
+        kind = axes.axis_kind(case.call.draw.axes, name)
+        makes_ties = kind == Kind.LAYOUT and label in SELF_OVERLAPPING
+        if makes_ties or kind not in (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET):
+            kept.add((name, label))
+    return frozenset(kept)
 
 
 def _next(stream: Stream[None], evaluation: Evaluation | None) -> Proposal | None:

@@ -72,8 +72,8 @@ def test_forward(fn, message):
 def test_precision(reference):
     def backward(g, x, bias):
         total = torch.zeros_like(bias)
-        for row in g.reshape(g.shape[:-1].numel(), len(bias)):
-            total += row
+        for row in g.reshape(g.shape[:-1].numel(), g.shape[-1]):
+            total += row.sum_to_size(bias.shape[-1:])
         return g, total
 
     example = X.bfloat16(), randn(5, dtype=torch.bfloat16)

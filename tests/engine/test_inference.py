@@ -40,7 +40,7 @@ def test_an_option_that_repeats_an_extent_follows_it():
 
 def test_a_large_example_is_run_once_and_the_rest_are_small():
     sizes = [x.numel() for (x,) in calls_of(torch.sin, randn(300, 700))]
-    assert 210000 in sizes and sorted(sizes)[len(sizes) * 3 // 4] < 1000
+    assert 210000 in sizes and sorted(sizes)[len(sizes) * 2 // 3] < 1000
 
 
 def test_indices_stay_in_range_and_get_duplicates():

@@ -99,7 +99,9 @@ RIGHT_KERNELS = {
     "overlapping_write": lambda: at({"layout of x": "overlapping"}, doubling, X),
     "subgradient": lambda: at(ZEROS, lambda x: STEP(x), X, reference=F.relu),
     "jump": lambda: at(ZEROS, lambda x: x + (x >= 0), X, reference=lambda x: x + (x > 0)),
-    "staircase": lambda: quick(lambda x, y: (x * 4096).floor() / 4096 + y, X, ANGLES),
+    "staircase": lambda: at(
+        {"values of x": "very large"}, lambda x, y: (x * 2**15).round() / 2**15 * y, X, ANGLES
+    ),
     "along_constraint": lambda: quick(entropy, X.softmax(-1)),
     "no_second_derivative": lambda: at(
         {"values of x": "zero"}, lambda x: x.norm(dim=-1) + x.sum(-1), X.double(), order=2
@@ -114,9 +116,9 @@ RIGHT_KERNELS = {
     ),
     "edge_of_domain": lambda: at(
         {"values of p": "zero in one place"},
-        lambda p: F.binary_cross_entropy(p, torch.ones_like(p), reduction="none") * 1,
+        lambda p, q: (p * q).sqrt(),
         X.sigmoid(),
-        reference=lambda p: -p.log().clamp_min(-50),
+        ANGLES.sigmoid(),
     ),
     "surrogate_reference": lambda: quick(
         kernel(torch.round, lambda g, x: g), X, reference=straight_through

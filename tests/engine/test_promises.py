@@ -212,3 +212,29 @@ conformance.assert_conforms(lambda x: x.softmax(-1), torch.randn(4, 16).bfloat16
 assert torch.backends.flags_frozen()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+QUANTISERS = {
+    "round": lambda x: (x * 2**15).round() / 2**15,
+    "floor division": lambda x: torch.div(x, 2**-15, rounding_mode="floor") / 2**15,
+    "a cast": lambda x: (x * 2**15).long().to(x.dtype) / 2**15,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("quantise", QUANTISERS.values(), ids=QUANTISERS)
+def test_fine_steps_are_no_alarm_and_no_hiding_place(quantise, dtype):
+    def forward(x):
+        return quantise(x) + x.sin()
+
+    x = randn(3, 5).to(dtype)
+    for pattern in ("normal", "very large"):
+        assert at({"values of x": pattern}, forward, x).findings == []
+    for factor in (0, 1.001):
+        wrong = kernel(forward, lambda g, x, factor=factor: g * x.cos() * factor)
+        assert checks_failed(quick(wrong, x)) == {"gradient"}
+
+
+def test_a_narrow_forward_does_not_pass_for_a_quantiser():
+    outcome = quick(lambda x: x.float().sin().double() + x.round(), randn(3, 5).double())
+    assert "precision" in checks_failed(outcome)

@@ -89,3 +89,22 @@ def test_a_number_that_is_not_used_excuses_nothing():
 def test_with_no_reference_a_mask_may_follow_the_layout():
     result = assert_passes(conformance.check(dropout, X)).results[0]
     assert result.coverage["layout"]["transposed"] and not result.refusals
+
+
+NOISES = {
+    "randn_like": torch.randn_like,
+    "rand": lambda x: torch.rand(x.shape, dtype=x.dtype),
+    "exponential_": lambda x: torch.empty_like(x).exponential_(),
+}
+
+
+@pytest.mark.parametrize("noise", NOISES.values(), ids=NOISES)
+def test_a_wide_run_draws_the_same_noise_and_so_stays_sharp(noise):
+    def noisy(x, slope=1.0):
+        return kernel(torch.sin, lambda g, x: g * x.cos() * slope)(x) * noise(x.contiguous())
+
+    x = randn(8, 5)
+    (result,) = quick(noisy, x, reference=lambda x: x.sin() * noise(x.contiguous())).results
+    assert result.verdict == "pass" and "other_draws" not in result.rules
+    assert quick(noisy, x).verdict == "pass"
+    assert quick(lambda x: noisy(x, 1.0003), x).verdict == "fail"

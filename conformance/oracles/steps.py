@@ -1,0 +1,40 @@
+"""Holding a quantiser on one stair. To differences, fine steps look like a ramp or like noise."""
+
+from typing import Any
+
+import torch
+
+from conformance.dtypes import is_inexact
+from conformance.execution.dispatch import Interceptor
+from conformance.oracles.differences import Forward
+from conformance.oracles.primitives import STEPPING
+from conformance.trees import Tensors
+
+
+class _Replaying(Interceptor):
+    def __init__(self, steps: list[torch.Tensor], is_first: bool) -> None:
+        super().__init__()
+        self._steps, self._is_first, self._pending = steps, is_first, iter(steps)
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.run(primitive, *args, **kwargs)
+        truncates = name == "_to_copy" and is_inexact(args[0].dtype) > is_inexact(result.dtype)
+        if truncates or name.rstrip("_") in STEPPING or kwargs.get("rounding_mode"):
+            if self._is_first:
+                self._steps.append(result.clone())
+            elif (kept := next(self._pending, None)) is not None and kept.shape == result.shape:
+                result.copy_(kept)
+        return result
+
+
+class OnOneStair:
+    """A forward in which each rounding to whole numbers gives what it gave in the first call."""
+
+    def __init__(self, forward: Forward) -> None:
+        self._forward, self._is_first = forward, True
+        self.steps: list[torch.Tensor] = []
+
+    def __call__(self, inputs: Tensors) -> Tensors:
+        mode, self._is_first = _Replaying(self.steps, self._is_first), False
+        with mode.active():
+            return self._forward(inputs)
