@@ -33,7 +33,6 @@ class Fact(Flag):
     STAIR = auto()  # it is a quantiser's gradient, and right on the stair that the point is on
     OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
     BESIDE_JUMP = auto()  # some output jumps at this point
-    GRADIENT_JUMPS = auto()  # it is a second derivative, where the first one jumps
     FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be
     SELF_CONSISTENT = auto()  # the gradient is the derivative of the kernel's own forward
     LIKE_TF32 = auto()  # it has the size that rounding to TF32 gives

@@ -84,11 +84,6 @@ RULES = (
         note="The gradient of `{target}` is right only along the constraint that its example has.",
     ),
     Rule(
-        "no_second_derivative",
-        "Where the gradient jumps, there is no second derivative.",
-        Fact.GRADIENT_JUMPS,
-    ),
-    Rule(
         "other_draws",
         "Which entry gets which random number is the kernel's choice.",
         Fact.OTHER_DRAWS,

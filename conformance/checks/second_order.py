@@ -103,15 +103,13 @@ def _check(evaluation: Evaluation) -> CaseResult:
     if not unexplained(mismatches) and not evaluation.context.is_random:
         mismatches += problem.assess_gradients(got, names).mismatches
     wrong = unexplained(mismatches)
-    is_rough = any(each.sides or not each.is_finite for each in wrong)
-    facts = Fact.of(GRADIENT_JUMPS=is_rough and problem.neighbourhood.has_jump)
     if wrong and all(each is None for each in got.gradients.values()):
         mismatches = wrong[:1]  # there is no second derivative at all
-    return result_of([_failure(evaluation.case, each, facts) for each in mismatches])
+    return result_of([_failure(evaluation.case, each) for each in mismatches])
 
 
-def _failure(case: Case, mismatch: Mismatch, facts: Fact) -> Failure:
-    name, facts = mismatch.name, facts | mismatch.singularity
+def _failure(case: Case, mismatch: Mismatch) -> Failure:
+    name, facts = mismatch.name, mismatch.singularity
     shown = f"`{name}`" if name in case.inputs else name
     is_zero = mismatch.got is None or not mismatch.got.any()
     claim = f"The second derivative by {shown} is {'silently zero' if is_zero else 'wrong'}"

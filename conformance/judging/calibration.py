@@ -68,8 +68,7 @@ def calibrate(context: Context, seen: Observation) -> Context:
         output_roundoff=finest if is_narrowed else 0.0,
         is_random=is_random,
     )
-    if is_random:
-        context = _fit_draws(context, case)
+    context = _fit_draws(context, case)  # also a kernel that seeds a generator of its own
     if operator.framework:
         context = _fit_reference(context, case, plain)
     if context.draws_differ or not context.has_reference:

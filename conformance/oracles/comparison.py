@@ -59,6 +59,9 @@ def compare(
             share = (error / (margins.ENTRY_FLOOR * unit * size + tiny)).nan_to_num_(0).max().item()
         else:
             share = worst and worst / (margins.ENTRY_FLOOR * unit * peak + tiny or math.ulp(0))
+        if share > 1 and hidden and not per_entry:  # samples could only allow more
+            bias = abs(slope_of(got - truth, truth).item())
+            share = max(worst / (hidden * peak + tiny), bias / hidden)
         if share <= 1:
             is_zero = peak <= max(noise, 2 * tiny)
             return Comparison(share, not is_zero, is_zero=is_zero)

@@ -130,7 +130,8 @@ class VjpCheck:
         point, step = self._differences.point, self._differences.step
         direction = self._finite(signed_direction(point, names, seed, least))
         probe = self._check(direction, step, grouped=False)
-        if probe.found or probe.sees_factor:
+        needs_finer = not least and self._unit < 2**-24
+        if probe.found or (probe.sees_factor and not needs_finer):
             return probe
         if probe.is_smooth:
             # A random direction can be all but orthogonal to a wrong factor; this one cannot.

@@ -42,3 +42,4 @@ FUSED = frozenset(
 )
 NORMALISING = frozenset(["_softmax", "_safe_softmax"])
 STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
+NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])

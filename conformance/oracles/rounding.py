@@ -13,7 +13,7 @@ from conformance.dtypes import ALL, SINGLE_ROUNDOFF, is_inexact, roundoff, small
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
-from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, SUMMING
+from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, NORMS, SUMMING
 
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
 # Additions in a row after which they are one sum, which half precision must not carry.
@@ -91,7 +91,9 @@ class Rounding(Interceptor):
             or torch.Tag.nondeterministic_seeded in primitive.tags
         ):
             return self.run(primitive, *args, **kwargs)
-        if not all(map(is_plain, tensors_in(args))):
+        # A norm of infinite order selects, and its backward looks for the very value again.
+        selects = name in NORMS and any(type(each) is float and math.isinf(each) for each in args)
+        if selects or not all(map(is_plain, tensors_in(args))):
             return self.run(primitive, *args, **kwargs)
         if name in FUSED and (steps := decomposition_of(primitive)):
             # A decomposition may cover less than the primitive does.

@@ -9,7 +9,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.boundary import Raised
-from conformance.dtypes import widen
+from conformance.dtypes import REAL, widen
 from conformance.execution.function import Answer, Function, promote
 from conformance.oracles import margins
 from conformance.oracles.mismatch import Key, parts
@@ -39,6 +39,11 @@ def slope_of(error: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """The least-squares factor by which `truth` explains `error`."""
     unit = (truth / truth.abs().max()).flatten()
     return torch.vdot(unit, error.flatten()).real / torch.vdot(unit, truth.flatten()).real
+
+
+def _are_labels(constant: torch.Tensor) -> bool:
+    """Whole numbers are exact, and a kernel may test them for equality."""
+    return constant.dtype in REAL and torch.equal(constant, constant.round())
 
 
 @dataclass
@@ -122,7 +127,12 @@ class RoundingSamples:
         if is_half and margins.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
             rounding, gain = Nearest(self.arithmetic, self.count), 1.0
         precision = self._model.precision
-        inputs = {k: rounding.disturb(v) for k, v in promote(self.point.inputs, precision).items()}
+        inputs = {
+            name: each
+            if name not in self.point.wrt and _are_labels(each)
+            else rounding.disturb(each)
+            for name, each in promote(self.point.inputs, precision).items()
+        }
         cotangents = {
             name: rounding.disturb(cotangent, biased=False)
             for name, cotangent in promote(self.point.cotangents, precision).items()

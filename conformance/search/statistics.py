@@ -31,7 +31,7 @@ class Statistics:
         self._rules: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._accepted = 0
-        self._has_gradient = self._example_ran = False
+        self._has_gradient = self._example_ran = self._example_is_nan = False
         self.coverage = Coverage()
 
     def count(self, evaluation: Evaluation) -> None:
@@ -45,7 +45,10 @@ class Statistics:
             return
         self._accepted += 1
         self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
-        self._example_ran |= case.origin is Origin.EXAMPLE
+        if case.origin is Origin.EXAMPLE:
+            outputs = evaluation.seen.answer.outputs.values()
+            self._example_ran = True
+            self._example_is_nan = any(each.isnan().any() for each in outputs)
         measurement = evaluation.measurement
         if measurement:
             self.coverage.add(measurement, list(evaluation.seen.answer.outputs))
@@ -114,6 +117,8 @@ class Statistics:
             return "The example itself did not run. If it is too large, raise `memory_budget`."
         if not self._accepted:
             return "No case could be built within the domain and the memory budget."
+        if not self.result.judged and self._example_is_nan:
+            return "The example's own output is NaN. Give one that lies in the kernel's domain."
         if not self.result.judged and waived:
             return "With what is waived, no gradient is left to judge."
         if not self.result.judged and not self._has_gradient:

@@ -218,3 +218,10 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
 def test_bad_usage_names_its_cause(args, options, cause):
     with pytest.raises(UsageError, match=cause):
         conformance.check(*args, **options)
+
+
+@pytest.mark.parametrize("other", [0.0, -1.0])
+def test_floating_labels_stay_labels(other):
+    labels = torch.tensor([1.0, other, other, 1.0, 1.0])
+    calls = calls_of(torch.mul, X.clone().requires_grad_(), labels)
+    assert {each for _, drawn in calls for each in drawn.flatten().tolist()} == {other, 1.0}

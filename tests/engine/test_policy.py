@@ -103,9 +103,6 @@ RIGHT_KERNELS = {
         {"values of x": "very large"}, lambda x, y: (x * 2**15).round() / 2**15 * y, X, ANGLES
     ),
     "along_constraint": lambda: quick(entropy, X.softmax(-1)),
-    "no_second_derivative": lambda: at(
-        {"values of x": "zero"}, lambda x: x.norm(dim=-1) + x.sum(-1), X.double(), order=2
-    ),
     "other_draws": lambda: quick(
         lambda x: 2 * x * (torch.rand_like(x) > 0.5), X, reference=F.dropout
     ),

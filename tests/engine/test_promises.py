@@ -238,3 +238,28 @@ def test_fine_steps_are_no_alarm_and_no_hiding_place(quantise, dtype):
 def test_a_narrow_forward_does_not_pass_for_a_quantiser():
     outcome = quick(lambda x: x.float().sin().double() + x.round(), randn(3, 5).double())
     assert "precision" in checks_failed(outcome)
+
+
+def test_a_norm_of_infinite_order_is_judged():
+    def largest(x):
+        return x.norm(torch.inf, -1)
+
+    assert quick(largest, randn(3, 5)).verdict == "pass"
+    wrong = quick(lambda x: largest(kernel(torch.clone, lambda g, x: 1.01 * g)(x)), randn(3, 5))
+    assert checks_failed(wrong) == {"gradient"}
+
+
+def test_floating_labels_do_not_blunt_the_tolerance():
+    def loss(x, labels, factor=1.0):
+        wave = kernel(torch.sin, lambda g, x: g * x.cos() * factor)(x)
+        return torch.where(labels == 1, wave, x.exp())
+
+    x, labels = randn(3, 5).requires_grad_(), (randn(3, 5, seed=1) > 0).float()
+    assert quick(loss, x, labels).verdict == "pass"
+    wrong = quick(lambda x, labels: loss(x, labels, 1.001), x, labels, reference=loss)
+    assert checks_failed(wrong) == {"gradient"}
+
+
+def test_an_example_that_gives_nan_is_named_as_the_reason():
+    outcome = quick(lambda x: (-1 - x * x).log().sum(), randn(3, 5))
+    assert outcome.verdict == "inconclusive" and "own output is NaN" in str(outcome)

@@ -94,6 +94,9 @@ def test_with_no_reference_a_mask_may_follow_the_layout():
 NOISES = {
     "randn_like": torch.randn_like,
     "rand": lambda x: torch.rand(x.shape, dtype=x.dtype),
+    "a fixed seed": lambda x: torch.randn(
+        x.shape, dtype=x.dtype, generator=torch.Generator().manual_seed(1)
+    ),
     "exponential_": lambda x: torch.empty_like(x).exponential_(),
 }
 
