@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Raised
-from conformance.dtypes import widen
+from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Function, promote
 from conformance.facts import Fact
-from conformance.oracles.differences import Differences, flat
+from conformance.oracles.differences import Differences, Forward, flat
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
 from conformance.oracles.problem import Problem
@@ -25,8 +25,12 @@ def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) 
     differences = _differences(function, problem, least)
     direction = signed_direction(differences.point, list(problem.point.wrt), 0)
     real = differences.real_roundoff(direction)
-    if real > differences.unit and (held := _on_one_stair(function, problem, least)):
-        return held.real_roundoff(direction)
+    if real > differences.unit:
+        forward = OnOneStair(_forward(function))
+        with suppress(Raised):
+            held = _differences(function, problem, least, forward)
+            shows_half = any(is_inexact(each) and each.itemsize < 4 for each in forward.dtypes)
+            return held.real_roundoff(direction, shows_half)
     return real
 
 
@@ -50,10 +54,7 @@ def by_differences(
     doubted += [each.name for each in found.slopes if each.name in function.constraints]
     along = _along_constraints(problem, function, doubted, differences.unit) if doubted else None
     is_cleared = along is not None and not along.slopes
-    unrefuted: set[str] = set()
-    if found.slopes and (held := _on_one_stair(function, problem, unit)):
-        check = VjpCheck(held, gradients, problem.tolerance, problem.arithmetic.roundoff)
-        unrefuted = set(names) - {each.name for each in check.run(function.seed).slopes}
+    unrefuted = _right_on_one_stair(problem, function, gradients, unit) if found.slopes else set()
     mismatches = []
     for slope in found.slopes:
         got = problem.truth.gradients[slope.name]
@@ -142,19 +143,25 @@ def _coarse(problem: Problem) -> float:
     return max(problem.oracle_roundoff**0.25, 16 * arithmetic.roundoff, 2 * arithmetic.accuracy)
 
 
-def _differences(function: Function, problem: Problem, unit: float) -> Differences:
-    def forward(tensors: Tensors) -> Tensors:
-        return function(function.project(tensors))
-
-    inputs = promote(problem.point.inputs, function.precision)
-    return Differences(forward, inputs, problem.point.cotangents, unit)
-
-
-def _on_one_stair(function: Function, problem: Problem, unit: float) -> Differences | None:
-    """None if the function has no steps."""
-    forward = OnOneStair(lambda tensors: function(function.project(tensors)))
-    inputs = promote(problem.point.inputs, function.precision)
+def _right_on_one_stair(
+    problem: Problem, function: Function, gradients: Tensors, unit: float
+) -> set[str]:
+    """The gradients that differences no longer refute, once a quantiser's steps are held."""
+    forward = OnOneStair(_forward(function))
     with suppress(Raised):
-        differences = Differences(forward, inputs, problem.point.cotangents, unit)
-        return differences if forward.steps else None
-    return None
+        held = _differences(function, problem, unit, forward)
+        if forward.steps:
+            check = VjpCheck(held, gradients, problem.tolerance, problem.arithmetic.roundoff)
+            return gradients.keys() - {each.name for each in check.run(function.seed).slopes}
+    return set()
+
+
+def _forward(function: Function) -> Forward:
+    return lambda tensors: function(function.project(tensors))
+
+
+def _differences(
+    function: Function, problem: Problem, unit: float, forward: Forward | None = None
+) -> Differences:
+    inputs = promote(problem.point.inputs, function.precision)
+    return Differences(forward or _forward(function), inputs, problem.point.cotangents, unit)

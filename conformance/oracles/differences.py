@@ -140,10 +140,11 @@ class Differences:
         found = Estimate((linear / 2 - third_sum / 12) / step, error / step)
         return found if math.isfinite(found.value + found.error) else UNKNOWN
 
-    def real_roundoff(self, direction: Tensors) -> float:
+    def real_roundoff(self, direction: Tensors, shows_half: bool = True) -> float:
         """The precision that the function has, which may be less than its dtype's.
 
         Rounding to a narrower type shows as small steps disagreeing with larger, consistent ones.
+        So does a strong curvature. Unless it `shows_half` precision, small steps must be lost.
         """
 
         def quotient(exponent: int) -> torch.Tensor | None:
@@ -166,6 +167,8 @@ class Differences:
                 each[places].abs().nanmedian().item()
                 for each in (large, small - middle, middle - large, self._centre)
             )
+            if narrow.itemsize == 2 and not shows_half and small[places].abs().nanmedian():
+                continue
             # At a jump, not even the larger steps agree.
             least = max(1e-3 * size, 4 * drift, 64 * self.unit * level / 2.0**fine)
             if lost > least and drift < size / 2:

@@ -26,10 +26,11 @@ class _Kind(Enum):
     OTHER = auto()
 
 
-def behind_other_formulas(function: Function, point: Point) -> set[str]:
+def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> set[str]:
     """The inputs whose gradient passes a backward that is neither derivative nor surrogate.
 
     The others can be wrong only through a surrogate, or through a `detach` among stock nodes.
+    One difference sees only a gross error, so for a slight one it clears no derivative.
     """
     with function_calls() as calls:
         outputs, pullback = function.vjp(function.copies(point.inputs), point.wrt)
@@ -38,7 +39,8 @@ def behind_other_formulas(function: Function, point: Point) -> set[str]:
     reached: set[int] = set()
     for kind in {each.function for each in calls}:
         own = [each for each in calls if each.function is kind]
-        if any(_kind(each, function.device) is _Kind.OTHER for each in own[-_MOST_CALLS:]):
+        kinds = {_kind(each, function.device) for each in own[-_MOST_CALLS:]}
+        if _Kind.OTHER in kinds or not (is_gross or _Kind.SURROGATE in kinds):
             reached |= {id(source) for each in own for source in each.sources}
     return {name for name, source in pullback.sources.items() if id(source) in reached}
 

@@ -43,3 +43,5 @@ FUSED = frozenset(
 NORMALISING = frozenset(["_softmax", "_safe_softmax"])
 STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
 NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])
+CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
+EXACT_ON_COUNTS = frozenset(["add", "cumsum", "mul", "rsub", "sub", "sum"])

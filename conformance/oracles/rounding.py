@@ -13,7 +13,15 @@ from conformance.dtypes import ALL, SINGLE_ROUNDOFF, is_inexact, roundoff, small
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
-from conformance.oracles.primitives import EXACT, FUSED, NORMALISING, NORMS, SUMMING
+from conformance.oracles.primitives import (
+    CLAMPS,
+    EXACT,
+    EXACT_ON_COUNTS,
+    FUSED,
+    NORMALISING,
+    NORMS,
+    SUMMING,
+)
 
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}
 # Additions in a row after which they are one sum, which half precision must not carry.
@@ -60,6 +68,18 @@ def _can_round(tensor: torch.Tensor) -> bool:
     return tensor.dtype in ALL and is_plain(tensor)
 
 
+def _in_float32(number: float) -> float:
+    return torch.tensor(number, dtype=torch.float32).item()
+
+
+def _are_counts(tensor: torch.Tensor) -> bool:
+    """Whole numbers that every dtype holds, such as signs and masks."""
+    if not (tensor.is_floating_point() and _can_round(tensor) and tensor.numel()):
+        return False
+    first = tensor[(0,) * tensor.ndim].item()  # this alone nearly always settles it
+    return first % 1 == 0 and torch.equal(tensor, tensor.round().clamp(-256, 256))
+
+
 class Rounding(Interceptor):
     """One sample of rounding errors, `gain` times their honest size."""
 
@@ -85,6 +105,9 @@ class Rounding(Interceptor):
         narrowed = kwargs.get("dtype") if name == "_to_copy" else None
         if narrowed and is_inexact(narrowed) and roundoff(narrowed) > self.arithmetic.roundoff:
             return self.disturb(self.run(primitive, *args, **kwargs), biased=False)
+        if name in CLAMPS and self.arithmetic.dtype == torch.float32:
+            # A bound such as 1 - 1e-7 has few digits left of what keeps it from 1.
+            args = [_in_float32(each) if type(each) is float else each for each in args]
         if (
             primitive.is_view
             or name in EXACT
@@ -108,6 +131,8 @@ class Rounding(Interceptor):
         # Adding next to nothing rounds next to nothing, as when gradients of slices are gathered.
         ceiling = torch.minimum(*map(torch.abs, addends)) if len(addends) == 2 else None
         result = self.run(primitive, *args, **kwargs)
+        if name in EXACT_ON_COUNTS and _are_counts(result):
+            return result
         for position, output in enumerate(tensors_in(result)):
             if not (_can_round(output) and output.numel()):
                 continue

@@ -33,8 +33,10 @@ class OnOneStair:
     def __init__(self, forward: Forward) -> None:
         self._forward, self._is_first = forward, True
         self.steps: list[torch.Tensor] = []
+        self.dtypes: set[torch.dtype] = set()  # of all that the latest call computed
 
     def __call__(self, inputs: Tensors) -> Tensors:
         mode, self._is_first = _Replaying(self.steps, self._is_first), False
+        self.dtypes = mode.dtypes
         with mode.active():
             return self._forward(inputs)

@@ -1,8 +1,10 @@
 """Growing one extent at a time, and stopping before the next step would cost too much."""
 
 import math
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
@@ -22,6 +24,9 @@ from conformance.search.proposal import Proposal, Stream
 _KERNEL_CALL, _MODEL_CALL = 500, 2500
 _SLOWEST_RUN = 2.0  # seconds; the backstop for a kernel whose work cannot be counted
 _TIMER_NOISE = 0.05
+_LARGEST = attrgetter("largest")
+_SHORT = 4  # the other extents, while one grows
+_FIRST_STEP = 12  # so that a steep cost shows before the long ones
 _LONGEST_MIXED = 2**15  # a longer axis is tried once, with terms of one sign
 
 
@@ -50,44 +55,68 @@ def _measure(runner: CaseRunner, extent: int, found: Evaluation) -> Step:
     return Step(extent, work, max(cost.largest for cost in costs), seconds)
 
 
-def _obstacle(runner: CaseRunner, steps: list[Step], extent: int) -> str:
-    """What the next step would exhaust, by extending the growth of the last two."""
-    if len(steps) < 2:
+@dataclass
+class Growth:
+    """How far one extent got, and what its steps cost while the others were short."""
+
+    reached: int = 0
+    steps: list[Step] = field(default_factory=list)
+
+    def predicted(self, cost: Callable[[Step], float], extent: int) -> float:
+        """By extending the growth of the last two steps."""
+        if len(self.steps) < 2:
+            return 1.0
+        before, last = self.steps[-2:]
+        ratio = max(cost(last), 1e-9) / max(cost(before), 1e-9)
+        power = math.log(ratio, last.extent / before.extent)
+        return cost(last) * (extent / last.extent) ** min(max(power, 0), 4)
+
+
+def is_affordable(runner: CaseRunner, growths: Mapping[str, Growth], choices: Choices) -> bool:
+    """Whether extents that are each within reach are so together."""
+    extents = [(growths[k], int(v)) for k, v in choices.items() if k in growths and int(v) > _SHORT]
+    alone = [growth.predicted(_LARGEST, extent) for growth, extent in extents]
+    short = [growth.predicted(_LARGEST, _SHORT) for growth, _ in extents]
+    factor = math.prod(a / b for a, b in zip(alone, short, strict=True))
+    return min(short, default=0) * factor <= _most_elements(runner)
+
+
+def _most_elements(runner: CaseRunner) -> float:
+    """In one intermediate."""
+    return min(4 * runner.profile.elements, runner.trial.memory_budget / 64)
+
+
+def _obstacle(runner: CaseRunner, growth: Growth, extent: int) -> str:
+    """What the next step would exhaust."""
+    if len(growth.steps) < 2:
         return ""
-    before, last = steps[-2:]
-
-    def predicted(earlier: float, later: float) -> float:
-        power = math.log(max(later, 1e-9) / max(earlier, 1e-9), last.extent / before.extent)
-        return later * (extent / last.extent) ** min(max(power, 0), 4)
-
-    if predicted(before.largest, last.largest) > min(
-        4 * runner.profile.elements, runner.trial.memory_budget / 64
-    ):
+    if growth.predicted(_LARGEST, extent) > _most_elements(runner):
         return "memory"
-    if predicted(before.work, last.work) > runner.profile.work:
+    if growth.predicted(attrgetter("work"), extent) > runner.profile.work:
         return "work"
+    last = growth.steps[-1]
     linear = last.seconds * extent / last.extent
-    faster = predicted(before.seconds, last.seconds) if last.seconds > _TIMER_NOISE else 0.0
+    faster = growth.predicted(attrgetter("seconds"), extent) if last.seconds > _TIMER_NOISE else 0.0
     return "time" if last.seconds > _TIMER_NOISE / 2 and max(linear, faster) > _SLOWEST_RUN else ""
 
 
 def grow(
     runner: CaseRunner, failures: FailureLog, extents: Extents, name: str, current: Choices
-) -> Stream[int]:
-    """Returns the longest extent that was tried."""
-    steps: list[Step] = []
-    reached = 0
+) -> Stream[Growth]:
+    growth, long_extents = Growth(), runner.profile.long_extents
+    steps, is_measured = growth.steps, long_extents[-1] > 1000
     signed: Choices = {}  # the rounding errors of a long sum add up only if its terms have one sign
-    for wanted in runner.profile.long_extents:
+    for wanted in (*[_FIRST_STEP] * is_measured, *long_extents):
         choices = extents.resized(name, wanted)
         extent = int(choices[name])
-        if obstacle := _obstacle(runner, steps, extent):
-            runner.log.note(f"{name} grew to {reached}; the next size needs too much {obstacle}.")
+        if obstacle := _obstacle(runner, growth, extent):
+            grown = f"{name} grew to {growth.reached}"
+            runner.log.note(f"{grown}; the next size needs too much {obstacle}.")
             break
         if extent > _LONGEST_MIXED:
             choices = {**choices, **signed}
         found = None
-        for cap in (4, 2, 1) if runner.profile.shrinks_example else (math.inf, 4):
+        for cap in (_SHORT, 2, 1) if runner.profile.shrinks_example else (math.inf, _SHORT):
             narrowed = {**_capped(extents, current, cap), **choices}
             if found := (yield Proposal(narrowed)):
                 break
@@ -97,15 +126,15 @@ def grow(
             continue
         if failures.is_triggered_in(found):
             break  # a longer axis would only find the same again, at more cost
-        reached = extent
+        growth.reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:
-            if wanted != runner.profile.long_extents[-1] > 1000:
+            if is_measured and wanted != long_extents[-1]:
                 steps.append(_measure(runner, extent, found))
             names = (*found.case.differentiable, EVERY_COTANGENT)
             signed = {axis: SAME_SIGNED for axis in map(values_axis, names) if axis not in current}
             if extent > 1000 and failures.is_triggered_in((yield Proposal({**narrowed, **signed}))):
                 break
-    return reached
+    return growth
 
 
 def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:

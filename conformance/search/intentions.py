@@ -27,6 +27,7 @@ from conformance.search.extents import Extents
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _COARSEST_ACCURACY = 0.1
+_GROSS = 0.01
 _LOOP = 4  # repeats of the same three primitives that make an iteration
 
 
@@ -71,9 +72,10 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
     # A reference with a surrogate of its own has already said what the gradient should be.
     if not problem.is_own and unexplained(by_differences(problem, problem.model, [name], 0.0)[1]):
         return
+    is_gross = mismatch.error > _GROSS * abs(mismatch.got[mismatch.index].item())
     for each in filter(None, [found, found.original]):
-        own = each.evaluation.problem.point
-        if name in behind_other_formulas(context.wide_kernel(each.evaluation.case), own):
+        kernel, own = context.wide_kernel(each.evaluation.case), each.evaluation.problem.point
+        if name in behind_other_formulas(kernel, own, is_gross):
             return
     yield Declaration(surrogate=(name,))
 

@@ -11,7 +11,7 @@ from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
 from conformance.search.fixed_pass import FixedPass
-from conformance.search.growth import grow
+from conformance.search.growth import Growth, grow, is_affordable
 from conformance.search.proposal import Proposal, Stream
 
 _RANDOM_ELEMENTS = 2**14
@@ -23,12 +23,12 @@ def plan(
 ) -> Stream[None]:
     fixed = FixedPass(runner, extents, base, outputs)
     yield from _fixed(runner, extents, fixed)
-    reached = {}
+    growths = {}
     for name in extents.free:
-        reached[name] = yield from grow(runner, failures, extents, name, base.choices)
+        growths[name] = yield from grow(runner, failures, extents, name, base.choices)
     if runner.trial.huge_offsets:
         yield from _far_apart(runner, base)
-    yield from _random(runner, extents, fixed.axes, reached, base.seed)
+    yield from _random(runner, extents, fixed.axes, growths, base.seed)
 
 
 def _fixed(runner: CaseRunner, extents: Extents, fixed: FixedPass) -> Stream[None]:
@@ -66,7 +66,11 @@ def _far_apart(runner: CaseRunner, base: Recipe) -> Stream[None]:
 
 
 def _random(
-    runner: CaseRunner, extents: Extents, known: dict[str, Axis], reached: dict[str, int], seed: int
+    runner: CaseRunner,
+    extents: Extents,
+    known: dict[str, Axis],
+    growths: dict[str, Growth],
+    seed: int,
 ) -> Stream[None]:
     profile = runner.profile
     for drawn in draw_choices(list(known.values()), profile.random_cases, seed):
@@ -75,7 +79,8 @@ def _random(
             if known[name].kind != Kind.EXTENT:
                 choices[name] = label
                 continue
-            extent = min(int(label), longest, max(reached.get(name, 0), 33))
+            extent = min(int(label), longest, max(growths.get(name, Growth()).reached, 33))
             choices |= extents.resized(name, extent)
             longest = min(longest, 129 if extent < 32 else 33)  # one long axis at a time
-        yield Proposal(choices, max(_RANDOM_ELEMENTS, profile.elements // 16))
+        if is_affordable(runner, growths, choices):
+            yield Proposal(choices, max(_RANDOM_ELEMENTS, profile.elements // 16))

@@ -263,3 +263,32 @@ def test_floating_labels_do_not_blunt_the_tolerance():
 def test_an_example_that_gives_nan_is_named_as_the_reason():
     outcome = quick(lambda x: (-1 - x * x).log().sum(), randn(3, 5))
     assert outcome.verdict == "inconclusive" and "own output is NaN" in str(outcome)
+
+
+def by_stored_signs(g, x):
+    return g * ((x >= 0).to(x.dtype) - (x < 0).to(x.dtype)).to(torch.int8)
+
+
+def spectral_loss(x):
+    return torch.fft.rfft(x).abs().log().sub(1).abs().mean()
+
+
+# Each with the shape of its example.
+SHARPLY_JUDGED = {
+    "signs stored as integers": (kernel(torch.abs, by_stored_signs), (3, 5)),
+    "a bound next to one": (lambda x: (1 - x.clamp(max=1 - 1e-7)).log(), (3, 5)),
+    **{f"a strongly curved loss of {n}": (spectral_loss, (2, n)) for n in (16, 64, 256)},
+}
+
+
+@pytest.mark.parametrize(("fn", "shape"), SHARPLY_JUDGED.values(), ids=SHARPLY_JUDGED)
+def test_a_right_kernel_passes_and_a_slight_factor_fails(fn, shape):
+    assert not quick(fn, randn(*shape)).findings
+    slight = kernel(torch.clone, lambda g, x: 1.002 * g)
+    outcome = quick(lambda x: fn(slight(x)), randn(*shape))
+    assert checks_failed(outcome) == {"gradient"} and not outcome.declaration
+
+
+def test_a_slightly_wrong_backward_is_no_surrogate():
+    outcome = quick(kernel(torch.sin, lambda g, x: g * (x.cos() + 2e-5)), randn(3, 5).double())
+    assert checks_failed(outcome) == {"gradient"} and not outcome.declaration
