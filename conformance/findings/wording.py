@@ -54,11 +54,12 @@ def explained(found: Counterexample) -> tuple[Mismatch, Form]:
     mismatch, problem = found.failure.mismatch, found.failure.problem
     assert mismatch is not None
     if problem and mismatch.is_of_wide_run and not mismatch.sides and mismatch.got is not None:
-        point = problem.point
-        small = [name for name in point.wrt if 0 < point.inputs[name].numel() <= MOST_ENTRIES]
-        if mismatch.name in small:
-            oracle = Entrywise(problem.model)
-            problem = replace(problem, oracle=oracle, point=point._replace(wrt=small))
+        inputs, cotangents, wrt = problem.point
+        if 0 < inputs[mismatch.name].numel() <= MOST_ENTRIES and cotangents:
+            # Only an input of the same shape can have been swapped with this one.
+            alike = [name for name in wrt if inputs[name].shape == mismatch.got.shape]
+            point = problem.point._replace(wrt=list(dict.fromkeys([mismatch.name, *alike[:3]])))
+            problem = replace(problem, oracle=Entrywise(problem.model, point), point=point)
             truth = problem.true_gradients[mismatch.name]
             blur = problem.oracle_roundoff**0.5 * truth.abs().max().item()
             shares = (mismatch.got - truth).abs() / max(mismatch.allowed, blur, 1e-300)

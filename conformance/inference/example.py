@@ -39,8 +39,9 @@ class ExampleDomain:
         self.tensors: dict[str, torch.Tensor] = {}
         self._name_of: dict[int, str] = {}
         self.held = held = list(modules.values())
+        self.is_marked = any(getattr(e, "requires_grad", 0) is True for _, e in leaves(arguments))
         for name, leaf in leaves(arguments):
-            if isinstance(leaf, torch.Tensor):
+            if isinstance(leaf, torch.Tensor) and not self._is_sparse_constant(leaf):
                 if (
                     leaf.layout != torch.strided
                     or leaf.is_nested
@@ -53,7 +54,6 @@ class ExampleDomain:
                 held.append(leaf)
         self.parameters = [each for module in held for each in module.parameters()]
         self.stated = StatedDomain(stated, arguments, self.tensors)
-        self.is_marked = any(each.requires_grad for each in self.tensors.values())
         self.extent_names: dict[int, str] = {}
         for name, tensor in self.tensors.items():
             for axis, extent in enumerate(tensor.shape):
@@ -70,6 +70,10 @@ class ExampleDomain:
         self.integers: dict[str, IntegerExample] = {}
         self._tables: list[str] = []
         self._infer_specs()
+
+    def _is_sparse_constant(self, tensor: torch.Tensor) -> bool:
+        """Such as an adjacency matrix. It is passed on as it is."""
+        return tensor.layout != torch.strided and self.is_marked and not tensor.requires_grad
 
     def _infer_specs(self) -> None:
         floating = {k: v for k, v in self.tensors.items() if is_inexact(v.dtype)}
@@ -129,7 +133,7 @@ class ExampleDomain:
         specs = {name: self._spec(draw, name, shape) for name, shape in shapes.items()}
 
         def fill(name: str, leaf: Any) -> Any:
-            return specs[self._name_of[id(leaf)]] if isinstance(leaf, torch.Tensor) else leaf
+            return specs[self._name_of[id(leaf)]] if id(leaf) in self._name_of else leaf
 
         options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
         return map_leaves(fill, options) | self.stated.options(draw)

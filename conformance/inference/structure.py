@@ -45,9 +45,10 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
     least, most = values.min().item(), values.max().item()
     for transform, low in _normalisations(values, tolerance):
         return plain(transform=transform, low=low, zeros=False)
-    is_two_valued = least < most and ((values == least) | (values == most)).all()
-    if constant and is_two_valued and least in (-1, 0) and most == 1:
-        return plain(transform=partial(_labels, least))
+    if constant and least < most and ((values == 0) | (values == 1)).all():
+        return plain(transform=lambda drawn: (drawn > 0.5).to(drawn.dtype))
+    if constant and least < most and (values.abs() == 1).all():
+        return plain(transform=_mostly_signs)
     if least >= 0 and most > 0:
         is_share = most <= 1 and least < most
         return plain(low=0.0, high=1.0 if is_share else None, zeros=least == 0)
@@ -60,8 +61,9 @@ def infer_mask(example: torch.Tensor) -> Mask:
     return Mask(example=example, transform=_triangular(example))
 
 
-def _labels(other: float, values: torch.Tensor) -> torch.Tensor:
-    return torch.where(values > (1 + other) / 2, 1.0, other).to(values.dtype)
+def _mostly_signs(values: torch.Tensor) -> torch.Tensor:
+    """Signs may be labels, or a factor that could be anything. So large values stay."""
+    return values.where(values.abs() > 8, 1 - 2 * (values < 0).to(values.dtype))
 
 
 def _is_one(values: torch.Tensor, tolerance: float) -> bool:

@@ -22,11 +22,12 @@ from conformance.search.proposal import Proposal, Stream
 
 # What calling one primitive costs in element operations: in the kernel, and in a rounding sample.
 _KERNEL_CALL, _MODEL_CALL = 500, 2500
-_SLOWEST_RUN = 2.0  # seconds; the backstop for a kernel whose work cannot be counted
-_TIMER_NOISE = 0.05
+_SLOWEST_RUN = 1.0  # seconds; the backstop for a kernel whose work cannot be counted
+_TIMER_NOISE = 0.01
 _LARGEST = attrgetter("largest")
 _SHORT = 4  # the other extents, while one grows
 _FIRST_STEP = 12  # so that a steep cost shows before the long ones
+_LONGEST_LEAP = 16
 _LONGEST_MIXED = 2**15  # a longer axis is tried once, with terms of one sign
 
 
@@ -113,6 +114,8 @@ def grow(
             grown = f"{name} grew to {growth.reached}"
             runner.log.note(f"{grown}; the next size needs too much {obstacle}.")
             break
+        if extent > _LONGEST_LEAP * max(growth.reached, 129):
+            break  # the sizes between were refused, so its cost cannot be foreseen
         if extent > _LONGEST_MIXED:
             choices = {**choices, **signed}
         found = None

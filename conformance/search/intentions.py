@@ -18,12 +18,14 @@ from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration, stated_entries
 from conformance.findings.wording import explained
 from conformance.generator import axes
+from conformance.generator.call import CallSpec
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.oracles.consistency import by_differences
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.nodes import behind_other_formulas
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
+from conformance.trees import Tensors
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _COARSEST_ACCURACY = 0.1
@@ -47,11 +49,17 @@ def declarations_for(
     is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
     if is_guess and (Fact.FORWARD in failure.facts or is_backward_raising):
         declarations += _narrower_domains(found, runner, extents)
-    if failure.mismatch and failure.problem and Kind.EXTENT not in kinds:
+    # A solver's error varies from case to case, and grows outside the example's range.
+    is_solver = bool(runner.context.arithmetic.accuracy and failure.mismatch)
+    if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):
         with suppress(Raised):
             declarations += _approximations(found.original or found)
             if failure.check == "gradient":
                 declarations += _other_gradients(found, failure.mismatch)
+    if is_guess and is_solver:
+        declarations.insert(
+            0 if Kind.VALUES in kinds else len(declarations), _ranges(_generated(call))
+        )
     return declarations
 
 
@@ -138,17 +146,26 @@ def _narrower_domains(
     patterns = {
         k: v for k, v in found.trigger.items() if axes.axis_kind(draw.axes, k) == Kind.VALUES
     }
-    examples = {
-        name: slot.spec.example
-        for name, slot in case.call.slots.items()
-        if isinstance(slot.spec, Floats) and slot.spec.example is not None and not slot.spec.pinned
-    }
+    examples = _generated(case.call)
     named = {k: v for k, v in examples.items() if axes.values_axis(k) in patterns} or examples
     if any(each in ZERO_PATTERNS for each in patterns.values()):
         yield Declaration(domain={name: Floats(zeros=False) for name in named})
     if patterns or not found.trigger:
-        ranges = {name: _range_of(each) for name, each in named.items() if not each.is_complex()}
-        yield Declaration(domain={name: each for name, each in ranges.items() if each})
+        yield _ranges(named)
+
+
+def _generated(call: CallSpec) -> Tensors:
+    """The example's floating tensors that are given other values."""
+    return {
+        name: slot.spec.example
+        for name, slot in call.slots.items()
+        if isinstance(slot.spec, Floats) and slot.spec.example is not None and not slot.spec.pinned
+    }
+
+
+def _ranges(examples: Tensors) -> Declaration:
+    ranges = {name: _range_of(each) for name, each in examples.items() if not each.is_complex()}
+    return Declaration(domain={name: each for name, each in ranges.items() if each})
 
 
 def _range_of(example: torch.Tensor) -> Floats | None:

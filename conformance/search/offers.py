@@ -42,8 +42,8 @@ def offer_declarations(trial: Trial, first: Searched, search: Callable[[Trial], 
                 finding.declaration = attempt.text(operator)
             findings.sort(key=lambda each: bool(each.declaration))
             return
-    hidden = [each for each in latest.result.findings if _key(each) not in map(_key, findings)]
-    if hidden and not any(map(latest.candidates.get, map(_key, hidden))):
+    hidden = [each for each in latest.result.findings if _key(each) not in sure]
+    if hidden and latest is not first and not any(map(latest.candidates.get, map(_key, hidden))):
         text = declaration.text(operator)
         first.result.notes.append(f"With {text} another fault shows. {hidden[0].message}")
 

@@ -187,3 +187,28 @@ def test_a_domain_describes_a_parameter():
 def test_a_bad_declaration_names_its_cause(options, cause):
     with pytest.raises(UsageError, match=cause):
         quick(torch.sin, X, **options)
+
+
+def test_a_fault_behind_a_surrogate_is_named_and_nothing_is_offered():
+    def overflowing(g, x):
+        return g * (-x).exp() / (1 + (-x).exp()) ** 2
+
+    outcome = conformance.check(kernel(lambda x: (x > 0).to(x), overflowing), randn(3, 5))
+    assert outcome.verdict == "fail" and not outcome.declaration
+    assert any('With surrogate=["arg0"] another fault shows' in each for each in outcome.notes)
+
+
+def test_a_solver_may_be_accurate_only_in_the_examples_range():
+    def solve(a):
+        """x = cos(a x / 8), by a few fixed-point steps."""
+        x = torch.ones_like(a)
+        for _ in range(5):
+            x = (a * x / 8).cos()
+        return x
+
+    def implicitly(g, a):
+        x = solve(a)
+        return -g * (a * x / 8).sin() * x / (8 + a * (a * x / 8).sin())
+
+    outcome = conformance.check(kernel(solve, implicitly), 2 * randn(3, 5))
+    assert {"approximate", "domain"} == pasted(outcome).keys()

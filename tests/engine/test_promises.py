@@ -292,3 +292,19 @@ def test_a_right_kernel_passes_and_a_slight_factor_fails(fn, shape):
 def test_a_slightly_wrong_backward_is_no_surrogate():
     outcome = quick(kernel(torch.sin, lambda g, x: g * (x.cos() + 2e-5)), randn(3, 5).double())
     assert checks_failed(outcome) == {"gradient"} and not outcome.declaration
+
+
+def test_a_sparse_constant_is_passed_on():
+    matrix, x = randn(4, 3).relu().to_sparse(), randn(3, 5).requires_grad_()
+    assert quick(torch.sparse.mm, matrix, x).verdict == "pass"
+    doubled = kernel(torch.clone, lambda g, x: 2 * g)
+    outcome = quick(lambda matrix, x: torch.sparse.mm(matrix, doubled(x)), matrix, x)
+    assert checks_failed(outcome) == {"gradient"}
+    with pytest.raises(conformance.UsageError, match="not a dense tensor"):
+        quick(torch.sparse.mm, matrix, x.detach())
+
+
+def test_a_backward_that_is_right_only_for_signs_fails():
+    divides = kernel(torch.mul, lambda g, x, factor: (g / factor, None))
+    example = randn(3, 5).requires_grad_(), randn(5).sign()
+    assert checks_failed(conformance.check(divides, *example)) == {"gradient"}
