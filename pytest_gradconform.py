@@ -34,6 +34,7 @@ OPTIONS = {
     "op": _option("operators", "check this catalogue operator only (repeatable)", "NAME", "append"),
     "shard": _option("shard", "run the I-th of N equal parts, counting from 1", "I/N"),
     "timeout": _option("timeout", "seconds after which one case counts as a hang; 0: never", "S"),
+    "time-budget": _option("time_budget", "seconds after which a result starts no more cases", "S"),
     "memory-budget": _option("memory_budget", "build no case above this size, as 512MiB", "SIZE"),
     "huge-offsets": _option("huge_offsets", "also try offsets beyond 2**31 elements"),
     "known-failures": _option("known_failures", f"default: {KNOWN_FAILURES_FILE}", "FILE"),

@@ -42,6 +42,7 @@ def check(
     surrogate: Iterable[str] | bool = (),
     approximate: float | torch.dtype | None = None,
     strict: bool = False,
+    time_budget: float | None = None,
 ) -> Outcome:
     """Check a kernel's gradients on its example call and on calls generated from it.
 
@@ -64,6 +65,7 @@ def check(
         surrogate: Inputs whose gradient is by design not the derivative, or True for all.
         approximate: The relative accuracy that a solver claims, or the dtype that it rounds to.
         strict: Any refusal fails, and no convention applies.
+        time_budget: Seconds after which no further case starts. What was found is kept.
     """
     if order not in (1, 2):
         raise UsageError(f"order must be 1 or 2, not {order!r}")
@@ -81,6 +83,7 @@ def check(
         memory_budget=memory_budget,
         huge_offsets=huge_offsets,
         strict=strict,
+        time_budget=time_budget,
     )
 
 
@@ -107,6 +110,7 @@ def check_operator(
     memory_budget: int = DEFAULT_MEMORY_BUDGET,
     huge_offsets: bool = False,
     strict: bool = False,
+    time_budget: float | None = None,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""
     waived = tuple(_listed(allow))
@@ -118,6 +122,8 @@ def check_operator(
         raise UsageError(f"seed must be an integer, not {seed!r}")
     if not isinstance(memory_budget, int | float) or memory_budget <= 0:
         raise UsageError(f"memory_budget must be a positive number of bytes, not {memory_budget!r}")
+    if time_budget is not None and not (type(time_budget) in (int, float) and time_budget > 0):
+        raise UsageError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
     places = [parse_device(each) for each in _listed("cpu" if devices is None else devices)]
     kinds = [parse_dtype(each) for each in _listed(operator.dtypes if dtypes is None else dtypes)]
     if not places or not kinds:
@@ -133,6 +139,7 @@ def check_operator(
             memory_budget,
             huge_offsets,
             strict=strict,
+            time_budget=time_budget and time_budget / len(set(places)) / len(set(kinds)),
         )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)

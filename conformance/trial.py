@@ -41,6 +41,7 @@ class Trial:
     # Called with a case's id and description before the kernel sees it, for crash records.
     on_case: Callable[[str, str], None] | None = None
     strict: bool = False
+    time_budget: float | None = None  # seconds
 
     @property
     def cell(self) -> tuple[str, str, str]:

@@ -98,6 +98,7 @@ def _command(arguments: argparse.Namespace, settings: Settings, catalogue: bool)
         "--profile": [settings.profile or "default"],
         "--seed": [settings.seed],
         "--shard": [arguments.gradconform_shard],
+        "--time-budget": [settings.time_budget],
         "--memory-budget": [settings.memory_budget],
         "--known-failures": [arguments.gradconform_known_failures],
     }

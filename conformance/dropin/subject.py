@@ -116,4 +116,4 @@ class InPlaceDifferences(Differences):
                 torch.add(centre, unflat(direction[name], centre), alpha=step, out=variable.data)
             else:
                 variable.data.copy_(centre)
-        return {name: each.detach() for name, each in self._forward({}).items()}
+        return {name: each.detach() for name, each in self.forward({}).items()}

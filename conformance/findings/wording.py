@@ -22,7 +22,8 @@ from conformance.results import Entry, Finding, HeatMap
 _HEAT_MAP_SIDE = 32
 
 
-def make_finding(found: Counterexample) -> Finding:
+def make_finding(found: Counterexample, may_call: bool = True) -> Finding:
+    """`may_call`: there is time to call the kernel, in order to recognise the error's form."""
     failure, case = found.failure, found.evaluation.case
     trigger = [_clause(case, name, label) for name, label in found.trigger.items()]
     when = f" when {' and '.join(trigger)}" if trigger else ""
@@ -34,8 +35,13 @@ def make_finding(found: Counterexample) -> Finding:
     ]
     finding = Finding(failure.check, "", failure.target, trigger, case.describe(), case.recipe.id)
     if failure.mismatch:
-        mismatch, form = explained(found)
-        if found.original and found.original.failure.mismatch and not form.is_positional:
+        mismatch, form = explained(found) if may_call else (failure.mismatch, Form())
+        if (
+            may_call
+            and found.original
+            and found.original.failure.mismatch
+            and not form.is_positional
+        ):
             form = explained(found.original)[1]
             form = Form() if form.is_positional else form
         if failure.check not in ("memory", "precision"):

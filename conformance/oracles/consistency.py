@@ -8,30 +8,29 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, widen
-from conformance.execution.function import Function, promote
+from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
 from conformance.oracles.differences import Differences, Forward, flat
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
 from conformance.oracles.problem import Problem
+from conformance.oracles.sources import Point
 from conformance.oracles.steps import OnOneStair
 from conformance.trees import Tensors
 
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
+_SHARP = 1e-6
 
 
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
     """The precision that a function really has at the problem's point."""
-    differences = _differences(function, problem, least)
+    watched = OnOneStair(_forward(function))
+    differences = _differences(function, problem, least, watched)
+    shows_half = any(is_inexact(each) and each.itemsize < 4 for each in watched.dtypes)
+    if not watched.steps:
+        differences.forward = _forward(function)  # watching is slow
     direction = signed_direction(differences.point, list(problem.point.wrt), 0)
-    real = differences.real_roundoff(direction)
-    if real > differences.unit:
-        forward = OnOneStair(_forward(function))
-        with suppress(Raised):
-            held = _differences(function, problem, least, forward)
-            shows_half = any(is_inexact(each) and each.itemsize < 4 for each in forward.dtypes)
-            return held.real_roundoff(direction, shows_half)
-    return real
+    return differences.real_roundoff(direction, shows_half)
 
 
 def by_differences(
@@ -48,8 +47,9 @@ def by_differences(
     gradients = function.project({name: problem.true_gradients[name] for name in names})
     check = VjpCheck(differences, gradients, problem.tolerance, problem.arithmetic.roundoff)
     found = check.run(function.seed)
-    if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
-        return by_differences(problem, function, names, real)
+    with suppress(Raised):
+        if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
+            return by_differences(problem, function, names, real)
     doubted = [k for k in names if k in function.constraints and k not in found.resolutions]
     doubted += [each.name for each in found.slopes if each.name in function.constraints]
     along = _along_constraints(problem, function, doubted, differences.unit) if doubted else None
@@ -115,6 +115,10 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolution
     resolutions, mismatches = by_differences(problem, problem.model, names, problem.oracle_roundoff)
     if not all(problem.truth.outputs[name].isfinite().all() for name in problem.point.cotangents):
         return resolutions, mismatches
+    is_sharp = not mismatches and all(resolutions.get(name, 1) < _SHARP for name in names)
+    if is_sharp and all(problem.true_gradients[name].isfinite().all() for name in names):
+        if not _has_coincidences(problem.point):
+            return resolutions, []  # the point is smooth, so its neighbours would add nothing
     wrong = unexplained(mismatches)
     singular = {each.name: each for each in mismatches if each.singularity}
     for each in by_neighbours(problem, [k for k in names if all(w.name != k for w in wrong)]):
@@ -130,11 +134,17 @@ def _is_kinked(problem: Problem, name: str) -> bool:
 
     There the gradient differs from its neighbours', and `by_neighbours` is the judge.
     """
-    nearby = problem.neighbourhood.gradients(name)
+    nearby = problem.neighbourhood.gradients(name, 4 if _has_coincidences(problem.point) else 1)
     if not nearby.isfinite().all():
         return False
     change = (nearby - flat(widen(problem.true_gradients[name]))).abs().max()
     return not change <= _coarse(problem) * nearby.abs().max()
+
+
+def _has_coincidences(point: Point) -> bool:
+    """Zeros, whole numbers and equal magnitudes are what puts a point on a kink."""
+    sizes = torch.cat([flat(widen(each)).abs().cpu() for each in floating(point.inputs).values()])
+    return bool((sizes == sizes.round()).any()) or len(sizes.unique()) < len(sizes)
 
 
 def _coarse(problem: Problem) -> float:
@@ -164,4 +174,7 @@ def _differences(
     function: Function, problem: Problem, unit: float, forward: Forward | None = None
 ) -> Differences:
     inputs = promote(problem.point.inputs, function.precision)
-    return Differences(forward or _forward(function), inputs, problem.point.cotangents, unit)
+    centre = problem.truth.outputs if function is problem.oracle and not forward else None
+    return Differences(
+        forward or _forward(function), inputs, problem.point.cotangents, unit, centre
+    )

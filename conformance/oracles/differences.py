@@ -68,10 +68,17 @@ _STENCIL = (1, -1, 2, -2)
 class Differences:
     """Slopes of the scalar <output, cotangent> around one point."""
 
-    def __init__(self, forward: Forward, point: Tensors, cotangents: Tensors, unit: float) -> None:
+    def __init__(
+        self,
+        forward: Forward,
+        point: Tensors,
+        cotangents: Tensors,
+        unit: float,
+        centre: Tensors | None = None,  # the outputs at the point, if they are known
+    ) -> None:
         self.point = point
-        self._forward, self._cotangents = forward, cotangents
-        outputs = self._outputs_at({}, 0)
+        self.forward, self._cotangents = forward, cotangents
+        outputs = centre or self._outputs_at({}, 0)
         require_outputs(outputs, cotangents)
         self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
         self._centre = self._join(outputs).clone()
@@ -88,7 +95,7 @@ class Differences:
         return estimate.error * step <= 32 * self._noise
 
     def _outputs_at(self, direction: Tensors, step: float) -> Tensors:
-        return self._forward(moved(self.point, direction, step))
+        return self.forward(moved(self.point, direction, step))
 
     def _join(self, outputs: Tensors) -> torch.Tensor:
         vectors = [flat(widen(outputs[name])) for name in self._cotangents]
@@ -106,6 +113,13 @@ class Differences:
         except Raised:  # the step left the kernel's domain
             return None
         return torch.sub(self._join(outputs), self._centre, out=out)
+
+    def quotient(self, direction: Tensors, step: float) -> float:
+        """One central difference, with no estimate of its error."""
+        ahead, behind = (self.change(direction, way * step) for way in (1, -1))
+        if ahead is None or behind is None:
+            return 0.0
+        return torch.dot(ahead.sub_(behind), self._weights).nan_to_num(0, 0, 0).item() / (2 * step)
 
     def slope(
         self, direction: Tensors, step: float, output_noise: Tensors | None = None
@@ -155,8 +169,12 @@ class Differences:
         for narrow, fine, coarse in ((torch.float32, -28, -13), (torch.bfloat16, -14, -4)):
             if 2.0**fine < 64 * self.unit:
                 continue
-            small, middle, large = quotient(fine), quotient(coarse), quotient(coarse + 1)
-            if small is None or middle is None or large is None:
+            small, middle = quotient(fine), quotient(coarse)
+            if small is None or middle is None:
+                continue
+            if small.any() and torch.allclose(small, middle, 1e-3, 0) and not shows_half:
+                break  # every entry resolves the shortest step
+            if (large := quotient(coarse + 1)) is None:
                 continue
             moving = (large != 0) & large.isfinite()
             if not moving.any():

@@ -46,7 +46,7 @@ class Neighbourhood:
         self._oracle, self._cotangents, self._wrt = oracle, point.cotangents, point.wrt
         self._point = promote(point.inputs, oracle.precision)
         self._distance = unit ** (9 / 16)
-        self._pairs: list[tuple[list[Answer], list[Answer]]] = []
+        self._rings: dict[int, list[list[Answer]]] = {1: [], _FARTHER: []}  # pairs, by distance
 
     def _answer(self, direction: Tensors, distance: float) -> Answer | None:
         point = moved(self._point, direction, distance)
@@ -55,22 +55,25 @@ class Neighbourhood:
         except Raised:  # the point is on the edge of the domain
             return None
 
+    def _either_way(self, direction: Tensors, distance: float) -> list[Answer]:
+        return [found for sign in (1, -1) if (found := self._answer(direction, sign * distance))]
+
     def _both_sides(self, direction: Tensors) -> tuple[list[Answer], list[Answer]]:
-        near, far = (
-            [found for sign in (1, -1) if (found := self._answer(direction, sign * distance))]
-            for distance in (self._distance, _FARTHER * self._distance)
-        )
+        near, far = (self._either_way(direction, each * self._distance) for each in (1, _FARTHER))
         return near, far
 
-    def _random(self, pairs: int) -> tuple[list[Answer], list[Answer]]:
-        while len(self._pairs) < pairs:
-            direction = signed_direction(self._point, list(self._wrt), 1000 * len(self._pairs))
-            if len(self._pairs) == _PAIRS - 1:
+    def _ring(self, pairs: int, farther: int) -> list[Answer]:
+        known = self._rings[farther]
+        while len(known) < pairs:
+            direction = signed_direction(self._point, list(self._wrt), 1000 * len(known))
+            if len(known) == _PAIRS - 1:
                 # Along a ramp the first of any tied entries wins, and against it the last.
                 direction = {k: _ramp(self._point[k], place) for place, k in enumerate(self._wrt)}
-            self._pairs.append(self._both_sides(direction))
-        chosen = self._pairs[:pairs]
-        return [a for near, _ in chosen for a in near], [a for _, far in chosen for a in far]
+            known.append(self._either_way(direction, farther * self._distance))
+        return [answer for pair in known[:pairs] for answer in pair]
+
+    def _random(self, pairs: int) -> tuple[list[Answer], list[Answer]]:
+        return self._ring(pairs, 1), self._ring(pairs, _FARTHER)
 
     @cached_property
     def _centre(self) -> Answer:
@@ -99,9 +102,9 @@ class Neighbourhood:
     def has_jump(self) -> bool:
         return any(self.jumps(name).any() for name in self._cotangents)
 
-    def gradients(self, name: str) -> torch.Tensor:
+    def gradients(self, name: str, pairs: int) -> torch.Tensor:
         """One flat real row for each of the near neighbours."""
-        return self._gradients(self._random(_PAIRS // 2)[0], name)
+        return self._gradients(self._ring(pairs, 1), name)
 
     def _gradients(self, answers: list[Answer], name: str) -> torch.Tensor:
         like = widen(self._point[name])

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Protocol
 
 import torch
@@ -210,23 +211,40 @@ class VjpCheck:
         while high - low > 1:
             middle = (low + high) // 2
             half = {name: direction * ((groups >= low) & (groups < middle))}
-            left = self._differences.slope(half, step).value - self._claim(half)[0]
+            left = self._slope_alone(half, step) - self._claim(half)[0]
             if abs(left) >= abs(gap - left):
                 high, gap = middle, left
             else:
                 low, gap = middle, gap - left
         return direction * (groups == low)
 
-    def _ladder(self, name: str, direction: torch.Tensor) -> list[Estimate]:
+    def _slope_alone(self, direction: Tensors, step: float) -> float:
+        """In float64, extrapolation adds nothing that a float32 gradient could be wrong by."""
+        if self._differences.unit < 2**-40 < self._unit:
+            return self._differences.quotient(direction, step)
+        return self._differences.slope(direction, step).value
+
+    def _ladder(self, name: str, direction: torch.Tensor, claimed: float) -> list[Estimate]:
+        """By ever shorter steps. Three of them settle it where the claim is far off."""
         noise, step = self._noise.output_noise(self._differences.unit), self._differences.step
         ratio = 8 if self._differences.unit < 2**-40 else 2
-        steps = [step * ratio**rung for rung in range(3, -5, -1)]
-        return [self._differences.slope({name: direction}, h, noise) for h in steps if h <= 0.25]
+
+        @cache
+        def at(rung: int) -> Estimate:
+            return self._differences.slope({name: direction}, step * ratio**rung, noise)
+
+        few = [at(0), at(-1), at(-4)]
+        doubt = max(
+            few[0].error, *(abs(each.value - few[0].value) + each.error for each in few[1:])
+        )
+        if 16 * doubt < abs(few[0].value - claimed):
+            return few
+        return [at(rung) for rung in range(3, -5, -1) if step * ratio**rung <= 0.25]
 
     def _prove(self, name: str, direction: torch.Tensor) -> Estimate | None:
         """The true slope and the error allowed, if steps of every size refute the gradient."""
         claimed = self._claim({name: direction})[0]
-        ladder = self._ladder(name, direction)
+        ladder = self._ladder(name, direction, claimed)
         rung = min(range(len(ladder)), key=lambda each: ladder[each].error)
         best = ladder[rung]
         gap = abs(best.value - claimed)
@@ -246,7 +264,7 @@ class VjpCheck:
         """A NaN or infinite entry is wrong wherever the function has a clear, finite slope."""
         position = int(self._broken[name].nonzero()[0])
         direction, length = self._push(name, position)
-        ladder = self._ladder(name, direction)
+        ladder = self._ladder(name, direction, math.nan)
         first, second, *_ = sorted([*ladder, UNKNOWN], key=lambda each: each.error)
         typical = self._gradients[name].abs().max().item() * length
         doubt = second.error + abs(first.value - second.value)

@@ -42,6 +42,7 @@ class Settings:
     timings: bool = True
     options: frozenset[str] = field(default_factory=frozenset)  # those given on the command line
     project_file: Path = Path("pyproject.toml")
+    time_budget: float | None = None
 
     def selects(self, device: str, dtype: str) -> bool:
         """Whether a check is wanted. An empty `device` or `dtype` stands for any."""
@@ -144,6 +145,12 @@ def _seconds(value: Any) -> float:
     return float(value)
 
 
+def _budget(value: Any) -> float:
+    valid = type(value) in (int, float) and 0 < value <= LONGEST_TIMEOUT
+    _expect(valid, f"a time budget above 0 and up to {LONGEST_TIMEOUT} seconds", value)
+    return float(value)
+
+
 def _size(value: Any) -> int:
     match = re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?([a-z]*)", str(value).lower())
     size = int(float(match[1]) * _UNITS.get(match[2], 0)) if match else 0
@@ -168,6 +175,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "operators": _names(),
     "shard": _shard,
     "timeout": _seconds,
+    "time_budget": _budget,
     "memory_budget": _size,
     "huge_offsets": _switch,
     "known_failures": _path,
@@ -175,5 +183,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "jobs": _whole("a number of jobs", 1, 1024),
     "timings": _switch,
 }
-_NUMERIC = ("seed", "timeout", "jobs")
+_NUMERIC = ("seed", "timeout", "time_budget", "jobs")
 _OPTIONS_ONLY = ("shard", "operators")

@@ -147,6 +147,7 @@ class Supervisor:
             else trial.profile,
             seed=trial.seed + settings.seed,
             memory_budget=settings.memory_budget or trial.memory_budget,
+            time_budget=min(filter(None, [settings.time_budget, trial.time_budget]), default=None),
             huge_offsets=trial.huge_offsets or settings.huge_offsets,
             pins=tuple(dict.fromkeys([*trial.pins, *pins])),
         )

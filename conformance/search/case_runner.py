@@ -13,17 +13,20 @@ from conformance.judging.context import Context
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
+from conformance.search.clock import Clock
 from conformance.trial import Trial
 
 
 class CaseRunner:
-    def __init__(self, trial: Trial) -> None:
+    def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
+        self.clock = clock or Clock(trial)
         self.trial, self.profile = trial, PROFILES[trial.profile]
         self.context = Context(trial.operator, trial.device, trial.dtype, trial.allow, trial.strict)
         # The notes of every case, and the rules that applied across cases.
         self.log = CaseLog(notes={text: text for text in trial.operator.notes})
         self.element_limit = self.profile.elements
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
+        self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
         self._uses_empty = False  # then every case looks for uninitialised memory
 
@@ -53,9 +56,11 @@ class CaseRunner:
             return None
 
     def run(self, case: Case, options: CheckOptions) -> Evaluation:
+        self.clock.tick()
         if self.trial.on_case:
             self.trial.on_case(case.recipe.id, case.describe())
-        options = replace(options, poison=options.poison or self._uses_empty, settled=self.settled)
+        settled = options.settled | self.settled
+        options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
         evaluation = judge_case(self.context, case, options)
         if evaluation.context.is_calibrated:
             self.context = evaluation.context
@@ -71,9 +76,20 @@ class CaseRunner:
         case = self.build(recipe, limit)
         return self.run(case, CheckOptions(samples)) if case else None
 
+    def attempt_for(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
+        """An attempt that looks for this failure alone."""
+        if self.clock.is_over() or (case := self.build(recipe)) is None:
+            return None
+        mismatch, options = failure.mismatch, CheckOptions()
+        if failure.problem and mismatch and failure.check not in ("state", "memory"):
+            others = [] if mismatch.sides else [k for k in case.wrt if k != failure.target]
+            options = CheckOptions(poison=False, state=False, settled=frozenset(others))
+        return self.run(case, options)
+
     def probe(self, recipe: Recipe, limit: float | None = None) -> Evaluation | None:
         """An attempt to learn what the kernel takes. What it does there still counts."""
-        evaluation = self.attempt(recipe, limit=limit)
+        case = None if self.clock.is_over() else self.build(recipe, limit)
+        evaluation = self.run(case, CheckOptions(settled=self.suspects)) if case else None
         if evaluation and not evaluation.is_clean:
             self.probes.append(evaluation)
         return evaluation

@@ -77,7 +77,7 @@ class FailureLog:
             raise Finished
 
     def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
-        finding = make_finding(found)
+        finding = make_finding(found, may_call=not self._runner.clock.is_over())
         is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
         if is_elsewhere and not finding.trigger:
             finding.message += " The example itself is right."
@@ -85,12 +85,15 @@ class FailureLog:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
         is_waived = finding.check in self._trial.allow
         (self._result.waived if is_waived else self._result.findings).append(finding)
+        self._runner.clock.announce(finding)
         if self._trial.until and self._trial.until(finding):
             raise Finished
 
     def _find_declarations(self, found: Counterexample, extents: Extents) -> None:
         key = found.failure.key
-        if found.failure.check not in self._trial.allow and not self._trial.until:
+        if found.failure.check not in self._trial.allow and not (
+            self._trial.until or self._runner.clock.is_over()
+        ):
             in_example = key in (self.of_example or ())
             self.candidates[key] = declarations_for(found, self._runner, extents, in_example)
 
@@ -103,6 +106,12 @@ class FailureLog:
         runner, failure, recipe = self._runner, found.failure, found.evaluation.case.recipe
         if failure.mismatch is None or failure.check == "memory":
             return found
+        if (
+            not failure.mismatch.is_marginal
+            and failure.mismatch.is_of_wide_run
+            and runner.clock.is_over()
+        ):
+            return found  # differences have refuted it, and no rounding sample would help
         again = Counterexample.find(runner.attempt(recipe, THOROUGH_SAMPLES, math.inf), failure.key)
         if again is None or again.failure.mismatch is None:
             recurs = Counterexample.find(runner.attempt(recipe, limit=math.inf), failure.key)

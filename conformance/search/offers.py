@@ -9,6 +9,7 @@ from typing import NamedTuple
 from conformance import policy
 from conformance.findings.declaration import Declaration
 from conformance.results import Finding, Result
+from conformance.search.clock import Clock
 from conformance.trial import Trial
 
 _MOST_RERUNS = 6
@@ -20,7 +21,9 @@ class Searched(NamedTuple):
     candidates: dict[Key, list[Declaration]]  # for each finding
 
 
-def offer_declarations(trial: Trial, first: Searched, search: Callable[[Trial], Searched]) -> None:
+def offer_declarations(
+    trial: Trial, first: Searched, search: Callable[[Trial], Searched], clock: Clock
+) -> None:
     """Amends the findings of `first`. One declaration answers all that may be deliberate."""
     operator, findings = trial.operator, first.result.findings
     sure = {_key(each) for each in findings if not first.candidates.get(_key(each))}
@@ -33,6 +36,10 @@ def offer_declarations(trial: Trial, first: Searched, search: Callable[[Trial], 
         tried += additions
         attempt = reduce(or_, additions, declaration)
         rerun = search(replace(trial, operator=operator.redeclare(**attempt.arguments(operator))))
+        if clock.has_cut:
+            text = attempt.text(operator)
+            first.result.notes.append(f"The time budget ran out before {text} was seen to pass.")
+            return
         if _symptoms(rerun.result) != _symptoms(latest.result) or attempt.approximate:
             declaration, latest = attempt, rerun
         left = {_key(each) for each in rerun.result.findings}

@@ -1,9 +1,9 @@
 """One trial from start to finish: the example, the plain case, then the plan."""
 
 import math
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -34,6 +34,7 @@ from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Result
 from conformance.search.assumptions import constant_inputs, pointwise, value_limits
 from conformance.search.case_runner import CaseRunner
+from conformance.search.clock import Clock
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog, Finished
 from conformance.search.offers import Searched, offer_declarations
@@ -43,6 +44,7 @@ from conformance.search.statistics import Statistics
 from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
+_AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
 _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 
 
@@ -53,15 +55,16 @@ def run_trial(trial: Trial) -> Result:
         result = trial.blank_result("skipped")
         result.notes.append(f"There is no {trial.device} device here.")
         return result
-    started = time.perf_counter()
-    with our_code(), watching(trial.device):
-        searched = _search(trial)
-        offer_declarations(trial, searched, _search)
-    searched.result.seconds = time.perf_counter() - started
+    clock = Clock(trial)
+    with closing(clock), our_code(), watching(trial.device):
+        searched = _search(trial, clock)
+        clock.activity = "trying a declaration for"
+        offer_declarations(trial, searched, partial(_search, clock=clock), clock)
+    searched.result.seconds = clock.seconds
     return searched.result
 
 
-def _search(trial: Trial) -> Searched:
+def _search(trial: Trial, clock: Clock) -> Searched:
     operator, first = trial.operator, Touched()
     with ExitStack() as stack:
         stack.enter_context(isolated(trial.device, operator.held_modules))
@@ -74,7 +77,7 @@ def _search(trial: Trial) -> Searched:
             operator, first = discover(operator, example)
             stack.enter_context(modules_kept(operator.held_modules))
         stack.enter_context(tensors_kept(operator.captured))
-        search = Search(replace(trial, operator=operator), first)
+        search = Search(replace(trial, operator=operator), first, clock)
         return Searched(search.run(), search.failures.candidates)
 
 
@@ -87,8 +90,8 @@ def _first_case(trial: Trial) -> Case | None:
 
 
 class Search:
-    def __init__(self, trial: Trial, first: Touched) -> None:
-        self.trial, self.runner = trial, CaseRunner(trial)
+    def __init__(self, trial: Trial, first: Touched, clock: Clock) -> None:
+        self.trial, self.runner = trial, CaseRunner(trial, clock)
         outputs = {name: each.detach() for name, each in first.outputs.items()}
         self.runner.context = replace(self.runner.context, first_outputs=outputs)
         self.runner.log.unreached += [
@@ -110,6 +113,11 @@ class Search:
             else:
                 self.failures.check_pins()
                 self._search()
+        if self.runner.clock.has_cut:
+            self.runner.log.unreached.append(
+                f"the cases after the first {self.result.tried}, "
+                f"as the time budget of {self.trial.time_budget:.3g} s ran out"
+            )
         needs_example = bool(self.trial.operator.example and not self.trial.only_case)
         return self.statistics.finish(self.runner.context, self.runner.log, needs_example)
 
@@ -124,6 +132,8 @@ class Search:
         runner = self.runner
         example = self._try_example() if self.trial.operator.example else None
         self.failures.of_example = example.keys if example else None
+        wrong = self.failures.of_example or ()
+        runner.suspects = frozenset(target for check, target in wrong if check == "gradient")
         self._fit_base(example)
         # A large example cannot be shrunk, so smaller cases get to show its failures first.
         is_late = example and example.is_compared and example.size > runner.element_limit
@@ -178,15 +188,17 @@ class Search:
             self._record(self.runner.probes.pop(0))
         outputs = list(ran[0].case.cotangents) if ran else ["output"]
         stream = plan(self.runner, self.failures, self.extents, self.base, outputs)
-        evaluation = None
-        while proposal := _next(stream, evaluation):
-            evaluation = self._try(*proposal)
+        evaluation, left = None, _AFTER_ALL_FAILED
+        while left and (proposal := _next(stream, evaluation)) and not self.runner.clock.is_over():
+            if evaluation := self._try(*proposal):
+                inputs = evaluation.case.differentiable
+                left -= bool(inputs) and self.runner.settled.issuperset(inputs)
 
     def _try(self, choices: Choices, limit: float | None = None) -> Evaluation | None:
         """Judge the plain case with these choices, unless that is a case already tried."""
         recipe = Recipe.seeded(self.trial.seed, {**self.base.choices, **choices})
         case = self.runner.build(recipe, limit)
-        if case is None:
+        if case is None or (self.result.tried and self.runner.clock.is_over()):
             return None
         # Whether a choice for the cotangents takes effect shows only after the forward.
         late = {k: v for k, v in choices.items() if axes.axis_kind({}, k) in _COTANGENT_KINDS}

@@ -58,7 +58,9 @@ class Shrinker:
     def _try(self, recipe: Recipe) -> bool | None:
         """Adopt the recipe if it still fails. None if it says nothing either way."""
         self._attempts += 1
-        evaluation = self._runner.attempt(recipe) if self._attempts <= _MOST_ATTEMPTS else None
+        if self._attempts > _MOST_ATTEMPTS:
+            return None
+        evaluation = self._runner.attempt_for(self._first.failure, recipe)
         if evaluation is None or evaluation.refusal:
             return None
         found = Counterexample.find(evaluation, self._first.failure.key)
@@ -122,7 +124,7 @@ class Shrinker:
             alone = list(axes.subsets(list(case.cotangents)[:6]))[: len(case.cotangents)]
             suspects += [(axes.USED, label, alone[0]) for label in alone[1:]]
         for name, with_it, without in suspects:
-            if name in self._recipe.choices:
+            if name in self._recipe.choices or self._runner.clock.is_over():
                 continue
             # Distinct indices need the room that the plain extents give.
             plain = self._recipe.without(*self._extents.axes).choosing(self._base.choices)
