@@ -45,8 +45,7 @@ def by_differences(
     except Raised:  # a forward may insist on inputs that require a gradient
         return {}, []
     gradients = function.project({name: problem.true_gradients[name] for name in names})
-    check = VjpCheck(differences, gradients, problem.tolerance, problem.arithmetic.roundoff)
-    found = check.run(function.seed)
+    found = _test(problem, differences, gradients, function.seed)
     with suppress(Raised):
         if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
             return by_differences(problem, function, names, real)
@@ -88,8 +87,7 @@ def _along_constraints(
         return function(function.project(tensors | moved))
 
     differences = Differences(forward, point, problem.point.cotangents, unit)
-    check = VjpCheck(differences, gradients, problem.tolerance, problem.arithmetic.roundoff)
-    return check.run(function.seed)
+    return _test(problem, differences, gradients, function.seed)
 
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
@@ -161,9 +159,15 @@ def _right_on_one_stair(
     with suppress(Raised):
         held = _differences(function, problem, unit, forward)
         if forward.steps:
-            check = VjpCheck(held, gradients, problem.tolerance, problem.arithmetic.roundoff)
-            return gradients.keys() - {each.name for each in check.run(function.seed).slopes}
+            return gradients.keys() - {
+                each.name for each in _test(problem, held, gradients, function.seed).slopes
+            }
     return set()
+
+
+def _test(problem: Problem, differences: Differences, gradients: Tensors, seed: int) -> VjpResult:
+    unit, accuracy = problem.arithmetic.roundoff, problem.arithmetic.accuracy
+    return VjpCheck(differences, gradients, problem.tolerance, unit, accuracy).run(seed)
 
 
 def _forward(function: Function) -> Forward:

@@ -70,12 +70,23 @@ def tie_keeping_direction(tensor: torch.Tensor, seed: int) -> torch.Tensor:
     return values * (noise / 2 + noise.sign() / 2)
 
 
+def _full_error(gradient: torch.Tensor, direction: torch.Tensor) -> float:
+    """The slope that errors as large as the largest entry would add up to."""
+    return (gradient.abs().max() * torch.linalg.vector_norm(direction)).item()
+
+
 class VjpCheck:
     """Holds gradients, whose own roundoff is `unit`, against finite differences."""
 
     def __init__(
-        self, differences: Differences, gradients: Tensors, noise: Noise, unit: float
+        self,
+        differences: Differences,
+        gradients: Tensors,
+        noise: Noise,
+        unit: float,
+        accuracy: float = 0.0,  # that a solver claims; a gap well within it is not looked into
     ) -> None:
+        self._accuracy = accuracy
         self._differences, self._noise, self._unit = differences, noise, unit
         raw = {name: flat(widen(each)) for name, each in gradients.items() if each.numel()}
         self._broken = {k: ~v.isfinite() for k, v in raw.items() if not v.sum().isfinite()}
@@ -175,6 +186,8 @@ class VjpCheck:
                 claimed, size = self._claim({name: each})
             gap = estimate.value - claimed
             allowed = margins.DIFFERENCE_ERRORS * estimate.error + size * min(self._unit, 2**-24)
+            if self._accuracy:
+                allowed += self._accuracy * _full_error(self._gradients[name], each) / 4
             if abs(gap) > allowed and (slope := self._locate(name, each, gap, step, grouped)):
                 probe.found.append(slope)
         for name in direction if not probe.found and tolerance < signal / 2 else ():
