@@ -29,7 +29,7 @@ class Style:
 STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
 
 
-class _NonLeaf(torch.autograd.Function):
+class NonLeaf(torch.autograd.Function):
     """The identity. Unlike `clone` it keeps the very memory, and unlike a view it is writable."""
 
     @staticmethod
@@ -80,7 +80,7 @@ class TorchFunction(Function):
         for name, source in sources.items():
             is_argument = not self.style.leaves and self.call.slots[name].role == "argument"
             if is_argument or name in self.call.operator.free_tensors:
-                pullback.arguments[name] = _NonLeaf.apply(source)
+                pullback.arguments[name] = NonLeaf.apply(source)
                 if self.style.writes_grad:
                     pullback.holders.append((name, pullback.arguments[name]))
         return pullback

@@ -11,7 +11,7 @@ from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
 from conformance.oracles.differences import Differences, Forward, flat
-from conformance.oracles.mismatch import Mismatch, Part, unexplained
+from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
 from conformance.oracles.problem import Problem
 from conformance.oracles.sources import Point
@@ -20,6 +20,7 @@ from conformance.trees import Tensors
 
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
 _SHARP = 1e-6
+_LONGEST_STEP = 0.25
 
 
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
@@ -49,16 +50,21 @@ def by_differences(
     with suppress(Raised):
         if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
             return by_differences(problem, function, names, real)
+    unrefuted: list[Slope] = []
+    if (found.slopes or found.blunt) and (
+        held := _on_one_stair(problem, function, gradients, unit)
+    ):
+        unrefuted = [e for e in found.slopes if all(e.name != other.name for other in held.slopes)]
+        found = held
     doubted = [k for k in names if k in function.constraints and k not in found.resolutions]
     doubted += [each.name for each in found.slopes if each.name in function.constraints]
     along = _along_constraints(problem, function, doubted, differences.unit) if doubted else None
     is_cleared = along is not None and not along.slopes
-    unrefuted = _right_on_one_stair(problem, function, gradients, unit) if found.slopes else set()
     mismatches = []
-    for slope in found.slopes:
+    for slope in found.slopes + unrefuted:
         got = problem.truth.gradients[slope.name]
         singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
-        if slope.name in unrefuted:
+        if slope in unrefuted:
             singularity = Fact.STAIR
         if is_cleared and slope.name in doubted:
             singularity = Fact.OFF_CONSTRAINT
@@ -151,18 +157,18 @@ def _coarse(problem: Problem) -> float:
     return max(problem.oracle_roundoff**0.25, 16 * arithmetic.roundoff, 2 * arithmetic.accuracy)
 
 
-def _right_on_one_stair(
+def _on_one_stair(
     problem: Problem, function: Function, gradients: Tensors, unit: float
-) -> set[str]:
-    """The gradients that differences no longer refute, once a quantiser's steps are held."""
+) -> VjpResult | None:
+    """The same test with a quantiser's steps held. None if there are no steps in reach."""
     forward = OnOneStair(_forward(function))
     with suppress(Raised):
         held = _differences(function, problem, unit, forward)
         if forward.steps:
-            return gradients.keys() - {
-                each.name for each in _test(problem, held, gradients, function.seed).slopes
-            }
-    return set()
+            held.change(signed_direction(held.point, list(gradients), 0), _LONGEST_STEP)
+        if forward.has_held:
+            return _test(problem, held, gradients, function.seed)
+    return None
 
 
 def _test(problem: Problem, differences: Differences, gradients: Tensors, seed: int) -> VjpResult:

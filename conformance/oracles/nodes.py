@@ -12,6 +12,7 @@ from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Function
 from conformance.execution.graph import FunctionCall, function_calls, nodes_behind
 from conformance.execution.isolation import seed_generators
+from conformance.execution.torch_function import NonLeaf
 from conformance.oracles.differences import flat, step_scales, unflat
 from conformance.oracles.numerical import signed_noise
 from conformance.oracles.sources import Point
@@ -37,7 +38,7 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
     if any("CppNode" in node.name() for node in nodes_behind(outputs.values())):
         return set(point.wrt)  # it cannot be called alone
     reached: set[int] = set()
-    for kind in {each.function for each in calls}:
+    for kind in {each.function for each in calls} - {NonLeaf}:
         own = [each for each in calls if each.function is kind]
         kinds = {_kind(each, function.device) for each in own[-_MOST_CALLS:]}
         if _Kind.OTHER in kinds or not (is_gross or _Kind.SURROGATE in kinds):
@@ -85,23 +86,25 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
 
     step, scales = roundoff(point.dtype) ** (1 / 3), step_scales(point)
     direction = scales * signed_noise(scales, 1)
-    ahead, centre, behind = (
+    ahead, centre, behind, *close = (
         run(
             (point + way * step * unflat(direction, point)).to(point.dtype).requires_grad_()
         ).detach()
-        for way in (1, 0, -1)
+        for way in (1, 0, -1, step**0.5, -(step**0.5))
     )
-    if not ahead.shape == centre.shape == behind.shape:
+    if any(each.shape != centre.shape for each in (ahead, behind, *close)):
         return _Kind.OTHER
     # An entry that moves to one side only is on a step or a kink.
     is_smooth = (ahead + behind - 2 * centre).abs() <= (ahead - behind).abs() / 8
-    is_flat = (ahead == centre) | (behind == centre)
+    is_flat = (torch.stack([ahead, behind, *close]) == centre).any(0)
     slopes = (ahead - behind) / (2 * step)
     noise = signed_noise(slopes, 2).double()
     moving = noise * (is_smooth & ~is_flat)
     true, got = (moving @ slopes.nan_to_num()).item(), claimed(moving)
     allowed = max(16 * step, 1e-4) * (moving * slopes).nan_to_num().norm().item()
     if abs(got - true) <= allowed:
-        return _Kind.SURROGATE if claimed(noise * is_flat) else _Kind.DERIVATIVE
+        # In a tail the forward is flat to rounding, and a true slope is next to nothing.
+        passes = abs(claimed(noise * is_flat)) > step**1.5 * (centre * is_flat).norm().item()
+        return _Kind.SURROGATE if passes else _Kind.DERIVATIVE
     is_identity = centre.shape == direction.shape and torch.equal(centre, flat(widen(point)))
     return _Kind.SURROGATE if is_identity and got * true < 0 else _Kind.OTHER

@@ -45,3 +45,5 @@ STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
 NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])
 CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
 EXACT_ON_COUNTS = frozenset(["add", "cumsum", "mul", "rsub", "sub", "sum"])
+# The sign or phase of each vector that they return is arbitrary.
+FREE_SIGNS = frozenset(["_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_qr"])

@@ -15,6 +15,7 @@ class _Replaying(Interceptor):
     def __init__(self, steps: list[torch.Tensor], is_first: bool) -> None:
         super().__init__()
         self._steps, self._is_first, self._pending = steps, is_first, iter(steps)
+        self.has_held = False
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
@@ -23,6 +24,7 @@ class _Replaying(Interceptor):
             if self._is_first:
                 self._steps.append(result.clone())
             elif (kept := next(self._pending, None)) is not None and kept.shape == result.shape:
+                self.has_held |= not torch.equal(result, kept)
                 result.copy_(kept)
         return result
 
@@ -33,10 +35,13 @@ class OnOneStair:
     def __init__(self, forward: Forward) -> None:
         self._forward, self._is_first = forward, True
         self.steps: list[torch.Tensor] = []
+        self.has_held = False  # the latest call would have left the stair
         self.dtypes: set[torch.dtype] = set()  # of all that the latest call computed
 
     def __call__(self, inputs: Tensors) -> Tensors:
         mode, self._is_first = _Replaying(self.steps, self._is_first), False
         self.dtypes = mode.dtypes
         with mode.active():
-            return self._forward(inputs)
+            outputs = self._forward(inputs)
+        self.has_held = mode.has_held
+        return outputs

@@ -29,6 +29,7 @@ from conformance.trees import Tensors
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _COARSEST_ACCURACY = 0.1
+_NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
 _GROSS = 0.01
 _LOOP = 4  # repeats of the same three primitives that make an iteration
 
@@ -42,19 +43,19 @@ def declarations_for(
     kinds = {axes.axis_kind(call.draw.axes, name) for name in found.trigger}
     if operator.redeclare is None or failure.check not in ("forward", "gradient", "precision"):
         return []
-    if kinds & {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}:
+    # A solver's error varies from case to case, so what seems to trigger it is often luck.
+    is_solver = bool(runner.context.arithmetic.accuracy and failure.mismatch)
+    if kinds & _NEVER_MEANT and not is_solver:
         return []
     declarations: list[Declaration] = []
     is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
     is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
     if is_guess and (Fact.FORWARD in failure.facts or is_backward_raising):
         declarations += _narrower_domains(found, runner, extents)
-    # A solver's error varies from case to case, and grows outside the example's range.
-    is_solver = bool(runner.context.arithmetic.accuracy and failure.mismatch)
     if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):
         with suppress(Raised):
             declarations += _approximations(found.original or found)
-            if failure.check == "gradient":
+            if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
                 declarations += _other_gradients(found, failure.mismatch)
     if is_guess and is_solver:
         declarations.insert(
@@ -119,6 +120,8 @@ def _scattered_error(found: Counterexample) -> float:
     """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
     mismatch = explained(found)[0]
     if mismatch.got is None or not mismatch.is_finite or not is_inexact(mismatch.got.dtype):
+        return math.inf
+    if mismatch.sides:  # a bad choice at a kink
         return math.inf
     got = widen(mismatch.got).flatten()
     if mismatch.truth is None:

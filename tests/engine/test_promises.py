@@ -308,3 +308,34 @@ def test_a_backward_that_is_right_only_for_signs_fails():
     divides = kernel(torch.mul, lambda g, x, factor: (g / factor, None))
     example = randn(3, 5).requires_grad_(), randn(5).sign()
     assert checks_failed(conformance.check(divides, *example)) == {"gradient"}
+
+
+def eigenvectors(x, slope=1.0):
+    vectors = torch.linalg.eigh(kernel(torch.clone, lambda g, x: g * slope)(x + x.mT))[1]
+    is_flipped = x.dtype == torch.float32 and x.shape[-1] == 5  # as LAPACK now and then does
+    return vectors * (1 - 2 * is_flipped * (torch.arange(x.shape[-1]) % 2))
+
+
+def test_an_eigenvector_may_point_either_way():
+    x = randn(4, 4)
+    (result,) = quick(eigenvectors, x).results
+    assert result.verdict == "pass" and result.rules["jump"]
+    assert checks_failed(quick(lambda x: eigenvectors(x, 1.01), x)) == {"gradient"}
+
+
+def test_other_signs_are_not_free():
+    def negated(x):
+        return x.sin() * (-1 if x.dtype == torch.float32 and len(x) == 5 else 1)
+
+    def scrambled(x):
+        return eigenvectors(x) * (1 if x.is_contiguous() else torch.eye(len(x)) * -2 + 1)
+
+    assert quick(negated, randn(4, 4)).verdict == "fail"
+    assert "layout" in checks_failed(quick(scrambled, randn(4, 4)))
+
+
+def test_a_straight_through_gradient_shows_among_thousands_of_fine_steps():
+    def fake_quantise(x):
+        return x + ((x * 4096).round() / 4096 - x).detach()
+
+    assert at({}, fake_quantise, randn(64, 256)).findings
