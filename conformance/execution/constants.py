@@ -16,12 +16,17 @@ _NEAR = 2.0**-6  # the epsilon of bfloat16 is half of this
 
 
 class _Substituting(Interceptor):
+    is_counting = False
+
     def __init__(self, substitutes: Substitutes) -> None:
         super().__init__()
         self.substitutes = substitutes
         self.seen: dict[Constant, None] = {}  # in order
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if float not in map(type, (*args, *kwargs.values())):
+            return self.run(primitive, *args, **kwargs)
+
         def chosen(value: Any) -> Any:
             if type(value) is not float or not 0 < _distance(value) <= _NEAR:
                 return value

@@ -30,6 +30,8 @@ class Cost:
 class Interceptor(TorchDispatchMode):
     """Sees every primitive that runs, in the backward too, and counts their cost."""
 
+    is_counting = True  # off in those that wrap every call of an oracle
+
     def __init__(self) -> None:
         super().__init__()
         self.cost = Cost()
@@ -64,6 +66,8 @@ class Interceptor(TorchDispatchMode):
             if error is not self._primitive_error and not isinstance(error, torch.OutOfMemoryError):
                 self._own_error = error
             raise
+        if not self.is_counting:
+            return result
         self.cost.calls += 1
         if not func.is_view:
             self.primitives.append(name)

@@ -16,6 +16,8 @@ _FILLERS = frozenset(["cauchy_", "exponential_", "log_normal_", "normal_", "unif
 
 
 class _Drawing(Interceptor):
+    is_counting = False
+
     def __init__(self, narrow: torch.dtype | None = None) -> None:
         super().__init__()
         self._narrow = narrow

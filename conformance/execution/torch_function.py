@@ -24,6 +24,7 @@ class Style:
     leaves: bool = False  # in-place kernels refuse leaves, so by default arguments are not
     backward: bool = False  # `.backward()`, for kernels that refuse `autograd.grad`
     writes_grad: bool = True  # whether to look in its arguments' `.grad`, which is slow
+    needs_graph: bool = False  # its forward raises unless the inputs require a gradient
 
 
 STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
@@ -52,7 +53,11 @@ class TorchFunction(Function):
         self._free: list[tuple[torch.Tensor, torch.Tensor]] = []  # the user's, with its stand-in
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        return {name: each.detach() for name, each in self._forward(inputs, None).items()}
+        if self.style.needs_graph:
+            outputs = self.vjp(inputs, self.call.differentiable)[0]
+        else:
+            outputs = self._forward(inputs, None)
+        return {name: each.detach() for name, each in outputs.items()}
 
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None

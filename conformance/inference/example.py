@@ -6,12 +6,12 @@ from typing import Any
 
 import torch
 
-from conformance.boundary import our_code
+from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import Draw, Kind
 from conformance.declaration.specs import Floats, Spec
 from conformance.dtypes import is_inexact
-from conformance.errors import UsageError
+from conformance.errors import UsageError, one_line
 from conformance.generator.axes import CONSTANT, POINTWISE, role_axis
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers
@@ -29,6 +29,16 @@ _RANKS = {
     "one lower": (-1, False),
     "one higher in the first input": (1, True),
 }
+
+
+def _require_ordinary(tensor: torch.Tensor) -> None:
+    try:
+        with users_code(Stage.DECLARATION):
+            tensor.is_complex()
+    except Raised as raised:
+        kind, error = type(tensor).__name__, one_line(raised.error)
+        message = f"the call holds a {kind}, which refuses torch's functions: {error}"
+        raise UsageError(message) from raised.error
 
 
 class ExampleDomain:
@@ -53,6 +63,8 @@ class ExampleDomain:
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
         self.parameters = [each for module in held for each in module.parameters()]
+        for each in (*self.tensors.values(), *self.parameters):
+            _require_ordinary(each)
         self.stated = StatedDomain(stated, arguments, self.tensors)
         self.extent_names: dict[int, str] = {}
         for name, tensor in self.tensors.items():

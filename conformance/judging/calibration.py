@@ -68,6 +68,10 @@ def calibrate(context: Context, seen: Observation) -> Context:
         output_roundoff=finest if is_narrowed else 0.0,
         is_random=is_random,
     )
+    try:
+        context.kernel(case).outputs(case.inputs)
+    except Raised:
+        context = replace(context, style=replace(context.style, needs_graph=True))
     context = _fit_draws(context, case)  # also a kernel that seeds a generator of its own
     if operator.framework:
         context = _fit_reference(context, case, plain)

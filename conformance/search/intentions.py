@@ -71,6 +71,8 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
     assert problem
     if not mismatch.is_finite or mismatch.is_shared or context.is_surrogate(name):
         return
+    if mismatch.sides and found.trigger:
+        return  # a gradient that is wrong only at a kink has not been stopped
     if detached := tuple(each for each in case.cotangents if each not in evaluation.seen.tracked):
         if evaluation.seen.tracked:
             yield Declaration(surrogate=detached)

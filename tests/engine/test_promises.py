@@ -339,3 +339,29 @@ def test_a_straight_through_gradient_shows_among_thousands_of_fine_steps():
         return x + ((x * 4096).round() / 4096 - x).detach()
 
     assert at({}, fake_quantise, randn(64, 256)).findings
+
+
+def test_a_forward_that_insists_on_a_graph_is_judged():
+    def insisting(x, slope=1.0):
+        assert x.requires_grad
+        return kernel(torch.sin, lambda g, x: g * x.cos() * slope)(x)
+
+    assert quick(insisting, randn(3, 5)).verdict == "pass"
+    assert checks_failed(quick(lambda x: insisting(x, 1.01), randn(3, 5))) == {"gradient"}
+
+
+def test_a_bad_choice_at_a_kink_is_no_surrogate():
+    outcome = quick(lambda x: torch.where(x >= 0, x.relu(), x / 2), randn(3, 5))
+    assert checks_failed(outcome) == {"gradient"} and not outcome.declaration
+
+
+def test_a_tensor_that_refuses_torchs_functions_is_a_usage_error():
+    class Guarded(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func.__name__ != "__get__":
+                raise TypeError("use `.tensor`")
+            return super().__torch_function__(func, types, args, kwargs)
+
+    with pytest.raises(conformance.UsageError, match="Guarded, which refuses"):
+        quick(torch.sin, randn(3).as_subclass(Guarded))
