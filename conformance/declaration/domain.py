@@ -73,7 +73,7 @@ class Domain:
             shape: list[int] = []
             for factor, extent in _parse(value.shape):
                 if extent == "...":
-                    shape += draw.shape("batch", max_rank=3, plain_rank=1, low=self._least())
+                    shape += draw.shape("batch", max_rank=3, plain_rank=1, low=self.least_batch)
                 else:
                     shape.append(factor * self.extent(draw, extent, plain) if extent else factor)
             value = replace(value, shape=tuple(shape))
@@ -84,7 +84,8 @@ class Domain:
     def extent(self, draw: Draw, name: str, plain: Mapping[str, int]) -> int:
         return draw.extent(name, plain.get(name), **vars(self.limits.get(name, Extent())))
 
-    def _least(self) -> int:
+    @property
+    def least_batch(self) -> int:
         return self.limits.get("batch", Extent()).low
 
 

@@ -10,6 +10,11 @@ from torch.autograd.function import _SingleLevelFunction
 from conformance.trees import leaves, map_leaves
 
 
+def node_name(node: Any) -> str:
+    """A hand-written node is the user's `ctx`, on which any attribute may have been set."""
+    return type(node).name(node)
+
+
 def nodes_behind(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
     pending: list[Any] = [each.grad_fn for each in tensors]
     visited: set[Any] = {None}
@@ -24,7 +29,7 @@ def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """The tensors in which their gradients would accumulate."""
     tensors = list(tensors)
     own = [each for each in tensors if each.requires_grad and each.is_leaf]
-    nodes = (each for each in nodes_behind(tensors) if each.name().endswith("AccumulateGrad"))
+    nodes = (each for each in nodes_behind(tensors) if node_name(each).endswith("AccumulateGrad"))
     return own + [each.variable for each in nodes]
 
 

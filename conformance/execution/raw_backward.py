@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import our_code
-from conformance.execution.graph import nodes_behind
+from conformance.execution.graph import node_name, nodes_behind
 
 _MOST_NODES = 200
 
@@ -65,6 +65,6 @@ class RawBackward:
             if successor is not None:
                 metadata = successor._input_metadata[number]
                 if got != (wanted := (tuple(metadata.shape), metadata.dtype)):
-                    self.repaired.append(BadReturn(node.name(), position, *got, wanted))
+                    self.repaired.append(BadReturn(node_name(node), position, *got, wanted))
             elif not any(gradient is each for each in cotangents):  # passing one on costs nothing
-                self.unneeded.append(BadReturn(node.name(), position, *got, None))
+                self.unneeded.append(BadReturn(node_name(node), position, *got, None))

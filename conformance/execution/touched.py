@@ -93,7 +93,8 @@ def touched_by(
 
 
 def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
-    return [*module.parameters(), *module.buffers()]
+    # A module may have an attribute of its own called `buffers`.
+    return [*torch.nn.Module.parameters(module), *torch.nn.Module.buffers(module)]
 
 
 @contextmanager

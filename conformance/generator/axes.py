@@ -14,6 +14,7 @@ EVERY_INPUT = "every input"
 EVERY_COTANGENT = "the cotangent"
 SUBSET = "gradients for"
 USED = "outputs used"
+ADDED_AXIS = "added axis"  # and its number: a batch axis that the example has not
 ALL = "all"
 EQUAL = "equal to one another"
 # Assumptions that an inferred domain offers, and the search makes.

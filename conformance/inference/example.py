@@ -12,7 +12,7 @@ from conformance.declaration.draw import Draw, Kind
 from conformance.declaration.specs import Floats, Spec
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError, one_line
-from conformance.generator.axes import CONSTANT, POINTWISE, role_axis
+from conformance.generator.axes import ADDED_AXIS, CONSTANT, POINTWISE, role_axis
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers
 from conformance.inference.stated import StatedDomain
@@ -62,7 +62,7 @@ class ExampleDomain:
                 self.tensors.setdefault(self._name_of.setdefault(id(leaf), name), leaf)
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
-        self.parameters = [each for module in held for each in module.parameters()]
+        self.parameters = [each for module in held for each in torch.nn.Module.parameters(module)]
         for each in (*self.tensors.values(), *self.parameters):
             _require_ordinary(each)
         self.stated = StatedDomain(stated, arguments, self.tensors)
@@ -177,7 +177,8 @@ class ExampleDomain:
         }
         added, alone = draw.option("the rank", ranks, kind=Kind.RANK)
         draw.is_guess |= added != 0
-        batch = tuple(draw.extent(f"added axis {i}", 2 + i) for i in range(added))
+        least = self.stated.domain.least_batch
+        batch = tuple(draw.extent(f"{ADDED_AXIS} {i}", 2 + i, low=least) for i in range(added))
         for name in [first_name] if alone else batched:
             shapes[name] = shapes[name][1:] if added < 0 else batch + shapes[name]
 

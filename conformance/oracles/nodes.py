@@ -10,7 +10,7 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Function
-from conformance.execution.graph import FunctionCall, function_calls, nodes_behind
+from conformance.execution.graph import FunctionCall, function_calls, node_name, nodes_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.torch_function import NonLeaf
 from conformance.oracles.differences import flat, step_scales, unflat
@@ -35,7 +35,7 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
     """
     with function_calls() as calls:
         outputs, pullback = function.vjp(function.copies(point.inputs), point.wrt)
-    if any("CppNode" in node.name() for node in nodes_behind(outputs.values())):
+    if any("CppNode" in node_name(node) for node in nodes_behind(outputs.values())):
         return set(point.wrt)  # it cannot be called alone
     reached: set[int] = set()
     for kind in {each.function for each in calls} - {NonLeaf}:

@@ -43,13 +43,16 @@ def declarations_for(
     kinds = {axes.axis_kind(call.draw.axes, name) for name in found.trigger}
     if operator.redeclare is None or failure.check not in ("forward", "gradient", "precision"):
         return []
+    is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
+    is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
+    empty = [name for name, label in found.trigger.items() if label == 0]
+    if is_guess and is_backward_raising and any(e.startswith(axes.ADDED_AXIS) for e in empty):
+        return [Declaration(domain={"batch": Extent(low=1)})]
     # A solver's error varies from case to case, so what seems to trigger it is often luck.
     is_solver = bool(runner.context.arithmetic.accuracy and failure.mismatch)
     if kinds & _NEVER_MEANT and not is_solver:
         return []
     declarations: list[Declaration] = []
-    is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
-    is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
     if is_guess and (Fact.FORWARD in failure.facts or is_backward_raising):
         declarations += _narrower_domains(found, runner, extents)
     if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):

@@ -212,3 +212,8 @@ def test_a_solver_may_be_accurate_only_in_the_examples_range():
 
     outcome = conformance.check(kernel(solve, implicitly), 2 * randn(3, 5))
     assert {"approximate", "domain"} == pasted(outcome).keys()
+
+
+def test_a_backward_that_raises_on_nothing_is_offered_every_extent_from_one():
+    outcome = conformance.check(kernel(torch.sin, lambda g, x: g * x.cos() + 0 * x.max()), randn(5))
+    assert "batch=Extent(low=1)" in outcome.declaration

@@ -365,3 +365,23 @@ def test_a_tensor_that_refuses_torchs_functions_is_a_usage_error():
 
     with pytest.raises(conformance.UsageError, match="Guarded, which refuses"):
         quick(torch.sin, randn(3).as_subclass(Guarded))
+
+
+def test_a_context_may_have_an_attribute_called_name():
+    class Named(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.name = "double"
+            return 2 * x
+
+        @staticmethod
+        def backward(ctx, g):
+            return 2 * g
+
+    assert quick(Named.apply, randn(3, 5)).verdict == "pass"
+
+
+def test_a_module_may_have_an_attribute_called_buffers():
+    layer = nn.Linear(5, 2)
+    layer.buffers = ()
+    assert quick(layer, randn(3, 5)).verdict == "pass"
