@@ -67,3 +67,12 @@ def test_a_stale_entry_fails_only_a_strict_run(tmp_path):
     project.write("gradconform-known.toml", f"[[known]]\n{entry}")
     project.run("pytest", status=0)
     assert "matches nothing" in project.run("pytest --gradconform-strict", status=1).stdout
+
+
+def test_the_time_budget_of_a_run_reaches_its_checks(tmp_path):
+    project = Project(tmp_path)
+    test = "def test_sine():\n    conformance.assert_conforms(torch.sin, torch.randn(3, 4))\n"
+    project.write("test_sine.py", f"import conformance, torch\n{test}")
+    project.run("gradconform run test_sine.py -j 1 --time-budget 0.001", status=0)
+    (result,) = project.stored().results
+    assert result.tried == 1 and "time budget" in result.unreached[0]

@@ -14,6 +14,7 @@ seed = 4
 dtypes = ["torch.float16", "float32"]
 devices = "cuda"
 memory-budget = "1.5 GiB"
+time-budget = 2.5
 out = "build/gate"
 timings = false
 """
@@ -38,7 +39,7 @@ def test_options_override_the_file_whose_paths_start_at_its_folder(load):
     settings = load(TABLE, seed="0", dtypes=["float64"])
     assert (settings.profile, settings.seed, settings.timings) == ("deep", 0, False)
     assert (settings.devices, settings.dtypes) == (("cuda",), ("float64",))
-    assert settings.memory_budget == 3 * 2**29
+    assert (settings.memory_budget, settings.time_budget) == (3 * 2**29, 2.5)
     assert settings.out == Path("../build/gate")
 
 
@@ -69,6 +70,7 @@ def test_a_device_without_an_index_selects_all_of_its_kind(load):
         ("strict = 'yes'", "strict: expected true or false"),
         ("timeout = -1", "timeout: expected a timeout"),
         ("memory-budget = 4", "memory-budget: expected a memory budget"),
+        ("time-budget = 0", "time-budget: expected a time budget"),
         ("out = 1", "out: expected a path"),
         ("seed = ", "is not valid TOML"),
     ],

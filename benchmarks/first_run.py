@@ -1,0 +1,46 @@
+"""The verdicts on a set of outside callables, each in a process of its own.
+
+python -m benchmarks.first_run cases.outside.held_out
+"""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from subprocess import TimeoutExpired, run
+
+import torch
+
+import conformance
+
+PATIENCE = 240  # seconds
+
+
+def check_one(module, name):
+    (call,) = [each for each in import_module(module).CALLS if each.name == name]
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    example, started = call.build(), time.process_time()
+    outcome = conformance.check(*example, kwargs=call.kwargs)
+    print(f"{outcome.verdict} in {time.process_time() - started:.1f} s {outcome.declaration}")
+    if outcome.verdict != "pass":
+        print(outcome)
+
+
+def report(module, name):
+    command = [sys.executable, "-m", __spec__.name, module, name]
+    try:
+        done = run(command, capture_output=True, text=True, timeout=PATIENCE)
+    except TimeoutExpired:
+        return f"== {name}: no verdict in {PATIENCE} s"
+    return f"== {name}: {done.stderr[-800:] if done.returncode else done.stdout}".rstrip()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        check_one(*sys.argv[1:])
+    else:
+        names = [each.name for each in import_module(sys.argv[1]).CALLS]
+        with ThreadPoolExecutor(2) as pool:
+            for text in pool.map(report, [sys.argv[1]] * len(names), names):
+                print(text, flush=True)
