@@ -13,6 +13,7 @@ class Profile:
     rerun_every: int  # one case in so many gets the `state` and `second_order` checks,
     reruns_options: bool = True  # and so does each value of an option
     shrinks_example: bool = True  # whether most cases are smaller than a large example
+    primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
 
 
 PROFILES = {
@@ -41,6 +42,7 @@ PROFILES = {
         ),
         elements=2**21,
         work=5e8,
+        primitives=10**8,
         rerun_every=1,
     ),
     "large": Profile(

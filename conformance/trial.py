@@ -42,6 +42,7 @@ class Trial:
     on_case: Callable[[str, str], None] | None = None
     strict: bool = False
     time_budget: float | None = None  # seconds
+    is_tentative: bool = False  # it only tries a declaration, so failures are not shrunk
 
     @property
     def cell(self) -> tuple[str, str, str]:

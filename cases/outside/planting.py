@@ -26,11 +26,15 @@ def lost_last_entry(gradient):
 FAULTS = (factor, lost_tail, lost_last_entry)
 
 
+def largest_variable(call):
+    return max(each.numel() for each in call.arguments if getattr(each, "requires_grad", False))
+
+
 def plant(fault, forward, monkeypatch):
-    """Spoil the first gradient of the first Function that `forward()` applies."""
+    """Spoil the first gradient of the Function that `forward()` gives the largest tensor."""
     with function_calls() as calls:
         forward()
-    function = calls[0].function
+    function = max(calls, key=largest_variable).function
     backward = function.backward
 
     def spoilt(ctx, *cotangents):

@@ -45,7 +45,7 @@ def brevitas_abs_binary_sign_grad():
 def brevitas_quant_linear():
     from brevitas.nn import QuantLinear
 
-    return QuantLinear(16, 8, bias=True, weight_bit_width=4), torch.randn(8, 16, requires_grad=True)
+    return QuantLinear(12, 6, bias=True, weight_bit_width=4), torch.randn(8, 12, requires_grad=True)
 
 
 @call("brevitas.QuantConv2d", "brevitas", is_handwritten=True)

@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-from cases.outside.bugs import BUGS
 
 import conformance
 from cases.outside import corpus, planting, torch_modules
+from cases.outside.bugs import BUGS
 
 CALLS = corpus.CALLS + torch_modules.CALLS
 HANDWRITTEN = [each for each in CALLS if each.is_handwritten and each.name not in BUGS]
@@ -57,4 +57,6 @@ def test_a_planted_fault_is_caught_and_offered_nothing(call, fault, monkeypatch)
     spare, *spare_args = built(call)
     planting.plant(fault, lambda: spare(*spare_args, **call.kwargs), monkeypatch)
     outcome = conformance.check(fn, *args, **options, **declared)
+    if not outcome.findings:  # most are caught by the quick profile, in a tenth of the time
+        outcome = conformance.check(fn, *args, kwargs=call.kwargs, **declared)
     assert any(not each.declaration for each in outcome.findings), str(outcome)

@@ -16,6 +16,7 @@ from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.problem import Problem
+from conformance.oracles.signs import with_signs_of
 
 
 @dataclass
@@ -37,6 +38,7 @@ class _Values:
 
 
 def run(evaluation: Evaluation) -> CaseResult:
+    evaluation.problem = with_signs_of(evaluation.seen.answer.outputs, evaluation.problem)
     problem, facts, least = evaluation.problem, Fact.NONE, 0.0
     values = best = _assess(evaluation, problem)
     if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:

@@ -19,6 +19,7 @@ from conformance.oracles.sources import Point
 from conformance.trees import leaves, map_leaves
 
 _MOST_CALLS = 3  # of one Function
+_COARSEST = 1e-3  # relative error of a backward that is still taken for the derivative
 
 
 class _Kind(Enum):
@@ -101,7 +102,7 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
     noise = signed_noise(slopes, 2).double()
     moving = noise * (is_smooth & ~is_flat)
     true, got = (moving @ slopes.nan_to_num()).item(), claimed(moving)
-    allowed = max(16 * step, 1e-4) * (moving * slopes).nan_to_num().norm().item()
+    allowed = min(max(16 * step, 1e-4), _COARSEST) * (moving * slopes).nan_to_num().norm().item()
     if abs(got - true) <= allowed:
         # In a tail the forward is flat to rounding, and a true slope is next to nothing.
         passes = abs(claimed(noise * is_flat)) > step**1.5 * (centre * is_flat).norm().item()

@@ -1,15 +1,12 @@
 """One function at one point, with its oracle and its tolerance: is this answer right?"""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
 
-from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, widen
-from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
 from conformance.oracles import margins
@@ -17,7 +14,6 @@ from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compa
 from conformance.oracles.differences import flat, per_real
 from conformance.oracles.kinks import Neighbourhood
 from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, index_of, unexplained
-from conformance.oracles.primitives import FREE_SIGNS
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.samples import RoundingSamples, as_wide_float
 from conformance.oracles.sources import Oracle, Point
@@ -102,9 +98,7 @@ class Problem:
                 assessment.right[name] = comparison
                 continue
             mismatch = self.mismatch(key, got, truth, comparison)
-            if self._differs_by_free_signs(key, got, truth):
-                mismatch = replace(mismatch, singularity=Fact.JUMP)
-            elif comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
+            if comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
                 assert comparison.shares is not None
                 jumps = self.neighbourhood.jumps(name).to(got.device)
                 rest = replace(comparison, shares=comparison.shares.masked_fill(jumps, 0))
@@ -116,21 +110,6 @@ class Problem:
                 )
             assessment.mismatches.append(mismatch)
         return assessment
-
-    def _differs_by_free_signs(self, key: Key, got: torch.Tensor, truth: torch.Tensor) -> bool:
-        """An eigenvector may point either way, and a kernel's own wider run may pick the other."""
-        if not self.is_own or got.ndim < 2 or not is_inexact(got.dtype):
-            return False
-        watcher = Interceptor()
-        with suppress(Raised), watcher.active():
-            self.model.outputs(self.point.inputs)
-        if FREE_SIGNS.isdisjoint(watcher.primitives):
-            return False
-        for axis in (-1, -2):
-            signs = (truth.conj() * widen(got).to(truth)).sum(axis, keepdim=True).sgn()
-            if not self.compare(key, got * signs.conj().to(got), truth).is_wrong:
-                return True
-        return False
 
     def assess_gradients(
         self, answer: Answer, names: Sequence[str], measure: bool = False

@@ -9,7 +9,14 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import ALL, SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
+from conformance.dtypes import (
+    ALL,
+    SINGLE_ROUNDOFF,
+    is_inexact,
+    roundoff,
+    smallest_subnormal,
+    with_precision,
+)
 from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
@@ -81,14 +88,24 @@ def _are_counts(tensor: torch.Tensor) -> bool:
 
 
 class Rounding(Interceptor):
-    """One sample of rounding errors, `gain` times their honest size."""
+    """One sample of rounding errors, `gain` times their honest size.
 
-    def __init__(self, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
+    After `patience` primitives it rounds no more, so that a loop which waits for an iterate to
+    settle comes to its end.
+    """
+
+    def __init__(
+        self, arithmetic: Arithmetic, seed: int, gain: float = 1.0, patience: float = math.inf
+    ) -> None:
         super().__init__()
-        self.arithmetic, self.gain = arithmetic, gain
+        self.arithmetic, self.gain, self.patience = arithmetic, gain, patience
         self._random = random.Random(seed)
         self._input_key = self._key()
         self._input_bias = self._random.uniform(-1, 1) * margins.INPUT_BIAS
+
+    @property
+    def is_exhausted(self) -> bool:
+        return self.cost.calls > self.patience
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
         """An input, moved by one rounding: any other order of operations does as much."""
@@ -101,6 +118,8 @@ class Rounding(Interceptor):
         return (tensor + change.nan_to_num_(0, 0, 0)).to(tensor.dtype)
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self.is_exhausted:
+            return self.run(primitive, *args, **kwargs)
         name = name.removesuffix("_")
         narrowed = kwargs.get("dtype") if name == "_to_copy" else None
         if narrowed and is_inexact(narrowed) and roundoff(narrowed) > self.arithmetic.roundoff:
@@ -121,8 +140,10 @@ class Rounding(Interceptor):
         if name in FUSED and (steps := decomposition_of(primitive)):
             # A decomposition may cover less than the primitive does.
             with suppress(Raised):
+                before = self.cost.calls
                 with users_code(Stage.FORWARD), self:
                     result = steps(*args, **kwargs)
+                self.patience += self.cost.calls - before
                 return self._renormalised(result, *args[:2]) if name in NORMALISING else result
         sum_errors = self._sum_errors(primitive, name, args, kwargs) if name in SUMMING else None
         terms = tensors_in(args) if name in ("add", "sub") and not kwargs else []
@@ -210,7 +231,7 @@ class Rounding(Interceptor):
             options = {k: abs(v) if k in ("alpha", "beta") else v for k, v in kwargs.items()}
             return [each.abs() for each in tensors_in(self.run(primitive, *replaced, **options))]
 
-        if "out" in kwargs:
+        if "out" in kwargs or not is_inexact(args[0].dtype):  # integers would be added to again
             return None
         totals = run_on(lambda each: each.abs().to(each.dtype))
         counts = None if name == "mean" else run_on(torch.ones_like)
@@ -235,6 +256,22 @@ class Nearest(Rounding):
         is_long_sum = getattr(output, "_additions", 0) > _LONGEST_CHAIN
         if output.dtype == torch.float64 and not is_long_sum:
             output.copy_(output.to(self.arithmetic.dtype))
+
+
+class Settling(Interceptor):
+    """Real rounding and nothing else. Under it an iterate comes to rest, as it cannot in noise."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__()
+        self._dtype = dtype
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.run(primitive, *args, **kwargs)
+        if not primitive.is_view and name.removesuffix("_") not in EXACT:
+            for each in tensors_in(result):
+                if each.dtype.to_real() == torch.float64 and is_plain(each):
+                    each.copy_(each.to(with_precision(each.dtype, self._dtype)))
+        return result
 
 
 class TieBreaking(Interceptor):

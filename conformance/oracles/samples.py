@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 
 import torch
@@ -10,14 +10,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.boundary import Raised
 from conformance.dtypes import REAL, widen
+from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, Function, promote
 from conformance.oracles import margins
 from conformance.oracles.mismatch import Key, parts
-from conformance.oracles.rounding import Arithmetic, Nearest, Rounding
+from conformance.oracles.rounding import Arithmetic, Nearest, Rounding, Settling
 from conformance.oracles.sources import Point
 
 FIRST_SAMPLES = 4
 _MOST_CALLS = 12_000  # a model that loops in Python gets fewer samples
+_LONG_RUN = 1_000  # primitives, after which the noise may be what keeps a loop going
 
 
 @contextmanager
@@ -99,6 +101,7 @@ class RoundingSamples:
         self._finite: dict[Key, torch.Tensor] = {}
         self._can_intercept = True
         self._affordable = math.inf
+        self._patience, self._settles = _LONG_RUN, True
 
     def spread(self, key: Key, samples: int) -> Spread | None:
         """None where the model has no such tensor."""
@@ -122,7 +125,7 @@ class RoundingSamples:
     def _sample(self) -> None:
         gain = 1.0 if self.count < FIRST_SAMPLES else margins.LATER_GAIN
         self.count += 1
-        rounding = Rounding(self.arithmetic, self.count, gain)
+        rounding = Rounding(self.arithmetic, self.count, gain, self._patience)
         is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
         if is_half and margins.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
             rounding, gain = Nearest(self.arithmetic, self.count), 1.0
@@ -137,15 +140,30 @@ class RoundingSamples:
             name: rounding.disturb(cotangent, biased=False)
             for name, cotangent in promote(self.point.cotangents, precision).items()
         }
+        mode = rounding if self._settles else Settling(self.arithmetic.dtype)
         try:
-            with _unfused(), rounding.active() if self._can_intercept else nullcontext():
+            with _unfused(), mode.active() if self._can_intercept else nullcontext():
                 sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
         except Raised:
             # A model that cannot run under interception still shows how it takes to its inputs.
             if not any(spread.slopes for spread in self._spreads.values()):
                 self._can_intercept = False
             return
-        self._affordable = max(FIRST_SAMPLES + 2, _MOST_CALLS / max(rounding.cost.calls, 1))
+        if rounding.is_exhausted:
+            self._wait_longer()
+            return
+        self._affordable = max(FIRST_SAMPLES + 2, _MOST_CALLS / max(mode.cost.calls, 1))
         for key, spread in self._spreads.items():
             if key in sample and sample[key].shape == spread.centre.shape:
                 spread.add(sample[key], gain, self._finite[key])
+
+    def _wait_longer(self) -> None:
+        """Have the sample drawn again: with room for a long run, or else without noise."""
+        self.count -= 1
+        if self._patience > _LONG_RUN:
+            self._settles = False
+            return
+        meter = Interceptor()
+        with suppress(Raised), _unfused(), meter.active():
+            self._model.answer(*self.point)
+        self._patience += 1 + meter.cost.calls * 3 // 2

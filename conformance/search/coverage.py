@@ -35,10 +35,7 @@ class Coverage:
     def unjudged_outputs(self) -> list[str]:
         return [name for name in self.outputs if name not in self._judged_outputs]
 
-    @property
-    def is_resolved(self) -> bool:
-        """Some gradient is, if there is any, and the others are too or are zero."""
-        return (
-            bool(self.resolutions or (self.outputs and not self.inputs))
-            and not self.unjudged_inputs
-        )
+    def is_resolved(self, wrong: frozenset[str]) -> bool:
+        """Some gradient is, if there is any, and the others are too, or are zero or `wrong`."""
+        has_some = bool(self.resolutions or wrong or (self.outputs and not self.inputs))
+        return has_some and wrong.issuperset(self.unjudged_inputs)

@@ -61,7 +61,8 @@ class FailureLog:
             if earlier and (same := Counterexample.find(earlier[0].evaluation, failure.key)):
                 earlier.append(replace(earlier[0], failure=same.failure, original=found))
             elif not self._runner.excuses((found := self._look_closer(found)).failure):
-                earlier.append(Shrinker(self._runner, extents, base, found).run())
+                shrinker = Shrinker(self._runner, extents, base, found)
+                earlier.append(shrinker.unshrunk() if self._trial.is_tentative else shrinker.run())
             else:
                 continue
             self.reported.add(failure.key)
@@ -90,10 +91,11 @@ class FailureLog:
             raise Finished
 
     def _find_declarations(self, found: Counterexample, extents: Extents) -> None:
-        key = found.failure.key
-        if found.failure.check not in self._trial.allow and not (
-            self._trial.until or self._runner.clock.is_over()
-        ):
+        key, trial = found.failure.key, self._trial
+        is_wanted = found.failure.check not in trial.allow and (
+            trial.is_tentative or not trial.until
+        )
+        if is_wanted and not self._runner.clock.is_over():
             in_example = key in (self.of_example or ())
             self.candidates[key] = declarations_for(found, self._runner, extents, in_example)
 

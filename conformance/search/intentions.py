@@ -1,7 +1,6 @@
 """Which declarations might state what a failure was meant to be. Most failures get none."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
@@ -11,27 +10,23 @@ from conformance.boundary import Raised
 from conformance.declaration.domain import Extent
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
-from conformance.dtypes import is_inexact, roundoff, widen
-from conformance.execution.dispatch import Interceptor
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration, stated_entries
-from conformance.findings.wording import explained
 from conformance.generator import axes
 from conformance.generator.call import CallSpec
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.oracles.consistency import by_differences
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.nodes import behind_other_formulas
+from conformance.search.approximations import approximations
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 from conformance.trees import Tensors
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
-_COARSEST_ACCURACY = 0.1
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
 _GROSS = 0.01
-_LOOP = 4  # repeats of the same three primitives that make an iteration
 
 
 def declarations_for(
@@ -57,13 +52,15 @@ def declarations_for(
         declarations += _narrower_domains(found, runner, extents)
     if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):
         with suppress(Raised):
-            declarations += _approximations(found.original or found)
+            declarations += approximations(found.original or found)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
                 declarations += _other_gradients(found, failure.mismatch)
     if is_guess and is_solver:
-        declarations.insert(
-            0 if Kind.VALUES in kinds else len(declarations), _ranges(_generated(call))
-        )
+        # It may converge only for values like the example's, or only for its very weights.
+        weights = [name for name in _generated(call) if call.slots[name].role == "parameter"]
+        pinned = Declaration(domain=dict.fromkeys(weights, Floats(pinned=True)))
+        narrower = [_ranges(_generated(call)), *[pinned] * bool(weights)]
+        declarations = narrower + declarations if Kind.VALUES in kinds else declarations + narrower
     return declarations
 
 
@@ -92,50 +89,6 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
         if name in behind_other_formulas(kernel, own, is_gross):
             return
     yield Declaration(surrogate=(name,))
-
-
-def _approximations(found: Counterexample) -> Iterator[Declaration]:
-    """A kernel that rounds to a narrower type on purpose, or a solver that stops early."""
-    failure, context, case = found.failure, found.evaluation.context, found.evaluation.case
-    if Fact.LIKE_TF32 in failure.facts:
-        yield Declaration(tf32=True)
-    watcher = Interceptor()
-    with watcher.active():
-        context.kernel(case).outputs(case.inputs)
-    narrow = [
-        each
-        for each in watcher.dtypes
-        if is_inexact(each) and each.itemsize < context.dtype.itemsize
-    ]
-    if failure.check == "precision" and narrow and not context.operator.approximate:
-        yield Declaration(approximate=max(narrow, key=roundoff))
-    if _iterates(watcher.primitives) and (error := _scattered_error(found)) < _COARSEST_ACCURACY:
-        given = context.arithmetic.accuracy
-        accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
-        if accuracy <= _COARSEST_ACCURACY:
-            yield Declaration(approximate=float(f"{accuracy:.0e}"))
-
-
-def _iterates(primitives: list[str]) -> bool:
-    runs = Counter(zip(primitives, primitives[1:], primitives[2:], strict=False))
-    return max(runs.values(), default=0) >= _LOOP
-
-
-def _scattered_error(found: Counterexample) -> float:
-    """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
-    mismatch = explained(found)[0]
-    if mismatch.got is None or not mismatch.is_finite or not is_inexact(mismatch.got.dtype):
-        return math.inf
-    if mismatch.sides:  # a bad choice at a kink
-        return math.inf
-    got = widen(mismatch.got).flatten()
-    if mismatch.truth is None:
-        is_factor = mismatch.bias is not None
-        return math.inf if is_factor else mismatch.error / max(got.abs().max().item(), 1e-300)
-    truth = mismatch.truth.to(got).flatten()
-    error = got - truth
-    is_factor = torch.vdot(error, truth).abs() > 0.999 * error.norm() * truth.norm()
-    return math.inf if is_factor else (error.abs().max() / truth.abs().max()).item()
 
 
 def _narrower_domains(

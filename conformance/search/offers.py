@@ -12,7 +12,7 @@ from conformance.results import Finding, Result
 from conformance.search.clock import Clock
 from conformance.trial import Trial
 
-_MOST_RERUNS = 6
+_MOST_RERUNS = 8
 Key = tuple[str, str]  # a finding's check and target
 
 
@@ -28,14 +28,18 @@ def offer_declarations(
     operator, findings = trial.operator, first.result.findings
     sure = {_key(each) for each in findings if not first.candidates.get(_key(each))}
     # A failure at one value may hide one at another, so each rerun may add to the declaration.
-    declaration, latest, tried = Declaration(), first, []
+    declaration, latest, tried = Declaration(), first, set[str]()
     for _ in range(_MOST_RERUNS):
-        untried = ([e for e in each if e not in tried] for each in latest.candidates.values())
+        lists = latest.candidates.values()
+        untried = ([e for e in each if e.text(operator) not in tried] for each in lists)
         if not (additions := [each[0] for each in untried if each]) or not operator.redeclare:
             break
-        tried += additions
+        tried |= {each.text(operator) for each in additions}
         attempt = reduce(or_, additions, declaration)
-        rerun = search(replace(trial, operator=operator.redeclare(**attempt.arguments(operator))))
+        declared = replace(trial, operator=operator.redeclare(**attempt.arguments(operator)))
+        if isinstance(attempt.approximate, float):  # a solver is slow, and fails again and again
+            declared = replace(declared, is_tentative=True, until=lambda e: _key(e) not in sure)
+        rerun = search(declared)
         if clock.has_cut:
             text = attempt.text(operator)
             first.result.notes.append(f"The time budget ran out before {text} was seen to pass.")

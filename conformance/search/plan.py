@@ -19,10 +19,17 @@ _FEWEST_CASES = 16
 
 
 def plan(
-    runner: CaseRunner, failures: FailureLog, extents: Extents, base: Recipe, outputs: list[str]
+    runner: CaseRunner,
+    failures: FailureLog,
+    extents: Extents,
+    base: Recipe,
+    outputs: list[str],
+    primitives: int,  # in one forward and backward of the plain case
 ) -> Stream[None]:
-    fixed = FixedPass(runner, extents, base, outputs)
-    yield from _fixed(runner, extents, fixed)
+    fixed, profile = FixedPass(runner, extents, base, outputs), runner.profile
+    count, why = _affordable_cases(runner, primitives)
+    if (yield from _fixed(extents, fixed, count)) and count < profile.fixed_cases:
+        runner.log.unreached.append(f"the variations after the first {count}, as {why}")
     growths = {}
     for name in extents.free:
         growths[name] = yield from grow(runner, failures, extents, name, base.choices)
@@ -31,14 +38,21 @@ def plan(
     yield from _random(runner, extents, fixed.axes, growths, base.seed)
 
 
-def _fixed(runner: CaseRunner, extents: Extents, fixed: FixedPass) -> Stream[None]:
-    profile = runner.profile
-    left, refused = profile.fixed_cases, list[Choices]()
-    # Extents that cannot shrink, such as a module's, make every case costly.
-    affordable = max(_FEWEST_CASES, 64 * profile.elements // runner.element_limit)
-    if runner.element_limit > profile.elements and affordable < left:
-        left = affordable
-        runner.log.note(f"The inputs cannot be made small, so only {left} variations were tried.")
+def _affordable_cases(runner: CaseRunner, primitives: int) -> tuple[int, str]:
+    """Extents that cannot shrink, such as a module's, make every case costly. So does a loop."""
+    profile, by_size = runner.profile, runner.profile.fixed_cases
+    if runner.element_limit > profile.elements:
+        by_size = 64 * profile.elements // runner.element_limit
+    count, why = min(
+        (by_size, "the inputs cannot be made small"),
+        (profile.primitives // max(primitives, 1), f"one call runs {primitives:,} primitives"),
+    )
+    return min(max(count, _FEWEST_CASES), profile.fixed_cases), why
+
+
+def _fixed(extents: Extents, fixed: FixedPass, left: int) -> Stream[bool]:
+    """Returns whether it was cut short."""
+    refused = list[Choices]()
     for choices in fixed.choices():
         if any(each.items() <= choices.items() for each in refused):
             continue
@@ -51,7 +65,8 @@ def _fixed(runner: CaseRunner, extents: Extents, fixed: FixedPass) -> Stream[Non
         if evaluation.refusal and fixed.is_structural(choices):
             refused.append(choices)
         if not (left := left - 1):
-            return
+            return True
+    return False
 
 
 def _far_apart(runner: CaseRunner, base: Recipe) -> Stream[None]:

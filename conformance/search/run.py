@@ -187,7 +187,8 @@ class Search:
         while self.runner.probes:
             self._record(self.runner.probes.pop(0))
         outputs = list(ran[0].case.cotangents) if ran else ["output"]
-        stream = plan(self.runner, self.failures, self.extents, self.base, outputs)
+        primitives = ran[-1].poison.cost.calls if ran and example else 0
+        stream = plan(self.runner, self.failures, self.extents, self.base, outputs, primitives)
         evaluation, left = None, _AFTER_ALL_FAILED
         while left and (proposal := _next(stream, evaluation)) and not self.runner.clock.is_over():
             if evaluation := self._try(*proposal):
@@ -223,7 +224,8 @@ class Search:
         )
         # A contract covers every dtype, and the formula shows best in the widest.
         is_wide = not self.trial.operator.contract or self.trial.dtype == torch.float64
-        lacks_resolution = not coverage.is_resolved and len(self._tried) <= _MOST_MEASURED
+        is_resolved = coverage.is_resolved(self.runner.settled)
+        lacks_resolution = not is_resolved and len(self._tried) <= _MOST_MEASURED
         return CheckOptions(
             measure=lacks_resolution or (not choices and case.call.largest <= MEDIUM),
             poison=is_full or Kind.EXTENT in kinds,

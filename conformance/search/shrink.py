@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from conformance.declaration.draw import BLOCKS, Kind
+from conformance.declaration.draw import BLOCKS, EXAMPLE, Kind
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
@@ -54,6 +54,11 @@ class Shrinker:
         return replace(
             self._best, trigger=trigger, last_right=self._last_right, original=self._first
         )
+
+    def unshrunk(self) -> Counterexample:
+        """With every departure from the plain case taken for a trigger."""
+        choices = self._recipe.without(*EXAMPLE).choices.items() - self._base.choices.items()
+        return replace(self._first, trigger=dict(sorted(choices)))
 
     def _try(self, recipe: Recipe) -> bool | None:
         """Adopt the recipe if it still fails. None if it says nothing either way."""

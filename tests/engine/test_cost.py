@@ -1,14 +1,17 @@
 """How often a check calls the kernel, its time budget, and what it shows meanwhile."""
 
 import io
+import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import conformance
+from conformance.profiles import PROFILES
 from conformance.search import clock
-from tests.engine.kernels import kernel, randn
+from tests.engine.kernels import at, kernel, randn
 
 X = randn(4, 6)
 
@@ -99,3 +102,32 @@ def test_a_short_check_shows_nothing(monkeypatch):
     monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: 0))
     monkeypatch.setattr("sys.stderr", shown := Terminal())
     assert conformance.check(kernel(torch.sin, doubled), X).findings and not shown.getvalue()
+
+
+def test_rounding_samples_do_not_keep_a_loop_from_settling():
+    steps = []
+
+    def root(a):
+        x = torch.ones_like(a)
+        for step in range(3000):  # noqa: B007
+            x, before = (x + a / x) / 2, x
+            if ((x - before).abs() <= 1e-14 * x).all():
+                break
+        steps.append(step)
+        return x
+
+    def newton(factor):
+        return kernel(root, lambda g, a: factor * g / root(a) / 2)
+
+    assert at({}, newton(1), X.abs() + 1).verdict == "pass"
+    assert at({}, newton(1.0001), X.abs() + 1).verdict == "fail"
+    assert max(steps) < 300
+
+
+def test_a_kernel_of_many_primitives_gets_fewer_variations_and_says_so(monkeypatch):
+    monkeypatch.setitem(PROFILES, "default", replace(PROFILES["default"], primitives=60))
+    (result,) = conformance.check(torch.sin, X).results
+    assert result.verdict == "pass"
+    assert any(
+        re.match(r"the variations after the first \d\d, as one", e) for e in result.unreached
+    )

@@ -108,6 +108,9 @@ FAULTS = {
     "an odd width": (sine(lambda g, x: g * x.cos() / (1 + x.shape[-1] % 2)), [EVEN], torch.sin),
     "a stop past a size": (lambda x: x.sin() + (x.detach() if x.numel() > 64 else x), [X], None),
     "a factor in a solver": (solver(1.5), [X], None),
+    "a slight factor in a large solver": (solver(1.05), [randn(20, 30)], None),
+    "a slight factor in float32 alone": (lambda x: skew(x.float(), 1.05).sin(), [X], None),
+    "one wrong step of a recorded loop": (lambda x: fixed_point(skew(x, 1.01)) + x, [X], None),
     "a factor before a surrogate": (lambda x: straight_through(skew(x, 2)), [X], None),
     "a reference's surrogate, doubled": (lambda x: 2 * spike(x) - spike(x).detach(), [X], spike),
     "a wrong forward": (torch.cos, [X], torch.sin),
@@ -212,6 +215,29 @@ def test_a_solver_may_be_accurate_only_in_the_examples_range():
 
     outcome = conformance.check(kernel(solve, implicitly), 2 * randn(3, 5))
     assert {"approximate", "domain"} == pasted(outcome).keys()
+
+
+def test_a_solver_may_converge_only_for_its_own_weights():
+    def iterate(x, weight):
+        z = x
+        for _ in range(12):
+            z = (z @ weight + x).tanh()
+        return z
+
+    def implicitly(g, x, weight):
+        z = iterate(x, weight)
+        slopes, total = 1 - z**2, g
+        for _ in range(12):
+            total = g + (total * slopes) @ weight.T
+        return total * slopes, z.reshape(-1, 8).T @ (total * slopes).reshape(-1, 8)
+
+    class Equilibrium(nn.Linear):
+        def forward(self, x):
+            return kernel(iterate, implicitly)(x, self.weight)
+
+    torch.manual_seed(0)
+    outcome = conformance.check(Equilibrium(8, 8, bias=False), randn(3, 8))
+    assert pasted(outcome)["domain"].arguments["self.weight"].pinned, str(outcome)
 
 
 def test_a_backward_that_raises_on_nothing_is_offered_every_extent_from_one():

@@ -319,8 +319,26 @@ def eigenvectors(x, slope=1.0):
 def test_an_eigenvector_may_point_either_way():
     x = randn(4, 4)
     (result,) = quick(eigenvectors, x).results
-    assert result.verdict == "pass" and result.rules["jump"]
+    assert result.verdict == "pass" and "jump" not in result.rules
     assert checks_failed(quick(lambda x: eigenvectors(x, 1.01), x)) == {"gradient"}
+
+
+@pytest.mark.parametrize(("slope", "verdict"), [(1.0, "pass"), (1.01, "fail")])
+def test_an_eigenvector_that_always_points_the_other_way_is_judged(slope, verdict):
+    def first(x):
+        return eigenvectors(x, slope)[..., 0] * (-1 if x.dtype == torch.float32 else 1)
+
+    assert quick(first, randn(4, 4)).verdict == verdict
+
+
+def test_counts_that_a_kernel_adds_up_in_place_are_added_once():
+    def segment_mean(x, index):
+        seen = torch.zeros(4, dtype=torch.bool).index_put_((index,), torch.tensor(True))
+        counts = torch.zeros(4, dtype=torch.long).index_add_(0, index, torch.ones_like(index))
+        return x.new_zeros(4).index_add(0, index, x) / counts.clamp_min(1) * seen
+
+    (result,) = quick(segment_mean, randn(40), torch.arange(40) % 4).results
+    assert result.verdict == "pass" and result.resolution < 1e-4
 
 
 def test_other_signs_are_not_free():

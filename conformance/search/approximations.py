@@ -1,0 +1,94 @@
+"""Whether an error may be the price of a narrower type, or of a solver that stops early."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from conformance.dtypes import is_inexact, roundoff, widen
+from conformance.execution.dispatch import Interceptor, tensors_in
+from conformance.execution.function import promote
+from conformance.facts import Fact
+from conformance.findings.counterexample import Counterexample
+from conformance.findings.declaration import Declaration
+from conformance.oracles.differences import Differences, flat
+from conformance.oracles.mismatch import Part
+from conformance.oracles.numerical import signed_direction
+from conformance.oracles.problem import Problem
+
+_COARSEST_ACCURACY = 0.1
+_LOOP = 4  # repeats of the same three primitives that make an iteration
+_DIRECTIONS = 6
+
+
+def approximations(found: Counterexample) -> Iterator[Declaration]:
+    failure, context, case = found.failure, found.evaluation.context, found.evaluation.case
+    if Fact.LIKE_TF32 in failure.facts:
+        yield Declaration(tf32=True)
+    watcher, kernel = _TapeWatcher(), context.kernel(case)
+    inputs = kernel.copies(case.inputs)
+    with watcher.active():
+        kernel.vjp(inputs, case.wrt)
+    narrow = [
+        each
+        for each in watcher.dtypes
+        if is_inexact(each) and each.itemsize < context.dtype.itemsize
+    ]
+    if failure.check == "precision" and narrow and not context.operator.approximate:
+        yield Declaration(approximate=max(narrow, key=roundoff))
+    # Autograd differentiates exactly a loop that it has recorded, however early that stops.
+    is_gradient = failure.mismatch and failure.mismatch.part is Part.GRADIENT
+    stretches = watcher.untaped if is_gradient else [watcher.primitives]
+    if any(map(_iterates, stretches)) and (error := _scattered_error(found)) < _COARSEST_ACCURACY:
+        given = context.arithmetic.accuracy
+        accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
+        if accuracy <= _COARSEST_ACCURACY:
+            yield Declaration(approximate=float(f"{accuracy:.0e}"))
+
+
+class _TapeWatcher(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.untaped: list[list[str]] = [[]]  # runs of primitives that autograd does not record
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+            self.untaped.append([])
+        elif not primitive.is_view:
+            self.untaped[-1].append(name)
+        return self.run(primitive, *args, **kwargs)
+
+
+def _iterates(primitives: list[str]) -> bool:
+    runs = Counter(zip(primitives, primitives[1:], primitives[2:], strict=False))
+    return any(count >= _LOOP and len(set(run)) > 1 for run, count in runs.items())
+
+
+def _scattered_error(found: Counterexample) -> float:
+    """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
+    mismatch, problem = found.failure.mismatch, found.failure.problem
+    assert mismatch and problem
+    if mismatch.got is None or not mismatch.is_finite or not is_inexact(mismatch.got.dtype):
+        return math.inf
+    if mismatch.sides or not mismatch.got.any():  # a bad choice at a kink, or no gradient
+        return math.inf
+    got = flat(widen(mismatch.got))
+    if mismatch.truth is None:
+        size = mismatch.error / got.abs().max().item()
+        got, truth = _slopes(problem, mismatch.name, got)
+    else:
+        truth = flat(widen(mismatch.truth)).to(got)
+        size = ((got - truth).abs().max() / truth.abs().max()).item()
+    is_factor = ((got - truth) @ truth).abs() > 0.999 * (got - truth).norm() * truth.norm()
+    return math.inf if is_factor else size
+
+
+def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    """Along a few directions: those that the gradient claims, and the true ones."""
+    inputs = promote(problem.point.inputs, problem.model.precision)
+    around = Differences(problem.model, inputs, problem.point.cotangents, problem.oracle_roundoff)
+    directions = [signed_direction(inputs, [name], seed) for seed in range(_DIRECTIONS)]
+    pairs = [((gradient @ d[name]).item(), around.quotient(d, around.step)) for d in directions]
+    return torch.tensor(pairs, dtype=torch.float64).unbind(1)
