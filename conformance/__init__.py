@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from conformance.declaration.specs import Floats as Floats
     from conformance.declaration.specs import Indices as Indices
     from conformance.declaration.specs import Mask as Mask
+    from conformance.declaration.specs import Offsets as Offsets
     from conformance.dropin import gradcheck as gradcheck
     from conformance.dropin import gradgradcheck as gradgradcheck
     from conformance.errors import ConformanceError as ConformanceError
@@ -34,6 +35,7 @@ _HOMES = {
     "Floats": "declaration.specs",
     "Indices": "declaration.specs",
     "Mask": "declaration.specs",
+    "Offsets": "declaration.specs",
     "gradcheck": "dropin",
     "gradgradcheck": "dropin",
     "ConformanceError": "errors",
@@ -44,6 +46,8 @@ __all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:
+    if name == "strategies":
+        return import_module("conformance.strategies")
     if name not in _HOMES:
         raise AttributeError(f"module 'conformance' has no attribute {name!r}")
     return getattr(import_module(f"conformance.{_HOMES[name]}"), name)

@@ -43,6 +43,7 @@ def check(
     approximate: float | torch.dtype | None = None,
     strict: bool = False,
     time_budget: float | None = None,
+    isolate: bool = False,
 ) -> Outcome:
     """Check a kernel's gradients on its example call and on calls generated from it.
 
@@ -66,6 +67,7 @@ def check(
         approximate: The relative accuracy that a solver claims, or the dtype that it rounds to.
         strict: Any refusal fails, and no convention applies.
         time_budget: Seconds after which no further case starts. What was found is kept.
+        isolate: Run in a child process, so that a crash costs one case and is named.
     """
     if order not in (1, 2):
         raise UsageError(f"order must be 1 or 2, not {order!r}")
@@ -84,6 +86,7 @@ def check(
         huge_offsets=huge_offsets,
         strict=strict,
         time_budget=time_budget,
+        isolate=isolate,
     )
 
 
@@ -111,6 +114,7 @@ def check_operator(
     huge_offsets: bool = False,
     strict: bool = False,
     time_budget: float | None = None,
+    isolate: bool = False,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""
     waived = tuple(_listed(allow))
@@ -140,6 +144,7 @@ def check_operator(
             huge_offsets,
             strict=strict,
             time_budget=time_budget and time_budget / len(set(places)) / len(set(kinds)),
+            isolate=isolate,
         )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)

@@ -1,6 +1,6 @@
 """Whose error it is. The user's code may raise; ours must never pass for theirs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
 
@@ -28,8 +28,17 @@ class Raised(Exception):
         self.stage, self.error = stage, error
 
 
+listeners: list[Callable[[], None]] = []  # told of each call, so that a timeout can be for one
+
+
+def tell_listeners() -> None:
+    for each in listeners:
+        each()
+
+
 @contextmanager
 def users_code(stage: Stage, device: str = "cpu") -> Iterator[None]:
+    tell_listeners()
     try:
         yield
     except _EXPLAINED:

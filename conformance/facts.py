@@ -50,6 +50,7 @@ class Fact(Flag):
     BUFFER = auto()  # the overwritten tensor is a module's buffer
     IN_PLACE = auto()  # an output lives in it
     STATE = auto()  # the reference overwrites it too, or with no reference it takes no gradient
+    ASKED_TO_OVERWRITE = auto()  # the case sets a flag such as `inplace`, and the example does not
     WAIVED_OVERWRITE = auto()  # the backward overwrites an input, and `allow` waives that
 
     # What other cases showed

@@ -177,6 +177,11 @@ RULES = (
         note="The forward updates `{target}`, which is taken for a buffer.",
     ),
     Rule(
+        "asked_to_overwrite",
+        "A flag such as `inplace` asks for the write, and the example did not set it.",
+        Fact.ASKED_TO_OVERWRITE,
+    ),
+    Rule(
         "waived_overwrite",
         "Waiving an overwritten input waives what a second backward makes of it.",
         Fact.WAIVED_OVERWRITE,

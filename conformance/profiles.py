@@ -13,6 +13,7 @@ class Profile:
     rerun_every: int  # one case in so many gets the `state` and `second_order` checks,
     reruns_options: bool = True  # and so does each value of an option
     shrinks_example: bool = True  # whether most cases are smaller than a large example
+    option_cases: int = 12  # with an example: for its options, alone and combined
     primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
 
 
@@ -33,6 +34,7 @@ PROFILES = {
         elements=2**18 + 64,
         work=1.6e7,
         rerun_every=6,
+        option_cases=80,
     ),
     "deep": Profile(
         fixed_cases=2000,
@@ -44,6 +46,7 @@ PROFILES = {
         work=5e8,
         primitives=10**8,
         rerun_every=1,
+        option_cases=2000,
     ),
     "large": Profile(
         fixed_cases=16,

@@ -8,6 +8,7 @@ from conformance.policy import WORST_FIRST as WORST_FIRST
 from conformance.policy import Verdict as Verdict
 
 CHECKS = tuple(dict.fromkeys(name for names in REGISTRY.values() for name in names))
+_BRIEF = 4  # entries of `unreached` that a summary prints
 
 
 @dataclass
@@ -106,6 +107,7 @@ class Result:
     rules: dict[str, int] = field(default_factory=dict)  # how often each of `policy.RULES` applied
     unjudged: dict[str, int] = field(default_factory=dict)  # cases that proved nothing, by reason
     unreached: list[str] = field(default_factory=list)  # what the verdict does not cover
+    domain: str = ""  # the shapes and options that an example's kernel took, as Python text
     cases_digest: str = ""  # equal when two runs tried the same cases
     timings: list[Timing] = field(default_factory=list)
     formula: str = ""
@@ -139,7 +141,12 @@ class Result:
         if self.rules:
             lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
         lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
-        lines += [f"  not checked: {each}" for each in self.unreached]
+        unreached = [] if self.findings else self.unreached
+        lines += [f"  not checked: {each}" for each in unreached[:_BRIEF]]
+        if rest := unreached[_BRIEF:]:
+            lines.append(
+                f"  not checked: {len(rest)} more, listed in `unreached` and in the report"
+            )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     import torch
 
     from conformance.declaration.operator import Operator
+    from conformance.generator.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ class Trial:
     strict: bool = False
     time_budget: float | None = None  # seconds
     is_tentative: bool = False  # it only tries a declaration, so failures are not shrunk
+    isolate: bool = False
+    fatal: tuple[Recipe, ...] = ()  # the cases that have killed an isolated run
+    ends_at_fatal: bool = False  # the last of them ends the search
 
     @property
     def cell(self) -> tuple[str, str, str]:

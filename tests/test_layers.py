@@ -12,7 +12,7 @@ ROOT = Path(conformance.__file__).parent
 LAYERS = """
     errors facts profiles dtypes devices declaration trees boundary catalogue generator execution
     oracles inference judging checks policy judge results trial reproducer findings search dropin
-    api storage reports runner bench timing cli __main__
+    api strategies storage reports runner bench timing cli __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}
@@ -64,4 +64,5 @@ def test_few_places_catch_every_exception():
         "reproducer.copies",
         "runner.supervisor",
         "runner.timings",
+        "search.child_process",
     }

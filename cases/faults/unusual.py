@@ -198,6 +198,8 @@ class BatchNorm(nn.BatchNorm1d):
     def forward(self, x):
         if x.ndim != 2 or len(x) < 2:
             raise ValueError("expected a batch of at least two rows")
+        if not self.training:
+            return super().forward(x)
         variance, mean = torch.var_mean(x, 0, correction=0)
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.momentum)

@@ -6,6 +6,7 @@ from conformance.boundary import Raised, Stage
 from conformance.checks.contract import holds
 from conformance.errors import one_line
 from conformance.facts import Fact
+from conformance.generator.axes import ALIASING
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Refused, Symptom
 from conformance.judging.evaluation import Evaluation
@@ -24,7 +25,8 @@ def run(evaluation: Evaluation) -> CaseResult:
     if seen.raised:
         return Failed([_raising(evaluation, seen.raised)], is_final=True)
     for name in seen.written_in_forward:
-        if case.layouts[name].name in SELF_OVERLAPPING:
+        is_shared = ALIASING in case.effective and [*case.call.slot_of.values()].count(name) > 1
+        if is_shared or case.layouts[name].name in SELF_OVERLAPPING:
             claim = f"The forward overwrites `{name}`, whose entries share memory"
             failure = Failure(
                 "mutation", name, claim, Symptom.FORWARD_WRITES, facts=Fact.OVERLAPPING

@@ -94,7 +94,10 @@ def _changes(
     seen, problem = evaluation.seen, evaluation.problem
     undisturbed = parts(Answer(seen.answer.outputs, {**problem.filled(seen.answer)}))
     overwrites = not seen.case.inputs.keys().isdisjoint(seen.written_in_backward)
-    facts = Fact.of(WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow)
+    facts = Fact.of(
+        WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow,
+        ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
+    )
     for key, got in parts(answer).items():
         expected = undisturbed.get(key)
         if expected is None or expected.shape != got.shape or same_values(got, expected):

@@ -18,15 +18,16 @@ def run(evaluation: Evaluation) -> CaseResult:
         Failure("memory", name, f"Memory next to `{name}` is overwritten", Symptom.MARGIN)
         for name in dict.fromkeys(seen.written_around)
     ]
+    asked = Fact.of(ASKED_TO_OVERWRITE=evaluation.case.call.asks_to_overwrite)
     is_in_place = operator.contract and operator.contract.in_place is operator.implementation
     for name in seen.written_in_forward:
         if not (is_in_place and name in seen.returned):
-            claim, facts = f"The forward overwrites `{name}`", _role(evaluation, name)
+            claim, facts = f"The forward overwrites `{name}`", _role(evaluation, name) | asked
             failures.append(Failure("mutation", name, claim, Symptom.FORWARD_WRITES, facts=facts))
     for name in seen.written_in_backward:
         shown = f"`{name}`" if name in slots or name in seen.tracked else name
         claim = f"The backward overwrites {shown}"
-        facts = Fact.of(BUFFER=name in slots and slots[name].role == "buffer")
+        facts = asked | Fact.of(BUFFER=name in slots and slots[name].role == "buffer")
         failures.append(
             Failure("mutation", name, claim, Symptom.BACKWARD_WRITES, _CONSEQUENCE, facts=facts)
         )

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats, Indices, Spec
+from conformance.declaration.specs import Floats, Indices, Offsets, Spec
 from conformance.errors import UsageError
 
 # Builds one call's arguments by name: specs, modules and plain values, nested at will.
@@ -19,6 +19,7 @@ class Extent:
     low: int = 0
     high: int | None = None
     multiple_of: int = 1
+    like: str | None = None  # of an example's axis: it stays as long as this other one
 
     def __post_init__(self) -> None:
         top = self.low + self.multiple_of if self.high is None else self.high
@@ -48,6 +49,7 @@ class Domain:
                 raise UsageError(f"the list of values for `{name}` is empty")
         named = {extent for pattern in self.patterns().values() for _, extent in pattern}
         bounds = [each.high for each in self.arguments.values() if isinstance(each, Indices)]
+        bounds += [each.total for each in self.arguments.values() if isinstance(each, Offsets)]
         for used in [*self.limits, *bounds]:
             is_inferred = used in self.limits and ".shape[" in str(used)
             if isinstance(used, str) and used not in named | {"batch"} and not is_inferred:
@@ -69,6 +71,12 @@ class Domain:
         value = self.arguments[name]
         if isinstance(value, list):
             return draw.option(name, value)
+        if (
+            isinstance(value, Spec)
+            and value.optional
+            and draw.option(name, {"given": 0, "None": 1})
+        ):
+            return None
         if isinstance(value, Spec) and isinstance(value.shape, str):
             shape: list[int] = []
             for factor, extent in _parse(value.shape):
@@ -79,10 +87,15 @@ class Domain:
             value = replace(value, shape=tuple(shape))
         if isinstance(value, Indices) and isinstance(value.high, str):
             value = replace(value, high=self.extent(draw, value.high, plain))
+        if isinstance(value, Offsets) and isinstance(value.total, str):
+            value = replace(value, total=self.extent(draw, value.total, plain))
         return value
 
     def extent(self, draw: Draw, name: str, plain: Mapping[str, int]) -> int:
-        return draw.extent(name, plain.get(name), **vars(self.limits.get(name, Extent())))
+        of = self.limits.get(name, Extent())
+        return draw.extent(
+            name, plain.get(name), low=of.low, high=of.high, multiple_of=of.multiple_of
+        )
 
     @property
     def least_batch(self) -> int:

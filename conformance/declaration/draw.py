@@ -19,6 +19,7 @@ Label = int | str
 BLOCKS = (32, 64, 128, 1024, 4096, 65536)
 EXTENTS = (0, 1, 2, 3, 7, 13, *(block + side for block in BLOCKS for side in (-1, 0, 1)))
 EXAMPLE: dict[str, Label] = {"call": "the example"}
+TRAINING = "self.training"  # among a call's arguments, the mode of its modules
 # An assumption each of whose values is a whole domain, to be explored in its turn.
 DOMAIN, BORROWED = "domain", "borrowed"
 # Unequal, so that an operator which mixes up two axes cannot get away with it.
@@ -41,6 +42,7 @@ class Kind(StrEnum):
     COTANGENT = "cotangent"
     COTANGENT_LAYOUT = "cotangent layout"
     SUBSET = "subset"
+    ALIASING = "aliasing"
     ASSUMPTION = "assumption"  # never varied: the search sets it once, to fit the kernel
 
 
@@ -81,6 +83,8 @@ class Draw:
         self.wants_example = EXAMPLE.items() <= choices.items()
         # Set by a domain that tries another rank or broadcast than the example's.
         self.is_guess = False
+        # The options that it gives values of its own invention, each with the example's value.
+        self.guessed_options: dict[str, object] = {}
         self._choices = choices
 
     @overload

@@ -77,7 +77,8 @@ class Operator:
     parameter_specs: Mapping[str, Spec] = field(default_factory=dict)
     # Parameters and state that the call reaches through no module.
     free_tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    unshared: frozenset[str] = frozenset()  # parameters that the reference does not use
+    unshared: frozenset[str] = frozenset()  # parameters and buffers that the reference does not use
+    unvaried: tuple[str, ...] = ()  # options for which no other value could be guessed
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
     redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
 

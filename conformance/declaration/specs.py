@@ -24,6 +24,7 @@ class Spec:
     layouts: Sequence[str] | None = None  # None is every layout
     # Maps generated values into the domain, such as `lambda t: t.softmax(-1)`.
     transform: Callable[[torch.Tensor], torch.Tensor] | None = None
+    optional: bool = False  # inside a `Domain`: None is passed too
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -60,6 +61,32 @@ class Indices(Spec):
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Mask(Spec):
     """A boolean tensor."""
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Offsets(Spec):
+    """A vector that rises from 0 to `total`, and so cuts packed rows into segments.
+
+    Inside a `Domain`, `total` may name an extent.
+    """
+
+    total: int | str
+    longest: str | Sequence[str] = ()  # the options that hold the length of the longest segment
+    dtype: torch.dtype = torch.int32
+
+    def __post_init__(self) -> None:
+        axes = self.shape.split() if isinstance(self.shape, str) else self.shape
+        if axes is not None and (len(axes) != 1 or "..." in axes):
+            raise UsageError(f"Offsets has one axis, not the shape {self.shape!r}")
+
+    @property
+    def longest_names(self) -> Sequence[str]:
+        return [self.longest] if isinstance(self.longest, str) else self.longest
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Initial(Floats):
+    """A buffer or a frozen parameter that still holds the zeros or ones that it began with."""
 
 
 def spec_kind(tensor: torch.Tensor) -> type[Spec]:

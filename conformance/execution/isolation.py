@@ -66,6 +66,20 @@ def modules_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
+def in_mode(roots: Iterable[torch.nn.Module], training: bool | None) -> Iterator[None]:
+    """The flags alone are set, since a module's own `train` may change its weights for good."""
+    roots = () if training is None else roots
+    before = {module: module.training for root in roots for module in root.modules()}
+    for module in before:
+        module.training = bool(training)
+    try:
+        yield
+    finally:
+        for module, flag in before.items():
+            module.training = flag
+
+
+@contextmanager
 def attributes_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
     """Undo what forwards do to the attributes of these modules, such as caching activations."""
     saved = [(vars(module), dict(vars(module))) for module in modules]

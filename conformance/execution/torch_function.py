@@ -11,7 +11,7 @@ import torch
 from conformance.boundary import Stage, users_code
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.function import Function, Pullback
-from conformance.execution.isolation import seed_generators
+from conformance.execution.isolation import in_mode, seed_generators
 from conformance.generator.call import CallSpec
 from conformance.generator.sampling import Constraint, project
 from conformance.trees import Tensors, output_tensors
@@ -64,7 +64,8 @@ class TorchFunction(Function):
     ) -> tuple[Tensors, Pullback]:
         pullback = self.prepare(inputs, wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
-        if self._state or self._free:  # some kernels read their parameters again in the backward
+        # Some kernels read their parameters again in the backward.
+        if self._state or self._free or self.call.training is not None:
             pullback.scopes = (self._swapped,)
         return pullback.outputs, pullback
 
@@ -111,7 +112,8 @@ class TorchFunction(Function):
     def _swapped(self) -> Iterator[None]:
         originals = self._exchange(self._state)
         try:
-            yield
+            with in_mode(self.call.operator.held_modules, self.call.training):
+                yield
         finally:
             self._state = self._exchange(originals)
 

@@ -22,6 +22,7 @@ class Touched:
     modules: list[torch.nn.Module] = field(default_factory=list)  # the outermost that ran
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)  # older than the call, by id
     written: set[int] = field(default_factory=set)
+    used: set[str] = field(default_factory=set)  # the arguments that primitives were given
     marked: set[str] = field(default_factory=set)  # outputs given to `mark_non_differentiable`
 
 
@@ -31,6 +32,7 @@ class _Watcher(Interceptor):
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.made = set(map(storage_of, arguments))
+        self.read: set[int] = set()
         self.old: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._views: dict[int, torch.Tensor] = {}  # of old ones; held, so that ids stay unique
 
@@ -40,6 +42,7 @@ class _Watcher(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [] if name == "lift_fresh" else _tensors((args, kwargs))
+        self.read.update(map(storage_of, given))
         for each in given:
             if id(each) not in self.old and self.is_old(each):
                 self.old[id(each)] = each, each.clone()
@@ -58,13 +61,13 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
 
 
 def touched_by(
-    call: Callable[[], Tensors], arguments: Iterable[torch.Tensor], known: Iterable[torch.nn.Module]
+    call: Callable[[], Tensors], arguments: Tensors, known: Iterable[torch.nn.Module]
 ) -> Touched:
     """Run a forward once, and undo what it does to the modules and tensors that it finds.
 
     The `known` modules are the caller's to protect.
     """
-    touched, watcher, marks = Touched(), _Watcher(arguments), set[int]()
+    touched, watcher, marks = Touched(), _Watcher(arguments.values()), set[int]()
     with ExitStack() as stack:
         inside = {each for root in known for each in root.modules()}
 
@@ -85,6 +88,7 @@ def touched_by(
             touched.marked = {k for k, v in touched.outputs.items() if storage_of(v) in marks}
             touched.outputs = {name: each.clone() for name, each in touched.outputs.items()}
             restore_values(watcher.old.values())
+    touched.used = {k for k, v in arguments.items() if storage_of(v) in watcher.read}
     # A kernel that takes raw pointers shows its parameters only in the graph.
     behind = filter(watcher.is_old, leaves_behind(touched.outputs.values()))
     touched.tensors = {id(each): each for each in [*(t for t, _ in watcher.old.values()), *behind]}

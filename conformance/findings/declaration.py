@@ -44,7 +44,7 @@ class Declaration:
         return arguments
 
     def text(self, operator: Operator) -> str:
-        return ", ".join(f"{k}={_source(v)}" for k, v in self.arguments(operator).items())
+        return ", ".join(f"{k}={source(v)}" for k, v in self.arguments(operator).items())
 
 
 def stated_entries(operator: Operator) -> dict[str, Any] | None:
@@ -53,7 +53,7 @@ def stated_entries(operator: Operator) -> dict[str, Any] | None:
     if not isinstance(domain, Domain):
         return {} if domain is None else None
     entries = domain.arguments | domain.limits
-    return entries if all(map(_can_write, entries.values())) else None
+    return entries if all(map(can_write, entries.values())) else None
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
@@ -69,26 +69,26 @@ def _given(value: Spec | Extent) -> dict[str, Any]:
     return {f.name: v for f, v in pairs if f.default is MISSING or v is not f.default}
 
 
-def _can_write(value: Any) -> bool:
+def can_write(value: Any) -> bool:
     if isinstance(value, Spec | Extent):
-        return _can_write(list(_given(value).values()))
+        return can_write(list(_given(value).values()))
     if type(value) in (list, tuple):
-        return all(map(_can_write, value))
+        return all(map(can_write, value))
     return value is None or type(value) in (bool, int, float, str, torch.dtype)
 
 
-def _source(value: Any) -> str:
+def source(value: Any) -> str:
     if isinstance(value, Domain):
         entries = value.arguments | value.limits
-        words = [f"{k}={_source(v)}" for k, v in entries.items() if is_name(k)]
-        if odd := [f"{_source(k)}: {_source(v)}" for k, v in entries.items() if not is_name(k)]:
+        words = [f"{k}={source(v)}" for k, v in entries.items() if is_name(k)]
+        if odd := [f"{source(k)}: {source(v)}" for k, v in entries.items() if not is_name(k)]:
             words.append(f"**{{{', '.join(odd)}}}")
         return f"Domain({', '.join(words)})"
     if isinstance(value, Spec | Extent):
-        words = [f"{name}={_source(each)}" for name, each in _given(value).items()]
+        words = [f"{name}={source(each)}" for name, each in _given(value).items()]
         return f"{type(value).__name__}({', '.join(words)})"
     if isinstance(value, list):
-        return f"[{', '.join(map(_source, value))}]"
+        return f"[{', '.join(map(source, value))}]"
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
     return number(value)

@@ -112,6 +112,8 @@ def _clause(case: Case, name: str, label: Label) -> str:
         return f"`{first.name}` has rank {len(first.shape)}"
     if kind == Kind.BROADCAST:
         return f"`{tensor}` is {label}"
+    if kind == Kind.ALIASING:
+        return str(label)
     if name == axes.SUBSET:
         verb = "requires" if len(case.wrt) == 1 else "require"
         return f"only {', '.join(f'`{each}`' for each in case.wrt)} {verb} a gradient"

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from conformance.declaration.draw import Axis, Kind, Label
-from conformance.declaration.specs import Floats, Indices
+from conformance.declaration.specs import Floats, Indices, Initial
 from conformance.generator import floats
 from conformance.generator.call import CallSpec, Slot
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, LAYOUTS, SELF_OVERLAPPING
@@ -14,16 +14,28 @@ EVERY_INPUT = "every input"
 EVERY_COTANGENT = "the cotangent"
 SUBSET = "gradients for"
 USED = "outputs used"
+ALIASING = "aliasing"
 ADDED_AXIS = "added axis"  # and its number: a batch axis that the example has not
 ALL = "all"
 EQUAL = "equal to one another"
 # Assumptions that an inferred domain offers, and the search makes.
 POINTWISE = "pointwise"
 CONSTANT = "constant"
+BATCH_AXES = "only batch axes broadcast"
+FIXED = "fixed"
+GIVEN = "given"
 
 
 def role_axis(tensor: str) -> str:
     return f"role of {tensor}"
+
+
+def form_axis(tensor: str) -> str:
+    return f"form of {tensor}"
+
+
+def link_axis(axis: str) -> str:
+    return f"link of {axis}"
 
 
 def layout_axis(tensor: str) -> str:
@@ -93,7 +105,8 @@ def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
         add(values_axis(slot.name), floats.NORMAL, patterns_of(slot.spec))
     add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)
     if sum(isinstance(slot.spec, Floats) for slot in slots) > 1:
-        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL])
+        moved = [floats.MOVED] * any(isinstance(slot.spec, Initial) for slot in slots)
+        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL, *moved])
     add(SUBSET, ALL, list(subsets(call.differentiable)))
     if outputs:
         patterns = [*floats.COTANGENT_PATTERNS, *call.draw.cotangent_extremes]

@@ -1,6 +1,7 @@
 """A call before its tensors exist: enough to know its size and its axes."""
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,11 +10,12 @@ from typing import Any, Literal
 import torch
 
 from conformance.boundary import Stage, users_code
-from conformance.declaration.draw import Draw
+from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.operator import Operator
-from conformance.declaration.specs import Floats, Indices, Mask, Spec
+from conformance.declaration.specs import Floats, Indices, Initial, Mask, Offsets, Spec
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.errors import UsageError
+from conformance.generator.offsets import with_offsets
 from conformance.generator.recipe import Recipe
 from conformance.trees import leaves, map_leaves
 
@@ -42,6 +44,7 @@ class CallSpec:
     recipe: Recipe
     draw: Draw
     template: dict[str, Any]  # the arguments, with specs in place of tensors
+    training: bool | None = None  # the mode of its modules, if that is not left as it is
     slots: dict[str, Slot] = field(default_factory=dict)
     slot_of: dict[str, str] = field(default_factory=dict)  # by each place where a tensor appears
     # Where parameters and buffers live: the module's own table, the key in it, and the slot.
@@ -62,8 +65,7 @@ class CallSpec:
 
     @property
     def working_bytes(self) -> int:
-        reals = sum(math.prod(s.shape) * (1 + s.dtype.is_complex) for s in self.slots.values())
-        return 8 * _WORKING_COPIES * reals
+        return sum(working_bytes(math.prod(each.shape), each.dtype) for each in self.slots.values())
 
     @cached_property
     def attributes(self) -> dict[str, dict[str, Any]]:
@@ -75,6 +77,11 @@ class CallSpec:
                 mark = {"_is_param": True} if isinstance(example, torch.nn.Parameter) else {}
                 found[name] = vars(example) | mark
         return {name: each for name, each in found.items() if each}
+
+    @property
+    def asks_to_overwrite(self) -> bool:
+        guessed = (name for name in self.draw.guessed_options if self.template.get(name) is True)
+        return any(re.search("in_?place|overwrite", name.lower()) for name in guessed)
 
     @property
     def takes_seed(self) -> bool:
@@ -105,6 +112,10 @@ class CallSpec:
         return arguments | {name: map_leaves(fill, arguments[name], name) for name in self._nested}
 
 
+def working_bytes(elements: int, dtype: torch.dtype) -> int:
+    return 8 * _WORKING_COPIES * elements * (1 + dtype.is_complex)
+
+
 def _is_seed(name: str, value: Any) -> bool:
     return type(value) is int and "seed" in name.lower()
 
@@ -114,7 +125,9 @@ def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device:
     draw = Draw(recipe.choices, dtype, device)
     torch.default_generator.manual_seed(recipe.seed)  # a domain may initialise modules
     with users_code(Stage.DECLARATION):
-        call = CallSpec(operator, recipe, draw, operator.domain(draw))
+        template = dict(operator.domain(draw))
+    training = template.pop(TRAINING, None)
+    call = CallSpec(operator, recipe, draw, with_offsets(template, draw, recipe.seed), training)
     first_name: dict[int, str] = {}
 
     def add(name: str, identity: object, spec: Spec, role: Any) -> str:
@@ -153,11 +166,20 @@ def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) 
     frozen = role == "buffer" or not tensor.requires_grad
     stated = operator.parameter_specs.get(name)
     if not isinstance(stated, Floats):
+        if frozen and name not in operator.unshared and _is_initial(tensor):
+            return Initial(example=tensor, pinned=True, constant=True, layouts=())
         return Floats(
             example=tensor, pinned=frozen or name in operator.unshared, constant=frozen, layouts=()
         )
     constant, pinned = stated.constant or frozen, stated.pinned or name in operator.unshared
     return replace(stated, shape=None, example=tensor, constant=constant, pinned=pinned, layouts=())
+
+
+def _is_initial(tensor: torch.Tensor) -> bool:
+    """A single zero is more often a flag, and a matrix of ones a mask."""
+    if tensor.layout != torch.strided or sum(extent > 1 for extent in tensor.shape) > 1:
+        return False
+    return bool((tensor == 1).all() or (tensor.numel() > 1 and not tensor.any()))
 
 
 def _shape(name: str, spec: Spec) -> tuple[int, ...]:
@@ -169,7 +191,7 @@ def _shape(name: str, spec: Spec) -> tuple[int, ...]:
 
 
 def _dtype(operator: Operator, spec: Spec, tested: torch.dtype) -> torch.dtype:
-    if isinstance(spec, Indices):
+    if isinstance(spec, Indices | Offsets):
         return spec.dtype
     if not isinstance(spec, Floats):
         return torch.bool if isinstance(spec, Mask) or spec.example is None else spec.example.dtype

@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 import torch
 
-from conformance.declaration.draw import Label
+from conformance.declaration.draw import TRAINING, Label
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import EXTREMES, Floats
 from conformance.dtypes import is_inexact
@@ -37,7 +37,7 @@ class Origin(Enum):
     EXAMPLE = auto()
     DECLARED = auto()  # from a domain that its author promised
     INFERRED = auto()
-    GUESSED = auto()  # of another rank or broadcast than the example, or with a zero that it lacks
+    GUESSED = auto()  # with another rank, broadcast or option than the example, or a zero it lacks
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ class Case:
                 words.append(f"{name}={value!r}")
             elif name in self.call.draw.axes:
                 words.append(f"{name}: {self.call.draw.taken[name]}")
+        if self.call.training is not None:
+            words.append(f"{TRAINING}={self.call.training}")
         return "; ".join(words)
 
     def _strides(self, name: str) -> str:
@@ -113,7 +115,7 @@ def case_of(call: CallSpec) -> Case:
     origin = Origin.DECLARED if call.operator.promised else Origin.INFERRED
     if draw.wants_example:
         origin = Origin.EXAMPLE
-    elif draw.is_guess or builder.has_unseen_zeros:
+    elif draw.is_guess or draw.guessed_options or builder.has_unseen_zeros:
         origin = Origin.GUESSED
     flags = builder.is_extreme, builder.has_unseen_zeros
     return Case(call, origin, inputs, wrt, builder.layouts, effective, *flags)

@@ -34,7 +34,16 @@ PATTERNS = (
     "all equal",
     *ZERO_PATTERNS,
 )
-COTANGENT_PATTERNS = (NORMAL, SAME_SIGNED, "all equal", "one-hot", "zero in places", "small")
+MOVED, LOSS_SCALED = "off its initial value", "loss-scaled"
+COTANGENT_PATTERNS = (
+    NORMAL,
+    SAME_SIGNED,
+    "all equal",
+    "one-hot",
+    "zero in places",
+    "small",
+    LOSS_SCALED,
+)
 # Above this many elements, values are drawn on the device, and so differ between devices.
 _ON_DEVICE = 2**20
 
@@ -96,6 +105,8 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
     centre, spread, low, high = distribution(spec, pattern)
     drawn_as = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
     values = _shape_values(source.normal(drawn_as), centre, spread, pattern, source)
+    if pattern == LOSS_SCALED:  # a scaler backs off until float16 has room
+        values = values * min(2.0**16, torch.finfo(dtype).max / 2**7)
     if not dtype.is_complex:
         values = _keep_inside(values, low, high, dtype, keep_zeros=holds_zero(spec))
     if pattern in EXTREMES:

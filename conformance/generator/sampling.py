@@ -6,7 +6,7 @@ from functools import singledispatch
 
 import torch
 
-from conformance.declaration.specs import Floats, Spec
+from conformance.declaration.specs import Floats, Initial, Spec
 from conformance.generator import floats, integers
 from conformance.generator.floats import Source
 
@@ -42,6 +42,19 @@ def project(spec: Spec, tensor: torch.Tensor) -> torch.Tensor:
 
 patterns_of.register(Floats, floats.patterns_of)
 sample.register(Floats, floats.make_floats)
+
+
+@patterns_of.register
+def _(spec: Initial) -> tuple[str, ...]:
+    return floats.NORMAL, floats.MOVED
+
+
+@sample.register
+def _(spec: Initial, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
+    """Ones may be variances, and zeros may be counts, so both move up by less than one."""
+    values = floats.make_floats(spec, floats.NORMAL, dtype, source)
+    shift = (0.25 + source.uniform() / 2).to(values.device) * (pattern == floats.MOVED)
+    return (values + shift).to(dtype)
 
 
 @project.register

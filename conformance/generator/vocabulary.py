@@ -51,7 +51,7 @@ def _offers(call: CallSpec, name: str, label: Label) -> bool:
         axes.SUBSET: tuple(axes.subsets(call.differentiable)),
         axes.layout_axis(axes.EVERY_INPUT): layouts,
         axes.layout_axis(axes.EVERY_COTANGENT): layouts,
-        axes.values_axis(axes.EVERY_INPUT): (*floats.PATTERNS, axes.EQUAL),
+        axes.values_axis(axes.EVERY_INPUT): (*floats.PATTERNS, axes.EQUAL, floats.MOVED),
         axes.values_axis(axes.EVERY_COTANGENT): (*floats.COTANGENT_PATTERNS, *EXTREMES),
     }
     for slot in call.slots.values():

@@ -14,7 +14,7 @@ from conformance.errors import UsageError
 AXIS_OPTIONS = ("dim", "axis")
 
 
-def _function_class(fn: Any) -> Any:
+def function_class(fn: Any) -> Any:
     owner = getattr(fn, "__self__", None)
     return owner if isinstance(owner, type) and issubclass(owner, torch.autograd.Function) else None
 
@@ -22,7 +22,7 @@ def _function_class(fn: Any) -> Any:
 def name_of(fn: Any) -> str:
     if isinstance(fn, partial):
         return name_of(fn.func)
-    name = getattr(_function_class(fn) or fn, "__name__", None) or getattr(fn, "_name", None)
+    name = getattr(function_class(fn) or fn, "__name__", None) or getattr(fn, "_name", None)
     return name if isinstance(name, str) else type(fn).__name__
 
 
@@ -31,7 +31,7 @@ def _positional_parameters(fn: Any) -> list[str]:
     if schema := getattr(operator, "_schema", None):
         return [argument.name for argument in schema.arguments]
     skipped = 0
-    if function := _function_class(fn):
+    if function := function_class(fn):
         fn = function.forward
         skipped = function.setup_context is torch.autograd.Function.setup_context
     elif isinstance(fn, torch.nn.Module):
@@ -43,6 +43,37 @@ def _positional_parameters(fn: Any) -> list[str]:
     except (TypeError, ValueError):  # compiled functions have no signature
         return []
     return [each.name for each in parameters if each.kind <= each.POSITIONAL_OR_KEYWORD][skipped:]
+
+
+def custom_operator(fn: Any) -> Any:
+    """The definition behind a `torch.library.custom_op`, or None."""
+    if isinstance(fn, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+        return torch._library.custom_ops.OPDEFS.get("::".join(str(fn).split(".")[:2]))
+    return fn if isinstance(fn, torch.library.CustomOpDef) else None
+
+
+def signed_function(fn: Any) -> Any:
+    """The Python function whose signature a kernel has, if there is one."""
+    if isinstance(fn, partial):
+        return signed_function(fn.func)
+    if owner := function_class(fn):
+        return owner.forward
+    if definition := custom_operator(fn):
+        return definition._init_fn
+    fn = fn.forward if isinstance(fn, torch.nn.Module) else fn
+    return fn if inspect.isfunction(getattr(fn, "__func__", fn)) else None
+
+
+def keyword_parameters(fn: Any) -> dict[str, inspect.Parameter]:
+    """Those that can be given by name. `Function.apply` takes none."""
+    if signed_function(fn) is None or function_class(getattr(fn, "func", fn)):
+        return {}
+    try:
+        signature = inspect.signature(fn if isinstance(fn, partial) else signed_function(fn))
+    except (TypeError, ValueError):  # it wraps a compiled function
+        return {}
+    by_name = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
+    return {name: each for name, each in signature.parameters.items() if each.kind in by_name}
 
 
 def argument_names(count: int, taken: list[str], *functions: Any) -> tuple[str, ...]:
@@ -75,20 +106,20 @@ def modules_of(fn: Any) -> dict[str, torch.nn.Module]:
     owner = getattr(fn, "__self__", fn)
     if isinstance(owner, torch.nn.Module):
         return {"": owner}
-    return {k: v for k, v in _referred_to(fn).items() if isinstance(v, torch.nn.Module)}
+    return {k: v for k, v in referred_to(fn).items() if isinstance(v, torch.nn.Module)}
 
 
 def captured_tensors(fn: Any) -> dict[str, torch.Tensor]:
     return {
         name: each
-        for name, each in _referred_to(fn).items()
+        for name, each in referred_to(fn).items()
         if isinstance(each, torch.Tensor) and each.requires_grad and each.is_leaf
     }
 
 
 def holders_of(*functions: Any) -> list[object]:
     """The plain objects that these are, belong to, or refer to by name."""
-    objects = [e for f in functions for e in (getattr(f, "__self__", f), *_referred_to(f).values())]
+    objects = [e for f in functions for e in (getattr(f, "__self__", f), *referred_to(f).values())]
     others = (type, ModuleType, FunctionType, torch.Tensor, torch.nn.Module)
     return [each for each in objects if hasattr(each, "__dict__") and not isinstance(each, others)]
 
@@ -100,14 +131,14 @@ def known_names(fn: Any) -> dict[int, str]:
         parameters = inspect.signature(fn, follow_wrapped=False).parameters
         scopes.append({name: each.default for name, each in parameters.items()})
     return {
-        id(value): name for scope in (*scopes, _referred_to(fn)) for name, value in scope.items()
+        id(value): name for scope in (*scopes, referred_to(fn)) for name, value in scope.items()
     }
 
 
-def _referred_to(fn: Any) -> dict[str, Any]:
+def referred_to(fn: Any) -> dict[str, Any]:
     if isinstance(fn, partial):
         bound = {f"bound{index}": each for index, each in enumerate(fn.args)}
-        return modules_of(fn.func) | _referred_to(fn.func) | bound | fn.keywords
+        return modules_of(fn.func) | referred_to(fn.func) | bound | fn.keywords
     if inspect.isfunction(fn):
         with suppress(ValueError):  # a closure cell that is still empty
             variables = inspect.getclosurevars(fn)

@@ -10,9 +10,9 @@ import torch
 from conformance.boundary import our_code
 from conformance.catalogue import find_operator
 from conformance.declaration.domain import Domain, DomainFunction
-from conformance.declaration.draw import Draw
+from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.operator import Operator
-from conformance.declaration.specs import Floats
+from conformance.declaration.specs import Floats, Offsets
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.isolation import bindings_kept, isolated
@@ -29,6 +29,7 @@ from conformance.inference.callables import (
 from conformance.inference.example import ExampleDomain
 from conformance.inference.first_call import forward_once, initialised
 from conformance.inference.named_reference import NamedReference
+from conformance.inference.options import Options, guess_options, reads_training
 from conformance.inference.probes import refine_domain
 
 _DESCRIPTION = ("formula", "family", "framework_caveat")
@@ -67,6 +68,9 @@ def declare(
     with isolated("cpu"):
         stated = domain if isinstance(domain, Domain) else Domain()
         inferred = ExampleDomain(arguments, modules, stated)
+    if domain is None or isinstance(domain, Domain):
+        other = named.operator.implementation if named else reference
+        inferred.options = _options(fn, other, inferred)
     dtype, device = _whereabouts(inferred, partial(forward_once, fn, args, kwargs))
     operator = Operator(
         name or name_of(fn),
@@ -79,6 +83,7 @@ def declare(
         modules=modules,
         bystanders=(*inferred.held, *modules_of(reference).values()),
         captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
+        unvaried=tuple(inferred.options.unvaried),
         parameter_specs=inferred.stated.parameter_specs,
         redeclare=partial(
             declare, fn, args, kwargs, reference, domain=domain, name=name, **options
@@ -99,6 +104,21 @@ def declare(
     if domain is not None and not isinstance(domain, Domain):
         return replace(operator, domain=_after_example(inferred, domain), promised=True)
     return replace(operator, domain=named.domain(inferred)) if named else operator
+
+
+def _options(fn: Any, reference: Any, domain: ExampleDomain) -> Options:
+    stated, arguments = domain.stated.domain.arguments, domain.arguments
+    sizes = [
+        k for k, v in arguments.items() if type(v) is int and v >= 4 and v in domain.links.axes
+    ]
+    specs = [*domain.offsets.values(), *(e for e in stated.values() if isinstance(e, Offsets))]
+    lengths = [name for each in specs for name in each.longest_names]
+    options = guess_options(fn, reference, arguments, {*stated, *sizes, *lengths})
+    # A reference that is a plain function has one mode written into it.
+    follows = reference is None or isinstance(reference, torch.nn.Module)
+    if follows and TRAINING not in stated and reads_training(domain.held):
+        options.values[TRAINING] = [domain.held[0].training, not domain.held[0].training]
+    return options
 
 
 def _surrogates(given: Any) -> tuple[str, ...] | Literal[True]:
@@ -166,15 +186,13 @@ def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[tor
 def _notes(domain: ExampleDomain) -> tuple[str, ...]:
     """What a better example would have had checked."""
     notes = []
-    for name, tensor in domain.tensors.items():
+    for name in domain.tensors:
         if name in domain.stated.domain.arguments:
             continue
-        extents, spec = [extent for extent in tensor.shape if extent > 1], domain.specs.get(name)
-        if len(set(extents)) < len(extents):
-            notes.append(f"Equal extents of `{name}` {tuple(tensor.shape)} were varied together.")
+        spec = domain.specs.get(name)
         if isinstance(spec, Floats) and spec.low == 0 and not (spec.transform or spec.constant):
             notes.append(f"`{name}` has no negative entry in the example, so it was given none.")
-        if name in domain.integers and domain.integers[name].fixes:
+        if name in domain.integers and domain.integers[name].fixes and name not in domain.offsets:
             notes.append(f"`{name}` looks like offsets, so it kept the example's values.")
         if name in domain.integers and domain.integers[name].is_permutation:
             notes.append(f"`{name}` is a permutation in the example, so no index was repeated.")

@@ -7,6 +7,7 @@ from typing import Any
 
 from conformance.declaration.draw import EXAMPLE
 from conformance.declaration.operator import Operator
+from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
 from conformance.execution.function import floating, snapshot
@@ -64,6 +65,9 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         if operator.framework and name not in example.call.slots
         if id(slot.spec.example) not in theirs.tensors
     ]
+    if operator.framework and theirs.outputs:
+        constants = (k for k, v in example.call.slots.items() if isinstance(v.spec, Initial))
+        unshared += [name for name in constants if name not in theirs.used]
     return replace(operator, unshared=frozenset(unshared)), ours
 
 
@@ -72,7 +76,7 @@ def _run(fn: Callable[..., Any], case: Case) -> Touched:
         inputs = snapshot(case.inputs)
         function = TorchFunction(fn, case.call, style)
         forward = partial(_outputs, function, inputs, case.wrt)
-        touched = touched_by(forward, inputs.values(), case.call.operator.held_modules)
+        touched = touched_by(forward, inputs, case.call.operator.held_modules)
         if touched.outputs:
             break
     return touched

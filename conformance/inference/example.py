@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ import torch
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import Draw, Kind
-from conformance.declaration.specs import Floats, Spec
+from conformance.declaration.specs import Floats, Indices, Offsets, Spec
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError, one_line
-from conformance.generator.axes import ADDED_AXIS, CONSTANT, POINTWISE, role_axis
+from conformance.generator.axes import ADDED_AXIS, BATCH_AXES, CONSTANT, POINTWISE, role_axis
+from conformance.inference.aliasing import vary_aliasing
 from conformance.inference.callables import AXIS_OPTIONS
-from conformance.inference.indices import IntegerExample, infer_integers
+from conformance.inference.indices import IntegerExample, infer_integers, packed_offsets
+from conformance.inference.links import Links
+from conformance.inference.optional import optional_tensor
+from conformance.inference.options import MARKER, Options
 from conformance.inference.stated import StatedDomain
 from conformance.inference.structure import infer_floats, infer_mask
 from conformance.inference.tables import is_additive_mask, rotation_tables
@@ -66,20 +71,15 @@ class ExampleDomain:
         for each in (*self.tensors.values(), *self.parameters):
             _require_ordinary(each)
         self.stated = StatedDomain(stated, arguments, self.tensors)
-        self.extent_names: dict[int, str] = {}
-        for name, tensor in self.tensors.items():
-            for axis, extent in enumerate(tensor.shape):
-                if self._varies(tensor, axis):
-                    self.extent_names.setdefault(extent, f"{name}.shape[{axis}]")
-        for name in stated.limits:
-            if ".shape[" in name and name not in self.extent_names.values():
-                known = ", ".join(self.extent_names.values())
-                raise UsageError(f"the domain limits {name}, but the extents that vary are {known}")
+        self.links = Links(self.tensors, stated)
+        self.options = Options()  # set by `declare`, which knows the signatures
         self.extents = {
             n for each in (*self.tensors.values(), *self.parameters) for n in each.shape
         }
         self.specs: dict[str, Spec] = {}
         self.integers: dict[str, IntegerExample] = {}
+        self.offsets: dict[str, Offsets] = {}
+        self._fixed: set[int] = set()  # the extents that unvarying offsets describe
         self._tables: list[str] = []
         self._infer_specs()
 
@@ -109,32 +109,33 @@ class ExampleDomain:
     def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
         vectors = [t for t in self.tensors.values() if t.ndim == 1 and not is_inexact(t.dtype)]
         sequences = [len(each) for each in vectors if each.dtype != torch.bool]
-        found = self.integers[name] = infer_integers(
-            self.tensors[name], self.extents, sequences, accepts
-        )
-        # Offsets may vary unless something else, such as a longest length, describes them too.
-        is_alone = len(vectors) == 1 and not any(
-            type(v) is int and v > 1 for v in self.arguments.values()
-        )
-        first = next(iter(self.tensors.values()))
-        rows = next((extent for extent in first.shape if extent > 1), None)
-        if found.fixes and is_alone and found.fixes[0] < found.fixes[1] == rows:
-            found.total, found.fixes = rows, ()
+        self.integers[name] = infer_integers(self.tensors[name], self.extents, sequences, accepts)
+        self.offsets = packed_offsets(self.integers, self.tensors, self.arguments)
+        cuts = [each.fixes for k, each in self.integers.items() if k not in self.offsets]
+        self._fixed = {extent for each in cuts for extent in each}
 
-    def _varies(self, tensor: torch.Tensor, axis: int) -> bool:
-        """An extent of 1 is there to broadcast, unless it is a batch of one."""
-        first = next(iter(self.tensors.values()))
-        is_batch = axis == 0 and first.shape[:1] == (1,) and tensor.ndim >= min(first.ndim, 2)
-        return tensor.shape[axis] > 1 or (is_batch and len(tensor) == 1)
+    @cached_property
+    def _bound(self) -> set[int]:
+        """The extents whose axes are tied together by values, or by a stated shape."""
+        ordered = [k for k, v in self.integers.items() if v.fixes or v.is_permutation]
+        names = [k for k in self.tensors if self._is_structured(k) or self.stated.has_shapes]
+        totals = {extent for name in ordered for extent in self.integers[name].fixes}
+        return totals | {
+            extent for name in (*ordered, *names) for extent in self.tensors[name].shape
+        }
 
-    def _extent(self, draw: Draw, extent: int) -> int:
-        if draw.wants_example or extent not in self.extent_names:
+    def _extent(self, draw: Draw, extent: int, axis: str = "") -> int:
+        """Of this axis of the example, or else of the first that has this extent."""
+        axis = axis or next(iter(self.links.axes.get(extent, ())), "")
+        if draw.wants_example or extent in self._fixed:
             return extent
-        if any(extent in each.fixes for each in self.integers.values()):
+        if (name := self.links.name(draw, axis, extent, self._bound)) is None:
             return extent
         stated = self.stated.linked_extent(draw, extent)
-        name = self.extent_names[extent]
         return self.stated.domain.extent(draw, name, {name: extent}) if stated is None else stated
+
+    def _least_extent(self, draw: Draw, extent: int) -> int:
+        return min(self._extent(draw, extent, axis) for axis in self.links.axes.get(extent, [""]))
 
     @our_code()  # it is called as any domain is, which is to say as the user's
     def __call__(self, draw: Draw) -> dict[str, Any]:
@@ -142,20 +143,32 @@ class ExampleDomain:
         if not draw.wants_example and not self.stated.has_shapes:
             self._vary_rank(draw, shapes)
             self._vary_broadcast(draw, shapes)
-        specs = {name: self._spec(draw, name, shape) for name, shape in shapes.items()}
-
-        def fill(name: str, leaf: Any) -> Any:
-            return specs[self._name_of[id(leaf)]] if id(leaf) in self._name_of else leaf
-
         options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
-        return map_leaves(fill, options) | self.stated.options(draw)
+        guesses = {} if draw.wants_example else self._guesses(draw, shapes)
+        specs = {name: self._spec(draw, name, shape, guesses) for name, shape in shapes.items()}
+        places = {
+            k: specs[self._name_of[id(v)]] for k, v in leaves(options) if id(v) in self._name_of
+        }
+        places = places if draw.wants_example else vary_aliasing(draw, places)
+        call = map_leaves(lambda name, leaf: places.get(name, leaf), options)
+        return call | guesses | self.stated.options(draw)
+
+    def _guesses(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> dict[str, Any]:
+        """The options that depart from the example. The others are passed as they were, or not."""
+        guesses, examples = {}, {name: tuple(each.shape) for name, each in self.tensors.items()}
+        for name, values in self.options.values.items():
+            if (value := draw.option(name, values)) is not values[0]:
+                guesses[name], draw.guessed_options[name] = value, values[0]
+        for name in self.options.tensors:
+            if spec := optional_tensor(draw, name, examples, shapes):
+                guesses[name] = spec
+        return guesses
 
     def _shape(self, draw: Draw, name: str) -> tuple[int, ...]:
         tensor = self.tensors[name]
 
         def inferred(axis: int) -> int:
-            extent = tensor.shape[axis]
-            return self._extent(draw, extent) if self._varies(tensor, axis) else extent
+            return self._extent(draw, tensor.shape[axis], f"{name}.shape[{axis}]")
 
         if draw.wants_example:
             return tuple(tensor.shape)
@@ -163,7 +176,7 @@ class ExampleDomain:
         return tuple(map(inferred, range(tensor.ndim))) if stated is None else stated
 
     def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
-        if not self.tensors or any(each.fixes or each.total for each in self.integers.values()):
+        if not self.tensors or any(each.fixes for each in self.integers.values()):
             return
         if self.integers and draw.device != "cpu":
             return  # an index might then leave its axis, which costs a GPU its context
@@ -191,15 +204,26 @@ class ExampleDomain:
         floating = [name for name, spec in self.specs.items() if isinstance(spec, Floats)]
         if any(map(self._is_structured, floating)):
             return
-        if len(floating) < 2 or not draw.option(POINTWISE, [False, True], kind=Kind.ASSUMPTION):
+        kinds = [False, True, BATCH_AXES]
+        if len(floating) < 2 or not (kind := draw.option(POINTWISE, kinds, kind=Kind.ASSUMPTION)):
             return
-        for name in floating:
-            whole, shapes[name] = shapes[name], draw.broadcastable(name, shapes[name])
-            draw.is_guess |= whole != shapes[name]
+        for name in floating if kind is True else floating[1:]:
+            whole, kept = shapes[name], 0 if kind is True else 2  # a matrix stays whole
+            if len(whole) > kept or kind is True:
+                batch, matrix = whole[: len(whole) - kept], whole[len(whole) - kept :]
+                shapes[name] = draw.broadcastable(name, batch) + matrix
+                draw.is_guess |= whole != shapes[name]
 
-    def _spec(self, draw: Draw, name: str, shape: tuple[int, ...]) -> Spec:
-        if name in self.integers:
-            spec = self.integers[name].spec(shape, lambda extent: self._extent(draw, extent))
+    def _spec(self, draw: Draw, name: str, shape: tuple[int, ...], guesses: dict[str, Any]) -> Spec:
+        spec: Spec
+        if offsets := self.offsets.get(name):
+            spec = replace(offsets, shape=shape, total=self._extent(draw, int(offsets.total)))
+        elif name in self.integers:
+            spec = self.integers[name].spec(shape, partial(self._least_extent, draw))
+            if isinstance(spec, Indices) and name == [*self.integers][-1]:
+                for option, (usual, *_) in self.options.values.items():
+                    if MARKER.search(option) and spec.ignore in (None, usual):
+                        spec = replace(spec, ignore=guesses.get(option, usual))
         else:
             spec = replace(self.specs[name], shape=shape)
         if name in self._tables and isinstance(spec, Floats):
@@ -213,7 +237,11 @@ class ExampleDomain:
             return value
         if type(value) is int and name in AXIS_OPTIONS:
             rank = next(iter(self.tensors.values())).ndim
-            return draw.option(name, [value, value + rank if value < 0 else value - rank])
+            spellings = [value, value + rank if value < 0 else value - rank]
+            other = [-1 if value % rank == 0 else 0] if rank > 1 else []
+            if (chosen := draw.option(name, spellings + other)) not in spellings:
+                draw.guessed_options[name] = value
+            return chosen
         if type(value) is int and value >= 4:
             return self._extent(draw, value)
         if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):

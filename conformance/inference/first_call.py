@@ -35,7 +35,7 @@ def forward_once(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Touched:
     with isolated("cpu"):
-        return touched_by(lambda: _call(fn, args, kwargs), (), ())
+        return touched_by(lambda: _call(fn, args, kwargs), {}, ())
 
 
 def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:

@@ -1,13 +1,14 @@
 """What an integer example tensor is: indices into an axis, offsets, or plain numbers."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 
-from conformance.declaration.draw import OutsideDomain
-from conformance.declaration.specs import Indices, Spec
+from conformance.declaration.specs import Indices, Offsets, Spec
+from conformance.dtypes import is_inexact
+from conformance.trees import Tensors
 
 
 @dataclass
@@ -20,15 +21,10 @@ class IntegerExample:
     ignore: int | None = None
     # Offsets cut a sequence into parts. They keep their values, and these extents their lengths.
     fixes: tuple[int, ...] = ()
-    total: int | None = None  # the extent that generated offsets run up to, if they may vary
     is_permutation: bool = False
     is_sorted: bool = False
 
     def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
-        if self.total is not None:
-            total = extent_of(self.total)
-            cuts = partial(Indices, shape, example=self.example, dtype=self.example.dtype)
-            return cuts(low=1, high=total, unique=True, transform=partial(_as_offsets, total))
         if self.fixes:
             return Spec(shape, example=self.example, pinned=True)
         limits = [*map(extent_of, self.bounds), *(extent_of(each) + 1 for each in self.reaches)]
@@ -44,12 +40,26 @@ class IntegerExample:
         )
 
 
-def _as_offsets(total: int, cuts: torch.Tensor) -> torch.Tensor:
-    if len(cuts) < 2:
-        raise OutsideDomain
-    offsets = cuts.sort().values
-    offsets[0], offsets[-1] = 0, total
-    return offsets
+def packed_offsets(
+    integers: Mapping[str, IntegerExample], tensors: Tensors, arguments: Mapping[str, Any]
+) -> dict[str, Offsets]:
+    """The offsets that may vary: all or none, since anything else might describe them too."""
+    found = {name: each for name, each in integers.items() if each.fixes and name in arguments}
+    vectors = [k for k, v in tensors.items() if v.ndim == 1 and not is_inexact(v.dtype)]
+    rows = {next((n for n in v.shape if n > 1), None) for k, v in tensors.items() if k not in found}
+    if len(vectors) > len(found) or not all(
+        e.fixes[0] < e.fixes[1] in rows for e in found.values()
+    ):
+        return {}
+    lengths = {int(each.example.diff().max()) for each in found.values()}
+    numbers = {name: each for name, each in arguments.items() if type(each) is int and each > 1}
+    longest = [k for k, v in numbers.items() if v in lengths or ("max" in k and "len" in k)]
+    if len(longest) < len(numbers):
+        return {}
+    return {
+        name: Offsets(total=e.fixes[1], longest=longest, example=e.example, dtype=e.example.dtype)
+        for name, e in found.items()
+    }
 
 
 def infer_integers(

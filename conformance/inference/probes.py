@@ -8,7 +8,7 @@ import torch
 from conformance.boundary import Raised
 from conformance.declaration.draw import EXAMPLE
 from conformance.declaration.operator import Operator
-from conformance.declaration.specs import Floats
+from conformance.declaration.specs import Floats, Spec
 from conformance.execution.function import Answer, Function, floating
 from conformance.execution.torch_function import TorchFunction
 from conformance.execution.touched import touched_by
@@ -23,22 +23,25 @@ _MOST_PROBED = 2**20
 
 def refine_domain(domain: ExampleDomain, operator: Operator) -> None:
     is_small = all(each.numel() <= _MOST_PROBED for each in domain.tensors.values())
-    if not (operator.framework and is_small):
+    has_questions = domain.integers or any(map(_is_one_signed, domain.specs.values()))
+    if not (operator.framework and is_small and has_questions):
         return _refine(domain, None)
 
     def probe() -> Tensors:
         _refine(domain, Prober(operator))
         return {}
 
-    touched_by(
-        probe, (), operator.held_modules
-    )  # which undoes what the reference does to its state
+    touched_by(probe, {}, operator.held_modules)  # it undoes what the reference does to its state
     return None
+
+
+def _is_one_signed(spec: Spec) -> bool:
+    return isinstance(spec, Floats) and spec.zeros is False and spec.transform is None
 
 
 def _refine(domain: ExampleDomain, prober: "Prober | None") -> None:
     for name, spec in domain.specs.items():
-        if not (isinstance(spec, Floats) and spec.zeros is False and spec.transform is None):
+        if not (isinstance(spec, Floats) and _is_one_signed(spec)):
             continue
         # An all-positive weight is common, and says nothing against a zero in it.
         if prober is None or prober.is_smooth_across_zero(name):

@@ -6,8 +6,8 @@ from dataclasses import replace
 from typing import Any
 
 from conformance.declaration.domain import Domain
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
+from conformance.declaration.draw import TRAINING, Draw
+from conformance.declaration.specs import Floats, Indices, Offsets, Spec, spec_kind
 from conformance.errors import UsageError
 from conformance.trees import Tensors
 
@@ -19,22 +19,27 @@ class StatedDomain:
             name: each
             for name, each in domain.arguments.items()
             if isinstance(each, Floats) and each.shape is None and name not in tensors
+            if not each.optional
         }
         domain = copy.copy(domain)
         domain.arguments = {
             k: v for k, v in domain.arguments.items() if k not in self.parameter_specs
         }
         self.domain, self._arguments, self._tensors = domain, arguments, tensors
+        self._given = copy.copy(domain)  # in which no tensor is left out
+        self._given.arguments = {
+            k: replace(v, optional=False) if isinstance(v, Spec) else v
+            for k, v in domain.arguments.items()
+        }
         self._patterns = domain.patterns()
         self._plain: dict[str, int] = {}
         self._links: dict[int, tuple[int, str]] = {}  # from an extent of the example to its term
         for name, value in domain.arguments.items():
             self._validate(name, value)
-        for name in self._patterns:
+        for name in (each for each in self._patterns if each in tensors):
             self._solve(name)
-        shaped = [
-            k for k, v in domain.arguments.items() if isinstance(v, Spec) and v.shape is not None
-        ]
+        specs = {k: v for k, v in domain.arguments.items() if isinstance(v, Spec) and k in tensors}
+        shaped = [name for name, each in specs.items() if each.shape is not None]
         self.has_shapes = bool(shaped)
         self.is_complete = self.has_shapes and all(
             k in shaped or not v.ndim for k, v in tensors.items()
@@ -42,14 +47,17 @@ class StatedDomain:
 
     def _validate(self, name: str, value: Any) -> None:
         tensor = self._tensors.get(name)
-        if isinstance(value, Spec) and tensor is None:
+        if isinstance(value, Spec) and tensor is None and value.optional:
+            if value.shape is None:
+                raise UsageError(f"the example leaves `{name}` out, so state its shape")
+        elif isinstance(value, Spec) and tensor is None:
             raise UsageError(
                 f"the domain describes a tensor `{name}`, but the example's are "
                 f"{', '.join(self._tensors)}. For a string option, write {name}=[...]"
             )
         if tensor is not None:
             kind = spec_kind(tensor)
-            if not isinstance(value, kind):
+            if not isinstance(value, Indices | Offsets if kind is Indices else kind):
                 raise UsageError(
                     f"`{name}` is a {tensor.dtype} tensor, so describe it with {kind.__name__}"
                 )
@@ -87,7 +95,7 @@ class StatedDomain:
         if not isinstance(self.domain.arguments.get(name), Spec):
             return None
         if self.is_complete or name not in self._patterns:
-            shape = self.domain.resolve(draw, name, self._plain).shape
+            shape = self._given.resolve(draw, name, self._plain).shape
             return None if shape is None else tuple(shape)
         # Tensors with no pattern follow the example's batch axes, so these must too.
         return tuple(
@@ -106,6 +114,12 @@ class StatedDomain:
             high = stated.high
             high = self.domain.extent(draw, high, self._plain) if isinstance(high, str) else high
             return replace(stated, high=high, dtype=self._tensors[name].dtype)
+        if isinstance(stated, Offsets):
+            total = stated.total
+            total = (
+                self.domain.extent(draw, total, self._plain) if isinstance(total, str) else total
+            )
+            return replace(stated, total=total, dtype=self._tensors[name].dtype)
         if isinstance(stated, Floats) and isinstance(inferred, Floats):
             stated = replace(stated, constant=stated.constant or inferred.constant)
             if stated.low is None and stated.high is None and stated.transform is None:
@@ -119,7 +133,12 @@ class StatedDomain:
     def options(self, draw: Draw) -> dict[str, Any]:
         chosen = {}
         for name, value in self.domain.arguments.items():
-            if isinstance(value, Spec) or (draw.wants_example and name in self._arguments):
+            if draw.wants_example and (
+                name in (*self._arguments, TRAINING) or isinstance(value, Spec)
+            ):
                 continue
-            chosen[name] = self.domain.resolve(draw, name, self._plain)
+            if not isinstance(value, Spec) or value.optional:
+                found = self.domain.resolve(draw, name, self._plain)
+                if found is None or name not in self._tensors:
+                    chosen[name] = found
         return chosen

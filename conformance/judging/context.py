@@ -12,6 +12,7 @@ from conformance.declaration.operator import Contract, Operator
 from conformance.dtypes import dtype_name, roundoff
 from conformance.execution.constants import Substitutes, with_constants
 from conformance.execution.function import Function
+from conformance.execution.lines import Lines
 from conformance.execution.noise import with_draws_in
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import LaidOut, Widened
@@ -35,6 +36,7 @@ class Context:
     allow: tuple[str, ...] = ()
     strict: bool = False
     first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
+    lines: Lines | None = None  # notes which of the kernel's own have run
 
     # The first case that the kernel accepts sets the rest, in `calibration`.
     is_calibrated: bool = False

@@ -1,6 +1,8 @@
 """One case as the checks get it: the kernel's watched run, and the problem that it poses."""
 
 import math
+import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
@@ -38,6 +40,7 @@ class Evaluation(CaseLog):
     options: CheckOptions
     seen: Observation
     is_first: bool = False  # the context was calibrated on this case
+    opens_lines: bool = False  # it ran some of the kernel's own that no earlier case did
     poison: Poison = field(default_factory=lambda: Poison(math.nan))
 
     @property
@@ -93,12 +96,20 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     except Raised as raised:
         refusal = oracle_refusal(context, case, raised)
         return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+    # A debugger or a coverage run keeps the judged call, and a device's backward its own thread.
+    is_traced = context.lines and was_calibrated and not sys.gettrace() and context.device == "cpu"
     if was_calibrated:
-        seen = observe(context.kernel(case), case)
+        with context.lines.tracing() if context.lines and is_traced else nullcontext():
+            seen = observe(context.kernel(case), case)
     else:
         context, seen = fit_style(context, case)
         context = context if seen.raised else calibrate(context, seen)
-    facts = context.facts | Fact.of(
+    if context.lines and not is_traced:
+        with context.lines.tracing():
+            observe(context.kernel(case), case)
+    # Nobody has promised that the kernel takes an option's guessed value.
+    promises = Fact.PROMISED | Fact.STRICT if case.call.draw.guessed_options else Fact.NONE
+    facts = (context.facts & ~promises) | Fact.of(
         EXAMPLE=case.origin is Origin.EXAMPLE,
         OTHER_RANK=case.call.draw.is_guess,
         UNSEEN_ZERO=case.has_unseen_zeros,

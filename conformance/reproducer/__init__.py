@@ -2,6 +2,7 @@
 
 from conformance.boundary import Raised
 from conformance.dtypes import dtype_name
+from conformance.execution.isolation import in_mode
 from conformance.judging.case_result import Failure
 from conformance.judging.evaluation import Evaluation
 from conformance.reproducer.scenarios import write_scenario
@@ -16,7 +17,8 @@ def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding)
     words = ["#", *comment(f"{context.operator.name}  {where}  {finding.check}")]
     words += comment(finding.message)
     try:
-        write_scenario(script, evaluation, failure)
+        with in_mode(context.operator.held_modules, evaluation.case.call.training):
+            write_scenario(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding
         reason = f"No script could be written ({error}). The case is {finding.case_id}."
         return "\n".join(["#", *words, f"raise SystemExit({reason!r})", ""])

@@ -192,13 +192,18 @@ class Supervisor:
         return result
 
     def _watch(self, trial: Trial, expected: Pin | None = None) -> Result:
+        from conformance import boundary
         from conformance.search.run import run_trial
 
         def on_case(case_id: str, case: str) -> None:
             self._note(self._if_fatal(trial, case_id, case, expected))
 
         on_case("", "")
-        return run_trial(replace(trial, on_case=on_case))
+        boundary.listeners.append(self._watchdog.note_call)
+        try:
+            return run_trial(replace(trial, on_case=on_case))
+        finally:
+            boundary.listeners.pop()
 
     def _if_fatal(self, trial: Trial, case_id: str, case: str, expected: Pin | None) -> Result:
         finding = Finding("crash", "", case=case, case_id=case_id)

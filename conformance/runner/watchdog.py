@@ -3,6 +3,7 @@
 import faulthandler
 import os
 import re
+import time
 from pathlib import Path
 from typing import NoReturn
 
@@ -13,7 +14,7 @@ class Watchdog:
     """faulthandler's timer runs without the GIL, so it also ends a hang inside C."""
 
     def __init__(self, timeout: float | None, last_words: Path | None) -> None:
-        self._timeout = timeout
+        self._timeout, self._restarted = timeout, 0.0
         if last_words:
             self._file = os.open(last_words, os.O_WRONLY | os.O_CREAT)
             faulthandler.enable(self._file)
@@ -24,6 +25,12 @@ class Watchdog:
         if self._timeout:
             seconds = max(self._timeout, at_least)
             faulthandler.dump_traceback_later(seconds, file=self._file, exit=True)
+            self._restarted = time.monotonic()
+
+    def note_call(self) -> None:
+        """Restarting costs a thread, so it is done only once some of the time has gone."""
+        if self._timeout and time.monotonic() - self._restarted > self._timeout / 50:
+            self.restart()
 
     def stop(self) -> None:
         if self._timeout:

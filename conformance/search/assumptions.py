@@ -3,13 +3,24 @@
 import torch
 
 from conformance.boundary import Raised
+from conformance.declaration.draw import Label
 from conformance.facts import Fact
-from conformance.generator.axes import CONSTANT, POINTWISE, role_axis, values_axis
+from conformance.generator.axes import (
+    BATCH_AXES,
+    CONSTANT,
+    GIVEN,
+    POINTWISE,
+    form_axis,
+    role_axis,
+    values_axis,
+)
 from conformance.generator.floats import EXAMPLE_RANGE, EXAMPLE_ROWS
 from conformance.generator.recipe import Choices, Recipe
 from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import Evaluation
+from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.search.case_runner import CaseRunner
+
+_ROLES = ("variable", CONSTANT)
 
 
 def constant_inputs(runner: CaseRunner, example: Evaluation) -> Choices:
@@ -26,29 +37,62 @@ def constant_inputs(runner: CaseRunner, example: Evaluation) -> Choices:
 def pointwise(plain: Evaluation | None) -> Choices:
     """Inputs are made to broadcast only where one output entry reads one entry of each.
 
-    Elsewhere, a reference that happens to broadcast says nothing of what the kernel should take.
+    Elsewhere only batch axes do, and only if a reference can say what that means.
     """
     if plain is None or not plain.is_compared or POINTWISE not in plain.case.call.draw.axes:
         return {}
+    if _is_pointwise(plain):
+        return {POINTWISE: repr(True)}
+    has_batch = any(each.ndim > 2 for each in [*plain.case.inputs.values()][1:])
+    return {POINTWISE: BATCH_AXES} if has_batch and plain.context.has_reference else {}
+
+
+def _is_pointwise(plain: Evaluation) -> bool:
     problem, (inputs, cotangents, wrt) = plain.problem, plain.problem.point
     if len(cotangents) != 1 or (output := next(iter(cotangents.values()))).numel() < 2:
-        return {}
+        return False
     for position in (0, output.numel() // 2, -1):
         one_hot = torch.zeros_like(output)
         one_hot.view(-1)[position] = 1
         try:
             answer = problem.oracle.answer(inputs, dict.fromkeys(cotangents, one_hot), wrt)
         except Raised:
-            return {}
+            return False
         if any(each.count_nonzero() > 1 for each in problem.filled(answer).values()):
-            return {}
+            return False
     shapes = [each.shape for each in inputs.values()]
-    fits = all(
+    return all(
         n in (1, m)
         for shape in shapes
         for n, m in zip(shape[::-1], output.shape[::-1], strict=False)
     )
-    return {POINTWISE: repr(True)} if fits else {}
+
+
+def optional_forms(runner: CaseRunner, base: Recipe) -> Choices:
+    """For each optional tensor, the first shape that the kernel takes, and its role."""
+    call, found = runner.specify(base), dict[str, Label]()
+    for axis in call.draw.axes.values() if call else ():
+        name = axis.name.removeprefix(form_axis(""))
+        if name == axis.name:
+            continue
+        forms = ({axis.name: each, role_axis(name): r} for each in axis.others for r in _ROLES)
+        form = next((each for each in forms if _takes(runner, base.choosing(each), name)), None)
+        if form is None:
+            runner.log.unreached.append(f"`{name}`, for which no shape was found")
+        elif form[role_axis(name)] == CONSTANT and "mask" not in name:
+            runner.log.unreached.append(f"the gradient of `{name}`, to which the kernel gives none")
+        found |= form or {}
+    return found
+
+
+def _takes(runner: CaseRunner, recipe: Recipe, name: str) -> bool:
+    case = None if runner.clock.is_over() else runner.build(recipe.choosing({name: GIVEN}))
+    if case is None:
+        return False
+    evaluation = runner.judge(case, CheckOptions(poison=False, state=False, differences=False))
+    is_missing = name in case.wrt and evaluation.seen.answer.gradients.get(name) is None
+    is_finite = all(each.mismatch.is_finite for each in evaluation.failures if each.mismatch)
+    return evaluation.has_run and is_finite and not is_missing
 
 
 def value_limits(runner: CaseRunner, base: Recipe, plain: Evaluation | None) -> Choices:

@@ -2,19 +2,26 @@
 
 from dataclasses import replace
 
-from conformance.declaration.draw import OutsideDomain
+from conformance.declaration.draw import Kind, OutsideDomain
+from conformance.execution.observation import Observation
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
-from conformance.generator.recipe import Recipe
+from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.vocabulary import require_known
 from conformance.judge import excuse, judge_case
-from conformance.judging.case_result import CaseLog, Failure
+from conformance.judging.case_result import CaseLog, Failure, Refused
 from conformance.judging.context import Context
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock
+from conformance.search.memory import MemoryModel
+from conformance.search.vouching import doubt
 from conformance.trial import Trial
+
+
+class Finished(Exception):
+    """More cases would only repeat what was found."""
 
 
 class CaseRunner:
@@ -28,6 +35,10 @@ class CaseRunner:
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
         self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
+        self.is_opaque = False  # the kernel runs compiled code, which a guess may crash
+        self.memory = MemoryModel()
+        self.base: Choices = {}  # those of the plain case
+        self._doubts: dict[object, Refused | None] = {}  # by guess
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def specify(self, recipe: Recipe) -> CallSpec | None:
@@ -46,22 +57,55 @@ class CaseRunner:
         call = self.specify(recipe)
         if call is None or call.largest > (limit or self.element_limit):
             return None
-        if call.working_bytes > self.trial.memory_budget:
+        if self.memory.need(call) > self.trial.memory_budget:
             budget = f"{self.trial.memory_budget / 2**20:,.0f} MiB"
-            self.log.note(f"Inputs that would need more than the budget of {budget} were left out.")
+            self.log.note(f"Cases that would need more than the budget of {budget} were left out.")
             return None
         try:
             return case_of(call)
         except OutsideDomain:
             return None
 
-    def run(self, case: Case, options: CheckOptions) -> Evaluation:
+    def admit(self, case: Case, is_guess: bool = False) -> Refused | None:
+        """Note that the kernel is about to get this case, or say why it must not."""
+        trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
         self.clock.tick()
-        if self.trial.on_case:
-            self.trial.on_case(case.recipe.id, case.describe())
-        settled = options.settled | self.settled
+        for fatal in trial.fatal:
+            if trial.ends_at_fatal and case.recipe == trial.fatal[-1]:
+                raise Finished
+            departures = fatal.choices.items() - self.base.items()
+            if case.recipe == fatal or (departures and departures <= choices.items()):
+                return Refused("the kernel has crashed on this case, or on one like it")
+        if trial.on_case:
+            trial.on_case(case.recipe.id, case.describe())
+        if (
+            not self.is_opaque
+            or trial.isolate
+            or not (is_guess or draw.is_guess or draw.guessed_options)
+        ):
+            return None
+        guess = frozenset(
+            (name, label)
+            for name, label in draw.taken.items()
+            if is_guess or draw.axes[name].kind != Kind.EXTENT
+        )
+        if guess not in self._doubts:
+            self._doubts[guess] = doubt(self.context, case)
+        return self._doubts[guess]
+
+    def judge(self, case: Case, options: CheckOptions) -> Evaluation:
+        """Off the record."""
+        if refusal := self.admit(case):
+            seen = Observation(case)
+            return Evaluation(context=self.context, options=options, seen=seen, refusal=refusal)
+        return judge_case(self.context, case, options)
+
+    def run(self, case: Case, options: CheckOptions) -> Evaluation:
+        settled, lines = options.settled | self.settled, self.context.lines
         options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
-        evaluation = judge_case(self.context, case, options)
+        before = lines.count if lines else 0
+        evaluation = self.judge(case, options)
+        evaluation.opens_lines = lines is not None and lines.count > before
         if evaluation.context.is_calibrated:
             self.context = evaluation.context
         self._uses_empty |= evaluation.poison.was_used

@@ -13,17 +13,13 @@ from conformance.generator.recipe import Recipe
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Finding, Result
-from conformance.search.case_runner import CaseRunner
+from conformance.search.case_runner import CaseRunner, Finished
 from conformance.search.extents import Extents
 from conformance.search.intentions import declarations_for
 from conformance.search.shrink import Shrinker
 
 _MOST_FINDINGS = 8
 _MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
-
-
-class Finished(Exception):
-    """More cases would only repeat what was found."""
 
 
 class FailureLog:

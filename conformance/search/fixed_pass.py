@@ -54,7 +54,7 @@ class FixedPass:
         pairs: dict[str, list[Choices]] = defaultdict(list)
         for axis in self.axes.values():
             for choices in self._alone(axis):
-                singles[axis.kind].append(choices)
+                (pairs if axis.kind == Kind.ALIASING else singles)[axis.kind].append(choices)
                 if axis.kind in _REVEALING:
                     for kind, more in self._pairs(axis):
                         pairs[kind].append({**choices, **more})
@@ -84,6 +84,8 @@ class FixedPass:
             for tensor in (names.EVERY_INPUT, names.EVERY_COTANGENT):
                 for layout in _RANKED_LAYOUTS:
                     yield f"rank and {tensor} {layout}", {names.layout_axis(tensor): layout}
+            for name in self._extents.free[:1]:  # which a careless `squeeze` takes away
+                yield f"rank and {name} of 1", self._extents.resized(name, 1)
             return
         for pattern in _SPECIAL_VALUES:
             takers = [

@@ -120,7 +120,7 @@ def grow(
             choices = {**choices, **signed}
         found = None
         for cap in (_SHORT, 2, 1) if runner.profile.shrinks_example else (math.inf, _SHORT):
-            narrowed = {**_capped(extents, current, cap), **choices}
+            narrowed = {**capped(extents, current, cap), **choices}
             if found := (yield Proposal(narrowed)):
                 break
         if found and found.refusal and narrowed != choices:
@@ -140,7 +140,7 @@ def grow(
     return growth
 
 
-def _capped(extents: Extents, current: Choices, cap: float) -> dict[str, int | str]:
+def capped(extents: Extents, current: Choices, cap: float = _SHORT) -> dict[str, int | str]:
     choices: dict[str, int | str] = {}
     for name, axis in extents.axes.items():
         if name not in extents.frozen and int(current.get(name, axis.plain)) > cap:

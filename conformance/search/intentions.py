@@ -12,7 +12,7 @@ from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.declaration import Declaration, stated_entries
+from conformance.findings.declaration import Declaration, can_write, stated_entries
 from conformance.generator import axes
 from conformance.generator.call import CallSpec
 from conformance.generator.floats import ZERO_PATTERNS
@@ -48,13 +48,19 @@ def declarations_for(
     if kinds & _NEVER_MEANT and not is_solver:
         return []
     declarations: list[Declaration] = []
-    if is_guess and (Fact.FORWARD in failure.facts or is_backward_raising):
+    is_other_function = Fact.FORWARD in failure.facts or is_backward_raising
+    if is_guess and is_other_function:
         declarations += _narrower_domains(found, runner, extents)
     if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):
         with suppress(Raised):
             declarations += approximations(found.original or found)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
                 declarations += _other_gradients(found, failure.mismatch)
+    # A gradient that an option stops may be what that option is for.
+    is_missing = failure.check == "gradient" and failure.mismatch and failure.mismatch.got is None
+    is_meant = is_other_function or is_missing or any(each.surrogate for each in declarations)
+    if is_meant and not fails_on_example and stated_entries(operator) is not None:
+        declarations = [*_pinned_options(found, runner), *declarations]
     if is_guess and is_solver:
         # It may converge only for values like the example's, or only for its very weights.
         weights = [name for name in _generated(call) if call.slots[name].role == "parameter"]
@@ -91,16 +97,31 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
     yield Declaration(surrogate=(name,))
 
 
+def _pinned_options(found: Counterexample, runner: CaseRunner) -> Iterator[Declaration]:
+    """Those that trigger it, at the example's values. A stated one is the user's promise."""
+    case, stated = found.evaluation.case, stated_entries(runner.context.operator) or {}
+    draw = case.call.draw
+    for name in found.trigger:
+        if axes.axis_kind(draw.axes, name) == Kind.OPTION and name not in stated:
+            plain = runner.specify(case.recipe.without(name))
+            usual = (plain.template if plain else {}) | draw.guessed_options
+            if name in usual and can_write(usual[name]):
+                yield Declaration(domain={name: [usual[name]]})
+
+
 def _narrower_domains(
     found: Counterexample, runner: CaseRunner, extents: Extents
 ) -> Iterator[Declaration]:
-    """An option, an extent or a range of values that the example did not show."""
+    """An extent, a link between two, or a range of values that the example did not show."""
     case = (found.original or found).evaluation.case
-    draw = case.call.draw
-    for name in found.trigger:
-        if axes.axis_kind(draw.axes, name) == Kind.OPTION and name in case.call.template:
-            if plain := runner.specify(case.recipe.without(name)):
-                yield Declaration(domain={name: [plain.template[name]]})
+    draw, prefix = case.call.draw, axes.link_axis("")
+    leaders = {k: str(draw.axes[k].plain) for k in case.effective if k.startswith(prefix)}
+    links = {name: leader for name, leader in leaders.items() if leader != axes.FIXED}
+    if links and (linked := runner.attempt(case.recipe.without(*links))):
+        if found.failure.key not in linked.keys:
+            yield Declaration(
+                domain={k.removeprefix(prefix): Extent(like=v) for k, v in links.items()}
+            )
     for name in extents.free:
         if name in case.effective and (limits := _extent_limits(found, runner, extents, name)):
             yield Declaration(domain={name: limits})

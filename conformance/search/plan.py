@@ -2,20 +2,24 @@
 
 from conformance.boundary import Stage
 from conformance.declaration.draw import Axis, Kind
+from conformance.execution.lines import Lines
 from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
+from conformance.generator.random_pass import draw_choices
 from conformance.generator.recipe import Choices, Recipe
-from conformance.generator.strategy import draw_choices
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.search.case_runner import CaseRunner
+from conformance.search.combinations import combine
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
 from conformance.search.fixed_pass import FixedPass
-from conformance.search.growth import Growth, grow, is_affordable
-from conformance.search.proposal import Proposal, Stream
+from conformance.search.growth import Growth, capped, grow, is_affordable
+from conformance.search.proposal import Proposal, Returned, Stream
+from conformance.search.reach import named_sizes
 
 _RANDOM_ELEMENTS = 2**14
-_FEWEST_CASES = 16
+_FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
+_MOST_OPENERS = 6
 
 
 def plan(
@@ -26,16 +30,40 @@ def plan(
     outputs: list[str],
     primitives: int,  # in one forward and backward of the plain case
 ) -> Stream[None]:
-    fixed, profile = FixedPass(runner, extents, base, outputs), runner.profile
+    fixed, profile, lines = (
+        FixedPass(runner, extents, base, outputs),
+        runner.profile,
+        runner.context.lines,
+    )
     count, why = _affordable_cases(runner, primitives)
-    if (yield from _fixed(extents, fixed, count)) and count < profile.fixed_cases:
+    openers: list[Choices] = []
+    if runner.trial.operator.example:
+        yield from _noting_openers(_essential(fixed), openers)
+        options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
+        budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
+        if left := (yield from _noting_openers(combine(options, budget), openers)):
+            runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
+    variations = fixed.choices()
+    is_cut = yield from _noting_openers(_fixed(extents, fixed, variations, count), openers)
+    if is_cut and count < profile.fixed_cases:
         runner.log.unreached.append(f"the variations after the first {count}, as {why}")
     growths = {}
     for name in extents.free:
         growths[name] = yield from grow(runner, failures, extents, name, base.choices)
+    if lines:
+        yield from _noting_openers(_named_sizes(extents, growths, base, lines), openers)
+        yield from _follow_ups(extents, growths, variations[: count // 16], openers)
     if runner.trial.huge_offsets:
         yield from _far_apart(runner, base)
     yield from _random(runner, extents, fixed.axes, growths, base.seed)
+
+
+def _essential(fixed: FixedPass) -> Stream[None]:
+    """What an example most often hides, and even the shortest pass must try."""
+    if (every_input := axes.values_axis(axes.EVERY_INPUT)) in fixed.axes:
+        yield Proposal({every_input: "large"})  # a weight that begins as ones then has both signs
+    for label in fixed.axes[axes.SUBSET].others[:2] if axes.SUBSET in fixed.axes else ():
+        yield Proposal({axes.SUBSET: label})
 
 
 def _affordable_cases(runner: CaseRunner, primitives: int) -> tuple[int, str]:
@@ -50,10 +78,12 @@ def _affordable_cases(runner: CaseRunner, primitives: int) -> tuple[int, str]:
     return min(max(count, _FEWEST_CASES), profile.fixed_cases), why
 
 
-def _fixed(extents: Extents, fixed: FixedPass, left: int) -> Stream[bool]:
+def _fixed(
+    extents: Extents, fixed: FixedPass, variations: list[Choices], left: int
+) -> Stream[bool]:
     """Returns whether it was cut short."""
     refused = list[Choices]()
-    for choices in fixed.choices():
+    for choices in variations:
         if any(each.items() <= choices.items() for each in refused):
             continue
         evaluation = yield Proposal(choices)
@@ -67,6 +97,40 @@ def _fixed(extents: Extents, fixed: FixedPass, left: int) -> Stream[bool]:
         if not (left := left - 1):
             return True
     return False
+
+
+def _noting_openers(stream: Stream[Returned], openers: list[Choices]) -> Stream[Returned]:
+    """The same stream. The choices that ran new lines of the kernel are added to `openers`."""
+    evaluation = None
+    while True:
+        try:
+            proposal = stream.send(evaluation)
+        except StopIteration as end:
+            return end.value
+        evaluation = yield proposal
+        if evaluation and evaluation.opens_lines and evaluation.is_clean:
+            openers.append(proposal.choices)
+
+
+def _named_sizes(
+    extents: Extents, growths: dict[str, Growth], base: Recipe, lines: Lines
+) -> Stream[None]:
+    for size in named_sizes(lines):
+        for name in (each for each in extents.free if size <= 2 * growths[each].reached):
+            yield Proposal({**capped(extents, base.choices), **extents.resized(name, size)})
+
+
+def _follow_ups(
+    extents: Extents, growths: dict[str, Growth], variations: list[Choices], openers: list[Choices]
+) -> Stream[None]:
+    """Code that only some choices reach gets the most telling variations again."""
+    openers = openers[:_MOST_OPENERS]
+    long = [
+        extents.resized(k, n) for k in extents.free for n in (33, 129) if growths[k].reached >= n
+    ]
+    for position, opener in enumerate(openers):
+        for other in [*variations, *[*long, *openers[:position]][: len(variations)]]:
+            yield Proposal({**other, **opener}, _RANDOM_ELEMENTS)
 
 
 def _far_apart(runner: CaseRunner, base: Recipe) -> Stream[None]:

@@ -10,6 +10,7 @@ from conformance.judging.evaluation import Evaluation
 class Proposal(NamedTuple):
     choices: Choices  # on top of the plain case's
     limit: float | None = None  # in elements, instead of the profile's
+    is_of_example_size: bool = False  # the extents are the example's, not the plain case's
 
 
 Returned = TypeVar("Returned")

@@ -11,6 +11,7 @@ from conformance.boundary import our_code
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
 from conformance.devices import is_available, was_available, watching
 from conformance.errors import DeviceLost
+from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.isolation import (
     bindings_kept,
@@ -19,6 +20,7 @@ from conformance.execution.isolation import (
     tensors_kept,
     without_tf32,
 )
+from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
@@ -32,14 +34,19 @@ from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Result
-from conformance.search.assumptions import constant_inputs, pointwise, value_limits
-from conformance.search.case_runner import CaseRunner
+from conformance.search.assumptions import constant_inputs, optional_forms, pointwise, value_limits
+from conformance.search.case_runner import CaseRunner, Finished
+from conformance.search.child_process import run_isolated
 from conformance.search.clock import Clock
+from conformance.search.explored import Explored
 from conformance.search.extents import Extents
-from conformance.search.failure_log import FailureLog, Finished
+from conformance.search.failure_log import FailureLog
+from conformance.search.links import separate_extents
+from conformance.search.memory import MemoryModel
 from conformance.search.offers import Searched, offer_declarations
 from conformance.search.plan import plan
 from conformance.search.proposal import Proposal, Stream
+from conformance.search.reach import lines_of, never_run
 from conformance.search.statistics import Statistics
 from conformance.trial import Trial
 
@@ -49,6 +56,10 @@ _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 
 
 def run_trial(trial: Trial) -> Result:
+    return run_isolated(trial, _run_here) if trial.isolate else _run_here(trial)
+
+
+def _run_here(trial: Trial) -> Result:
     if not is_available(trial.device):
         if was_available(trial.device):
             raise DeviceLost(f"{trial.device} is unusable after an earlier error in this process")
@@ -93,7 +104,9 @@ class Search:
     def __init__(self, trial: Trial, first: Touched, clock: Clock) -> None:
         self.trial, self.runner = trial, CaseRunner(trial, clock)
         outputs = {name: each.detach() for name, each in first.outputs.items()}
-        self.runner.context = replace(self.runner.context, first_outputs=outputs)
+        lines = lines_of(trial.operator) if trial.operator.example and not trial.only_case else None
+        self.runner.context = replace(self.runner.context, first_outputs=outputs, lines=lines)
+        self.explored = Explored()
         self.runner.log.unreached += [
             f"the gradient through `{name}`, which is marked non-differentiable"
             for name in sorted(first.marked & floating(outputs).keys())
@@ -118,8 +131,18 @@ class Search:
                 f"the cases after the first {self.result.tried}, "
                 f"as the time budget of {self.trial.time_budget:.3g} s ran out"
             )
+        if lines := self.runner.context.lines:
+            self._note_reach(lines)
         needs_example = bool(self.trial.operator.example and not self.trial.only_case)
         return self.statistics.finish(self.runner.context, self.runner.log, needs_example)
+
+    def _note_reach(self, lines: Lines) -> None:
+        operator, unreached = self.trial.operator, self.runner.log.unreached
+        if operator.unvaried:
+            unreached.append(f"other values of {', '.join(f'`{e}`' for e in operator.unvaried)}")
+        unreached += never_run(operator, lines)
+        if not operator.promised and DOMAIN not in self.base.choices and self.result.judged:
+            self.result.domain = self.explored.text(self.runner, self.extents, self.base)
 
     def _replay(self, recipe: Recipe) -> None:
         if case := self.runner.build(recipe, math.inf):
@@ -154,24 +177,40 @@ class Search:
     def _try_example(self) -> Evaluation | None:
         runner = self.runner
         case = runner.build(self.base.choosing(EXAMPLE), math.inf)
-        if case is None:
+        if case:
+            runner.memory = MemoryModel.of(case.call, runner.context.first_outputs or {})
+            self._measure_footprint(case, with_backward=False)  # the first backward is to be judged
+        if (case := runner.build(self.base.choosing(EXAMPLE), math.inf)) is None:
             return None
         # The resolution is as well measured on the small cases to come.
         is_measured = case.call.largest <= MEDIUM or not runner.profile.shrinks_example
         example = runner.run(case, CheckOptions(measure=is_measured))
+        self._measure_footprint(case, with_backward=example.has_run)
         if assumed := constant_inputs(runner, example):
             self.base = self.base.choosing(assumed)
             if case := runner.build(self.base.choosing(EXAMPLE), math.inf):
                 example = runner.run(case, CheckOptions(measure=is_measured))
         return example
 
+    def _measure_footprint(self, example: Case, with_backward: bool) -> None:
+        runner = self.runner
+        if runner.memory.need(example.call) <= self.trial.memory_budget:
+            kernel = runner.context.kernel(example)
+            found = footprint_of(kernel, example.inputs, example.wrt, with_backward)
+            runner.memory = runner.memory.with_peak(example.call, found.peak)
+            runner.is_opaque = found.is_opaque
+
     def _fit_base(self, example: Evaluation | None) -> None:
         """Learn the plain case from the example."""
         runner, assumed = self.runner, self.base
         call = runner.specify(assumed)
-        self.extents = Extents(list(call.draw.axes.values()) if call else [])
-        if call and example and example.is_compared:
+        is_learnt = call and example and example.is_compared
+        if call and is_learnt:
             runner.element_limit = max(runner.element_limit, call.largest)
+            assumed = assumed.choosing(separate_extents(runner, assumed))
+            call, runner.base = runner.specify(assumed), assumed.choices
+        self.extents = Extents(list(call.draw.axes.values()) if call else [])
+        if example and is_learnt:
             self.base = self.extents.learn(runner, assumed, example)
             plain = runner.probe(self.base)
             if limits := value_limits(runner, self.base, plain):
@@ -179,6 +218,8 @@ class Search:
                 self.base = self.extents.learn(runner, assumed.choosing(limits), example)
             else:
                 self.base = self.base.choosing(pointwise(plain))
+            self.base = self.base.choosing(optional_forms(runner, self.base))
+        runner.base = self.base.choices
         if call := runner.specify(self.base):
             runner.element_limit = max(runner.profile.elements, 2 * call.largest)
 
@@ -195,12 +236,20 @@ class Search:
                 inputs = evaluation.case.differentiable
                 left -= bool(inputs) and self.runner.settled.issuperset(inputs)
 
-    def _try(self, choices: Choices, limit: float | None = None) -> Evaluation | None:
+    def _try(
+        self, choices: Choices, limit: float | None = None, is_of_example_size: bool = False
+    ) -> Evaluation | None:
         """Judge the plain case with these choices, unless that is a case already tried."""
-        recipe = Recipe.seeded(self.trial.seed, {**self.base.choices, **choices})
+        base = self.base.without(*self.extents.axes) if is_of_example_size else self.base
+        limit = 4 * self.runner.profile.elements if is_of_example_size else limit
+        recipe = Recipe.seeded(self.trial.seed, {**base.choices, **choices})
         case = self.runner.build(recipe, limit)
         if case is None or (self.result.tried and self.runner.clock.is_over()):
             return None
+        if axes.ALIASING in case.effective and (
+            self.failures.reported or self.trial.operator.surrogate
+        ):
+            return None  # what is known of one input would show again in the other
         # Whether a choice for the cotangents takes effect shows only after the forward.
         late = {k: v for k, v in choices.items() if axes.axis_kind({}, k) in _COTANGENT_KINDS}
         identity = frozenset((case.effective | late).items())
@@ -235,6 +284,7 @@ class Search:
 
     def _record(self, evaluation: Evaluation) -> None:
         self.statistics.count(evaluation)
+        self.explored.add(evaluation)
         self.failures.add(evaluation, self.extents, self.base)
         if evaluation.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items():
             self.failures.untriggered |= evaluation.keys

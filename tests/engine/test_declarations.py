@@ -184,7 +184,7 @@ def test_a_domain_describes_a_parameter():
         ({"approximate": 2.0}, "between 0 and 1"),
         ({"approximate": torch.int8}, "floating dtype"),
         ({"domain": Domain(**{"self.w": Floats(low=0)})}, "describes a tensor `self.w`"),
-        ({"domain": Domain(**{"input.shape[4]": Extent(low=1)})}, "the extents that vary"),
+        ({"domain": Domain(**{"input.shape[4]": Extent(low=1)})}, "the extents are"),
     ],
 )
 def test_a_bad_declaration_names_its_cause(options, cause):

@@ -12,9 +12,9 @@ from conformance.dtypes import ALL
 from conformance.execution.observation import place_cotangents, place_inputs
 from conformance.generator import axes, floats, layouts
 from conformance.generator.case import build_case
+from conformance.generator.random_pass import draw_choices
 from conformance.generator.recipe import Recipe
 from conformance.generator.sizing import case_of_size
-from conformance.generator.strategy import draw_choices
 from conformance.search.run import run_trial
 from conformance.trial import Trial
 
@@ -176,7 +176,7 @@ def test_random_cases_do_not_depend_on_other_modules(tmp_path):
     (tmp_path / "noisy.py").write_text(f"CONSTANTS = {list(range(101, 4000, 7))}")
     script = """
 from conformance.declaration.draw import Axis
-from conformance.generator.strategy import draw_choices
+from conformance.generator.random_pass import draw_choices
 AXES = [Axis(f"a{i}", f"k{i % 3}", 0, tuple(range(1, 300))) for i in range(9)]
 first = draw_choices(AXES, 30, seed=5)
 import noisy

@@ -47,6 +47,10 @@ def spent(g, x):
     return x.data.cos_() * g
 
 
+def frugal(x, inplace_backward=False):
+    return (sine(spent) if inplace_backward else sine())(x)
+
+
 def counting(x, count):
     count += 1
     return x.sin()
@@ -135,6 +139,7 @@ RIGHT_KERNELS = {
     "in_place": lambda: quick(lambda x: x.sigmoid_(), X),
     "state_argument": lambda: quick(counting, X, torch.tensor(0)),
     "waived_overwrite": lambda: quick(sine(spent), X, allow="mutation"),
+    "asked_to_overwrite": lambda: quick(frugal, X),
     "constant_table": lambda: quick(rotated, X, ANGLES.cos(), ANGLES.sin()),
     "other_rank": lambda: conformance.check(rows_only, X, reference=lambda x: x.softmax(-1)),
 }

@@ -250,13 +250,14 @@ def test_a_norm_of_infinite_order_is_judged():
 
 
 def test_floating_labels_do_not_blunt_the_tolerance():
-    def loss(x, labels, factor=1.0):
+    def loss(x, labels, factor):
         wave = kernel(torch.sin, lambda g, x: g * x.cos() * factor)(x)
         return torch.where(labels == 1, wave, x.exp())
 
     x, labels = randn(3, 5).requires_grad_(), (randn(3, 5, seed=1) > 0).float()
-    assert quick(loss, x, labels).verdict == "pass"
-    wrong = quick(lambda x, labels: loss(x, labels, 1.001), x, labels, reference=loss)
+    right, slightly_off = (lambda x, y: loss(x, y, 1)), (lambda x, y: loss(x, y, 1.001))
+    assert quick(right, x, labels).verdict == "pass"
+    wrong = quick(slightly_off, x, labels, reference=right)
     assert checks_failed(wrong) == {"gradient"}
 
 
@@ -318,7 +319,7 @@ def eigenvectors(x, slope=1.0):
 
 def test_an_eigenvector_may_point_either_way():
     x = randn(4, 4)
-    (result,) = quick(eigenvectors, x).results
+    (result,) = quick(lambda x: eigenvectors(x), x).results
     assert result.verdict == "pass" and "jump" not in result.rules
     assert checks_failed(quick(lambda x: eigenvectors(x, 1.01), x)) == {"gradient"}
 
@@ -364,7 +365,7 @@ def test_a_forward_that_insists_on_a_graph_is_judged():
         assert x.requires_grad
         return kernel(torch.sin, lambda g, x: g * x.cos() * slope)(x)
 
-    assert quick(insisting, randn(3, 5)).verdict == "pass"
+    assert quick(lambda x: insisting(x), randn(3, 5)).verdict == "pass"
     assert checks_failed(quick(lambda x: insisting(x, 1.01), randn(3, 5))) == {"gradient"}
 
 

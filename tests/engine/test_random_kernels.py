@@ -109,5 +109,5 @@ def test_a_wide_run_draws_the_same_noise_and_so_stays_sharp(noise):
     x = randn(8, 5)
     (result,) = quick(noisy, x, reference=lambda x: x.sin() * noise(x.contiguous())).results
     assert result.verdict == "pass" and "other_draws" not in result.rules
-    assert quick(noisy, x).verdict == "pass"
+    assert quick(lambda x: noisy(x), x).verdict == "pass"
     assert quick(lambda x: noisy(x, 1.0003), x).verdict == "fail"

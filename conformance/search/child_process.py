@@ -1,0 +1,99 @@
+"""`isolate=True`: a trial runs in a child process, and restarts without a case that kills it."""
+
+import multiprocessing
+import signal
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any
+
+import cloudpickle
+
+from conformance import boundary
+from conformance.errors import DeviceLost
+from conformance.generator.recipe import Recipe
+from conformance.results import Finding, Result
+from conformance.search.vouching import leave_parent
+from conformance.trial import Trial
+
+_MOST_CRASHES = 8
+Run = Callable[[Trial], Result]
+
+
+def run_isolated(trial: Trial, run: Run) -> Result:
+    crashes: list[Finding] = []
+    result, started = trial.blank_result("crash"), time.perf_counter()
+    while len(crashes) <= _MOST_CRASHES:
+        fatal = tuple(Recipe.from_id(each.case_id) for each in crashes)
+        ended = _in_child(
+            replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_CRASHES), run
+        )
+        if isinstance(ended, Result):
+            result = ended
+            break
+        is_new = ended.case_id and all(ended.case_id != each.case_id for each in crashes)
+        if not is_new:  # leaving that case out does not help
+            crashes = crashes or [ended]
+            break
+        crashes.append(ended)
+    if crashes:
+        result.verdict, result.findings = "crash", crashes + result.findings
+    result.seconds = time.perf_counter() - started
+    return result
+
+
+def _in_child(trial: Trial, run: Run) -> Result | Finding:
+    # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
+    is_forked = trial.device == "cpu"
+    processes: Any = multiprocessing.get_context("fork" if is_forked else "spawn")
+    reader, writer = processes.Pipe(duplex=False)
+    bare = replace(trial, on_case=None)
+    child = processes.Process(
+        target=_serve, args=(bare if is_forked else cloudpickle.dumps(bare), run, writer)
+    )
+    child.start()
+    writer.close()
+    case_id = case = cause = ""
+    try:
+        with suppress(EOFError):
+            while not isinstance(message := cloudpickle.loads(reader.recv_bytes()), Result):
+                if isinstance(message, DeviceLost):
+                    cause = f"The kernel left its device unusable: {message}"
+                elif isinstance(message, Exception):
+                    raise message
+                elif message is None:
+                    boundary.tell_listeners()
+                else:
+                    case_id, case = message
+                    if trial.on_case:
+                        trial.on_case(case_id, case)
+            return message
+        child.join()
+        return Finding("crash", cause or _cause(child.exitcode), case=case, case_id=case_id)
+    finally:
+        child.kill()
+        child.join()
+
+
+def _serve(given: Trial | bytes, run: Run, writer: Connection) -> None:
+    def send(*message: Any) -> None:
+        writer.send_bytes(cloudpickle.dumps(message[0] if len(message) == 1 else message or None))
+
+    if isinstance(given, Trial):
+        leave_parent()
+    boundary.listeners.append(send)
+    try:
+        trial = given if isinstance(given, Trial) else cloudpickle.loads(given)
+        send(run(replace(trial, on_case=send)))
+    except Exception as error:  # it is raised again in the parent
+        error.add_note(traceback.format_exc())
+        send(error)
+
+
+def _cause(exit_code: int) -> str:
+    if exit_code >= 0:
+        return f"The process exited with status {exit_code}."
+    return f"The process crashed: {signal.strsignal(-exit_code)}."

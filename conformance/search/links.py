@@ -1,0 +1,70 @@
+"""Finding by experiment which equal extents are linked, and which extents of 1 may grow."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import combinations, islice
+
+from conformance.boundary import Raised
+from conformance.declaration.draw import Label
+from conformance.dtypes import widen
+from conformance.execution.function import floating
+from conformance.execution.observation import observe
+from conformance.generator.axes import FIXED, link_axis
+from conformance.generator.recipe import Choices, Recipe
+from conformance.search.case_runner import CaseRunner
+
+_MOST_GROUPS = 16  # that are tried, for one extent of the example
+_GROWN_ONE = 7  # unlikely to match another extent by chance
+
+
+def separate_extents(runner: CaseRunner, base: Recipe) -> Choices:
+    call, links = runner.specify(base), dict[str, Label]()
+    followers: dict[str, list[str]] = defaultdict(list)
+    for name, axis in call.draw.axes.items() if call else ():
+        if name.startswith(link_axis("")):
+            followers[str(axis.plain)].append(name.removeprefix(link_axis("")))
+    for leader, axes in followers.items():
+        assert call
+        # Twice the length, since one extent may have to be a multiple of the other.
+        longer = _GROWN_ONE if leader == FIXED else 2 * int(call.draw.taken[leader])
+        for group in islice(_groups(axes), _MOST_GROUPS):
+            apart = {link_axis(each): group[0] for each in group}
+            if not apart.keys().isdisjoint(links):
+                continue
+            recipe = base.choosing(links | apart)
+            tries = (recipe.choosing({k: longer}) for k in (group[0], leader) if k != FIXED)
+            # Compiled code reads as many entries as it likes, so it must take both.
+            quorum = all if runner.is_opaque and not runner.context.has_reference else any
+            if quorum(_is_accepted(runner, each) for each in tries):
+                links |= apart
+    return links
+
+
+def _groups(axes: list[str]) -> Iterator[tuple[str, ...]]:
+    """Those that might change together, the smallest first."""
+    positions = dict.fromkeys(each.rpartition("[")[2] for each in axes)
+    aligned = [tuple(e for e in axes if e.endswith(f"[{position}")) for position in positions]
+    pairs = list(islice(combinations(axes, 2), 6))
+    yield from dict.fromkeys([*combinations(axes, 1), *pairs, *aligned, tuple(axes)])
+
+
+def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
+    """By the reference, if there is one."""
+    context, case = runner.context, runner.build(recipe, 8 * runner.element_limit)
+    if case is None or runner.clock.is_over():
+        return False
+    with suppress(Raised):
+        if context.has_reference:
+            context.vet(case)
+            return True
+        if runner.admit(case, is_guess=True):
+            return False
+        if not runner.is_opaque:
+            outputs = context.kernel(case).outputs(case.inputs)
+        elif (seen := observe(context.kernel(case), case)).raised or seen.written_around:
+            return False
+        else:
+            outputs = seen.answer.outputs
+        return not any(widen(each).isnan().any() for each in floating(outputs).values())
+    return False
