@@ -9,25 +9,13 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from cases.faults.eager import EPS
-from cases.faults.records import Pair, matrix, normal
 from cases.faults.sound import rows, wide
-
-
-def wrapped(kind, kernels, example, report="", check="gradient") -> Pair:
-    """The pair of `kernels`: a faulty function, its repaired twin and their reference."""
-    roles = dict(zip(("faulty", "repaired", "reference"), kernels, strict=True))
-    name = roles["faulty"].__name__
-    return Pair(name=name, kind=kind, example=example, check=check, report=report, **roles)
 
 
 def real(tensor: Tensor) -> Tensor:
     if not tensor.is_floating_point():
         raise TypeError(f"expected real floats, not {tensor.dtype}")
     return wide(tensor)
-
-
-def offsets(*bounds: int) -> Tensor:
-    return torch.tensor(bounds, dtype=torch.int32)
 
 
 def segments(cu_seqlens: Tensor, total: int) -> list[int]:
@@ -285,43 +273,3 @@ class FrozenBatchNorm(nn.Module):
 
     def forward(self, x):
         return self.kernel(x, self.weight, self.bias, self.running_mean, self.running_var)
-
-
-ASSUMPTIONS = [
-    wrapped(
-        "stale cache",
-        (block_cumsum_stale_kernel, block_cumsum, eager_block_cumsum),
-        lambda: (normal(4, 64),),
-        "Dao-AILab/flash-attention/pull/2645",
-    ),
-    wrapped(
-        "side buffer",
-        (projection_unwritten_placeholder, projection, eager_projection),
-        lambda: (normal(4, 16), normal(8, 16)),
-        "NVIDIA/TransformerEngine/pull/545",
-        check="memory",
-    ),
-    wrapped(
-        "shape", (transpose_assumes_square, transpose, eager_transpose), lambda: (normal(8, 8),)
-    ),
-    wrapped(
-        "shape",
-        (embedding_sums_in_input_dtype, embedding, eager_embedding),
-        lambda: (normal(20, 16, dtype=torch.bfloat16), torch.randperm(20)[:16]),
-        check="precision",
-    ),
-    wrapped(
-        "shape",
-        (segment_sum_skips_empty_segments, segment_sum, eager_segment_sum),
-        lambda: (normal(12, 16), offsets(0, 5, 8, 12)),
-    ),
-    Pair(
-        name="frozen_batch_norm_forgets_the_mean",
-        kind="state",
-        faulty=FrozenBatchNorm(_FrozenNormForgetsTheMean.apply).eval(),
-        repaired=FrozenBatchNorm(_FrozenNorm.apply).eval(),
-        reference=FrozenBatchNorm(_frozen_norm).eval(),
-        example=matrix,
-        check="gradient",
-    ),
-]

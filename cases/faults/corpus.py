@@ -1,7 +1,7 @@
 """The fault corpus: pairs of a faulty and a repaired kernel, and right kernels that look wrong."""
 
+from cases.faults.behind_options import BEHIND_OPTIONS
 from cases.faults.further import FURTHER
-from cases.faults.options import BEHIND_OPTIONS
 from cases.faults.reported import REPORTED
 from cases.faults.right import RIGHT_KERNELS
 

@@ -5,8 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd import Function
 
-from cases.faults.assumptions import ASSUMPTIONS, offsets, real, segments, wrapped
-from cases.faults.records import matrix, normal
+from cases.faults.assumptions import real, segments
 
 
 def _packed_heads(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen):
@@ -80,10 +79,6 @@ def packed_attention_ignores_the_cap(
 ):
     kernel = PackedAttentionIgnoresTheCap
     return kernel.apply(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen, softcap)
-
-
-def _packed_call():
-    return *(normal(12, 2, 8) for _ in "qkv"), offsets(0, 5, 8, 12), offsets(0, 5, 8, 12), 5
 
 
 def eager_scan(x, n_steps: int | None = None):
@@ -255,35 +250,3 @@ def sine_dropout(x, dropout: float = 0.0):
 
 def sine_dropout_draws_again(x, dropout: float = 0.0):
     return SineDropoutDrawsAgain.apply(x, dropout)
-
-
-BEHIND_OPTIONS = [
-    wrapped(
-        "option",
-        (packed_attention_ignores_the_cap, packed_attention, eager_packed_attention),
-        _packed_call,
-        "Dao-AILab/flash-attention/pull/2544",
-    ),
-    wrapped(
-        "option", (scan_reverses_before_cutting, scan, eager_scan), matrix, "Theano/Theano/pull/166"
-    ),
-    wrapped(
-        "optional tensor",
-        (logistic_loss_weighs_the_wrong_term, logistic_loss, eager_logistic_loss),
-        lambda: (normal(4, 16), torch.rand(4, 16)),
-        "PaddlePaddle/Paddle/pull/64253",
-    ),
-    wrapped(
-        "three conditions",
-        (grouped_scores_wrong_divisor, grouped_scores, eager_grouped_scores),
-        lambda: (normal(4, 6, 8), normal(4, 6, 8)),
-        "XunhaoLai/native-sparse-attention-triton/issues/27",
-    ),
-    wrapped(
-        "random state",
-        (sine_dropout_draws_again, sine_dropout, eager_sine_dropout),
-        matrix,
-        "openai/guided-diffusion/issues/167",
-    ),
-    *ASSUMPTIONS,
-]

@@ -47,7 +47,9 @@ def other_case(case: Case) -> Case:
     except OutsideDomain:
         return case
     shapes = [{name: each.shape for name, each in one.inputs.items()} for one in (case, other)]
-    return other if shapes[0] == shapes[1] else case
+    # Options may describe a pinned tensor, as the longest length does the offsets.
+    pinned = {k: v for k, v in case.inputs.items() if call.slots[k].spec.pinned}
+    return replace(other, inputs=other.inputs | pinned) if shapes[0] == shapes[1] else case
 
 
 def _interleave(evaluation: Evaluation) -> Iterator[Step]:

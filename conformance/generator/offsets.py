@@ -40,7 +40,7 @@ def _offsets(draw: Draw, spec: Offsets, pattern: str, seed: int, is_paired: bool
     if is_paired and example is not None and pattern == NORMAL:
         if (len(example), int(example[-1])) == (count, total):
             return example.detach().cpu().long()
-    if pattern == _EVEN:
+    if pattern == _EVEN or total <= count:  # with so few rows, some segments may be empty
         return torch.arange(count) * total // (count - 1)
     cuts = make_integers(
         Indices(low=1, high=total, unique=True), NORMAL, Source([count], seed, "cpu")

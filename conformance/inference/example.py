@@ -52,7 +52,7 @@ class ExampleDomain:
     ) -> None:
         self.arguments = arguments
         self.tensors: dict[str, torch.Tensor] = {}
-        self._name_of: dict[int, str] = {}
+        self._name_of: dict[str, str] = {}  # by each place where a tensor appears
         self.held = held = list(modules.values())
         self.is_marked = any(getattr(e, "requires_grad", 0) is True for _, e in leaves(arguments))
         for name, leaf in leaves(arguments):
@@ -64,7 +64,8 @@ class ExampleDomain:
                     or leaf.is_meta
                 ):
                     raise UsageError(f"`{name}` is not a dense tensor with values")
-                self.tensors.setdefault(self._name_of.setdefault(id(leaf), name), leaf)
+                self._name_of[name] = next((k for k, v in self.tensors.items() if v is leaf), name)
+                self.tensors[self._name_of[name]] = leaf
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
         self.parameters = [each for module in held for each in torch.nn.Module.parameters(module)]
@@ -146,9 +147,7 @@ class ExampleDomain:
         options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
         guesses = {} if draw.wants_example else self._guesses(draw, shapes)
         specs = {name: self._spec(draw, name, shape, guesses) for name, shape in shapes.items()}
-        places = {
-            k: specs[self._name_of[id(v)]] for k, v in leaves(options) if id(v) in self._name_of
-        }
+        places = {place: specs[name] for place, name in self._name_of.items()}
         places = places if draw.wants_example else vary_aliasing(draw, places)
         call = map_leaves(lambda name, leaf: places.get(name, leaf), options)
         return call | guesses | self.stated.options(draw)

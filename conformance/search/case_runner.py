@@ -16,7 +16,7 @@ from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock
 from conformance.search.memory import MemoryModel
-from conformance.search.vouching import doubt
+from conformance.search.vouching import Voucher
 from conformance.trial import Trial
 
 
@@ -35,10 +35,9 @@ class CaseRunner:
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
         self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
-        self.is_opaque = False  # the kernel runs compiled code, which a guess may crash
+        self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
         self.memory = MemoryModel()
         self.base: Choices = {}  # those of the plain case
-        self._doubts: dict[object, Refused | None] = {}  # by guess
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def specify(self, recipe: Recipe) -> CallSpec | None:
@@ -78,20 +77,15 @@ class CaseRunner:
                 return Refused("the kernel has crashed on this case, or on one like it")
         if trial.on_case:
             trial.on_case(case.recipe.id, case.describe())
-        if (
-            not self.is_opaque
-            or trial.isolate
-            or not (is_guess or draw.is_guess or draw.guessed_options)
-        ):
+        is_guessed = is_guess or draw.is_guess or draw.guessed_options
+        if not (self.voucher and is_guessed) or trial.isolate:
             return None
         guess = frozenset(
             (name, label)
             for name, label in draw.taken.items()
             if is_guess or draw.axes[name].kind != Kind.EXTENT
         )
-        if guess not in self._doubts:
-            self._doubts[guess] = doubt(self.context, case)
-        return self._doubts[guess]
+        return self.voucher.doubt(self.context, case, guess)
 
     def judge(self, case: Case, options: CheckOptions) -> Evaluation:
         """Off the record."""

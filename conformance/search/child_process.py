@@ -24,13 +24,16 @@ Run = Callable[[Trial], Result]
 
 
 def run_isolated(trial: Trial, run: Run) -> Result:
-    crashes: list[Finding] = []
+    # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
+    is_forked, crashes = trial.device == "cpu", list[Finding]()
     result, started = trial.blank_result("crash"), time.perf_counter()
     while len(crashes) <= _MOST_CRASHES:
         fatal = tuple(Recipe.from_id(each.case_id) for each in crashes)
-        ended = _in_child(
-            replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_CRASHES), run
-        )
+        attempt = replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_CRASHES)
+        ended = _in_child(attempt, run, is_forked)
+        if ended is None:
+            is_forked = False
+            continue
         if isinstance(ended, Result):
             result = ended
             break
@@ -45,9 +48,8 @@ def run_isolated(trial: Trial, run: Run) -> Result:
     return result
 
 
-def _in_child(trial: Trial, run: Run) -> Result | Finding:
-    # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
-    is_forked = trial.device == "cpu"
+def _in_child(trial: Trial, run: Run, is_forked: bool) -> Result | Finding | None:
+    """None if the kernel's thread pool will not run in a fork, which it says by SIGTERM."""
     processes: Any = multiprocessing.get_context("fork" if is_forked else "spawn")
     reader, writer = processes.Pipe(duplex=False)
     bare = replace(trial, on_case=None)
@@ -72,6 +74,8 @@ def _in_child(trial: Trial, run: Run) -> Result | Finding:
                         trial.on_case(case_id, case)
             return message
         child.join()
+        if is_forked and child.exitcode == -signal.SIGTERM:
+            return None
         return Finding("crash", cause or _cause(child.exitcode), case=case, case_id=case_id)
     finally:
         child.kill()

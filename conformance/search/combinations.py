@@ -1,9 +1,10 @@
 """The options' values: each alone, then every pair, and every triple where there are few."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, combinations, islice
+from itertools import chain, combinations, islice, product
 
 from conformance.declaration.draw import Axis, Label
+from conformance.generator.recipe import Choices
 from conformance.search.proposal import Proposal, Stream
 
 _FEW = 24  # combinations, each of which then gets a case of its own
@@ -11,8 +12,11 @@ _MOST_TRIPLES = 200
 Departure = tuple[str, Label]
 
 
-def combine(options: Sequence[Axis], budget: int) -> Stream[int]:
-    """Returns how many cases were left out."""
+def combine(options: Sequence[Axis], sizes: Sequence[Choices], budget: int) -> Stream[int]:
+    """Each also runs at the example's size, and each single value at these other `sizes`.
+
+    Returns how many cases were left out.
+    """
     singles = [(axis.name, label) for axis in options for label in axis.others]
     accepted = []
     for name, label in singles[:budget]:
@@ -33,6 +37,8 @@ def combine(options: Sequence[Axis], budget: int) -> Stream[int]:
             pending += [dict(chain(*two)) for two in combinations(thirds, 2)]
     for row in judged:
         yield Proposal(row, is_of_example_size=True)
+    for size, (name, label) in islice(product(sizes, accepted), budget // 2):
+        yield Proposal({**size, name: label})
     return len(pending) + len(singles[budget:])
 
 

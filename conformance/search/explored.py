@@ -37,17 +37,21 @@ class Explored:
     def text(self, runner: CaseRunner, extents: Extents, base: Recipe) -> str:
         if (call := runner.specify(base)) is None:
             return ""
-        sizes, letters = _sizes(call), iter(string.ascii_lowercase)
+        sizes, letters = _sizes(call), (e for e in string.ascii_lowercase if e not in call.template)
         terms, limits = dict[Place, str](), dict[str, Any]()
-        for name in extents.free:
+        for name in sorted(extents.free, key=lambda each: int(call.draw.taken.get(each, 0))):
             extent = int(call.draw.taken.get(name, 0))
-            other = runner.specify(base.choosing(extents.resized(name, 2 * extent)))
-            doubled = _sizes(other) if other and extent else {}
-            places = [k for k, v in sizes.items() if doubled.get(k) == 2 * v and k not in terms]
-            letter = next((each for each in letters if each not in call.template), "")
-            if letter and any(axis >= 0 for _, axis in places):
-                unit = math.gcd(*(sizes[each] for each in places))
-                terms |= {k: f"{sizes[k] // unit}*{letter}".removeprefix("1*") for k in places}
+            longer, shorter = (
+                _sizes(runner.specify(base.choosing(extents.resized(name, each))))
+                for each in (2 * extent, 1)
+            )
+            places = [k for k, v in sizes.items() if longer.get(k) == 2 * v > 0 and k not in terms]
+            axes = [each for each in places if each[1] >= 0]
+            if axes and (letter := next((e for e in letters if e not in call.draw.axes), "")):
+                unit = math.gcd(*(sizes[each] for each in axes))
+                terms |= {k: f"{sizes[k] // unit}*{letter}".removeprefix("1*") for k in axes}
+                bounds = [k for k, v in shorter.items() if k[1] < 0 and v < sizes[k]]
+                terms = dict.fromkeys(bounds, letter) | terms
                 limits[letter] = self._limits(name, extents.rules[name].step, extent // unit or 1)
         entries: dict[str, Any] = {}
         for name, slot in call.slots.items():
@@ -55,8 +59,10 @@ class Explored:
                 words = [terms.get((name, axis), str(n)) for axis, n in enumerate(slot.shape)]
                 entries[name] = replace(spec, shape=" ".join(words))
         entries |= {k: list(v.values()) for k, v in self._options.items() if len(v) > 1}
-        used = {word.rpartition("*")[2] for word in terms.values()}
-        used &= {w.rpartition("*")[2] for e in entries.values() for w in _pattern(e).split()}
+        used = {w.rpartition("*")[2] for e in entries.values() for w in _pattern(e).split()}
+        for name, spec in entries.items():
+            if isinstance(spec, Indices) and spec.high not in used:
+                entries[name] = replace(spec, high=sizes[name, -1])
         return source(Domain(**entries, **{k: v for k, v in limits.items() if k in used and v}))
 
     def _limits(self, name: str, step: int, factor: int) -> Extent | None:
@@ -71,9 +77,9 @@ def _pattern(entry: Any) -> str:
     return str(entry.shape) if isinstance(entry, Spec) else ""
 
 
-def _sizes(call: CallSpec) -> dict[Place, int]:
+def _sizes(call: CallSpec | None) -> dict[Place, int]:
     sizes: dict[Place, int] = {}
-    for name, slot in call.slots.items():
+    for name, slot in call.slots.items() if call else ():
         sizes |= {(name, axis): extent for axis, extent in enumerate(slot.shape)}
         if isinstance(slot.spec, Indices):
             sizes[name, -1] = int(slot.spec.high)
@@ -86,6 +92,6 @@ def _plainly(spec: Spec, bound: str) -> Spec | None:
         bounds = {} if spec.transform or spec.pinned else {"low": spec.low, "high": spec.high}
         return Floats(constant=spec.constant, **bounds)  # type: ignore[arg-type]
     if isinstance(spec, Indices) and not spec.transform:
-        high = bound if bound.isidentifier() else spec.high
+        high = bound or spec.high
         return Indices(low=spec.low, high=high, unique=spec.unique, ignore=spec.ignore)
     return Mask() if isinstance(spec, Mask) and not spec.transform else None

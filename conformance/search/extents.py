@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from conformance.declaration.draw import Axis, Kind
+from conformance.declaration.draw import Axis, Kind, Label
 from conformance.generator.recipe import Choices, Recipe
 from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
@@ -44,6 +44,14 @@ class Extents:
         """Every extent that may change, at one length."""
         length = max([4, *(self.rules[name].step for name in self.free)])
         return {k: v for name in self.free for k, v in self.resized(name, length).items()}
+
+    def awkward(self, base: Recipe) -> list[Choices]:
+        """Every free extent at once: one step longer than in the plain case, and very short."""
+        longer, short = dict[str, Label](), dict[str, Label]()
+        for name in self.free:
+            longer |= self.resized(name, int(base.choices.get(name, self.axes[name].plain)) + 1)
+            short |= self.resized(name, 2)
+        return [longer, short]
 
     def learn(self, runner: CaseRunner, base: Recipe, example: Evaluation) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from conformance.boundary import Raised
 from conformance.declaration.domain import Extent
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
+from conformance.execution.observation import same_values
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration, can_write, stated_entries
@@ -59,6 +61,7 @@ def declarations_for(
     # A gradient that an option stops may be what that option is for.
     is_missing = failure.check == "gradient" and failure.mismatch and failure.mismatch.got is None
     is_meant = is_other_function or is_missing or any(each.surrogate for each in declarations)
+    is_meant = is_meant or _sets_a_gradient_knob(found)
     if is_meant and not fails_on_example and stated_entries(operator) is not None:
         declarations = [*_pinned_options(found, runner), *declarations]
     if is_guess and is_solver:
@@ -95,6 +98,22 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
         if name in behind_other_formulas(kernel, own, is_gross):
             return
     yield Declaration(surrogate=(name,))
+
+
+def _sets_a_gradient_knob(found: Counterexample) -> bool:
+    """A real number that the forward ignores, such as a damping, is there to alter the gradient."""
+    evaluation = (found.original or found).evaluation
+    call, outputs = evaluation.case.call, evaluation.seen.answer.outputs
+    usual = {k: v for k, v in call.draw.guessed_options.items() if k in found.trigger}
+    if found.failure.check != "gradient" or evaluation.context.has_reference:
+        return False
+    if not any(type(call.template.get(name)) is float for name in usual):
+        return False
+    case = replace(evaluation.case, call=replace(call, template=call.template | usual))
+    with suppress(Raised):
+        plain = evaluation.context.kernel(case).outputs(case.inputs)
+        return all(same_values(plain.get(name), each) for name, each in outputs.items())
+    return False
 
 
 def _pinned_options(found: Counterexample, runner: CaseRunner) -> Iterator[Declaration]:

@@ -35,7 +35,7 @@ def separate_extents(runner: CaseRunner, base: Recipe) -> Choices:
             recipe = base.choosing(links | apart)
             tries = (recipe.choosing({k: longer}) for k in (group[0], leader) if k != FIXED)
             # Compiled code reads as many entries as it likes, so it must take both.
-            quorum = all if runner.is_opaque and not runner.context.has_reference else any
+            quorum = all if runner.voucher and not runner.context.has_reference else any
             if quorum(_is_accepted(runner, each) for each in tries):
                 links |= apart
     return links
@@ -60,7 +60,7 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
             return True
         if runner.admit(case, is_guess=True):
             return False
-        if not runner.is_opaque:
+        if not runner.voucher:
             outputs = context.kernel(case).outputs(case.inputs)
         elif (seen := observe(context.kernel(case), case)).raised or seen.written_around:
             return False

@@ -41,7 +41,8 @@ def plan(
         yield from _noting_openers(_essential(fixed), openers)
         options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
         budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
-        if left := (yield from _noting_openers(combine(options, budget), openers)):
+        stream = combine(options, extents.awkward(base), budget)
+        if left := (yield from _noting_openers(stream, openers)):
             runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
     variations = fixed.choices()
     is_cut = yield from _noting_openers(_fixed(extents, fixed, variations, count), openers)

@@ -48,6 +48,7 @@ from conformance.search.plan import plan
 from conformance.search.proposal import Proposal, Stream
 from conformance.search.reach import lines_of, never_run
 from conformance.search.statistics import Statistics
+from conformance.search.vouching import Voucher
 from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
@@ -198,7 +199,7 @@ class Search:
             kernel = runner.context.kernel(example)
             found = footprint_of(kernel, example.inputs, example.wrt, with_backward)
             runner.memory = runner.memory.with_peak(example.call, found.peak)
-            runner.is_opaque = found.is_opaque
+            runner.voucher = Voucher(example) if found.is_opaque else None
 
     def _fit_base(self, example: Evaluation | None) -> None:
         """Learn the plain case from the example."""

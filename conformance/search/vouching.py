@@ -2,6 +2,7 @@
 
 import faulthandler
 import multiprocessing
+import os
 
 import torch
 
@@ -11,19 +12,37 @@ from conformance.generator.case import Case
 from conformance.judging.case_result import Refused
 from conformance.judging.context import Context
 
-_PATIENCE = 60  # seconds
+_PATIENCE = 20  # seconds
+_FATAL = "the kernel crashes or hangs on this guess"
+_UNVOUCHED = "nothing can vouch for this guess; pass `reference=` or `isolate=True`"
 
 
-def doubt(context: Context, case: Case) -> Refused | None:
-    """Why a kernel that writes through raw pointers must not be given this guess."""
-    if context.device != "cpu":  # a device does not survive a fork
-        return None if context.has_reference else Refused("no reference can vouch for this guess")
+class Voucher:
+    """For a kernel that writes through raw pointers."""
+
+    def __init__(self, example: Case) -> None:
+        self._example = example
+        self._forks_work: bool | None = None  # some thread pools refuse to run in one
+        self._doubts: dict[object, Refused | None] = {}
+
+    def doubt(self, context: Context, case: Case, guess: object) -> Refused | None:
+        """Why the kernel must not get this case. One case answers for all that share its guess."""
+        if self._forks_work is None:
+            self._forks_work = context.device == "cpu" and _survives(context, self._example)
+        if not self._forks_work:
+            return None if context.has_reference else Refused(_UNVOUCHED)
+        if guess not in self._doubts:
+            self._doubts[guess] = None if _survives(context, case) else Refused(_FATAL)
+        return self._doubts[guess]
+
+
+def _survives(context: Context, case: Case) -> bool:
     child = multiprocessing.get_context("fork").Process(target=_run, args=(context, case))
     child.start()
     child.join(_PATIENCE)
-    has_died = child.exitcode is None or child.exitcode < 0
+    has_ended = child.exitcode is not None and child.exitcode >= 0
     child.kill()
-    return Refused("the kernel crashes or hangs on this guess") if has_died else None
+    return has_ended
 
 
 def leave_parent() -> None:
@@ -35,4 +54,5 @@ def leave_parent() -> None:
 
 def _run(context: Context, case: Case) -> None:
     leave_parent()
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # its last words would only alarm
     observe(context.kernel(case), case)

@@ -82,3 +82,8 @@ def pasted(outcome):
     """The keyword arguments that a failure offers, as a user would paste them."""
     names = {name: getattr(conformance, name) for name in conformance.__all__}
     return eval(f"dict({outcome.declaration})", {"torch": torch, **names})
+
+
+def wrong_if(condition, x):
+    """`x`, with a gradient that is a tenth too large if the condition holds."""
+    return kernel(torch.clone, lambda g, _: g * (1.1 if condition else 1))(x)

@@ -131,3 +131,18 @@ def test_a_kernel_of_many_primitives_gets_fewer_variations_and_says_so(monkeypat
     assert any(
         re.match(r"the variations after the first \d\d, as one", e) for e in result.unreached
     )
+
+
+def test_outputs_and_intermediates_count_towards_the_memory_budget():
+    largest = []
+
+    def outer(x, y):
+        largest.append(x.numel() * y.numel())
+        return x.flatten()[:, None] * y.flatten()
+
+    example, budget = (randn(300), randn(200)), 2**19
+    for fn in (outer, lambda x, y: outer(x, y).tanh().square().sum(0)):
+        largest.clear()
+        outcome = conformance.check(fn, *example, profile="quick", memory_budget=budget)
+        assert outcome.verdict == "inconclusive" and sum(n >= 60_000 for n in largest) <= 2
+    assert conformance.check(outer, *example, profile="quick").verdict == "pass"

@@ -1,12 +1,10 @@
 import math
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from conformance import Domain, Extent, Floats, Indices, Mask, Operator, UsageError
-from conformance.declaration.draw import EXTENTS
+from conformance.declaration.draw import EXTENTS, Axis
 from conformance.declaration.specs import EXTREMES
 from conformance.dtypes import ALL
 from conformance.execution.observation import place_cotangents, place_inputs
@@ -172,15 +170,8 @@ def test_sizes_for_timing():
     assert 2**11 <= case_of_size(PAIR, "cpu", torch.float32, 2**12).call.largest <= 2**13
 
 
-def test_random_cases_do_not_depend_on_other_modules(tmp_path):
-    (tmp_path / "noisy.py").write_text(f"CONSTANTS = {list(range(101, 4000, 7))}")
-    script = """
-from conformance.declaration.draw import Axis
-from conformance.generator.random_pass import draw_choices
-AXES = [Axis(f"a{i}", f"k{i % 3}", 0, tuple(range(1, 300))) for i in range(9)]
-first = draw_choices(AXES, 30, seed=5)
-import noisy
-assert first == draw_choices(AXES, 30, seed=5) != draw_choices(AXES, 30, seed=6)
-"""
-    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+def test_a_seed_fixes_the_random_cases_for_good():
+    axes = [Axis(f"a{i}", f"k{i % 3}", 0, tuple(range(1, 300))) for i in range(9)]
+    assert draw_choices(axes, 1, seed=5) == [{"a8": 283, "a2": 195}]
+    assert draw_choices(axes, 30, seed=5) != draw_choices(axes, 30, seed=6)
     assert draw_choices([], 5, seed=0) == []

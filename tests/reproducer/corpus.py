@@ -2,12 +2,25 @@
 
 import re
 
+import torch
+
 from tests.reproducer.finding import reproducer
 
 
+def definitions(faulty, repaired):
+    """What the twins differ in: a function, a class, or the Function that a module is given."""
+    twins = [getattr(each, "__self__", each) for each in (faulty, repaired)]
+    if not isinstance(faulty, torch.nn.Module):
+        return twins
+    if type(faulty) is not type(repaired):
+        return map(type, twins)
+    held = ([getattr(v, "__self__", v) for v in vars(each).values()] for each in twins)
+    return [next(each for each in values if isinstance(each, type)) for values in held]
+
+
 def with_twin(source, faulty, repaired):
-    """The same script, importing another class in place of the faulty one."""
-    faulty, repaired = (getattr(each, "__self__", type(each)) for each in (faulty, repaired))
+    """The same script, importing another definition in place of the faulty one."""
+    faulty, repaired = definitions(faulty, repaired)
     swapped, count = re.subn(
         rf"^from \S+ import {faulty.__name__}$",
         f"from {repaired.__module__} import {repaired.__name__} as {faulty.__name__}",

@@ -51,7 +51,6 @@ def test_each_cell_gets_a_verdict_and_right_operators_are_timed(whole):
 def test_workers_shards_and_other_modules_change_no_case(whole):
     project, _ = whole
     project.run(f"{RUN} --jobs 2 --shard 1/2 --no-timings --out one", status=1)
-    # Hypothesis draws constants that it finds in the source of imported modules.
     project.write("other/test_other.py", f"CONSTANTS = {list(range(40, 900, 7))}\n")
     options = "catalogue=acme profile=quick seed=3 shard=2/2 out=two"
     prefixed = " ".join(f"--gradconform-{option}" for option in options.split())
