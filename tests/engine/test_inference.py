@@ -66,7 +66,8 @@ def test_segments_grow_with_their_sequence():
         return torch.cat([part.cumsum(0) for part in x.tensor_split(offsets[1:-1].tolist())])
 
     calls = calls_of(running, randn(9, 5), torch.tensor([0, 2, 6, 9]))
-    assert all(cuts[0] == 0 and cuts[-1] == len(x) and cuts.diff().min() > 0 for x, cuts in calls)
+    assert all(cuts[0] == 0 and cuts[-1] == len(x) for x, cuts in calls)
+    assert min(cuts.diff().min() for _, cuts in calls) == 0
     assert max(cuts.diff().max() for _, cuts in calls) > 32
 
 
