@@ -8,7 +8,7 @@ from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
 from conformance.dropin.checks import OF_EACH_OUTPUT, OF_THE_CALL, Options, OutputCase
-from conformance.dropin.subject import Subject, as_tuple, floating_outputs
+from conformance.dropin.subject import Subject, as_tuple, floating_outputs, zeros_for
 from conformance.facts import Fact
 from conformance.judge import Check, judge
 from conformance.oracles.differences import flat, unflat
@@ -46,7 +46,7 @@ def check_backward_mode(subject: Subject, options: Options) -> bool:
                 is_exact = False
         subject.place(subject.point)
         if tracked:
-            zeros = {name: each.new_zeros(each.shape) for name, each in tracked.items()}
+            zeros = {name: zeros_for(each) for name, each in tracked.items()}
             case = OutputCase(subject=subject, options=options, outputs=tracked, cotangents=zeros)
             _require(OF_THE_CALL, case)
     return is_exact

@@ -1,5 +1,6 @@
 """What torch's gradcheck asks of a backward, as checks. The claims keep torch's opening words."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -55,7 +56,7 @@ def _failed(claim: str, facts: Fact = Fact.NONE, raised: Raised | None = None) -
 def _finite(case: OutputCase) -> CaseResult:
     for name, output in case.outputs.items():
         values = output.detach()
-        if not flat(values).sum().isfinite() and (broken := ~values.isfinite()).any():
+        if not math.isfinite(flat(values).sum()) and (broken := ~values.isfinite()).any():
             index = index_of(int(broken.flatten().nonzero()[0]), values.shape)
             entry = f"its entry {list(index)} is {values[index].item()}"
             return _failed(f"Jacobian mismatch for {name}: {entry}, which has no derivative.")
@@ -158,8 +159,9 @@ def _undefined_cotangents(case: OutputCase) -> CaseResult:
     for absent in groups if case.options.check_undefined_grad else ():
         outputs = case.subject.call()
         cut = {k: _Undefined.apply(outputs[k]) if k in absent else outputs[k] for k in names}
+        zeros = {k: v if k in absent else v.clone() for k, v in case.cotangents.items()}
         try:
-            name = _nonzero(case.subject.backward(cut, snapshot(case.cotangents)))
+            name = _nonzero(case.subject.backward(cut, zeros))
         except Raised as raised:
             if not isinstance(raised.error, RuntimeError):  # torch lets the others through
                 raise

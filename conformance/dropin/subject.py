@@ -26,6 +26,11 @@ def floating_outputs(returned: tuple[Any, ...]) -> Tensors:
     }
 
 
+def zeros_for(tensor: torch.Tensor) -> torch.Tensor:
+    """Expanded, since for large tensors fresh memory costs more than the arithmetic."""
+    return tensor.new_zeros(()).expand(tensor.shape)
+
+
 class Subject:
     """Inputs are moved in place, as torch moves them: a function may close over its parameters."""
 
@@ -77,7 +82,7 @@ class Subject:
     def backward(self, outputs: Tensors, cotangents: Tensors) -> Tensors:
         """Zeros stand for missing gradients. The graph is kept, and may reuse their memory."""
         found = Pullback(self.variables, outputs, keeps_layout=True)(cotangents, retain=True)
-        return {k: torch.zeros_like(self.point[k]) if v is None else v for k, v in found.items()}
+        return {k: zeros_for(self.point[k]) if v is None else v for k, v in found.items()}
 
 
 class InPlaceFunction(Function):

@@ -1,5 +1,6 @@
 """The one place that touches torch's private dispatch machinery."""
 
+import math
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -27,9 +28,14 @@ class Cost:
     largest: int = 0
 
 
+class Exhausted(RuntimeError):
+    """Raised into a call, to break it off."""
+
+
 class Interceptor(TorchDispatchMode):
     """Sees every primitive that runs, in the backward too, and counts their cost."""
 
+    patience = math.inf  # primitives, after which the call is broken off
     is_counting = True  # off in those that wrap every call of an oracle
 
     def __init__(self) -> None:
@@ -52,18 +58,25 @@ class Interceptor(TorchDispatchMode):
             if self._own_error:
                 raise InternalError(self._own_error) from self._own_error
 
+    @property
+    def is_exhausted(self) -> bool:
+        return self.cost.calls > self.patience
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use spends seconds on importing the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
+        if self.is_exhausted:
+            raise Exhausted("the call runs far more primitives than it does undisturbed")
         if name == "_efficientzerotensor":  # it has no memory, and reading it in here would crash
             return torch.zeros(*args, **kwargs or {})
         try:
             result = self.intercept(func, name, args, kwargs or {})
         except Exception as error:
-            if error is not self._primitive_error and not isinstance(error, torch.OutOfMemoryError):
+            is_expected = isinstance(error, torch.OutOfMemoryError | Exhausted)
+            if error is not self._primitive_error and not is_expected:
                 self._own_error = error
             raise
         if not self.is_counting:

@@ -89,7 +89,7 @@ class VjpCheck:
         self._accuracy = accuracy
         self._differences, self._noise, self._unit = differences, noise, unit
         raw = {name: flat(widen(each)) for name, each in gradients.items() if each.numel()}
-        self._broken = {k: ~v.isfinite() for k, v in raw.items() if not v.sum().isfinite()}
+        self._broken = {k: ~v.isfinite() for k, v in raw.items() if not math.isfinite(v.sum())}
         self._gradients = {
             name: each.nan_to_num(0, 0, 0) if name in self._broken else each
             for name, each in raw.items()
@@ -237,8 +237,10 @@ class VjpCheck:
             return self._differences.quotient(direction, step)
         return self._differences.slope(direction, step).value
 
-    def _ladder(self, name: str, direction: torch.Tensor, claimed: float) -> list[Estimate]:
-        """By ever shorter steps. Three of them settle it where the claim is far off."""
+    def _ladder(
+        self, name: str, direction: torch.Tensor, claimed: float, rounding: float = 0.0
+    ) -> list[Estimate]:
+        """By ever shorter steps. One settles a claim that is near, and three one that is far."""
         noise, step = self._noise.output_noise(self._differences.unit), self._differences.step
         ratio = 8 if self._differences.unit < 2**-40 else 2
 
@@ -246,6 +248,8 @@ class VjpCheck:
         def at(rung: int) -> Estimate:
             return self._differences.slope({name: direction}, step * ratio**rung, noise)
 
+        if abs(at(0).value - claimed) + at(0).error < rounding / 2:
+            return [at(0)]
         few = [at(0), at(-1), at(-4)]
         doubt = max(
             few[0].error, *(abs(each.value - few[0].value) + each.error for each in few[1:])
@@ -257,12 +261,14 @@ class VjpCheck:
     def _prove(self, name: str, direction: torch.Tensor) -> Estimate | None:
         """The true slope and the error allowed, if steps of every size refute the gradient."""
         claimed = self._claim({name: direction})[0]
-        ladder = self._ladder(name, direction, claimed)
+        peak = self._gradients[name].abs().max().item() * direction.abs().max().item()
+        rounding = 8 * self._unit * max(peak, abs(claimed))
+        rounding += self._noise.along(name, self._gradients[name], direction)
+        ladder = self._ladder(name, direction, claimed, rounding)
         rung = min(range(len(ladder)), key=lambda each: ladder[each].error)
         best = ladder[rung]
         gap = abs(best.value - claimed)
-        peak = self._gradients[name].abs().max().item() * direction.abs().max().item()
-        allowed = margins.DIFFERENCE_ERRORS * best.error + 8 * self._unit * max(peak, abs(claimed))
+        allowed = margins.DIFFERENCE_ERRORS * best.error + rounding
         if not gap > allowed:
             return None
         neighbours = [*ladder[max(rung - 1, 0) : rung], *ladder[rung + 1 : rung + 2]]
@@ -270,8 +276,7 @@ class VjpCheck:
             return None
         if any(abs(each.value - claimed) + each.error < gap / 2 for each in ladder):
             return None
-        allowed += self._noise.along(name, self._gradients[name], direction)
-        return Estimate(best.value, allowed) if gap > allowed else None
+        return Estimate(best.value, allowed)
 
     def _check_not_finite(self, name: str) -> Slope | None:
         """A NaN or infinite entry is wrong wherever the function has a clear, finite slope."""

@@ -88,24 +88,14 @@ def _are_counts(tensor: torch.Tensor) -> bool:
 
 
 class Rounding(Interceptor):
-    """One sample of rounding errors, `gain` times their honest size.
+    """One sample of rounding errors, `gain` times their honest size."""
 
-    After `patience` primitives it rounds no more, so that a loop which waits for an iterate to
-    settle comes to its end.
-    """
-
-    def __init__(
-        self, arithmetic: Arithmetic, seed: int, gain: float = 1.0, patience: float = math.inf
-    ) -> None:
+    def __init__(self, arithmetic: Arithmetic, seed: int, gain: float = 1.0) -> None:
         super().__init__()
-        self.arithmetic, self.gain, self.patience = arithmetic, gain, patience
+        self.arithmetic, self.gain = arithmetic, gain
         self._random = random.Random(seed)
         self._input_key = self._key()
         self._input_bias = self._random.uniform(-1, 1) * margins.INPUT_BIAS
-
-    @property
-    def is_exhausted(self) -> bool:
-        return self.cost.calls > self.patience
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
         """An input, moved by one rounding: any other order of operations does as much."""
@@ -118,8 +108,6 @@ class Rounding(Interceptor):
         return (tensor + change.nan_to_num_(0, 0, 0)).to(tensor.dtype)
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self.is_exhausted:
-            return self.run(primitive, *args, **kwargs)
         name = name.removesuffix("_")
         narrowed = kwargs.get("dtype") if name == "_to_copy" else None
         if narrowed and is_inexact(narrowed) and roundoff(narrowed) > self.arithmetic.roundoff:

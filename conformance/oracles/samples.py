@@ -125,7 +125,7 @@ class RoundingSamples:
     def _sample(self) -> None:
         gain = 1.0 if self.count < FIRST_SAMPLES else margins.LATER_GAIN
         self.count += 1
-        rounding = Rounding(self.arithmetic, self.count, gain, self._patience)
+        rounding = Rounding(self.arithmetic, self.count, gain)
         is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
         if is_half and margins.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
             rounding, gain = Nearest(self.arithmetic, self.count), 1.0
@@ -141,16 +141,15 @@ class RoundingSamples:
             for name, cotangent in promote(self.point.cotangents, precision).items()
         }
         mode = rounding if self._settles else Settling(self.arithmetic.dtype)
-        try:
-            with _unfused(), mode.active() if self._can_intercept else nullcontext():
-                sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
-        except Raised:
-            # A model that cannot run under interception still shows how it takes to its inputs.
-            if not any(spread.slopes for spread in self._spreads.values()):
-                self._can_intercept = False
-            return
-        if rounding.is_exhausted:
+        mode.patience, sample = self._patience, None
+        with suppress(Raised), _unfused(), mode.active() if self._can_intercept else nullcontext():
+            sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
+        if mode.is_exhausted:
             self._wait_longer()
+            return
+        if sample is None:
+            # A model that cannot run under interception still shows how it takes to its inputs.
+            self._can_intercept &= any(spread.slopes for spread in self._spreads.values())
             return
         self._affordable = max(FIRST_SAMPLES + 2, _MOST_CALLS / max(mode.cost.calls, 1))
         for key, spread in self._spreads.items():
@@ -159,6 +158,9 @@ class RoundingSamples:
 
     def _wait_longer(self) -> None:
         """Have the sample drawn again: with room for a long run, or else without noise."""
+        if not self._settles:  # a loop that waits for an exact value may miss it even so
+            self._affordable = min(self._affordable, FIRST_SAMPLES + 2)
+            return
         self.count -= 1
         if self._patience > _LONG_RUN:
             self._settles = False

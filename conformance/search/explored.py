@@ -69,6 +69,7 @@ class Explored:
         accepted = [int(each) for each in self._accepted[name]] or [0]
         is_capped = any(int(each) > max(accepted) for each in self._refused[name])
         high = max(accepted) // factor if is_capped else None
+        step = math.gcd(step, *accepted)  # the example's own extent need not be one of the steps
         limits = Extent(low=min(accepted) // factor, high=high, multiple_of=max(step // factor, 1))
         return None if limits == Extent() else limits
 

@@ -11,7 +11,7 @@ import torch
 import conformance
 from conformance.profiles import PROFILES
 from conformance.search import clock
-from tests.engine.kernels import at, kernel, randn
+from tests.engine.kernels import at, kernel, randn, wrong_if
 
 X = randn(4, 6)
 
@@ -122,6 +122,22 @@ def test_rounding_samples_do_not_keep_a_loop_from_settling():
     assert at({}, newton(1), X.abs() + 1).verdict == "pass"
     assert at({}, newton(1.0001), X.abs() + 1).verdict == "fail"
     assert max(steps) < 300
+
+
+def test_a_loop_that_rounding_makes_endless_is_broken_off():
+    steps = []
+
+    def integrate(x):
+        time, total = x.new_zeros(()), torch.zeros_like(x)
+        steps.append(0)
+        while (time.item() != 0.1 + 0.1 + 0.1 or time.dtype != torch.float64) and steps[-1] < 5000:
+            steps[-1] += 1
+            time, total = time.double() * (time > 0) + 0.1, total + x.softmax(-1)
+        return total
+
+    assert at({}, integrate, X).verdict == "pass"
+    assert at({}, lambda x: integrate(wrong_if(True, x)), X).verdict == "fail"
+    assert 3 < max(steps) < 500
 
 
 def test_a_kernel_of_many_primitives_gets_fewer_variations_and_says_so(monkeypatch):

@@ -90,3 +90,12 @@ def test_the_inferred_domain_can_be_pasted_as_a_promise():
     assert domain.arguments["reduction"] == ["mean", "sum", "none"]
     assert domain.limits[domain.arguments["x"].shape[-1]].multiple_of == 2
     assert_passes(quick(loss, *example, domain=domain))
+
+
+def test_the_inferred_domain_holds_an_example_that_is_off_its_steps():
+    def fn(x):
+        assert x.shape[1] == 15 or (x.shape[1] % 10 == 0 and x.shape[1] == 5 * len(x))
+        return x.sin()
+
+    (result,) = assert_passes(quick(fn, randn(3, 15))).results
+    assert "multiple_of=10" not in result.domain
