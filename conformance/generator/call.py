@@ -203,6 +203,8 @@ def _dtype(operator: Operator, spec: Spec, tested: torch.dtype) -> torch.dtype:
     own, leading = spec.example.dtype, operator.example[0]
     if leading.is_complex and not own.is_complex:
         dtype = dtype.to_real()
+    elif own.is_complex and not (leading.is_complex or spec.real):
+        dtype = with_precision(own, dtype)  # such as a spectral weight, under a real input
     # In a mixed-precision call, the wider tensors stay wider.
     stays_wide = roundoff(own) < min(roundoff(leading), roundoff(dtype))
     return with_precision(dtype, own) if stays_wide else dtype

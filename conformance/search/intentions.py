@@ -28,7 +28,7 @@ from conformance.trees import Tensors
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
-_GROSS = 0.01
+_GROSS, _BARELY = 0.01, 1e-4  # relative errors
 
 
 def declarations_for(
@@ -53,7 +53,8 @@ def declarations_for(
     is_other_function = Fact.FORWARD in failure.facts or is_backward_raising
     if is_guess and is_other_function:
         declarations += _narrower_domains(found, runner, extents)
-    if failure.mismatch and failure.problem and (is_solver or Kind.EXTENT not in kinds):
+    is_by_size = Kind.EXTENT in kinds and not is_solver
+    if failure.mismatch and failure.problem and (not is_by_size or _is_barely_wrong(found)):
         with suppress(Raised):
             declarations += approximations(found.original or found)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
@@ -71,6 +72,14 @@ def declarations_for(
         narrower = [_ranges(_generated(call)), *[pinned] * bool(weights)]
         declarations = narrower + declarations if Kind.VALUES in kinds else declarations + narrower
     return declarations
+
+
+def _is_barely_wrong(found: Counterexample) -> bool:
+    """Then the size at which a solver's error first shows is luck, and no trigger."""
+    mismatch = found.failure.mismatch
+    if mismatch is None or mismatch.got is None:
+        return False
+    return mismatch.error < _BARELY * mismatch.got.abs().max().item()
 
 
 def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Declaration]:

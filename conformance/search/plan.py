@@ -20,6 +20,7 @@ from conformance.search.reach import named_sizes
 _RANDOM_ELEMENTS = 2**14
 _FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
 _MOST_OPENERS = 6
+_PER_TENSOR = 48  # primitives that it takes to draw an input and to judge its gradient
 
 
 def plan(
@@ -35,7 +36,7 @@ def plan(
         runner.profile,
         runner.context.lines,
     )
-    count, why = _affordable_cases(runner, primitives)
+    count, why = _affordable_cases(runner, base, primitives)
     openers: list[Choices] = []
     if runner.trial.operator.example:
         yield from _noting_openers(_essential(fixed), openers)
@@ -67,12 +68,14 @@ def _essential(fixed: FixedPass) -> Stream[None]:
         yield Proposal({axes.SUBSET: label})
 
 
-def _affordable_cases(runner: CaseRunner, primitives: int) -> tuple[int, str]:
+def _affordable_cases(runner: CaseRunner, base: Recipe, primitives: int) -> tuple[int, str]:
     """Extents that cannot shrink, such as a module's, make every case costly. So does a loop."""
     profile, by_size = runner.profile, runner.profile.fixed_cases
     if runner.element_limit > profile.elements:
         by_size = 64 * profile.elements // runner.element_limit
+    tensors = len(call.slots) if (call := runner.specify(base)) else 1
     count, why = min(
+        (profile.primitives // (_PER_TENSOR * tensors), f"the call has {tensors} tensors"),
         (by_size, "the inputs cannot be made small"),
         (profile.primitives // max(primitives, 1), f"one call runs {primitives:,} primitives"),
     )

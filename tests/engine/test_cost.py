@@ -140,13 +140,19 @@ def test_a_loop_that_rounding_makes_endless_is_broken_off():
     assert 3 < max(steps) < 500
 
 
-def test_a_kernel_of_many_primitives_gets_fewer_variations_and_says_so(monkeypatch):
-    monkeypatch.setitem(PROFILES, "default", replace(PROFILES["default"], primitives=60))
-    (result,) = conformance.check(torch.sin, X).results
+@pytest.mark.parametrize(
+    ("fn", "example", "reason"),
+    [
+        (lambda x: sum((k * x).sin() for k in range(20)), [X], "one call runs"),
+        (torch.add, [X, X + 1], "the call has 2 tensors"),
+    ],
+)
+def test_a_costly_kernel_gets_fewer_variations_and_says_so(fn, example, reason, monkeypatch):
+    monkeypatch.setitem(PROFILES, "default", replace(PROFILES["default"], primitives=2000))
+    (result,) = conformance.check(fn, *example).results
     assert result.verdict == "pass"
-    assert any(
-        re.match(r"the variations after the first \d\d, as one", e) for e in result.unreached
-    )
+    pattern = rf"the variations after the first \d\d, as {reason}"
+    assert any(re.match(pattern, each) for each in result.unreached), result.unreached
 
 
 def test_outputs_and_intermediates_count_towards_the_memory_budget():

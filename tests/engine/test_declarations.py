@@ -243,3 +243,21 @@ def test_a_solver_may_converge_only_for_its_own_weights():
 def test_a_backward_that_raises_on_nothing_is_offered_every_extent_from_one():
     outcome = conformance.check(kernel(torch.sin, lambda g, x: g * x.cos() + 0 * x.max()), randn(5))
     assert "batch=Extent(low=1)" in outcome.declaration
+
+
+@pytest.mark.parametrize(("loses_the_tail", "offered"), [(False, {"approximate"}), (True, set())])
+def test_a_solver_whose_error_first_shows_at_some_size(loses_the_tail, offered):
+    def solve(a):
+        x = torch.ones_like(a)
+        for _ in range(30 if a.shape[-1] < 6 or loses_the_tail else 5):
+            x = (a.tanh() * x / 2.5).cos()
+        return x
+
+    def implicitly(g, a):
+        x = solve(a)
+        pull = (a.tanh() * x / 2.5).sin() / 2.5
+        gradient = -g * pull * x / (1 + a.tanh() * pull) / a.cosh() ** 2
+        return gradient * (torch.arange(a.shape[-1]) < 5) if loses_the_tail else gradient
+
+    outcome = quick(kernel(solve, implicitly), X)
+    assert outcome.verdict == "fail" and pasted(outcome).keys() == offered, str(outcome)

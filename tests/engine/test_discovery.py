@@ -120,3 +120,21 @@ def test_finding_the_parameters_does_not_use_up_a_fault_of_the_first_call():
     calls = itertools.count()
     outcome = quick(lambda x: x.sin() * (1 + (next(calls) == 0)), X, reference=torch.sin)
     assert checks_failed(outcome) == {"state"}
+
+
+@pytest.mark.parametrize("is_trained", [False, True])
+def test_complex_state_stays_complex_under_a_real_input(is_trained):
+    class Spectral(nn.Module):
+        def __init__(self, phase):
+            super().__init__()
+            self.weight = nn.Parameter(randn(5, dtype=torch.complex64), is_trained)
+            self.product = kernel(
+                torch.mul, lambda g, z, w: (g * phase(w), (g * z.conj()).sum_to_size(w.shape))
+            )
+
+        def forward(self, x):
+            return torch.fft.ifft(self.product(torch.fft.fft(x), self.weight)).real
+
+    x = randn(3, 5).requires_grad_()
+    assert_passes(quick(Spectral(torch.conj), x))
+    assert checks_failed(quick(Spectral(torch.clone), x)) == {"gradient"}
