@@ -13,7 +13,7 @@ from conformance.judging.case_result import CaseResult, Failed, Failure, Measure
 from conformance.judging.diagnosis import diagnose
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.comparison import Comparison
-from conformance.oracles.consistency import by_neighbours, self_consistency
+from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.problem import Problem
 from conformance.oracles.signs import with_signs_of
@@ -139,6 +139,10 @@ def _against_itself(
             values.gradients[name] = each
         elif name in resolutions:
             coarser = each.resolution and max(each.resolution, resolutions[name])
+            got = answer.gradients[name]
+            if not coarser and evaluation.options.measure and got is not None:
+                if coarser := confirmed_share(problem, name, got):
+                    each = replace(each, is_informative=True)
             values.gradients[name] = replace(each, resolution=coarser)
 
 

@@ -124,8 +124,12 @@ def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
 
 
 def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Context:
-    for precision in _precisions(context):
+    ways = [(each, False) for each in _precisions(context)]
+    if context.dtype.to_real() == torch.float32:
+        ways.insert(1, (torch.float64, True))
+    for precision, promotes in ways:
         context = replace(context, kernel_precision=precision, kernel_roundoff=roundoff(precision))
+        context = replace(context, kernel_promotes=promotes)
         problem = context.own_problem(case, 0)
         with suppress(Raised):
             # Some kernels take any dtype and read its bits as float32.

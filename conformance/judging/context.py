@@ -14,8 +14,9 @@ from conformance.execution.constants import Substitutes, with_constants
 from conformance.execution.function import Function
 from conformance.execution.lines import Lines
 from conformance.execution.noise import with_draws_in
+from conformance.execution.promotion import Promoting
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
-from conformance.execution.transforms import LaidOut, Widened
+from conformance.execution.transforms import Intercepted, LaidOut, Widened
 from conformance.facts import Fact
 from conformance.generator.case import Case, Origin
 from conformance.oracles.problem import Problem
@@ -46,6 +47,7 @@ class Context:
     reference_precision: torch.dtype = torch.float64
     kernel_precision: torch.dtype = torch.float64
     kernel_roundoff: float = roundoff(torch.float64)
+    kernel_promotes: bool = False  # its own float32 tensors are widened where they meet float64
     output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
     # What each picks in the tested dtype, for the guards that it picks in its widest.
     kernel_constants: Substitutes | None = None
@@ -114,6 +116,8 @@ class Context:
         kernel: Function = (
             LaidOut(self.kernel(case), case.layouts) if self.keeps_layouts else self.kernel(case)
         )
+        if self.kernel_promotes:
+            kernel = Intercepted(kernel, Promoting)
         if self.kernel_draws_narrow:
             kernel = with_draws_in(kernel, self.dtype.to_real())
         return _widened(kernel, self.kernel_precision, self.kernel_constants)

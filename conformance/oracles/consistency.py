@@ -10,6 +10,7 @@ from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
+from conformance.oracles import margins
 from conformance.oracles.differences import Differences, Forward, flat
 from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
@@ -21,6 +22,7 @@ from conformance.trees import Tensors
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
 _SHARP = 1e-6
 _LONGEST_STEP = 0.25
+_CONFIRMED = 1 / 64
 
 
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
@@ -94,6 +96,22 @@ def _along_constraints(
 
     differences = Differences(forward, point, problem.point.cotangents, unit)
     return _test(problem, differences, gradients, function.seed)
+
+
+def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | None:
+    """To what share of itself differences confirm a gradient that the tolerance dwarfs.
+
+    The tolerance allows for cancellation out of sight, which need not have happened.
+    """
+    try:
+        differences = _differences(problem.model, problem, problem.oracle_roundoff)
+    except Raised:
+        return None
+    direction = signed_direction(differences.point, [name], problem.model.seed)
+    terms = flat(widen(problem.model.project({name: got})[name])) * direction[name]
+    slope = differences.slope(direction, differences.step)
+    doubt = abs(slope.value - terms.sum().item()) + margins.DIFFERENCE_ERRORS * slope.error
+    return _CONFIRMED if doubt < _CONFIRMED / 16 * min(abs(slope.value), terms.norm()) else None
 
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:

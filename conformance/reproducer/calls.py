@@ -9,6 +9,7 @@ import torch
 from conformance.declaration.specs import Floats
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
+from conformance.execution.promotion import promoted
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR
 from conformance.generator.recipe import derive_seed
@@ -102,6 +103,10 @@ class Writer:
             lines.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
         if kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
             lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
+        if self._is_wide and self.context.kernel_promotes:
+            begin = self.script.helper(helpers.promote_from_here_on)
+            rule = self.script.helper(promoted)
+            self.script.step(f"{begin}({rule})  # the kernel holds float32 tensors of its own")
         if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
             lines.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
 

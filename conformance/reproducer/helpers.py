@@ -182,3 +182,11 @@ def load(path, name, checks=None):
 
 def fill_in(what):
     raise SystemExit(f"Replace the call of fill_in in this script by {what}.")
+
+
+def promote_from_here_on(promoted):
+    class Promoting(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, primitive, _, args=(), kwargs=None):
+            return primitive(*promoted(primitive, args), **kwargs or {})
+
+    Promoting().__enter__()

@@ -404,3 +404,23 @@ def test_a_module_may_have_an_attribute_called_buffers():
     layer = nn.Linear(5, 2)
     layer.buffers = ()
     assert quick(layer, randn(3, 5)).verdict == "pass"
+
+
+def with_a_float32_table(factor):
+    table = randn(5, 4, seed=3)
+    return kernel(lambda x: x.sin() @ table, lambda g, x: factor * (g @ table.T) * x.cos())
+
+
+def test_a_float32_table_does_not_cost_the_wide_run():
+    (result,) = assert_passes(quick(with_a_float32_table(1), X)).results
+    assert result.resolution < 1e-4
+    assert checks_failed(quick(with_a_float32_table(1.0001), X)) == {"gradient"}
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1, True), (0, False), (1.1, False)])
+def test_a_faint_branch_is_judged(factor, passes):
+    def fn(x, weight):
+        single = kernel(torch.clone, lambda g, w: g * (factor if w.dtype == torch.float32 else 1))
+        return 3 * x.tanh() + 1e-5 * (x.tanh() * single(weight).tanh())
+
+    assert (quick(fn, X, randn(5, seed=1)).verdict == "pass") == passes

@@ -314,3 +314,15 @@ def test_tensors_come_back_bit_for_bit(shape, dtype):
 
 def test_short_numbers_stay_short():
     assert tensor_source(Script(), torch.tensor([0.1, 3])).startswith("torch.tensor([0.1, 3.0]")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_wide_run_widens_the_kernels_own_tensors(dtype, run_script):
+    table = torch.arange(6.0).view(3, 2).to(dtype)
+
+    def fn(x):
+        rows = (x * x.detach()).to(torch.promote_types(x.dtype, dtype))
+        return rows @ table
+
+    script = reproducer(fn, X)
+    assert "float64" in script and "The gradient of `x` is wrong: entry" in run_script(script)
