@@ -159,3 +159,7 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
 
 def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(primitive)
+
+
+def is_mutating(primitive: Any) -> bool:
+    return primitive._schema.is_mutable

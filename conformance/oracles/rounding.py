@@ -17,7 +17,14 @@ from conformance.dtypes import (
     smallest_subnormal,
     with_precision,
 )
-from conformance.execution.dispatch import Interceptor, decomposition_of, is_plain, tensors_in
+from conformance.execution.dispatch import (
+    Interceptor,
+    decomposition_of,
+    is_mutating,
+    is_plain,
+    storage_of,
+    tensors_in,
+)
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
 from conformance.oracles.primitives import (
@@ -73,6 +80,14 @@ def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
 def _can_round(tensor: torch.Tensor) -> bool:
     """Torch has no arithmetic for float8, half complex or sparse tensors."""
     return tensor.dtype in ALL and is_plain(tensor)
+
+
+def _is_computed(output: torch.Tensor, primitive: Any, args: Any) -> bool:
+    """Some primitives, such as `broadcast_tensors`, return views and do not say so."""
+    if not _can_round(output) or is_mutating(primitive):
+        return _can_round(output)
+    given = (each for group in args for each in tensors_in(group) if is_plain(each))
+    return storage_of(output) not in map(storage_of, given)
 
 
 def _in_float32(number: float) -> float:
@@ -143,7 +158,7 @@ class Rounding(Interceptor):
         if name in EXACT_ON_COUNTS and _are_counts(result):
             return result
         for position, output in enumerate(tensors_in(result)):
-            if not (_can_round(output) and output.numel()):
+            if not (_is_computed(output, primitive, args) and output.numel()):
                 continue
             is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
             relative = self.arithmetic.sum_roundoff if is_long_sum else self._roundoff(output)
@@ -257,7 +272,7 @@ class Settling(Interceptor):
         result = self.run(primitive, *args, **kwargs)
         if not primitive.is_view and name.removesuffix("_") not in EXACT:
             for each in tensors_in(result):
-                if each.dtype.to_real() == torch.float64 and is_plain(each):
+                if each.dtype.to_real() == torch.float64 and _is_computed(each, primitive, args):
                     each.copy_(each.to(with_precision(each.dtype, self._dtype)))
         return result
 
@@ -274,7 +289,7 @@ class TieBreaking(Interceptor):
         is_drawn = torch.Tag.nondeterministic_seeded in primitive.tags
         if primitive.is_view or is_drawn or name.removesuffix("_") in EXACT:
             return result
-        for output in filter(_can_round, tensors_in(result)):
+        for output in (e for e in tensors_in(result) if _is_computed(e, primitive, args)):
             seed = derive_seed(self._seed, name, tuple(output.shape))
             generator = torch.Generator(output.device).manual_seed(seed)
             noise = torch.rand(output.shape, device=output.device, generator=generator) - 0.5

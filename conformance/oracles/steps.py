@@ -19,7 +19,9 @@ class _Replaying(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
-        truncates = name == "_to_copy" and is_inexact(args[0].dtype) > is_inexact(result.dtype)
+        # Torch may also cast a plain number.
+        is_cast = name == "_to_copy" and torch.is_tensor(args[0])
+        truncates = is_cast and is_inexact(args[0].dtype) > is_inexact(result.dtype)
         if truncates or name.rstrip("_") in STEPPING or kwargs.get("rounding_mode"):
             if self._is_first:
                 self._steps.append(result.clone())

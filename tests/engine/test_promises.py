@@ -18,6 +18,7 @@ from tests.engine.kernels import (
     quick,
     randn,
     sine,
+    wrong_if,
 )
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
@@ -424,3 +425,16 @@ def test_a_faint_branch_is_judged(factor, passes):
         return 3 * x.tanh() + 1e-5 * (x.tanh() * single(weight).tanh())
 
     assert (quick(fn, X, randn(5, seed=1)).verdict == "pass") == passes
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: torch.linalg.cross(x[:, :3], x[:1, 2:]),
+        lambda x: torch.vmap(lambda row: (1 + row[0]) * row)(x),
+    ],
+    ids=["a view that is not declared", "a cast of a plain number"],
+)
+def test_unusual_primitives_get_a_verdict(fn):
+    assert_passes(quick(fn, X))
+    assert checks_failed(quick(lambda x: fn(wrong_if(True, x)), X)) == {"gradient"}
