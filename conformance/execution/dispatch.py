@@ -132,7 +132,8 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values lie in ordinary strided memory."""
-    return tensor.layout == torch.strided and not tensor.is_nested and not tensor._is_zerotensor()
+    has_none = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
+    return tensor.layout == torch.strided and not has_none
 
 
 def storage_of(tensor: torch.Tensor) -> int:

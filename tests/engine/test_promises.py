@@ -432,8 +432,9 @@ def test_a_faint_branch_is_judged(factor, passes):
     [
         lambda x: torch.linalg.cross(x[:, :3], x[:1, 2:]),
         lambda x: torch.vmap(lambda row: (1 + row[0]) * row)(x),
+        lambda x: x.sin() * torch.empty(3, device="meta").add(1).numel(),
     ],
-    ids=["a view that is not declared", "a cast of a plain number"],
+    ids=["a view that is not declared", "a cast of a plain number", "a meta tensor"],
 )
 def test_unusual_primitives_get_a_verdict(fn):
     assert_passes(quick(fn, X))
