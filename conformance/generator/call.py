@@ -145,7 +145,8 @@ def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device:
             call.buffered += [m for m in leaf.modules() if m._buffers and m not in call.buffered]
             for path, table, key, role in _module_state(name, leaf):
                 spec = _state_spec(operator, path, table[key], role)
-                call.homes.append((table, key, add(path, table[key], spec, role)))
+                if (slot := add(path, table[key], spec, role)) not in operator.free_tensors:
+                    call.homes.append((table, key, slot))
     for name, tensor in operator.free_tensors.items():
         role = "parameter" if tensor.requires_grad else "buffer"
         add(name, tensor, _state_spec(operator, name, tensor, role), role)
@@ -156,7 +157,8 @@ def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, 
     for prefix, module in root.named_modules(prefix=name, remove_duplicate=False):
         for role, table in (("parameter", module._parameters), ("buffer", module._buffers)):
             for key, tensor in table.items():
-                if tensor is not None:
+                # A sparse matrix has no strides to copy, and stays where it is.
+                if tensor is not None and tensor.layout == torch.strided:
                     yield f"{prefix or 'self'}.{key}", table, key, role
 
 
@@ -177,7 +179,7 @@ def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) 
 
 def _is_initial(tensor: torch.Tensor) -> bool:
     """A single zero is more often a flag, and a matrix of ones a mask."""
-    if tensor.layout != torch.strided or sum(extent > 1 for extent in tensor.shape) > 1:
+    if sum(extent > 1 for extent in tensor.shape) > 1:
         return False
     return bool((tensor == 1).all() or (tensor.numel() > 1 and not tensor.any()))
 

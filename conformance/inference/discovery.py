@@ -47,6 +47,9 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         for key, each in ours.tensors.items()
         if key not in owned and (each.requires_grad or key in ours.written)
     }
+    # A stand-in has taken its place in the module, so the call has reached it by another way.
+    homes = {name: table[key] for table, key, name in example.call.homes}
+    free |= {name: each for name, each in homes.items() if id(each) in ours.tensors}
     read = [*(ours.tensors | theirs.tensors).values()]
     operator = replace(
         operator,

@@ -27,6 +27,15 @@ class Gain(nn.Module):
         return scaled(x, self.weight, self.factor)
 
 
+class Aliasing(nn.Module):
+    def __init__(self, gain):
+        super().__init__()
+        self.weight, self.table, self.factor = gain.weight, {"w": gain.weight}, gain.factor
+
+    def forward(self, x):
+        return scaled(x, self.table["w"], self.factor) + self.weight.sum()
+
+
 def routes(gain):
     weight, factor = gain.weight, gain.factor
     deep = SimpleNamespace(inner=SimpleNamespace(layers=({"gain": gain},)))
@@ -36,6 +45,7 @@ def routes(gain):
         "a module that is never called": lambda x: scaled(
             x, deep.inner.layers[0]["gain"].weight, factor
         ),
+        "its module, and a table beside it": Aliasing(gain),
         "a closure": lambda x: scaled(x, weight, factor),
         "a default": lambda x, w=weight: scaled(x, w, factor),
         "a partial": functools.partial(lambda w, x: scaled(x, w, factor), weight),
@@ -138,3 +148,16 @@ def test_complex_state_stays_complex_under_a_real_input(is_trained):
     x = randn(3, 5).requires_grad_()
     assert_passes(quick(Spectral(torch.conj), x))
     assert checks_failed(quick(Spectral(torch.clone), x)) == {"gradient"}
+
+
+@pytest.mark.filterwarnings("ignore:Sparse")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_a_module_may_hold_a_sparse_matrix(layout):
+    class Mixing(Gain):
+        def forward(self, x):
+            return super().forward(self.matrix @ x)
+
+    for factor, verdict in ((1, "pass"), (2, "fail")):
+        module = Mixing(factor)
+        module.register_buffer("matrix", randn(3, 3).tril().to_sparse(layout=layout))
+        assert quick(module, X).verdict == verdict
