@@ -14,6 +14,7 @@ from conformance.generator.call import CallSpec, Slot, specify_call
 from conformance.generator.floats import (
     EXAMPLE_RANGE,
     EXAMPLE_ROWS,
+    LOSS_SCALED,
     NORMAL,
     ZERO_PATTERNS,
     Source,
@@ -67,7 +68,7 @@ class Case:
     def with_cotangents(self, outputs: Tensors) -> "Case":
         """With one for each of these outputs that the recipe uses. Always the same ones."""
         builder = _Builder(self.call, dict(self.layouts), dict(self.effective), self.is_extreme)
-        cotangents = builder.cotangents(outputs)
+        cotangents = builder.cotangents(outputs, self.inputs)
         return replace(
             self,
             cotangents=cotangents,
@@ -149,7 +150,7 @@ class _Builder:
         self._took(axes.SUBSET)
         return subsets[label]
 
-    def cotangents(self, outputs: Tensors) -> Tensors:
+    def cotangents(self, outputs: Tensors, inputs: Tensors) -> Tensors:
         names = list(outputs)
         used = axes.subsets(names[:6]).get(self._chosen(axes.USED), names)
         if len(used) < len(names):
@@ -163,6 +164,8 @@ class _Builder:
             seed = derive_seed(self.call.recipe.seed, tensor)
             source = Source(output.shape, seed, str(output.device))
             values = sample(Floats(), pattern, output.dtype, source).to(output.device)
+            if pattern == LOSS_SCALED and output.dtype == torch.float16:
+                values = values / _back_off(inputs)
             axis = self._first_chosen(*map(axes.layout_axis, (tensor, axes.EVERY_COTANGENT)))
             cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
         return cotangents
@@ -232,3 +235,10 @@ class _Builder:
             )
             if alike and not overlapping and axes.values_axis(slot.name) not in self.effective:
                 inputs[slot.name] = inputs[first.name]
+
+
+def _back_off(inputs: Tensors) -> float:
+    """As a scaler does, until float16 has room for a cotangent times two of the inputs."""
+    sized = [each for each in inputs.values() if each.is_floating_point() and each.numel()]
+    peak = max((each.abs().nan_to_num(0, 0, 0).max().item() for each in sized), default=0.0)
+    return min(max(peak / 2, 1.0) ** 2, 2.0**9)

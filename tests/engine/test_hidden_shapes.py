@@ -8,7 +8,9 @@ from torch import nn
 import conformance
 from conformance import Domain, Extent, Offsets
 from tests.engine.kernels import (
+    assert_accepts,
     assert_passes,
+    at,
     checks_failed,
     kernel,
     pasted,
@@ -147,6 +149,15 @@ def test_a_cotangent_reaches_the_size_of_a_loss_scale(dtype):
     clipped = kernel(F.softsign, lambda g, x: g.clamp(-100, 100) / (1 + x.abs()) ** 2)
     outcome = conformance.check(clipped, X.to(dtype), reference=F.softsign)
     assert outcome.findings[0].trigger == ["the cotangent is loss-scaled"]
+
+
+def test_a_loss_scale_leaves_float16_room_for_honest_intermediates():
+    def stepwise(x, y):
+        return x * x.sigmoid() * y
+
+    choices = {"values of every input": "large", "values of the cotangent": "loss-scaled"}
+    example = randn(8, 64).half(), randn(8, 64, seed=1).half()
+    assert_accepts(at(choices, stepwise, *example, reference=lambda x, y: F.silu(x) * y))
 
 
 def test_a_count_passes_the_largest_float16():
