@@ -67,6 +67,8 @@ class TokenLosses(Function):
 
     @staticmethod
     def forward(ctx, logits, target):
+        if target.shape != logits.shape[:1]:  # `gather` would take fewer
+            raise ValueError("there must be one target for each row")
         ctx.save_for_backward(logits, target)
         return -logits.log_softmax(1).gather(1, target[:, None])[:, 0]
 
