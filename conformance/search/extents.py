@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import permutations
 
 from conformance.declaration.draw import Axis, Kind, Label
 from conformance.generator.recipe import Choices, Recipe
@@ -52,6 +53,17 @@ class Extents:
             longer |= self.resized(name, int(base.choices.get(name, self.axes[name].plain)) + 1)
             short |= self.resized(name, 2)
         return [longer, short]
+
+    def uneven_groups(self) -> Iterator[Choices]:
+        """Where one extent may have to divide another: a ratio that is neither 1 nor the divisor.
+
+        The kernel has refused some size of both. Their rules hold only beside the example's sizes.
+        """
+        axes = [self.axes[k] for k in self.free if self.rules[k] != Rule(self.axes[k].step)]
+        for divisor, multiple in permutations(axes, 2):
+            if int(multiple.plain) % max(int(divisor.plain), 1) == 0:
+                groups = math.lcm(2, divisor.step, multiple.step)
+                yield {divisor.name: groups, multiple.name: groups * (groups + 1)}
 
     def learn(self, runner: CaseRunner, base: Recipe, example: Evaluation) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""

@@ -42,7 +42,7 @@ def plan(
         yield from _noting_openers(_essential(fixed), openers)
         options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
         budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
-        stream = combine(options, extents.awkward(base), budget)
+        stream = combine(options, [*extents.awkward(base), *extents.uneven_groups()], budget)
         if left := (yield from _noting_openers(stream, openers)):
             runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
     variations = fixed.choices()

@@ -38,6 +38,17 @@ def test_key_heads_may_divide_query_heads():
     assert checks_failed(quick(scores, randn(2, 5), randn(2, 5, seed=1))) == {"gradient"}
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(4, 4), (4, 2), (12, 12), (16, 4)])
+def test_an_option_meets_groups_of_an_uneven_size(queries, keys):
+    def scores(q, k, interleaved: bool = False):
+        groups = q.unflatten(0, (len(k), -1))
+        is_uneven = len(k) > 1 and groups.shape[1] not in (1, len(k))
+        return wrong_if(interleaved and is_uneven, groups) * k[:, None]
+
+    outcome = quick(scores, randn(queries, 5), randn(keys, 5, seed=1))
+    assert checks_failed(outcome) == {"gradient"}
+
+
 def test_a_forward_that_needs_equal_extents_is_offered_their_link():
     def causal(x, alignment):
         return x.tril(alignment * (x.shape[-1] - x.shape[-2]))
