@@ -79,4 +79,5 @@ def test_right_kernel(score, right, has_reference):
     if right.is_surrogate and not has_reference:
         pytest.skip("only a reference can say that a surrogate gradient is meant")
     outcome = score(right, right.kernel, "right")
-    assert not outcome.findings, str(outcome)
+    expected = {right.fails_alone} if right.fails_alone and not has_reference else set()
+    assert {finding.check for finding in outcome.findings} == expected, str(outcome)

@@ -45,6 +45,7 @@ class RightKernel(Subject):
     kernel: Kernel
     note: str = ""  # words that the outcome must hold
     is_surrogate: bool = False  # only its reference says that its gradient is meant
+    fails_alone: str = ""  # the check that it truly fails at inputs that only its reference refuses
 
 
 # The check that answers for each kind of fault, where that is not `gradient`.

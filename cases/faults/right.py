@@ -103,6 +103,7 @@ RIGHT_KERNELS = [
         unusual.rope_by_position,
         unusual.eager_rope_by_position,
         lambda: (normal(2, 6, 8),),
+        fails_alone="memory",  # it never writes the last column of an odd width
     ),
     _right(
         "packed_halves",
