@@ -10,7 +10,7 @@ import pytest
 from conformance import trial as trials
 from conformance.bench.log import NOT_TIMED
 from conformance.bench.memory import peak_bytes
-from conformance.bench.sampler import sample
+from conformance.bench.sampler import Sampler, Step
 from conformance.bench.sizes import Sizer
 from conformance.bench.workload import NotTimed, Workload, workloads
 from conformance.devices import is_available
@@ -37,11 +37,12 @@ class Benchmark:
         settings: Settings,
         sizes: Sequence[int],
         seconds: float,
+        sampler: Sampler,
         on_result: Callable[[Result], None],
     ) -> None:
         self.results: list[Result] = []  # all "skipped": nothing is judged here
         self._settings, self._sizes, self._seconds = settings, sorted(set(sizes)), seconds
-        self._on_result = on_result
+        self._sampler, self._on_result = sampler, on_result
 
     # These wrappers run inside those of the recording supervisor, and so take its place.
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -107,15 +108,14 @@ class Benchmark:
     def _time(self, title: str, workload: Workload) -> Timing:
         rounds = round(self._seconds / sum(workload.time_round()))
         rounds = min(max(rounds, _FEWEST_ROUNDS), _MOST_ROUNDS)
-
-        def samples(phase: str, setup: Callable[[], None], step: Callable[[], None]) -> list[float]:
-            group = f"{title}  {workload.elements} {phase}"
-            return sample(self._node.config, group, workload.subject, setup, step, rounds)
-
-        forward = samples("forward", workload.prepare_forward, workload.forward)
-        backward = []
+        group, subject = f"{title}  {workload.elements}", workload.subject
+        steps = [Step(f"{group} forward", subject, workload.prepare_forward, workload.forward)]
         if workload.has_backward:
-            backward = samples("backward", workload.prepare_backward, workload.backward)
+            steps.append(
+                Step(f"{group} backward", subject, workload.prepare_backward, workload.backward)
+            )
+        samples = self._sampler.sample(steps, rounds)
+        forward, backward = samples[0], samples[1] if workload.has_backward else []
         timing = workload.timing(forward, backward, peak_bytes(workload))
         workload.release()
         return timing

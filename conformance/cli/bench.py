@@ -5,6 +5,7 @@ call in those tests, and checks nothing. Verdicts already in results.json are ke
 """
 
 import argparse
+import json
 import re
 import shlex
 from dataclasses import replace
@@ -13,6 +14,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from conformance.bench.log import log_timings
+from conformance.bench.sampler import Sampler
 from conformance.cli import INTERRUPTED
 from conformance.cli.run import DEFAULT_OUT
 from conformance.errors import UsageError
@@ -27,7 +29,7 @@ from conformance.runner.launch import launch, termination_as_interrupt
 from conformance.runner.plan import Plan, relative
 from conformance.runner.recorder import Recorder
 from conformance.runner.settings import Settings, load_settings
-from conformance.storage import RESULTS_FILE, load_run
+from conformance.storage import RESULTS_FILE, load_run, write_atomically
 from pytest_gradconform import OPTIONS
 
 DEFAULT_SIZES = (2**8, 2**12, 2**16, 2**20)
@@ -75,16 +77,18 @@ def run(arguments: argparse.Namespace) -> int:
     catalogue = not arguments.paths or "catalogues" in settings.options
     if settings.operators and not catalogue:
         raise UsageError("--op selects catalogue operators; to select your own tests, use -k")
-    words = ["-p", "benchmark"] + ([f"-k={arguments.keyword}"] if arguments.keyword else [])
+    words = ["-p", "benchmark"]  # the user's tests may ask for its fixture
+    words += [f"-k={arguments.keyword}"] if arguments.keyword else []
     if arguments.benchmark_json:
         require_writable(Path(arguments.benchmark_json).parent)
-        Path(arguments.benchmark_json).parent.mkdir(parents=True, exist_ok=True)
-        words.append(f"--benchmark-json={arguments.benchmark_json}")
+        if Path(arguments.benchmark_json).is_dir():
+            raise UsageError(f"{arguments.benchmark_json}: is a folder; name a file")
 
     # Imported before pytest starts, which would hold torch to one thread.
     from conformance.bench.plugin import Benchmark
 
-    bench = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, _show)
+    sampler = Sampler(describes_machine=bool(arguments.benchmark_json))
+    bench = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, sampler, _show)
     # The recorder only selects and runs the tests here, so it gets no folder to write to.
     plan = Plan(replace(settings, out=None, timeout=None), catalogue=catalogue, dedicated=True)
     command = _command(arguments, settings)
@@ -96,6 +100,8 @@ def run(arguments: argparse.Namespace) -> int:
     timed = [result for result in bench.results if result.timings]
     if timed:
         _log(timed, command, out)
+        if arguments.benchmark_json:
+            write_atomically(arguments.benchmark_json, json.dumps(sampler.document, indent=4))
     print(f"Timed {plural(len(timed), 'kernel')}" + (f"; see {out / 'report.html'}" * bool(timed)))
     if recorder.interrupted:
         return INTERRUPTED

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -48,16 +48,15 @@ def launch(
     if jobs == 0:
         words.append("--capture=no")
         plugins.append(_RealStreams())
-    environment = dict(_ONE_THREAD)
     log, complaints = io.StringIO(), io.StringIO()
-    with tempfile.TemporaryDirectory(prefix="gradconform-") as empty:
-        if paths:
-            words += ["--continue-on-collection-errors", "--", *paths]
-        else:
-            words += _without_project(Path(empty))
-            environment |= {"PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
-        with _environment(environment), redirect_stdout(log), redirect_stderr(complaints):
-            status = pytest.main(words, plugins)
+    own_tests = ["--continue-on-collection-errors", "--", *paths]
+    with (
+        nullcontext(own_tests) if paths else without_project() as place,
+        _environment(_ONE_THREAD),
+        redirect_stdout(log),
+        redirect_stderr(complaints),
+    ):
+        status = pytest.main([*words, *place], plugins)
     if recorder.usage_error:
         raise UsageError(recorder.usage_error)
     if status == pytest.ExitCode.USAGE_ERROR:
@@ -74,13 +73,17 @@ def _require_test_path(path: str) -> None:
         raise UsageError(f"{file}: not a Python file")
 
 
-def _without_project(empty: Path) -> list[str]:
-    """The catalogue needs nothing from the pytest setup of the folder that it is run in."""
-    (empty / "pytest.ini").write_text("[pytest]\n")
-    words = ["-c", str(empty / "pytest.ini"), "--disable-plugin-autoload", "--assert=plain"]
-    for plugin in ("cacheprovider", "unraisableexception"):  # the latter collects garbage for 1 s
-        words += ["-p", f"no:{plugin}"]
-    return [*words, "--noconftest", str(empty)]
+@contextmanager
+def without_project() -> Iterator[list[str]]:
+    """Arguments for a pytest that takes nothing from the folder or the test that it is run in."""
+    cleared = dict.fromkeys(("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_CURRENT_TEST"), "")
+    with tempfile.TemporaryDirectory(prefix="gradconform-") as empty, _environment(cleared):
+        settings = Path(empty, "pytest.ini")
+        settings.write_text("[pytest]\n", encoding="utf-8")
+        words = ["-c", str(settings), "--disable-plugin-autoload", "--assert=plain"]
+        # The latter collects garbage for 1 s.
+        words += ["-p", "no:cacheprovider", "-p", "no:unraisableexception"]
+        yield [*words, "--noconftest", empty]
 
 
 def _complaint(text: str) -> str:

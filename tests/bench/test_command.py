@@ -1,4 +1,5 @@
 import json
+import platform
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,7 +45,11 @@ def test_a_catalogue_operator_is_timed_and_nothing_reads_as_passed(capsys):
     assert "peak memory" in capsys.readouterr().out
     assert "Nothing was checked" in RESULTS.with_name("report.md").read_text(encoding="utf-8")
 
-    raw = json.loads(Path("raw/all.json").read_bytes())["benchmarks"]
+    document = json.loads(Path("raw/all.json").read_bytes())
+    raw = document["benchmarks"]
+    assert document["machine_info"]["python_version"] == platform.python_version()
+    assert len({each["fullname"] for each in raw}) == 2 * len({each["group"] for each in raw}) == 8
+    assert all(each["options"]["disable_gc"] for each in raw)
     ours = [s for t in logged.timings for s in (t.forward_seconds, t.backward_seconds)]
     assert sorted(each["stats"]["median"] for each in raw) == pytest.approx(sorted(ours), 1e-3)
 
@@ -75,6 +80,22 @@ def test_a_users_kernels_are_timed_while_their_fixtures_are_in_place(capsys):
     assert "Not timed at 1,024 elements: the kernel raises" in capsys.readouterr().out
 
 
+def test_a_check_made_on_import_is_timed_whatever_the_project_tells_pytest(monkeypatch):
+    monkeypatch.setenv("PYTEST_ADDOPTS", "--benchmark-disable")
+    Path("bench_script.py").write_text("""if True:
+        import time, torch, conformance
+
+        def slow(x):
+            time.sleep(0.01)
+            return x.sin()
+
+        conformance.check(slow, torch.randn(4, 8))
+    """)
+    assert main(["bench", "bench_script.py", "--size", "64", "--seconds", "0"]) == 0
+    ((timing,),) = (each.timings for each in load_run(RESULTS).results)
+    assert timing.backward_seconds < 0.01 <= timing.forward_seconds
+
+
 def test_timing_nothing_is_no_success(capsys):
     assert main(["bench", "--op", "addmm", "--size", "2^40"]) == 1
     assert "over the memory budget" in capsys.readouterr().out
@@ -89,6 +110,7 @@ def test_timing_nothing_is_no_success(capsys):
         (["--op", "admm"], "unknown operator"),
         (["--dtype", "float8"], "float8"),
         (["--device", "nowhere"], "unknown device"),
+        (["--benchmark-json", "damaged"], "is a folder"),
         (["absent.py"], "no such file"),
         (["--out", "damaged"], "results.json: truncated"),
     ],
