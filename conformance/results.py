@@ -11,6 +11,11 @@ CHECKS = tuple(dict.fromkeys(name for names in REGISTRY.values() for name in nam
 _BRIEF = 4  # entries of `unreached` that a summary prints
 
 
+def covers(wanted: str, device: str) -> bool:
+    """ "cuda" covers every CUDA device, and "cuda:0" covers plain "cuda"."""
+    return wanted in (device, device.partition(":")[0], f"{device}:0")
+
+
 @dataclass
 class Entry:
     """The worst entry of a wrong tensor. Values are text, since they may be complex."""

@@ -1,10 +1,11 @@
 """Merge results files from shards, devices and machines into one report.
 
 Exits with 0 if the merged run conforms, and with 1 if it has a failed or inconclusive result,
-lacks a shard, was interrupted or checked nothing.
+lacks a shard or a required device, was interrupted or checked nothing.
 """
 
-from argparse import ArgumentParser, Namespace
+import re
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from conformance import policy
@@ -29,12 +30,28 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--strict", action="store_true", help="also fail on an unsupported result or a warning"
     )
+    parser.add_argument(
+        "--require-device",
+        dest="required",
+        type=_device,
+        action="append",
+        default=[],
+        metavar="DEVICE",
+        help="fail unless something was judged on this device, such as cuda (repeatable)",
+    )
+
+
+def _device(text: str) -> str:
+    """Only its form can be checked: the merging machine need not have the device."""
+    if not re.fullmatch(r"[a-z]\w*(:\d+)?", text):
+        raise ArgumentTypeError(f"expected a device such as cuda or cuda:1, not {text!r}")
+    return text
 
 
 def run(arguments: Namespace) -> int:
     require_writable(arguments.out)
     paths = {path.resolve(): path for path in map(results_path, arguments.files)}
-    merged = merge_runs({str(path): load_run(path) for path in paths.values()})
+    merged = merge_runs({str(path): load_run(path) for path in paths.values()}, arguments.required)
     summary = summarise(merged)
     write_reports(merged, arguments.out)
     print(summary.headline, summary.scope, sep="\n")

@@ -2,16 +2,18 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 
+from conformance.policy import FAILING, SUCCESSFUL
 from conformance.reports.matrix import Cell, by_cell
-from conformance.results import Result, Run
+from conformance.results import Result, Run, covers
 
 Environment = dict[str, str]
 
 _STOPPED = "stopped early"  # marks a part that was interrupted
+_REQUIRED = "required devices"  # kept in a merged run, since a later merge may bring them
 # These differ between the shards of one run, so they say nothing about the machine.
 _INCIDENTAL = frozenset({"command", "started", "shard", "devices", _STOPPED})
 
@@ -23,30 +25,36 @@ class _Entry:
     setups: list[Environment]  # one of these made the result; several if its file is a merge
 
 
-def merge_runs(runs: Mapping[str, Run]) -> Run:
-    """Merge runs, given by file name. Every distinct result is kept, and kept once."""
+def merge_runs(runs: Mapping[str, Run], required: Sequence[str] = ()) -> Run:
+    """Merge runs, given by file name. Every distinct result is kept, and kept once.
+
+    The merged run is incomplete unless something was judged on each `required` device.
+    """
     first, *others = runs.values()
-    if not others and (first.parts or "shard" not in first.environment):
+    if not others and not required and (first.parts or "shard" not in first.environment):
         return first
     parts: list[Environment] = []
     warnings: list[str] = []
     rivals: dict[Cell, list[_Entry]] = defaultdict(list)
     for file, run in runs.items():
         own = run.parts or [run.environment]
-        if not run.complete and not _gaps(run.parts):
+        earlier_gaps = _gaps(run.parts) + _unmet(_required_by(run), run.results)
+        if not run.complete and not earlier_gaps:
             own = [part | {_STOPPED: file} for part in own]
         parts += [part for part in own if part not in parts]
-        earlier_gaps = _gaps(run.parts)  # another file may fill them now
+        # Another file may fill those gaps now.
         warnings += [warning for warning in run.warnings if warning not in earlier_gaps]
         setups = [{k: v for k, v in part.items() if k not in _INCIDENTAL} for part in own]
         for cell, result in by_cell(run.results).items():
             _admit(_Entry(replace(result), file, setups), rivals[cell._replace(machine="")])
     for device in {cell.device for cell, entries in rivals.items() if len(entries) > 1}:
         _name_machines([entries for cell, entries in rivals.items() if cell.device == device])
-    gaps = _gaps(parts)
+    results = [entry.result for entries in rivals.values() for entry in entries]
+    required = sorted({*required}.union(*map(_required_by, runs.values())))
+    gaps = _gaps(parts) + _unmet(required, results)
     return Run(
-        environment=_common(parts),
-        results=[entry.result for entries in rivals.values() for entry in entries],
+        environment=_common(parts) | ({_REQUIRED: ", ".join(required)} if required else {}),
+        results=results,
         complete=not gaps,
         warnings=list(dict.fromkeys(gaps + warnings)),
         parts=parts,
@@ -122,6 +130,22 @@ def _gaps(parts: list[Environment]) -> list[str]:
         if missing := [f"{at}/{total}" for at in range(1, total + 1) if at not in found]:
             gaps.append(f"No results from shard {', '.join(missing)} of {whole}.")
     return gaps + [f"The run in {p[_STOPPED]} did not finish." for p in parts if _STOPPED in p]
+
+
+def _required_by(run: Run) -> list[str]:
+    return run.environment.get(_REQUIRED, "").replace(",", " ").split()
+
+
+def _unmet(required: Sequence[str], results: list[Result]) -> list[str]:
+    judged = {r.device for r in results if r.judged and r.verdict in SUCCESSFUL}
+    judged |= {r.device for r in results if r.verdict in FAILING}
+    gaps = []
+    for wanted in required:
+        if not any(covers(wanted, device) for device in judged):
+            verdicts = sorted({r.verdict for r in results if covers(wanted, r.device)})
+            cause = f"its results are {' or '.join(verdicts)}" if verdicts else "it has no results"
+            gaps.append(f"Nothing was judged on the required device {wanted}: {cause}.")
+    return gaps
 
 
 def _whole_run(part: Environment) -> str:

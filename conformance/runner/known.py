@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.errors import UsageError
-from conformance.results import CHECKS, Finding, Result
-from conformance.runner.settings import covers
+from conformance.results import CHECKS, Finding, Result, covers
 from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
 from conformance.storage import write_atomically
 from conformance.trial import Pin

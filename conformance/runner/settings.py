@@ -10,6 +10,7 @@ from typing import Any
 
 from conformance.errors import UsageError
 from conformance.profiles import PROFILES
+from conformance.results import covers
 from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
 from pytest_gradconform import KNOWN_FAILURES_FILE, project_root
 
@@ -53,11 +54,6 @@ class Settings:
     def blame(self, name: str, error: UsageError) -> UsageError:
         """An error in a setting that only torch could find, with the file that it came from."""
         return error if name in self.options else _in_file(self.project_file, name, error)
-
-
-def covers(wanted: str, device: str) -> bool:
-    """ "cuda" covers every CUDA device, and "cuda:0" covers plain "cuda"."""
-    return wanted in (device, device.partition(":")[0], f"{device}:0")
 
 
 def load_settings(options: Namespace, start: Path, cwd: Path) -> Settings:

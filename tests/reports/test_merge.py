@@ -146,6 +146,43 @@ def test_the_command_exits_by_the_merged_verdict(tmp_path, capsys, second, statu
     assert said in (tmp_path / "out/report.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.parametrize(
+    ("others", "cause"),
+    [
+        ([], "it has no results"),
+        ([result(device="xpu")], "it has no results"),
+        ([result("mm", "skipped", "cuda", timings=timings())], "its results are skipped"),
+        ([result("mm", "unsupported", "cuda")], "its results are unsupported"),
+        ([result("mm", "known", "cuda", judged=0)], "its results are known"),
+        ([result(device="cuda")], ""),
+        ([result(device="cuda:1")], ""),
+    ],
+)
+def test_a_required_device_must_have_judged_something(tmp_path, capsys, others, cause):
+    save_run(run_of(result(), *others), tmp_path / "results.json")
+    words = ["report", str(tmp_path), "--out", str(tmp_path / "out"), "--require-device", "cpu"]
+    assert main([*words, "--require-device", "cuda"]) == bool(cause)
+    for text in capsys.readouterr().out, (tmp_path / "out/report.md").read_text("utf-8"):
+        assert (f"Nothing was judged on the required device cuda: {cause}" in text) == bool(cause)
+        assert ("Conforms" in text) != bool(cause)
+
+
+def test_a_required_device_stays_required_until_a_later_merge_brings_it():
+    lacking = merge_runs({"cpu.json": run_of(result())}, ["cuda"])
+    still = merge(lacking, run_of(result("mm")))
+    assert (still.complete, still.warnings) == (False, lacking.warnings)
+    whole = merge(still, run_of(result(device="cuda")))
+    assert (whole.complete, whole.warnings) == (True, [])
+    stopped = merge_runs({"cpu.json": run_of(result(), complete=False)}, ["cuda"])
+    assert not merge(stopped, run_of(result(device="cuda"))).complete
+
+
+@pytest.mark.parametrize("device", ["", "cpu,cuda", "CUDA", "cuda:"])
+def test_a_malformed_required_device_is_bad_usage(capsys, device):
+    assert main(["report", "results.json", "--require-device", device]) == 2
+    assert "expected a device" in capsys.readouterr().err
+
+
 def test_a_bad_file_stops_the_command_before_it_writes(tmp_path, capsys):
     good, bad = tmp_path / "results.json", tmp_path / "bad.json"
     save_run(mixed_run(), good)
