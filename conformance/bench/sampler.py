@@ -86,7 +86,7 @@ class _Tests:
 
 def _run_session(tests: _Tests, plugins: list[_Undescribed]) -> dict[str, Any]:
     log = io.StringIO()
-    with tempfile.TemporaryDirectory(prefix="gradconform-") as folder:
+    with tempfile.TemporaryDirectory(prefix="gradconform-", ignore_cleanup_errors=True) as folder:
         file = Path(folder, "samples.json")
         words = ["-p", "benchmark", f"--benchmark-json={file}", f"--benchmark-storage={folder}"]
         words += ["--exitfirst", "--tb=no", *(f"-pno:{name}" for name in _UNWANTED_PLUGINS)]

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -49,7 +50,13 @@ def relative(word: str) -> str:
     path, colons, names = value.partition("::")
     if not os.path.isabs(path):
         return word
-    return option + equals + Path(os.path.relpath(path)).as_posix() + colons + names
+    return option + equals + path_from(os.curdir, path) + colons + names
+
+
+def path_from(start: Path | str, path: Path | str) -> str:
+    with suppress(ValueError):  # on Windows, no relative path leads to another drive
+        path = os.path.relpath(path, start)
+    return str(path).replace(os.sep, "/")
 
 
 def replay_command(result: Result, case_id: str, test: str, call: int, settings: Settings) -> str:

@@ -107,7 +107,7 @@ class Recorder:
             return
         worker = node.gateway.id
         file = self._journal.last_words(worker)
-        last_words = file.read_text(errors="replace") if file.exists() else ""
+        last_words = file.read_text("utf-8", "replace") if file.exists() else ""
         cause = cause_of_death(last_words)
         running = self._journal.running(worker)
         if running:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
@@ -18,7 +17,7 @@ from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running
 from conformance.runner.known import KnownFailure
-from conformance.runner.plan import Plan, Replay, replay_command, source_name
+from conformance.runner.plan import Plan, Replay, path_from, replay_command, source_name
 from conformance.runner.watchdog import Watchdog, lost_device
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
@@ -235,7 +234,7 @@ class Supervisor:
             return ""
         _, colons, names = self._test.partition("::")
         start = self._node.config.invocation_params.dir  # the test may have changed directory
-        file = os.path.relpath(self._node.path, start).replace(os.sep, "/")
+        file = path_from(start, self._node.path)
         test = file + colons + names if self._test else ""
         call = self._calls[trial.cell]
         return replay_command(self._blank(trial, "fail"), case_id, test, call, self._settings)

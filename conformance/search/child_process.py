@@ -2,6 +2,7 @@
 
 import multiprocessing
 import signal
+import sys
 import time
 import traceback
 from collections.abc import Callable
@@ -25,7 +26,8 @@ Run = Callable[[Trial], Result]
 
 def run_isolated(trial: Trial, run: Run) -> Result:
     # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
-    is_forked, crashes = trial.device == "cpu", list[Finding]()
+    # Windows has none, and on macOS the system's libraries may crash in one.
+    is_forked, crashes = trial.device == "cpu" and sys.platform == "linux", list[Finding]()
     result, started = trial.blank_result("crash"), time.perf_counter()
     while len(crashes) <= _MOST_CRASHES:
         fatal = tuple(Recipe.from_id(each.case_id) for each in crashes)

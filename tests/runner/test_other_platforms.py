@@ -1,0 +1,35 @@
+"""The branches that Windows and macOS take, as far as they can be tried elsewhere."""
+
+import multiprocessing
+import ntpath
+import os
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from conformance import Domain, Operator
+from conformance.runner import plan
+from conformance.search import child_process
+from conformance.trial import Trial
+
+
+def test_a_path_on_another_drive_stays_whole(monkeypatch):
+    monkeypatch.setattr(plan, "os", SimpleNamespace(path=ntpath, sep="\\", curdir=os.curdir))
+    assert plan.path_from(r"D:\project", r"D:\project\tests\test_a.py") == "tests/test_a.py"
+    assert plan.path_from(r"D:\project", r"C:\Temp\empty") == "C:/Temp/empty"
+    assert plan.relative(r"--out=Q:\reports") == "--out=Q:/reports"
+
+
+@pytest.mark.parametrize(
+    ("platform", "method"), [("linux", "fork"), ("darwin", "spawn"), ("win32", "spawn")]
+)
+def test_an_isolated_check_forks_only_on_linux(monkeypatch, platform, method):
+    def refuse(asked):
+        raise LookupError(asked)
+
+    monkeypatch.setattr(child_process, "sys", SimpleNamespace(platform=platform))
+    monkeypatch.setattr(multiprocessing, "get_context", refuse)
+    trial = Trial(Operator("sin", torch.sin, domain=Domain(input="n")), "cpu", torch.float32)
+    with pytest.raises(LookupError, match=method):
+        child_process.run_isolated(trial, print)
