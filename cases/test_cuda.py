@@ -164,7 +164,8 @@ import sys, torch, conformance
 from conformance.errors import DeviceLost
 
 def kernel(x):
-    x.flatten()[torch.full((1,), 2**40, device=x.device)]  # asserts, after it has returned
+    code = "template <typename T> T f(T x) { __trap(); return x; }"
+    torch.cuda.jiterator._create_jit_fn(code)(x.detach())  # it fails after it has returned
     return x.sin()
 
 example = torch.randn(3, 5)

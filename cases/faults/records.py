@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 import conformance
+from cases.moving import moved
 from conformance.results import Outcome
 
 Kernel = Callable[..., Any]
@@ -27,9 +28,10 @@ class Subject:
             torch.manual_seed(seed)
             return self.example()
 
-    def run(self, kernel: Kernel, seed: int = 0, **overrides: Any) -> Outcome:
+    def run(self, kernel: Kernel, seed: int = 0, on: str = "cpu", **overrides: Any) -> Outcome:
         options = {"reference": self.reference, "seed": seed, **self.options, **overrides}
-        return conformance.check(kernel, *self.arguments(seed), **options)
+        kernel, example, options = moved((kernel, self.arguments(seed), options), on)
+        return conformance.check(kernel, *example, **options)
 
 
 @dataclass(frozen=True, kw_only=True)

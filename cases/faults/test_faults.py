@@ -15,21 +15,21 @@ REPAIRED = {(p.repaired, p.reference, p.example, str(p.options)): p for p in PAI
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=by_name)
-def test_the_faulty_twin_fails_the_right_check(pair):
-    outcome = pair.run(pair.faulty)
+def test_the_faulty_twin_fails_the_right_check(pair, on):
+    outcome = pair.run(pair.faulty, on=on)
     assert outcome.verdict == "fail", str(outcome)
     assert pair.check in {finding.check for finding in outcome.findings}, str(outcome)
 
 
 @pytest.mark.parametrize("pair", REPAIRED.values(), ids=by_name)
-def test_the_repaired_twin_passes(pair):
-    outcome = pair.run(pair.repaired)
+def test_the_repaired_twin_passes(pair, on):
+    outcome = pair.run(pair.repaired, on=on)
     assert outcome.verdict == "pass", str(outcome)
 
 
 @pytest.mark.parametrize("right", RIGHT_KERNELS, ids=by_name)
-def test_a_right_kernel_passes(right):
-    outcome = right.run(right.kernel)
+def test_a_right_kernel_passes(right, on):
+    outcome = right.run(right.kernel, on=on)
     assert outcome.verdict == "pass", str(outcome)
     assert right.note in str(outcome)
 

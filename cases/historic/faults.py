@@ -55,7 +55,7 @@ CHARGES = {
 }
 
 
-def put_on_trial(name, seed=0):
+def put_on_trial(name, seed=0, on="cpu"):
     """The default profile in the operator's ordinary domain. No failing input is given.
 
     Returns the result and the finding of the charged check, at which the search stops, or None.
@@ -66,5 +66,5 @@ def put_on_trial(name, seed=0):
         return finding.check == charge.check
 
     dtype = parse_dtype(charge.dtype)
-    result = run_trial(Trial(FAULTS[name], "cpu", dtype, "default", seed, until=is_charged))
+    result = run_trial(Trial(FAULTS[name], on, dtype, "default", seed, until=is_charged))
     return result, next(filter(is_charged, result.findings), None)

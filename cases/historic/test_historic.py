@@ -8,7 +8,7 @@ from cases.historic.rebuild import RIGHT
 
 # Both tables, so that a fault without a charge fails instead of going untried.
 @pytest.mark.parametrize("name", [*(CHARGES | FAULTS)])
-def test_found(name):
+def test_found(name, on):
     assert FAULTS[name].domain is RIGHT[FAULTS[name].name].domain
-    result, finding = put_on_trial(name)
+    result, finding = put_on_trial(name, on=on)
     assert result.verdict == "fail" and finding, str(result)

@@ -56,11 +56,6 @@ def _interleave(evaluation: Evaluation) -> Iterator[Step]:
     """Forward A, forward B, backward A, backward B, backward A."""
     context, case, filled = evaluation.context, evaluation.case, evaluation.problem.filled
     kernel, other, slots = context.kernel(case), other_case(case), case.call.slots
-    try:
-        if context.vets_on_cpu:
-            context.vet(other)
-    except Raised:
-        other = case
 
     def backward(pullback: Pullback, factor: int, retain: bool) -> Tensors:
         scaled = {k: v if factor == 1 else v * factor for k, v in case.cotangents.items()}

@@ -4,12 +4,13 @@ import copy
 import random
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 
+from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
 
 
@@ -17,28 +18,20 @@ def seed_generators(seed: int, device: str) -> None:
     torch.default_generator.manual_seed(seed)
     random.seed(seed)
     np.random.seed(seed)
-    if device != "cpu":
-        backend = torch.get_device_module(device)
-        getattr(backend, "manual_seed_all", backend.manual_seed)(seed)
+    seed_device(seed, device)
 
 
 def generator_state(device: str) -> tuple[object, ...]:
     """Equal before and after a call only if the call drew no random numbers."""
-    states = [torch.get_rng_state()]
-    if device != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
-    return random.getstate(), repr(np.random.get_state()), *(each.tolist() for each in states)
+    states = (each.tolist() for each in random_states(device))
+    return random.getstate(), repr(np.random.get_state()), *states
 
 
 @contextmanager
 def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[None]:
-    kind = torch.device(device).type
-    indices = [] if kind == "cpu" else range(torch.get_device_module(kind).device_count())
     with ExitStack() as stack:
-        stack.enter_context(torch.random.fork_rng(indices, device_type=kind if indices else "cuda"))
-        if kind == "cuda":
-            # Triton and most extensions launch on the current device, wherever the tensors are.
-            stack.enter_context(torch.cuda.device(device))
+        stack.enter_context(random_states_kept(device))
+        stack.enter_context(made_current(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(modules_kept(modules))
@@ -134,41 +127,3 @@ def bindings_kept(holders: Iterable[object]) -> Iterator[None]:
     finally:
         for attributes, name, value in saved:
             attributes[name] = value
-
-
-@contextmanager
-def without_tf32(device: str) -> Iterator[None]:
-    """Make float32 on CUDA mean float32.
-
-    Torch has older flags and newer switches, and raises when a flag is read that disagrees with
-    its switch, as `cudnn.flags()` does. So the flags are turned off too, where they are in use.
-    """
-    if not device.startswith("cuda"):
-        yield
-        return
-    backends: Any = torch.backends
-    matmul, cudnn = backends.cuda.matmul, backends.cudnn
-    with ExitStack() as stack:
-        with suppress(RuntimeError):
-            if matmul.allow_tf32:
-                level = torch.get_float32_matmul_precision()
-                on_cpu = backends.mkldnn.matmul  # the level sets this switch too
-                stack.callback(_restore, on_cpu, on_cpu.fp32_precision)
-                stack.callback(torch.set_float32_matmul_precision, level)
-                torch.set_float32_matmul_precision("highest")
-        with suppress(RuntimeError):
-            if cudnn.allow_tf32:
-                stack.callback(setattr, cudnn, "allow_tf32", True)
-                cudnn.allow_tf32 = False
-        for switch in (matmul, cudnn.conv, cudnn.rnn):
-            if switch.fp32_precision == "tf32":
-                stack.callback(_restore, switch, "tf32")
-                switch.fp32_precision = "ieee"
-        yield
-
-
-def _restore(switch: Any, precision: str) -> None:
-    """A switch at "none" reads as its parent does, and must go on following it."""
-    switch.fp32_precision = "none"
-    if switch.fp32_precision != precision:
-        switch.fp32_precision = precision

@@ -6,13 +6,16 @@ from functools import partial
 
 import torch
 
+from conformance.devices import without_tf32
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Function, Pullback, promote, require_outputs
-from conformance.execution.isolation import without_tf32
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import FAR, SELF_OVERLAPPING, Layout, Placed
 from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
+
+# Handing a small backward to the device's own thread takes longer than running it.
+_on_this_thread = partial(torch.autograd.set_multithreading_enabled, False)
 
 
 class Transformed(Function):
@@ -46,7 +49,7 @@ class Widened(Transformed):
     ) -> tuple[Tensors, Pullback]:
         with without_tf32(self.device):
             outputs, pullback = self.function.vjp(promote(inputs, self.precision), wrt, seed)
-        pullback.scopes += (partial(without_tf32, self.device),)
+        pullback.scopes += (partial(without_tf32, self.device), _on_this_thread)
         return outputs, pullback
 
 

@@ -41,13 +41,13 @@ def _offsets(draw: Draw, spec: Offsets, pattern: str, seed: int, is_paired: bool
         if (len(example), int(example[-1])) == (count, total):
             return example.detach().cpu().long()
     if pattern == _EVEN or total <= count:  # with so few rows, some segments may be empty
-        return torch.arange(count) * total // (count - 1)
+        return torch.arange(count, device="cpu") * total // (count - 1)
     cuts = make_integers(
         Indices(low=1, high=total, unique=True), NORMAL, Source([count], seed, "cpu")
     )
     offsets = cuts.sort().values
     if pattern == _LONG:
-        offsets = torch.arange(count)
+        offsets = torch.arange(count, device="cpu")
     offsets[0], offsets[-1] = 0, total
     if pattern == _EMPTY:
         draw.require(count > 2)

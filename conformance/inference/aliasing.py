@@ -27,4 +27,5 @@ def _are_alike(first: Floats, second: Floats) -> bool:
     if first.example is None or second.example is None or first.pinned:
         return False
     is_same = all(getattr(first, each) == getattr(second, each) for each in _LIMITS)
-    return is_same and first.example.dtype == second.example.dtype
+    ours, theirs = first.example, second.example
+    return is_same and (ours.dtype, ours.device) == (theirs.dtype, theirs.device)

@@ -15,6 +15,7 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Offsets
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
+from conformance.execution.assertions import assertions_on_cpu
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.touched import Touched
 from conformance.inference.callables import (
@@ -95,7 +96,11 @@ def declare(
         operator = replace(operator, lender=named.operator, **described, **named.oracles())
     elif callable(reference) and reference != fn:
         operator = replace(operator, framework=mirror(reference, modules))
-    with isolated("cpu", operator.held_modules), bindings_kept(holders_of(fn, reference)):
+    with (
+        isolated(device, operator.held_modules),
+        assertions_on_cpu(device),
+        bindings_kept(holders_of(fn, reference)),
+    ):
         if named:
             named.share_constants(inferred)
         refine_domain(inferred, operator)

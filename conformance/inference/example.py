@@ -177,8 +177,6 @@ class ExampleDomain:
     def _vary_rank(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
         if not self.tensors or any(each.fixes for each in self.integers.values()):
             return
-        if self.integers and draw.device != "cpu":
-            return  # an index might then leave its axis, which costs a GPU its context
         first_name, first = next(iter(self.tensors.items()))
         batched = [k for k, v in self.tensors.items() if v.shape[:1] == first.shape[:1]]
         ranks = {

@@ -8,10 +8,18 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import UsageError, one_line
-from conformance.execution.isolation import isolated
+from conformance.execution.isolation import isolated, seed_generators
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.inference.callables import modules_of
 from conformance.trees import Tensors, leaves, map_leaves, output_tensors
+
+
+def device_of(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
+    """The accelerator that holds any of the example, if one does."""
+    given = [each for _, each in leaves((args, kwargs, modules_of(fn)))]
+    given += [v for each in given if isinstance(each, torch.nn.Module) for v in state_of(each)]
+    tensors = (each for each in given if isinstance(each, torch.Tensor))
+    return next((str(t.device) for t in tensors if not (t.is_cpu or t.is_meta)), "cpu")
 
 
 def initialised(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
@@ -22,8 +30,8 @@ def initialised(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> An
         return fn
     fn = copy.deepcopy(fn) if isinstance(getattr(fn, "__self__", fn), torch.nn.Module) else fn
     try:
-        with isolated("cpu"):
-            torch.manual_seed(0)
+        with isolated(device := device_of(fn, args, kwargs)):
+            seed_generators(0, device)
             _call(fn, args, kwargs)
     except Raised as raised:
         error = one_line(raised.error)
@@ -34,7 +42,7 @@ def initialised(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> An
 def forward_once(
     fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
 ) -> Touched:
-    with isolated("cpu"):
+    with isolated(device_of(fn, args, kwargs)):
         return touched_by(lambda: _call(fn, args, kwargs), {}, ())
 
 

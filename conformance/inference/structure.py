@@ -17,7 +17,7 @@ def inspected(example: torch.Tensor) -> torch.Tensor:
     values = example.detach()
     while values.ndim > 1 and values.numel() > _MOST_INSPECTED and len(values) > 8:
         values = values[: len(values) // 8]
-    return widen(values)
+    return widen(values.cpu())
 
 
 def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) -> Floats:

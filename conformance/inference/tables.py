@@ -51,7 +51,7 @@ def _table(
 ) -> torch.Tensor:
     """The angles depend on the shape alone, so that the two tables have the same ones."""
     angles = 7 * torch.rand(
-        like.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)
+        like.shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0), device="cpu"
     )
     if repeat and (not like.ndim or like.shape[-1] % 2):
         raise OutsideDomain

@@ -25,15 +25,11 @@ def fit_reference_precision(context: Context, case: Case) -> Context:
     for precision in _precisions(context):
         context = replace(context, reference_precision=precision)
         try:
-            context.vet(case)
+            context.reference(case).outputs(case.inputs)
             break
         except Raised:
             if precision == context.dtype.to_real():
                 raise
-    if context.device != "cpu" and context.operator.example:
-        with suppress(Raised):  # the reference is tied to its device
-            (on_cpu := replace(context, vets_on_cpu=True)).vet(case)
-            return on_cpu
     return context
 
 

@@ -55,7 +55,6 @@ class Context:
     # Whether each draws random numbers in the tested dtype, as its wide run then must.
     kernel_draws_narrow: bool = False
     reference_draws_narrow: bool = False
-    vets_on_cpu: bool = False
     is_random: bool = False
     draws_differ: bool = False  # from the reference's, under one seed
     is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
@@ -132,11 +131,6 @@ class Context:
         if self.reference_draws_narrow:
             eager = with_draws_in(eager, self.dtype.to_real())
         return _widened(eager, self.reference_precision, self.reference_constants)
-
-    def vet(self, case: Case) -> None:
-        """Raises if the reference does. What raises on the CPU may cost a GPU its context."""
-        inputs = {k: v.cpu() if self.vets_on_cpu else v for k, v in case.inputs.items()}
-        self.reference(case).outputs(inputs)
 
     def problem(self, case: Case, samples: int) -> Problem:
         if not self.has_reference:

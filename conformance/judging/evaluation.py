@@ -92,7 +92,7 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
             if not was_calibrated:
                 context = fit_reference_precision(context, case)
             elif case.call.largest <= MEDIUM:
-                context.vet(case)
+                context.reference(case).outputs(case.inputs)
     except Raised as raised:
         refusal = oracle_refusal(context, case, raised)
         return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)

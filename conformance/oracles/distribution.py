@@ -69,9 +69,11 @@ class Draws:
 def _places(size: int) -> torch.Tensor:
     """Both ends, where faults gather, and an even spread between them."""
     if size <= _MOST_ENTRIES:
-        return torch.arange(size)
-    ends = torch.arange(_MOST_ENTRIES // 4)
-    spread = torch.randint(size, [_MOST_ENTRIES // 2], generator=torch.Generator().manual_seed(0))
+        return torch.arange(size, device="cpu")
+    ends = torch.arange(_MOST_ENTRIES // 4, device="cpu")
+    spread = torch.randint(
+        size, [_MOST_ENTRIES // 2], generator=torch.Generator().manual_seed(0), device="cpu"
+    )
     return torch.cat([ends, spread, size - 1 - ends])
 
 

@@ -91,7 +91,7 @@ def _is_computed(output: torch.Tensor, primitive: Any, args: Any) -> bool:
 
 
 def _in_float32(number: float) -> float:
-    return torch.tensor(number, dtype=torch.float32).item()
+    return torch.tensor(number, dtype=torch.float32, device="cpu").item()
 
 
 def _are_counts(tensor: torch.Tensor) -> bool:

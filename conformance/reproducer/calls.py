@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.specs import Floats
+from conformance.devices import has_tf32
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.promotion import promoted
@@ -101,7 +102,9 @@ class Writer:
         lines, kind = self.script.definitions, torch.device(self.context.device).type
         if torch.get_default_dtype() != torch.float32:
             lines.append(f"torch.set_default_dtype({torch.get_default_dtype()})")
-        if kind == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        if torch.get_default_device().type != "cpu":
+            lines.append(f"torch.set_default_device({str(torch.get_default_device())!r})")
+        if has_tf32(kind) and torch.backends.cuda.matmul.fp32_precision == "tf32":
             lines.append("torch.backends.cuda.matmul.fp32_precision = 'tf32'")
         if self._is_wide and self.context.kernel_promotes:
             begin = self.script.helper(helpers.promote_from_here_on)

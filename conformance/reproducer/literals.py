@@ -66,7 +66,9 @@ def _entries(vector: torch.Tensor) -> list[str]:
     shortest = list(exact)
     for digits in range(9, 0, -1) if is_inexact(vector.dtype) and vector.itemsize < 8 else ():
         rounded = [float(f"{each:.{digits}g}") for each in exact]
-        fits = _same(torch.tensor(rounded, dtype=torch.float64).to(vector.dtype), vector).tolist()
+        fits = _same(
+            torch.tensor(rounded, dtype=torch.float64, device="cpu").to(vector.dtype), vector
+        ).tolist()
         shortest = [
             new if ok else old for old, new, ok in zip(shortest, rounded, fits, strict=True)
         ]

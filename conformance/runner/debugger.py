@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
+import torch
+
 from conformance.trial import Trial
 
 _HINT = (
@@ -29,6 +31,8 @@ def stopping_before(trial: Trial) -> Trial:
         nonlocal stopped
         if not stopped:
             stopped = True
+            # The debugger sees only this thread, and a device's backward has its own.
+            torch.autograd.set_multithreading_enabled(False)
             print(_HINT)
             _Debugger(nosigint=True).set_trace(sys._getframe())
         return kernel(*inputs, **options)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 
 def describe_machine(devices: Iterable[str] = ()) -> dict[str, str]:
-    """Versions, hardware and the time. Imports torch only for a CUDA device."""
+    """Versions, hardware and the time. Imports torch only for an accelerator."""
     facts = {name: version(name) for name in ("gradconform", "torch", "numpy", "hypothesis")}
     facts["python"] = platform.python_version()
     facts["platform"] = f"{platform.system()} {platform.machine()}"
@@ -23,14 +23,12 @@ def hardware(accelerators: Iterable[str]) -> str:
 
 
 def accelerator(device: str) -> str:
-    """The GPU behind a device, if there is one."""
-    if not device.startswith("cuda"):
+    """The hardware behind a device, if there is one."""
+    if device == "cpu":
         return ""
-    import torch
+    from conformance.devices import hardware_name
 
-    from conformance.devices import is_available
-
-    return torch.cuda.get_device_name(device) if is_available(device) else ""
+    return hardware_name(device)
 
 
 def _processor() -> str:

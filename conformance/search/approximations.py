@@ -91,4 +91,4 @@ def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.
     around = Differences(problem.model, inputs, problem.point.cotangents, problem.oracle_roundoff)
     directions = [signed_direction(inputs, [name], seed) for seed in range(_DIRECTIONS)]
     pairs = [((gradient @ d[name]).item(), around.quotient(d, around.step)) for d in directions]
-    return torch.tensor(pairs, dtype=torch.float64).unbind(1)
+    return torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1)

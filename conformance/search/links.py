@@ -56,7 +56,7 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
         return False
     with suppress(Raised):
         if context.has_reference:
-            context.vet(case)
+            context.reference(case).outputs(case.inputs)
             return True
         if runner.admit(case, is_guess=True):
             return False

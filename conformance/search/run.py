@@ -9,8 +9,9 @@ import torch
 
 from conformance.boundary import our_code
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
-from conformance.devices import is_available, was_available, watching
+from conformance.devices import is_available, was_available, watching, without_tf32
 from conformance.errors import DeviceLost
+from conformance.execution.assertions import assertions_on_cpu
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.isolation import (
@@ -18,7 +19,6 @@ from conformance.execution.isolation import (
     isolated,
     modules_kept,
     tensors_kept,
-    without_tf32,
 )
 from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched
@@ -68,7 +68,7 @@ def _run_here(trial: Trial) -> Result:
         result.notes.append(f"There is no {trial.device} device here.")
         return result
     clock = Clock(trial)
-    with closing(clock), our_code(), watching(trial.device):
+    with closing(clock), our_code(), watching(trial.device), assertions_on_cpu(trial.device):
         searched = _search(trial, clock)
         clock.activity = "trying a declaration for"
         offer_declarations(trial, searched, partial(_search, clock=clock), clock)

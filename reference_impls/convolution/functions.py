@@ -9,7 +9,7 @@ from torch.autograd import Function
 from torch.nn import functional as F
 from torch.nn import grad as kernels
 
-from conformance.execution.isolation import without_tf32
+from conformance.devices import without_tf32
 from reference_impls.common import accumulation_dtype, wide
 from reference_impls.convolution.geometry import Geometry, Pair, PerAxis, pair
 

@@ -67,7 +67,9 @@ def _gradients(model: Layer, sample: Tensor, seed: int) -> dict[str, Tensor]:
     model.zero_grad()
     with torch.no_grad(), torch.backends.cudnn.flags(enabled=True, deterministic=True):
         output = model(sample)
-        cotangent = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
+        cotangent = torch.randn(
+            output.shape, generator=torch.Generator().manual_seed(seed), device="cpu"
+        )
         grad_input = model.backward(sample, cotangent.to(output))
     held = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     return {"input": grad_input, **held}

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import backends
 
-from conformance.execution.isolation import without_tf32
+from conformance.devices import without_tf32
 
 SWITCHES = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
 WAYS = {
