@@ -33,7 +33,9 @@ def rotation_tables(examples: Tensors) -> dict[str, Transform]:
         if cosines.shape != sines.shape or cosines.numel() < 2 or cosines.is_complex():
             continue
         error = (inspected(cosines) ** 2 + inspected(sines).abs() ** 2 - 1).abs().max()
-        is_binary = not (cosines * sines).any()  # as a mask and its complement are
+        is_binary = not (
+            inspected(cosines) * inspected(sines)
+        ).any()  # as a mask and its complement are
         if error <= max(1e-5, 4 * roundoff(cosines.dtype)) and not is_binary:
             is_even = cosines.shape[-1] % 2 == 0
             repeat = next(
