@@ -1,6 +1,6 @@
 """The one module that knows what differs between devices. Any backend of torch's will do."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -21,6 +21,12 @@ def parse_device(device: str | torch.device) -> str:
 
 def kind_of(device: str) -> str:
     return torch.device(device).type
+
+
+def device_among(values: Iterable[object]) -> str:
+    """The accelerator that holds any tensor among these, or else the CPU."""
+    tensors = (each for each in values if isinstance(each, torch.Tensor))
+    return next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
 
 
 def is_available(device: str) -> bool:

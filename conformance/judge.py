@@ -26,6 +26,7 @@ from conformance.judging.case_result import (
 from conformance.judging.context import Context
 from conformance.judging.evaluation import CheckOptions, Evaluation, evaluate
 
+OUT_OF_MEMORY = Refused("the device is out of memory")
 Log = TypeVar("Log", bound=CaseLog)
 Check = Callable[[Log], CaseResult]
 
@@ -37,8 +38,8 @@ def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluatio
         if not evaluation.refusal:
             judge([_load(name) for name in REGISTRY], evaluation)
     except torch.OutOfMemoryError:
-        refusal = Refused("the device is out of memory")
-        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+        seen = Observation(case)
+        return Evaluation(context=context, options=options, seen=seen, refusal=OUT_OF_MEMORY)
     return evaluation
 
 

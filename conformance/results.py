@@ -155,6 +155,22 @@ class Result:
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
 
 
+def refused_devices(results: list[Result]) -> list[str]:
+    """Why nothing was judged on a device: of any kernel, or of one that ran on another."""
+    taken = [each for each in results if each.verdict not in ("unsupported", "skipped")]
+    ops, devices = {each.op for each in taken}, {each.device for each in taken}
+    judged, sentences = {(each.op, each.device) for each in taken}, dict[object, str]()
+    for each in results:
+        if taken and each.verdict == "unsupported" and (each.op, each.device) not in judged:
+            why = each.refusals[0].reason if each.refusals else " ".join(each.notes)
+            text = f"{each.op} was not judged on {each.device}: {why}"
+            if each.device not in devices:
+                sentences.setdefault(each.device, text)
+            elif each.op in ops:
+                sentences.setdefault((each.op, each.device), text)
+    return list(sentences.values())
+
+
 @dataclass
 class Outcome:
     """What one `check` call found: a result for each device and dtype."""
@@ -163,8 +179,10 @@ class Outcome:
 
     @property
     def verdict(self) -> Verdict:
-        """The worst verdict. Refusing one dtype does not spoil a pass in another."""
-        return policy.worst(result.verdict for result in self.results)
+        """The worst verdict. Refusing a dtype does not spoil a pass, as refusing a device does."""
+        verdict = policy.worst(result.verdict for result in self.results)
+        is_spoilt = verdict in policy.SUCCESSFUL and refused_devices(self.results)
+        return "unsupported" if is_spoilt else verdict
 
     @property
     def findings(self) -> list[Finding]:
@@ -181,7 +199,8 @@ class Outcome:
         return list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def __str__(self) -> str:
-        return "\n".join(map(str, sorted(self.results, key=lambda each: each.may_be_deliberate)))
+        results = sorted(self.results, key=lambda each: each.may_be_deliberate)
+        return "\n".join([*map(str, results), *refused_devices(results)])
 
 
 @dataclass

@@ -9,11 +9,13 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
+from conformance.devices import device_among
 from conformance.dropin.backward_mode import check_backward_mode, random_cotangent
 from conformance.dropin.checks import Options
 from conformance.dropin.jacobian import Limits
 from conformance.dropin.subject import Subject, as_tuple
 from conformance.dtypes import roundoff
+from conformance.execution.on_device import on_device
 from conformance.trees import leaves
 
 _WHOLE_JACOBIAN = 2**20  # entries up to which torch can afford to look at each
@@ -76,7 +78,9 @@ def gradcheck(
         if is_misused or not check_backward_ad or not _is_dense(arguments):
             return torch.autograd.gradcheck(func, arguments, **flags)
         subject = Subject(func, arguments)
-        if not check_backward_mode(subject, options) and _torch_can_decide(subject):
+        with on_device(device_among(subject.point.values())):
+            is_settled = check_backward_mode(subject, options)
+        if not is_settled and _torch_can_decide(subject):
             return torch.autograd.gradcheck(func, arguments, **flags | {"fast_mode": False})
         _hand_over_other_modes(subject, flags)
     except GradcheckError:

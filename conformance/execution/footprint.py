@@ -58,7 +58,7 @@ def footprint_of(
 ) -> Footprint:
     """Of one call, as far as it gets. Copying the results has them inspected too."""
     footprint, inputs = Footprint(), function.copies(inputs)
-    with suppress(Raised), footprint.active():
+    with suppress(Raised, torch.OutOfMemoryError), footprint.active():
         outputs, pullback = function.vjp(inputs, wrt)
         kept = snapshot(floating(outputs))
         gradients = pullback(kept) if with_backward else {}

@@ -10,6 +10,7 @@ import torch
 
 from conformance.boundary import Stage, users_code
 from conformance.execution.dispatch import as_plain, swap_contents
+from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
 from conformance.execution.isolation import in_mode, seed_generators
 from conformance.generator.call import CallSpec
@@ -56,13 +57,13 @@ class TorchFunction(Function):
         if self.style.needs_graph:
             outputs = self.vjp(inputs, self.call.differentiable)[0]
         else:
-            outputs = self._forward(inputs, None)
+            outputs = self._forward(placed_for(self.call, inputs), None)
         return {name: each.detach() for name, each in outputs.items()}
 
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
-        pullback = self.prepare(inputs, wrt)
+        pullback = self.prepare(placed_for(self.call, inputs), wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
         # Some kernels read their parameters again in the backward.
         if self._state or self._free or self.call.training is not None:
@@ -134,7 +135,9 @@ class TorchFunction(Function):
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         bound = self.bind(tensors, seed)
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
-            outputs = {name: as_plain(each) for name, each in output_tensors(bound()).items()}
+            with native_unless_wide(tensors):
+                result = bound()
+            outputs = {name: as_plain(each) for name, each in output_tensors(result).items()}
         stand_ins = {id(own): stand_in for own, stand_in in self._free}
         return {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
 

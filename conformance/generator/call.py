@@ -97,6 +97,12 @@ class CallSpec:
             if any(isinstance(leaf, Spec) for _, leaf in leaves(self.template[name]))
         ]
 
+    def device_of(self, name: str) -> str:
+        """An example on an accelerator may have some tensors on the CPU, such as lengths."""
+        example, place = self.slots[name].spec.example, self.operator.example
+        stays = example is not None and example.is_cpu and place is not None and place[1] != "cpu"
+        return "cpu" if stays else self.draw.device
+
     def arguments(self, tensors: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
         """With a `seed`, the call's own generators and seeds give other numbers than usual."""
 

@@ -188,7 +188,7 @@ class _Builder:
 
     def _input(self, slot: Slot) -> torch.Tensor:
         draw, example, contract = self.call.draw, slot.spec.example, self.call.operator.contract
-        device = "cpu" if self._stays_on_cpu(slot) else draw.device
+        device = self.call.device_of(slot.name)
         if draw.wants_example and example is not None and example.shape == slot.shape:
             self.layouts[slot.name] = layout_of(example)
             return example.detach().to(device, slot.dtype).resolve_conj().resolve_neg().contiguous()
@@ -204,11 +204,6 @@ class _Builder:
             plain = EXACT if contract and contract.frees_input else CONTIGUOUS
             wanted = plain if CONTIGUOUS in allowed or not allowed else allowed[0]
         return self._lay_out(slot.name, values.to(device), axis, wanted)
-
-    def _stays_on_cpu(self, slot: Slot) -> bool:
-        """An example on an accelerator may have some tensors on the CPU, such as lengths."""
-        example, place = slot.spec.example, self.call.operator.example
-        return example is not None and example.is_cpu and place is not None and place[1] != "cpu"
 
     def _pattern(self, slot: Slot) -> tuple[str, int]:
         seed = derive_seed(self.call.recipe.seed, slot.name)

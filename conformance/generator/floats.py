@@ -8,6 +8,7 @@ import torch
 from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import EXTREMES, Floats
+from conformance.devices import has_float64
 from conformance.dtypes import roundoff, smallest_subnormal, widen
 
 NORMAL = "normal"
@@ -54,7 +55,7 @@ class Source:
     def __init__(self, shape: Sequence[int], seed: int, device: str) -> None:
         self.shape = tuple(shape)
         self.size = math.prod(shape)
-        self.device = device if self.size > _ON_DEVICE else "cpu"
+        self.device = device if self.size > _ON_DEVICE and has_float64(device) else "cpu"
         self.generator = torch.Generator(self.device).manual_seed(seed)
 
     def normal(self, dtype: torch.dtype) -> torch.Tensor:

@@ -13,10 +13,11 @@ from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Offsets
+from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
 from conformance.errors import UsageError
-from conformance.execution.assertions import assertions_on_cpu
 from conformance.execution.isolation import bindings_kept, isolated
+from conformance.execution.on_device import on_device
 from conformance.execution.touched import Touched
 from conformance.inference.callables import (
     argument_names,
@@ -98,7 +99,7 @@ def declare(
         operator = replace(operator, framework=mirror(reference, modules))
     with (
         isolated(device, operator.held_modules),
-        assertions_on_cpu(device),
+        on_device(device),
         bindings_kept(holders_of(fn, reference)),
     ):
         if named:
@@ -185,7 +186,7 @@ def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[tor
         raise UsageError(f"the example holds {dtype_name(odd[0])}, which cannot be checked")
     variables = [each for each in tensors if each.requires_grad or not domain.is_marked]
     leading = max(variables, key=lambda each: (roundoff(each.dtype), each.is_complex()))
-    return leading.dtype, next((str(t.device) for t in tensors if not t.is_cpu), "cpu")
+    return leading.dtype, device_among(tensors)
 
 
 def _notes(domain: ExampleDomain) -> tuple[str, ...]:

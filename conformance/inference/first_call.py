@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
+from conformance.devices import device_among
 from conformance.errors import UsageError, one_line
 from conformance.execution.isolation import isolated, seed_generators
 from conformance.execution.touched import Touched, state_of, touched_by
@@ -15,11 +16,9 @@ from conformance.trees import Tensors, leaves, map_leaves, output_tensors
 
 
 def device_of(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
-    """The accelerator that holds any of the example, if one does."""
     given = [each for _, each in leaves((args, kwargs, modules_of(fn)))]
     given += [v for each in given if isinstance(each, torch.nn.Module) for v in state_of(each)]
-    tensors = (each for each in given if isinstance(each, torch.Tensor))
-    return next((str(t.device) for t in tensors if not (t.is_cpu or t.is_meta)), "cpu")
+    return device_among(each for each in given if not getattr(each, "is_meta", False))
 
 
 def initialised(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:

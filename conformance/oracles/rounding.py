@@ -25,6 +25,7 @@ from conformance.execution.dispatch import (
     storage_of,
     tensors_in,
 )
+from conformance.execution.float64 import lacks_float64
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import margins
 from conformance.oracles.primitives import (
@@ -74,7 +75,8 @@ def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
         return torch.complex(value_noise(plain.real, key), value_noise(plain.imag, key))
     bits = tensor.resolve_neg().view(_BITS[tensor.element_size()]).long()
     mixed = (bits ^ (bits >> 32)).mul_(key | 1)
-    return mixed.double().mul_(2.0**-63)
+    is_narrow = lacks_float64() and not tensor.is_cpu
+    return (mixed.float() if is_narrow else mixed.double()).mul_(2.0**-63)
 
 
 def _can_round(tensor: torch.Tensor) -> bool:

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from conformance.policy import FAILING, SUCCESSFUL, WORST_FIRST, Verdict, succeeds
-from conformance.results import Run
+from conformance.results import Run, refused_devices
 
 SYMBOLS: dict[Verdict, str] = {
     "crash": "‼",
@@ -46,7 +46,8 @@ def summarise(run: Run) -> Summary:
     failed = sum(counts[verdict] for verdict in FAILING)
     checked = sum(counts[verdict] for verdict in FAILING | SUCCESSFUL)
     ran = plural(len(run.results) - counts["skipped"], "result")
-    success = run.complete and succeeds(list(counts))
+    refused = refused_devices(run.results)
+    success = run.complete and succeeds(list(counts)) and not refused
     tone: Verdict = "pass" if success else "fail" if failed else "inconclusive"
     if failed:
         headline = f"{failed:,} of {ran} failed"
@@ -54,6 +55,8 @@ def summarise(run: Run) -> Summary:
         headline = "Nothing was checked"
     elif counts["inconclusive"]:
         headline = f"{counts['inconclusive']:,} of {ran} inconclusive"
+    elif refused:
+        headline = "Not judged on every device"
     elif not run.complete:
         headline = f"no failure in {ran} so far"
     elif counts["known"]:
@@ -61,7 +64,7 @@ def summarise(run: Run) -> Summary:
     else:
         headline = f"Conforms: no failure in {ran}"
 
-    alerts = list(run.warnings)
+    alerts = [*run.warnings, *refused]
     if not run.complete:
         headline = f"Incomplete run: {headline[0].lower()}{headline[1:]}"
         alerts.insert(0, "This run is incomplete. Only what finished is shown.")

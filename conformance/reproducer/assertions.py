@@ -100,7 +100,9 @@ def require_shared(
         return sum(torch.real(each.sum()).item() for each in terms)
 
     expected, seen = slope(neighbour), slope(got)
-    terms = [f"({call.inputs[k]}.cdouble().conj() * {v}).sum()" for k, v in found.items()]
+    terms = [
+        f"({call.inputs[k]}.cpu().cdouble().conj() * {v}.cpu()).sum()" for k, v in found.items()
+    ]
     writer.script.step(
         "# Scaling all inputs keeps their ties, so every valid gradient gives one slope."
     )

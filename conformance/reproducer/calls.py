@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.specs import Floats
-from conformance.devices import has_tf32
+from conformance.devices import has_float64, has_tf32
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.promotion import promoted
@@ -65,6 +65,8 @@ class Writer:
         origin: Any = (derive_seed(self.case.recipe.seed, name), spec) if is_drawn else None
         text = tensor_source(self.script, tensor, origin)
         precision = self.context.kernel_precision
+        if self._is_wide and precision == torch.float64 and not has_float64(self.context.device):
+            text += ".cpu()"
         if (
             self._is_wide
             and is_inexact(tensor.dtype)

@@ -105,6 +105,8 @@ def _redrawn(values: torch.Tensor, seed: int, spec: Floats) -> str:
     wide = "cdouble" if dtype.is_complex else "double"
     generator = f"torch.Generator().manual_seed({seed})"
     draw = f"torch.randn(\n    {shape}, dtype={drawn_as}, generator={generator}\n).{wide}()"
+    if torch.get_default_device().type != "cpu":
+        return ""
     normal = eval(draw, {"torch": torch})
     for formula in _formulas(spec):
         drawn = eval(formula.format("normal"), {"normal": normal}).to(dtype)

@@ -6,7 +6,7 @@ from pathlib import Path
 from tabulate import tabulate
 
 from conformance.reports.summary import summarise
-from conformance.results import Result, Run
+from conformance.results import Result, Run, refused_devices
 from conformance.runner.toml_file import DTYPES
 
 LONGEST_TABLE = 100  # rows; a longer table leaves out those in which everything passes
@@ -15,7 +15,7 @@ LONGEST_TABLE = 100  # rows; a longer table leaves out those in which everything
 def closing_words(run: Run, out: Path | None) -> str:
     checked = [result for result in run.results if result.verdict != "skipped"]
     lines = [_table(checked), ""] if checked else []
-    lines += [f"warning: {warning}" for warning in run.warnings]
+    lines += [f"warning: {warning}" for warning in (*run.warnings, *refused_devices(checked))]
     summary = summarise(run)
     if summary.counts:
         tally = ", ".join(f"{count} {verdict}" for verdict, count in summary.counts.items())

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from conformance.declaration.draw import Kind, OutsideDomain
 from conformance.execution.observation import Observation
 from conformance.generator.call import CallSpec, specify_call
@@ -35,6 +37,7 @@ class CaseRunner:
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
         self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
+        self.unbuilt: set[str] = set()  # the cases that the device had no room for
         self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
         self.memory = MemoryModel()
         self.base: Choices = {}  # those of the plain case
@@ -63,6 +66,9 @@ class CaseRunner:
         try:
             return case_of(call)
         except OutsideDomain:
+            return None
+        except torch.OutOfMemoryError:
+            self.unbuilt.add(recipe.id)
             return None
 
     def admit(self, case: Case, is_guess: bool = False) -> Refused | None:

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from itertools import combinations, islice
 
+import torch
+
 from conformance.boundary import Raised
 from conformance.declaration.draw import Label
 from conformance.dtypes import widen
@@ -54,7 +56,7 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
     context, case = runner.context, runner.build(recipe, 8 * runner.element_limit)
     if case is None or runner.clock.is_over():
         return False
-    with suppress(Raised):
+    with suppress(Raised, torch.OutOfMemoryError):
         if context.has_reference:
             context.reference(case).outputs(case.inputs)
             return True

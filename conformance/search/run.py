@@ -9,9 +9,8 @@ import torch
 
 from conformance.boundary import our_code
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
-from conformance.devices import is_available, was_available, watching, without_tf32
+from conformance.devices import has_float64, is_available, was_available, without_tf32
 from conformance.errors import DeviceLost
-from conformance.execution.assertions import assertions_on_cpu
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.isolation import (
@@ -21,6 +20,7 @@ from conformance.execution.isolation import (
     tensors_kept,
 )
 from conformance.execution.lines import Lines
+from conformance.execution.on_device import on_device
 from conformance.execution.touched import Touched
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
@@ -33,7 +33,7 @@ from conformance.judging.case_result import Reason
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import THOROUGH_SAMPLES
-from conformance.results import Result
+from conformance.results import Result, Verdict
 from conformance.search.assumptions import constant_inputs, optional_forms, pointwise, value_limits
 from conformance.search.case_runner import CaseRunner, Finished
 from conformance.search.child_process import run_isolated
@@ -64,16 +64,24 @@ def _run_here(trial: Trial) -> Result:
     if not is_available(trial.device):
         if was_available(trial.device):
             raise DeviceLost(f"{trial.device} is unusable after an earlier error in this process")
-        result = trial.blank_result("skipped")
-        result.notes.append(f"There is no {trial.device} device here.")
-        return result
+        return _unsearched(trial, "skipped", f"There is no {trial.device} device here.")
+    if trial.dtype.to_real() == torch.float64 and not has_float64(trial.device):
+        return _unsearched(trial, "unsupported", f"The {trial.device} device has no float64.")
     clock = Clock(trial)
-    with closing(clock), our_code(), watching(trial.device), assertions_on_cpu(trial.device):
-        searched = _search(trial, clock)
+    with closing(clock), our_code(), on_device(trial.device):
+        try:
+            searched = _search(trial, clock)
+        except torch.OutOfMemoryError:
+            return _unsearched(trial, "unsupported", "The device is out of memory for the example.")
         clock.activity = "trying a declaration for"
-        offer_declarations(trial, searched, partial(_search, clock=clock), clock)
+        with suppress(torch.OutOfMemoryError):
+            offer_declarations(trial, searched, partial(_search, clock=clock), clock)
     searched.result.seconds = clock.seconds
     return searched.result
+
+
+def _unsearched(trial: Trial, verdict: Verdict, why: str) -> Result:
+    return replace(trial.blank_result(verdict), notes=[why])
 
 
 def _search(trial: Trial, clock: Clock) -> Searched:
@@ -121,12 +129,19 @@ class Search:
         self._differenced: set[object] = set()  # the calls that were judged, layouts apart
 
     def run(self) -> Result:
-        with suppress(Finished):
+        gap = ""
+        try:
             if self.trial.only_case:
                 self._replay(self.runner.stored(self.trial.only_case))
             else:
                 self.failures.check_pins()
                 self._search()
+        except Finished:
+            pass
+        except torch.OutOfMemoryError:  # while a case was examined, which may have been wrong
+            gap = "The device ran out of memory between cases, and the search ended there."
+        for case_id in sorted(self.runner.unbuilt):
+            self.statistics.count_unbuilt(case_id)
         if self.runner.clock.has_cut:
             self.runner.log.unreached.append(
                 f"the cases after the first {self.result.tried}, "
@@ -135,7 +150,7 @@ class Search:
         if lines := self.runner.context.lines:
             self._note_reach(lines)
         needs_example = bool(self.trial.operator.example and not self.trial.only_case)
-        return self.statistics.finish(self.runner.context, self.runner.log, needs_example)
+        return self.statistics.finish(self.runner.context, self.runner.log, needs_example, gap)
 
     def _note_reach(self, lines: Lines) -> None:
         operator, unreached = self.trial.operator, self.runner.log.unreached

@@ -5,6 +5,8 @@ import re
 from collections import Counter
 from contextlib import suppress
 
+import torch
+
 from conformance import policy
 from conformance.boundary import Raised
 from conformance.declaration.draw import Kind
@@ -12,7 +14,8 @@ from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Origin
-from conformance.judging.case_result import CaseLog, Measurement, Reason
+from conformance.judge import OUT_OF_MEMORY
+from conformance.judging.case_result import CaseLog, Measurement, Reason, Refused
 from conformance.judging.context import Context
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.problem import Problem
@@ -40,8 +43,7 @@ class Statistics:
         self._digest.update(case.recipe.id.encode())
         self._rules.update(dict.fromkeys(evaluation.rules, 1))
         if refusal := evaluation.refusal:
-            cause = re.sub(r"[-\d, ]+", "", refusal.reason)  # whatever sizes its message quotes
-            self._refusals.setdefault(cause, Refusal(refusal.reason, 0, case.describe())).count += 1
+            self._refuse(refusal, case.describe())
             return
         self._accepted += 1
         self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
@@ -66,6 +68,14 @@ class Statistics:
             value = f"{name}={label}" if kind == Kind.OPTION else str(label)
             values[value] = values.get(value, 0) + 1
 
+    def count_unbuilt(self, case_id: str) -> None:
+        self.result.tried += 1
+        self._refuse(OUT_OF_MEMORY, case_id)
+
+    def _refuse(self, refusal: Refused, case: str) -> None:
+        cause = re.sub(r"[-\d, ]+", "", refusal.reason)  # whatever sizes its message quotes
+        self._refusals.setdefault(cause, Refusal(refusal.reason, 0, case)).count += 1
+
     def _measure(self, evaluation: Evaluation, measurement: Measurement) -> None:
         result, case = self.result, evaluation.case
         result.judged += 1
@@ -74,11 +84,12 @@ class Statistics:
             context, problem = evaluation.context, evaluation.problem
             result.kernel_error = _relative_error(problem, evaluation.seen.answer)
             if context.operator.framework and context.has_reference:
-                with suppress(Raised):
+                with suppress(Raised, torch.OutOfMemoryError):
                     eager = context.eager(case).answer(case.inputs, case.cotangents, case.wrt)
                     result.eager_error = _relative_error(problem, eager)
 
-    def finish(self, context: Context, log: CaseLog, needs_example: bool) -> Result:
+    def finish(self, context: Context, log: CaseLog, needs_example: bool, gap: str) -> Result:
+        """`gap` says why the search broke off, if it did."""
         result = self.result
         result.cases_digest = self._digest.hexdigest()
         result.rules = dict((self._rules + Counter(log.rules)).most_common())
@@ -89,7 +100,7 @@ class Statistics:
             count = sum(each.count for each in rest)
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
         result.resolution = max(self.coverage.resolutions.values(), default=None)
-        gap = self._gap(context, needs_example)
+        gap = gap or self._gap(context, needs_example)
         result.verdict = policy.verdict_of(
             fails=bool(result.findings),
             is_known=bool(result.known),

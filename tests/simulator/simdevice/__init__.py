@@ -8,7 +8,9 @@ def autoload():
     """The `torch.backends` entry point. Importing this module has done the work."""
 
 
+import contextlib  # noqa: E402
 import ctypes  # noqa: E402
+import os  # noqa: E402
 import types  # noqa: E402
 
 import torch  # noqa: E402  (it looks `autoload` up, so that must be defined by now)
@@ -17,6 +19,11 @@ from simdevice.build import load_backend  # noqa: E402
 from simdevice.primitives import OWN  # noqa: E402
 
 NAME = "sim"
+
+
+def lose():
+    """As an illegal access does."""
+    _control("lose")
 
 
 def recover():
@@ -59,6 +66,7 @@ def _install():
         is_available=lambda: True,
         is_initialized=lambda: True,
         _is_in_bad_fork=lambda: False,
+        device=lambda device: contextlib.nullcontext(),
         device_count=lambda: 1,
         current_device=lambda: 0,
         get_device_name=lambda device=None: "a simulated device",
@@ -83,3 +91,4 @@ def _install():
 _backend = load_backend()
 _backend.sim_control.restype = ctypes.c_int64
 _registration = _install()  # it lasts as long as this object does
+set_float64(os.environ.get("SIMDEVICE_FLOAT64") != "0")

@@ -363,6 +363,7 @@ void sim_install(const char** names) {
 // Sets or reads one quantity.
 int64_t sim_control(const char* what, int64_t value) {
   std::string w = what;
+  if (w == "lose") lost = true;
   if (w == "recover") lost = false;
   if (w == "float64") has_double = value;
   if (w == "limit") limit = value;
