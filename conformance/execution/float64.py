@@ -13,7 +13,7 @@ from conformance.generator.call import CallSpec
 from conformance.trees import Tensors
 
 _WIDE = (torch.float64, torch.complex128)
-_WIDENING = (torch.Tensor.double, torch.Tensor.cdouble)
+_WIDENING = ("double", "cdouble")
 _AS_THEY_ARE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
 
 
@@ -36,7 +36,7 @@ class _Float64OnCpu(TorchFunctionMode):
         if func is torch.Tensor.to:
             is_wide = (dtypes[0] if dtypes else tensors[-1].dtype) in _WIDE
         else:
-            is_wide = func in _WIDENING or any(e in _WIDE for e in dtypes)
+            is_wide = func.__name__ in _WIDENING or any(e in _WIDE for e in dtypes)
             is_wide |= any(each.dtype in _WIDE for each in tensors)
             is_wide |= len({each.is_cpu for each in tensors}) > 1  # one was derived from float64
         if not is_wide:
