@@ -106,24 +106,26 @@ LOSES_ITS_DEVICE = """
 import torch, conformance, simdevice
 
 def kernel(x):
-    if not x.is_contiguous():
+    if x.shape == (3, 1):
         simdevice.lose()
     return x.sin()
 
 def test_lost():
-    conformance.assert_conforms(kernel, torch.randn(3, 5).to("sim"), profile="quick")
+    example, domain = torch.randn(3, 5).to("sim"), conformance.Domain(x="3 columns")
+    conformance.assert_conforms(kernel, example, domain=domain, profile="quick")
 
 def test_later():
     conformance.assert_conforms(torch.cos, torch.randn(3, 5).to("sim"), profile="quick")
 """
 
 
-def test_a_lost_device_costs_a_recorded_run_no_other_result(tmp_path):
+def test_a_lost_device_costs_a_recorded_run_one_case(tmp_path):
     project = Project(tmp_path)
     project.write("checks.py", LOSES_ITS_DEVICE)
     project.run("gradconform run checks.py --jobs 1", status=1)
     run = project.stored()
     assert {each.op: each.verdict for each in run.results} == {"kernel": "crash", "cos": "pass"}
+    assert min(each.judged for each in run.results) > 10
     assert "a simulated device" in run.environment["hardware"]
     assert "cuda" not in (tmp_path / "reports" / "report.md").read_text(encoding="utf-8").lower()
 

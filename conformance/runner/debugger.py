@@ -6,8 +6,6 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
-import torch
-
 from conformance.trial import Trial
 
 _HINT = (
@@ -23,6 +21,8 @@ class _Debugger(pdb.Pdb):
 
 
 def stopping_before(trial: Trial) -> Trial:
+    import torch  # the controller, which imports this file too, does without it
+
     kernel = trial.operator.implementation
     stopped = False
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from conformance.results import Result
+from conformance.results import Finding, Result
 
 
 @dataclass
@@ -33,7 +33,7 @@ class Journal:
         self.folder = folder
 
     def record(self, result: Result) -> None:
-        self._write(_result_name(result.op, result.device, result.dtype, result.source), result)
+        self._write(_result_name(*_key(result)), result)
 
     def recorded(self, op: str, device: str, dtype: str, source: str) -> Result | None:
         return self._read(_result_name(op, device, dtype, source))
@@ -59,6 +59,13 @@ class Journal:
 
     def has_crashed(self, test: str) -> bool:
         return bool(self._read(f"crashed-{_digest(test)}"))
+
+    def note_losses(self, result: Result, findings: list[Finding]) -> None:
+        """The cases that have lost this result's device, if a new worker is to go on after them."""
+        self._write(f"losses-{_digest(*_key(result))}", findings)
+
+    def losses(self, result: Result) -> list[Finding]:
+        return self._read(f"losses-{_digest(*_key(result))}") or []
 
     def note_abandoned(self, test: str) -> None:
         self._write(f"abandoned-{_digest(test)}", True)
@@ -103,6 +110,10 @@ class Journal:
 
 def _digest(*key: str) -> str:
     return hashlib.sha256(ascii(key).encode()).hexdigest()[:32]
+
+
+def _key(result: Result) -> tuple[str, ...]:
+    return result.op, result.device, result.dtype, result.source
 
 
 def _result_name(*key: str) -> str:

@@ -128,7 +128,8 @@ class Recorder:
         if running and running.result.verdict == "known":
             reason = f"Skipped: known crash: {running.result.known[0].reason}"
             report.outcome, report.longrepr = "skipped", (report.location[0], 0, reason)
-        if crashitem.startswith(CATALOGUE_NODE) or not self._may_rerun(running):
+        goes_on = running and self._journal.losses(running.result)
+        if (crashitem.startswith(CATALOGUE_NODE) and not goes_on) or not self._may_rerun(running):
             self._journal.note_abandoned(crashitem)
             self.finished.add(crashitem)
             return

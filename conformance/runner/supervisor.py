@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -23,6 +23,7 @@ from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
 
 ASSERTED = "gradconform_asserted"  # marks the report of a test that failed by an assertion
+_MOST_LOSSES = 3  # of the device in one result; each takes a new worker
 IMPORT_SECONDS = 600  # importing a test file may load torch, or compile an extension
 
 
@@ -124,7 +125,15 @@ class Supervisor:
         """A test that runs again after a crash repeats no trial, least of all the fatal one."""
         if not self._journal.has_crashed(self._node.nodeid):
             return None
-        return self._journal.recorded(*trial.cell, self._source(trial))
+        recorded = self._journal.recorded(*trial.cell, self._source(trial))
+        if recorded and (losses := self._journal.losses(recorded)):
+            from conformance.generator.recipe import Recipe
+
+            self._journal.note_losses(recorded, [])
+            fatal = tuple(Recipe.from_id(each.case_id) for each in losses)
+            rest = replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_LOSSES)
+            return self._run(self._amended(rest), losses)
+        return recorded
 
     def _replay(self, trial: Trial, replay: Replay) -> Result:
         op, device, dtype = trial.cell
@@ -151,20 +160,23 @@ class Supervisor:
             pins=tuple(dict.fromkeys([*trial.pins, *pins])),
         )
 
-    def _run(self, trial: Trial) -> Result:
+    def _run(self, trial: Trial, losses: Sequence[Finding] = ()) -> Result:
+        """`losses` are its cases that have cost earlier workers their device."""
         if trial.device not in self._described:
             self._described.add(trial.device)
             self._journal.note_accelerator(accelerator(trial.device))
         try:
             result = self._run_pinned(trial)
         except DeviceLost as error:
-            result = self._give_up(error)
+            result = self._give_up(error, losses)
         except Exception as error:
             result = self._blank(trial, "inconclusive")
             result.notes.append(f"The check ended in an error: {one_line(error)}")
             self._journal.record(result)
             raise
         result.source = self._source(trial)
+        if losses:
+            result.verdict, result.findings = "crash", [*losses, *result.findings]
         for finding in (*result.findings, *result.known, *result.waived):
             finding.replay = self._replay_command(trial, finding.case_id)
         self._journal.record(result)
@@ -212,11 +224,15 @@ class Supervisor:
             return replace(self._blank(trial, "known"), known=[finding])
         return replace(self._blank(trial, "crash"), findings=[finding])
 
-    def _give_up(self, error: DeviceLost) -> Result:
-        if self._worker:
-            self._watchdog.abandon(error)
+    def _give_up(self, error: DeviceLost, losses: Sequence[Finding]) -> Result:
         running = self._journal.running(self._worker)
         assert running
+        if self._worker:
+            new = [replace(each, message=lost_device(error)) for each in running.result.findings]
+            ids = [each.case_id for each in (*losses, *new)]
+            if new and all(ids) and len(set(ids)) == len(ids) <= _MOST_LOSSES:
+                self._journal.note_losses(running.result, [*losses, *new])
+            self._watchdog.abandon(error)
         running.result.findings[0].message = lost_device(error)
         self._node.session.shouldstop = (
             "a kernel left its device unusable; use -n to go on after it"
