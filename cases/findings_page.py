@@ -9,7 +9,10 @@ import torch
 
 PAGE = (Path(__file__).parents[1] / "docs" / "findings.md").read_text(encoding="utf-8")
 _PREAMBLE = re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1]
-_SECTION = r"### ([^\n]+)\n\n```python\n(.*?)```\n\nWrong: `(.*?)`\. Right: `(.*?)`"
+_SECTION = r"### ([^\n]+)\n\n```python\n(.*?)```\n\nWrong: `(.*?)`\. Right: `(.*?)`([^#]*)"
+_TRIED = re.findall(r"\d+\.\d+\.\d+", re.search(r"was run on the CPU with torch (.*)", PAGE)[1])
+_THIS_TORCH = torch.__version__.partition("+")[0]
+IS_TRIED = _THIS_TORCH in _TRIED
 
 
 @dataclass
@@ -18,6 +21,7 @@ class Snippet:
     code: str
     wrong: str
     right: str
+    remarks: str
 
     def __str__(self):
         return self.title
@@ -26,11 +30,29 @@ class Snippet:
     def packages(self):
         return re.findall(r"^from (\w+)", self.code, re.MULTILINE)
 
+    @property
+    def versions(self):
+        """Of those that the page has tried, the versions of torch that have the fault."""
+        line = re.search(r"^In torch (.*)", self.remarks, re.MULTILINE)
+        named = re.findall(r"\d+\.\d+", line[1]) if line else []
+        return [each for each in _TRIED if each.rpartition(".")[0] in named]
+
+    @property
+    def outcomes(self):
+        """What `run` may give on this torch."""
+        if _THIS_TORCH in self.versions:
+            return {"wrong"}
+        sound = {"right", "refused"} if "no derivative" in self.remarks else {"right"}
+        return sound if IS_TRIED else {"wrong", *sound}
+
     def run(self):
         """Which of the stated values it gives, or else the value itself."""
         names = {}
-        with torch.random.fork_rng():
-            exec(_PREAMBLE + self.code, names)
+        try:
+            with torch.random.fork_rng():
+                exec(_PREAMBLE + self.code, names)
+        except NotImplementedError:
+            return "refused"
         got = names["got"]
         got = (torch.stack(got) if isinstance(got, tuple) else got).detach().double()
         stated = {"right": self.right, "wrong": self.wrong}
