@@ -238,10 +238,15 @@ def pseudo_huber_loss():
     return Subject(kernel, None, [x], by_gradcheck=True)
 
 
+def relu_with_slope_one_at_zero(x):
+    """As `clamp_min(0)` is up to torch 2.13."""
+    return x.where(x >= 0, 0)
+
+
 def clamp_for_relu_where_all_units_are_at_zero():
     weight = uniform(-1, 1, 64, 4)
     return Subject(
-        lambda x: (weight @ x).clamp_min(0),
+        lambda x: relu_with_slope_one_at_zero(weight @ x),
         lambda x: (weight.to(x) @ x).relu(),
         [torch.zeros(4)],
         weight[:, 0].clone(),
@@ -252,7 +257,7 @@ def clamp_for_relu_over_a_row_of_padding():
     x = uniform(1, 2, 20, 256, dtype=torch.bfloat16)
     x[-1] = 0
     return Subject(
-        lambda bias: (x + bias).clamp_min(0),
+        lambda bias: relu_with_slope_one_at_zero(x + bias),
         lambda bias: (x + bias).relu(),
         [x.new_zeros(256)],
         uniform(0.9, 1.1, 20, 256, dtype=torch.bfloat16, seed=1),
