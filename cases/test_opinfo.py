@@ -9,6 +9,7 @@ import torch
 
 pytest.importorskip("expecttest", reason="torch's OpInfo database needs it")
 
+from cases.findings_page import IS_TRIED
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.runner.known import read_known
@@ -27,6 +28,7 @@ SLICE = {
     "cat": "a list of tensors",
     "chalf": "an output in half complex precision",
     "cummin": "many tied entries",
+    "floor": "a gradient that is always zero",
     "gather": "pinned indices",
     "linalg.cholesky": "a symmetric, definite input",
     "linalg.eig": "outputs in any order and phase",
@@ -34,11 +36,15 @@ SLICE = {
     "masked.amax": "a mask, and torch's own wrapper",
     "nn.functional.conv2d": "many options",
     "nn.functional.dropout": "random numbers",
+    "normal": "a gradient that is stopped by design",
     "sparse.sampled_addmm": "a sparse argument and output",
 }
-of_this_torch = pytest.mark.skipif(
-    not torch.__version__.startswith("2.13."), reason="the known failures are torch 2.13's"
-)
+# The database gains and loses entries, so a limit may name one of another version.
+OF_SOME_VERSIONS = {
+    "qr",
+    "nn.functional.linear_cross_entropy.chunked",
+    "nn.functional.linear_cross_entropy.chunked_none",
+}
 
 
 def run(operator, dtype=torch.float64, **options):
@@ -60,26 +66,44 @@ def test_a_wrong_gradient_fails_through_the_same_declaration():
     assert ("gradient", "input") in [(each.check, each.target) for each in result.findings]
 
 
-def test_a_gradient_that_is_always_zero_proves_nothing():
-    assert run(OPERATORS["floor"]).verdict == "inconclusive"
+def test_a_gradient_that_should_be_zero_and_is_not_fails(monkeypatch):
+    def leaky(input):
+        return input.floor() + 1e-6 * (input - input.detach())
+
+    monkeypatch.setattr(ENTRIES["floor"], "call", leaky)
+    result = run(OPERATORS["floor"])
+    assert ("gradient", "input") in [(each.check, each.target) for each in result.findings]
 
 
-@of_this_torch
 @pytest.mark.parametrize(
-    "name", ["clamp", "linalg.det", "native_group_norm", "nextafter", "select_scatter", "sinc"]
+    "name",
+    [
+        "clamp",
+        "linalg.det",
+        "linalg.lstsq",
+        "native_group_norm",
+        "nextafter",
+        "select_scatter",
+        "sinc",
+    ],
 )
-def test_a_known_failure_still_fails_and_hides_no_other(name):
+def test_a_known_failure_fails_in_its_versions_and_hides_no_other(name):
+    if name not in OPERATORS:
+        pytest.skip("this torch's database has no such entry")
     operator = OPERATORS[name]
     pins = tuple(each.pin for each in KNOWN if each.matches(operator.name, "cpu", "float64"))
     result = run(operator, pins=pins)
-    assert (result.verdict, result.fixed) == ("known", []), str(result)
+    assert result.verdict == ("known" if result.known else "pass"), str(result)
+    if IS_TRIED:  # another torch may have mended it
+        assert len(result.known) == len(pins), str(result)
 
 
-@of_this_torch
 def test_every_limit_and_known_failure_names_an_operator():
     assert len(CATALOGUE) >= 500
-    assert LIMITS.keys() <= OPERATORS.keys()
-    assert {each.op for each in KNOWN} <= {operator.name for operator in CATALOGUE}
+    if IS_TRIED:
+        assert LIMITS.keys() - OPERATORS.keys() <= OF_SOME_VERSIONS
+        named = {each.op for each in KNOWN if each.is_of_this_torch}
+        assert named <= {operator.name for operator in CATALOGUE}
 
 
 def test_samples_do_not_depend_on_the_callers_random_state():

@@ -2,8 +2,13 @@
 
 import json
 from dataclasses import asdict, dataclass
+from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import Version
 
 from conformance.errors import UsageError
 from conformance.results import CHECKS, Finding, Result, covers
@@ -16,12 +21,13 @@ _REQUIRED = ("op", "check", "case", "reason")
 
 @dataclass(frozen=True, kw_only=True)
 class KnownFailure:
-    """One `[[known]]` entry. An empty device, dtype or test stands for any."""
+    """One `[[known]]` entry. An empty device, dtype, test or torch stands for any."""
 
     op: str
     device: str = ""
     dtype: str = ""
     test: str = ""
+    torch: str = ""  # the versions that have the fault, as pip takes them
     check: str
     target: str = ""
     case: str
@@ -44,17 +50,28 @@ class KnownFailure:
     def pin(self) -> Pin:
         return Pin(self.check, self.target, self.case, self.reason)
 
+    @property
+    def is_of_this_torch(self) -> bool:
+        return not self.torch or _torch_release() in SpecifierSet(self.torch)
+
     def matches(self, op: str, device: str, dtype: str, source: str = "") -> bool:
         return (
             self.op == op
             and (not self.device or covers(self.device, device))
             and self.dtype in ("", dtype)
             and self.test in ("", source)
+            and self.is_of_this_torch
         )
 
     def __str__(self) -> str:
         cell = " ".join(filter(None, (self.op, self.device, self.dtype, self.check)))
         return f"{cell} in {self.test}" if self.test else cell
+
+
+@cache
+def _torch_release() -> str:
+    """A nightly or a vendor's build counts as the release that it is named after."""
+    return Version(version("torch")).base_version
 
 
 def read_known(path: Path) -> list[KnownFailure]:
@@ -96,6 +113,10 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
     one_of(table["check"], (*CHECKS, "crash"), "check")
     if table.get("dtype"):
         table["dtype"] = dtype_from(table["dtype"])
+    try:
+        SpecifierSet(table.get("torch", ""))
+    except InvalidSpecifier:
+        raise UsageError(f'torch should be as ">=2.12,<2.14", not {table["torch"]!r}') from None
     return KnownFailure(**table)
 
 

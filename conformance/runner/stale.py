@@ -27,7 +27,7 @@ def stale_entries(plan: Plan, results: list[Result], scope: Scope) -> list[str]:
     ]
     for entry in plan.known:
         matched = any(entry.matches(r.op, r.device, r.dtype, r.source) for r in results)
-        selected = plan.settings.selects(entry.device, entry.dtype)
+        selected = plan.settings.selects(entry.device, entry.dtype) and entry.is_of_this_torch
         if not matched and selected and _should_have_matched(entry, results, scope):
             warnings.append(f"Known failure {entry} matches nothing; mend or remove its entry.")
     return warnings

@@ -26,21 +26,31 @@ def call(name: str, /, finish: Callable[[Any], Any] | None = None, **arguments: 
     """Run the named entry. It goes by name so that a reproducer can simply import it."""
     places = list(takewhile(arguments.__contains__, (f"arg{place}" for place in count(1))))
     positional = [arguments.pop(each) for each in ("input", *places)]
-    outputs = ENTRIES[name].call(*positional, **arguments)
-    return LIMITS.get(name, _UNLIMITED).canonical(finish(outputs) if finish else outputs)
+    limit = LIMITS.get(name, _UNLIMITED)
+    with limit.around():
+        outputs = ENTRIES[name].call(*positional, **arguments)
+    return limit.canonical(finish(outputs) if finish else outputs)
+
+
+def beside_inputs(fn: Callable[..., Any], /, **arguments: Any) -> tuple[torch.Tensor, ...]:
+    """The output, and then a copy of each input that could have a gradient."""
+    tensors = [each for each in arguments.values() if isinstance(each, torch.Tensor)]
+    return fn(**arguments), *(each.clone() for each in tensors if is_inexact(each.dtype))
 
 
 def declare(entry: Entry) -> Operator:
     limit = LIMITS.get(entry.name, _UNLIMITED)
+    plain = partial(call, entry.name)
     return Operator(
         f"torch.{entry.name}",
-        partial(call, entry.name),
+        partial(beside_inputs, plain) if limit.has_zero_gradient else plain,
         domain=SampleDomain(entry, limit),
         dtypes=entry.dtypes,
         order=limit.order if entry.has_second_order else 1,
         second_order_dtypes=(torch.float64,),
         family="torch",
         promised=False,
+        surrogate=True if limit.is_stopped else (),
         notes=(limit.reason,) if limit.reason else (),
     )
 

@@ -1,6 +1,7 @@
-"""Where an operator's domain differs from what its samples suggest, and why."""
+"""Where an operator is not simply called on values like its samples', and why."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,9 @@ class Limit:
     order: int = 2  # the highest that is checked
     # Maps the outputs to one form, where torch may return any of several.
     canonical: Callable[[Any], Any] = lambda outputs: outputs
+    has_zero_gradient: bool = False  # then it is checked beside a skip connection
+    is_stopped: bool = False  # its gradient is by design not the derivative
+    around: Callable[[], AbstractContextManager[None]] = nullcontext  # each forward
 
 
 def _off_degenerate(matrices: torch.Tensor) -> torch.Tensor:
@@ -40,6 +44,21 @@ def _signs(values: torch.Tensor) -> torch.Tensor:
     return _nonzero(values).sign()
 
 
+@contextmanager
+def _fresh_memory_filled() -> Iterator[None]:
+    mode = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(mode or "warn")
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+
+
+_FLAT = """
+    angle bernoulli ceil div.floor_rounding div.trunc_rounding fill floor
+    max_pool2d_with_indices_backward round round.decimals_0 round.decimals_3 round.decimals_neg_3
+    sgn sign trunc zero_
+"""
 _GENERIC_MATRIX = {"input": {"transform": _off_degenerate}}
 _BY_NAMES = {
     "as_strided as_strided.partial_views as_strided_copy as_strided_scatter": Limit(
@@ -70,9 +89,20 @@ _BY_NAMES = {
     "nn.functional.linear_cross_entropy.chunked nn.functional.linear_cross_entropy.chunked_none": (
         Limit("Torch documents that the chunked form has no second derivative.", order=1)
     ),
+    _FLAT: Limit(
+        "Its derivative is zero. An error in a zero has no relative size, so the inputs are "
+        "returned too, and the operator must add nothing to their gradient.",
+        has_zero_gradient=True,
+    ),
     "normal normal.number_mean": Limit(
-        "Torch defines the gradient of a random draw as zero, so its parameters are constants.",
-        {"input": {"constant": True}, "arg1": {"constant": True}},
+        "Torch stops the gradient of a random draw by design, so it is not held to the derivative. "
+        "The inputs are returned too, to give that zero a scale.",
+        has_zero_gradient=True,
+        is_stopped=True,
+    ),
+    "linalg.lstsq linalg.lstsq.grad_oriented": Limit(
+        "Its default driver reads fresh memory, which is filled so that each run is the same.",
+        around=_fresh_memory_filled,
     ),
     "to_sparse": Limit(
         "A zero is not stored, and by design what is not stored takes no gradient.",

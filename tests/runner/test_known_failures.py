@@ -7,6 +7,7 @@ import pytest
 from conformance.cli import main
 from conformance.errors import UsageError
 from conformance.results import Finding, Result, Run
+from conformance.runner import known
 from conformance.runner.journal import Inventory
 from conformance.runner.known import KnownFailure, read_known
 from conformance.runner.plan import Plan
@@ -49,6 +50,20 @@ def test_a_file_saved_on_windows_reads_the_same(file):
 
 
 @pytest.mark.parametrize(
+    ("installed", "applies"),
+    [("2.11.0", False), ("2.12.0a0+git1f2e", True), ("2.13.1+cpu", True), ("2.14.0.dev1", False)],
+)
+def test_an_entry_applies_only_to_its_versions_of_torch(file, monkeypatch, installed, applies):
+    monkeypatch.setattr(known, "version", lambda _: installed)
+    monkeypatch.setattr(known, "_torch_release", known._torch_release.__wrapped__)
+    file.write_text(f'{ENTRY}torch = ">=2.12,<2.14"\n')
+    (entry,) = read_known(file)
+    assert entry.matches("mine", "cpu", "float32") == applies
+    scope = Scope(Inventory(catalogue={"other": ["float32"]}), set(), file.parent, True)
+    assert bool(stale_entries(Plan(Settings(), [entry]), [], scope)) == applies
+
+
+@pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
         ("reason", "reasons", "entry 1: unknown key 'reasons'; did you mean 'reason'?"),
@@ -57,6 +72,7 @@ def test_a_file_saved_on_windows_reads_the_same(file):
         ('"c1"', "1", "entry 1: case should be text"),
         ('"layout"', '"layuot"', "did you mean 'layout'?"),
         ("op =", 'dtype = "half"\nop =', "unknown dtype 'half'"),
+        ("op =", 'torch = "2.13"\nop =', "torch should be as"),
         ("[[known]]", "[known]", "double brackets"),
         ("[[known]]", "[[failure]]", "unknown key 'failure'"),
         ('"Strides"\n', '"Stri', "is not valid TOML"),
