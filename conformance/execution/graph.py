@@ -1,11 +1,12 @@
 """Reading autograd's graph, and seeing the calls that put hand-written nodes into it."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
-from torch.autograd.function import _SingleLevelFunction
+from torch.autograd.function import BackwardCFunction
 
 from conformance.trees import leaves, map_leaves
 
@@ -43,23 +44,31 @@ class FunctionCall(NamedTuple):
 def function_calls() -> Iterator[list[FunctionCall]]:
     """Records each call that is given a tensor with a gradient.
 
-    An `apply` on the base class also sees custom operators, and aliases that were bound earlier.
+    From torch 2.14 `apply` is C code, and an alias of it cannot be patched. But every call, of a
+    custom operator too, makes its node and then looks up `forward`.
     """
     calls: list[FunctionCall] = []
+    patch = ExitStack()  # of the `forward` that is about to run
 
     def copied(_: str, leaf: Any) -> Any:
         is_tensor = isinstance(leaf, torch.Tensor)
         return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_tensor else leaf
 
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        tensors = [each for _, each in leaves(args) if isinstance(each, torch.Tensor)]
-        if torch.is_grad_enabled() and (sources := leaves_behind(tensors)):
-            calls.append(FunctionCall(cls, map_leaves(copied, args), sources))
-        return super(_SingleLevelFunction, cls).apply(*args, **kwargs)
+    def watch_forward(node: Any) -> None:
+        patch.close()
+        function = node._forward_cls
+        forward = function.forward
 
-    base: Any = _SingleLevelFunction
-    base.apply = classmethod(apply)
-    try:
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            patch.close()
+            given = args[1:] if args and args[0] is node else args
+            tensors = [each for _, each in leaves(given) if isinstance(each, torch.Tensor)]
+            if sources := leaves_behind(tensors):
+                calls.append(FunctionCall(function, map_leaves(copied, given), sources))
+            return forward(*args, **kwargs)
+
+        if torch.is_grad_enabled():
+            patch.enter_context(mock.patch.object(function, "forward", staticmethod(watched)))
+
+    with mock.patch.object(BackwardCFunction, "__init__", watch_forward), patch:
         yield calls
-    finally:
-        del base.apply
