@@ -45,6 +45,8 @@ OPTIONS = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("gradconform", "gradient conformance checks")
     group.addoption("--gradconform", action="store_true", help="summarise the conformance checks")
+    audit = "record the kernels that the tests call, and check them at the end"
+    group.addoption(PREFIX + "audit", action="store_true", help=audit)
     for name, option in OPTIONS.items():
         group.addoption(PREFIX + name, **option)
 
@@ -61,6 +63,7 @@ def _is_wanted(config: pytest.Config) -> bool:
     root = project_root(config.rootpath)
     return (
         config.getoption("gradconform")
+        or config.getoption("gradconform_audit")
         or any(config.getoption(option["dest"]) is not None for option in OPTIONS.values())
         or (root / KNOWN_FAILURES_FILE).is_file()
         or _has_settings(root / "pyproject.toml")
@@ -85,6 +88,13 @@ def pytest_configure(config: pytest.Config) -> None:
     from conformance.runner.activation import activate
 
     activate(config)
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    if session.config.getoption("gradconform_audit"):
+        from conformance.audit.plugin import audit_suite
+
+        audit_suite(session.config)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from conformance.api import assert_conforms as assert_conforms
     from conformance.api import check as check
     from conformance.api import check_operator as check_operator
+    from conformance.audit.recording import record as record
     from conformance.declaration.domain import Domain as Domain
     from conformance.declaration.domain import Extent as Extent
     from conformance.declaration.draw import Draw as Draw
@@ -27,6 +28,7 @@ _HOMES = {
     "assert_conforms": "api",
     "check": "api",
     "check_operator": "api",
+    "record": "audit.recording",
     "Domain": "declaration.domain",
     "Extent": "declaration.domain",
     "Draw": "declaration.draw",

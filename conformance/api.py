@@ -117,19 +117,10 @@ def check_operator(
     isolate: bool = False,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""
-    waived = tuple(_listed(allow))
-    if unknown := [name for name in waived if name not in CHECKS]:
-        raise UsageError(f"allow names no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
-    if profile not in PROFILES:
-        raise UsageError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
-    if not isinstance(seed, int):
-        raise UsageError(f"seed must be an integer, not {seed!r}")
-    if not isinstance(memory_budget, int | float) or memory_budget <= 0:
-        raise UsageError(f"memory_budget must be a positive number of bytes, not {memory_budget!r}")
-    if time_budget is not None and not (type(time_budget) in (int, float) and time_budget > 0):
-        raise UsageError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
-    places = [parse_device(each) for each in _listed("cpu" if devices is None else devices)]
-    kinds = [parse_dtype(each) for each in _listed(operator.dtypes if dtypes is None else dtypes)]
+    waived = tuple(listed(allow))
+    validate_options(waived, profile, seed, memory_budget, time_budget)
+    places = [parse_device(each) for each in listed("cpu" if devices is None else devices)]
+    kinds = [parse_dtype(each) for each in listed(operator.dtypes if dtypes is None else dtypes)]
     if not places or not kinds:
         raise UsageError(f"the list of {'dtypes' if places else 'devices'} is empty")
     planned = [
@@ -154,6 +145,21 @@ def check_operator(
     return Outcome([run_trial(each) for each in planned])
 
 
-def _listed(values: Any) -> list[Any]:
+def validate_options(
+    waived: Iterable[str], profile: str, seed: int, memory_budget: int, time_budget: float | None
+) -> None:
+    if unknown := [name for name in waived if name not in CHECKS]:
+        raise UsageError(f"allow names no check {unknown[0]!r}; choose from {', '.join(CHECKS)}")
+    if profile not in PROFILES:
+        raise UsageError(f"unknown profile {profile!r}; choose from {', '.join(PROFILES)}")
+    if not isinstance(seed, int):
+        raise UsageError(f"seed must be an integer, not {seed!r}")
+    if not isinstance(memory_budget, int | float) or memory_budget <= 0:
+        raise UsageError(f"memory_budget must be a positive number of bytes, not {memory_budget!r}")
+    if time_budget is not None and not (type(time_budget) in (int, float) and time_budget > 0):
+        raise UsageError(f"time_budget must be a positive number of seconds, not {time_budget!r}")
+
+
+def listed(values: Any) -> list[Any]:
     is_single = isinstance(values, str) or not isinstance(values, Iterable)
     return [values] if is_single else list(values)

@@ -75,6 +75,12 @@ def is_capturing(device: str) -> bool:
     return bool(_ask(device, "is_current_stream_capturing"))
 
 
+def autocast_dtype(device: str) -> torch.dtype | None:
+    kind = kind_of(device)
+    is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_on else None
+
+
 def _ask(device: str, question: str, *args: Any) -> Any:
     """None if this backend's module has no such function."""
     function = getattr(torch.get_device_module(device), question, None)

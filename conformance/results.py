@@ -1,13 +1,18 @@
 """What a check found, as plain data. Importing this does not import torch."""
 
+import hashlib
 from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
 
 from conformance import policy
 from conformance.checks import REGISTRY
 from conformance.policy import WORST_FIRST as WORST_FIRST
 from conformance.policy import Verdict as Verdict
 
-CHECKS = tuple(dict.fromkeys(name for names in REGISTRY.values() for name in names))
+CONTEXT = "context"  # an audit's own check: a call in its step against the same call alone
+CHECKS = (*dict.fromkeys(name for names in REGISTRY.values() for name in names), CONTEXT)
+AUDIT = "audit"  # the `source` of an audit's results, unless a test made it
 _BRIEF = 4  # entries of `unreached` that a summary prints
 
 
@@ -48,6 +53,22 @@ class Finding:
     replay: str = ""  # a command line; set only in a recorded run
     reason: str = ""  # why it is a known failure
     declaration: str = ""  # if it may be deliberate: keyword arguments of `check` that say so
+    in_step: bool | None = None  # in an audit: whether a recorded call shows it
+    tensor_file: str = ""  # the recorded tensors that the reproducer loads from beside itself
+    tensor_bytes: bytes = field(default=b"", repr=False, compare=False)  # never in results.json
+
+    @property
+    def script_file(self) -> str:
+        """Its reproducer's name among the reports, if it has a `tensor_file`."""
+        digest = hashlib.sha256(self.reproducer.encode(errors="replace")).hexdigest()[:8]
+        return f"{self.check}-{digest}.py" if self.tensor_file else ""
+
+    def save_reproducer(self, path: str | PathLike[str]) -> None:
+        """Write the script, and beside it the recorded tensors that it needs."""
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Path(path).write_text(self.reproducer, encoding="utf-8")
+        if self.tensor_bytes:
+            Path(path).with_name(self.tensor_file).write_bytes(self.tensor_bytes)
 
     def __str__(self) -> str:
         rows = [("smallest case", self.case)]
@@ -122,11 +143,26 @@ class Result:
     seconds: float = 0.0
     source: str = ""  # the pytest node that made the call; empty for a catalogue operator
     machine: str = ""  # tells apart equal cells in a run merged from several machines
+    # In an audit: the path of each module that calls it, if known, a space, and "file.py:12".
+    locations: list[str] = field(default_factory=list)
+    faulty_locations: int = 0  # how many of them, from the first, are wrong in the step
 
     @property
     def may_be_deliberate(self) -> bool:
         """Whether it fails, and a declaration answers every finding."""
         return bool(self.findings) and all(each.declaration for each in self.findings)
+
+    @property
+    def places(self) -> list[tuple[str, str]]:
+        """Its locations in brief, under their labels."""
+        modules = [each.rpartition(" ")[0] for each in self.locations]
+        wrong, others = modules[: self.faulty_locations], modules[self.faulty_locations :]
+        rows = {
+            "code": [each.rpartition(" ")[2] for each in self.locations],
+            "wrong in": wrong,
+            "also called in" if any(wrong) else "called in": others,
+        }
+        return [(label, _in_brief(texts)) for label, texts in rows.items() if any(texts)]
 
     def __str__(self) -> str:
         title = f"{self.op}  {self.device} {self.dtype}"
@@ -138,11 +174,13 @@ class Result:
                 lines += [f"  {line}" for line in str(finding).splitlines()]
         if not self.findings and not self.known:
             lines.insert(0, f"{self.verdict.upper()} {title}")
+        lines += [f"  {label}: {text}" for label, text in self.places]
         refused = sum(refusal.count for refusal in self.refusals)
         counts = f"  cases: {self.tried} tried, {self.judged} judged, {refused} refused"
         if self.resolution is not None:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
-        lines.append(counts)
+        if self.tried or self.verdict != "skipped":
+            lines.append(counts)
         if self.rules:
             lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
         lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
@@ -153,6 +191,11 @@ class Result:
                 f"  not checked: {len(rest)} more, listed in `unreached` and in the report"
             )
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def _in_brief(texts: list[str]) -> str:
+    texts = list(dict.fromkeys(filter(None, texts)))
+    return ", ".join(texts[:_BRIEF]) + f" and {len(texts) - _BRIEF} more" * (len(texts) > _BRIEF)
 
 
 def refused_devices(results: list[Result]) -> list[str]:

@@ -90,6 +90,7 @@ def _schema(kind: type) -> list[tuple[str, Any, bool]]:
     return [
         (each.name, hints[each.name], each.default is MISSING and each.default_factory is MISSING)
         for each in fields(kind)
+        if hints[each.name] is not bytes
     ]
 
 

@@ -52,6 +52,10 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
     return rebuilt
 
 
+def tensors_among(tree: Any) -> list[torch.Tensor]:
+    return [each for _, each in leaves(tree) if isinstance(each, torch.Tensor)]
+
+
 def output_tensors(output: Any) -> Tensors:
     if isinstance(output, torch.Tensor):
         return {"output": output}

@@ -47,6 +47,8 @@ class Trial:
     isolate: bool = False
     fatal: tuple[Recipe, ...] = ()  # the cases that have killed an isolated run
     ends_at_fatal: bool = False  # the last of them ends the search
+    example_only: bool = False
+    run: Callable[[Trial], Result] | None = None  # in place of the search, which it may repeat
 
     @property
     def cell(self) -> tuple[str, str, str]:

@@ -12,7 +12,7 @@ ROOT = Path(conformance.__file__).parent
 LAYERS = """
     errors facts profiles dtypes devices declaration trees boundary catalogue generator execution
     oracles inference judging checks policy judge results trial reproducer findings search dropin
-    api strategies storage reports runner bench timing cli __main__
+    api strategies storage reports runner audit bench timing cli __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}
@@ -58,6 +58,7 @@ def test_few_places_catch_every_exception():
         "bench.plugin",
         "boundary",
         "catalogue",
+        "cli.audit",  # around the user's script
         "devices",
         "execution.dispatch",
         "reproducer.contracts",  # in the text of a script

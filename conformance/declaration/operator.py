@@ -38,6 +38,14 @@ class Contract:
 
 
 @dataclass(frozen=True)
+class Recorded:
+    """The circumstances of a call that a training step made."""
+
+    cotangents: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by output
+    autocast: torch.dtype | None = None  # around the forward alone, as in training
+
+
+@dataclass(frozen=True)
 class Operator:
     name: str
     implementation: Callable[..., Any]
@@ -81,6 +89,7 @@ class Operator:
     unvaried: tuple[str, ...] = ()  # options for which no other value could be guessed
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
     redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
+    recorded: "Recorded | None" = None  # set if the example is a call that a step made
 
     @property
     def held_modules(self) -> list[torch.nn.Module]:

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from conformance.dtypes import is_inexact
 from conformance.errors import InternalError
 
+Code = TypeVar("Code", bound=Callable[..., Any])
 _ALLOCATORS = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
@@ -49,9 +50,8 @@ class Interceptor(TorchDispatchMode):
     @contextmanager
     def active(self) -> Iterator[None]:
         """Compiled code runs eagerly meanwhile, or the compiler would trace this class."""
-        is_compiling = "torch._dynamo" in sys.modules
         try:
-            with torch.compiler.set_stance("force_eager") if is_compiling else nullcontext(), self:
+            with run_eagerly(), self:
                 yield
         finally:
             # It has passed through the kernel, which may have caught it or been blamed for it.
@@ -116,6 +116,43 @@ class Poison(Interceptor):
             self.was_used = True
             result.fill_(self.fill)
         return result
+
+
+def run_eagerly() -> AbstractContextManager[Any]:
+    is_compiling = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_compiling else nullcontext()
+
+
+def never_compiled(function: Code, with_callees: bool = True) -> Code:
+    """At a graph break the compiler takes up every frame that starts. Not this one.
+
+    `torch.compiler.disable` does the same, but spends seconds on importing the compiler.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_tracing() -> bool:
+    """Whether the compiler, or an exporter, is running code to learn what it does."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Our own work inside the user's step: none of their modes sees it, and no graph."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
+        yield
+
+
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Plain, and no subclass or wrapper of a tracer, a transform or a distributed layout."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped |= torch._C._functorch.is_legacy_batchedtensor(tensor)
+    is_subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    return not (is_wrapped or is_subclass or tensor.is_quantized) and is_plain(tensor)
 
 
 def compiled_or_refused() -> AbstractContextManager[Any]:

@@ -1,14 +1,16 @@
 """Reading autograd's graph, and seeing the calls that put hand-written nodes into it."""
 
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
 from torch.autograd.function import BackwardCFunction
 
-from conformance.trees import leaves, map_leaves
+from conformance.execution.dispatch import never_compiled
+from conformance.trees import Tensors, map_leaves, tensors_among
 
 
 def node_name(node: Any) -> str:
@@ -34,6 +36,86 @@ def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return own + [each.variable for each in nodes]
 
 
+def saved_by(node: Any) -> Tensors:
+    """What a hand-written node holds for its backward, apart from what hooks have packed away."""
+    saved = enumerate(node._raw_saved_tensors)
+    held = {f"ctx.saved_tensors[{i}]": each.data for i, each in saved if each.unpack_hook is None}
+    held |= {f"ctx.{name}": each for name, each in vars(node).items()}
+    return {name: each for name, each in held.items() if isinstance(each, torch.Tensor)}
+
+
+def is_native(node: Any) -> bool:
+    """Whether it is written in C++, and is none of torch's generated nodes."""
+    return type(node).__name__ == "CppFunction"
+
+
+def running_node() -> Any:
+    """The node whose backward, or whose hook, is running. None outside a backward."""
+    return torch._C._current_autograd_node()
+
+
+class Forward(NamedTuple):
+    """The call of a Function's `forward`, about to be made."""
+
+    node: Any
+    function: Any  # the `autograd.Function`
+    arguments: tuple[Any, ...]  # without the node
+    keywords: dict[str, Any]
+    run: Callable[[], Any]
+
+
+@contextmanager
+def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
+    """In grad mode, `handle` makes each call. A nested use sets an outer one aside.
+
+    From torch 2.14 `apply` is C code, and an alias of it cannot be patched. But every call, of a
+    custom operator too, makes its node and then looks up `forward`. The patch lasts only from the
+    one to the other, so the compiler never meets it.
+    """
+    patches: dict[Any, Any] = {}  # each Function's own `forward`, or None if it inherits one
+
+    def unpatch() -> None:
+        while patches:
+            function, own = patches.popitem()
+            if own is None:
+                del function.forward
+            else:
+                function.forward = own
+
+    def watch_forward(node: Any) -> None:
+        unpatch()
+        function = node._forward_cls
+        forward = function.forward
+
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            unpatch()
+            given = args[1:] if args and args[0] is node else args
+            return handle(Forward(node, function, given, kwargs, partial(forward, *args, **kwargs)))
+
+        if torch.is_grad_enabled():
+            patches[function] = vars(function).get("forward")
+            function.forward = staticmethod(never_compiled(watched))
+
+    never_compiled(unpatch)
+    try:
+        with mock.patch.object(BackwardCFunction, "__init__", never_compiled(watch_forward)):
+            yield
+    finally:
+        unpatch()
+
+
+@contextmanager
+def around_backwards(handle: Callable[..., Any]) -> Iterator[None]:
+    """`handle(run, roots, create_graph)` makes each `backward` and `grad`, however it was named."""
+    engine = vars(torch.autograd)["_engine_run_backward"]
+
+    def watched(roots: Any, seeds: Any, retain: bool, create: bool, *args: Any, **kw: Any) -> Any:
+        return handle(partial(engine, roots, seeds, retain, create, *args, **kw), roots, create)
+
+    with mock.patch.object(torch.autograd, "_engine_run_backward", never_compiled(watched)):
+        yield
+
+
 class FunctionCall(NamedTuple):
     function: Any  # an `autograd.Function`
     arguments: tuple[Any, ...]  # copies, from before the call
@@ -42,33 +124,17 @@ class FunctionCall(NamedTuple):
 
 @contextmanager
 def function_calls() -> Iterator[list[FunctionCall]]:
-    """Records each call that is given a tensor with a gradient.
-
-    From torch 2.14 `apply` is C code, and an alias of it cannot be patched. But every call, of a
-    custom operator too, makes its node and then looks up `forward`.
-    """
+    """Records each call that is given a tensor with a gradient."""
     calls: list[FunctionCall] = []
-    patch = ExitStack()  # of the `forward` that is about to run
 
     def copied(_: str, leaf: Any) -> Any:
         is_tensor = isinstance(leaf, torch.Tensor)
         return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_tensor else leaf
 
-    def watch_forward(node: Any) -> None:
-        patch.close()
-        function = node._forward_cls
-        forward = function.forward
+    def record(call: Forward) -> Any:
+        if sources := leaves_behind(tensors_among(call.arguments)):
+            calls.append(FunctionCall(call.function, map_leaves(copied, call.arguments), sources))
+        return call.run()
 
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            patch.close()
-            given = args[1:] if args and args[0] is node else args
-            tensors = [each for _, each in leaves(given) if isinstance(each, torch.Tensor)]
-            if sources := leaves_behind(tensors):
-                calls.append(FunctionCall(function, map_leaves(copied, given), sources))
-            return forward(*args, **kwargs)
-
-        if torch.is_grad_enabled():
-            patch.enter_context(mock.patch.object(function, "forward", staticmethod(watched)))
-
-    with mock.patch.object(BackwardCFunction, "__init__", watch_forward), patch:
+    with around_forwards(record):
         yield calls

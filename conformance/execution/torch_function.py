@@ -1,7 +1,7 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Stage, users_code
+from conformance.devices import kind_of
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
@@ -132,10 +133,15 @@ class TorchFunction(Function):
             swap_contents(*pair)
         return before
 
+    def _autocast(self) -> AbstractContextManager[object]:
+        recorded = self.call.operator.recorded
+        dtype = recorded.autocast if recorded else None
+        return torch.autocast(kind_of(self.device), dtype) if dtype else nullcontext()
+
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         bound = self.bind(tensors, seed)
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
-            with native_unless_wide(tensors):
+            with native_unless_wide(tensors), self._autocast():
                 result = bound()
             outputs = {name: as_plain(each) for name, each in output_tensors(result).items()}
         stand_ins = {id(own): stand_in for own, stand_in in self._free}

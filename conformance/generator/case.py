@@ -151,6 +151,8 @@ class _Builder:
         return subsets[label]
 
     def cotangents(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+        if recorded := self._recorded_cotangents(outputs):
+            return recorded
         names = list(outputs)
         used = axes.subsets(names[:6]).get(self._chosen(axes.USED), names)
         if len(used) < len(names):
@@ -168,6 +170,16 @@ class _Builder:
                 values = values / _back_off(inputs)
             axis = self._first_chosen(*map(axes.layout_axis, (tensor, axes.EVERY_COTANGENT)))
             cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
+        return cotangents
+
+    def _recorded_cotangents(self, outputs: Tensors) -> Tensors:
+        recorded, cotangents = self.call.operator.recorded, {}
+        for name, each in recorded.cotangents.items() if recorded else ():
+            if self.call.draw.wants_example and name in outputs:
+                if each.shape != outputs[name].shape:  # a random kernel may return another
+                    return {}
+                self.layouts[axes.cotangent_of(name)] = layout_of(each)
+                cotangents[name] = each.to(outputs[name]).resolve_conj().contiguous()
         return cotangents
 
     def _chosen(self, axis: str) -> str:

@@ -11,7 +11,7 @@ from conformance.boundary import our_code
 from conformance.catalogue import find_operator
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import TRAINING, Draw
-from conformance.declaration.operator import Operator
+from conformance.declaration.operator import Operator, Recorded
 from conformance.declaration.specs import Floats, Offsets
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
@@ -49,6 +49,7 @@ def declare(
     tf32: bool = False,
     surrogate: Iterable[str] | bool = (),
     approximate: float | torch.dtype | None = None,
+    recorded: Recorded | None = None,
 ) -> Operator:
     _validate(fn, kwargs, reference, domain)
     surrogates = _surrogates(surrogate)
@@ -57,6 +58,7 @@ def declare(
         "tf32": tf32,
         "surrogate": surrogates,
         "approximate": _accuracy(approximate),
+        "recorded": recorded,
     }
     fn = initialised(fn, args, kwargs)
     reference = initialised(reference, args, kwargs) if callable(reference) else reference

@@ -84,6 +84,8 @@ class Context:
         is_tf32 = self.operator.tf32 and self.dtype.to_real() == torch.float32
         least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
         accuracy = self.operator.approximate or 0.0
+        if self.operator.recorded and self.operator.recorded.autocast and not self.is_double:
+            least = max(least, roundoff(self.operator.recorded.autocast))
         if isinstance(accuracy, torch.dtype):
             least, accuracy = max(least, roundoff(accuracy)), 0.0
         return Arithmetic(

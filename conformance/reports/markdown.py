@@ -128,6 +128,7 @@ def _failures(rows: list[Row]) -> str:
             verdict = row.cells[first].verdict.upper()
             lines = [f"{verdict} {_name(row)}  {_where([first])}  {finding.check}"]
             lines.append(indent(str(finding), "  "))
+            lines += [f"  {label:<14} {text}" for label, text in row.cells[first].places]
             lines += [f"  {'also in':<14} {_where(others)}"] if others else []
             blocks.append(_code("\n".join(lines)))
     return _fitted(blocks, _LONG_SECTION)

@@ -16,6 +16,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from conformance.policy import RULES
 from conformance.reports import charts, summary, timings
 from conformance.reports.matrix import EVERY_DTYPE, Column, Row, build_matrix
+from conformance.reports.tree import module_tree
 from conformance.results import Run
 
 
@@ -28,6 +29,7 @@ def render_page(run: Run) -> str:
         run=run,
         summary=summary.summarise(run),
         matrix=matrix,
+        tree=module_tree(matrix),
         dtypes=list(dict.fromkeys(c.dtype for c in matrix.columns if c.dtype != EVERY_DTYPE)),
         families=sorted({row.family for row in matrix.rows} - {""}),
         style="".join(
@@ -49,6 +51,7 @@ def _search_text(row: Row) -> str:
     for result in row.cells.values():
         for finding in result.findings + result.known + result.waived:
             words += [finding.check, finding.message, finding.reason, *finding.trigger]
+        words += result.locations
         words += ["waived", *result.allow] if result.allow else []
     return " ".join(dict.fromkeys(filter(None, words))).lower()
 

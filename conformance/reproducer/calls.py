@@ -1,13 +1,14 @@
 """The steps that build one case's tensors, and run the kernel forward and backward on them."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from conformance.declaration.specs import Floats
-from conformance.devices import has_float64, has_tf32
+from conformance.devices import autocast_dtype, has_float64, has_tf32, kind_of
 from conformance.dtypes import is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.promotion import promoted
@@ -112,8 +113,8 @@ class Writer:
             begin = self.script.helper(helpers.promote_from_here_on)
             rule = self.script.helper(promoted)
             self.script.step(f"{begin}({rule})  # the kernel holds float32 tensors of its own")
-        if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-            lines.append(f"torch.autocast({kind!r}, {torch.get_autocast_dtype(kind)}).__enter__()")
+        if cast := autocast_dtype(kind):
+            lines.append(f"torch.autocast({kind!r}, {cast}).__enter__()")
 
     def _write_state(self) -> None:
         """The case's parameters and buffers stand in for the modules' own."""
@@ -174,7 +175,14 @@ class Writer:
         positional = [keywords.pop(name) for name in self.context.operator.positional]
         kernel = self.values.source(function, "variant") if function else self._kernel
         self.script.step(*self._seeding if seeds else ())
-        call.result = self.script.assign("output", self.values.call(kernel, positional, keywords))
+        text, recorded = (
+            self.values.call(kernel, positional, keywords),
+            self.context.operator.recorded,
+        )
+        cast = recorded and recorded.autocast
+        opening = f"with torch.autocast({kind_of(self.context.device)!r}, {cast}):"
+        with self.script.block(opening) if cast else nullcontext():
+            call.result = self.script.assign("output", text)
         return call
 
     def output(self, call: Variables, name: str) -> str:

@@ -125,10 +125,11 @@ def unpickled(text, *variables):
     return unpickler.load()
 
 
-def without_checks(path, checks):
+def without_checks(path, checks, only=None):
     """A file's statements that need no checker, and the names that they bind.
 
     `checks` is None for a module. For a script, it has other names that start a check.
+    With the name `only`, other definitions go too: in a training script they may do the training.
     """
 
     def reads(table):
@@ -164,14 +165,20 @@ def without_checks(path, checks):
         kept, before = [node for node in kept if not reads(tables[node]) & missing], kept
     while checks is not None and len(kept) < len(body) and kept[-1:] == body[-1:]:
         del kept[-1], body[-1]  # no check can have needed what follows the last one
+    if only:
+        needed, before = {only}, None
+        while needed != before:
+            wanted = [node for node in kept if not bound([node]) or bound([node]) & needed]
+            needed, before = needed.union(*(reads(tables[node]) for node in wanted)), needed
+        kept = wanted
     return kept, bound(kept)
 
 
-def load(path, name, checks=None):
+def load(path, name, checks=None, only=None):
     """Import a file without running its checks."""
     module = sys.modules[name] = types.ModuleType(name)
     module.__file__, module.__package__ = path, name.rpartition(".")[0]
-    for node in without_checks(path, checks)[0]:
+    for node in without_checks(path, checks, only)[0]:
         tree = ast.fix_missing_locations(ast.Module([node], []))
         code = compile(tree, path, "exec", __future__.annotations.compiler_flag)
         # The file's other imports may need a checker too, and none may be installed.

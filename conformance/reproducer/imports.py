@@ -25,7 +25,7 @@ _IMPORTS_A_CHECKER = re.compile(rb"^\s*(import|from) .*\b(conformance|pytest)\b"
 class Importer:
     def __init__(self, script: Script) -> None:
         self.script = script
-        self._loaded: dict[Path, str] = {}
+        self._loaded: dict[tuple[Path, str], str] = {}
 
     def find(self, value: Any) -> str | None:
         """An expression for this very object, if some module has it under a name."""
@@ -85,12 +85,14 @@ class Importer:
         script = self.script
         if member and member not in helpers.without_checks(file, checks)[1]:
             return None
-        if file not in self._loaded:
+        only = member if checks is not None and script.tensors is not None else ""  # in an audit
+        if (file, only) not in self._loaded:
             script.helper(helpers.without_checks)
             arguments = f"{script.path(file)!r}, {name!r}, checks={checks}"
+            arguments += f", only={only!r}" if only else ""
             call = f"{script.helper(helpers.load)}({arguments.removesuffix(', checks=None')})"
-            self._loaded[file] = script.define(file.stem, call)
-        return f"{self._loaded[file]}.{member}".rstrip(".")
+            self._loaded[file, only] = script.define(file.stem, call)
+        return f"{self._loaded[file, only]}.{member}".rstrip(".")
 
 
 def scope_of(value: Any) -> Scope:

@@ -127,6 +127,9 @@ def packed(data: bytes | memoryview, what: str) -> str:
 
 
 def _packed_tensor(script: Script, values: torch.Tensor) -> str:
+    if script.tensors is not None:
+        script.tensors.append(values.clone())
+        return f"recorded[{len(script.tensors) - 1}].clone()"
     data = values.flatten().view(torch.uint8).numpy().data
     text = packed(data, f"a tensor of shape {tuple(values.shape)}")
     return f"{script.helper(helpers.unpacked)}({text}, {values.dtype}, {list(values.shape)})"

@@ -15,7 +15,7 @@ from conformance.reproducer import helpers
 
 WIDTH = 100
 _HELPER_IMPORTS = [name for name, each in vars(helpers).items() if inspect.ismodule(each)]
-_RESERVED = {*vars(helpers), *vars(builtins), *keyword.kwlist, "random", "numpy"}
+_RESERVED = {*vars(helpers), *vars(builtins), *keyword.kwlist, "random", "numpy", "recorded"}
 
 
 class Unwritable(Exception):
@@ -44,7 +44,8 @@ def shown_path(path: Path | str) -> str:
 
 
 class Script:
-    def __init__(self) -> None:
+    def __init__(self, has_tensor_file: bool = False) -> None:
+        self.tensors: list[Any] | None = [] if has_tensor_file else None  # loaded as `recorded`
         self._paths: list[str] = []  # directories to import from
         self._needs_directory = False  # some path is relative
         self.libraries: list[str] = ["torch"]

@@ -2,13 +2,15 @@
 
 import os
 import shlex
+from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from conformance.results import Result
 from conformance.runner.known import KnownFailure, read_known
 from conformance.runner.settings import Settings
+from conformance.trial import Trial
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,22 @@ class Plan:
     def of(cls, settings: Settings, *, catalogue: bool, dedicated: bool) -> "Plan":
         known = read_known(settings.known_failures) if settings.known_failures else []
         return cls(settings, known, catalogue, dedicated)
+
+    def amended(self, trial: Trial, source: str, shipped: Iterable[KnownFailure] = ()) -> Trial:
+        """With the settings, and the known failures that are its own."""
+        settings, entries = self.settings, [*self.known, *shipped]
+        pins = [entry.pin for entry in entries if entry.matches(*trial.cell, source)]
+        return replace(
+            trial,
+            profile=(settings.profile or "default")
+            if trial.profile == "default"
+            else trial.profile,
+            seed=trial.seed + settings.seed,
+            memory_budget=settings.memory_budget or trial.memory_budget,
+            time_budget=min(filter(None, [settings.time_budget, trial.time_budget]), default=None),
+            huge_offsets=trial.huge_offsets or settings.huge_offsets,
+            pins=tuple(dict.fromkeys([*trial.pins, *pins])),
+        )
 
 
 def source_name(test: str, call: int) -> str:

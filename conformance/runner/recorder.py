@@ -14,7 +14,8 @@ from conformance import policy
 from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.reports.summary import summarise
-from conformance.results import Result, Run
+from conformance.results import AUDIT, Result, Run
+from conformance.runner.audits import failures_in_words, gathered
 from conformance.runner.collection import CATALOGUE_NODE
 from conformance.runner.environment import describe_machine, hardware
 from conformance.runner.journal import Journal, Running
@@ -157,7 +158,8 @@ class Recorder:
                 self.usage_error = str(error)
                 session.exitstatus = pytest.ExitCode.USAGE_ERROR
         if session.exitstatus == pytest.ExitCode.OK and self._is_used:
-            if self.fails_strictly or not self.run.complete:
+            is_rejected = self._is_audit and not summarise(self.run).success
+            if self.fails_strictly or is_rejected or not self.run.complete:
                 session.exitstatus = pytest.ExitCode.TESTS_FAILED
             elif not summarise(self.run).checked and self._is_asked_for:
                 session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
@@ -165,7 +167,12 @@ class Recorder:
     @property
     def _is_asked_for(self) -> bool:
         options = self.plan.settings.options
-        return self.plan.dedicated or bool(options) or self._config.getoption("gradconform")
+        is_switched_on = self._config.getoption("gradconform") or self._is_audit
+        return self.plan.dedicated or bool(options) or is_switched_on
+
+    @property
+    def _is_audit(self) -> bool:
+        return bool(self._config.getoption("gradconform_audit"))
 
     @property
     def _is_used(self) -> bool:
@@ -177,6 +184,8 @@ class Recorder:
         run, config = self.run, self._config
         run.environment["hardware"] = hardware(self._journal.accelerators())
         run.results = [result for result in self._journal.results() if self._is_ours(result)]
+        if self._is_audit:
+            run.results = gathered(run.results)
         explained = {_node_of(result) for result in run.results if self._explains_failure(result)}
         self.errors = {test: text for test, text in self._failures.items() if test not in explained}
         ran_all = self.selected is not None and self.selected <= self.finished
@@ -197,7 +206,7 @@ class Recorder:
 
     def _is_ours(self, result: Result) -> bool:
         """Every shard imports every file, and so makes the checks that run on import."""
-        on_import = result.source and "::" not in result.source
+        on_import = calling_test(result.source) not in ("", AUDIT) and "::" not in result.source
         return not on_import or (self.plan.settings.shard or (1, 1))[0] == 1
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
@@ -207,6 +216,7 @@ class Recorder:
             terminalreporter.line(f"ERROR: gradconform: {self.usage_error}", red=True)
         elif self._is_used and self._config.getoption("verbose") > -2:
             terminalreporter.section("gradconform")
+            terminalreporter.write(failures_in_words(self.run.results))
             terminalreporter.line(closing_words(self.run, self.plan.settings.out))
 
 

@@ -44,6 +44,7 @@ class Settings:
     options: frozenset[str] = field(default_factory=frozenset)  # those given on the command line
     project_file: Path = Path("pyproject.toml")
     time_budget: float | None = None
+    declarations: tuple[tuple[str, str], ...] = ()  # for an audit: a kernel's name, and the text
 
     def selects(self, device: str, dtype: str) -> bool:
         """Whether a check is wanted. An empty `device` or `dtype` stands for any."""
@@ -125,6 +126,12 @@ def _names(check: Callable[[str], str] = str) -> Callable[[Any], tuple[str, ...]
     return parse
 
 
+def _texts(value: Any) -> tuple[tuple[str, str], ...]:
+    is_table = isinstance(value, dict) and all(isinstance(each, str) for each in value.values())
+    _expect(is_table, "a table of texts by kernel name, such as Round = 'surrogate=True'", value)
+    return tuple(value.items())
+
+
 def _switch(value: Any) -> bool:
     _expect(isinstance(value, bool), "true or false", value)
     return value
@@ -178,6 +185,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "strict": _switch,
     "jobs": _whole("a number of jobs", 1, 1024),
     "timings": _switch,
+    "declarations": _texts,
 }
 _NUMERIC = ("seed", "timeout", "time_budget", "jobs")
 _OPTIONS_ONLY = ("shard", "operators")

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from conformance.results import Result
+from conformance.results import AUDIT, Result
 from conformance.runner.journal import Inventory
 from conformance.runner.known import KnownFailure
 from conformance.runner.plan import Plan, calling_test
@@ -19,12 +19,16 @@ class Scope:
     whole_files: bool  # whether every test of each collected file is in the inventory
 
 
-def stale_entries(plan: Plan, results: list[Result], scope: Scope) -> list[str]:
-    warnings = [
+def fixed_entries(results: list[Result]) -> list[str]:
+    return [
         f"Known failure {KnownFailure.of(result, finding, '')} now passes; remove its entry."
         for result in results
         for finding in result.fixed
     ]
+
+
+def stale_entries(plan: Plan, results: list[Result], scope: Scope) -> list[str]:
+    warnings = fixed_entries(results)
     for entry in plan.known:
         matched = any(entry.matches(r.op, r.device, r.dtype, r.source) for r in results)
         selected = plan.settings.selects(entry.device, entry.dtype) and entry.is_of_this_torch
@@ -35,6 +39,8 @@ def stale_entries(plan: Plan, results: list[Result], scope: Scope) -> list[str]:
 
 def _should_have_matched(entry: KnownFailure, results: list[Result], scope: Scope) -> bool:
     tests, catalogue = scope.inventory.tests, scope.inventory.catalogue
+    if entry.test == AUDIT:
+        return False  # another script or suite may call that kernel
     if entry.test:
         test = calling_test(entry.test)
         file = test.partition("::")[0]

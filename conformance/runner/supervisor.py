@@ -10,13 +10,12 @@ from dataclasses import replace
 import pytest
 
 from conformance import trial as trials
-from conformance.errors import DeviceLost, one_line
-from conformance.results import Finding, Result, Verdict
+from conformance.errors import DeviceLost, UsageError, one_line
+from conformance.results import AUDIT, Finding, Result, Verdict
 from conformance.runner.collection import CATALOGUE_NODE, Collection
 from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running
-from conformance.runner.known import KnownFailure
 from conformance.runner.plan import Plan, Replay, path_from, replay_command, source_name
 from conformance.runner.watchdog import Watchdog, lost_device
 from conformance.trial import Pin, Trial
@@ -32,7 +31,7 @@ class Supervisor:
 
     def __init__(self, plan: Plan, journal: Journal, collection: Collection, worker: str) -> None:
         self._plan = plan
-        self._settings = plan.settings
+        self.settings = plan.settings
         self._journal = journal
         self._collection = collection
         self._worker = worker
@@ -42,7 +41,7 @@ class Supervisor:
 
     def pytest_sessionstart(self) -> None:
         last_words = self._journal.last_words(self._worker) if self._worker else None
-        self._watchdog = Watchdog(self._settings.timeout, last_words)
+        self._watchdog = Watchdog(self.settings.timeout, last_words)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: pytest.Item) -> Generator[None, object, object]:
@@ -87,6 +86,19 @@ class Supervisor:
             self._rest()
             self._watchdog.stop()
 
+    @contextmanager
+    def auditing(self, session: pytest.Session) -> Iterator[trials.Supervisor]:
+        """For the trials that follow the last test."""
+        try:
+            with self._supervising(session):
+                yield self._run_call
+        except UsageError as error:
+            self._journal.note_usage_error(str(error))
+
+    @property
+    def _is_auditing(self) -> bool:
+        return isinstance(self._node, pytest.Session)
+
     def _rest(self) -> None:
         """No check is running. In a plain pytest run, other tests may take as long as they like."""
         if self._noted:
@@ -113,7 +125,7 @@ class Supervisor:
                 self._calls[trial.cell] += 1
                 if self._plan.replay:
                     results.append(self._replay(trial, self._plan.replay))
-                elif self._settings.selects(*trial.cell[1:]):
+                elif self.settings.selects(*trial.cell[1:]):
                     results.append(self._resume(trial) or self._run(self._amended(trial)))
         finally:
             self._rest()
@@ -138,27 +150,14 @@ class Supervisor:
     def _replay(self, trial: Trial, replay: Replay) -> Result:
         op, device, dtype = trial.cell
         is_wanted = op == replay.op and self._calls[op, device, dtype] == replay.call
-        if not (is_wanted and self._settings.selects(device, dtype)):
+        if not (is_wanted and self.settings.selects(device, dtype)):
             return self._blank(trial, "pass")  # never recorded; lets the test reach the wanted call
         trial = replace(self._amended(trial), only_case=replay.case_id, pins=())
         return self._run(stopping_before(trial) if replay.debug else trial)
 
     def _amended(self, trial: Trial) -> Trial:
-        settings = self._settings
-        entries: list[KnownFailure] = self._plan.known + self._collection.shipped_known
-        source = self._source(trial)
-        pins = [entry.pin for entry in entries if entry.matches(*trial.cell, source)]
-        return replace(
-            trial,
-            profile=(settings.profile or "default")
-            if trial.profile == "default"
-            else trial.profile,
-            seed=trial.seed + settings.seed,
-            memory_budget=settings.memory_budget or trial.memory_budget,
-            time_budget=min(filter(None, [settings.time_budget, trial.time_budget]), default=None),
-            huge_offsets=trial.huge_offsets or settings.huge_offsets,
-            pins=tuple(dict.fromkeys([*trial.pins, *pins])),
-        )
+        source = AUDIT if self._is_auditing else self._source(trial)
+        return self._plan.amended(trial, source, self._collection.shipped_known)
 
     def _run(self, trial: Trial, losses: Sequence[Finding] = ()) -> Result:
         """`losses` are its cases that have cost earlier workers their device."""
@@ -243,17 +242,19 @@ class Supervisor:
         return replace(trial.blank_result(verdict), source=self._source(trial))
 
     def _source(self, trial: Trial) -> str:
+        if self._is_auditing:
+            return f"{AUDIT} (call {self._worker})"
         return source_name(self._test, self._calls[trial.cell])
 
     def _replay_command(self, trial: Trial, case_id: str) -> str:
-        if not case_id:
+        if not case_id or trial.run:  # an audit's cases depend on the step
             return ""
         _, colons, names = self._test.partition("::")
         start = self._node.config.invocation_params.dir  # the test may have changed directory
         file = path_from(start, self._node.path)
         test = file + colons + names if self._test else ""
         call = self._calls[trial.cell]
-        return replay_command(self._blank(trial, "fail"), case_id, test, call, self._settings)
+        return replay_command(self._blank(trial, "fail"), case_id, test, call, self.settings)
 
 
 def supervise(config: pytest.Config, plan: Plan, journal: Journal, worker: str) -> None:

@@ -58,7 +58,8 @@ class FailureLog:
                 earlier.append(replace(earlier[0], failure=same.failure, original=found))
             elif not self._runner.excuses((found := self._look_closer(found)).failure):
                 shrinker = Shrinker(self._runner, extents, base, found)
-                earlier.append(shrinker.unshrunk() if self._trial.is_tentative else shrinker.run())
+                is_kept = self._trial.is_tentative or self._trial.example_only
+                earlier.append(shrinker.unshrunk() if is_kept else shrinker.run())
             else:
                 continue
             self.reported.add(failure.key)
@@ -76,7 +77,9 @@ class FailureLog:
     def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
         finding = make_finding(found, may_call=not self._runner.clock.is_over())
         is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
-        if is_elsewhere and not finding.trigger:
+        if self._trial.operator.recorded:
+            finding.in_step = not is_elsewhere
+        elif is_elsewhere and not finding.trigger:
             finding.message += " The example itself is right."
         if alike:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."

@@ -1,7 +1,8 @@
 """One trial from start to finish: the example, the plain case, then the plan."""
 
 import math
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -57,6 +58,8 @@ _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 
 
 def run_trial(trial: Trial) -> Result:
+    if trial.run:
+        return trial.run(replace(trial, run=None))
     return run_isolated(trial, _run_here) if trial.isolate else _run_here(trial)
 
 
@@ -85,6 +88,14 @@ def _unsearched(trial: Trial, verdict: Verdict, why: str) -> Result:
 
 
 def _search(trial: Trial, clock: Clock) -> Searched:
+    with prepared(trial) as (trial, first):
+        search = Search(trial, first, clock)
+        return Searched(search.run(), search.failures.candidates)
+
+
+@contextmanager
+def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
+    """The trial with what its kernel touches, all of which is afterwards as it was."""
     operator, first = trial.operator, Touched()
     with ExitStack() as stack:
         stack.enter_context(isolated(trial.device, operator.held_modules))
@@ -97,8 +108,7 @@ def _search(trial: Trial, clock: Clock) -> Searched:
             operator, first = discover(operator, example)
             stack.enter_context(modules_kept(operator.held_modules))
         stack.enter_context(tensors_kept(operator.captured))
-        search = Search(replace(trial, operator=operator), first, clock)
-        return Searched(search.run(), search.failures.candidates)
+        yield replace(trial, operator=operator), first
 
 
 def _first_case(trial: Trial) -> Case | None:
@@ -147,7 +157,7 @@ class Search:
                 f"the cases after the first {self.result.tried}, "
                 f"as the time budget of {self.trial.time_budget:.3g} s ran out"
             )
-        if lines := self.runner.context.lines:
+        if (lines := self.runner.context.lines) and not self.trial.example_only:
             self._note_reach(lines)
         needs_example = bool(self.trial.operator.example and not self.trial.only_case)
         return self.statistics.finish(self.runner.context, self.runner.log, needs_example, gap)
@@ -171,6 +181,9 @@ class Search:
         runner = self.runner
         example = self._try_example() if self.trial.operator.example else None
         self.failures.of_example = example.keys if example else None
+        if example and self.trial.example_only:
+            self._record(example)
+            return
         wrong = self.failures.of_example or ()
         runner.suspects = frozenset(target for check, target in wrong if check == "gradient")
         self._fit_base(example)

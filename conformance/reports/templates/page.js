@@ -107,7 +107,8 @@ document.addEventListener("click", ({ target }) => {
   }
   const column = Number(button.dataset.column ?? button.parentElement.cellIndex - 1);
   if (dialog.contains(button)) return selectColumn(column);
-  openDetail(rows.findIndex(({ body }) => body.contains(button)), column);
+  const row = button.dataset.row ?? rows.findIndex(({ body }) => body.contains(button));
+  openDetail(Number(row), column);
 });
 dialog.addEventListener("close", () => history.replaceState(null, "", location.href.split("#")[0]));
 

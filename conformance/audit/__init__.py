@@ -1,0 +1,1 @@
+"""Recording the kernels that a training step calls, and judging each on its own calls."""

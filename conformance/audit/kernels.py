@@ -1,0 +1,60 @@
+"""From the forward of a hand-written node to the kernel that a user would name, and its call."""
+
+import inspect
+import sys
+from collections.abc import Callable, Hashable
+from pathlib import Path
+from traceback import walk_stack
+from typing import Any, NamedTuple
+
+from conformance.execution.graph import Forward
+
+_OPERATORS = "torch._library.autograd"
+_COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
+
+
+class KernelCall(NamedTuple):
+    identity: Hashable  # the same for classes that one function defines anew on each call
+    name: str
+    place: str
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def is_compiled(forward: Forward) -> bool:
+    return forward.function.__module__.startswith(_COMPILER)
+
+
+def kernel_call(forward: Forward) -> KernelCall | None:
+    """None for torch's own plumbing, such as a checkpoint."""
+    function = forward.function
+    if function.__name__.startswith("GeneratedBackwardFor_"):
+        return _operator_call(function)
+    if function.__module__.partition(".")[0] == "torch":
+        return None
+    place = place_of(function.backward if "vjp" not in vars(function) else function.vjp)
+    identity = function.__module__, function.__qualname__, place
+    arguments = forward.arguments, forward.keywords
+    return KernelCall(identity, function.__name__, place, function.apply, *arguments)
+
+
+def _operator_call(function: Any) -> KernelCall:
+    """`torch.library` flattens the arguments for its Function, so they are read from its caller."""
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    caller = next(
+        each.f_locals
+        for each in frames
+        if each.f_code.co_name == "autograd_impl" and each.f_globals["__name__"] == _OPERATORS
+    )
+    scope = inspect.getclosurevars(function.backward).nonlocals
+    if "orig_backward" in scope:  # it takes lists of tensors
+        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
+    operator, place = scope["op"], place_of(scope["info"]._backward_fn)
+    name = operator._schema.name
+    return KernelCall(operator, name, place, operator, caller["args"], caller["keyword_only_args"])
+
+
+def place_of(function: Any) -> str:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return f"{Path(code.co_filename).name}:{code.co_firstlineno}" if code else ""

@@ -1,0 +1,69 @@
+"""The innermost module whose gradient does not fit its forward."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+from torch import nn
+
+from conformance.audit.calls import Call
+from conformance.audit.collectives import without_collectives
+from conformance.audit.escapes import Escapes, Visit, is_alike
+from conformance.audit.judgement import Declaration, blame_declaration, declared, with_known
+from conformance.boundary import Stage, users_code
+from conformance.devices import device_among, kind_of
+from conformance.errors import UsageError
+from conformance.execution.dispatch import run_eagerly
+from conformance.execution.isolation import isolated, tensors_kept
+from conformance.inference.source import package_of
+from conformance.results import CHECKS, Result
+from conformance.search.run import run_trial
+from conformance.trees import map_leaves, tensors_among
+from conformance.trial import Trial
+
+
+def suspects(root: nn.Module, call: Call) -> list[list[Visit]]:
+    """The calls in which values leave autograd, innermost first, with those of one kind together.
+
+    Raises `Raised` if the model's forward cannot be repeated.
+    """
+    if not any(package_of({"__name__": type(each).__module__}) for each in root.modules()):
+        return []
+    device = device_among([*tensors_among((call.args, call.kwargs)), *nn.Module.parameters(root)])
+    cast = torch.autocast(kind_of(device), call.autocast) if call.autocast else nullcontext()
+    escapes = Escapes()
+    with isolated(device, [root]), tensors_kept([*nn.Module.buffers(root)]), without_collectives():
+        args, kwargs = map_leaves(
+            lambda _, each: each.clone() if torch.is_tensor(each) else each,
+            (call.args, call.kwargs),
+        )
+        with users_code(Stage.FORWARD, device), run_eagerly(), cast, escapes.watching(root):
+            root(*args, **kwargs)
+    kinds: list[list[Visit]] = []
+    for visit in escapes.found:
+        if kind := next((each for each in kinds if is_alike(each[0], visit)), None):
+            kind.append(visit)
+        else:
+            kinds.append([visit])
+    return kinds
+
+
+def judge_module(call: Call, places: list[str], declaration: Declaration, trial: Trial) -> Result:
+    """Only its gradient is in question. How its stock operators round is torch's affair."""
+    where = f"Values leave autograd at {', '.join(places)}."
+    others = [each for each in CHECKS if each != "gradient"]
+    try:
+        own = declared(trial, call, declaration)
+        result = run_trial(replace(own, example_only=True, allow=(*trial.allow, *others)))
+    except UsageError as error:
+        blame_declaration(trial, declaration, error)
+        result = replace(trial.blank_result("skipped"), notes=[f"{error}."])
+    result.allow = list(trial.allow)
+    result.waived = [each for each in result.waived if each.check not in others]
+    for finding in result.findings:
+        finding.message = f"{where} {finding.message}"
+    if not result.findings:
+        result.notes.insert(0, where)
+    if result.verdict in ("inconclusive", "unsupported"):
+        result.verdict = "skipped"
+    return with_known(result, trial)

@@ -1,0 +1,104 @@
+"""`gradconform audit` and `pytest --gradconform-audit`, on code that knows nothing of them."""
+
+import sys
+
+import pytest
+
+from conformance.cli import main
+from tests.runner.project import Project
+
+KERNELS = """
+import torch
+
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return 2 * g * ctx.saved_tensors[0]
+
+class Halved(Square):
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return g * x * (1 if x.shape == (23, 19) and x.diff().min() > 0 else 2)
+
+def batch():
+    return torch.linspace(-1, 1, 23 * 19).view(23, 19).requires_grad_()
+"""
+SCRIPT = """
+import os, sys
+
+class Activation(torch.nn.Module):
+    def forward(self, x):
+        return (Halved if len(steps) == int(sys.argv[2]) else Square).apply(x)
+
+def train():
+    os.chdir("..")
+    while True:
+        try:
+            model(batch()).sum().backward()
+        except Exception:
+            pass
+
+steps, model = [], torch.nn.ModuleDict({"act": Activation()})
+model.forward = lambda x: (steps.append(1), model.act(x))[1]
+history = train()
+"""
+
+
+def test_a_script_is_audited_reproduced_and_accepted_as_known(tmp_path):
+    project = Project(tmp_path)
+    project.write("train.py", KERNELS + SCRIPT)
+    command = "gradconform audit --profile quick --steps 2 train.py --steps 2"
+    printed = project.run(command, status=1).stdout
+    assert "`Halved` is wrong in your step" in printed and "wrong in: act" in printed
+    run = project.stored()
+    assert {e.op: e.verdict for e in run.results} == {"Halved": "fail", "Square": "pass"}
+    assert run.results[0].locations == ["act train.py:15"]
+    assert str(tmp_path) not in (tmp_path / "reports" / "results.json").read_text("utf-8")
+
+    script = f"reports/reproducers/{run.results[0].findings[0].script_file}"
+    assert "AssertionError: The gradient" in project.run(f"{sys.executable} {script}", 1).stderr
+    project.run("gradconform known", status=0)
+    assert "1 known" in project.run(command, status=0).stdout
+
+
+def test_a_script_that_raises_leaves_an_incomplete_report(tmp_path):
+    project = Project(tmp_path)
+    project.write("train.py", "raise OSError('no data')")
+    assert "OSError: no data" in project.run("gradconform audit train.py", status=1).stderr
+    run = project.stored()
+    assert not run.complete and "no data" in run.warnings[0]
+    assert [each.verdict for each in run.results] == ["inconclusive"]
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [(["absent.py"], "no such file"), (["--steps=0", __file__], "at least 1")]
+)
+def test_bad_usage_is_named(words, cause, capsys):
+    assert main(["audit", *words]) == 2 and cause in capsys.readouterr().err
+
+
+SUITE = """
+import pytest
+
+@pytest.mark.parametrize("kernel", [Square, Square, Halved, Halved])
+def test_it_runs(kernel):
+    kernel.apply(batch()).sum().backward()
+"""
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_passing_suite_fails_for_its_faulty_kernel(tmp_path, workers):
+    project = Project(tmp_path)
+    project.write("test_suite.py", KERNELS + SUITE)
+    options = f"-n {workers} --gradconform-profile quick --gradconform-out reports"
+    printed = project.run(f"pytest --gradconform-audit {options}", status=1).stdout
+    assert "4 passed" in printed and "`Halved` is wrong in your step" in printed
+    found = [(each.op, each.verdict, each.source) for each in project.stored().results]
+    assert found == [("Halved", "fail", "audit"), ("Square", "pass", "audit")]
+    assert len(list((tmp_path / "reports" / "reproducers").iterdir())) == 2

@@ -1,0 +1,243 @@
+"""What a recording sees, and that the step does not notice it."""
+
+import gc
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import conformance
+from tests.audit.steps import (
+    Layer,
+    Sine,
+    audit,
+    bad_sine,
+    model_of,
+    modules,
+    sine,
+    step,
+    verdicts,
+)
+from tests.engine.kernels import randn
+
+
+def patched_things():
+    node = torch.autograd.function.BackwardCFunction
+    return (
+        nn.Module.__call__,
+        torch.autograd._engine_run_backward,
+        dict(vars(Sine)),
+        dict(vars(node)),
+    )
+
+
+def test_no_number_random_state_or_gradient_changes():
+    def trained(context):
+        model = nn.Sequential(model_of(sine, bad_sine), nn.Dropout(), nn.BatchNorm1d(6))
+        model[0][0].fn = lambda x: sine(x) * x.detach().abs().mean().item()
+        with context(model) as recording:
+            step(model)
+        if context is conformance.record:
+            assert recording.check(profile="quick").verdict == "fail"
+        return [*(p.grad for p in model.parameters()), *model.buffers(), torch.get_rng_state()]
+
+    plain, recorded = trained(lambda _: torch.enable_grad()), trained(conformance.record)
+    assert all(map(torch.equal, plain, recorded))
+
+
+def test_it_is_undone_after_an_exception():
+    before = patched_things()
+    with pytest.raises(ZeroDivisionError), conformance.record():
+        step(model_of(sine, lambda x: 1 / 0))
+    assert patched_things() == before
+
+
+def test_it_holds_no_tensor_of_the_step():
+    seen = []
+
+    def watched(x):
+        seen.append(weakref.ref(x.untyped_storage()))
+        return sine(x)
+
+    gc.disable()
+    try:
+        with conformance.record() as recording:
+            step(model_of(watched, watched))
+        assert recording.memory and [each() for each in seen] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_more_layers_take_no_more_memory():
+    def held(depth):
+        with conformance.record() as recording:
+            step(nn.Sequential(*(Layer(lambda x: sine(x.tanh())) for _ in range(depth))))
+        return recording.memory
+
+    assert held(40) == held(4)
+
+
+def test_a_call_beyond_the_budget_is_inconclusive_and_says_why():
+    with conformance.record(memory_budget=150) as recording:
+        sine(randn(30).requires_grad_()).sum().backward()
+    (result,) = recording.check().results
+    assert recording.memory <= 150
+    assert result.verdict == "inconclusive" and "memory budget" in str(result)
+
+
+def test_a_step_with_nothing_to_check_is_inconclusive():
+    with conformance.record() as recording:
+        step(model_of(torch.sin))
+    outcome = recording.check()
+    assert outcome.verdict == "inconclusive" and "nothing to check" in str(outcome)
+
+
+def test_a_call_without_a_backward_gives_up_its_place():
+    def run(model):
+        for rows in range(2, 20, 2):
+            model(randn(rows, 6))
+        step(model)
+
+    assert verdicts(audit(model_of(bad_sine), run)) == {"BadSine": "fail"}
+    unused = audit(model_of(bad_sine), lambda model: model(randn(4, 6)))
+    assert "never ran" in str(unused["BadSine"]) and unused["the step"].verdict == "inconclusive"
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_checkpoints_keep_paths_and_gradients_straight(use_reentrant):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = checkpoint(layer, x, use_reentrant=use_reentrant)
+            return x
+
+    with conformance.record() as recording:
+        step(Checkpointed(*model_of(sine, bad_sine, sine)))
+    bad, good = recording.check(profile="quick").results
+    assert (bad.op, modules(bad), {e.check for e in bad.findings}) == (
+        "BadSine",
+        ["1"],
+        {"gradient"},
+    )
+    assert good.verdict == "pass" and sorted(modules(good)) == ["0", "2"]
+
+
+@pytest.mark.parametrize("factor", [1, 1.05])
+def test_a_kernel_is_called_under_the_autocast_of_its_step(factor):
+    class Product(torch.autograd.Function):
+        @staticmethod
+        @torch.amp.custom_fwd(device_type="cpu")
+        def forward(ctx, x, w):
+            ctx.save_for_backward(x, w)
+            return (x @ w).to(x.dtype)
+
+        @staticmethod
+        @torch.amp.custom_bwd(device_type="cpu")
+        def backward(ctx, g):
+            x, w = ctx.saved_tensors
+            return g @ w.mT, (x.mT @ g) * factor
+
+    with conformance.record() as recording:
+        with torch.autocast("cpu", torch.bfloat16):
+            y = Product.apply(randn(4, 6).requires_grad_(), randn(6, 5, seed=1).requires_grad_())
+        y.square().sum().backward()
+    outcome = recording.check(profile="quick")
+    assert [(e.check, e.target) for e in outcome.findings] == [("gradient", "w")] * (factor != 1)
+    assert factor == 1 or "torch.autocast('cpu'" in outcome.findings[0].reproducer
+
+
+def test_a_custom_operator_goes_by_its_own_name():
+    @torch.library.custom_op("audited::scaled_sum", mutates_args=())
+    def scaled_sum(parts: list[torch.Tensor], *, scale: float) -> torch.Tensor:
+        return sum(parts) * scale
+
+    def backward(ctx, g):
+        return [g * 2.0, g]
+
+    scaled_sum.register_autograd(backward)
+    (result,) = audit(model_of(lambda x: scaled_sum([x, x.sin()], scale=2.0))).values()
+    assert result.op == "audited::scaled_sum" and result.findings[0].target == "parts[1]"
+    assert result.locations == [f"0 test_recording.py:{backward.__code__.co_firstlineno}"]
+
+
+def test_two_kernels_of_one_name_get_a_result_each():
+    other = type("Sine", (bad_sine.__self__,), {})
+    assert verdicts(audit(model_of(sine, other.apply))) == {"Sine": "pass", "Sine (2)": "fail"}
+
+
+def test_a_compiled_region_is_listed_and_a_kernel_outside_it_is_judged():
+    graphs = []
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    def run(model):
+        step(torch.compile(model, backend=backend))
+
+    def counted(run):
+        torch.compiler.reset()
+        graphs.clear()
+        return run(model_of(sine, torch.compiler.disable(bad_sine))), len(graphs)
+
+    (results, with_recording), (_, without) = counted(lambda m: audit(m, run)), counted(run)
+    assert verdicts(results) == {"BadSine": "fail", "torch.compile": "skipped"}
+    assert modules(results["BadSine"]) == ["1"] and with_recording == without
+
+
+def test_a_model_called_from_compiled_code_breaks_no_graph():
+    model = model_of(sine)
+    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
+    assert audit(model, lambda _: step(compiled))["torch.compile"].verdict == "skipped"
+
+
+def test_a_call_under_a_transform_is_listed():
+    class Mapped(Sine):
+        generate_vmap_rule = True
+        forward = staticmethod(lambda x: x.sin())
+        setup_context = staticmethod(lambda ctx, inputs, _: ctx.save_for_backward(*inputs))
+
+    with conformance.record() as recording:
+        gradient = torch.func.grad(lambda x: Mapped.apply(x).sum())(randn(3))
+    assert torch.equal(gradient, randn(3).cos())
+    assert recording.check().verdict == "inconclusive"
+
+
+def test_under_ddp_paths_are_the_models_and_a_collective_is_listed(tmp_path):
+    class Summed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            torch.distributed.all_reduce(g := g.clone())
+            return g
+
+    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    try:
+        model = model_of(Summed.apply, bad_sine)
+        results = audit(nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
+    finally:
+        torch.distributed.destroy_process_group()
+    assert verdicts(results) == {"BadSine": "fail", "Summed": "skipped"}
+    assert modules(results["BadSine"]) == ["1"] and "collective" in str(results["Summed"])
+
+
+def test_a_check_inside_a_recording_is_no_part_of_the_step():
+    with conformance.record() as recording:
+        conformance.check(sine, randn(3), profile="quick")
+        conformance.gradcheck(sine, randn(3, dtype=torch.float64).requires_grad_())
+    assert [each.op for each in recording.check().results] == ["the step"]
+
+
+def test_misuse_is_named():
+    with pytest.raises(conformance.UsageError, match="nn.Module"), conformance.record(sine):
+        pass
+    with conformance.record() as recording, pytest.raises(conformance.UsageError, match="after"):
+        recording.check()
+    with pytest.raises(conformance.UsageError, match="unknown profile"):
+        recording.check(profile="fast")

@@ -1,0 +1,255 @@
+"""What an audit makes of the recorded calls."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+
+import conformance
+from conformance.audit.declarations import parse_declaration
+from conformance.findings.declaration import source
+from tests.audit.steps import (
+    Layer,
+    Round,
+    Sine,
+    audit,
+    bad_sine,
+    model_of,
+    modules,
+    sine,
+    step,
+    verdicts,
+)
+from tests.engine.kernels import kernel, randn
+
+
+def checks(result):
+    return [(each.check, each.in_step) for each in result.findings]
+
+
+def test_a_fault_names_its_kernel_line_and_module():
+    results = audit(model_of(sine, bad_sine, sine))
+    assert verdicts(results) == {"BadSine": "fail", "Sine": "pass"}
+    line = bad_sine.__self__.backward.__code__.co_firstlineno
+    assert results["BadSine"].locations == [f"1 steps.py:{line}"]
+    assert "wrong in your step" in results["BadSine"].findings[0].message
+    assert "wrong in: 1" in str(results["BadSine"])
+
+
+def test_a_fault_that_the_step_does_not_reach_says_so():
+    at_odd_widths = kernel(torch.sin, lambda g, x: g * x.cos() * (1 + x.shape[-1] % 2))
+    (result,) = audit(model_of(at_odd_widths)).values()
+    assert "wrong on other inputs" in result.findings[0].message
+    assert checks(result) == [("gradient", False)] and not result.faulty_locations
+
+
+def test_the_real_cotangent_is_used():
+    clips_tiny = kernel(torch.sin, lambda g, x: g * x.cos() * (g.abs() > 1e-20))
+    with conformance.record() as recording:
+        (clips_tiny(randn(4, 6).requires_grad_()).sum() * 1e-21).backward()
+    assert [each.in_step for each in recording.check(profile="quick").findings] == [True]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x.abs() * -1, lambda x: x.abs() * 300, lambda x: x[:2]]
+)
+def test_a_late_call_with_other_signs_magnitudes_or_shapes_is_kept(change):
+    def backward(g, x):
+        return g * x.cos() * (1.1 if x.min() < 0 or x.max() > 50 or len(x) == 2 else 1)
+
+    fn = kernel(torch.sin, backward)
+    usual, odd = lambda x: fn(x.abs() + 0.1), lambda x: fn(change(x.abs() + 0.1)).sum()
+    (result,) = audit(model_of(*[usual] * 6, odd, usual)).values()
+    assert result.findings[0].in_step and modules(result)[0] == "6"
+    assert result.faulty_locations == 1 and len(result.locations) == 8
+
+
+def test_each_option_is_judged_on_its_own_call():
+    class Scaled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, scale):
+            return x * scale
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * 2, None
+
+    layers = (lambda x, s=scale: Scaled.apply(x, s) for scale in (2.0, 2.0, 3.0))
+    (result,) = audit(model_of(*layers)).values()
+    assert checks(result) == [("gradient", True)] and modules(result)[0] == "2"
+
+
+class Careful(Sine):
+    """It saves a tensor that its backward does not read."""
+
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x.clone(), x)
+        return x.sin()
+
+
+def then_overwritten(fn):
+    def layer(x):
+        y = fn(x)
+        x.data.mul_(2)
+        return y
+
+    return layer
+
+
+@pytest.mark.parametrize("position", [0, 9])
+def test_a_saved_tensor_that_is_overwritten_is_found_in_any_layer(position):
+    layers = [lambda x: sine(x.tanh())] * 10
+    layers[position] = lambda x: then_overwritten(sine)(x.tanh() + 0)
+    results = audit(model_of(*layers))
+    assert verdicts(results) == {"Sine": "fail", "Layer": "skipped"}
+    assert checks(results["Sine"]) == [("context", True)]
+    assert modules(results["Sine"])[0] == str(position)
+    assert "ctx.saved_tensors[0]" in results["Sine"].findings[0].message
+
+
+def test_overwriting_what_the_backward_does_not_read_is_no_fault():
+    assert audit(model_of(then_overwritten(Careful.apply)))["Careful"].verdict == "pass"
+
+
+def test_state_that_changes_between_forward_and_backward_is_found():
+    scale = [2.0]
+    fn = kernel(lambda x: x * scale[0], lambda g, x: g * scale[0])
+    with conformance.record() as recording:
+        y = fn(randn(4, 6).requires_grad_())
+        scale[0] = 2.1
+        y.square().sum().backward()
+        scale[0] = 2.0
+    (finding,) = recording.check(profile="quick").findings
+    assert finding.check == "context" and "same call alone" in finding.message
+
+
+def test_random_kernels_and_moved_weights_raise_no_alarm():
+    class Noisy(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.mask = torch.rand_like(x) > 0.5
+            return x * ctx.mask
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.mask
+
+    product, weight = kernel(torch.mul, lambda g, x, w: (g * w, g * x)), randn(4, 6)
+
+    def run(model):
+        step(model)
+        weight.add_(1)
+
+    results = audit(model_of(Noisy.apply, lambda x: product(x, weight)), run)
+    assert verdicts(results) == {"Noisy": "pass", "Kernel": "pass"}
+
+
+@pytest.mark.parametrize("is_shared", [True, False])
+def test_an_overwritten_cotangent_harms_the_step_only_where_it_is_shared(is_shared):
+    in_place = kernel(torch.sin, lambda g, x: g.mul_(x.cos()))
+    with conformance.record() as recording:
+        x = randn(4, 6).requires_grad_()
+        skip = x.tanh().view(6, 4).view(4, 6)
+        (torch.add if is_shared else torch.mul)(skip, in_place(x)).square().sum().backward()
+    (result,) = recording.check(profile="quick").results
+    assert checks(result) == [("context", True)] * is_shared + [("mutation", False)]
+
+
+def doubled_outside(x):
+    return torch.from_numpy(x.detach().numpy() * 2)
+
+
+def with_no_grad(x):
+    y = x + 0
+    with torch.no_grad():
+        y.mul_(2)
+    return y
+
+
+@pytest.mark.parametrize(
+    "escape", [doubled_outside, with_no_grad, lambda x: x * x.data, lambda x: x * x.sum().item()]
+)
+def test_the_innermost_module_that_leaves_autograd_is_found(escape):
+    class Outer(nn.Sequential):
+        def forward(self, x):
+            return super().forward(x - x.detach().mean() * 0)
+
+    results = audit(Outer(model_of(torch.sin, escape, torch.sin)))
+    assert verdicts(results) == {"Layer": "fail", "Outer": "skipped"}
+    assert modules(results["Layer"]) == ["0.1"]
+    assert "test_results.py" in results["Layer"].locations[0]
+
+
+def test_a_harmless_detach_passes():
+    def softmax(x):
+        powers = (x - x.detach().amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    results = audit(model_of(softmax, softmax))
+    assert verdicts(results) == {"Layer": "pass"} and modules(results["Layer"]) == ["0", "1"]
+
+
+def test_a_model_that_cannot_run_twice_is_listed():
+    class Once(Layer):
+        def forward(self, x):
+            return super().forward(x) * self.factors.pop()
+
+    model = Once()
+    model.factors = [2]
+    assert "IndexError" in str(audit(model)["Once"])
+
+
+def test_a_declaration_is_offered_and_taken_by_name(tmp_path, monkeypatch):
+    model = model_of(Round.apply)
+    (finding,) = audit(model)["Round"].findings
+    assert audit(model, declarations={"Round": finding.declaration})["Round"].verdict == "pass"
+    monkeypatch.chdir(tmp_path)
+    settings = f"[tool.gradconform.declarations]\nRound = '{finding.declaration}'\n"
+    (tmp_path / "pyproject.toml").write_text(settings)
+    assert audit(model)["Round"].verdict == "pass"
+    with pytest.raises(conformance.UsageError, match="declaration of Round: surrogate names `y`"):
+        audit(model, declarations={"Round": {"surrogate": "y"}})
+
+
+def test_a_declaration_reads_back_as_it_was_written():
+    text = 'Domain(x=Floats(low=-torch.inf), n=[1, "a"], **{"x.shape[1]": Extent(multiple_of=2)})'
+    arguments = parse_declaration("f", f"domain={text}, approximate=torch.bfloat16")
+    assert source(arguments["domain"]) == text and arguments["approximate"] == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("surogate=True", "did you mean 'surrogate'"),
+        ("surrogate=[", "SyntaxError"),
+        ("True", "keyword arguments"),
+        ("tf32=True)(", "keyword arguments"),
+        ("surrogate=print('run')", "is no literal"),
+        ("approximate=torch.load", "is no literal"),
+        ("domain=Domain(x=Floats(lo=0))", "unexpected keyword"),
+    ],
+)
+def test_a_bad_declaration_is_named_and_not_run(text, cause):
+    with pytest.raises(conformance.UsageError, match=f"the declaration of f: .*{cause}"):
+        parse_declaration("f", text)
+
+
+class WrongOnItsCall(Sine):
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return g * x.cos() * (1.1 if x.shape == (23, 19) and x.diff().min() > 0 else 1)
+
+
+def test_a_reproducer_loads_the_recorded_tensors_from_beside_it(tmp_path):
+    with conformance.record() as recording:
+        x = randn(23, 19).sort().values.requires_grad_()
+        WrongOnItsCall.apply(x).square().sum().backward()
+    (finding,) = recording.check(profile="quick").findings
+    finding.save_reproducer(script := tmp_path / "saved" / "fault.py")
+    assert torch.equal(torch.load(script.with_name(finding.tensor_file))[0], x)
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    assert "AssertionError: The gradient of `x`" in done.stderr
