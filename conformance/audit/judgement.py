@@ -60,15 +60,17 @@ def judge_kernel(kernel: Kernel, declaration: Declaration, locate: Locate, trial
         if any(each.in_step for each in result.findings):
             faulty.append(call.caller)
             suspects += group.callers
-        if result.verdict != "crash" and result.judged + len(result.findings):
+        if result.verdict != "crash" and result.oracles:
             found, uncompared = compare_with_step(own, call, group)
             faults, unreached = faults + found, unreached + uncompared
         if results:
             result.unreached = []  # a brief search reaches less than the full one
-        if profile is None and not result.findings and result.verdict != "pass":
-            unreached.append(f"one further call. {' '.join(result.notes[-1:])}".strip(". "))
-        else:
+        if profile or result.findings:
             results.append(result)
+        elif result.oracles:  # one call need not resolve every input: the search has
+            results.append(replace(result, verdict="pass", notes=[]))
+        else:
+            unreached.append(f"one further call. {' '.join(result.notes[-1:])}".strip(". "))
     if not results:
         results.append(_unjudged(kernel, trial))
     for finding, callers in faults:

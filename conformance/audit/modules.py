@@ -54,7 +54,9 @@ def judge_module(call: Call, places: list[str], declaration: Declaration, trial:
     others = [each for each in CHECKS if each != "gradient"]
     try:
         own = declared(trial, call, declaration)
-        result = run_trial(replace(own, example_only=True, allow=(*trial.allow, *others)))
+        # That profile measures the resolution on the example itself, however large.
+        own = replace(own, example_only=True, profile="large", allow=(*trial.allow, *others))
+        result = replace(run_trial(own), profile=trial.profile)
     except UsageError as error:
         blame_declaration(trial, declaration, error)
         result = replace(trial.blank_result("skipped"), notes=[f"{error}."])

@@ -37,7 +37,9 @@ def separate_extents(runner: CaseRunner, base: Recipe) -> Choices:
             recipe = base.choosing(links | apart)
             tries = (recipe.choosing({k: longer}) for k in (group[0], leader) if k != FIXED)
             # Compiled code reads as many entries as it likes, so it must take both.
-            quorum = all if runner.voucher and not runner.context.has_reference else any
+            # So must a kernel in whose recorded call they are equal, or it merely truncates.
+            is_wary = runner.voucher or runner.trial.operator.recorded
+            quorum = all if is_wary and not runner.context.has_reference else any
             if quorum(_is_accepted(runner, each) for each in tries):
                 links |= apart
     return links

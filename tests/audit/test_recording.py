@@ -124,14 +124,14 @@ def test_checkpoints_keep_paths_and_gradients_straight(use_reentrant):
     assert good.verdict == "pass" and sorted(modules(good)) == ["0", "2"]
 
 
-@pytest.mark.parametrize("factor", [1, 1.05])
+@pytest.mark.parametrize("factor", [1, 1.2])
 def test_a_kernel_is_called_under_the_autocast_of_its_step(factor):
     class Product(torch.autograd.Function):
         @staticmethod
         @torch.amp.custom_fwd(device_type="cpu")
         def forward(ctx, x, w):
             ctx.save_for_backward(x, w)
-            return (x @ w).to(x.dtype)
+            return x.mm(w).to(x.dtype)
 
         @staticmethod
         @torch.amp.custom_bwd(device_type="cpu")

@@ -81,6 +81,28 @@ def test_each_option_is_judged_on_its_own_call():
     assert checks(result) == [("gradient", True)] and modules(result)[0] == "2"
 
 
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_equal_extents_part_only_if_the_kernel_takes_either_as_the_longer(is_wrong):
+    def picked(x, index):
+        return x.gather(1, index[:, None])  # it takes too few indices without a word
+
+    def of_picked(g, x, index):
+        return torch.zeros_like(x).scatter(
+            1, index[:, None].expand(len(x), 1), g.expand(len(x), 1)
+        ), None
+
+    def of_outer(g, a, b):
+        return g @ b * (1 if len(a) == len(b) else 2), a @ g
+
+    x, index = randn(4, 6).requires_grad_(), torch.tensor([0, 5, 2, 2])
+    with conformance.record() as recording:
+        if is_wrong:
+            kernel(torch.outer, of_outer)(x[0], x[1]).square().sum().backward()
+        else:
+            kernel(picked, of_picked)(x, index).square().sum().backward()
+    assert recording.check(profile="quick").verdict == ("fail" if is_wrong else "pass")
+
+
 class Careful(Sine):
     """It saves a tensor that its backward does not read."""
 
