@@ -1,4 +1,4 @@
-"""Circuits, convex programs, operators, robots, dispersion, attention and projections."""
+"""Solvers, interpolation, flows, losses, transforms and recurrent cells."""
 
 import torch
 
@@ -7,336 +7,272 @@ from cases.outside.calls import Call, collector
 CALLS: list[Call] = []
 call = collector(CALLS)
 
-_ARM = """<robot name="arm">
-<link name="base"/><link name="upper"/><link name="lower"/><link name="hand"/>
-<joint name="shoulder" type="continuous"><parent link="base"/><child link="upper"/>
-<origin xyz="0 0 0.2"/><axis xyz="0 0 1"/></joint>
-<joint name="elbow" type="continuous"><parent link="upper"/><child link="lower"/>
-<origin xyz="0.4 0 0.1"/><axis xyz="0 1 0"/></joint>
-<joint name="wrist" type="continuous"><parent link="lower"/><child link="hand"/>
-<origin xyz="0.3 0 0"/><axis xyz="1 0 0"/></joint>
-</robot>"""
-
 
 def _randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-def _arm():
-    import pytorch_kinematics as pk
-
-    return pk.build_serial_chain_from_urdf(_ARM, "hand")
-
-
-def _methanol():
-    positions = [
-        [-0.09, 1.25, 0.0],
-        [-0.09, -1.43, 0.0],
-        [-2.06, 1.85, 0.0],
-        [0.83, 2.04, 1.68],
-        [0.83, 2.04, -1.68],
-        [1.63, -2.00, 0.0],
-    ]
-    return torch.tensor([6, 8, 1, 1, 1, 1]), torch.tensor(positions, requires_grad=True)
+def _positive_definite(size):
+    factor = torch.randn(size, size)
+    return (factor @ factor.T + torch.eye(size)).requires_grad_()
 
 
-def _rotations(count):
-    from scipy.spatial.transform import Rotation
+@call("qpth.QPFunction", "qpth", is_handwritten=True)
+def qpth_qp_function():
+    from qpth.qp import QPFunction
 
-    return torch.tensor(Rotation.random(count, random_state=0).as_matrix(), dtype=torch.float32)
+    def solve(q, p, g, h):
+        return QPFunction(verbose=-1)(q, p, g, h, torch.Tensor(), torch.Tensor())
 
-
-def _density_matrix():
-    factor = torch.randn(4, 4)
-    gram = factor @ factor.T
-    return (gram / gram.trace()).requires_grad_()
-
-
-class _OnParts(torch.nn.Module):
-    def __init__(self, layer):
-        super().__init__()
-        self.layer = layer
-
-    def forward(self, real, imag):
-        return self.layer(torch.complex(real, imag))
+    bounds = (torch.rand(3) + 0.1).requires_grad_()
+    return solve, _positive_definite(4), _randn(2, 4), _randn(3, 4), bounds
 
 
-@call("pennylane.TorchLayer", "pennylane", is_handwritten=True)
-def pennylane_torch_layer():
-    import pennylane as qml
+@call("xitorch.rootfinder", "xitorch", is_handwritten=True)
+def xitorch_rootfinder():
+    from xitorch.optimize import rootfinder
 
-    @qml.qnode(qml.device("default.qubit", wires=2), diff_method="parameter-shift")
-    def circuit(inputs, weights):
-        qml.AngleEmbedding(inputs, wires=range(2))
-        qml.BasicEntanglerLayers(weights, wires=range(2))
-        return [qml.expval(qml.PauliZ(wire)) for wire in range(2)]
+    def residual(y, a):
+        return torch.tanh(a @ y + 0.1) + y / 2.0
 
-    return qml.qnn.TorchLayer(circuit, {"weights": (3, 2)}), _randn(2)
+    def root(a):
+        return rootfinder(residual, torch.zeros(len(a), 1, dtype=a.dtype), params=(a,))
 
-
-@call("pennylane.QNode", "pennylane", is_handwritten=True)
-def pennylane_qnode():
-    import pennylane as qml
-
-    @qml.qnode(qml.device("default.qubit", wires=3), interface="torch", diff_method="adjoint")
-    def circuit(weights):
-        qml.StronglyEntanglingLayers(weights, wires=range(3))
-        return qml.expval(qml.PauliZ(0))
-
-    return circuit, _randn(2, 3, 3)
+    return root, torch.tensor([[1.1, 0.4], [0.3, 0.8]], requires_grad=True)
 
 
-@call("pennylane.fidelity", "pennylane", is_handwritten=True)
-def pennylane_fidelity():
-    import pennylane as qml
+@call("xitorch.symeig", "xitorch", is_handwritten=True)
+def xitorch_symeig():
+    from xitorch import LinearOperator
+    from xitorch.linalg import symeig
 
-    return qml.math.fidelity, _density_matrix(), _density_matrix()
-
-
-@call("proxsuite.QPFunction", "proxsuite", is_handwritten=True)
-def proxsuite_qp_function():
-    import cmeel_pth  # noqa: F401  (what cmeel.pth runs in a normal install)
-    from proxsuite.torch.qplayer import QPFunction
-
-    def solve(*problem):
-        return QPFunction()(*problem)[0]
-
-    factor, point = torch.randn(5, 5), torch.randn(5)
-    equalities, inequalities = torch.randn(2, 5), torch.randn(3, 5)
-    problem = (
-        factor @ factor.T + torch.eye(5),
-        torch.randn(2, 5),
-        equalities,
-        equalities @ point,
-        inequalities,
-        inequalities @ point - 1,
-        inequalities @ point + 1,
-    )
-    return solve, *(tensor.requires_grad_() for tensor in problem)
+    return lambda a: symeig(LinearOperator.m((a + a.T) / 2), neig=2), _randn(5, 5)
 
 
-@call("odl.MatrixOperator", "odl", is_handwritten=True)
-def odl_matrix_operator():
-    import odl
-    from odl.contrib.torch import OperatorModule
+@call("torchkbnufft.KbNufft", "torchkbnufft", is_handwritten=True)
+def kb_nufft():
+    from torchkbnufft import KbNufft
 
-    return OperatorModule(odl.MatrixOperator(torch.randn(4, 8).numpy())), _randn(3, 8)
-
-
-@call("odl.Laplacian", "odl", is_handwritten=True)
-def odl_laplacian():
-    import odl
-    from odl.contrib.torch import OperatorModule
-
-    space = odl.uniform_discr([0, 0], [1, 1], (6, 6), dtype="float32")
-    return OperatorModule(odl.Laplacian(space)), _randn(2, 6, 6)
+    image = torch.randn(1, 1, 8, 8, dtype=torch.complex64, requires_grad=True)
+    return KbNufft(im_size=(8, 8)), image, torch.pi * (2 * torch.rand(2, 12) - 1)
 
 
-@call("odl.L2NormSquared", "odl", is_handwritten=True)
-def odl_l2_norm_squared():
-    import odl
-    from odl.contrib.torch import OperatorModule
+@call("interpol.grid_pull", "torch-interpol", is_handwritten=True, interpolation=3, bound="dct2")
+def interpol_grid_pull():
+    from interpol import grid_pull
 
-    space = odl.rn(8, dtype="float32")
-    return OperatorModule(odl.functionals.L2NormSquared(space)), _randn(3, 8)
+    return grid_pull, _randn(1, 2, 6, 6), (5 * torch.rand(1, 4, 4, 2)).requires_grad_()
 
 
-@call("pytorch_kinematics.forward_kinematics", "pytorch-kinematics", is_handwritten=True)
-def kinematics_forward():
-    arm = _arm()
-    return lambda angles: arm.forward_kinematics(angles).get_matrix(), _randn(8, 3)
+@call("interpol.spline_coeff_nd", "torch-interpol", is_handwritten=True, interpolation=3, dim=2)
+def interpol_spline_coeff():
+    from interpol import spline_coeff_nd
+
+    return spline_coeff_nd, _randn(2, 8, 8)
 
 
-@call("pytorch_kinematics.jacobian", "pytorch-kinematics", is_handwritten=True)
-def kinematics_jacobian():
-    return _arm().jacobian, _randn(8, 3)
+@call("tslearn.SoftDTWLossPyTorch", "tslearn", is_handwritten=True)
+def tslearn_soft_dtw():
+    from tslearn.metrics import SoftDTWLossPyTorch
+
+    return SoftDTWLossPyTorch(gamma=0.1), _randn(4, 3, 2), torch.randn(4, 5, 2)
 
 
-@call("pytorch_kinematics.axis_angle_to_quaternion", "pytorch-kinematics")
-def kinematics_axis_angle_to_quaternion():
-    from pytorch_kinematics import axis_angle_to_quaternion
+@call("sparsemax.Sparsemax", "sparsemax", is_handwritten=True)
+def sparsemax_module():
+    from sparsemax import Sparsemax
 
-    return axis_angle_to_quaternion, _randn(10, 3)
-
-
-@call("tad_dftd3.dftd3", "tad-dftd3")
-def dftd3_energy():
-    from tad_dftd3 import dftd3
-
-    def energy(numbers, positions, a1, s8, a2):
-        return dftd3(numbers, positions, {"a1": a1, "s8": s8, "a2": a2})
-
-    damping = (torch.tensor(value, requires_grad=True) for value in (0.4948, 0.7898, 5.7308))
-    return energy, *_methanol(), *damping
+    return Sparsemax(dim=-1), _randn(6, 5)
 
 
-@call("tad_dftd3.atomic_c6", "tad-dftd3")
-def dftd3_atomic_c6():
-    from tad_dftd3 import model, ncoord, reference
+@call("xitorch.solve_ivp", "xitorch", is_handwritten=True)
+def xitorch_solve_ivp():
+    from xitorch.integrate import solve_ivp
 
-    table = reference.Reference(dtype=torch.float32)
-    numbers, positions = _methanol()
-    weights = model.weight_references(numbers, ncoord.cn_d3(numbers, positions), table)
+    def trajectory(start, rate):
+        times = torch.linspace(0, 1, 5, dtype=start.dtype)
+        return solve_ivp(lambda t, y, rate: -rate * y, times, start, params=(rate,))
 
-    def c6(numbers, weights):
-        return model.atomic_c6(numbers, weights, table)
+    return trajectory, _randn(3), (torch.rand(3) + 0.5).requires_grad_()
 
-    return c6, numbers, weights.detach().requires_grad_()
+
+@call("zuko.NAF", "zuko", is_handwritten=True)
+def zuko_inverse():
+    from zuko.flows import NAF
+
+    flow = NAF(2, 3, transforms=1, hidden_features=[8], network={"hidden_features": [8]})
+    return lambda z, context: flow(context).transform.inv(z), _randn(4, 2), _randn(4, 3)
+
+
+@call("zuko.NSF", "zuko")
+def zuko_log_prob():
+    from zuko.flows import NSF
+
+    flow = NSF(3, 5, transforms=2, hidden_features=[16])
+    return lambda x, context: flow(context).log_prob(x), _randn(4, 3), _randn(4, 5)
+
+
+@call("torch_semiring_einsum.log_einsum", "torch-semiring-einsum", is_handwritten=True)
+def semiring_log_einsum():
+    from torch_semiring_einsum import compile_equation, log_einsum
+
+    equation = compile_equation("bik,bkj->bij")
+    return lambda a, b: log_einsum(equation, a, b, block_size=2), _randn(2, 3, 5), _randn(2, 5, 4)
 
 
 @call(
-    "linear_attention_transformer.LinearAttentionTransformer",
-    "linear-attention-transformer",
+    "memory_efficient_attention_pytorch.FlashAttention",
+    "memory-efficient-attention-pytorch",
     is_handwritten=True,
 )
-def linear_attention_reversible():
-    from linear_attention_transformer import LinearAttentionTransformer
+def flash_attention():
+    from memory_efficient_attention_pytorch.flash_attention import FlashAttention
 
-    model = LinearAttentionTransformer(dim=8, depth=1, max_seq_len=8, heads=2, reversible=True)
-    return model, _randn(2, 8, 8)
-
-
-@call("linear_attention_transformer.ImageLinearAttention", "linear-attention-transformer")
-def linear_attention_image():
-    from linear_attention_transformer.images import ImageLinearAttention
-
-    return ImageLinearAttention(chan=4, heads=2, key_dim=4, value_dim=4), _randn(1, 4, 6, 6)
+    layer = FlashAttention(
+        dim=8, heads=2, dim_head=4, causal=True, q_bucket_size=4, k_bucket_size=8
+    )
+    return layer, _randn(2, 12, 8)
 
 
-@call("se3_transformer_pytorch.SE3Transformer", "se3-transformer-pytorch", is_handwritten=True)
-def se3_transformer():
-    import os
+@call("revlib.ReversibleSequential", "revlib", is_handwritten=True)
+def revlib_sequential():
+    from revlib import ReversibleSequential
 
-    os.environ.setdefault("CLEAR_CACHE", "1")  # keep the basis out of the home directory
-    from se3_transformer_pytorch import SE3Transformer
+    def block():
+        return torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.ReLU())
 
-    model = SE3Transformer(dim=4, heads=1, depth=1, dim_head=4, num_degrees=2, reversible=True)
-    return model, _randn(1, 6, 4), torch.randn(1, 6, 3), torch.ones(1, 6, dtype=torch.bool)
-
-
-@call("se3_transformer_pytorch.NormSE3", "se3-transformer-pytorch")
-def se3_norm():
-    from se3_transformer_pytorch.se3_transformer_pytorch import Fiber, NormSE3
-
-    return NormSE3(Fiber.create(2, 4)), {"0": _randn(1, 6, 4, 1), "1": _randn(1, 6, 4, 3)}
+    return ReversibleSequential(block(), block()), _randn(2, 4, 5, 5)
 
 
-@call("fairscale.checkpoint_wrapper", "fairscale", is_handwritten=True)
-def fairscale_checkpoint_wrapper():
-    from fairscale.nn import checkpoint_wrapper
+@call("torchcurves.BSplineCurve", "torchcurves", is_handwritten=True)
+def bspline_curve():
+    from torchcurves import BSplineCurve
 
-    block = torch.nn.Sequential(torch.nn.Linear(8, 16), torch.nn.ReLU(), torch.nn.Linear(16, 8))
-    return checkpoint_wrapper(block), _randn(4, 8)
-
-
-@call("fairscale.Top2Gate", "fairscale")
-def fairscale_top2_gate():
-    from fairscale.nn import Top2Gate
-
-    return Top2Gate(8, 4), _randn(12, 8)
+    return BSplineCurve(num_curves=3, dim=4, knots_config=8), _randn(5, 3)
 
 
-@call("complexPyTorch.ComplexConv2d", "complexPyTorch")
-def complex_conv2d():
-    from complexPyTorch.complexLayers import ComplexConv2d
+@call("geomloss.sinkhorn", "geomloss")
+def geomloss_sinkhorn():
+    from geomloss import SamplesLoss
 
-    return _OnParts(ComplexConv2d(1, 3, 3)), _randn(2, 1, 6, 6), _randn(2, 1, 6, 6)
-
-
-@call("complexPyTorch.ComplexBatchNorm2d", "complexPyTorch")
-def complex_batch_norm2d():
-    from complexPyTorch.complexLayers import ComplexBatchNorm2d
-
-    return _OnParts(ComplexBatchNorm2d(3)), _randn(2, 3, 4, 4), _randn(2, 3, 4, 4)
+    return SamplesLoss("sinkhorn", p=2, blur=0.05), _randn(10, 3), torch.randn(12, 3)
 
 
-@call("complexPyTorch.ComplexMaxPool2d", "complexPyTorch")
-def complex_max_pool2d():
-    from complexPyTorch.complexLayers import ComplexMaxPool2d
+@call("geomloss.energy", "geomloss", is_handwritten=True)
+def geomloss_energy():
+    from geomloss import SamplesLoss
 
-    return _OnParts(ComplexMaxPool2d(2, 2)), _randn(2, 2, 4, 4), _randn(2, 2, 4, 4)
-
-
-@call("torch_fourier_slice.project_2d_to_1d", "torch-fourier-slice")
-def fourier_slice_project():
-    from torch_fourier_slice import project_2d_to_1d
-
-    angles = torch.tensor([0.0, 30.0, 60.0]).deg2rad()
-    cos, sin = angles.cos(), angles.sin()
-    rotations = torch.stack([cos, -sin, sin, cos], dim=1).reshape(3, 2, 2)
-    return project_2d_to_1d, _randn(12, 12), rotations
+    return SamplesLoss("energy"), _randn(10, 3), torch.randn(12, 3)
 
 
-@call("torch_fourier_slice.backproject_2d_to_3d", "torch-fourier-slice")
-def fourier_slice_backproject():
-    from torch_fourier_slice import backproject_2d_to_3d
+@call("pytorch_metric_learning.TripletMarginLoss", "pytorch-metric-learning")
+def triplet_margin_loss():
+    from pytorch_metric_learning.losses import TripletMarginLoss
 
-    return backproject_2d_to_3d, _randn(3, 6, 6), _rotations(3)
-
-
-@call("g_mlp_pytorch.gMLPVision", "g-mlp-pytorch")
-def gmlp_vision():
-    from g_mlp_pytorch import gMLPVision
-
-    model = gMLPVision(image_size=8, patch_size=4, num_classes=5, dim=8, depth=1)
-    return model, _randn(1, 3, 8, 8)
+    return TripletMarginLoss(), _randn(12, 8), torch.randint(3, (12,))
 
 
-@call("lambda_networks.LambdaLayer", "lambda-networks")
-def lambda_layer():
-    from lambda_networks import LambdaLayer
+@call("pytorch_metric_learning.ArcFaceLoss", "pytorch-metric-learning")
+def arc_face_loss():
+    from pytorch_metric_learning.losses import ArcFaceLoss
 
-    return LambdaLayer(dim=4, dim_out=4, r=3, dim_k=4, heads=2, dim_u=1), _randn(1, 4, 6, 6)
-
-
-@call("torchquad.Simpson", "torchquad")
-def torchquad_simpson():
-    from torchquad import Simpson
-
-    def integral(coefficients, domain):
-        def integrand(x):
-            return torch.sin(x @ coefficients).sum(dim=1)
-
-        return Simpson().integrate(integrand, dim=2, N=121, integration_domain=domain)
-
-    return integral, _randn(2, 6), torch.tensor([[0.0, 1.0], [-1.0, 1.0]], requires_grad=True)
+    return ArcFaceLoss(num_classes=5, embedding_size=8), _randn(12, 8), torch.randint(5, (12,))
 
 
-@call("torchquad.MonteCarlo", "torchquad")
-def torchquad_monte_carlo():
-    from torchquad import MonteCarlo
+@call("nflows.Flow", "nflows")
+def nflows_log_prob():
+    from nflows import distributions, flows, transforms
 
-    def integral(coefficients, domain):
-        def integrand(x):
-            return torch.sin(x @ coefficients).sum(dim=1)
-
-        return MonteCarlo().integrate(integrand, dim=2, N=200, integration_domain=domain)
-
-    return integral, _randn(2, 6), torch.tensor([[0.0, 1.0], [-1.0, 1.0]], requires_grad=True)
-
-
-@call("torch_image_interpolation.sample_image_2d", "torch-image-interpolation")
-def interpolation_sample_image_2d():
-    from torch_image_interpolation import sample_image_2d
-
-    return sample_image_2d, _randn(8, 8), (7 * torch.rand(10, 2)).requires_grad_()
+    steps = [
+        transforms.MaskedAffineAutoregressiveTransform(features=2, hidden_features=4),
+        transforms.RandomPermutation(features=2),
+    ]
+    flow = flows.Flow(transforms.CompositeTransform(steps), distributions.StandardNormal([2]))
+    return flow.log_prob, _randn(6, 2)
 
 
-@call("cvxpylayers.CvxpyLayer.least_absolute", "cvxpylayers", is_handwritten=True)
-def cvxpylayers_least_absolute():
-    import cvxpy as cp
-    from cvxpylayers.torch import CvxpyLayer
+@call("ptwt.wavedec", "ptwt", wavelet="haar", mode="zero", level=2)
+def ptwt_wavedec():
+    from ptwt import wavedec
 
-    x, matrix, target = cp.Variable(3), cp.Parameter((6, 3)), cp.Parameter(6)
-    problem = cp.Problem(cp.Minimize(0.5 * cp.pnorm(matrix @ x - target, p=1)), [x >= 0])
-    return CvxpyLayer(problem, parameters=[matrix, target], variables=[x]), _randn(6, 3), _randn(6)
+    return wavedec, _randn(2, 16)
 
 
-@call("cvxpylayers.CvxpyLayer.softmax", "cvxpylayers", is_handwritten=True)
-def cvxpylayers_softmax():
-    import cvxpy as cp
-    from cvxpylayers.torch import CvxpyLayer
+@call("ptwt.MatrixWavedec", "ptwt")
+def ptwt_matrix_wavedec():
+    from ptwt import MatrixWavedec
 
-    y, logits = cp.Variable(6), cp.Parameter(6)
-    problem = cp.Problem(cp.Minimize(-logits @ y - cp.sum(cp.entr(y))), [cp.sum(y) == 1])
-    return CvxpyLayer(problem, parameters=[logits], variables=[y]), _randn(3, 6)
+    return MatrixWavedec("db2", level=2), _randn(2, 16)
+
+
+@call("diffsort.DiffSortNet", "diffsort")
+def diffsort_net():
+    from diffsort import DiffSortNet
+
+    return DiffSortNet("bitonic", 8, steepness=5), _randn(3, 8)
+
+
+@call("torchcrf.CRF", "pytorch-crf")
+def crf_likelihood():
+    from torchcrf import CRF
+
+    return CRF(5), _randn(3, 2, 5), torch.tensor([[0, 1], [2, 4], [3, 1]])
+
+
+@call("ncps.CfC", "ncps")
+def ncps_cfc():
+    from ncps.torch import CfC
+
+    return CfC(4, 6, backbone_units=8), _randn(2, 3, 4), torch.zeros(2, 6)
+
+
+@call("ncps.LTC", "ncps")
+def ncps_ltc():
+    from ncps.torch import LTC
+    from ncps.wirings import AutoNCP
+
+    return LTC(2, AutoNCP(8, 1), batch_first=True), _randn(2, 4, 2)
+
+
+@call("nnAudio.MelSpectrogram", "nnaudio")
+def mel_spectrogram():
+    from nnAudio.features import MelSpectrogram
+
+    layer = MelSpectrogram(sr=8000, n_fft=64, n_mels=8, hop_length=16, verbose=False)
+    return layer, _randn(2, 256)
+
+
+@call("nnAudio.STFT", "nnaudio")
+def trainable_stft():
+    from nnAudio.features import STFT
+
+    layer = STFT(n_fft=32, hop_length=8, trainable=True, output_format="Magnitude", verbose=False)
+    return layer, _randn(2, 128)
+
+
+@call("hypll.HLinear", "hypll")
+def hyperbolic_linear():
+    from hypll.manifolds.poincare_ball import Curvature, PoincareBall
+    from hypll.nn import HLinear
+    from hypll.tensors import TangentTensor
+
+    ball = PoincareBall(c=Curvature(requires_grad=True))
+    layer = HLinear(6, 4, manifold=ball)
+
+    def linear(x):
+        return layer(ball.expmap(TangentTensor(x, man_dim=1, manifold=ball))).tensor
+
+    return linear, _randn(5, 6)
+
+
+@call("hypll.frechet_mean", "hypll", is_handwritten=True)
+def hyperbolic_mean():
+    from hypll.manifolds.poincare_ball import Curvature, PoincareBall
+    from hypll.tensors import TangentTensor
+
+    ball = PoincareBall(c=Curvature())
+
+    def mean(x):
+        return ball.frechet_mean(ball.expmap(TangentTensor(x, man_dim=1, manifold=ball))).tensor
+
+    return mean, (torch.randn(6, 3) / 2).requires_grad_()
