@@ -8,6 +8,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
     "accepts": ("forward", "gradient", "mutation", "contract"),
     "traits": ("forward", "precision"),
     "writes": ("mutation", "memory"),
+    "cost": (),
     "uninitialised": ("memory",),
     "structure": ("forward",),
     "draws": ("forward",),

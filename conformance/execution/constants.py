@@ -52,13 +52,15 @@ def dtype_constants(
         with watcher.active():
             function.answer(inputs, cotangents, wrt)
         seen.append(watcher.seen)
-    own = [each for each in seen[0] if each not in seen[1]]
-    others = [each for each in seen[1] if each not in seen[0]]
-    if [name for name, _ in own] != [name for name, _ in others]:
-        return {}
+    pairs: list[tuple[Constant, Constant]] = []
+    # By primitive, so that one guard without a partner does not cost the others theirs.
+    for name in dict.fromkeys(name for name, _ in seen[1]):
+        own = [each for each in seen[0] if each[0] == name and each not in seen[1]]
+        others = [each for each in seen[1] if each[0] == name and each not in seen[0]]
+        pairs += zip(others, own, strict=True) if len(own) == len(others) else ()
     return {
         other: value
-        for other, (_, value) in zip(others, own, strict=True)
+        for other, (_, value) in pairs
         # The same constant, rounded to each dtype, is no choice.
         if not math.isclose(_distance(other[1]), _distance(value), rel_tol=1 / 4)
     }

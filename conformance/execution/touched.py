@@ -14,6 +14,7 @@ from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import attributes_kept, restore_values
 from conformance.execution.observation import same_values
 from conformance.trees import Tensors, leaves
+from conformance.wrappers import is_wrapper
 
 
 @dataclass
@@ -98,7 +99,8 @@ def touched_by(
 
 def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
     # A module may have an attribute of its own called `buffers`.
-    return [*torch.nn.Module.parameters(module), *torch.nn.Module.buffers(module)]
+    state = [*torch.nn.Module.parameters(module), *torch.nn.Module.buffers(module)]
+    return [each for each in state if not is_wrapper(each)]
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from conformance.errors import UsageError
 from conformance.generator.offsets import with_offsets
 from conformance.generator.recipe import Recipe
 from conformance.trees import leaves, map_leaves
+from conformance.wrappers import is_wrapper
 
 # Copies of each input that are alive at once while a case is judged, each 8 bytes an element.
 _WORKING_COPIES = 12
@@ -164,7 +165,7 @@ def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, 
         for role, table in (("parameter", module._parameters), ("buffer", module._buffers)):
             for key, tensor in table.items():
                 # A sparse matrix has no strides to copy, and stays where it is.
-                if tensor is not None and tensor.layout == torch.strided:
+                if tensor is not None and not is_wrapper(tensor) and tensor.layout == torch.strided:
                     yield f"{prefix or 'self'}.{key}", table, key, role
 
 

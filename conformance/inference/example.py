@@ -24,6 +24,7 @@ from conformance.inference.stated import StatedDomain
 from conformance.inference.structure import infer_floats, infer_mask
 from conformance.inference.tables import is_additive_mask, rotation_tables
 from conformance.trees import leaves, map_leaves
+from conformance.wrappers import is_wrapper
 
 _SHAPED_LIKE_EXAMPLE = "as in the example"
 # The extents of added batch axes, and whether only the first tensor gets them.
@@ -68,8 +69,9 @@ class ExampleDomain:
                 self.tensors[self._name_of[name]] = leaf
             elif isinstance(leaf, torch.nn.Module):
                 held.append(leaf)
-        self.parameters = [each for module in held for each in torch.nn.Module.parameters(module)]
-        for each in (*self.tensors.values(), *self.parameters):
+        parameters = (each for module in held for each in torch.nn.Module.parameters(module))
+        self.parameters = [each for each in parameters if not is_wrapper(each)]
+        for each in self.tensors.values():
             _require_ordinary(each)
         self.stated = StatedDomain(stated, arguments, self.tensors)
         self.links = Links(self.tensors, stated)

@@ -1,5 +1,6 @@
 """One operator on one device in one dtype, what is known of it, and the oracles that follow."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -38,6 +39,7 @@ class Context:
     strict: bool = False
     first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
     lines: Lines | None = None  # notes which of the kernel's own have run
+    most_primitives: float = math.inf  # in one call of a generated case that is to be judged
 
     # The first case that the kernel accepts sets the rest, in `calibration`.
     is_calibrated: bool = False

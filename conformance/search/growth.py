@@ -14,6 +14,7 @@ from conformance.execution.observation import observe
 from conformance.generator.axes import EVERY_COTANGENT, values_axis
 from conformance.generator.floats import SAME_SIGNED
 from conformance.generator.recipe import Choices
+from conformance.judging.case_result import Reason
 from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
@@ -127,7 +128,7 @@ def grow(
             found = yield Proposal(narrowed := dict(choices))
         if found is None or found.refusal:
             continue
-        if failures.is_triggered_in(found):
+        if failures.is_triggered_in(found) or found.unjudged is Reason.COSTLY:
             break  # a longer axis would only find the same again, at more cost
         growth.reached = extent
         if not steps or extent > 1.5 * steps[-1].extent:

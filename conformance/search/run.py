@@ -54,6 +54,7 @@ from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
 _AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
+_COSTLIER = 4  # times the primitives of a costly example, which a generated case may run
 _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 
 
@@ -215,6 +216,8 @@ class Search:
         is_measured = case.call.largest <= MEDIUM or not runner.profile.shrinks_example
         example = runner.run(case, CheckOptions(measure=is_measured))
         self._measure_footprint(case, with_backward=example.has_run)
+        most = max(runner.profile.primitives // 10, _COSTLIER * example.poison.cost.calls)
+        runner.context = replace(runner.context, most_primitives=most)
         if assumed := constant_inputs(runner, example):
             self.base = self.base.choosing(assumed)
             if case := runner.build(self.base.choosing(EXAMPLE), math.inf):

@@ -9,6 +9,7 @@ from conformance.generator.case import Case
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.generator.recipe import Recipe
 from conformance.generator.sampling import patterns_of
+from conformance.judging.case_result import Reason
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
@@ -66,7 +67,7 @@ class Shrinker:
         if self._attempts > _MOST_ATTEMPTS:
             return None
         evaluation = self._runner.attempt_for(self._first.failure, recipe)
-        if evaluation is None or evaluation.refusal:
+        if evaluation is None or evaluation.refusal or evaluation.unjudged is Reason.COSTLY:
             return None
         found = Counterexample.find(evaluation, self._first.failure.key)
         if found is None:

@@ -168,3 +168,20 @@ def test_outputs_and_intermediates_count_towards_the_memory_budget():
         outcome = conformance.check(fn, *example, profile="quick", memory_budget=budget)
         assert outcome.verdict == "inconclusive" and sum(n >= 60_000 for n in largest) <= 2
     assert conformance.check(outer, *example, profile="quick").verdict == "pass"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_case_that_does_not_converge_is_left_unjudged(monkeypatch, factor):
+    monkeypatch.setitem(PROFILES, "quick", replace(PROFILES["quick"], primitives=5000))
+    stalled = []
+
+    def solve(x):
+        if x.shape[-1:] == (33,):
+            stalled.append([x + 1 for _ in range(2000)])
+        return x.sin()
+
+    solver = kernel(solve, lambda g, x: factor * g * x.cos())
+    (result,) = conformance.check(solver, X, profile="quick").results
+    assert result.verdict == ("pass" if factor == 1 else "fail")
+    assert 0 < len(stalled) <= 4
+    assert any("over 500 primitives" in each for each in result.unreached)

@@ -155,6 +155,17 @@ def test_eps_may_follow_the_dtype_if_the_backward_does_too(reference):
     assert slipping.findings
 
 
+def test_a_guard_is_kept_beside_one_that_has_no_partner():
+    def squashed(x, slope=1.0):
+        margin, least = {torch.float32: (4e-3, 1e-6), torch.float64: (1e-5, 1e-12)}[x.dtype]
+        assert not ((x.abs() < least) & (x.abs() < 1e-12)).all()
+        return skew(x.tanh().clamp(max=1 - margin), slope)
+
+    large = {"values of x": "large"}
+    assert_accepts(at(large, lambda x: squashed(x), X))
+    assert at(large, lambda x: squashed(x, 1.002 if x.dtype == X.dtype else 1), X).findings
+
+
 def test_a_factor_may_not_follow_the_dtype():
     assert checks_failed(quick(lambda x: x * (1.0 if x.dtype == torch.float64 else 0.9), X))
 
@@ -385,6 +396,27 @@ def test_a_tensor_that_refuses_torchs_functions_is_a_usage_error():
 
     with pytest.raises(conformance.UsageError, match="Guarded, which refuses"):
         quick(torch.sin, randn(3).as_subclass(Guarded))
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_parameter_may_only_wrap_its_tensor(factor):
+    class Wrapper(nn.Parameter):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func.__name__ != "__get__":
+                raise TypeError("use `.tensor`")
+            return super().__torch_function__(func, types, args, {})
+
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = Wrapper()
+            self.weight.tensor = nn.Parameter(randn(5))
+
+        def forward(self, x):
+            return x * skew(self.weight.tensor, factor)
+
+    assert quick(Scaled(), X).verdict == ("pass" if factor == 1 else "fail")
 
 
 def test_a_context_may_have_an_attribute_called_name():
