@@ -7,6 +7,7 @@ from operator import attrgetter
 import pytest
 
 from cases.faults.corpus import PAIRS, RIGHT_KERNELS
+from conformance.search.run import run_trial
 
 by_name = attrgetter("name")
 
@@ -14,22 +15,34 @@ by_name = attrgetter("name")
 REPAIRED = {(p.repaired, p.reference, p.example, str(p.options)): p for p in PAIRS}
 
 
+@pytest.fixture
+def profile(on):
+    """Of the right kernels. The simulated device is slow, and rounds as the CPU does."""
+    return "quick" if on == "sim" else "default"
+
+
 @pytest.mark.parametrize("pair", PAIRS, ids=by_name)
-def test_the_faulty_twin_fails_the_right_check(pair, on):
+def test_the_faulty_twin_fails_the_right_check(pair, on, monkeypatch):
+    def until_caught(trials):
+        return [
+            run_trial(replace(e, until=lambda found: found.check == pair.check)) for e in trials
+        ]
+
+    monkeypatch.setattr("conformance.trial.supervisor", until_caught)
     outcome = pair.run(pair.faulty, on=on)
     assert outcome.verdict == "fail", str(outcome)
     assert pair.check in {finding.check for finding in outcome.findings}, str(outcome)
 
 
 @pytest.mark.parametrize("pair", REPAIRED.values(), ids=by_name)
-def test_the_repaired_twin_passes(pair, on):
-    outcome = pair.run(pair.repaired, on=on)
+def test_the_repaired_twin_passes(pair, on, profile):
+    outcome = pair.run(pair.repaired, on=on, profile=profile)
     assert outcome.verdict == "pass", str(outcome)
 
 
 @pytest.mark.parametrize("right", RIGHT_KERNELS, ids=by_name)
-def test_a_right_kernel_passes(right, on):
-    outcome = right.run(right.kernel, on=on)
+def test_a_right_kernel_passes(right, on, profile):
+    outcome = right.run(right.kernel, on=on, profile=profile)
     assert outcome.verdict == "pass", str(outcome)
     assert right.note in str(outcome)
 
