@@ -13,7 +13,7 @@ import conformance
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 
 pytest.importorskip("transformers")
-from cases.audited_models import gpt2  # noqa: E402
+from cases.audited_models import gpt2
 
 
 def seconds(run):

@@ -13,30 +13,40 @@ from liger_kernel.transformers import apply_liger_kernel_to_llama
 import conformance
 
 
-@pytest.fixture(scope="module")
-def results():
-    with pytest.MonkeyPatch.context() as patch:
-        if IS_INTERPRETED:
-            # The interpreter lacks libdevice. Triton's own function has the same meaning.
-            patch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))
-        apply_liger_kernel_to_llama(swiglu=not IS_INTERPRETED)  # it calls a method on a scalar
-        torch.manual_seed(0)
-        sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 40}
-        config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
-        model = transformers.LlamaForCausalLM(config).to(DEVICE).train()
-        tokens = torch.randint(40, (3, 5), device=DEVICE)
-        with conformance.record(model) as recording:
-            model(tokens, labels=tokens, use_cache=False).loss.backward()
-        outcome = recording.check(profile=PROFILE)
-    print(outcome)
-    return {each.op: each for each in outcome.results}
+@pytest.fixture
+def model(monkeypatch):
+    if IS_INTERPRETED:
+        # The interpreter lacks libdevice. Triton's own function has the same meaning.
+        monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))
+    apply_liger_kernel_to_llama(swiglu=not IS_INTERPRETED)  # it calls a method on a scalar
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 40}
+    config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)
+    return transformers.LlamaForCausalLM(config).to(DEVICE).train()
+
+
+def audited(model):
+    tokens = torch.randint(40, (1, 3), device=DEVICE)
+    with conformance.record(model) as recording:
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+    return {e.op: e for e in recording.check(profile=PROFILE, time_budget=30).results}
 
 
 def faults(result):
-    return {(each.check, each.target) for each in result.findings}
+    return {(each.check, each.target, each.in_step) for each in result.findings}
 
 
-def test_the_norm_overwrites_its_cotangent(results):
+def test_the_known_faults_are_found_and_do_not_harm_a_plain_step(model):
+    results = audited(model)
     norm = results["LigerRMSNormFunction"]
-    assert ("mutation", "the cotangent of output") in faults(norm)
+    assert faults(norm) == {("mutation", "the cotangent of output", False)}
     assert any(each.startswith("model.layers.1.input_layernorm ") for each in norm.locations)
+    assert ("mutation", "the cotangent of output[0]", False) in faults(results["LigerRopeFunction"])
+    assert ("state", "weight", False) in faults(results["LigerFusedLinearCrossEntropyFunction"])
+
+
+def test_a_head_that_is_trained_alone_gets_no_gradient(model):
+    model.model.requires_grad_(False)
+    loss = audited(model)["LigerFusedLinearCrossEntropyFunction"]
+    assert model.lm_head.weight.grad is None
+    assert ("gradient", "weight", True) in faults(loss), str(loss)

@@ -130,7 +130,7 @@ def _kind(value: Any) -> Hashable:
 
 
 def traits_of(arguments: Any) -> frozenset[Hashable]:
-    """What tells the calls of a group apart: their shapes, signs and magnitudes."""
+    """What tells the calls of a group apart: their shapes, signs, magnitudes and settings."""
     tensors = tensors_among(arguments)
     traits: set[Hashable] = {tuple(each.shape for each in tensors)}
     peak = 0.0
@@ -138,13 +138,18 @@ def traits_of(arguments: Any) -> frozenset[Hashable]:
         if each.dtype in REAL and is_readable(each) and each.numel():
             low, high = torch.stack(sample(each).aminmax()).tolist()
             traits |= {(position, sign) for sign in (-1, 1) if max(sign * low, sign * high) > 0}
+            if low == high and not each.requires_grad:  # an option, passed as a tensor
+                traits.add((position, str(low)))
             peak = max([peak, *filter(math.isfinite, (-low, high))])
     return frozenset({*traits, math.floor(math.log(max(peak, 1.0), _MAGNITUDE_STEP))})
+
+
+def variables(call: Call) -> int:
+    return sum(each.requires_grad for each in tensors_among((call.args, call.kwargs)))
 
 
 def generality(call: Call) -> tuple[int, ...]:
     """The engine keeps an example's signs, and links its equal extents."""
     tensors = tensors_among((call.args, call.kwargs))
-    variables = sum(each.requires_grad for each in tensors)
     extents = {n for each in tensors for n in each.shape if n > 1}
-    return variables, len(call.traits), len(extents), -call.size
+    return variables(call), len(call.traits), len(extents), -call.size

@@ -1,14 +1,16 @@
 """One kernel's result, from its recorded calls."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
-from conformance.audit.calls import MOST_GROUPS, Call, Caller, Group, Kernel, generality
-from conformance.audit.context import compare_with_step, spoilt_gradients
+from conformance import policy
+from conformance.audit.calls import MOST_GROUPS, Call, Caller, Group, Kernel, generality, variables
+from conformance.audit.context import Fault, compare_with_step, spoilt_gradients
 from conformance.declaration.operator import Recorded
+from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
 from conformance.inference.declare import declare
 from conformance.results import Finding, Result
@@ -24,6 +26,14 @@ class _Turn(NamedTuple):
     call: Call
     group: Group
     profile: str | None  # None: the call alone is judged, with no search around it
+    is_first: bool
+
+
+class _Judged(NamedTuple):
+    turn: _Turn
+    result: Result
+    faults: Sequence[Fault] = ()  # of its context
+    uncompared: Sequence[str] = ()
 
 
 def declared(trial: Trial, call: Call, declaration: Declaration) -> Trial:
@@ -43,46 +53,55 @@ def blame_declaration(trial: Trial, declaration: Declaration, error: UsageError)
 
 
 def judge_kernel(kernel: Kernel, declaration: Declaration, locate: Locate, trial: Trial) -> Result:
-    results, faulty, suspects = list[Result](), list[Caller](), list[Caller]()
-    faults, unreached = list(spoilt_gradients(kernel)), _left_out(kernel)
-    for call, group, profile in _turns(kernel, trial.profile):
-        try:
-            own = declared(trial, call, declaration)
-            own = replace(own, profile=profile or trial.profile, example_only=profile is None)
-            result = run_trial(own)
-        except UsageError as error:
-            if not results:
-                blame_declaration(trial, declaration, error)
-            results.append(replace(trial.blank_result("inconclusive"), notes=[f"{error}."]))
-            continue
-        for finding in (*result.findings, *result.waived):
-            finding.in_step = finding.in_step is not False and _harms_step(finding)
-        if any(each.in_step for each in result.findings):
-            faulty.append(call.caller)
-            suspects += group.callers
-        if result.verdict != "crash" and result.oracles:
-            found, uncompared = compare_with_step(own, call, group)
-            faults, unreached = faults + found, unreached + uncompared
-        if results:
-            result.unreached = []  # a brief search reaches less than the full one
-        if profile or result.findings:
-            results.append(result)
-        elif result.oracles:  # one call need not resolve every input: the search has
-            results.append(replace(result, verdict="pass", notes=[]))
-        else:
-            unreached.append(f"one further call. {' '.join(result.notes[-1:])}".strip(". "))
-    if not results:
-        results.append(_unjudged(kernel, trial))
-    for finding, callers in faults:
+    judged = [_judge_call(each, declaration, trial) for each in _turns(kernel, trial.profile)]
+    results, unreached = _telling(judged)
+    results = results or [_unjudged(kernel, trial)]
+    wrong = [each.turn for each in judged if any(e.in_step for e in each.result.findings)]
+    faulty = [each.call.caller for each in wrong]
+    for finding, callers in [*spoilt_gradients(kernel), *(e for j in judged for e in j.faults)]:
         finding.in_step, is_waived = True, finding.check in trial.allow
         (results[0].waived if is_waived else results[0].findings).append(finding)
         faulty += [] if is_waived else callers
     result = with_known(combined(results), trial)
-    result.unreached = list(dict.fromkeys(unreached + result.unreached))
-    callers = [*faulty, *suspects, *kernel.callers]
+    result.unreached = list(dict.fromkeys(_left_out(kernel) + unreached + results[0].unreached))
+    callers = [*faulty, *(e for each in wrong for e in each.group.callers), *kernel.callers]
     result.locations = list(dict.fromkeys(locate(each, kernel.place) for each in callers))
     result.faulty_locations = len({locate(each, "") for each in faulty if result.findings})
     return result
+
+
+def _judge_call(turn: _Turn, declaration: Declaration, trial: Trial) -> _Judged:
+    try:
+        own = declared(trial, turn.call, declaration)
+        own = replace(own, profile=turn.profile or trial.profile, example_only=not turn.profile)
+        result = run_trial(own)
+    except UsageError as error:
+        if turn.is_first:  # another call may lack the tensor that a declaration names
+            blame_declaration(trial, declaration, error)
+        return _Judged(turn, replace(trial.blank_result("inconclusive"), notes=[f"{error}."]))
+    _place_findings(result, own, turn.call, declaration)
+    if result.verdict == "crash" or not result.oracles:
+        return _Judged(turn, result)
+    return _Judged(turn, result, *compare_with_step(own, turn.call, turn.group))
+
+
+def _telling(judged: list[_Judged]) -> tuple[list[Result], list[str]]:
+    """The results that make the verdict, and what the others leave unchecked.
+
+    One search that resolves every gradient makes a pass. A further call need only not be wrong.
+    """
+    results, unreached = list[Result](), [e for each in judged for e in each.uncompared]
+    passes = [e.turn for e in judged if e.turn.profile and e.result.verdict == "pass"]
+    resolved = max((variables(each.call) for each in passes), default=0)
+    for turn, result, *_ in judged:
+        is_covered = not turn.profile or variables(turn.call) <= resolved
+        if result.verdict not in policy.UNJUDGED or not is_covered:
+            results.append(result)
+        elif result.oracles:
+            results.append(replace(result, verdict="pass", notes=[]))
+        else:
+            unreached.append(f"one further call. {' '.join(result.notes[-1:])}".strip(". "))
+    return results, unreached
 
 
 def _turns(kernel: Kernel, profile: str) -> Iterator[_Turn]:
@@ -91,8 +110,23 @@ def _turns(kernel: Kernel, profile: str) -> Iterator[_Turn]:
     searched: list[Group] = []
     for call, group in sorted(kept, key=lambda each: generality(each[0]), reverse=True):
         is_new = all(group is not each for each in searched)
-        yield _Turn(call, group, None if not is_new else "quick" if searched else profile)
+        yield _Turn(
+            call, group, None if not is_new else "quick" if searched else profile, not searched
+        )
         searched.append(group)
+
+
+def _place_findings(result: Result, trial: Trial, call: Call, declaration: Declaration) -> None:
+    """A fault that the search has found may lie in the step too, below half precision's noise."""
+    findings, hidden = [*result.findings, *result.waived], set()
+    is_coarse = call.autocast or roundoff(trial.dtype) > SINGLE_ROUNDOFF
+    if is_coarse and any(each.check == "gradient" and not each.in_step for each in findings):
+        wide = declared(trial, replace(call, autocast=None), declaration)
+        wide = replace(wide, dtype=torch.float32, example_only=True, is_tentative=True, allow=())
+        hidden = {(e.check, e.target) for e in run_trial(wide).findings if e.check == "gradient"}
+    for each in findings:
+        is_shown = each.in_step is not False or (each.check, each.target) in hidden
+        each.in_step = is_shown and _harms_step(each)
 
 
 def _harms_step(finding: Finding) -> bool:

@@ -8,6 +8,7 @@ from conformance.audit.examination import Examination
 from conformance.audit.recorder import Recorder
 from conformance.audit.recording import declarations_of
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.runner.audits import progress_line
 from conformance.runner.supervisor import Supervisor
 
 
@@ -24,7 +25,13 @@ class SuiteAudit:
         with recorder.active():
             outcome = yield
         with self._supervisor.auditing(session) as run:
-            list(Examination(recorder, run, declarations_of(self._settings, {})).results())
+            terminal = session.config.pluginmanager.get_plugin("terminalreporter")
+            if terminal:
+                terminal.line("")
+            for each in Examination(recorder, run, declarations_of(self._settings, {})).results():
+                if terminal:
+                    terminal.write_line(progress_line(each))
+                    terminal.flush()
         return outcome
 
 

@@ -24,7 +24,7 @@ from conformance.reports import write_reports
 from conformance.reports.summary import summarise
 from conformance.results import Run
 from conformance.runner.activation import require_writable
-from conformance.runner.audits import completed, failures_in_words
+from conformance.runner.audits import completed, failures_in_words, progress_line
 from conformance.runner.environment import describe_machine
 from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.plan import Plan, relative
@@ -80,7 +80,7 @@ def run(arguments: argparse.Namespace) -> int:
             for each in Examination(
                 recorder, partial(run_here, plan), declarations, options
             ).results():
-                print(f"{each.verdict:<12} {each.op}  {each.device} {each.dtype}", flush=True)
+                print(progress_line(each), flush=True)
                 audit.results.append(each)
         except KeyboardInterrupt:
             audit.complete, is_interrupted = False, True

@@ -72,6 +72,8 @@ def declare(
     with isolated("cpu"):
         stated = domain if isinstance(domain, Domain) else Domain()
         inferred = ExampleDomain(arguments, modules, stated)
+        if recorded:
+            inferred.pin_settings()
     if domain is None or isinstance(domain, Domain):
         other = named.operator.implementation if named else reference
         inferred.options = _options(fn, other, inferred)

@@ -109,6 +109,12 @@ class ExampleDomain:
             else:
                 self.infer_integers(name, lambda _: None)
 
+    def pin_settings(self) -> None:
+        """A positive constant of a recorded call, such as an exponent, has limits of its own."""
+        for name, spec in self.specs.items():
+            if isinstance(spec, Floats) and spec.constant and spec.low == 0 and not spec.transform:
+                self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
+
     def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
         vectors = [t for t in self.tensors.values() if t.ndim == 1 and not is_inexact(t.dtype)]
         sequences = [len(each) for each in vectors if each.dtype != torch.bool]

@@ -8,7 +8,7 @@ from conformance import policy
 from conformance.results import AUDIT, Agreement, Finding, Result
 from conformance.runner.plan import calling_test
 
-_WHERE = {True: "is wrong in your step", False: "is wrong on other inputs"}
+_WHERE = {True: "is wrong in your step", False: "is wrong on other inputs or in other uses"}
 _NOTHING = (
     "There was nothing to check: no hand-written backward ran where the audit could see it. "
     "It needs a forward and a backward of an `autograd.Function` or a `torch.library` operator."
@@ -78,6 +78,10 @@ def completed(results: list[Result]) -> list[Result]:
         nothing = Result("the step", "cpu", "float32", "inconclusive", notes=[_NOTHING])
         results = [replace(nothing, source=AUDIT), *results]
     return sorted(results, key=lambda e: (policy.urgency(e.verdict), not e.faulty_locations))
+
+
+def progress_line(result: Result) -> str:
+    return f"audited {result.op}  {result.device} {result.dtype}: {result.verdict}"
 
 
 def failures_in_words(results: list[Result]) -> str:

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 from rich.console import Console
@@ -34,7 +34,7 @@ class Bar:
 @contextmanager
 def progress_bar(label: str) -> Iterator[Bar]:
     console = Console(file=sys.stdout)
-    with Progress(
+    progress = Progress(
         "{task.description}",
         BarColumn(),
         MofNCompleteColumn(),
@@ -44,8 +44,8 @@ def progress_bar(label: str) -> Iterator[Bar]:
         redirect_stdout=False,
         redirect_stderr=False,
         refresh_per_second=2,
-        disable=not console.is_terminal,
-    ) as progress:
+    )
+    with progress if console.is_terminal else nullcontext():
         yield Bar(progress, label)
 
 

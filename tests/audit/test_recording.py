@@ -180,7 +180,7 @@ def test_a_compiled_region_is_listed_and_a_kernel_outside_it_is_judged():
     def counted(run):
         torch.compiler.reset()
         graphs.clear()
-        return run(model_of(sine, torch.compiler.disable(bad_sine))), len(graphs)
+        return run(model_of(lambda x: Sine.apply(x), torch.compiler.disable(bad_sine))), len(graphs)
 
     (results, with_recording), (_, without) = counted(lambda m: audit(m, run)), counted(run)
     assert verdicts(results) == {"BadSine": "fail", "torch.compile": "skipped"}
@@ -188,7 +188,7 @@ def test_a_compiled_region_is_listed_and_a_kernel_outside_it_is_judged():
 
 
 def test_a_model_called_from_compiled_code_breaks_no_graph():
-    model = model_of(sine)
+    model = model_of(lambda x: Sine.apply(x))
     compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
     assert audit(model, lambda _: step(compiled))["torch.compile"].verdict == "skipped"
 
@@ -241,3 +241,12 @@ def test_misuse_is_named():
         recording.check()
     with pytest.raises(conformance.UsageError, match="unknown profile"):
         recording.check(profile="fast")
+
+
+@pytest.mark.filterwarnings("ignore:.*autograd kernel was not registered")
+def test_a_node_of_cpp_code_is_listed():
+    with torch.library._scoped_library("unrecorded", "DEF") as library:
+        library.define("copy(Tensor x) -> Tensor")
+        library.impl("copy", lambda x: x.detach().clone(), "CPU")
+        results = audit(model_of(lambda x: torch.ops.unrecorded.copy(x)))
+    assert "C++" in str(results["WarnNotImplemented"]) and results["Layer"].verdict == "fail"

@@ -45,6 +45,16 @@ def test_a_fault_that_the_step_does_not_reach_says_so():
     assert checks(result) == [("gradient", False)] and not result.faulty_locations
 
 
+def test_a_fault_below_the_noise_of_half_precision_is_still_in_the_step():
+    def backward(g, x):
+        return g * x.cos() * (1 + 4 / max(x.shape[-1], 1))
+
+    with conformance.record() as recording:
+        x = randn(2, 400, dtype=torch.bfloat16).requires_grad_()
+        kernel(torch.sin, backward)(x).square().sum().backward()
+    assert [each.in_step for each in recording.check(profile="quick").findings] == [True]
+
+
 def test_the_real_cotangent_is_used():
     clips_tiny = kernel(torch.sin, lambda g, x: g * x.cos() * (g.abs() > 1e-20))
     with conformance.record() as recording:
@@ -101,6 +111,26 @@ def test_equal_extents_part_only_if_the_kernel_takes_either_as_the_longer(is_wro
         else:
             kernel(picked, of_picked)(x, index).square().sum().backward()
     assert recording.check(profile="quick").verdict == ("fail" if is_wrong else "pass")
+
+
+@pytest.mark.parametrize(("exponents", "verdict"), [((2.0, 3.0), "pass"), ((2.0, 0.5), "fail")])
+def test_a_positive_constant_takes_only_the_values_that_the_calls_gave_it(exponents, verdict):
+    power = kernel(
+        lambda x, p: x.exp() ** p, lambda g, x, p: (g * x.exp() ** p * p.clamp(min=1), None)
+    )
+    layers = (lambda x, p=each: power(x.tanh(), torch.tensor(p)) / 9 for each in exponents)
+    assert verdicts(audit(model_of(*layers))) == {"Kernel": verdict}
+
+
+def test_a_call_that_resolves_nothing_spoils_no_pass_and_makes_none():
+    softmax = kernel(
+        lambda x: x.softmax(-1),
+        lambda g, x: (g - (g * x.softmax(-1)).sum(-1, keepdim=True)) * x.softmax(-1),
+    )
+    single = lambda x: softmax(x[..., None]).sum(-1)  # noqa: E731
+    domain = {"Kernel": {"domain": conformance.Domain(arg0="... 1")}}
+    assert audit(model_of(single), declarations=domain)["Kernel"].verdict == "inconclusive"
+    assert audit(model_of(single, softmax))["Kernel"].verdict == "pass"
 
 
 class Careful(Sine):

@@ -197,3 +197,20 @@ def test_verdicts_and_messages_need_no_javascript(show):
     page = show(mixed_run(), java_script_enabled=False)
     assert operators(page) == EVERY_OPERATOR
     expect(page.get_by_text(finding().message)).to_be_visible()
+
+
+def test_an_audit_shows_its_modules_opened_where_a_call_was_wrong(show):
+    wrong = result("Gate", "fail", findings=[finding()], faulty_locations=1)
+    wrong.locations = ["layers.10.<b>mlp gate.py:7", "layers.2.mlp gate.py:7"]
+    right = result("Norm", "pass", locations=["layers.3.norm norm.py:9"])
+    page = show(run_of(wrong, right))
+    expect(page.locator("#modules summary code:visible")).to_have_text(
+        ["layers", "2", "3", "10", "<b>mlp"]
+    )
+    expect(page.locator("#modules summary:visible > span")).to_contain_text(
+        ["fail", "fail", "pass", "fail", "fail"]
+    )
+    expect(page.locator("#modules summary > b")).to_have_count(3)
+    page.locator("#modules button:visible").click()
+    expect(page.locator("#detail-title")).to_have_text("Gate")
+    expect(page.locator("#detail")).to_contain_text("<b>mlp gate.py:7 wrong here in the step")
