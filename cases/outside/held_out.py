@@ -1,4 +1,4 @@
-"""Solvers, interpolation, flows, losses, transforms and recurrent cells."""
+"""Waves, control, quantisers, sparse algebra, flows, finance and structured models."""
 
 import torch
 
@@ -12,267 +12,295 @@ def _randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-def _positive_definite(size):
-    factor = torch.randn(size, size)
-    return (factor @ factor.T + torch.eye(size)).requires_grad_()
+@call("deepwave.scalar", "deepwave", is_handwritten=True)
+def deepwave_scalar():
+    import deepwave
+
+    def record(velocity, amplitudes):
+        return deepwave.scalar(
+            velocity,
+            grid_spacing=4.0,
+            dt=0.001,
+            source_amplitudes=amplitudes,
+            source_locations=torch.tensor([[[1, 2]]]),
+            receiver_locations=torch.tensor([[[1, 5], [4, 4]]]),
+            pml_width=4,
+            pml_freq=25.0,
+        )[-1]
+
+    velocity = (1500 + 100 * torch.rand(8, 8)).requires_grad_()
+    return record, velocity, deepwave.wavelets.ricker(50.0, 30, 0.001, 0.015).reshape(1, 1, -1)
 
 
-@call("qpth.QPFunction", "qpth", is_handwritten=True)
-def qpth_qp_function():
-    from qpth.qp import QPFunction
+@call("quanto.quantize_activation", "optimum-quanto", is_handwritten=True)
+def quanto_activation():
+    from optimum.quanto import absmax_scale, qint8, quantize_activation
 
-    def solve(q, p, g, h):
-        return QPFunction(verbose=-1)(q, p, g, h, torch.Tensor(), torch.Tensor())
+    def fake_quantise(x):
+        return quantize_activation(x, qint8, absmax_scale(x, qint8)).dequantize()
 
-    bounds = (torch.rand(3) + 0.1).requires_grad_()
-    return solve, _positive_definite(4), _randn(2, 4), _randn(3, 4), bounds
-
-
-@call("xitorch.rootfinder", "xitorch", is_handwritten=True)
-def xitorch_rootfinder():
-    from xitorch.optimize import rootfinder
-
-    def residual(y, a):
-        return torch.tanh(a @ y + 0.1) + y / 2.0
-
-    def root(a):
-        return rootfinder(residual, torch.zeros(len(a), 1, dtype=a.dtype), params=(a,))
-
-    return root, torch.tensor([[1.1, 0.4], [0.3, 0.8]], requires_grad=True)
+    return fake_quantise, _randn(4, 8)
 
 
-@call("xitorch.symeig", "xitorch", is_handwritten=True)
-def xitorch_symeig():
-    from xitorch import LinearOperator
-    from xitorch.linalg import symeig
+@call("quanto.QLinear", "optimum-quanto", is_handwritten=True)
+def quanto_linear():
+    from optimum.quanto import qint8, quantize
 
-    return lambda a: symeig(LinearOperator.m((a + a.T) / 2), neig=2), _randn(5, 5)
-
-
-@call("torchkbnufft.KbNufft", "torchkbnufft", is_handwritten=True)
-def kb_nufft():
-    from torchkbnufft import KbNufft
-
-    image = torch.randn(1, 1, 8, 8, dtype=torch.complex64, requires_grad=True)
-    return KbNufft(im_size=(8, 8)), image, torch.pi * (2 * torch.rand(2, 12) - 1)
+    model = torch.nn.Sequential(torch.nn.Linear(8, 6))
+    quantize(model, weights=qint8)
+    return model, _randn(4, 8)
 
 
-@call("interpol.grid_pull", "torch-interpol", is_handwritten=True, interpolation=3, bound="dct2")
-def interpol_grid_pull():
-    from interpol import grid_pull
+@call("pysdtw.SoftDTW", "pysdtw", is_handwritten=True)
+def pysdtw_soft_dtw():
+    import pysdtw
 
-    return grid_pull, _randn(1, 2, 6, 6), (5 * torch.rand(1, 4, 4, 2)).requires_grad_()
-
-
-@call("interpol.spline_coeff_nd", "torch-interpol", is_handwritten=True, interpolation=3, dim=2)
-def interpol_spline_coeff():
-    from interpol import spline_coeff_nd
-
-    return spline_coeff_nd, _randn(2, 8, 8)
-
-
-@call("tslearn.SoftDTWLossPyTorch", "tslearn", is_handwritten=True)
-def tslearn_soft_dtw():
-    from tslearn.metrics import SoftDTWLossPyTorch
-
-    return SoftDTWLossPyTorch(gamma=0.1), _randn(4, 3, 2), torch.randn(4, 5, 2)
-
-
-@call("sparsemax.Sparsemax", "sparsemax", is_handwritten=True)
-def sparsemax_module():
-    from sparsemax import Sparsemax
-
-    return Sparsemax(dim=-1), _randn(6, 5)
-
-
-@call("xitorch.solve_ivp", "xitorch", is_handwritten=True)
-def xitorch_solve_ivp():
-    from xitorch.integrate import solve_ivp
-
-    def trajectory(start, rate):
-        times = torch.linspace(0, 1, 5, dtype=start.dtype)
-        return solve_ivp(lambda t, y, rate: -rate * y, times, start, params=(rate,))
-
-    return trajectory, _randn(3), (torch.rand(3) + 0.5).requires_grad_()
-
-
-@call("zuko.NAF", "zuko", is_handwritten=True)
-def zuko_inverse():
-    from zuko.flows import NAF
-
-    flow = NAF(2, 3, transforms=1, hidden_features=[8], network={"hidden_features": [8]})
-    return lambda z, context: flow(context).transform.inv(z), _randn(4, 2), _randn(4, 3)
-
-
-@call("zuko.NSF", "zuko")
-def zuko_log_prob():
-    from zuko.flows import NSF
-
-    flow = NSF(3, 5, transforms=2, hidden_features=[16])
-    return lambda x, context: flow(context).log_prob(x), _randn(4, 3), _randn(4, 5)
-
-
-@call("torch_semiring_einsum.log_einsum", "torch-semiring-einsum", is_handwritten=True)
-def semiring_log_einsum():
-    from torch_semiring_einsum import compile_equation, log_einsum
-
-    equation = compile_equation("bik,bkj->bij")
-    return lambda a, b: log_einsum(equation, a, b, block_size=2), _randn(2, 3, 5), _randn(2, 5, 4)
-
-
-@call(
-    "memory_efficient_attention_pytorch.FlashAttention",
-    "memory-efficient-attention-pytorch",
-    is_handwritten=True,
-)
-def flash_attention():
-    from memory_efficient_attention_pytorch.flash_attention import FlashAttention
-
-    layer = FlashAttention(
-        dim=8, heads=2, dim_head=4, causal=True, q_bucket_size=4, k_bucket_size=8
+    distance = pysdtw.SoftDTW(
+        gamma=1.0, dist_func=pysdtw.distance.pairwise_l2_squared, use_cuda=False
     )
-    return layer, _randn(2, 12, 8)
+    return distance, torch.rand(4, 5, 3, requires_grad=True), torch.rand(4, 7, 3)
 
 
-@call("revlib.ReversibleSequential", "revlib", is_handwritten=True)
-def revlib_sequential():
-    from revlib import ReversibleSequential
+@call("torchsparsegradutils.sparse_mm", "torchsparsegradutils", is_handwritten=True)
+def sparse_mm():
+    from torchsparsegradutils import sparse_mm
 
-    def block():
-        return torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3, padding=1), torch.nn.ReLU())
+    indices = torch.tensor([[0, 0, 1, 2, 3, 3], [0, 2, 1, 4, 0, 3]])
 
-    return ReversibleSequential(block(), block()), _randn(2, 4, 5, 5)
+    def product(values, dense):
+        return sparse_mm(torch.sparse_coo_tensor(indices, values, (4, 5)).coalesce(), dense)
 
-
-@call("torchcurves.BSplineCurve", "torchcurves", is_handwritten=True)
-def bspline_curve():
-    from torchcurves import BSplineCurve
-
-    return BSplineCurve(num_curves=3, dim=4, knots_config=8), _randn(5, 3)
+    return product, _randn(6), _randn(5, 3)
 
 
-@call("geomloss.sinkhorn", "geomloss")
-def geomloss_sinkhorn():
-    from geomloss import SamplesLoss
+@call("pytorch_finufft.finufft_type1", "pytorch-finufft", is_handwritten=True)
+def finufft_type1():
+    from pytorch_finufft.functional import finufft_type1
 
-    return SamplesLoss("sinkhorn", p=2, blur=0.05), _randn(10, 3), torch.randn(12, 3)
-
-
-@call("geomloss.energy", "geomloss", is_handwritten=True)
-def geomloss_energy():
-    from geomloss import SamplesLoss
-
-    return SamplesLoss("energy"), _randn(10, 3), torch.randn(12, 3)
+    points = (2 * torch.pi * torch.rand(2, 10)).requires_grad_()
+    return finufft_type1, points, torch.randn(10, dtype=torch.complex64, requires_grad=True), (6, 6)
 
 
-@call("pytorch_metric_learning.TripletMarginLoss", "pytorch-metric-learning")
-def triplet_margin_loss():
-    from pytorch_metric_learning.losses import TripletMarginLoss
+@call("pytorch_finufft.finufft_type2", "pytorch-finufft", is_handwritten=True)
+def finufft_type2():
+    from pytorch_finufft.functional import finufft_type2
 
-    return TripletMarginLoss(), _randn(12, 8), torch.randint(3, (12,))
-
-
-@call("pytorch_metric_learning.ArcFaceLoss", "pytorch-metric-learning")
-def arc_face_loss():
-    from pytorch_metric_learning.losses import ArcFaceLoss
-
-    return ArcFaceLoss(num_classes=5, embedding_size=8), _randn(12, 8), torch.randint(5, (12,))
+    points = (2 * torch.pi * torch.rand(1, 10, dtype=torch.float64)).requires_grad_()
+    return finufft_type2, points, torch.randn(8, dtype=torch.complex128, requires_grad=True)
 
 
-@call("nflows.Flow", "nflows")
-def nflows_log_prob():
-    from nflows import distributions, flows, transforms
+@call("bitorch.QConv2d", "bitorch", is_handwritten=True)
+def bitorch_conv():
+    from bitorch.layers import QConv2d
 
-    steps = [
-        transforms.MaskedAffineAutoregressiveTransform(features=2, hidden_features=4),
-        transforms.RandomPermutation(features=2),
-    ]
-    flow = flows.Flow(transforms.CompositeTransform(steps), distributions.StandardNormal([2]))
-    return flow.log_prob, _randn(6, 2)
+    layer = QConv2d(2, 3, kernel_size=3, input_quantization="sign", weight_quantization="sign")
+    return layer, _randn(2, 2, 5, 5)
 
 
-@call("ptwt.wavedec", "ptwt", wavelet="haar", mode="zero", level=2)
-def ptwt_wavedec():
-    from ptwt import wavedec
+@call("bitorch.Pact", "bitorch", is_handwritten=True)
+def bitorch_pact():
+    from bitorch.layers import Pact
 
-    return wavedec, _randn(2, 16)
-
-
-@call("ptwt.MatrixWavedec", "ptwt")
-def ptwt_matrix_wavedec():
-    from ptwt import MatrixWavedec
-
-    return MatrixWavedec("db2", level=2), _randn(2, 16)
+    return Pact(bits=4), _randn(4, 8)
 
 
-@call("diffsort.DiffSortNet", "diffsort")
-def diffsort_net():
-    from diffsort import DiffSortNet
+@call("torchode.BacksolveAdjoint", "torchode", is_handwritten=True)
+def torchode_backsolve():
+    import torchode
 
-    return DiffSortNet("bitonic", 8, steepness=5), _randn(3, 8)
+    class Field(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 2)
 
+        def forward(self, t, y):
+            return self.layer(y).tanh()
 
-@call("torchcrf.CRF", "pytorch-crf")
-def crf_likelihood():
-    from torchcrf import CRF
+    term = torchode.ODETerm(Field())
+    controller = torchode.IntegralController(atol=1e-6, rtol=1e-3, term=term)
+    solver = torchode.BacksolveAdjoint(term, torchode.Tsit5(term=term), controller)
 
-    return CRF(5), _randn(3, 2, 5), torch.tensor([[0, 1], [2, 4], [3, 1]])
+    def solve(start):
+        span = start.new_zeros(len(start)), start.new_ones(len(start))
+        return solver.solve(torchode.InitialValueProblem(start, *span)).ys
 
-
-@call("ncps.CfC", "ncps")
-def ncps_cfc():
-    from ncps.torch import CfC
-
-    return CfC(4, 6, backbone_units=8), _randn(2, 3, 4), torch.zeros(2, 6)
-
-
-@call("ncps.LTC", "ncps")
-def ncps_ltc():
-    from ncps.torch import LTC
-    from ncps.wirings import AutoNCP
-
-    return LTC(2, AutoNCP(8, 1), batch_first=True), _randn(2, 4, 2)
+    return solve, _randn(3, 2)
 
 
-@call("nnAudio.MelSpectrogram", "nnaudio")
-def mel_spectrogram():
-    from nnAudio.features import MelSpectrogram
+@call("mpc.MPC", "mpc", is_handwritten=True)
+def mpc_control():
+    from mpc import mpc
 
-    layer = MelSpectrogram(sr=8000, n_fft=64, n_mels=8, hop_length=16, verbose=False)
-    return layer, _randn(2, 256)
+    def control(start, cost, linear_cost, dynamics):
+        solver = mpc.MPC(n_state=2, n_ctrl=1, T=3, lqr_iter=20, verbose=-1, exit_unconverged=False)
+        return solver(start, mpc.QuadCost(cost, linear_cost), mpc.LinDx(dynamics))[:2]
 
-
-@call("nnAudio.STFT", "nnaudio")
-def trainable_stft():
-    from nnAudio.features import STFT
-
-    layer = STFT(n_fft=32, hop_length=8, trainable=True, output_format="Magnitude", verbose=False)
-    return layer, _randn(2, 128)
+    factor = torch.randn(3, 2, 3, 3)
+    cost = (factor.mT @ factor).requires_grad_()
+    return control, _randn(2, 2), cost, _randn(3, 2, 3), _randn(2, 2, 2, 3)
 
 
-@call("hypll.HLinear", "hypll")
-def hyperbolic_linear():
-    from hypll.manifolds.poincare_ball import Curvature, PoincareBall
-    from hypll.nn import HLinear
-    from hypll.tensors import TangentTensor
+@call("torchlie.SO3.exp", "torchlie", is_handwritten=True)
+def torchlie_exp():
+    from torchlie.functional import SO3
 
-    ball = PoincareBall(c=Curvature(requires_grad=True))
-    layer = HLinear(6, 4, manifold=ball)
-
-    def linear(x):
-        return layer(ball.expmap(TangentTensor(x, man_dim=1, manifold=ball))).tensor
-
-    return linear, _randn(5, 6)
+    return SO3.exp, _randn(5, 3)
 
 
-@call("hypll.frechet_mean", "hypll", is_handwritten=True)
-def hyperbolic_mean():
-    from hypll.manifolds.poincare_ball import Curvature, PoincareBall
-    from hypll.tensors import TangentTensor
+@call("torchlie.SE3.transform", "torchlie", is_handwritten=True)
+def torchlie_transform():
+    from torchlie.functional import SE3
 
-    ball = PoincareBall(c=Curvature())
+    return lambda twist, points: SE3.transform(SE3.exp(twist), points), _randn(5, 6), _randn(5, 3)
 
-    def mean(x):
-        return ball.frechet_mean(ball.expmap(TangentTensor(x, man_dim=1, manifold=ball))).tensor
 
-    return mean, (torch.randn(6, 3) / 2).requires_grad_()
+@call("torch_struct.LinearChainCRF", "torch-struct")
+def struct_linear_chain():
+    from torch_struct import LinearChainCRF
+
+    return lambda potentials: LinearChainCRF(potentials).marginals, _randn(2, 4, 3, 3)
+
+
+@call("torch_struct.DependencyCRF", "torch-struct")
+def struct_dependency():
+    from torch_struct import DependencyCRF
+
+    return lambda potentials: DependencyCRF(potentials).partition, _randn(2, 5, 5)
+
+
+@call("torchode.AutoDiffAdjoint", "torchode")
+def torchode_solve():
+    import torchode
+
+    term = torchode.ODETerm(lambda t, y: -0.5 * y)
+    controller = torchode.IntegralController(atol=1e-6, rtol=1e-3, term=term)
+    solver = torchode.AutoDiffAdjoint(torchode.Dopri5(term=term), controller)
+
+    def solve(start, times):
+        return solver.solve(torchode.InitialValueProblem(y0=start, t_eval=times)).ys
+
+    times = torch.stack((torch.linspace(0, 5, 10), torch.linspace(3, 4, 10)))
+    return solve, torch.tensor([[1.2], [5.0]], requires_grad=True), times
+
+
+@call("normflows.AffineCouplingBlock", "normflows")
+def normflows_real_nvp():
+    import normflows
+
+    coupling = normflows.flows.AffineCouplingBlock(normflows.nets.MLP([1, 8, 2], init_zeros=True))
+    flows = [coupling, normflows.flows.Permute(2, mode="swap")]
+    model = normflows.NormalizingFlow(normflows.distributions.DiagGaussian(2), flows)
+    return model.forward_kld, _randn(8, 2)
+
+
+@call("normflows.Residual", "normflows", is_handwritten=True)
+def normflows_residual():
+    import normflows
+
+    net = normflows.nets.LipschitzMLP([3, 8, 3], init_zeros=False, lipschitz_const=0.9)
+    return normflows.flows.Residual(net, reduce_memory=True).inverse, _randn(4, 3)
+
+
+@call("FrEIA.AllInOneBlock", "FrEIA")
+def freia_block():
+    from FrEIA.framework import SequenceINN
+    from FrEIA.modules import AllInOneBlock
+
+    def subnet(inputs, outputs):
+        nn = torch.nn
+        return nn.Sequential(nn.Linear(inputs, 8), nn.ReLU(), nn.Linear(8, outputs))
+
+    model = SequenceINN(4)
+    model.append(AllInOneBlock, subnet_constructor=subnet, permute_soft=True)
+    return model, _randn(5, 4)
+
+
+@call("DCLS.Dcls1d", "dcls")
+def dcls_1d():
+    from DCLS.construct.modules import Dcls1d
+
+    return Dcls1d(2, 3, kernel_count=3, dilated_kernel_size=7, version="gauss"), _randn(2, 2, 12)
+
+
+@call("DCLS.Dcls2d", "dcls")
+def dcls_2d():
+    from DCLS.construct.modules import Dcls2d
+
+    return Dcls2d(2, 2, kernel_count=3, dilated_kernel_size=5, padding=2), _randn(1, 2, 6, 6)
+
+
+@call("pfhedge.bs_european_price", "pfhedge")
+def black_scholes_price():
+    from pfhedge.nn.functional import bs_european_price
+
+    moneyness, maturity, volatility = torch.randn(6) / 10, torch.rand(6), 0.1 + torch.rand(6) / 5
+    return bs_european_price, *(e.requires_grad_() for e in (moneyness, maturity, volatility))
+
+
+@call("pfhedge.ExpectedShortfall", "pfhedge")
+def expected_shortfall():
+    from pfhedge.nn import ExpectedShortfall
+
+    return ExpectedShortfall(0.5), _randn(20)
+
+
+@call("tltorch.TRL", "tensorly-torch")
+def tensor_regression():
+    from tltorch import TRL
+
+    layer = TRL((3, 4), (2,), rank=(2, 2, 2), factorization="tucker")
+    layer.init_from_random()
+    return layer, _randn(5, 3, 4)
+
+
+@call("tltorch.FactorizedConv", "tensorly-torch")
+def factorized_conv():
+    from tltorch import FactorizedConv
+
+    layer = FactorizedConv.from_conv(torch.nn.Conv2d(3, 4, 3), rank=3, factorization="cp")
+    return layer, _randn(2, 3, 6, 6)
+
+
+@call("asteroid_filterbanks.ParamSincFB", "asteroid-filterbanks")
+def sinc_filterbank():
+    from asteroid_filterbanks import Encoder, ParamSincFB
+
+    return Encoder(ParamSincFB(n_filters=4, kernel_size=15, stride=4)), _randn(2, 1, 64)
+
+
+@call("torchpme.EwaldCalculator", "torch-pme")
+def ewald_potential():
+    from torchpme import CoulombPotential, EwaldCalculator
+
+    calculator = EwaldCalculator(CoulombPotential(smearing=1.0), lr_wavelength=1.5)
+    pairs = torch.tensor([[0, 1], [0, 2], [1, 2]])
+
+    def potential(charges, cell, positions):
+        distances = (positions[pairs[:, 0]] - positions[pairs[:, 1]]).norm(dim=1)
+        return calculator(charges, cell, positions, pairs, distances)
+
+    cell, positions = 4 * torch.eye(3), 4 * torch.rand(3, 3)
+    return potential, _randn(3, 1), cell.requires_grad_(), positions.requires_grad_()
+
+
+@call("opacus.DPLSTM", "opacus")
+def opacus_lstm():
+    from opacus.layers import DPLSTM
+
+    return DPLSTM(4, 5, batch_first=True), _randn(2, 3, 4)
+
+
+@call("opacus.GradSampleModule", "opacus", is_handwritten=True)
+def opacus_grad_sample():
+    from opacus import GradSampleModule
+
+    model = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
+    return GradSampleModule(model), _randn(4, 6)
+
+
+@call("torchsparsegradutils.sparse_generic_solve", "torchsparsegradutils", is_handwritten=True)
+def sparse_solve():
+    from torchsparsegradutils import sparse_generic_solve
+
+    matrix = (4 * torch.eye(5) - torch.ones(4).diag(1) - torch.ones(4).diag(-1)).to_sparse_csr()
+    return lambda target: sparse_generic_solve(matrix, target), _randn(5, 2)
