@@ -1,16 +1,31 @@
-"""Whether a generated case is too costly to judge, as where a solver does not converge."""
+"""Whether a generated case is too costly to judge, for its values rather than its size.
+
+A solver may not converge on them, or a grid may grow with them.
+"""
 
 from contextlib import suppress
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor
+from conformance.execution.dispatch import Cost, Exhausted, Interceptor
 from conformance.execution.observation import rerun
 from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Passed, Reason, Unjudged
 from conformance.judging.evaluation import Evaluation
 
 _FASTEST_PRIMITIVE = 1e-6  # seconds; the clock only says when a count is worth taking
+_ELEMENTS = 1000  # that take as long as calling a primitive does
 _LARGEST = 2**14  # elements; a larger case is slow for its size, which growth has allowed for
+
+
+class _Meter(Interceptor):
+    @property
+    def is_exhausted(self) -> bool:
+        return counted(self.cost) > self.patience
+
+
+def counted(cost: Cost) -> float:
+    """In primitives, of which a large one counts as several."""
+    return max(cost.calls, cost.elements / _ELEMENTS)
 
 
 def run(evaluation: Evaluation) -> CaseResult:
@@ -18,13 +33,13 @@ def run(evaluation: Evaluation) -> CaseResult:
     is_slow = evaluation.seen.seconds > limit * _FASTEST_PRIMITIVE and evaluation.size <= _LARGEST
     if not is_slow or Fact.EXAMPLE in evaluation.facts:
         return Passed()
-    meter = Interceptor()
+    meter = _Meter()
     meter.patience = limit
-    with suppress(Raised):
+    with suppress(Raised, Exhausted):
         rerun(evaluation.context.kernel(case), case, mode=meter)
     if not meter.is_exhausted:
         return Passed()
     evaluation.unreached.append(
-        f"the cases in which one call runs over {limit:,.0f} primitives; `deep` has more room"
+        f"the cases in which one call costs over {limit:,.0f} primitives; `deep` has more room"
     )
     return Unjudged(Reason.COSTLY, is_final=True)

@@ -12,6 +12,7 @@ import torch
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
+from conformance.trees import leaves
 
 
 def seed_generators(seed: int, device: str) -> None:
@@ -127,3 +128,29 @@ def bindings_kept(holders: Iterable[object]) -> Iterator[None]:
     finally:
         for attributes, name, value in saved:
             attributes[name] = value
+
+
+class Leftovers:
+    """What modules have stacked up for backwards that never came, since most of ours do not."""
+
+    def __init__(self, roots: Iterable[torch.nn.Module]) -> None:
+        self._saved = [
+            (vars(m), _with_own_lists(vars(m))) for root in roots for m in root.modules()
+        ]
+
+    def clear(self) -> bool:
+        """Put each module that has some back as it was. Returns whether one had."""
+        stacked = [(live, old) for live, old in self._saved if _listed(live) > _listed(old)]
+        for live, old in stacked:
+            live.clear()
+            live.update(_with_own_lists(old))
+        return bool(stacked)
+
+
+def _with_own_lists(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: each[:] if type(each) is list else each for name, each in attributes.items()}
+
+
+def _listed(attributes: dict[str, Any]) -> int:
+    lists = [each for each in attributes.values() if type(each) is list]
+    return sum(isinstance(leaf, torch.Tensor) for _, leaf in leaves(lists))

@@ -56,7 +56,7 @@ class TorchFunction(Function):
 
     def __call__(self, inputs: Tensors) -> Tensors:
         if self.style.needs_graph:
-            outputs = self.vjp(inputs, self.call.differentiable)[0]
+            outputs = self.vjp(inputs, ())[0]
         else:
             outputs = self._forward(placed_for(self.call, inputs), None)
         return {name: each.detach() for name, each in outputs.items()}
@@ -64,6 +64,7 @@ class TorchFunction(Function):
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
+        wrt = self.call.differentiable if self.style.needs_graph and not wrt else wrt
         pullback = self.prepare(placed_for(self.call, inputs), wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
         # Some kernels read their parameters again in the backward.

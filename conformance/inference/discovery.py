@@ -74,6 +74,29 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     return replace(operator, unshared=frozenset(unshared)), ours
 
 
+def with_backward_reads(operator: Operator, example: Case) -> Operator:
+    """The same operator, knowing the parameters that only its backward reaches by another way.
+
+    This runs a backward, so it has to wait until the kernel's very first one has been judged.
+    """
+    homes = {name: table[key] for table, key, name in example.call.homes}
+    if not homes:
+        return operator
+    inputs, function = (
+        snapshot(example.inputs),
+        TorchFunction(operator.implementation, example.call),
+    )
+
+    def both_ways() -> Tensors:
+        outputs, pullback = function.vjp(inputs, example.wrt)
+        pullback(snapshot(floating(outputs)))
+        return {}
+
+    read = touched_by(both_ways, inputs, operator.held_modules).tensors
+    free = {name: each for name, each in homes.items() if id(each) in read}
+    return replace(operator, free_tensors={**operator.free_tensors, **free}) if free else operator
+
+
 def _run(fn: Callable[..., Any], case: Case) -> Touched:
     for style in STYLES[::2]:
         inputs = snapshot(case.inputs)

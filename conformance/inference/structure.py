@@ -1,16 +1,19 @@
 """The structure that an example's values have, and generated values must keep."""
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
+from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import Floats, Mask
 from conformance.dtypes import roundoff, widen
 from conformance.generator.sampling import Constraint
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
 _MOST_INSPECTED = 2**22
+_ODDS = 100  # against an example that is sorted by chance
 
 
 def inspected(example: torch.Tensor) -> torch.Tensor:
@@ -49,6 +52,8 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
         return plain(transform=lambda drawn: (drawn > 0.5).to(drawn.dtype))
     if constant and least < most and (values.abs() == 1).all():
         return plain(transform=_mostly_signs)
+    if constant and (order := _strict_order(values)):
+        plain = partial(plain, transform=order)
     if least >= 0 and most > 0:
         is_share = most <= 1 and least < most
         return plain(low=0.0, high=1.0 if is_share else None, zeros=least == 0)
@@ -64,6 +69,23 @@ def infer_mask(example: torch.Tensor) -> Mask:
 def _mostly_signs(values: torch.Tensor) -> torch.Tensor:
     """Signs may be labels, or a factor that could be anything. So large values stay."""
     return values.where(values.abs() > 8, 1 - 2 * (values < 0).to(values.dtype))
+
+
+def _strict_order(values: torch.Tensor) -> Transform | None:
+    """Of times, knots or bin edges. An input that takes a gradient is tried in any order."""
+    length = values.shape[-1] if values.ndim else 1
+    if values.numel() // length * math.lgamma(length + 1) < math.log(_ODDS):
+        return None
+    steps = values.diff()
+    is_falling = bool((steps < 0).all())
+    return partial(_ordered, is_falling=is_falling) if is_falling or (steps > 0).all() else None
+
+
+def _ordered(values: torch.Tensor, is_falling: bool) -> torch.Tensor:
+    ordered = values.sort(descending=is_falling).values
+    if not ordered.diff().all():
+        raise OutsideDomain
+    return ordered
 
 
 def _is_one(values: torch.Tensor, tolerance: float) -> bool:

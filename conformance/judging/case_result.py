@@ -72,7 +72,7 @@ class Reason(StrEnum):
     WRONG = "the answer is wrong"
     UNREPEATABLE = "the forward differs from call to call"
     RAISED = "a further call raised"
-    COSTLY = "the call runs too many primitives"
+    COSTLY = "the call is too costly"
 
 
 @dataclass(frozen=True)

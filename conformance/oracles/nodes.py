@@ -1,6 +1,6 @@
 """Each hand-written backward of a call, held alone against its own forward."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import roundoff, widen
+from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.function import Function
 from conformance.execution.graph import FunctionCall, function_calls, node_name, nodes_behind
 from conformance.execution.isolation import seed_generators
@@ -24,7 +24,7 @@ _COARSEST = 1e-3  # relative error of a backward that is still taken for the der
 
 class _Kind(Enum):
     DERIVATIVE = auto()
-    SURROGATE = auto()  # it passes a gradient where the forward is flat, or reverses an identity's
+    SURROGATE = auto()  # it passes a gradient where the forward is flat, or alters an identity's
     OTHER = auto()
 
 
@@ -62,13 +62,40 @@ def _kinds_by_input(call: FunctionCall, device: str) -> Iterator[_Kind]:
             yield _along(call, name, tensor.detach(), device)
 
 
+def _is_packed(tensor: torch.Tensor) -> bool:
+    """Such as a quantised one. Arithmetic, and even `clone`, may turn it into a plain tensor."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if _is_packed(tensor) else tensor.clone()
+
+
+def _line_through(point: Any, step: float) -> tuple[torch.Tensor, Callable[[float], torch.Tensor]]:
+    """A flat direction, and the points along it. A packed tensor moves by its floating parts."""
+    if not _is_packed(point):
+        scales = step_scales(point)
+        direction = scales * signed_noise(scales, 1)
+        return direction, lambda far: (point + far * unflat(direction, point)).to(point.dtype)
+
+    def moved(far: float) -> torch.Tensor:
+        with users_code(Stage.FORWARD):
+            names, context = point.__tensor_flatten__()
+            parts = {name: getattr(point, name) for name in names}
+            parts |= {k: v.detach() * (1 + far) for k, v in parts.items() if is_inexact(v.dtype)}
+            return point.__tensor_unflatten__(parts, context, point.size(), point.stride())
+
+    with users_code(Stage.FORWARD):
+        return flat(widen(moved(step) - moved(-step))) / (2 * step), moved
+
+
 def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _Kind:
     """One central difference, along a random direction of one argument."""
 
     def run(value: torch.Tensor) -> torch.Tensor:
         def fresh(key: str, leaf: Any) -> Any:
             leaf = value if key == name else leaf
-            return leaf.clone() if isinstance(leaf, torch.Tensor) else leaf
+            return _copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
 
         arguments = map_leaves(fresh, call.arguments)
         seed_generators(0, device)
@@ -78,19 +105,20 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
         vectors = [flat(widen(each)) for each in outputs if each.requires_grad]
         return torch.cat([flat(widen(value))[:0], *vectors])
 
-    def claimed(cotangent: torch.Tensor) -> float:
-        source = point.clone().requires_grad_()
+    def gradient(at: torch.Tensor, cotangent: torch.Tensor) -> torch.Tensor:
+        source = _copy(at).detach().requires_grad_()
         total = run(source) @ cotangent
         with users_code(Stage.BACKWARD, device):
             total.backward(inputs=[source])
-        return 0.0 if source.grad is None else (flat(widen(source.grad)) @ direction).item()
+        return flat(widen(torch.zeros_like(at) if source.grad is None else source.grad))
 
-    step, scales = roundoff(point.dtype) ** (1 / 3), step_scales(point)
-    direction = scales * signed_noise(scales, 1)
+    def claimed(cotangent: torch.Tensor) -> float:
+        return (gradient(point, cotangent) @ direction).item()
+
+    step = roundoff(point.dtype) ** (1 / 3)
+    direction, moved = _line_through(point, step)
     ahead, centre, behind, *close = (
-        run(
-            (point + way * step * unflat(direction, point)).to(point.dtype).requires_grad_()
-        ).detach()
+        run(moved(way * step).requires_grad_()).detach()
         for way in (1, 0, -1, step**0.5, -(step**0.5))
     )
     if any(each.shape != centre.shape for each in (ahead, behind, *close)):
@@ -108,4 +136,22 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
         passes = abs(claimed(noise * is_flat)) > step**1.5 * (centre * is_flat).norm().item()
         return _Kind.SURROGATE if passes else _Kind.DERIVATIVE
     is_identity = centre.shape == direction.shape and torch.equal(centre, flat(widen(point)))
-    return _Kind.SURROGATE if is_identity and got * true < 0 else _Kind.OTHER
+    is_meant = is_identity and (got * true < 0 or _gates(gradient, point))
+    return _Kind.SURROGATE if is_meant else _Kind.OTHER
+
+
+def _gates(gradient: Callable[..., torch.Tensor], point: torch.Tensor) -> bool:
+    """Whether an identity's backward stops or clips entries by their values, wherever they lie.
+
+    A lost tail stays in its place when the values move, and a factor lets no entry pass whole.
+    """
+    values = flat(widen(point))
+    cotangent = signed_noise(values, 3).to(point.dtype.to_real()).double()
+
+    def shares(values: torch.Tensor, cotangent: torch.Tensor) -> torch.Tensor:
+        return gradient(unflat(values, point).to(point.dtype), cotangent) / cotangent
+
+    own, moved = shares(values, cotangent), shares(values.roll(1), cotangent.roll(1))
+    passes_small = bool((shares(values / 2**10, cotangent / 2**20) == 1).all())
+    only_lessens = bool(0 <= own.min() <= own.max() <= 1)
+    return passes_small and only_lessens and torch.allclose(own.roll(1), moved)

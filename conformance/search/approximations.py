@@ -9,6 +9,7 @@ import torch
 
 from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor, tensors_in
+from conformance.execution.footprint import footprint_of
 from conformance.execution.function import promote
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
@@ -19,6 +20,7 @@ from conformance.oracles.numerical import signed_direction
 from conformance.oracles.problem import Problem
 
 _COARSEST_ACCURACY = 0.1
+_COARSEST_UNSEEN = 1e-4  # of compiled code, which may iterate or interpolate out of sight
 _LOOP = 4  # repeats of the same three primitives that make an iteration
 _DIRECTIONS = 6
 
@@ -41,7 +43,11 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
     # Autograd differentiates exactly a loop that it has recorded, however early that stops.
     is_gradient = failure.mismatch and failure.mismatch.part is Part.GRADIENT
     stretches = watcher.untaped if is_gradient else [watcher.primitives]
-    if any(map(_iterates, stretches)) and (error := _scattered_error(found)) < _COARSEST_ACCURACY:
+    limit = _COARSEST_ACCURACY if any(map(_iterates, stretches)) else 0.0
+    if failure.check == "gradient" and not limit:
+        if watcher.has_imported or footprint_of(kernel, case.inputs, case.wrt, False).is_opaque:
+            limit = _COARSEST_UNSEEN
+    if limit and (error := _scattered_error(found)) < limit:
         given = context.arithmetic.accuracy
         accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
         if accuracy <= _COARSEST_ACCURACY:
@@ -52,8 +58,11 @@ class _TapeWatcher(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.untaped: list[list[str]] = [[]]  # runs of primitives that autograd does not record
+        self.has_imported = False  # values that were computed outside torch
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name == "lift_fresh" and args[0].ndim and not torch.is_grad_enabled():
+            self.has_imported |= is_inexact(args[0].dtype)
         if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
             self.untaped.append([])
         elif not primitive.is_view:

@@ -4,7 +4,9 @@ from dataclasses import replace
 
 import torch
 
+from conformance.boundary import Stage
 from conformance.declaration.draw import Kind, OutsideDomain
+from conformance.execution.isolation import Leftovers
 from conformance.execution.observation import Observation
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
@@ -39,7 +41,7 @@ class CaseRunner:
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
         self.unbuilt: set[str] = set()  # the cases that the device had no room for
         self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
-        self.memory = MemoryModel()
+        self.memory, self.leftovers = MemoryModel(), Leftovers(())
         self.base: Choices = {}  # those of the plain case
         self._uses_empty = False  # then every case looks for uninitialised memory
 
@@ -98,7 +100,11 @@ class CaseRunner:
         if refusal := self.admit(case):
             seen = Observation(case)
             return Evaluation(context=self.context, options=options, seen=seen, refusal=refusal)
-        return judge_case(self.context, case, options)
+        evaluation = judge_case(self.context, case, options)
+        raised = evaluation.seen.raised
+        if raised and raised.stage is Stage.BACKWARD and self.leftovers.clear():
+            return judge_case(self.context, case, options)
+        return evaluation
 
     def run(self, case: Case, options: CheckOptions) -> Evaluation:
         settled, lines = options.settled | self.settled, self.context.lines

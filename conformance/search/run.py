@@ -9,12 +9,14 @@ from functools import partial
 import torch
 
 from conformance.boundary import our_code
+from conformance.checks.cost import counted
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
 from conformance.devices import has_float64, is_available, was_available, without_tf32
 from conformance.errors import DeviceLost
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.isolation import (
+    Leftovers,
     bindings_kept,
     isolated,
     modules_kept,
@@ -29,7 +31,7 @@ from conformance.generator.case import Case
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.inference.callables import holders_of
-from conformance.inference.discovery import discover
+from conformance.inference.discovery import discover, with_backward_reads
 from conformance.judging.case_result import Reason
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
@@ -89,8 +91,10 @@ def _unsearched(trial: Trial, verdict: Verdict, why: str) -> Result:
 
 
 def _search(trial: Trial, clock: Clock) -> Searched:
+    leftovers = Leftovers(trial.operator.held_modules)
     with prepared(trial) as (trial, first):
         search = Search(trial, first, clock)
+        search.runner.leftovers = leftovers
         return Searched(search.run(), search.failures.candidates)
 
 
@@ -108,6 +112,9 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
                 trial.on_case(example.recipe.id, example.describe())
             operator, first = discover(operator, example)
             stack.enter_context(modules_kept(operator.held_modules))
+            if (trial.only_case or trial.pins) and trial.only_case != example.recipe.id:
+                example = _first_case(replace(trial, operator=operator)) or example
+                operator = with_backward_reads(operator, example)
         stack.enter_context(tensors_kept(operator.captured))
         yield replace(trial, operator=operator), first
 
@@ -216,7 +223,11 @@ class Search:
         is_measured = case.call.largest <= MEDIUM or not runner.profile.shrinks_example
         example = runner.run(case, CheckOptions(measure=is_measured))
         self._measure_footprint(case, with_backward=example.has_run)
-        most = max(runner.profile.primitives // 10, _COSTLIER * example.poison.cost.calls)
+        if example.has_run:
+            operator = with_backward_reads(self.trial.operator, case)
+            self.trial = runner.trial = replace(self.trial, operator=operator)
+            runner.context = replace(runner.context, operator=operator)
+        most = max(runner.profile.primitives // 10, _COSTLIER * counted(example.poison.cost))
         runner.context = replace(runner.context, most_primitives=most)
         if assumed := constant_inputs(runner, example):
             self.base = self.base.choosing(assumed)

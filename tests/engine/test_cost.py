@@ -170,14 +170,14 @@ def test_outputs_and_intermediates_count_towards_the_memory_budget():
     assert conformance.check(outer, *example, profile="quick").verdict == "pass"
 
 
-@pytest.mark.parametrize("factor", [1, 2])
-def test_a_case_that_does_not_converge_is_left_unjudged(monkeypatch, factor):
+@pytest.mark.parametrize(("factor", "steps", "grid"), [(1, 2000, 1), (2, 2000, 1), (1, 4, 2**19)])
+def test_a_costly_case_is_left_unjudged(monkeypatch, factor, steps, grid):
     monkeypatch.setitem(PROFILES, "quick", replace(PROFILES["quick"], primitives=5000))
     stalled = []
 
     def solve(x):
         if x.shape[-1:] == (33,):
-            stalled.append([x + 1 for _ in range(2000)])
+            stalled.append([torch.ones(grid).cumsum(0).sum() for _ in range(steps)])
         return x.sin()
 
     solver = kernel(solve, lambda g, x: factor * g * x.cos())

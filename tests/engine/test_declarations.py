@@ -1,5 +1,6 @@
 """What may be deliberate fails with the arguments that say so. A plain fault is offered none."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,6 +30,44 @@ def fixed_point(x):
     for _ in range(6):
         z = z.tanh() / 4 + x
     return z
+
+
+def gate(x, factor=1):
+    return kernel(torch.clone, lambda g, x: factor * g * (x.abs() < 1))(x)
+
+
+def tabulated_sine(x):
+    """Out of torch's sight, and right to five digits."""
+    values = x.detach().numpy()
+    return torch.from_numpy(np.asarray(np.sin(values) + 1e-6 * np.sin(9 * values)))
+
+
+class Packed(torch.Tensor):
+    """Whole numbers and their scale."""
+
+    def __new__(cls, levels, scale):
+        packed = torch.Tensor._make_wrapper_subclass(cls, levels.shape, dtype=scale.dtype)
+        packed.levels, packed.scale = levels, scale
+        return packed
+
+    def __tensor_flatten__(self):
+        return ["levels", "scale"], None
+
+    @staticmethod
+    def __tensor_unflatten__(parts, *_):
+        return Packed(**parts)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args, kwargs=None):
+        if func.overloadpacket.__name__ in ("detach", "clone"):
+            return Packed(args[0].levels, args[0].scale)
+        plain = [each.levels * each.scale if type(each) is Packed else each for each in args]
+        return func(*plain, **kwargs or {})
+
+
+def through_packed(x, factor=1):
+    pack = kernel(lambda x: Packed((4 * x).round().long(), x.new_tensor(0.25)), lambda g, x: g)
+    return kernel(lambda p: p.levels * p.scale, lambda g, p: factor * g)(pack(x))
 
 
 def solver(factor=1):
@@ -63,6 +102,9 @@ DELIBERATE = {
     'surrogate=["w", "x"]': (lambda x, w: spike(x * w) + x * w, [X, W], None),
     'surrogate=["x"] ': (lambda x: skew(x, -0.5), [X], None),
     'surrogate=["x"]  ': (straight_through, [X], torch.round),
+    'surrogate=["x"]   ': (lambda x: spike(gate(x)), [X], None),
+    'surrogate=["x"]    ': (lambda x: through_packed(x), [X], None),
+    "approximate=0.0001 ": (kernel(tabulated_sine, lambda g, x: g * x.cos()), [X], None),
     'surrogate=["self.weight"]': (nn.Embedding(6, 4, 0), [torch.tensor([1, 0, 5])], None),
     'surrogate=["output[1]"]': (lambda x: (x.sin(), x.detach().sum()), [X], None),
     "domain=Domain(w=Floats(constant=True))": (lambda x, w: x * w.detach(), [X, W], torch.mul),
@@ -113,6 +155,18 @@ FAULTS = {
     "one wrong step of a recorded loop": (lambda x: fixed_point(skew(x, 1.01)) + x, [X], None),
     "a factor before a surrogate": (lambda x: straight_through(skew(x, 2)), [X], None),
     "a reference's surrogate, doubled": (lambda x: 2 * spike(x) - spike(x).detach(), [X], spike),
+    "a factor in a gate": (lambda x: gate(x, 0.5), [X], None),
+    "an identity's lost entry": (
+        kernel(torch.clone, lambda g, x: without_last(g, 0 * x)),
+        [X],
+        None,
+    ),
+    "a factor after packing": (lambda x: through_packed(x, 2), [X], None),
+    "a close formula out of sight": (
+        kernel(tabulated_sine, lambda g, x: g * (1.001 * x).cos()),
+        [X],
+        None,
+    ),
     "a wrong forward": (torch.cos, [X], torch.sin),
     "a layout": (lambda x: x.as_strided(x.shape, torch.empty(x.shape).stride()), [X], torch.clone),
 }

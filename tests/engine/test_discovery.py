@@ -161,3 +161,37 @@ def test_a_module_may_hold_a_sparse_matrix(layout):
         module = Mixing(factor)
         module.register_buffer("matrix", randn(3, 3).tril().to_sparse(layout=layout))
         assert quick(module, X).verdict == verdict
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_backward_may_hold_the_parameters_itself(factor):
+    class Scaled(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = weight = nn.Parameter(randn(5, seed=1))
+            self.scale = kernel(
+                torch.mul, lambda g, x, _: (factor * g * weight, (g * x).sum_to_size(weight.shape))
+            )
+
+        def forward(self, x):
+            return self.scale(x, self.weight)
+
+    assert quick(Scaled(), randn(3, 5)).verdict == ("pass" if factor == 1 else "fail")
+
+
+@pytest.mark.parametrize("most_rows", [1000, 32])
+def test_a_module_may_expect_a_backward_for_each_forward(most_rows):
+    class Stacking(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.pending = []
+
+        def backward(self, g, x):
+            assert self.pending.pop(0).shape == x.shape and x.numel() <= 5 * most_rows
+            return g * x.cos()
+
+        def forward(self, x):
+            self.pending.append(x.detach())
+            return kernel(torch.sin, self.backward)(x)
+
+    assert quick(Stacking(), randn(3, 5)).verdict == ("pass" if most_rows > 32 else "fail")

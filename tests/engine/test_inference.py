@@ -224,3 +224,10 @@ def test_bad_usage_names_its_cause(args, options, cause):
 def test_signs_mostly_stay_signs():
     calls = calls_of(torch.mul, X.clone().requires_grad_(), torch.tensor([1.0, -1, -1, 1, 1]))
     assert sum(bool((signs.abs() == 1).all()) for _, signs in calls) > 0.8 * len(calls)
+
+
+@pytest.mark.parametrize("is_constant", [True, False])
+def test_only_a_constant_stays_sorted(is_constant):
+    fn, calls = spy(lambda x, times: x * times)
+    quick(fn, randn(6).requires_grad_(), torch.linspace(-1, 2, 6).requires_grad_(not is_constant))
+    assert all(times.ndim == 0 or (times.diff() > 0).all() for _, times in calls) == is_constant

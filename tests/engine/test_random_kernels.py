@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn
+from tests.engine.kernels import assert_passes, at, checks_failed, kernel, quick, randn, sine
 
 X = randn(4, 16)
 
@@ -111,3 +111,14 @@ def test_a_wide_run_draws_the_same_noise_and_so_stays_sharp(noise):
     assert result.verdict == "pass" and "other_draws" not in result.rules
     assert quick(lambda x: noisy(x), x).verdict == "pass"
     assert quick(lambda x: noisy(x, 1.0003), x).verdict == "fail"
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_random_forward_may_insist_on_a_graph(factor):
+    def estimate(x):
+        assert x.requires_grad
+        return sine(lambda g, x: factor * g * x.cos())(x) * torch.randn_like(x)
+
+    result = at({"layout of x": "transposed"}, estimate, randn(4, 6))
+    assert [each.check for each in result.findings] == ["gradient"] * (factor - 1)
+    assert result.judged or factor != 1
