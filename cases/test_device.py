@@ -7,11 +7,13 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import conformance
 from conformance.generator.recipe import Recipe
 from conformance.reports.summary import summarise
 from conformance.results import Run
+from tests.audit import steps
 from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
 from tests.runner.project import Project
 
@@ -114,6 +116,15 @@ def test_a_reproducer_runs_under_a_default_device(on):
         [sys.executable, "-c", finding.reproducer], capture_output=True, text=True
     )
     assert "AssertionError: The gradient of `x`" in done.stderr
+
+
+def test_a_step_is_audited_though_its_backward_has_its_own_thread(on):
+    model, x = steps.model_of(steps.sine, steps.bad_sine).to(on), randn(4, 6).to(on)
+    with conformance.record(model) as recording:
+        checkpoint(model, x.requires_grad_(), use_reentrant=True).square().sum().backward()
+    bad, good = recording.check(profile="quick").results
+    assert (bad.verdict, good.verdict, steps.modules(bad)) == ("fail", "pass", ["1"])
+    assert bad.findings[0].in_step and bad.device.startswith(on) and not good.unreached
 
 
 DEBUGGED = """
