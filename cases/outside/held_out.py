@@ -1,4 +1,4 @@
-"""Waves, control, quantisers, sparse algebra, flows, finance and structured models."""
+"""Circuits, implicit layers, activations, attention, pipelines and losses."""
 
 import torch
 
@@ -12,295 +12,289 @@ def _randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-@call("deepwave.scalar", "deepwave", is_handwritten=True)
-def deepwave_scalar():
-    import deepwave
+def _cheapest_of_five():
+    from pyepo.model.opt import optModel
 
-    def record(velocity, amplitudes):
-        return deepwave.scalar(
-            velocity,
-            grid_spacing=4.0,
-            dt=0.001,
-            source_amplitudes=amplitudes,
-            source_locations=torch.tensor([[[1, 2]]]),
-            receiver_locations=torch.tensor([[[1, 5], [4, 4]]]),
-            pml_width=4,
-            pml_freq=25.0,
-        )[-1]
+    class Cheapest(optModel):
+        def _getModel(self):
+            return None, list(range(5))
 
-    velocity = (1500 + 100 * torch.rand(8, 8)).requires_grad_()
-    return record, velocity, deepwave.wavelets.ricker(50.0, 30, 0.001, 0.015).reshape(1, 1, -1)
+        def setObj(self, c):
+            self.costs = torch.as_tensor(c)
+
+        def solve(self):
+            best = int(self.costs.argmin())
+            return torch.eye(5)[best].numpy(), self.costs[best].item()
+
+    return Cheapest()
 
 
-@call("quanto.quantize_activation", "optimum-quanto", is_handwritten=True)
-def quanto_activation():
-    from optimum.quanto import absmax_scale, qint8, quantize_activation
+@call("torchopt.custom_root", "torchopt", is_handwritten=True)
+def torchopt_ridge():
+    import torchopt
 
-    def fake_quantise(x):
-        return quantize_activation(x, qint8, absmax_scale(x, qint8)).dequantize()
+    def stationarity(weights, penalty, features, targets):
+        return features.T @ (features @ weights - targets) + penalty * weights
 
-    return fake_quantise, _randn(4, 8)
+    solve = torchopt.linear_solve.solve_normal_cg(maxiter=20)
+
+    @torchopt.diff.implicit.custom_root(stationarity, argnums=1, solve=solve)
+    def ridge(weights, penalty, features, targets):
+        gram = features.T @ features + penalty * torch.eye(len(weights))
+        return torch.linalg.solve(gram, features.T @ targets)
+
+    penalty = torch.tensor(2.0, requires_grad=True)
+    return ridge, torch.zeros(3), penalty, torch.randn(8, 3), torch.randn(8)
 
 
-@call("quanto.QLinear", "optimum-quanto", is_handwritten=True)
-def quanto_linear():
-    from optimum.quanto import qint8, quantize
+@call("qiskit_machine_learning.TorchConnector", "qiskit-machine-learning", is_handwritten=True)
+def qiskit_connector():
+    from qiskit import QuantumCircuit
+    from qiskit.circuit import Parameter
+    from qiskit_machine_learning.connectors import TorchConnector
+    from qiskit_machine_learning.neural_networks import EstimatorQNN
 
-    model = torch.nn.Sequential(torch.nn.Linear(8, 6))
-    quantize(model, weights=qint8)
-    return model, _randn(4, 8)
-
-
-@call("pysdtw.SoftDTW", "pysdtw", is_handwritten=True)
-def pysdtw_soft_dtw():
-    import pysdtw
-
-    distance = pysdtw.SoftDTW(
-        gamma=1.0, dist_func=pysdtw.distance.pairwise_l2_squared, use_cuda=False
+    feature, weight, circuit = Parameter("x"), Parameter("w"), QuantumCircuit(1)
+    circuit.h(0)
+    circuit.ry(feature, 0)
+    circuit.rx(weight, 0)
+    network = EstimatorQNN(
+        circuit=circuit, input_params=[feature], weight_params=[weight], input_gradients=True
     )
-    return distance, torch.rand(4, 5, 3, requires_grad=True), torch.rand(4, 7, 3)
+    return TorchConnector(network), _randn(3, 1)
 
 
-@call("torchsparsegradutils.sparse_mm", "torchsparsegradutils", is_handwritten=True)
-def sparse_mm():
-    from torchsparsegradutils import sparse_mm
+@call("performer_pytorch.Performer", "performer-pytorch", is_handwritten=True)
+def performer_reversible():
+    from performer_pytorch import Performer
 
-    indices = torch.tensor([[0, 0, 1, 2, 3, 3], [0, 2, 1, 4, 0, 3]])
+    return Performer(dim=8, depth=1, heads=2, dim_head=4, reversible=True), _randn(1, 6, 8)
 
-    def product(values, dense):
-        return sparse_mm(torch.sparse_coo_tensor(indices, values, (4, 5)).coalesce(), dense)
 
-    return product, _randn(6), _randn(5, 3)
+@call("performer_pytorch.FastAttention", "performer-pytorch")
+def performer_attention():
+    from performer_pytorch import FastAttention
 
+    layer = FastAttention(dim_heads=4, nb_features=8)
+    return layer, _randn(1, 2, 6, 4), _randn(1, 2, 6, 4), _randn(1, 2, 6, 4)
 
-@call("pytorch_finufft.finufft_type1", "pytorch-finufft", is_handwritten=True)
-def finufft_type1():
-    from pytorch_finufft.functional import finufft_type1
 
-    points = (2 * torch.pi * torch.rand(2, 10)).requires_grad_()
-    return finufft_type1, points, torch.randn(10, dtype=torch.complex64, requires_grad=True), (6, 6)
+@call("h_transformer_1d.HAttention1D", "h-transformer-1d")
+def hierarchical_attention():
+    from h_transformer_1d.h_transformer_1d import HAttention1D
 
+    return HAttention1D(8, heads=2, dim_head=4, block_size=2), _randn(1, 16, 8)
 
-@call("pytorch_finufft.finufft_type2", "pytorch-finufft", is_handwritten=True)
-def finufft_type2():
-    from pytorch_finufft.functional import finufft_type2
 
-    points = (2 * torch.pi * torch.rand(1, 10, dtype=torch.float64)).requires_grad_()
-    return finufft_type2, points, torch.randn(8, dtype=torch.complex128, requires_grad=True)
+@call("activations_plus.Entmax", "activations-plus", is_handwritten=True)
+def plus_entmax():
+    from activations_plus import Entmax
 
+    return Entmax(), _randn(4, 6)
 
-@call("bitorch.QConv2d", "bitorch", is_handwritten=True)
-def bitorch_conv():
-    from bitorch.layers import QConv2d
 
-    layer = QConv2d(2, 3, kernel_size=3, input_quantization="sign", weight_quantization="sign")
-    return layer, _randn(2, 2, 5, 5)
+@call("activations_plus.Sparsemax", "activations-plus", is_handwritten=True)
+def plus_sparsemax():
+    from activations_plus import Sparsemax
 
+    return Sparsemax(), _randn(4, 6)
 
-@call("bitorch.Pact", "bitorch", is_handwritten=True)
-def bitorch_pact():
-    from bitorch.layers import Pact
 
-    return Pact(bits=4), _randn(4, 8)
+@call("echoAI.BReLU", "echoAI", is_handwritten=True)
+def echo_brelu():
+    from echoAI.Activation.Torch.brelu import BReLU
 
+    return BReLU.apply, _randn(4, 6)
 
-@call("torchode.BacksolveAdjoint", "torchode", is_handwritten=True)
-def torchode_backsolve():
-    import torchode
 
-    class Field(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.layer = torch.nn.Linear(2, 2)
+@call("cola.solve", "cola-ml", is_handwritten=True)
+def cola_solve():
+    import cola
 
-        def forward(self, t, y):
-            return self.layer(y).tanh()
+    def solve(matrix, target):
+        return cola.solve(cola.PSD(cola.ops.Dense(matrix)), target, cola.CG())
 
-    term = torchode.ODETerm(Field())
-    controller = torchode.IntegralController(atol=1e-6, rtol=1e-3, term=term)
-    solver = torchode.BacksolveAdjoint(term, torchode.Tsit5(term=term), controller)
+    factor = torch.randn(5, 5)
+    return solve, (factor @ factor.T + torch.eye(5)).requires_grad_(), torch.randn(5)
 
-    def solve(start):
-        span = start.new_zeros(len(start)), start.new_ones(len(start))
-        return solver.solve(torchode.InitialValueProblem(start, *span)).ys
 
-    return solve, _randn(3, 2)
+@call("sphericart.SphericalHarmonics", "sphericart-torch", is_handwritten=True)
+def spherical_harmonics():
+    from sphericart.torch import SphericalHarmonics
 
+    return SphericalHarmonics(l_max=3), _randn(6, 3)
 
-@call("mpc.MPC", "mpc", is_handwritten=True)
-def mpc_control():
-    from mpc import mpc
 
-    def control(start, cost, linear_cost, dynamics):
-        solver = mpc.MPC(n_state=2, n_ctrl=1, T=3, lqr_iter=20, verbose=-1, exit_unconverged=False)
-        return solver(start, mpc.QuadCost(cost, linear_cost), mpc.LinDx(dynamics))[:2]
-
-    factor = torch.randn(3, 2, 3, 3)
-    cost = (factor.mT @ factor).requires_grad_()
-    return control, _randn(2, 2), cost, _randn(3, 2, 3), _randn(2, 2, 2, 3)
-
-
-@call("torchlie.SO3.exp", "torchlie", is_handwritten=True)
-def torchlie_exp():
-    from torchlie.functional import SO3
-
-    return SO3.exp, _randn(5, 3)
-
-
-@call("torchlie.SE3.transform", "torchlie", is_handwritten=True)
-def torchlie_transform():
-    from torchlie.functional import SE3
-
-    return lambda twist, points: SE3.transform(SE3.exp(twist), points), _randn(5, 6), _randn(5, 3)
-
-
-@call("torch_struct.LinearChainCRF", "torch-struct")
-def struct_linear_chain():
-    from torch_struct import LinearChainCRF
-
-    return lambda potentials: LinearChainCRF(potentials).marginals, _randn(2, 4, 3, 3)
-
-
-@call("torch_struct.DependencyCRF", "torch-struct")
-def struct_dependency():
-    from torch_struct import DependencyCRF
-
-    return lambda potentials: DependencyCRF(potentials).partition, _randn(2, 5, 5)
-
-
-@call("torchode.AutoDiffAdjoint", "torchode")
-def torchode_solve():
-    import torchode
-
-    term = torchode.ODETerm(lambda t, y: -0.5 * y)
-    controller = torchode.IntegralController(atol=1e-6, rtol=1e-3, term=term)
-    solver = torchode.AutoDiffAdjoint(torchode.Dopri5(term=term), controller)
-
-    def solve(start, times):
-        return solver.solve(torchode.InitialValueProblem(y0=start, t_eval=times)).ys
-
-    times = torch.stack((torch.linspace(0, 5, 10), torch.linspace(3, 4, 10)))
-    return solve, torch.tensor([[1.2], [5.0]], requires_grad=True), times
-
-
-@call("normflows.AffineCouplingBlock", "normflows")
-def normflows_real_nvp():
-    import normflows
-
-    coupling = normflows.flows.AffineCouplingBlock(normflows.nets.MLP([1, 8, 2], init_zeros=True))
-    flows = [coupling, normflows.flows.Permute(2, mode="swap")]
-    model = normflows.NormalizingFlow(normflows.distributions.DiagGaussian(2), flows)
-    return model.forward_kld, _randn(8, 2)
-
-
-@call("normflows.Residual", "normflows", is_handwritten=True)
-def normflows_residual():
-    import normflows
-
-    net = normflows.nets.LipschitzMLP([3, 8, 3], init_zeros=False, lipschitz_const=0.9)
-    return normflows.flows.Residual(net, reduce_memory=True).inverse, _randn(4, 3)
-
-
-@call("FrEIA.AllInOneBlock", "FrEIA")
-def freia_block():
-    from FrEIA.framework import SequenceINN
-    from FrEIA.modules import AllInOneBlock
-
-    def subnet(inputs, outputs):
-        nn = torch.nn
-        return nn.Sequential(nn.Linear(inputs, 8), nn.ReLU(), nn.Linear(8, outputs))
-
-    model = SequenceINN(4)
-    model.append(AllInOneBlock, subnet_constructor=subnet, permute_soft=True)
-    return model, _randn(5, 4)
-
-
-@call("DCLS.Dcls1d", "dcls")
-def dcls_1d():
-    from DCLS.construct.modules import Dcls1d
-
-    return Dcls1d(2, 3, kernel_count=3, dilated_kernel_size=7, version="gauss"), _randn(2, 2, 12)
-
-
-@call("DCLS.Dcls2d", "dcls")
-def dcls_2d():
-    from DCLS.construct.modules import Dcls2d
-
-    return Dcls2d(2, 2, kernel_count=3, dilated_kernel_size=5, padding=2), _randn(1, 2, 6, 6)
-
-
-@call("pfhedge.bs_european_price", "pfhedge")
-def black_scholes_price():
-    from pfhedge.nn.functional import bs_european_price
-
-    moneyness, maturity, volatility = torch.randn(6) / 10, torch.rand(6), 0.1 + torch.rand(6) / 5
-    return bs_european_price, *(e.requires_grad_() for e in (moneyness, maturity, volatility))
-
-
-@call("pfhedge.ExpectedShortfall", "pfhedge")
-def expected_shortfall():
-    from pfhedge.nn import ExpectedShortfall
-
-    return ExpectedShortfall(0.5), _randn(20)
-
-
-@call("tltorch.TRL", "tensorly-torch")
-def tensor_regression():
-    from tltorch import TRL
-
-    layer = TRL((3, 4), (2,), rank=(2, 2, 2), factorization="tucker")
-    layer.init_from_random()
-    return layer, _randn(5, 3, 4)
-
-
-@call("tltorch.FactorizedConv", "tensorly-torch")
-def factorized_conv():
-    from tltorch import FactorizedConv
-
-    layer = FactorizedConv.from_conv(torch.nn.Conv2d(3, 4, 3), rank=3, factorization="cp")
-    return layer, _randn(2, 3, 6, 6)
-
-
-@call("asteroid_filterbanks.ParamSincFB", "asteroid-filterbanks")
-def sinc_filterbank():
-    from asteroid_filterbanks import Encoder, ParamSincFB
-
-    return Encoder(ParamSincFB(n_filters=4, kernel_size=15, stride=4)), _randn(2, 1, 64)
-
-
-@call("torchpme.EwaldCalculator", "torch-pme")
-def ewald_potential():
-    from torchpme import CoulombPotential, EwaldCalculator
-
-    calculator = EwaldCalculator(CoulombPotential(smearing=1.0), lr_wavelength=1.5)
-    pairs = torch.tensor([[0, 1], [0, 2], [1, 2]])
-
-    def potential(charges, cell, positions):
-        distances = (positions[pairs[:, 0]] - positions[pairs[:, 1]]).norm(dim=1)
-        return calculator(charges, cell, positions, pairs, distances)
-
-    cell, positions = 4 * torch.eye(3), 4 * torch.rand(3, 3)
-    return potential, _randn(3, 1), cell.requires_grad_(), positions.requires_grad_()
-
-
-@call("opacus.DPLSTM", "opacus")
-def opacus_lstm():
-    from opacus.layers import DPLSTM
-
-    return DPLSTM(4, 5, batch_first=True), _randn(2, 3, 4)
-
-
-@call("opacus.GradSampleModule", "opacus", is_handwritten=True)
-def opacus_grad_sample():
-    from opacus import GradSampleModule
+@call("torchgpipe.GPipe", "torchgpipe", is_handwritten=True)
+def gpipe():
+    from torchgpipe import GPipe
 
     model = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
-    return GradSampleModule(model), _randn(4, 6)
+    return GPipe(model, balance=[2, 1], devices=["cpu", "cpu"], chunks=2), _randn(4, 6)
 
 
-@call("torchsparsegradutils.sparse_generic_solve", "torchsparsegradutils", is_handwritten=True)
-def sparse_solve():
-    from torchsparsegradutils import sparse_generic_solve
+@call("pyepo.SPOPlus", "pyepo", is_handwritten=True)
+def spo_plus():
+    from pyepo.func import SPOPlus
 
-    matrix = (4 * torch.eye(5) - torch.ones(4).diag(1) - torch.ones(4).diag(-1)).to_sparse_csr()
-    return lambda target: sparse_generic_solve(matrix, target), _randn(5, 2)
+    costs = torch.rand(4, 5)
+    least, best = costs.min(1, keepdim=True)
+    return (
+        SPOPlus(_cheapest_of_five(), processes=1),
+        _randn(4, 5),
+        costs,
+        torch.eye(5)[best[:, 0]],
+        least,
+    )
+
+
+@call("difftopk.TopKCrossEntropyLoss", "difftopk")
+def top_k_loss():
+    from difftopk import TopKCrossEntropyLoss
+
+    loss = TopKCrossEntropyLoss(
+        "odd_even", inverse_temperature=2, p_k=[0.5, 0.0, 0.5], n=8, m=6, distribution="cauchy"
+    )
+    return loss, _randn(4, 8), torch.randint(8, (4,))
+
+
+@call("torch_cif.cif_function", "torch-cif")
+def integrate_and_fire():
+    from torch_cif import cif_function
+
+    return cif_function, _randn(2, 8, 3), torch.rand(2, 8, requires_grad=True)
+
+
+@call("coral_pytorch.corn_loss", "coral-pytorch", num_classes=5)
+def corn_loss():
+    from coral_pytorch.losses import corn_loss
+
+    return corn_loss, _randn(8, 4), torch.tensor([0, 1, 2, 2, 2, 3, 4, 4])
+
+
+@call("nystrom_attention.NystromAttention", "nystrom-attention")
+def nystrom_attention():
+    from nystrom_attention import NystromAttention
+
+    layer = NystromAttention(dim=8, dim_head=4, heads=2, num_landmarks=4, residual_conv_kernel=5)
+    return layer, _randn(1, 12, 8)
+
+
+@call("slot_attention.SlotAttention", "slot-attention")
+def slot_attention():
+    from slot_attention import SlotAttention
+
+    return SlotAttention(num_slots=3, dim=8, iters=3, hidden_dim=8), _randn(2, 6, 8)
+
+
+@call("rtdl_num_embeddings.PeriodicEmbeddings", "rtdl-num-embeddings")
+def periodic_embeddings():
+    from rtdl_num_embeddings import PeriodicEmbeddings
+
+    return PeriodicEmbeddings(3, 4, n_frequencies=5, lite=False), _randn(6, 3)
+
+
+@call("dsntnn.dsnt", "dsntnn")
+def dsnt_coordinates():
+    import dsntnn
+
+    return lambda scores: dsntnn.dsnt(dsntnn.flat_softmax(scores)), _randn(2, 3, 5, 5)
+
+
+@call("blitz.BayesianLinear", "blitz-bayesian-pytorch")
+def bayesian_linear():
+    from blitz.modules import BayesianLinear
+
+    return BayesianLinear(6, 4), _randn(5, 6)
+
+
+@call("power_spherical.PowerSpherical", "power-spherical", is_handwritten=True)
+def power_spherical_sample():
+    from power_spherical import PowerSpherical
+
+    location = torch.tensor([0.0, 1.0], requires_grad=True)
+    scale = torch.tensor(4.0, requires_grad=True)
+    return lambda loc, scale: PowerSpherical(loc, scale).rsample(), location, scale
+
+
+@call("echoAI.APL", "echoAI")
+def echo_apl():
+    from echoAI.Activation.Torch.apl import APL
+
+    return APL(6, S=2), _randn(4, 6)
+
+
+@call("h_transformer_1d.HTransformer1D", "h-transformer-1d", is_handwritten=True)
+def hierarchical_transformer():
+    from h_transformer_1d import HTransformer1D
+
+    model = HTransformer1D(
+        num_tokens=10,
+        dim=8,
+        depth=1,
+        max_seq_len=8,
+        heads=2,
+        dim_head=4,
+        block_size=2,
+        reversible=True,
+    )
+    return model, torch.randint(10, (1, 8))
+
+
+@call("cola.logdet", "cola-ml")
+def cola_logdet():
+    import cola
+
+    def logdet(first, second):
+        return cola.logdet(cola.ops.Kronecker(cola.ops.Dense(first), cola.ops.Dense(second)))
+
+    return logdet, _randn(3, 3), _randn(2, 2)
+
+
+@call("dsntnn.js_reg_losses", "dsntnn", sigma_t=1.0)
+def dsnt_regulariser():
+    import dsntnn
+
+    heatmaps = dsntnn.flat_softmax(torch.randn(2, 3, 5, 5)).requires_grad_()
+    return dsntnn.js_reg_losses, heatmaps, 2 * torch.rand(2, 3, 2) - 1
+
+
+@call("rtdl_num_embeddings.PiecewiseLinearEncoding", "rtdl-num-embeddings")
+def piecewise_linear_encoding():
+    from rtdl_num_embeddings import PiecewiseLinearEncoding, compute_bins
+
+    return PiecewiseLinearEncoding(compute_bins(torch.randn(50, 3), n_bins=4)), _randn(6, 3)
+
+
+@call("minGRU_pytorch.minGRU", "minGRU-pytorch")
+def min_gru():
+    from minGRU_pytorch import minGRU
+
+    return minGRU(6), _randn(2, 10, 6)
+
+
+@call("dropblock.DropBlock2D", "dropblock")
+def drop_block():
+    from dropblock import DropBlock2D
+
+    return DropBlock2D(block_size=3, drop_prob=0.3), _randn(2, 3, 8, 8)
+
+
+@call("pyepo.perturbedFenchelYoung", "pyepo", is_handwritten=True)
+def fenchel_young():
+    from pyepo.func import perturbedFenchelYoung
+
+    loss = perturbedFenchelYoung(_cheapest_of_five(), n_samples=3, sigma=1.0, processes=1)
+    return loss, _randn(4, 5), torch.eye(5)[torch.randint(5, (4,))]
+
+
+@call("torchopt.adam", "torchopt")
+def torchopt_inner_step():
+    import torchopt
+
+    def adapted(weights, targets):
+        optimiser = torchopt.adam(lr=0.1, eps_root=1e-8)
+        updates, _ = optimiser.update([weights - targets], optimiser.init([weights]), inplace=False)
+        return torchopt.apply_updates([weights], updates, inplace=False)[0]
+
+    return adapted, _randn(6), _randn(6)
