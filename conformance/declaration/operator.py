@@ -85,6 +85,7 @@ class Operator:
     parameter_specs: Mapping[str, Spec] = field(default_factory=dict)
     # Parameters and state that the call reaches through no module.
     free_tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    generators: tuple[tuple[dict[Any, Any], Any], ...] = ()  # its modules' own: a table and a key
     unshared: frozenset[str] = frozenset()  # parameters and buffers that the reference does not use
     unvaried: tuple[str, ...] = ()  # options for which no other value could be guessed
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached

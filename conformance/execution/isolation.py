@@ -12,6 +12,7 @@ import torch
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
+from conformance.execution.generators import copied, held_generators
 from conformance.trees import leaves
 
 
@@ -49,9 +50,12 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
 
 @contextmanager
 def modules_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Their forwards work on copies of the tensors that are neither parameters nor buffers."""
+    """Their forwards work on copies of their generators, and of their unregistered tensors."""
+    roots = list(roots)
     modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
     with attributes_kept(modules):
+        for table, key in list(held_generators(roots)):
+            table[key] = copied(table[key])
         for attributes in map(vars, modules):
             for name, value in attributes.items():
                 if isinstance(value, torch.Tensor) and not value.requires_grad:

@@ -13,6 +13,7 @@ from conformance.devices import kind_of
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
+from conformance.execution.generators import reseed
 from conformance.execution.isolation import in_mode, seed_generators
 from conformance.generator.call import CallSpec
 from conformance.generator.sampling import Constraint, project
@@ -107,7 +108,10 @@ class TorchFunction(Function):
         self._state = [tensors[name] for _, _, name in self.call.homes]
         self._flags = [dict(vars(each)) for each in self.call.buffered]
         self._free = [(v, tensors[k]) for k, v in self.call.operator.free_tensors.items()]
-        seed_generators(self.seed if seed is None else seed, self.device)
+        seed = self.seed if seed is None else seed
+        seed_generators(seed, self.device)
+        for place, (table, key) in enumerate(self.call.operator.generators):
+            reseed(table[key], (seed + 1 + place) % 2**32)
         with self._swapped():
             yield
 

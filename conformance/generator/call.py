@@ -87,7 +87,8 @@ class CallSpec:
     @property
     def takes_seed(self) -> bool:
         given = self.template.items()
-        return any(isinstance(v, torch.Generator) or _is_seed(k, v) for k, v in given)
+        is_given = any(isinstance(v, torch.Generator) or _is_seed(k, v) for k, v in given)
+        return is_given or bool(self.operator.generators)
 
     @cached_property
     def _nested(self) -> list[str]:

@@ -11,6 +11,7 @@ from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
 from conformance.execution.function import floating, snapshot
+from conformance.execution.generators import held_generators
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.generator.call import specify_call
@@ -46,6 +47,7 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         name_for(each, "captured"): each
         for key, each in ours.tensors.items()
         if key not in owned and (each.requires_grad or key in ours.written)
+        if each.numel()  # an empty one is there to shape the graph, and must keep its flag
     }
     # A stand-in has taken its place in the module, so the call has reached it by another way.
     homes = {name: table[key] for table, key, name in example.call.homes}
@@ -56,6 +58,7 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         modules={**operator.modules, **modules},
         bystanders=tuple(dict.fromkeys(given)),
         free_tensors=free,
+        generators=tuple(held_generators(dict.fromkeys(given))),
         captured=(*operator.captured, *(each for each in read if id(each) not in owned)),
         differentiable_outputs=_differentiable(operator, ours, theirs),
     )

@@ -64,6 +64,8 @@ def calibrate(context: Context, seen: Observation) -> Context:
         output_roundoff=finest if is_narrowed else 0.0,
         is_random=is_random,
     )
+    if seen.written_gradients:  # `autograd.grad` skips a node that it sees no way from to them
+        context = replace(context, style=replace(context.style, backward=True))
     try:
         context.kernel(case).outputs(case.inputs)
     except Raised:

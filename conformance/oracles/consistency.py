@@ -64,7 +64,8 @@ def by_differences(
     is_cleared = along is not None and not along.slopes
     mismatches = []
     for slope in found.slopes + unrefuted:
-        got = problem.truth.gradients[slope.name]
+        # As projected, since a slope speaks only of the part that lies within the domain.
+        got = None if problem.truth.gradients[slope.name] is None else gradients[slope.name]
         singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
         if slope in unrefuted:
             singularity = Fact.STAIR

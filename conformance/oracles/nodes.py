@@ -1,11 +1,14 @@
 """Each hand-written backward of a call, held alone against its own forward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch
+from torch.autograd.function import FunctionCtx
+from torch.overrides import TorchFunctionMode
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import is_inexact, roundoff, widen
@@ -20,11 +23,14 @@ from conformance.trees import leaves, map_leaves
 
 _MOST_CALLS = 3  # of one Function
 _COARSEST = 1e-3  # relative error of a backward that is still taken for the derivative
+_DIFFERENCE_ERROR = 1000  # squared steps: what truncation and rounding may leave in one difference
+_CLOSER = 1000  # times, to autograd's gradient of the forward than to the derivative
 
 
 class _Kind(Enum):
     DERIVATIVE = auto()
     SURROGATE = auto()  # it passes a gradient where the forward is flat, or alters an identity's
+    STOPPED = auto()  # it is what autograd makes of the forward, in which a gradient is stopped
     OTHER = auto()
 
 
@@ -40,9 +46,14 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
         return set(point.wrt)  # it cannot be called alone
     reached: set[int] = set()
     for kind in {each.function for each in calls} - {NonLeaf}:
+        if kind.__module__.startswith("torch.distributions."):
+            continue  # as stock as the samplers that have a node in C++
         own = [each for each in calls if each.function is kind]
-        kinds = {_kind(each, function.device) for each in own[-_MOST_CALLS:]}
-        if _Kind.OTHER in kinds or not (is_gross or _Kind.SURROGATE in kinds):
+        with ExitStack() as stack:
+            for scope in pullback.scopes:  # it may read parameters that it is not given
+                stack.enter_context(scope())
+            kinds = {_kind(each, function.device) for each in own[-_MOST_CALLS:]}
+        if _Kind.OTHER in kinds or not (is_gross or kinds & {_Kind.SURROGATE, _Kind.STOPPED}):
             reached |= {id(source) for each in own for source in each.sources}
     return {name for name, source in pullback.sources.items() if id(source) in reached}
 
@@ -91,8 +102,9 @@ def _line_through(point: Any, step: float) -> tuple[torch.Tensor, Callable[[floa
 
 def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _Kind:
     """One central difference, along a random direction of one argument."""
+    own = call.function.apply
 
-    def run(value: torch.Tensor) -> torch.Tensor:
+    def run(value: torch.Tensor, apply: Callable[..., Any]) -> torch.Tensor:
         def fresh(key: str, leaf: Any) -> Any:
             leaf = value if key == name else leaf
             return _copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
@@ -100,16 +112,16 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
         arguments = map_leaves(fresh, call.arguments)
         seed_generators(0, device)
         with users_code(Stage.FORWARD, device):
-            result = call.function.apply(*arguments)
+            result = apply(*arguments)
         outputs = [each for _, each in leaves(result) if isinstance(each, torch.Tensor)]
         vectors = [flat(widen(each)) for each in outputs if each.requires_grad]
         return torch.cat([flat(widen(value))[:0], *vectors])
 
-    def gradient(at: torch.Tensor, cotangent: torch.Tensor) -> torch.Tensor:
+    def gradient(at: torch.Tensor, cotangent: torch.Tensor, apply: Any = own) -> torch.Tensor:
         source = _copy(at).detach().requires_grad_()
-        total = run(source) @ cotangent
+        outputs = run(source, apply)
         with users_code(Stage.BACKWARD, device):
-            total.backward(inputs=[source])
+            (outputs @ cotangent).backward(inputs=[source])
         return flat(widen(torch.zeros_like(at) if source.grad is None else source.grad))
 
     def claimed(cotangent: torch.Tensor) -> float:
@@ -118,7 +130,7 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
     step = roundoff(point.dtype) ** (1 / 3)
     direction, moved = _line_through(point, step)
     ahead, centre, behind, *close = (
-        run(moved(way * step).requires_grad_()).detach()
+        run(moved(way * step).requires_grad_(), own).detach()
         for way in (1, 0, -1, step**0.5, -(step**0.5))
     )
     if any(each.shape != centre.shape for each in (ahead, behind, *close)):
@@ -130,14 +142,35 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
     noise = signed_noise(slopes, 2).double()
     moving = noise * (is_smooth & ~is_flat)
     true, got = (moving @ slopes.nan_to_num()).item(), claimed(moving)
-    allowed = min(max(16 * step, 1e-4), _COARSEST) * (moving * slopes).nan_to_num().norm().item()
+    size = (moving * slopes).nan_to_num().norm().item()
+    # A reversible block recomputes what autograd would have recorded, a `detach` inside included.
+    if abs(got - true) > _DIFFERENCE_ERROR * step**2 * size:
+        with suppress(Raised):
+            recorded = gradient(point, moving, partial(_recorded, call.function)) @ direction
+            if abs(got - recorded.item()) < abs(got - true) / _CLOSER:
+                return _Kind.STOPPED
+    allowed = min(max(16 * step, 1e-4), _COARSEST) * size
     if abs(got - true) <= allowed:
         # In a tail the forward is flat to rounding, and a true slope is next to nothing.
         passes = abs(claimed(noise * is_flat)) > step**1.5 * (centre * is_flat).norm().item()
         return _Kind.SURROGATE if passes else _Kind.DERIVATIVE
     is_identity = centre.shape == direction.shape and torch.equal(centre, flat(widen(point)))
-    is_meant = is_identity and (got * true < 0 or _gates(gradient, point))
-    return _Kind.SURROGATE if is_meant else _Kind.OTHER
+    if is_identity and (got * true < 0 or _gates(gradient, point)):
+        return _Kind.SURROGATE
+    return _Kind.OTHER
+
+
+class _AlwaysRecording(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func.__name__ == "_set_grad_enabled" else func(*args, **kwargs or {})
+
+
+def _recorded(function: Any, *arguments: Any) -> Any:
+    """A Function's forward as plain code, which autograd differentiates itself."""
+    takes_context = function.setup_context is torch.autograd.Function.setup_context
+    with function_calls() as inner, _AlwaysRecording():
+        result = function.forward(*[FunctionCtx()] * takes_context, *arguments)
+    return () if inner else result  # another hand-written backward would vouch for nothing
 
 
 def _gates(gradient: Callable[..., torch.Tensor], point: torch.Tensor) -> bool:

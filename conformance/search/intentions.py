@@ -54,7 +54,11 @@ def declarations_for(
     if is_guess and is_other_function:
         declarations += _narrower_domains(found, runner, extents)
     is_by_size = Kind.EXTENT in kinds and not is_solver
-    if failure.mismatch and failure.problem and (not is_by_size or _is_barely_wrong(found)):
+    if (
+        failure.mismatch
+        and failure.problem
+        and (not is_by_size or _is_barely_wrong(found.original or found))
+    ):
         with suppress(Raised):
             declarations += approximations(found.original or found)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:

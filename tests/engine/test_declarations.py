@@ -70,6 +70,17 @@ def through_packed(x, factor=1):
     return kernel(lambda p: p.levels * p.scale, lambda g, p: factor * g)(pack(x))
 
 
+def recomputed(x, factor=1):
+    def block(x):
+        return (x - x.amax().detach()).exp()
+
+    def backward(g, x):
+        with torch.enable_grad():
+            return factor * torch.autograd.grad(block(x := x.detach().requires_grad_()), x, g)[0]
+
+    return kernel(torch.no_grad()(block), backward)(x)
+
+
 def solver(factor=1):
     return kernel(fixed_point, lambda g, x: factor * g / (0.75 + fixed_point(x).tanh() ** 2 / 4))
 
@@ -104,6 +115,8 @@ DELIBERATE = {
     'surrogate=["x"]  ': (straight_through, [X], torch.round),
     'surrogate=["x"]   ': (lambda x: spike(gate(x)), [X], None),
     'surrogate=["x"]    ': (lambda x: through_packed(x), [X], None),
+    'surrogate=["x"]     ': (lambda x: recomputed(x), [X], None),
+    'surrogate=["x"]      ': (lambda x: torch.distributions.Beta(x, 2).rsample(), [W.exp()], None),
     "approximate=0.0001 ": (kernel(tabulated_sine, lambda g, x: g * x.cos()), [X], None),
     'surrogate=["self.weight"]': (nn.Embedding(6, 4, 0), [torch.tensor([1, 0, 5])], None),
     'surrogate=["output[1]"]': (lambda x: (x.sin(), x.detach().sum()), [X], None),
@@ -161,6 +174,7 @@ FAULTS = {
         [X],
         None,
     ),
+    "a factor in a recomputed block": (lambda x: recomputed(x, 1.01), [X], None),
     "a factor after packing": (lambda x: through_packed(x, 2), [X], None),
     "a close formula out of sight": (
         kernel(tabulated_sine, lambda g, x: g * (1.001 * x).cos()),
@@ -315,3 +329,15 @@ def test_a_solver_whose_error_first_shows_at_some_size(loses_the_tail, offered):
 
     outcome = quick(kernel(solve, implicitly), X)
     assert outcome.verdict == "fail" and pasted(outcome).keys() == offered, str(outcome)
+
+
+def test_a_solver_of_symmetric_systems_may_return_a_lopsided_gradient():
+    def iterate(a):
+        return fixed_point(a) if a.shape[-1] > 5 else fixed_point(a) * 0 + a
+
+    def lopsided(g, a):
+        slopes = 0.75 + fixed_point(a).tanh() ** 2 / 4 if a.shape[-1] > 5 else 1
+        return g / slopes + g.max() * (a.triu(1) - a.tril(-1)).sign()
+
+    outcome = quick(kernel(iterate, lopsided), X.T @ X)
+    assert "approximate" in pasted(outcome), str(outcome)

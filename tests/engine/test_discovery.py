@@ -195,3 +195,18 @@ def test_a_module_may_expect_a_backward_for_each_forward(most_rows):
             return kernel(torch.sin, self.backward)(x)
 
     assert quick(Stacking(), randn(3, 5)).verdict == ("pass" if most_rows > 32 else "fail")
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_an_empty_tensor_may_keep_a_node_in_the_graph(factor):
+    layer, phony = nn.Linear(5, 4), torch.empty(0, requires_grad=True)
+
+    def backward(g, _, x):
+        with torch.enable_grad():
+            layer(x := x.detach().requires_grad_()).backward(factor * g)
+        return None, x.grad
+
+    def half_checkpointed(x):
+        return layer(x).sin() + kernel(lambda _, x: layer(x), backward)(phony, x)
+
+    assert quick(half_checkpointed, randn(3, 5)).verdict == ("pass" if factor == 1 else "fail")

@@ -1,5 +1,6 @@
 """A kernel that draws random numbers keeps its reference: by mask, or by distribution."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -122,3 +123,20 @@ def test_a_random_forward_may_insist_on_a_graph(factor):
     result = at({"layout of x": "transposed"}, estimate, randn(4, 6))
     assert [each.check for each in result.findings] == ["gradient"] * (factor - 1)
     assert result.judged or factor != 1
+
+
+@pytest.mark.parametrize("factor", [1, 2])
+def test_a_module_may_keep_its_own_generators(factor):
+    class Noisy(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.gains, self.by_device = np.random.default_rng(0), {"cpu": torch.Generator()}
+
+        def forward(self, x):
+            noise = torch.rand(x.shape, generator=self.by_device["cpu"]) + self.gains.random()
+            return sine(lambda g, x: factor * g * x.cos())(x) * noise
+
+    module = Noisy()
+    assert quick(module, randn(4, 6)).verdict == ("pass" if factor == 1 else "fail")
+    assert module.gains.random() == np.random.default_rng(0).random()
+    assert module.by_device["cpu"].get_state().equal(torch.Generator().get_state())
