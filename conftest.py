@@ -1,9 +1,12 @@
+import gc
 import os
 
 import pytest
 
 # The tensors are tiny, and the workers already use every core.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# Torch brings a million objects, which every full collection would walk.
+gc.set_threshold(50_000, 20, 50)
 
 
 def pytest_addoption(parser):

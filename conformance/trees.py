@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import UserDict
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -22,7 +23,7 @@ def _children(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
     if isinstance(tree, Mapping):
         return {key: (f"{dot}{key}", item) for key, item in tree.items()}
     if dataclasses.is_dataclass(tree):
-        keys = [field.name for field in dataclasses.fields(tree)]
+        keys = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
         return {key: (f"{dot}{key}", getattr(tree, key)) for key in keys}
     return None
 
@@ -42,13 +43,19 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
     if children is None:
         return function(name, tree)
     mapped = {key: map_leaves(function, child, path) for key, (path, child) in children.items()}
+    is_unchanged = all(mapped[key] is child for key, (_, child) in children.items())
+    if is_unchanged and type(tree) not in (list, dict):
+        return tree  # a class of the user's may have its own way to be built
     if isinstance(tree, list | tuple):
         return getattr(tree, "_make", type(tree))(list(mapped.values()))
-    if isinstance(tree, Mapping):
+    if isinstance(tree, Mapping) and not isinstance(tree, dict | UserDict):
         return mapped
     rebuilt = copy.copy(tree)
     for key, value in mapped.items():
-        object.__setattr__(rebuilt, key, value)
+        if isinstance(rebuilt, dict | UserDict):
+            rebuilt[key] = value
+        else:
+            object.__setattr__(rebuilt, key, value)
     return rebuilt
 
 

@@ -55,6 +55,7 @@ def test_few_places_catch_every_exception():
     broad = re.compile(r"except( Exception| BaseException|:)|suppress\((Base)?Exception")
     catching = {name for name, path in FILES.items() if broad.search(path.read_text("utf-8"))}
     assert catching == {
+        "audit.shield",
         "bench.plugin",
         "boundary",
         "catalogue",

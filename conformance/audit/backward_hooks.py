@@ -9,8 +9,8 @@ from conformance.audit.calls import Call, Caller, Group, Kernel, Store
 from conformance.audit.copies import is_readable, sample
 from conformance.audit.kernels import KernelCall
 from conformance.audit.overwrites import Saved, Waiting
-from conformance.execution.dispatch import never_compiled, unobserved
-from conformance.execution.graph import Forward, running_node
+from conformance.execution.dispatch import never_compiled
+from conformance.execution.graph import Forward, has_packed, running_node
 from conformance.trees import output_tensors, tensors_among
 
 
@@ -29,7 +29,9 @@ class BackwardHooks:
 
     def attach(self, forward: Forward, made: KernelCall, result: Any) -> None:
         node = forward.node
-        self._saved = Saved(node, (forward.arguments, result))
+        self._saved = Saved(
+            node, [*forward.arguments, *(result if isinstance(result, tuple) else [result])]
+        )
         if self.call:
             order = [id(each) for each in tensors_among((made.args, made.kwargs))]
             edges = (each for each in forward.arguments if isinstance(each, torch.Tensor))
@@ -44,18 +46,20 @@ class BackwardHooks:
 
     @never_compiled
     def _before(self, cotangents: Any) -> None:
-        with unobserved():
+        self.kernel.builds_graph |= torch.is_grad_enabled()
+        with self.waiting.shield():
             self.kernel.backwards += 1
             self.waiting.take_overwritten()  # by whatever ran before this kernel
             for name in self._saved.overwritten(running_node()):
                 self.group.overwritten.setdefault(name, []).append(self.caller)
             if (copies := self._kept(cotangents)) and self.call:
+                self.call.is_packed = has_packed(running_node())
                 pairs = zip(self._outputs, copies, strict=False)
                 self.call.cotangents = {k: v.detach() for k, v in pairs if v is not None}
 
     @never_compiled
     def _after(self, gradients: Any, _: Any) -> None:
-        with unobserved():
+        with self.waiting.shield():
             for consumer in self.waiting.take_overwritten():
                 self.kernel.spoilt.setdefault(consumer, []).append(self.caller)
             if (copies := self._kept(gradients)) and self.call:

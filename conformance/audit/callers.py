@@ -1,14 +1,14 @@
 """Which module makes a call, found without hooks, which would change how a model runs."""
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from traceback import walk_stack
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.audit.calls import Caller
 from conformance.execution.dispatch import never_compiled
@@ -30,7 +30,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 class Callers:
     def __init__(self, model: nn.Module | None) -> None:
-        self._callers: WeakKeyDictionary[nn.Module, Caller] = WeakKeyDictionary()
+        self._callers: Any = WeakIdKeyDictionary()
         self._given: set[nn.Module] = set()
         if model is not None:
             self._name(unwrapped(model))
@@ -70,6 +70,8 @@ class Callers:
 
         @never_compiled
         def note(root: nn.Module, args: Any, kwargs: Any) -> None:
+            if not isinstance(root, Hashable):
+                return  # torch cannot list its modules or parameters either
             if root not in self._callers:
                 self._name(root)
             if torch.is_grad_enabled() and (root in self._given or self._is_around_given(root)):

@@ -1,6 +1,7 @@
 """What a recording holds: kernels, their calls in groups, and a few calls of each group."""
 
 import enum
+import inspect
 import math
 import weakref
 from collections.abc import Callable, Hashable
@@ -48,6 +49,8 @@ class Call:
     caller: Caller
     traits: frozenset[Hashable] = frozenset()
     size: int = 0  # bytes held
+    is_packed: bool = False  # hooks stored what it saved, perhaps in a narrower dtype
+    training: dict[torch.nn.Module, bool] = field(default_factory=dict)  # of a model's modules
     node: "weakref.ref[Any] | None" = None  # until its backward has run
     outputs: Tensors = field(default_factory=dict)  # samples
     cotangents: Tensors = field(default_factory=dict)
@@ -81,6 +84,7 @@ class Kernel:
     groups: dict[Hashable, Group] = field(default_factory=dict)
     callers: dict[Caller, None] = field(default_factory=dict)
     backwards: int = 0
+    builds_graph: bool = False  # the step differentiates its backward
     ungrouped: int = 0  # calls beyond the most groups
     unaffordable: int = 0  # calls that were wanted, and did not fit the memory budget
     # Where its backward overwrote a gradient that was waiting for another node, by that node.
@@ -118,10 +122,12 @@ class Store:
 
 
 def group_key(arguments: Any, autocast: torch.dtype | None) -> Hashable:
-    return autocast, *((name, _kind(each)) for name, each in leaves(arguments))
+    return autocast, *((name, kind_of_argument(each)) for name, each in leaves(arguments))
 
 
-def _kind(value: Any) -> Hashable:
+def kind_of_argument(value: Any) -> Hashable:
+    if inspect.isroutine(value):
+        return getattr(value, "__code__", value.__qualname__)
     if not isinstance(value, torch.Tensor):
         return repr(value) if isinstance(value, _BY_VALUE) else type(value).__qualname__
     extents = tuple(n if n < 2 else "odd" if n % 2 else "even" for n in value.shape)

@@ -72,14 +72,20 @@ class _Alone:
                     "it. Look for a later kernel, or a use of `.data`, that writes in place."
                 )
                 faults.append(Fault(Finding(CONTEXT, message, name, case_id=_ID), callers))
-        if any(self._call.caller in each.callers for each in faults):
+        recorded = self._case.call.operator.recorded
+        if any(self._call.caller in each.callers for each in faults) or not (
+            recorded and recorded.cotangents
+        ):
             return faults, []
         if not self._is_same_call():
             return faults, ["the step's gradient against that of the call alone, which differs"]
-        for name, error in _departures(self._of_step(), first, second).items():
+        least = torch.bfloat16 if self._call.is_packed else torch.float64
+        for name, error in _departures(self._of_step(), first, second, least).items():
             message = (
                 f"The gradient of `{name}` in the step differs by {error:.1g} from that of the "
                 "same call alone. Something that the backward reads changes after the forward."
+                + " Hooks have packed what it saved."
+                * self._call.is_packed
             )
             faults.append(Fault(Finding(CONTEXT, message, name, case_id=_ID), [self._call.caller]))
         return faults, []
@@ -114,13 +120,17 @@ def _spoil(tensor: torch.Tensor) -> None:
     dense.copy_(moved * 0.5 + 0.25 if is_floating else moved)
 
 
-def _departures(got: Gradients, first: Gradients, second: Gradients) -> dict[str, float]:
+def _departures(
+    got: Gradients, first: Gradients, second: Gradients, least: torch.dtype = torch.float64
+) -> dict[str, float]:
     """The relative errors of those that are further from `first` than `second` can explain."""
     errors = {}
     for name, each in got.items():
         one, other = first.get(name), second.get(name)
         if each is not None and one is not None and other is not None:
-            unit = max(_ROUNDOFFS * roundoff(each.dtype), SINGLE_ROUNDOFF**0.5)
+            unit = max(
+                _ROUNDOFFS * max(roundoff(each.dtype), roundoff(least)), SINGLE_ROUNDOFF**0.5
+            )
             if (error := distance(each, one)) > unit + _SPREAD * distance(one, other):
                 errors[name] = error
     return errors

@@ -4,6 +4,7 @@ Stock operators differentiate themselves. So a module's gradient can be wrong, w
 parts are right, only if a value that needs a gradient is read where autograd does not follow.
 """
 
+import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -18,6 +19,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
+from conformance.audit.calls import kind_of_argument
 from conformance.audit.copies import copied
 from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import unobserved
@@ -36,6 +38,13 @@ class Visit:
     module: nn.Module
     arguments: tuple[tuple[Any, ...], dict[str, Any]]
     escapes: dict[str, None] = field(default_factory=dict)  # as "file.py:12"
+
+    @property
+    def kind(self) -> tuple[Any, ...]:
+        """Modules of one kind differ in their weights, and in integers such as their position."""
+        settings = vars(self.module).values()
+        telling = (e for e in settings if isinstance(e, float | bool | str) or inspect.isroutine(e))
+        return type(self.module), *self.escapes, *map(kind_of_argument, telling)
 
 
 class Escapes(TorchFunctionMode):
@@ -66,7 +75,8 @@ class Escapes(TorchFunctionMode):
     def _leave(self, *_: Any) -> None:
         visit = self._visits.pop()
         if visit.escapes:
-            first = next((each for each in self.found if is_alike(each, visit)), None)
+            kind = visit.kind
+            first = next((each for each in self.found if each.kind == kind), None)
             with unobserved():
                 visit.arguments = first.arguments if first else copied(visit.arguments)
             self.found.append(visit)
@@ -103,10 +113,6 @@ class Escapes(TorchFunctionMode):
             if package_of(frame.f_globals) and self._visits:
                 self._visits[-1].escapes[f"{Path(frame.f_code.co_filename).name}:{line}"] = None
                 return
-
-
-def is_alike(first: Visit, second: Visit) -> bool:
-    return type(first.module) is type(second.module) and first.escapes == second.escapes
 
 
 def _escapes(function: Any, arguments: Any, result: Any) -> bool:

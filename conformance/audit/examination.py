@@ -2,18 +2,22 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from difflib import get_close_matches
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from conformance import policy
 from conformance.api import listed, validate_options
+from conformance.audit.callers import unwrapped
 from conformance.audit.calls import Call, Caller, Cell, Kernel
 from conformance.audit.collectives import calls_collective
 from conformance.audit.escapes import Visit
 from conformance.audit.judgement import judge_kernel
-from conformance.audit.modules import judge_module, suspects
+from conformance.audit.kept import objects_kept, training_as
+from conformance.audit.modules import is_written, judge_module, suspects
 from conformance.audit.recorder import Recorder
 from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
@@ -43,7 +47,24 @@ class Examination:
             locations = [self._locate(each, unseen.place) for each in unseen.callers]
             yield from self._listed(cell, unseen.reason, [each for each in locations if each])
         for root, call in recorder.roots.items():
-            yield from self._modules(root, call)
+            with training_as(call.training), objects_kept((call.args, call.kwargs)):
+                results = list(self._modules(root, call))
+            yield from results
+        yield from self._gaps()
+
+    def _gaps(self) -> Iterator[Result]:
+        model, errors = self.recorder.model, self.recorder.shield.errors
+        root = None if model is None else unwrapped(model)
+        if root is not None and root not in self.recorder.roots and is_written(root):
+            why = "The step did not call it as `model(...)`, so only its parts were checked."
+            yield from self._listed(
+                self._cell(root, Call(root, (), {}, None, Caller()), root), why, []
+            )
+        if notes := [f"A call could not be recorded: {each}" for each in errors]:
+            cell = Cell("the recording", "cpu", torch.float32)
+            yield from self._run(
+                cell, lambda t: replace(t.blank_result("inconclusive"), notes=notes)
+            )
 
     def _kernel(self, cell: Cell, kernel: Kernel) -> list[Result]:
         calls = [e for group in kernel.groups.values() for e in group.kept if e.is_complete]
@@ -51,7 +72,8 @@ class Examination:
             locations = [self._locate(each, kernel.place) for each in kernel.callers]
             return self._listed(cell, _COLLECTIVE, locations)
         judge = partial(judge_kernel, kernel, self._declaration(cell.name), self._locate)
-        return self._judged(cell, judge, list(kernel.callers))
+        with objects_kept([(each.args, each.kwargs) for each in calls]):
+            return self._judged(cell, judge, list(kernel.callers))
 
     def _modules(self, root: nn.Module, call: Call) -> Iterator[Result]:
         try:
@@ -67,7 +89,7 @@ class Examination:
         module, places = visits[0].module, list(visits[0].escapes)
         callers = list(dict.fromkeys(self.recorder.callers.of(each.module) for each in visits))
         call = Call(module, *visits[0].arguments, autocast, callers[0])
-        cell = self._cell(module, call, (type(module), *places))
+        cell = self._cell(module, call, visits[0].kind)
         locations = list(dict.fromkeys(self._locate(each, places[0]) for each in callers))
         inside = {self.recorder.callers.of(each) for each in module.modules()}
         if names := [name for caller, name in self._excused.items() if caller in inside]:
@@ -91,7 +113,14 @@ class Examination:
     def _judged(
         self, cell: Cell, judge: Callable[[Trial], Result], callers: list[Caller]
     ) -> list[Result]:
-        results = self._run(cell, judge)
+        def noting_typos(trial: Trial) -> Result:
+            result, names = judge(trial), {each.name for each in self.recorder.kernels}
+            for name in get_close_matches(cell.name, self.declarations.keys() - names, n=1):
+                if result.findings and cell.name not in self.declarations:
+                    result.notes.append(f"The declaration of `{name}` may be meant for it.")
+            return result
+
+        results = self._run(cell, noting_typos)
         findings = [e for each in results for e in (*each.findings, *each.known, *each.waived)]
         is_declared = {"surrogate", "approximate"} & self._declaration(cell.name).keys()
         is_crashed = any(each.verdict in policy.FAILING and not each.judged for each in results)

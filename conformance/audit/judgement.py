@@ -53,7 +53,12 @@ def blame_declaration(trial: Trial, declaration: Declaration, error: UsageError)
 
 
 def judge_kernel(kernel: Kernel, declaration: Declaration, locate: Locate, trial: Trial) -> Result:
+    declaration = {**declaration, "order": 2} if kernel.builds_graph else declaration
     judged = [_judge_call(each, declaration, trial) for each in _turns(kernel, trial.profile)]
+    for finding in (e for each in judged for e in each.result.findings):
+        finding.in_step = finding.in_step and (
+            kernel.builds_graph or finding.check != "second_order"
+        )
     results, unreached = _telling(judged)
     results = results or [_unjudged(kernel, trial)]
     wrong = [each.turn for each in judged if any(e.in_step for e in each.result.findings)]
@@ -79,6 +84,9 @@ def _judge_call(turn: _Turn, declaration: Declaration, trial: Trial) -> _Judged:
         if turn.is_first:  # another call may lack the tensor that a declaration names
             blame_declaration(trial, declaration, error)
         return _Judged(turn, replace(trial.blank_result("inconclusive"), notes=[f"{error}."]))
+    if not result.oracles and any(each.in_step and not each.target for each in result.findings):
+        why = f"Its call ran in the step, but cannot be repeated. {result.findings[0].message}"
+        return _Judged(turn, replace(trial.blank_result("inconclusive"), notes=[why]))
     _place_findings(result, own, turn.call, declaration)
     if result.verdict == "crash" or not result.oracles:
         return _Judged(turn, result)
@@ -132,7 +140,7 @@ def _place_findings(result: Result, trial: Trial, call: Call, declaration: Decla
 def _harms_step(finding: Finding) -> bool:
     """A step runs each backward once. What an overwritten cotangent harms, `context` has seen."""
     is_cotangent = finding.check == "mutation" and finding.target.startswith("the cotangent")
-    return finding.check not in ("state", "second_order") and not is_cotangent
+    return finding.check != "state" and not is_cotangent
 
 
 def _left_out(kernel: Kernel) -> list[str]:

@@ -1,5 +1,6 @@
 """The innermost module whose gradient does not fit its forward."""
 
+from collections.abc import Hashable
 from contextlib import nullcontext
 from dataclasses import replace
 
@@ -8,7 +9,7 @@ from torch import nn
 
 from conformance.audit.calls import Call
 from conformance.audit.collectives import without_collectives
-from conformance.audit.escapes import Escapes, Visit, is_alike
+from conformance.audit.escapes import Escapes, Visit
 from conformance.audit.judgement import Declaration, blame_declaration, declared, with_known
 from conformance.boundary import Stage, users_code
 from conformance.devices import device_among, kind_of
@@ -22,12 +23,17 @@ from conformance.trees import map_leaves, tensors_among
 from conformance.trial import Trial
 
 
+def is_written(module: nn.Module) -> bool:
+    """Whether its forward is not torch's own."""
+    return bool(package_of(getattr(module.forward, "__globals__", {"__name__": "compiled"})))
+
+
 def suspects(root: nn.Module, call: Call) -> list[list[Visit]]:
     """The calls in which values leave autograd, innermost first, with those of one kind together.
 
     Raises `Raised` if the model's forward cannot be repeated.
     """
-    if not any(package_of({"__name__": type(each).__module__}) for each in root.modules()):
+    if not any(map(is_written, root.modules())):
         return []
     device = device_among([*tensors_among((call.args, call.kwargs)), *nn.Module.parameters(root)])
     cast = torch.autocast(kind_of(device), call.autocast) if call.autocast else nullcontext()
@@ -39,13 +45,10 @@ def suspects(root: nn.Module, call: Call) -> list[list[Visit]]:
         )
         with users_code(Stage.FORWARD, device), run_eagerly(), cast, escapes.watching(root):
             root(*args, **kwargs)
-    kinds: list[list[Visit]] = []
+    kinds: dict[Hashable, list[Visit]] = {}
     for visit in escapes.found:
-        if kind := next((each for each in kinds if is_alike(each[0], visit)), None):
-            kind.append(visit)
-        else:
-            kinds.append([visit])
-    return kinds
+        kinds.setdefault(visit.kind, []).append(visit)
+    return list(kinds.values())
 
 
 def judge_module(call: Call, places: list[str], declaration: Declaration, trial: Trial) -> Result:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 
 from conformance.audit.copies import differ, is_readable, sample
-from conformance.execution.dispatch import never_compiled, storage_of, unobserved
+from conformance.audit.shield import Shield
+from conformance.execution.dispatch import never_compiled, storage_of
 from conformance.execution.graph import node_name, running_node, saved_by
-from conformance.trees import tensors_among
 
 SHARING_NODE = "AddBackward0"  # the stock node that hands one tensor to two others
 
@@ -23,7 +23,9 @@ class Saved:
 
     def __init__(self, node: Any, arguments_and_outputs: Any) -> None:
         # A separate `setup_context` has yet to choose among the arguments and outputs.
-        candidates = tensors_among([node.to_save or arguments_and_outputs, vars(node)])
+        candidates = filter(
+            torch.is_tensor, [*(node.to_save or arguments_and_outputs), *vars(node).values()]
+        )
         self._samples = {_view(each): sample(each) for each in filter(is_readable, candidates)}
 
     def overwritten(self, node: Any) -> list[str]:
@@ -38,7 +40,7 @@ def _view(tensor: torch.Tensor) -> Hashable:
 
 @dataclass(eq=False)
 class _Gradient:
-    tensor: torch.Tensor  # held, so that autograd adds to a copy, and not to this
+    storage: int
     sample: torch.Tensor
     consumer: Any
     hook: Any = None
@@ -47,13 +49,14 @@ class _Gradient:
 class Waiting:
     """The gradients that one node has returned, and that the next has not yet taken."""
 
-    def __init__(self) -> None:
-        self._gradients: list[_Gradient] = []
+    def __init__(self, shield: Shield) -> None:
+        self.shield = shield
+        self._gradients: dict[_Gradient, torch.Tensor] = {}  # held, so that autograd adds to a copy
 
     @never_compiled
     def add(self, gradients: Iterable[torch.Tensor | None], _: Any = None) -> None:
         """A hook for the node that returns them."""
-        with unobserved():
+        with self.shield():
             for (consumer, _), tensor in zip(
                 running_node().next_functions, gradients, strict=False
             ):
@@ -61,14 +64,14 @@ class Waiting:
                     self._hold(tensor, consumer)
 
     def _hold(self, tensor: torch.Tensor, consumer: Any) -> None:
-        gradient = _Gradient(tensor, sample(tensor), consumer)
+        gradient = _Gradient(storage_of(tensor), sample(tensor), consumer)
         gradient.hook = type(consumer).register_prehook(consumer, partial(self._follow, gradient))
-        self._gradients.append(gradient)
+        self._gradients[gradient] = tensor
 
     @never_compiled
     def _follow(self, gradient: _Gradient, _: Any) -> None:
         """Its consumer is about to run, and may pass it on as a view."""
-        storage = storage_of(gradient.tensor)
+        storage = gradient.storage
 
         @never_compiled
         def passed_on(results: Iterable[torch.Tensor | None], _: Any) -> None:
@@ -81,14 +84,13 @@ class Waiting:
 
     def _release(self, gradient: _Gradient) -> None:
         gradient.hook.remove()
-        self._gradients.remove(gradient)
-        del gradient.tensor  # a leaf takes over a gradient that nobody else holds
+        self._gradients.pop(gradient, None)  # a leaf takes over a gradient that nobody else holds
 
     def take_overwritten(self) -> list[str]:
         """The nodes whose gradients have changed since the last time of asking."""
         node = running_node()  # its own are no longer waiting, whichever hook is the first to run
-        held = [e for e in self._gradients if e.consumer is not node and is_readable(e.tensor)]
-        changed = [each for each in held if differ(each.sample, sample(each.tensor))]
+        held = [(k, v) for k, v in list(self._gradients.items()) if k.consumer is not node]
+        changed = [k for k, v in held if is_readable(v) and differ(k.sample, sample(v))]
         for each in changed:
             self._release(each)
         return [node_name(each.consumer).rpartition("::")[2] for each in changed]

@@ -16,18 +16,21 @@ from conformance.audit.callers import Callers
 from conformance.audit.calls import Call, Caller, Cell, Group, Kernel, Store, Unseen
 from conformance.audit.kernels import KernelCall, is_compiled, kernel_call
 from conformance.audit.overwrites import SHARING_NODE, Waiting
+from conformance.audit.shield import Shield
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
-from conformance.execution.dispatch import is_ordinary, is_tracing, unobserved
+from conformance.execution.dispatch import is_ordinary, is_tracing
 from conformance.trees import tensors_among
 
 _MOST_ROOTS = 32
+_GRADS_A_STEP = 100  # calls of `autograd.grad`, in a script that never calls `backward`
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _COMPILED = (
     "Kernels inside a compiled region cannot be seen. To audit them, "
     "set TORCH_COMPILE_DISABLE=1 for the audit."
 )
 _NATIVE = "Its backward is C++ code, of which the graph shows only the name."
-_WRAPPED = "It was called on a tensor subclass, under a function transform or in a graph capture."
+_WRAPPED = "Its tensors are nested, of a subclass, under a transform or in a graph capture."
 
 
 class Recorder:
@@ -35,12 +38,14 @@ class Recorder:
         self.kernels: dict[Cell, Kernel] = {}
         self.unseen: dict[Cell, Unseen] = {}
         self.roots: dict[nn.Module, Call] = {}  # the first call of each outermost module
-        self.callers = Callers(model)
+        self.model, self.callers = model, Callers(model)
         self.store = Store(memory_budget)
         self.on_step: Callable[[], None] = lambda: None  # after each outermost backward
         self._keeps_roots = keeps_roots
         self._names: dict[Hashable, str] = {}
-        self._waiting = Waiting()
+        self.shield = Shield()
+        self._waiting = Waiting(self.shield)
+        self._grads = 0
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -62,19 +67,21 @@ class Recorder:
         is_new = self._keeps_roots and root not in self.roots and len(self.roots) < _MOST_ROOTS
         if not is_new or graph.running_node() or self.callers.current() is None:
             return
-        with unobserved():
+        with self.shield():
             tensors = [*tensors_among((args, kwargs)), *nn.Module.parameters(root)]
             call = Call(root, (), {}, autocast_dtype(device_among(tensors)), self.callers.of(root))
             if not is_tracing() and (arguments := self.store.copy(call, (args, kwargs))):
                 call.args, call.kwargs = arguments
+                call.training = {each: each.training for each in root.modules()}
                 self.roots[root] = call
 
     def _forward(self, forward: graph.Forward) -> Any:
-        with unobserved():
+        finish = None
+        with self.shield():
             finish = self._begin(forward)
         result = forward.run()
         if finish:
-            with unobserved():
+            with self.shield():
                 finish(result)
         return result
 
@@ -89,7 +96,7 @@ class Recorder:
         if (made := kernel_call(forward)) is None:
             return None
         cell = Cell.of(self.name_for(made.identity, made.name), inputs)
-        is_plain = all(is_ordinary(each) or each.layout != torch.strided for each in inputs)
+        is_plain = all(is_ordinary(each) or each.layout in _SPARSE for each in inputs)
         if not is_plain or is_capturing(cell.device):
             self._list(cell, Unseen(_WRAPPED, made.place), caller)
             return None
@@ -114,7 +121,7 @@ class Recorder:
             return Group(), None
         group = kernel.groups.setdefault(key, Group())
         group.callers[caller] = None
-        if not group.wants(traits := calls.traits_of(arguments)):
+        if not group.wants(traits := calls.traits_of(arguments) | {made.fn}):
             return group, None
         call = Call(made.fn, (), {}, autocast, caller, traits, node=weakref.ref(node))
         if (copies := self.store.copy(call, arguments)) is None:
@@ -132,7 +139,7 @@ class Recorder:
                 if not group.kept:
                     del kernel.groups[key]
 
-    def _backward(self, run: Callable[[], Any], roots: Any, create_graph: bool) -> Any:
+    def _backward(self, run: Callable[[], Any], roots: Any, accumulates: bool) -> Any:
         if is_tracing() or self.callers.current() is None:
             return run()
         hooks, is_outermost = [], graph.running_node() is None
@@ -150,6 +157,7 @@ class Recorder:
                 each.remove()
             if is_outermost:
                 self._waiting.clear()
-        if is_outermost and not create_graph:
+        self._grads += is_outermost and not accumulates
+        if is_outermost and (accumulates or not self._grads % _GRADS_A_STEP):
             self.on_step()
         return result

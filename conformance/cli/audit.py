@@ -105,7 +105,7 @@ def _record(arguments: argparse.Namespace, recorder: "Recorder") -> str:
         if next(steps) >= arguments.steps:
             raise _Recorded
 
-    recorder.on_step = on_step
+    recorder.on_step, streams = on_step, (sys.stdout, sys.stderr)
     sys.argv = [str(script), *arguments.arguments]
     sys.path.insert(0, str(script.parent))
     try:
@@ -118,6 +118,7 @@ def _record(arguments: argparse.Namespace, recorder: "Recorder") -> str:
         return f"The script raised {one_line(error)}"
     finally:
         os.chdir(here)
+        sys.stdout, sys.stderr = streams
     return ""
 
 

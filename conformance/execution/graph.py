@@ -1,5 +1,6 @@
 """Reading autograd's graph, and seeing the calls that put hand-written nodes into it."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -44,6 +45,11 @@ def saved_by(node: Any) -> Tensors:
     return {name: each for name, each in held.items() if isinstance(each, torch.Tensor)}
 
 
+def has_packed(node: Any) -> bool:
+    """Whether hooks have stored any of its saved tensors in a form of their own."""
+    return any(each.unpack_hook is not None for each in node._raw_saved_tensors)
+
+
 def is_native(node: Any) -> bool:
     """Whether it is written in C++, and is none of torch's generated nodes."""
     return type(node).__name__ == "CppFunction"
@@ -73,32 +79,39 @@ def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
     one to the other, so the compiler never meets it.
     """
     patches: dict[Any, Any] = {}  # each Function's own `forward`, or None if it inherits one
+    lock, made = threading.RLock(), threading.local()  # the node that this thread has just made
 
+    @never_compiled
     def unpatch() -> None:
-        while patches:
-            function, own = patches.popitem()
-            if own is None:
-                del function.forward
-            else:
-                function.forward = own
+        with lock:
+            while patches:
+                function, own = patches.popitem()
+                if own is None:
+                    del function.forward
+                else:
+                    function.forward = own
 
+    @never_compiled
     def watch_forward(node: Any) -> None:
-        unpatch()
         function = node._forward_cls
-        forward = function.forward
 
         def watched(*args: Any, **kwargs: Any) -> Any:
             unpatch()
+            node, run = vars(made).pop("node", None), partial(forward, *args, **kwargs)
+            if getattr(type(node), "_forward_cls", None) is not function:
+                return run()  # another thread's call has met the patch
             given = args[1:] if args and args[0] is node else args
-            return handle(Forward(node, function, given, kwargs, partial(forward, *args, **kwargs)))
+            return handle(Forward(node, function, given, kwargs, run))
 
+        vars(made).clear()
         if torch.is_grad_enabled():
-            patches[function] = vars(function).get("forward")
-            function.forward = staticmethod(never_compiled(watched))
+            with lock:
+                unpatch()
+                forward, patches[function] = function.forward, vars(function).get("forward")
+                made.node, function.forward = node, staticmethod(never_compiled(watched))
 
-    never_compiled(unpatch)
     try:
-        with mock.patch.object(BackwardCFunction, "__init__", never_compiled(watch_forward)):
+        with mock.patch.object(BackwardCFunction, "__init__", watch_forward):
             yield
     finally:
         unpatch()
@@ -106,11 +119,11 @@ def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
 
 @contextmanager
 def around_backwards(handle: Callable[..., Any]) -> Iterator[None]:
-    """`handle(run, roots, create_graph)` makes each `backward` and `grad`, however it was named."""
+    """`handle(run, roots, accumulates)` makes each `backward` and `grad`, however it was named."""
     engine = vars(torch.autograd)["_engine_run_backward"]
 
-    def watched(roots: Any, seeds: Any, retain: bool, create: bool, *args: Any, **kw: Any) -> Any:
-        return handle(partial(engine, roots, seeds, retain, create, *args, **kw), roots, create)
+    def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        return handle(partial(engine, roots, *args, **kwargs), roots, kwargs["accumulate_grad"])
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", never_compiled(watched)):
         yield

@@ -78,7 +78,7 @@ def in_mode(roots: Iterable[torch.nn.Module], training: bool | None) -> Iterator
 
 
 @contextmanager
-def attributes_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+def attributes_kept(modules: Iterable[object]) -> Iterator[None]:
     """Undo what forwards do to the attributes of these modules, such as caching activations."""
     saved = [(vars(module), dict(vars(module))) for module in modules]
     containers: list[tuple[Any, Any]] = [

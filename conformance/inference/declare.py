@@ -71,9 +71,7 @@ def declare(
         arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
     with isolated("cpu"):
         stated = domain if isinstance(domain, Domain) else Domain()
-        inferred = ExampleDomain(arguments, modules, stated)
-        if recorded:
-            inferred.pin_settings()
+        inferred = ExampleDomain(arguments, modules, stated, bool(recorded))
     if domain is None or isinstance(domain, Domain):
         other = named.operator.implementation if named else reference
         inferred.options = _options(fn, other, inferred)

@@ -124,6 +124,8 @@ def _differentiable(operator: Operator, ours: Touched, theirs: Touched) -> froze
     """The outputs that must carry a gradient, even if the kernel detaches them."""
     if operator.framework:
         names = {name for name, each in theirs.outputs.items() if each.requires_grad}
+    elif operator.recorded:  # a model returns detached values for its logs
+        names = {name for name, each in ours.outputs.items() if each.requires_grad}
     else:
         finite = {k for k, v in floating(ours.outputs).items() if widen(v).isfinite().all()}
         names = finite - ours.marked

@@ -49,13 +49,18 @@ def _require_ordinary(tensor: torch.Tensor) -> None:
 
 class ExampleDomain:
     def __init__(
-        self, arguments: dict[str, Any], modules: Mapping[str, torch.nn.Module], stated: Domain
+        self,
+        arguments: dict[str, Any],
+        modules: Mapping[str, torch.nn.Module],
+        stated: Domain,
+        is_recorded: bool = False,  # then `requires_grad` is as the step had it
     ) -> None:
         self.arguments = arguments
         self.tensors: dict[str, torch.Tensor] = {}
         self._name_of: dict[str, str] = {}  # by each place where a tensor appears
         self.held = held = list(modules.values())
         self.is_marked = any(getattr(e, "requires_grad", 0) is True for _, e in leaves(arguments))
+        self.is_marked |= is_recorded
         for name, leaf in leaves(arguments):
             if isinstance(leaf, torch.Tensor) and not self._is_sparse_constant(leaf):
                 if (
@@ -85,6 +90,8 @@ class ExampleDomain:
         self._fixed: set[int] = set()  # the extents that unvarying offsets describe
         self._tables: list[str] = []
         self._infer_specs()
+        if is_recorded:
+            self._pin_settings()
 
     def _is_sparse_constant(self, tensor: torch.Tensor) -> bool:
         """Such as an adjacency matrix. It is passed on as it is."""
@@ -109,7 +116,7 @@ class ExampleDomain:
             else:
                 self.infer_integers(name, lambda _: None)
 
-    def pin_settings(self) -> None:
+    def _pin_settings(self) -> None:
         """A positive constant of a recorded call, such as an exponent, has limits of its own."""
         for name, spec in self.specs.items():
             if isinstance(spec, Floats) and spec.constant and spec.low == 0 and not spec.transform:

@@ -1,5 +1,6 @@
 """An audit's results: several calls of a kernel, and several workers, make one."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
@@ -94,10 +95,12 @@ def failures_in_words(results: list[Result]) -> str:
 
 def gathered(results: list[Result]) -> list[Result]:
     """With the audits of all workers as one."""
-    cells: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    cells: dict[tuple[str, ...], list[Result]] = defaultdict(list)
     for each in results:
         if calling_test(each.source) == AUDIT:
-            cells[each.op, each.device, each.dtype].append(replace(each, source=AUDIT))
+            places = sorted({e.rpartition(" ")[2] for e in each.locations})  # of two with one name
+            name = re.sub(r" \(\d+\)$", "", each.op)
+            cells[name, each.device, each.dtype, *places].append(replace(each, source=AUDIT))
     by_evidence = (sorted(each, key=lambda e: -e.judged) for each in cells.values())
     others = [each for each in results if calling_test(each.source) != AUDIT]
     return others + completed([combined(each) for each in by_evidence])

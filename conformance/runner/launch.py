@@ -76,7 +76,8 @@ def _require_test_path(path: str) -> None:
 @contextmanager
 def without_project() -> Iterator[list[str]]:
     """Arguments for a pytest that takes nothing from the folder or the test that it is run in."""
-    cleared = dict.fromkeys(("PYTEST_ADDOPTS", "PYTEST_PLUGINS", "PYTEST_CURRENT_TEST"), "")
+    names = ("ADDOPTS", "PLUGINS", "CURRENT_TEST", "XDIST_WORKER")
+    cleared = {f"PYTEST_{name}": "" for name in names}
     with tempfile.TemporaryDirectory(prefix="gradconform-") as empty, _environment(cleared):
         settings = Path(empty, "pytest.ini")
         settings.write_text("[pytest]\n", encoding="utf-8")

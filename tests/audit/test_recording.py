@@ -1,7 +1,9 @@
 """What a recording sees, and that the step does not notice it."""
 
 import gc
+import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -250,3 +252,46 @@ def test_a_node_of_cpp_code_is_listed():
         library.impl("copy", lambda x: x.detach().clone(), "CPU")
         results = audit(model_of(lambda x: torch.ops.unrecorded.copy(x)))
     assert "C++" in str(results["WarnNotImplemented"]) and results["Layer"].verdict == "fail"
+
+
+class Settings(dict):
+    __getattr__ = dict.get
+
+
+def test_odd_arguments_reach_the_kernel_as_they_are():
+    class Scaled(Sine):
+        @staticmethod
+        def forward(ctx, x, settings):
+            ctx.settings = {"itself": vars(ctx), "scale": settings.scale}
+            return x * settings.scale
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.settings["scale"], None
+
+    settings = Settings(scale=randn(6))
+    assert verdicts(audit(model_of(lambda x: Scaled.apply(x, settings)))) == {"Scaled": "pass"}
+    settings["itself"] = settings
+    results = audit(model_of(lambda x: Scaled.apply(x, settings), sine))
+    assert verdicts(results).items() >= {"the recording": "inconclusive", "Sine": "pass"}.items()
+    assert "RecursionError" in str(results["the recording"])
+
+
+def test_a_nested_tensor_is_listed():
+    x = torch.nested.nested_tensor([randn(2, 3), randn(4, 3)], layout=torch.jagged)
+    with conformance.record() as recording:
+        sine(x.requires_grad_()).values().sum().backward()
+    assert "nested" in str(recording.check())
+
+
+def test_steps_may_run_in_several_threads():
+    before, interval = patched_things(), sys.getswitchinterval()
+    sys.setswitchinterval(1e-6)
+    try:
+        with conformance.record() as recording, ThreadPoolExecutor(3) as pool:
+            list(pool.map(step, [model_of(sine, sine) for _ in range(30)]))
+    finally:
+        sys.setswitchinterval(interval)
+    assert patched_things() == before
+    outcome = recording.check(profile="quick")
+    assert outcome.verdict == "pass", str(outcome)

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -305,3 +306,104 @@ def test_a_reproducer_loads_the_recorded_tensors_from_beside_it(tmp_path):
     assert torch.equal(torch.load(script.with_name(finding.tensor_file))[0], x)
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert "AssertionError: The gradient of `x`" in done.stderr
+
+
+@pytest.mark.parametrize("scale", [0, torch.inf])
+def test_a_cotangent_that_shows_nothing_is_replaced(scale):
+    results = [
+        audit(model_of(each), lambda model: (model(randn(4, 6)) * scale).sum().backward())
+        for each in (sine, bad_sine)
+    ]
+    assert [*map(verdicts, results)] == [{"Sine": "pass"}, {"BadSine": "fail"}]
+
+
+def test_hooks_may_narrow_what_is_saved_but_not_change_it():
+    def packed(pack):
+        def run(model):
+            with torch.autograd.graph.saved_tensors_hooks(pack, lambda each: each.float()):
+                step(model)
+
+        return audit(model_of(sine), run)["Sine"]
+
+    assert packed(lambda each: each.bfloat16()).verdict == "pass"
+    assert "Hooks have packed" in packed(lambda each: each.round()).findings[0].message
+
+
+def test_a_gradient_penalty_needs_the_second_order():
+    def run(model):
+        x = randn(4, 6).requires_grad_()
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum().backward()
+
+    model = model_of(kernel(torch.sin, lambda g, x: g * x.detach().cos()))
+    assert checks(audit(model, run)["Kernel"]) == [("second_order", True)]
+    assert audit(model)["Kernel"].verdict == "pass"
+
+
+def test_kernels_of_one_factory_are_each_judged():
+    assert audit(model_of(*(sine_of(each) for each in (1, 1.1))))["Kernel"].findings[0].in_step
+
+
+def sine_of(factor):
+    return kernel(torch.sin, lambda g, x: g * x.cos() * factor)
+
+
+def test_a_call_that_cannot_be_repeated_is_inconclusive():
+    workspace = [2.0]
+    fn = kernel(lambda x: x * workspace[0], lambda g, x: g * workspace.pop())
+    result = audit(model_of(fn))["Kernel"]
+    assert result.verdict == "inconclusive" and "cannot be repeated" in str(result)
+
+
+class Logging(Layer):
+    def forward(self, x, target, log=None):
+        loss = (super().forward(x) - target.detach()).square().mean()
+        if log:
+            log.losses.append(loss.item())
+        return loss * (
+            loss.detach() if self.training and self.fn is torch.cos else 1
+        ), loss.detach()
+
+
+def test_what_a_module_logs_or_was_given_as_a_constant_is_no_fault_and_is_left_alone():
+    log = SimpleNamespace(losses=[])
+    results = audit(Logging(), lambda model: model(randn(4, 6), randn(4, 6), log)[0].backward())
+    assert verdicts(results) == {"Sine": "pass", "Logging": "pass"} and len(log.losses) == 1
+
+
+def test_a_module_is_checked_in_the_mode_of_the_step():
+    def run(model):
+        model(randn(4, 6), randn(4, 6))[0].backward()
+        model.eval()
+
+    model = Logging(torch.cos)
+    assert verdicts(audit(model, run)) == {"Logging": "fail"} and not model.training
+
+
+def test_modules_with_other_settings_are_judged_apart():
+    class Leaking(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) + self.leak * x.detach()
+
+    model = nn.Sequential(Leaking(6, 6), Leaking(6, 6))
+    model[0].leak, model[1].leak = 0.0, 1.0
+    results = audit(model)
+    assert {modules(each)[0]: each.verdict for each in results.values()} == {
+        "0": "pass",
+        "1": "fail",
+    }
+
+
+def test_a_patched_forward_is_checked_and_one_that_was_bypassed_is_listed():
+    model = nn.Sequential(nn.Linear(6, 6))
+    model[0].forward = lambda x: x * x.detach()
+    assert verdicts(audit(model)) == {"Linear": "fail"}
+    assert verdicts(audit(Layer(), lambda m: step(m.forward))) == {
+        "Sine": "pass",
+        "Layer": "skipped",
+    }
+
+
+def test_a_misspelt_declaration_is_pointed_out():
+    assert "`Rond` may be meant" in str(
+        audit(model_of(Round.apply), declarations={"Rond": "tf32=True"})["Round"]
+    )
