@@ -15,6 +15,7 @@ class Fact(Flag):
     OTHER_DTYPE = auto()  # there is an example, in another dtype than the tested one
     OTHER_DEVICE = auto()  # the same for the kind of device
     DOUBLE_EXAMPLE = auto()  # the example and the tested dtype are both float64
+    RECORDED = auto()  # the example is a call that a step made
     EXAMPLE = auto()  # the case is the user's own call
     OTHER_RANK = auto()  # it has another rank or broadcast than the example
     UNSEEN_ZERO = auto()  # it has a zero in an input that is one-signed in the example

@@ -54,6 +54,13 @@ RULES = (
         refusal="the {stage} raises {error}",
     ),
     Rule(
+        "refused_rank",
+        "An audit knows which ranks a model uses, and a backward may refuse the others.",
+        Fact.RAISES | Fact.OTHER_RANK | Fact.RECORDED,
+        unless=Fact.STRICT,
+        refusal="the {stage} raises {error}",
+    ),
+    Rule(
         "refused_repeat",
         "A kernel may free in its backward what a second one would need.",
         Fact.REPEAT_RAISES,

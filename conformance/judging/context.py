@@ -103,6 +103,7 @@ class Context:
             PROMISED=operator.promised,
             NAMED_REFERENCE=operator.lender,
             STRICT=self.strict,
+            RECORDED=operator.recorded,
             HAS_REFERENCE=self.has_reference,
             OTHER_DTYPE=dtype != self.dtype,
             OTHER_DEVICE=torch.device(device).type != torch.device(self.device).type,

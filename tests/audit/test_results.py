@@ -407,3 +407,9 @@ def test_a_misspelt_declaration_is_pointed_out():
     assert "`Rond` may be meant" in str(
         audit(model_of(Round.apply), declarations={"Rond": "tf32=True"})["Round"]
     )
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(None, "pass"), (2, "fail")])
+def test_at_another_rank_a_backward_may_raise_but_not_be_wrong(factor, verdict):
+    fn = kernel(torch.sin, lambda g, x: g * x.cos() * (1 if x.ndim == 2 else factor))
+    assert audit(model_of(fn))["Kernel"].verdict == verdict

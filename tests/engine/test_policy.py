@@ -150,6 +150,7 @@ IN_THE_DROP_IN = {
 # These need a second device or bad luck, so they are tried on their facts alone.
 BY_FACTS = {
     "refused_device": Fact.RAISES | Fact.OTHER_DEVICE | Fact.EXAMPLE,
+    "refused_rank": Fact.RAISES | Fact.BACKWARD | Fact.OTHER_RANK | Fact.RECORDED,
     "few_samples": Fact.FEW_SAMPLES,
     "varying_order": Fact.MARGINAL | Fact.ONCE,
     "unlucky_values": Fact.MARGINAL | Fact.ONE_SEED,
