@@ -1,4 +1,4 @@
-"""Circuits, implicit layers, activations, attention, pipelines and losses."""
+"""Spiking layers, invertible layers, solvers, circuits, routers, transforms and ranking losses."""
 
 import torch
 
@@ -12,289 +12,267 @@ def _randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-def _cheapest_of_five():
-    from pyepo.model.opt import optModel
+@call("invtorch.Linear", "invtorch", is_handwritten=True)
+def invertible_linear():
+    import invtorch.nn
 
-    class Cheapest(optModel):
-        def _getModel(self):
-            return None, list(range(5))
+    class Linear(invtorch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.weight = torch.nn.Parameter(torch.randn(5, 3))
+            self.bias = torch.nn.Parameter(torch.randn(5))
 
-        def setObj(self, c):
-            self.costs = torch.as_tensor(c)
+        def function(self, inputs):
+            return inputs @ self.weight.T + self.bias
 
-        def solve(self):
-            best = int(self.costs.argmin())
-            return torch.eye(5)[best].numpy(), self.costs[best].item()
+        def inverse(self, outputs):
+            return (outputs - self.bias) @ self.weight.T.pinverse()
 
-    return Cheapest()
-
-
-@call("torchopt.custom_root", "torchopt", is_handwritten=True)
-def torchopt_ridge():
-    import torchopt
-
-    def stationarity(weights, penalty, features, targets):
-        return features.T @ (features @ weights - targets) + penalty * weights
-
-    solve = torchopt.linear_solve.solve_normal_cg(maxiter=20)
-
-    @torchopt.diff.implicit.custom_root(stationarity, argnums=1, solve=solve)
-    def ridge(weights, penalty, features, targets):
-        gram = features.T @ features + penalty * torch.eye(len(weights))
-        return torch.linalg.solve(gram, features.T @ targets)
-
-    penalty = torch.tensor(2.0, requires_grad=True)
-    return ridge, torch.zeros(3), penalty, torch.randn(8, 3), torch.randn(8)
+    return Linear(), torch.randn(10, 3)
 
 
-@call("qiskit_machine_learning.TorchConnector", "qiskit-machine-learning", is_handwritten=True)
-def qiskit_connector():
-    from qiskit import QuantumCircuit
-    from qiskit.circuit import Parameter
-    from qiskit_machine_learning.connectors import TorchConnector
-    from qiskit_machine_learning.neural_networks import EstimatorQNN
+@call("magic_clamp.magic_clamp", "magic-clamp", is_handwritten=True)
+def conditional_clamp():
+    from magic_clamp import magic_clamp
 
-    feature, weight, circuit = Parameter("x"), Parameter("w"), QuantumCircuit(1)
-    circuit.h(0)
-    circuit.ry(feature, 0)
-    circuit.rx(weight, 0)
-    network = EstimatorQNN(
-        circuit=circuit, input_params=[feature], weight_params=[weight], input_gradients=True
-    )
-    return TorchConnector(network), _randn(3, 1)
+    return magic_clamp, _randn(4, 6), -1.0, 1.0
 
 
-@call("performer_pytorch.Performer", "performer-pytorch", is_handwritten=True)
-def performer_reversible():
-    from performer_pytorch import Performer
+@call("magic_clamp.magic_relu", "magic-clamp", is_handwritten=True)
+def conditional_relu():
+    from magic_clamp import magic_relu
 
-    return Performer(dim=8, depth=1, heads=2, dim_head=4, reversible=True), _randn(1, 6, 8)
-
-
-@call("performer_pytorch.FastAttention", "performer-pytorch")
-def performer_attention():
-    from performer_pytorch import FastAttention
-
-    layer = FastAttention(dim_heads=4, nb_features=8)
-    return layer, _randn(1, 2, 6, 4), _randn(1, 2, 6, 4), _randn(1, 2, 6, 4)
+    return magic_relu, _randn(4, 6)
 
 
-@call("h_transformer_1d.HAttention1D", "h-transformer-1d")
-def hierarchical_attention():
-    from h_transformer_1d.h_transformer_1d import HAttention1D
+@call("gradient_reversal.GradientReversalLayer", "torch-gradient-reversal", is_handwritten=True)
+def gradient_reversal():
+    from gradient_reversal import GradientReversalLayer
 
-    return HAttention1D(8, heads=2, dim_head=4, block_size=2), _randn(1, 16, 8)
-
-
-@call("activations_plus.Entmax", "activations-plus", is_handwritten=True)
-def plus_entmax():
-    from activations_plus import Entmax
-
-    return Entmax(), _randn(4, 6)
+    nn = torch.nn
+    layers = nn.Linear(5, 6), nn.ReLU(), GradientReversalLayer(alpha=1.0), nn.Linear(6, 2)
+    return nn.Sequential(*layers), _randn(4, 5)
 
 
-@call("activations_plus.Sparsemax", "activations-plus", is_handwritten=True)
-def plus_sparsemax():
-    from activations_plus import Sparsemax
-
-    return Sparsemax(), _randn(4, 6)
-
-
-@call("echoAI.BReLU", "echoAI", is_handwritten=True)
-def echo_brelu():
-    from echoAI.Activation.Torch.brelu import BReLU
-
-    return BReLU.apply, _randn(4, 6)
-
-
-@call("cola.solve", "cola-ml", is_handwritten=True)
-def cola_solve():
-    import cola
+@call("torchsolve.conjugate_gradient", "torchsolve", is_handwritten=True)
+def conjugate_gradient():
+    from torchsolve import conjugate_gradient
 
     def solve(matrix, target):
-        return cola.solve(cola.PSD(cola.ops.Dense(matrix)), target, cola.CG())
+        def normal(x):
+            return matrix.T @ (matrix @ x) + x
 
-    factor = torch.randn(5, 5)
-    return solve, (factor @ factor.T + torch.eye(5)).requires_grad_(), torch.randn(5)
+        return conjugate_gradient(
+            normal, target, max_iter=100, rtol=1e-6, parameters=[matrix]
+        ).solution
 
-
-@call("sphericart.SphericalHarmonics", "sphericart-torch", is_handwritten=True)
-def spherical_harmonics():
-    from sphericart.torch import SphericalHarmonics
-
-    return SphericalHarmonics(l_max=3), _randn(6, 3)
+    return solve, _randn(6, 4), _randn(4)
 
 
-@call("torchgpipe.GPipe", "torchgpipe", is_handwritten=True)
-def gpipe():
-    from torchgpipe import GPipe
+@call("spikingtorch.LIF", "spikingtorch", is_handwritten=True)
+def leaky_neuron():
+    from spikingtorch.layers import LIF
 
-    model = torch.nn.Sequential(torch.nn.Linear(6, 5), torch.nn.Tanh(), torch.nn.Linear(5, 2))
-    return GPipe(model, balance=[2, 1], devices=["cpu", "cpu"], chunks=2), _randn(4, 6)
+    neuron = LIF(6, 4.0)
+
+    def spikes(currents):
+        return torch.stack([neuron(each, init=not step) for step, each in enumerate(currents)])
+
+    return spikes, _randn(4, 2, 6)
 
 
-@call("pyepo.SPOPlus", "pyepo", is_handwritten=True)
-def spo_plus():
-    from pyepo.func import SPOPlus
+@call("spikingtorch.Step", "spikingtorch", is_handwritten=True)
+def spiking_step():
+    from spikingtorch.layers import Step
 
-    costs = torch.rand(4, 5)
-    least, best = costs.min(1, keepdim=True)
+    return Step.apply, _randn(4, 6), 3.0
+
+
+@call("exact_snn.ExactTTFSLinear", "exact-snn-nn", is_handwritten=True)
+def first_spike_times():
+    from exact_snn import ExactTTFSLinear, latency_encode
+
+    return ExactTTFSLinear(4, 3), latency_encode(torch.rand(4, 2)).requires_grad_()
+
+
+@call("gsmc_torch.GSMCv2", "gsmc-torch", is_handwritten=True)
+def spiking_memory_cell():
+    from gsmc_torch import GSMCv2
+
+    return GSMCv2(input_size=1, hidden_size=6, gradient_mode="exact"), _randn(2, 5, 1)
+
+
+@call("tensorcircuit.Circuit", "tensorcircuit-ng")
+def circuit_expectation():
+    import tensorcircuit as tc
+
+    tc.set_backend("pytorch")
+
+    def expectation(angles):
+        circuit = tc.Circuit(2)
+        circuit.rx(0, theta=angles[0])
+        circuit.cnot(0, 1)
+        circuit.ry(1, theta=angles[1])
+        return circuit.expectation_ps(z=[1]).real
+
+    return expectation, _randn(2)
+
+
+@call("tensorcircuit.torchqr", "tensorcircuit-ng", is_handwritten=True)
+def circuit_qr():
+    from tensorcircuit.backends.pytorch_ops import torchqr
+
+    return torchqr.apply, _randn(5, 3)
+
+
+@call("st_moe_pytorch.MoE", "st-moe-pytorch")
+def mixture_of_experts():
+    from st_moe_pytorch import MoE
+
+    return MoE(dim=4, num_experts=3, expert_hidden_mult=2), _randn(2, 6, 4)
+
+
+@call("sinkhorn_router_pytorch.SinkhornRouter", "sinkhorn-router-pytorch")
+def sinkhorn_router():
+    from sinkhorn_router_pytorch import SinkhornRouter
+
+    experts = torch.nn.Parameter(torch.randn(2, 2, 4, 3))
+    router = SinkhornRouter(dim=4, experts=experts, competitive=True, causal=False)
+    return router, _randn(1, 2, 6, 4)
+
+
+@call("torchskradon.skradon", "torchskradon")
+def radon():
+    from torchskradon.functional import skradon
+
+    return skradon, _randn(1, 1, 8, 8), torch.linspace(0, 180, 9)[:-1]
+
+
+@call("torchskradon.skiradon", "torchskradon", filter_name="ramp")
+def inverse_radon():
+    from torchskradon.functional import skiradon
+
+    return skiradon, _randn(1, 1, 8, 8), torch.linspace(0, 180, 9)[:-1]
+
+
+@call("proxy_losses.SmoothAPLoss", "proxy-losses")
+def smooth_average_precision():
+    from proxy_losses import SmoothAPLoss
+
+    loss = SmoothAPLoss(num_classes=4, queue_size=16, temperature=0.01)
+    return loss, _randn(12, 4), torch.randint(4, (12,))
+
+
+@call("dctorch.dct2", "dctorch")
+def cosine_transform():
+    from dctorch.functional import dct2
+
+    return dct2, _randn(2, 6, 8)
+
+
+@call("neuralop.SpectralConv", "neuraloperator")
+def spectral_conv():
+    from neuralop.layers.spectral_convolution import SpectralConv
+
+    return SpectralConv(2, 3, n_modes=(4, 4)), _randn(2, 2, 8, 8)
+
+
+@call("neuralop.H1Loss", "neuraloperator")
+def sobolev_loss():
+    from neuralop import H1Loss
+
+    return H1Loss(d=2), _randn(2, 1, 6, 6), torch.randn(2, 1, 6, 6)
+
+
+@call("torch_kmeans.SoftKMeans", "torch-kmeans")
+def soft_k_means():
+    from torch_kmeans import SoftKMeans
+
+    model = SoftKMeans(n_clusters=2, verbose=False)
+    return lambda x: model(x).soft_assignment, _randn(2, 10, 3)
+
+
+@call("neuralop.FNO", "neuraloperator")
+def fourier_neural_operator():
+    from neuralop.models import FNO
+
+    model = FNO(n_modes=(4,), hidden_channels=4, in_channels=1, out_channels=1, n_layers=1)
+    return model, _randn(2, 1, 16)
+
+
+@call("proxy_losses.RecallAtQuantileLoss", "proxy-losses")
+def recall_at_quantile():
+    from proxy_losses import RecallAtQuantileLoss
+
+    loss = RecallAtQuantileLoss(num_classes=4, quantile=0.25, queue_size=16)
+    return loss, _randn(12, 4), torch.randint(4, (12,))
+
+
+@call("st_moe_pytorch.TopNGating", "st-moe-pytorch")
+def top_n_gating():
+    from st_moe_pytorch.st_moe_pytorch import TopNGating
+
+    return TopNGating(dim=4, num_gates=3), _randn(2, 6, 4)
+
+
+@call("exact_snn.latency_cross_entropy", "exact-snn-nn")
+def latency_loss():
+    from exact_snn import latency_cross_entropy
+
     return (
-        SPOPlus(_cheapest_of_five(), processes=1),
-        _randn(4, 5),
-        costs,
-        torch.eye(5)[best[:, 0]],
-        least,
+        latency_cross_entropy,
+        (40 * torch.rand(3, 6)).requires_grad_(),
+        torch.randint(3, (6,)),
+        40.0,
     )
 
 
-@call("difftopk.TopKCrossEntropyLoss", "difftopk")
-def top_k_loss():
-    from difftopk import TopKCrossEntropyLoss
+@call("dctorch.idct", "dctorch")
+def inverse_cosine_transform():
+    from dctorch.functional import idct
 
-    loss = TopKCrossEntropyLoss(
-        "odd_even", inverse_temperature=2, p_k=[0.5, 0.0, 0.5], n=8, m=6, distribution="cauchy"
-    )
-    return loss, _randn(4, 8), torch.randint(8, (4,))
+    return idct, _randn(3, 8)
 
 
-@call("torch_cif.cif_function", "torch-cif")
-def integrate_and_fire():
-    from torch_cif import cif_function
+@call("spikingtorch.IF", "spikingtorch", is_handwritten=True)
+def integrating_neuron():
+    from spikingtorch.layers import IF
 
-    return cif_function, _randn(2, 8, 3), torch.rand(2, 8, requires_grad=True)
+    neuron = IF(6)
 
+    def spikes(currents):
+        return torch.stack([neuron(each, init=not step) for step, each in enumerate(currents)])
 
-@call("coral_pytorch.corn_loss", "coral-pytorch", num_classes=5)
-def corn_loss():
-    from coral_pytorch.losses import corn_loss
-
-    return corn_loss, _randn(8, 4), torch.tensor([0, 1, 2, 2, 2, 3, 4, 4])
+    return spikes, _randn(4, 2, 6)
 
 
-@call("nystrom_attention.NystromAttention", "nystrom-attention")
-def nystrom_attention():
-    from nystrom_attention import NystromAttention
+@call("torchsolve.gauss_newton", "torchsolve", is_handwritten=True)
+def gauss_newton():
+    from torchsolve import gauss_newton
 
-    layer = NystromAttention(dim=8, dim_head=4, heads=2, num_landmarks=4, residual_conv_kernel=5)
-    return layer, _randn(1, 12, 8)
+    def fit(data):
+        return gauss_newton(torch.exp, data, torch.zeros_like(data), iterations=4).solution
 
-
-@call("slot_attention.SlotAttention", "slot-attention")
-def slot_attention():
-    from slot_attention import SlotAttention
-
-    return SlotAttention(num_slots=3, dim=8, iters=3, hidden_dim=8), _randn(2, 6, 8)
+    return fit, (torch.rand(5) + 0.5).requires_grad_()
 
 
-@call("rtdl_num_embeddings.PeriodicEmbeddings", "rtdl-num-embeddings")
-def periodic_embeddings():
-    from rtdl_num_embeddings import PeriodicEmbeddings
+@call("tensorcircuit.sqrtmh", "tensorcircuit-ng", is_handwritten=True)
+def matrix_square_root():
+    from tensorcircuit.backends.pytorch_ops import adaware_sqrtmh
 
-    return PeriodicEmbeddings(3, 4, n_frequencies=5, lite=False), _randn(6, 3)
-
-
-@call("dsntnn.dsnt", "dsntnn")
-def dsnt_coordinates():
-    import dsntnn
-
-    return lambda scores: dsntnn.dsnt(dsntnn.flat_softmax(scores)), _randn(2, 3, 5, 5)
+    factor = torch.randn(4, 4)
+    return adaware_sqrtmh, (factor @ factor.T).requires_grad_()
 
 
-@call("blitz.BayesianLinear", "blitz-bayesian-pytorch")
-def bayesian_linear():
-    from blitz.modules import BayesianLinear
+@call("magic_clamp.magic_hardsigmoid", "magic-clamp", is_handwritten=True)
+def conditional_hard_sigmoid():
+    from magic_clamp import magic_hardsigmoid
 
-    return BayesianLinear(6, 4), _randn(5, 6)
-
-
-@call("power_spherical.PowerSpherical", "power-spherical", is_handwritten=True)
-def power_spherical_sample():
-    from power_spherical import PowerSpherical
-
-    location = torch.tensor([0.0, 1.0], requires_grad=True)
-    scale = torch.tensor(4.0, requires_grad=True)
-    return lambda loc, scale: PowerSpherical(loc, scale).rsample(), location, scale
+    return magic_hardsigmoid, _randn(4, 6)
 
 
-@call("echoAI.APL", "echoAI")
-def echo_apl():
-    from echoAI.Activation.Torch.apl import APL
+@call("neuralop.LpLoss", "neuraloperator")
+def relative_loss():
+    from neuralop import LpLoss
 
-    return APL(6, S=2), _randn(4, 6)
-
-
-@call("h_transformer_1d.HTransformer1D", "h-transformer-1d", is_handwritten=True)
-def hierarchical_transformer():
-    from h_transformer_1d import HTransformer1D
-
-    model = HTransformer1D(
-        num_tokens=10,
-        dim=8,
-        depth=1,
-        max_seq_len=8,
-        heads=2,
-        dim_head=4,
-        block_size=2,
-        reversible=True,
-    )
-    return model, torch.randint(10, (1, 8))
-
-
-@call("cola.logdet", "cola-ml")
-def cola_logdet():
-    import cola
-
-    def logdet(first, second):
-        return cola.logdet(cola.ops.Kronecker(cola.ops.Dense(first), cola.ops.Dense(second)))
-
-    return logdet, _randn(3, 3), _randn(2, 2)
-
-
-@call("dsntnn.js_reg_losses", "dsntnn", sigma_t=1.0)
-def dsnt_regulariser():
-    import dsntnn
-
-    heatmaps = dsntnn.flat_softmax(torch.randn(2, 3, 5, 5)).requires_grad_()
-    return dsntnn.js_reg_losses, heatmaps, 2 * torch.rand(2, 3, 2) - 1
-
-
-@call("rtdl_num_embeddings.PiecewiseLinearEncoding", "rtdl-num-embeddings")
-def piecewise_linear_encoding():
-    from rtdl_num_embeddings import PiecewiseLinearEncoding, compute_bins
-
-    return PiecewiseLinearEncoding(compute_bins(torch.randn(50, 3), n_bins=4)), _randn(6, 3)
-
-
-@call("minGRU_pytorch.minGRU", "minGRU-pytorch")
-def min_gru():
-    from minGRU_pytorch import minGRU
-
-    return minGRU(6), _randn(2, 10, 6)
-
-
-@call("dropblock.DropBlock2D", "dropblock")
-def drop_block():
-    from dropblock import DropBlock2D
-
-    return DropBlock2D(block_size=3, drop_prob=0.3), _randn(2, 3, 8, 8)
-
-
-@call("pyepo.perturbedFenchelYoung", "pyepo", is_handwritten=True)
-def fenchel_young():
-    from pyepo.func import perturbedFenchelYoung
-
-    loss = perturbedFenchelYoung(_cheapest_of_five(), n_samples=3, sigma=1.0, processes=1)
-    return loss, _randn(4, 5), torch.eye(5)[torch.randint(5, (4,))]
-
-
-@call("torchopt.adam", "torchopt")
-def torchopt_inner_step():
-    import torchopt
-
-    def adapted(weights, targets):
-        optimiser = torchopt.adam(lr=0.1, eps_root=1e-8)
-        updates, _ = optimiser.update([weights - targets], optimiser.init([weights]), inplace=False)
-        return torchopt.apply_updates([weights], updates, inplace=False)[0]
-
-    return adapted, _randn(6), _randn(6)
+    return LpLoss(d=2, p=2), _randn(2, 1, 6, 6), torch.randn(2, 1, 6, 6)
