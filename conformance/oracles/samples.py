@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.boundary import Raised
 from conformance.dtypes import REAL, widen
-from conformance.execution.dispatch import Interceptor
+from conformance.execution.dispatch import Exhausted, Interceptor
 from conformance.execution.function import Answer, Function, promote
 from conformance.oracles import margins
 from conformance.oracles.mismatch import Key, parts
@@ -142,7 +142,9 @@ class RoundingSamples:
         }
         mode = rounding if self._settles else Settling(self.arithmetic.dtype)
         mode.patience, sample = self._patience, None
-        with suppress(Raised), _unfused(), mode.active() if self._can_intercept else nullcontext():
+        # Patience may also run out in our own copies, between the forward and the backward.
+        watching = mode.active() if self._can_intercept else nullcontext()
+        with suppress(Raised, Exhausted), _unfused(), watching:
             sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
         if mode.is_exhausted:
             self._wait_longer()

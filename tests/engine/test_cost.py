@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import conformance
+from conformance.oracles import samples
 from conformance.profiles import PROFILES
 from conformance.search import clock
 from tests.engine.kernels import at, kernel, randn, wrong_if
@@ -185,3 +186,9 @@ def test_a_costly_case_is_left_unjudged(monkeypatch, factor, steps, grid):
     assert result.verdict == ("pass" if factor == 1 else "fail")
     assert 0 < len(stalled) <= 4
     assert any("over 500 primitives" in each for each in result.unreached)
+
+
+@pytest.mark.parametrize("patience", range(1, 12, 2))
+def test_a_rounding_sample_may_be_broken_off_anywhere(monkeypatch, patience):
+    monkeypatch.setattr(samples, "_LONG_RUN", patience)
+    assert at({}, torch.sin, X).verdict == "pass"
