@@ -32,6 +32,7 @@ OPTIONS = {
     "dtype": _option("dtypes", "check in this dtype only (repeatable)", "DTYPE", "append"),
     "catalogue": _option("catalogues", "check this catalogue (repeatable)", "NAME", "append"),
     "op": _option("operators", "check this catalogue operator only (repeatable)", "NAME", "append"),
+    "mode": _option("modes", "also check in this mode, or in all (repeatable)", "MODE", "append"),
     "shard": _option("shard", "run the I-th of N equal parts, counting from 1", "I/N"),
     "timeout": _option("timeout", "seconds after which one case counts as a hang; 0: never", "S"),
     "time-budget": _option("time_budget", "seconds after which a result starts no more cases", "S"),

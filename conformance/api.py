@@ -14,6 +14,7 @@ from conformance.devices import parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
 from conformance.inference.declare import declare
+from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
 from conformance.results import CHECKS, Outcome
 from conformance.search.run import run_trial
@@ -44,6 +45,7 @@ def check(
     strict: bool = False,
     time_budget: float | None = None,
     isolate: bool = False,
+    modes: Iterable[str] | str | None = None,
 ) -> Outcome:
     """Check a kernel's gradients on its example call and on calls generated from it.
 
@@ -54,7 +56,7 @@ def check(
         reference: The same function in plain torch, or the name of a catalogue operator.
         kwargs: Keyword arguments of the example call.
         dtypes, devices: Where to check. The default is where the example is.
-        order: 2 also checks the double backward.
+        order: 2 also checks the double backward, and 0 only the forward.
         allow: Checks to waive. What they find is still reported.
         profile: "quick", "default", "deep" or "large".
         seed: Fixes every generated case.
@@ -68,9 +70,11 @@ def check(
         strict: Any refusal fails, and no convention applies.
         time_budget: Seconds after which no further case starts. What was found is kept.
         isolate: Run in a child process, so that a crash costs one case and is named.
+        modes: "all", or some of jvp, vmap, fake, compile, autocast and checkpoint. By default,
+            those for which the kernel has a rule of its own.
     """
-    if order not in (1, 2):
-        raise UsageError(f"order must be 1 or 2, not {order!r}")
+    if order not in (0, 1, 2):
+        raise UsageError(f"order must be 0, 1 or 2, not {order!r}")
     operator = declare(
         fn, example_args, kwargs or {}, reference, domain, name, order, tf32, surrogate, approximate
     )
@@ -87,6 +91,7 @@ def check(
         strict=strict,
         time_budget=time_budget,
         isolate=isolate,
+        modes=modes,
     )
 
 
@@ -115,6 +120,7 @@ def check_operator(
     strict: bool = False,
     time_budget: float | None = None,
     isolate: bool = False,
+    modes: Iterable[str] | str | None = None,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""
     waived = tuple(listed(allow))
@@ -136,6 +142,7 @@ def check_operator(
             strict=strict,
             time_budget=time_budget and time_budget / len(set(places)) / len(set(kinds)),
             isolate=isolate,
+            modes=parse_modes(modes),
         )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)

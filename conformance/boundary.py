@@ -41,7 +41,7 @@ def users_code(stage: Stage, device: str = "cpu") -> Iterator[None]:
     tell_listeners()
     try:
         yield
-    except _EXPLAINED:
+    except (*_EXPLAINED, Raised):
         raise
     except Exception as error:
         raise_if_lost(device, error)

@@ -25,6 +25,11 @@ def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def is_float8(dtype: torch.dtype) -> bool:
+    """Torch has no arithmetic for these, so such an operand is a constant, and is never widened."""
+    return dtype.is_floating_point and dtype.itemsize == 1
+
+
 def roundoff(dtype: torch.dtype) -> float:
     """The unit roundoff u: the largest relative error of one rounding."""
     return torch.finfo(dtype).eps / 2

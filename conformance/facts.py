@@ -26,6 +26,9 @@ class Fact(Flag):
     BACKWARD = auto()  # it was the backward
     REPEAT_RAISES = auto()  # a second call or a second backward
     DOUBLE_BACKWARD_RAISES = auto()
+    MODE_RAISES = auto()  # under vmap, say, though the plain call does not
+    FAKE_RAISES = auto()  # a fake kernel, though the real one does not
+    MODE_PROMISED = auto()  # that mode was asked for by name
 
     # A wrong value
     FORWARD = auto()  # it is an output, and no change of layout, state or precision cures it

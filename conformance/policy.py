@@ -75,6 +75,20 @@ RULES = (
         note="The double backward refuses some inputs: {error}",
     ),
     Rule(
+        "refused_mode",
+        "A kernel need not run in a mode that was not asked for by name.",
+        Fact.MODE_RAISES,
+        unless=Fact.MODE_PROMISED | Fact.STRICT,
+        refusal="{claim}: {error}",
+    ),
+    Rule(
+        "refused_fake",
+        "A fake kernel may refuse an input, unless that mode was asked for by name.",
+        Fact.FAKE_RAISES,
+        unless=Fact.MODE_PROMISED | Fact.STRICT,
+        note="{claim} on some inputs: {error}",
+    ),
+    Rule(
         "overlapping_write",
         "Writing to entries that share memory has no right answer.",
         Fact.OVERLAPPING,

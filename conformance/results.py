@@ -133,6 +133,7 @@ class Result:
     rules: dict[str, int] = field(default_factory=dict)  # how often each of `policy.RULES` applied
     unjudged: dict[str, int] = field(default_factory=dict)  # cases that proved nothing, by reason
     unreached: list[str] = field(default_factory=list)  # what the verdict does not cover
+    modes: dict[str, int] = field(default_factory=dict)  # the cases compared in each
     domain: str = ""  # the shapes and options that an example's kernel took, as Python text
     cases_digest: str = ""  # equal when two runs tried the same cases
     timings: list[Timing] = field(default_factory=list)
@@ -181,6 +182,8 @@ class Result:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
         if self.tried or self.verdict != "skipped":
             lines.append(counts)
+        if self.modes:
+            lines.append(f"  modes: {', '.join(f'{k} {n}' for k, n in self.modes.items())}")
         if self.rules:
             lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
         lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from conformance.modes import Modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import Finding, Result, Verdict
 
@@ -47,6 +48,7 @@ class Trial:
     isolate: bool = False
     fatal: tuple[Recipe, ...] = ()  # the cases that have killed an isolated run
     ends_at_fatal: bool = False  # the last of them ends the search
+    modes: Modes = None
     example_only: bool = False
     run: Callable[[Trial], Result] | None = None  # in place of the search, which it may repeat
 

@@ -14,6 +14,7 @@ from conformance import Contract, Domain, Draw, Floats, Operator
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import Scalar, unbroadcast, wide
+from reference_impls.transformable import transformable
 
 Bilinear = Callable[[Tensor, Tensor], Tensor]
 
@@ -120,6 +121,7 @@ def _check_operands(product: Product, c: Tensor, a: Tensor, b: Tensor) -> None:
 def _forms(product: Product) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """An operator and its in-place variant."""
 
+    @transformable
     def plain(c: Tensor, a: Tensor, b: Tensor, *, beta: Scalar = 1, alpha: Scalar = 1) -> Tensor:
         if isinstance(beta, Tensor) or isinstance(alpha, Tensor):
             raise TypeError("beta and alpha must be Python scalars: a tensor would get no gradient")
@@ -158,6 +160,7 @@ class Dot(Function):
         return g * b.conj() if needs_a else None, g * a.conj() if needs_b else None
 
 
+@transformable
 def dot(a: Tensor, b: Tensor) -> Tensor:
     return Dot.apply(a, b)
 

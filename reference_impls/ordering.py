@@ -13,6 +13,7 @@ from conformance.dtypes import REAL
 from reference_impls.along import extent_along, shape_and_dim
 from reference_impls.analytic import Array, Derivation, selection
 from reference_impls.common import wrap_dim
+from reference_impls.transformable import transformable
 
 Ordered = tuple[Tensor, Tensor] | Tensor
 
@@ -56,6 +57,7 @@ def _first_indices(x: Tensor, k: int, descending: bool) -> Tensor:
     return indices[..., :k]
 
 
+@transformable
 def sort(
     x: Tensor, dim: int | None = -1, descending: bool = False, *, return_indices: bool = True
 ) -> Ordered:
@@ -63,6 +65,7 @@ def sort(
     return topk(x, n, dim, descending, return_indices=return_indices)
 
 
+@transformable
 def topk(
     x: Tensor,
     k: int,

@@ -10,9 +10,9 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    errors facts profiles dtypes devices declaration trees boundary wrappers catalogue generator
-    execution oracles inference judging checks policy judge results trial reproducer findings search
-    dropin api strategies storage reports runner audit bench timing cli __main__
+    errors facts modes profiles dtypes devices declaration trees boundary wrappers catalogue
+    generator execution oracles inference judging checks policy judge results trial reproducer
+    findings search dropin api strategies storage reports runner audit bench timing cli __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}

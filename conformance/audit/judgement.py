@@ -13,6 +13,7 @@ from conformance.declaration.operator import Recorded
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
 from conformance.inference.declare import declare
+from conformance.modes import MODES
 from conformance.results import Finding, Result
 from conformance.runner.audits import combined, labelled
 from conformance.search.run import run_trial
@@ -140,7 +141,7 @@ def _place_findings(result: Result, trial: Trial, call: Call, declaration: Decla
 def _harms_step(finding: Finding) -> bool:
     """A step runs each backward once. What an overwritten cotangent harms, `context` has seen."""
     is_cotangent = finding.check == "mutation" and finding.target.startswith("the cotangent")
-    return finding.check != "state" and not is_cotangent
+    return finding.check not in ("state", *MODES) and not is_cotangent
 
 
 def _left_out(kernel: Kernel) -> list[str]:

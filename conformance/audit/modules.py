@@ -58,7 +58,9 @@ def judge_module(call: Call, places: list[str], declaration: Declaration, trial:
     try:
         own = declared(trial, call, declaration)
         # That profile measures the resolution on the example itself, however large.
-        own = replace(own, example_only=True, profile="large", allow=(*trial.allow, *others))
+        own = replace(
+            own, example_only=True, modes=(), profile="large", allow=(*trial.allow, *others)
+        )
         result = replace(run_trial(own), profile=trial.profile)
     except UsageError as error:
         blame_declaration(trial, declaration, error)

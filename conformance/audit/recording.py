@@ -15,6 +15,7 @@ from conformance.audit.declarations import parse_declaration
 from conformance.audit.examination import Examination
 from conformance.audit.recorder import Recorder
 from conformance.errors import UsageError
+from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import AUDIT, Outcome, Result
 from conformance.runner.audits import completed
@@ -47,6 +48,7 @@ class Recording:
         strict: bool = False,
         time_budget: float | None = None,
         isolate: bool = False,
+        modes: Iterable[str] | str | None = None,
     ) -> Outcome:
         """Judge each recorded kernel. The project's known failures and declarations apply.
 
@@ -70,6 +72,7 @@ class Recording:
             "strict": strict,
             "time_budget": time_budget,
             "isolate": isolate,
+            "modes": parse_modes(modes),
         }
         examination = Examination(
             self._recorder,

@@ -4,6 +4,8 @@ Each is a module of this package with a function `run(evaluation) -> CaseResult`
 stand the names that its failures carry, which `allow`, known failures and the reports use.
 """
 
+from conformance.modes import MODES
+
 REGISTRY: dict[str, tuple[str, ...]] = {
     "accepts": ("forward", "gradient", "mutation", "contract"),
     "traits": ("forward", "precision"),
@@ -26,4 +28,5 @@ REGISTRY: dict[str, tuple[str, ...]] = {
     "contract": ("contract",),
     "state": ("state",),
     "second_order": ("second_order",),
+    **{mode: (mode,) for mode in MODES},
 }

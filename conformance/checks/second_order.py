@@ -29,7 +29,8 @@ def run(evaluation: Evaluation) -> CaseResult:
     if has_failed or evaluation.wrong or not evaluation.can_repeat:
         return Passed()
     if operator.order < 2:
-        if evaluation.is_first and not operator.contract and not _exists(evaluation):
+        is_telling = evaluation.is_first and operator.order and not operator.contract
+        if is_telling and not _exists(evaluation):
             evaluation.note(
                 "There is no second derivative. None was asked for; `order=2` would ask."
             )
@@ -54,7 +55,7 @@ def _derivative(evaluation: Evaluation, function: Function) -> Derivative:
     return Derivative(function, list(evaluation.case.cotangents), evaluation.case.wrt)
 
 
-def _problem(evaluation: Evaluation) -> Problem:
+def derivative_problem(evaluation: Evaluation) -> Problem:
     context, case, measurement = evaluation.context, evaluation.case, evaluation.measurement
     first = context.own_problem(case, evaluation.options.samples)
     # An output that the kernel narrows by design rounds the cotangent on its way in.
@@ -82,13 +83,15 @@ def _problem(evaluation: Evaluation) -> Problem:
 
 def _exists(evaluation: Evaluation) -> bool:
     with suppress(Raised):
-        return any(each is not None for each in _problem(evaluation).truth.gradients.values())
+        return any(
+            each is not None for each in derivative_problem(evaluation).truth.gradients.values()
+        )
     return False
 
 
 def _check(evaluation: Evaluation) -> CaseResult:
     try:
-        problem = _problem(evaluation)
+        problem = derivative_problem(evaluation)
         got = _derivative(evaluation, evaluation.context.kernel(evaluation.case)).answer(
             *problem.point
         )

@@ -38,10 +38,10 @@ def run(evaluation: Evaluation) -> CaseResult:
     return result_of(failures + [each for each in changes if each.target not in evaluation.wrong])
 
 
-def other_case(case: Case) -> Case:
+def other_case(case: Case, number: int = 1) -> Case:
     """The same call with other values, for running in between."""
     call = case.call
-    recipe = Recipe(case.recipe.seed ^ 1, case.recipe.choices).without(*EXAMPLE)
+    recipe = Recipe(case.recipe.seed ^ number, case.recipe.choices).without(*EXAMPLE)
     try:
         other = build_case(call.operator, recipe, call.draw.dtype, call.draw.device)
     except OutsideDomain:

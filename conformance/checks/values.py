@@ -62,8 +62,10 @@ def run(evaluation: Evaluation) -> CaseResult:
 
 
 def _is_differentiable(evaluation: Evaluation) -> bool:
-    contract = evaluation.context.operator.contract
-    return not contract or bool(holds(contract.differentiable, evaluation.case))
+    operator = evaluation.context.operator
+    if not operator.order:
+        return False
+    return not operator.contract or bool(holds(operator.contract.differentiable, evaluation.case))
 
 
 def _assess(evaluation: Evaluation, problem: Problem) -> _Values:

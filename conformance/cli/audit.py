@@ -36,7 +36,7 @@ from pytest_gradconform import OPTIONS
 if TYPE_CHECKING:
     from conformance.audit.recorder import Recorder
 
-_OPTIONS = ("out", "profile", "seed", "time-budget", "memory-budget", "known-failures")
+_OPTIONS = ("out", "profile", "seed", "time-budget", "memory-budget", "known-failures", "mode")
 
 
 class _Recorded(BaseException):
@@ -126,5 +126,5 @@ def _command(arguments: argparse.Namespace) -> str:
     words = ["gradconform", "audit", *[f"--steps={arguments.steps}"] * (arguments.steps > 1)]
     for name in _OPTIONS[1:]:
         if (value := getattr(arguments, OPTIONS[name]["dest"])) is not None:
-            words.append(f"--{name}={value}")
+            words += [f"--{name}={each}" for each in (value if name == "mode" else [value])]
     return shlex.join(map(relative, [*words, str(arguments.script), *arguments.arguments]))

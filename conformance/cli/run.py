@@ -11,7 +11,7 @@ from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.runner.activation import require_writable
 from conformance.runner.launch import launch, termination_as_interrupt
-from conformance.runner.plan import Plan, relative
+from conformance.runner.plan import Plan, mode_words, relative
 from conformance.runner.progress import CheckProgress, progress_bar
 from conformance.runner.recorder import Recorder
 from conformance.runner.settings import Settings, load_settings
@@ -95,6 +95,7 @@ def _command(arguments: argparse.Namespace, settings: Settings, catalogue: bool)
         "--op": [*settings.operators],
         "--device": [*settings.devices] if "devices" in settings.options else [],
         "--dtype": [*settings.dtypes],
+        "--mode": [*mode_words(settings)],
         "--profile": [settings.profile or "default"],
         "--seed": [settings.seed],
         "--shard": [arguments.gradconform_shard],

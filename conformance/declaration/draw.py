@@ -43,6 +43,7 @@ class Kind(StrEnum):
     COTANGENT_LAYOUT = "cotangent layout"
     SUBSET = "subset"
     ALIASING = "aliasing"
+    MODE = "mode"
     ASSUMPTION = "assumption"  # never varied: the search sets it once, to fit the kernel
 
 

@@ -81,6 +81,8 @@ class Operator:
     # The relative accuracy that a solver claims, or the dtype that the kernel rounds to.
     approximate: float | torch.dtype | None = None
 
+    lacks: tuple[str, ...] = ()  # the modes that it is never run in
+
     # The rest is what `check` knows of an example. Its `Domain` may describe parameters too.
     parameter_specs: Mapping[str, Spec] = field(default_factory=dict)
     # Parameters and state that the call reaches through no module.
@@ -89,6 +91,9 @@ class Operator:
     unshared: frozenset[str] = frozenset()  # parameters and buffers that the reference does not use
     unvaried: tuple[str, ...] = ()  # options for which no other value could be guessed
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
+    supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
+    drops_tangents: bool = False
+    takes_func_transforms: bool = True
     redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
     recorded: "Recorded | None" = None  # set if the example is a call that a step made
 

@@ -199,5 +199,10 @@ def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(primitive)
 
 
+def is_foreign(primitive: Any) -> bool:
+    """Whether it is a custom operator."""
+    return primitive.namespace not in ("aten", "prim", "prims", "profiler")
+
+
 def is_mutating(primitive: Any) -> bool:
     return primitive._schema.is_mutable

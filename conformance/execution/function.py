@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import is_inexact, roundoff, with_precision
+from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
 from conformance.execution.dispatch import as_plain
 from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
@@ -136,7 +136,7 @@ def promote(tensors: Tensors, precision: torch.dtype) -> Tensors:
     """At least this precision. The values stay exactly what they were."""
     return {
         name: tensor.to(with_precision(tensor.dtype, precision))
-        if is_inexact(tensor.dtype) and roundoff(tensor.dtype) > roundoff(precision)
+        if tensor.dtype in ALL and roundoff(tensor.dtype) > roundoff(precision)
         else tensor
         for name, tensor in tensors.items()
     }

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Stage, users_code
+from conformance.declaration.sparse import Sparse, assembled
 from conformance.devices import kind_of
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.float64 import native_unless_wide, placed_for
@@ -44,6 +45,10 @@ class NonLeaf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
         return cotangents
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        return tangents[0]
 
 
 class TorchFunction(Function):
@@ -99,6 +104,10 @@ class TorchFunction(Function):
         for name, attributes in self.call.attributes.items():
             vars(tensors[name]).update({k: _copied(v) for k, v in attributes.items()})
         keywords = self.call.arguments(tensors, seed)
+        for name, each in keywords.items():
+            if isinstance(each, Sparse):
+                with users_code(Stage.FORWARD):  # generated values may not fit the pattern
+                    keywords[name] = assembled(each.pattern.indices, each.values, each.pattern.size)
         positional = [keywords.pop(name) for name in self.call.operator.positional]
         return partial(self.fn, *positional, **keywords)
 

@@ -9,10 +9,11 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor, is_plain, storage_of
-from conformance.execution.graph import leaves_behind
+from conformance.execution.dispatch import Interceptor, is_foreign, is_plain, storage_of
+from conformance.execution.graph import leaves_behind, nodes_behind
 from conformance.execution.isolation import attributes_kept, restore_values
 from conformance.execution.observation import same_values
+from conformance.execution.torch_function import NonLeaf
 from conformance.trees import Tensors, leaves
 from conformance.wrappers import is_wrapper
 
@@ -25,6 +26,8 @@ class Touched:
     written: set[int] = field(default_factory=set)
     used: set[str] = field(default_factory=set)  # the arguments that primitives were given
     marked: set[str] = field(default_factory=set)  # outputs given to `mark_non_differentiable`
+    functions: set[Any] = field(default_factory=set)  # the `autograd.Function`s of its graph
+    operators: set[Any] = field(default_factory=set)  # the custom ones that it ran
 
 
 class _Watcher(Interceptor):
@@ -34,6 +37,7 @@ class _Watcher(Interceptor):
         super().__init__()
         self.made = set(map(storage_of, arguments))
         self.read: set[int] = set()
+        self.operators: set[Any] = set()
         self.old: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
         self._views: dict[int, torch.Tensor] = {}  # of old ones; held, so that ids stay unique
 
@@ -43,6 +47,7 @@ class _Watcher(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [] if name == "lift_fresh" else _tensors((args, kwargs))
+        self.operators.update(filter(is_foreign, [primitive]))
         self.read.update(map(storage_of, given))
         for each in given:
             if id(each) not in self.old and self.is_old(each):
@@ -89,6 +94,10 @@ def touched_by(
             touched.marked = {k for k, v in touched.outputs.items() if storage_of(v) in marks}
             touched.outputs = {name: each.clone() for name, each in touched.outputs.items()}
             restore_values(watcher.old.values())
+    classes = (
+        getattr(type(e), "_forward_cls", None) for e in nodes_behind(touched.outputs.values())
+    )
+    touched.functions, touched.operators = set(classes) - {None, NonLeaf}, watcher.operators
     touched.used = {k for k, v in arguments.items() if storage_of(v) in watcher.read}
     # A kernel that takes raw pointers shows its parameters only in the graph.
     behind = filter(watcher.is_old, leaves_behind(touched.outputs.values()))

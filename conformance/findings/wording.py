@@ -25,7 +25,11 @@ _HEAT_MAP_SIDE = 32
 def make_finding(found: Counterexample, may_call: bool = True) -> Finding:
     """`may_call`: there is time to call the kernel, in order to recognise the error's form."""
     failure, case = found.failure, found.evaluation.case
-    trigger = [_clause(case, name, label) for name, label in found.trigger.items()]
+    trigger = [
+        _clause(case, name, label)
+        for name, label in found.trigger.items()
+        if name not in (axes.MODE, axes.MAPPED)
+    ]
     when = f" when {' and '.join(trigger)}" if trigger else ""
     sentences = [f"{failure.claim}{when}.", failure.detail]
     sentences += [
@@ -117,6 +121,10 @@ def _clause(case: Case, name: str, label: Label) -> str:
     if name == axes.SUBSET:
         verb = "requires" if len(case.wrt) == 1 else "require"
         return f"only {', '.join(f'`{each}`' for each in case.wrt)} {verb} a gradient"
+    if name == axes.BATCHED:
+        return f"{label} is batched"
+    if name == axes.BATCH_AXIS:
+        return f"the batch axis is the {label}"
     if name == axes.USED:
         return f"{label} has a cotangent"
     return f"{name} is {label}"

@@ -16,6 +16,12 @@ SUBSET = "gradients for"
 USED = "outputs used"
 ALIASING = "aliasing"
 ADDED_AXIS = "added axis"  # and its number: a batch axis that the example has not
+MODE = "run under"  # one of `modes.MODES`
+# Under vmap: which inputs have a batch axis, where that lies, and whether the gradient is mapped.
+BATCHED, BATCH_AXIS, MAPPED = "batched under vmap", "batch axis under vmap", "mapped under vmap"
+BATCH_POSITIONS = {"second": 1, "last": 64}
+THE_GRADIENT = "the gradient"
+MODE_AXES = (MODE, BATCHED, BATCH_AXIS, MAPPED)
 ALL = "all"
 EQUAL = "equal to one another"
 # Assumptions that an inferred domain offers, and the search makes.
@@ -56,6 +62,8 @@ def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
     if name.startswith(layout_axis("")):
         is_cotangent = name.startswith(layout_axis(EVERY_COTANGENT))
         return Kind.COTANGENT_LAYOUT if is_cotangent else Kind.LAYOUT
+    if name in MODE_AXES:
+        return Kind.MODE
     if name in (USED, values_axis(EVERY_COTANGENT)):
         return Kind.COTANGENT
     return Kind.SUBSET if name == SUBSET else Kind.VALUES
@@ -75,6 +83,10 @@ def layouts_of(call: CallSpec, slot: Slot) -> Sequence[str]:
     if overwritten or structured or (isinstance(spec, Floats) and spec.symmetric):
         return [name for name in (*LAYOUTS, FAR) if name not in SELF_OVERLAPPING]
     return (*LAYOUTS, FAR)
+
+
+def batchable(call: CallSpec) -> tuple[str, ...]:
+    return tuple(name for name, slot in call.slots.items() if slot.role == "argument")
 
 
 def subsets(names: Sequence[str]) -> dict[str, tuple[str, ...]]:

@@ -13,7 +13,7 @@ from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Initial, Mask, Offsets, Spec
-from conformance.dtypes import is_inexact, roundoff, with_precision
+from conformance.dtypes import is_float8, is_inexact, roundoff, with_precision
 from conformance.errors import UsageError
 from conformance.generator.offsets import with_offsets
 from conformance.generator.recipe import Recipe
@@ -58,7 +58,8 @@ class CallSpec:
 
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
-        return tuple(slot.name for slot in self.slots.values() if slot.is_differentiable)
+        slots = self.slots.values() if self.operator.order else ()
+        return tuple(slot.name for slot in slots if slot.is_differentiable)
 
     @property
     def longest(self) -> int:
@@ -171,7 +172,7 @@ def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, 
 
 
 def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) -> Spec:
-    if not is_inexact(tensor.dtype):
+    if not is_inexact(tensor.dtype) or is_float8(tensor.dtype):
         return Spec(example=tensor, pinned=True, layouts=())
     frozen = role == "buffer" or not tensor.requires_grad
     stated = operator.parameter_specs.get(name)

@@ -62,6 +62,10 @@ class Case:
         return self.call.differentiable
 
     @property
+    def mode(self) -> str:
+        return str(self.recipe.choices.get(axes.MODE, ""))
+
+    @property
     def is_contiguous(self) -> bool:
         return all(each.name in (CONTIGUOUS, EXACT) for each in self.layouts.values())
 
@@ -111,6 +115,7 @@ def case_of(call: CallSpec) -> Case:
     """Raises OutsideDomain if no values satisfy the call's specs."""
     draw = call.draw
     effective = {k: label for k, label in draw.taken.items() if label != draw.axes[k].plain}
+    effective |= {k: v for k, v in call.recipe.choices.items() if k in axes.MODE_AXES}
     builder = _Builder(call, {}, effective)
     inputs, wrt = builder.inputs(), builder.wrt()
     origin = Origin.DECLARED if call.operator.promised else Origin.INFERRED

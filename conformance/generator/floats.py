@@ -9,7 +9,7 @@ from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import EXTREMES, Floats
 from conformance.devices import has_float64
-from conformance.dtypes import roundoff, smallest_subnormal, widen
+from conformance.dtypes import is_float8, roundoff, smallest_subnormal, widen
 
 NORMAL = "normal"
 SAME_SIGNED = "same-signed"
@@ -186,6 +186,8 @@ def _keep_inside(
         values = values.where(values > low, 2 * low - values)
     elif high is not None:
         values = values.where(values < high, 2 * high - values)
+    if is_float8(dtype):
+        values = values.clamp(info.min, info.max)
     if dtype == torch.float16:
         lifted = values.abs().clamp(info.smallest_normal, info.max / 2).copysign(values)
         values = lifted.where(values != 0, values) if keep_zeros else lifted

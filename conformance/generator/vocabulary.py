@@ -10,6 +10,7 @@ from conformance.generator.call import CallSpec
 from conformance.generator.layouts import FAR, LAYOUTS
 from conformance.generator.recipe import Recipe
 from conformance.generator.sampling import patterns_of
+from conformance.modes import MODES
 
 Specify = Callable[[Recipe], CallSpec | None]
 
@@ -48,6 +49,10 @@ def _offers(call: CallSpec, name: str, label: Label) -> bool:
     layouts = (*LAYOUTS, FAR)
     any_values = (*floats.PATTERNS, *EXTREMES, floats.EXAMPLE_RANGE, floats.EXAMPLE_ROWS)
     offered: dict[str, tuple[str, ...]] = {
+        axes.MODE: MODES,
+        axes.BATCHED: tuple(axes.subsets(axes.batchable(call))),
+        axes.BATCH_AXIS: tuple(axes.BATCH_POSITIONS),
+        axes.MAPPED: (axes.THE_GRADIENT,),
         axes.SUBSET: tuple(axes.subsets(call.differentiable)),
         axes.layout_axis(axes.EVERY_INPUT): layouts,
         axes.layout_axis(axes.EVERY_COTANGENT): layouts,

@@ -12,9 +12,10 @@ from conformance.catalogue import find_operator
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.operator import Operator, Recorded
+from conformance.declaration.sparse import LAYOUTS, Sparse
 from conformance.declaration.specs import Floats, Offsets
 from conformance.devices import device_among
-from conformance.dtypes import ALL, dtype_name, is_inexact, roundoff
+from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.on_device import on_device
@@ -33,6 +34,7 @@ from conformance.inference.first_call import forward_once, initialised
 from conformance.inference.named_reference import NamedReference
 from conformance.inference.options import Options, guess_options, reads_training
 from conformance.inference.probes import refine_domain
+from conformance.trees import tensors_among
 
 _DESCRIPTION = ("formula", "family", "framework_caveat")
 
@@ -52,6 +54,8 @@ def declare(
     recorded: Recorded | None = None,
 ) -> Operator:
     _validate(fn, kwargs, reference, domain)
+    if order == 0 and reference is None:
+        raise UsageError("order=0 checks the forward against a reference, so give `reference=`")
     surrogates = _surrogates(surrogate)
     options: dict[str, Any] = {
         "order": order,
@@ -67,6 +71,7 @@ def declare(
         named = NamedReference(find_operator(reference), args, kwargs, fn)
     positional = named.positional if named else argument_names(len(args), [*kwargs], fn, reference)
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
+    arguments = _with_sparse_values(arguments, bool(recorded))
     if not named:
         arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
     with isolated("cpu"):
@@ -112,6 +117,19 @@ def declare(
     if domain is not None and not isinstance(domain, Domain):
         return replace(operator, domain=_after_example(inferred, domain), promised=True)
     return replace(operator, domain=named.domain(inferred)) if named else operator
+
+
+def _with_sparse_values(arguments: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
+    """A sparse constant is passed on as it is."""
+    is_marked = is_recorded or any(each.requires_grad for each in tensors_among(arguments))
+    return {
+        name: Sparse.of(each)
+        if torch.is_tensor(each)
+        and each.layout in LAYOUTS
+        and (each.requires_grad or not is_marked)
+        else each
+        for name, each in arguments.items()
+    }
 
 
 def _options(fn: Any, reference: Any, domain: ExampleDomain) -> Options:
@@ -173,9 +191,8 @@ def _after_example(inferred: ExampleDomain, stated: DomainFunction) -> DomainFun
 
 def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[torch.dtype, str]:
     """The example's dtype, which is that of its coarsest variable, and its device."""
-    tensors = [
-        each for each in (*domain.tensors.values(), *domain.parameters) if is_inexact(each.dtype)
-    ]
+    given = (*domain.tensors.values(), *domain.parameters)
+    tensors = [each for each in given if is_inexact(each.dtype) and not is_float8(each.dtype)]
     # With only indices for arguments, the parameters may still be reached some other way.
     tensors = tensors or [each for each in run().tensors.values() if each.requires_grad]
     if not tensors:

@@ -18,6 +18,7 @@ from conformance.generator.call import specify_call
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
 from conformance.inference.callables import known_names
+from conformance.inference.supplied import drops_tangents, supplied_modes, takes_func_transforms
 from conformance.trees import Tensors
 
 
@@ -60,6 +61,9 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         free_tensors=free,
         generators=tuple(held_generators(dict.fromkeys(given))),
         captured=(*operator.captured, *(each for each in read if id(each) not in owned)),
+        supplied_modes=supplied_modes(ours),
+        drops_tangents=drops_tangents(ours),
+        takes_func_transforms=takes_func_transforms(ours),
         differentiable_outputs=_differentiable(operator, ours, theirs),
     )
     slots = specify_call(operator, Recipe(0, EXAMPLE), example.call.draw.dtype, "cpu").slots

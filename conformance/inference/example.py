@@ -10,8 +10,9 @@ import torch
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import Draw, Kind
+from conformance.declaration.sparse import Sparse
 from conformance.declaration.specs import Floats, Indices, Offsets, Spec
-from conformance.dtypes import is_inexact
+from conformance.dtypes import is_float8, is_inexact
 from conformance.errors import UsageError, one_line
 from conformance.generator.axes import ADDED_AXIS, BATCH_AXES, CONSTANT, POINTWISE, role_axis
 from conformance.inference.aliasing import vary_aliasing
@@ -89,6 +90,8 @@ class ExampleDomain:
         self.offsets: dict[str, Offsets] = {}
         self._fixed: set[int] = set()  # the extents that unvarying offsets describe
         self._tables: list[str] = []
+        sparse = (each for each in arguments.values() if isinstance(each, Sparse))
+        self._sparse_extents = {n for e in sparse for n in (*e.pattern.size, *e.values.shape)}
         self._infer_specs()
         if is_recorded:
             self._pin_settings()
@@ -98,10 +101,14 @@ class ExampleDomain:
         return tensor.layout != torch.strided and self.is_marked and not tensor.requires_grad
 
     def _infer_specs(self) -> None:
-        floating = {k: v for k, v in self.tensors.items() if is_inexact(v.dtype)}
+        floating = {
+            k: v for k, v in self.tensors.items() if is_inexact(v.dtype) and not is_float8(v.dtype)
+        }
         rotations = rotation_tables({k: v for k, v in floating.items() if not v.requires_grad})
         for name, tensor in self.tensors.items():
-            if name in floating:
+            if is_float8(tensor.dtype):
+                self.specs[name] = Floats(example=tensor, constant=True, dtype=tensor.dtype)
+            elif name in floating:
                 is_constant = self.is_marked and not tensor.requires_grad
                 self.specs[name] = infer_floats(tensor, is_constant, len(floating) == 1)
                 if name in rotations:
@@ -143,7 +150,7 @@ class ExampleDomain:
     def _extent(self, draw: Draw, extent: int, axis: str = "") -> int:
         """Of this axis of the example, or else of the first that has this extent."""
         axis = axis or next(iter(self.links.axes.get(extent, ())), "")
-        if draw.wants_example or extent in self._fixed:
+        if draw.wants_example or extent in self._fixed or extent in self._sparse_extents:
             return extent
         if (name := self.links.name(draw, axis, extent, self._bound)) is None:
             return extent

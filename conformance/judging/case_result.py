@@ -5,6 +5,7 @@ from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
 from conformance.boundary import Raised, Stage
+from conformance.execution.wrapping import Wrapping
 from conformance.facts import Fact
 from conformance.oracles.mismatch import Key, Mismatch, Part
 from conformance.oracles.problem import Problem
@@ -26,6 +27,8 @@ class Symptom(Enum):
     INTERLEAVED = auto()  # another forward comes between the forward and its backward
     OVERWRITTEN = auto()  # a later call changes a result already returned
     COARSE = auto()  # float64 outputs ignore changes to the inputs that float32 cannot hold
+    TANGENT = auto()  # forward mode gives another entry of the gradient
+    FAKE = auto()  # an operator does not do what its fake kernel or its schema says
     # Breaches of a contract
     ACCEPTED = auto()
     BAD_RETURN = auto()
@@ -53,6 +56,7 @@ class Failure:
     mismatch: Mismatch | None = None
     problem: Problem | None = None  # in which a value of one call is wrong
     raised: Raised | None = None
+    wrapping: Wrapping | None = None  # of the kernel, in which it shows
 
     @property
     def key(self) -> tuple[str, str]:
@@ -140,6 +144,7 @@ class CaseLog:
     rules: list[str] = field(default_factory=list)  # those that excused them
     notes: dict[str, str] = field(default_factory=dict)  # by topic
     unreached: list[str] = field(default_factory=list)
+    modes: list[str] = field(default_factory=list)  # those in which it was compared
 
     @property
     def is_clean(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +20,7 @@ from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import Intercepted, LaidOut, Widened
 from conformance.facts import Fact
 from conformance.generator.case import Case, Origin
+from conformance.modes import MODES, Modes
 from conformance.oracles.problem import Problem
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import ClosedForm, Oracle, Point
@@ -37,6 +38,8 @@ class Context:
     dtype: torch.dtype
     allow: tuple[str, ...] = ()
     strict: bool = False
+    asked_modes: Modes = None
+    compiled: list[Any] = field(default_factory=list)  # the kernel, once a case has compiled it
     first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
     lines: Lines | None = None  # notes which of the kernel's own have run
     most_primitives: float = math.inf  # in one call of a generated case that is to be judged
@@ -66,6 +69,18 @@ class Context:
     @property
     def has_reference(self) -> bool:
         return bool(self.operator.framework or self.operator.analytic)
+
+    @cached_property
+    def modes(self) -> tuple[str, ...]:
+        asked = MODES if self.asked_modes == "all" else self.asked_modes
+        modes = self.operator.supplied_modes if asked is None else asked
+        return tuple(each for each in modes if each not in self.operator.lacks)
+
+    @property
+    def promised_modes(self) -> tuple[str, ...]:
+        """Those asked for by name, of an example or of a domain that its author promises."""
+        is_owned = self.operator.example or self.operator.promised
+        return self.modes if is_owned and isinstance(self.asked_modes, tuple) else ()
 
     @property
     def is_own_dtype(self) -> bool:

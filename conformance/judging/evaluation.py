@@ -74,7 +74,8 @@ class Evaluation(CaseLog):
     @property
     def can_repeat(self) -> bool:
         """Whether several more forwards and backwards are worth their time."""
-        return bool(self.seen.tracked) and self.size <= (MEDIUM if self.is_first else SMALL)
+        has_answer = bool(self.seen.tracked) or not self.context.operator.order
+        return has_answer and self.size <= (MEDIUM if self.is_first else SMALL)
 
     @property
     def wrong(self) -> set[str]:

@@ -62,7 +62,8 @@ def compare(
         if share > 1 and hidden and not per_entry:  # samples could only allow more
             bias = abs(slope_of(got - truth, truth).item())
             share = max(worst / (hidden * peak + tiny), bias / hidden)
-        if share <= 1:
+        # In float8 the floor is half of the largest entry, which says too little.
+        if share <= 1 and (tolerance.arithmetic.rounds_constants or share < 1 / 8):
             is_zero = peak <= max(noise, 2 * tiny)
             return Comparison(share, not is_zero, is_zero=is_zero)
 
@@ -96,7 +97,9 @@ def compare(
         if unit and peak > max(noise, tiny):
             sampled = spread.typical_slope if spread else 0.0
             sampled = max(sampled, min(sampled * squaring, 2**-10))
-            least = margins.BIAS_DEVIATIONS * sampled + margins.BIAS_FLOOR * unit
+            rounds_constants = tolerance.arithmetic.rounds_constants
+            lean = margins.BIAS_FLOOR if rounds_constants else margins.FLOAT8_BIAS_FLOOR
+            least = margins.BIAS_DEVIATIONS * sampled + lean * unit
             least = least + hidden + tiny / peak
             bias = slope_of((got - truth).where(judged & error.isfinite(), 0), truth).item()
             if not result.is_wrong and abs(bias) > least:

@@ -6,6 +6,7 @@ tests/oracles/test_margins.py switches each off in turn, and shows a right kerne
 # Without sampling
 ENTRY_FLOOR = 8  # u of the largest entry: a few roundings in a row
 BIAS_FLOOR = 6  # u of a whole tensor: a few rounded constants, which scale all entries alike
+FLOAT8_BIAS_FLOOR = 2  # the same in float8: no constant is held in it, but operands are truncated
 FLUSHED_BELOW = 1.2e-38  # accelerators flush float32's subnormals to zero
 TAIL = 4  # u of the result at unit scale: `1 - sigmoid(x)` is honest where all of it is tiny
 ZERO_GRADIENT = 2**12  # u of the cotangent: what is left where the terms of a gradient cancel

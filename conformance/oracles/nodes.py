@@ -70,7 +70,8 @@ def _kinds_by_input(call: FunctionCall, device: str) -> Iterator[_Kind]:
     yield _Kind.DERIVATIVE
     for name, tensor in leaves(call.arguments):
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.numel():
-            yield _along(call, name, tensor.detach(), device)
+            is_dense = tensor.layout == torch.strided
+            yield _along(call, name, tensor.detach(), device) if is_dense else _Kind.OTHER
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:

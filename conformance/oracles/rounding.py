@@ -60,6 +60,10 @@ class Arithmetic:
         return max(roundoff(self.dtype), self.least_roundoff, 4 * roundoff(torch.float64))
 
     @property
+    def rounds_constants(self) -> bool:
+        return self.roundoff < roundoff(torch.float8_e4m3fn)
+
+    @property
     def sum_roundoff(self) -> float:
         """Sums may run term after term in float32, but never in half precision."""
         return min(self.roundoff, SINGLE_ROUNDOFF)
@@ -113,6 +117,7 @@ class Rounding(Interceptor):
         self._random = random.Random(seed)
         self._input_key = self._key()
         self._input_bias = self._random.uniform(-1, 1) * margins.INPUT_BIAS
+        self._input_bias *= arithmetic.rounds_constants
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
         """An input, moved by one rounding: any other order of operations does as much."""

@@ -112,6 +112,7 @@ def _verdicts(matrix: Matrix, rows: list[Row], limit: int) -> str:
         if result is None:
             return ""
         word = f"{SYMBOLS[result.verdict]} {result.verdict}"
+        word += f" ({', '.join(result.modes)})" if result.modes else ""
         return f"{word} (waiver)" if result.allow else word
 
     return _table(

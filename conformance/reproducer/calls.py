@@ -2,16 +2,18 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 
+from conformance.declaration.sparse import Sparse, assembled
 from conformance.declaration.specs import Floats
 from conformance.devices import autocast_dtype, has_float64, has_tf32, kind_of
-from conformance.dtypes import is_inexact, roundoff, with_precision
+from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.promotion import promoted
+from conformance.execution.wrapping import Wrapping, on_tensors
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR
 from conformance.generator.recipe import derive_seed
@@ -43,6 +45,7 @@ class Writer:
         is_wide: bool = False,
         is_dense: bool = False,
         has_margins: bool = False,
+        wrapping: Wrapping | None = None,
     ) -> None:
         self.script, self.evaluation = script, evaluation
         self.context, self.case, self.seen = evaluation.context, evaluation.case, evaluation.seen
@@ -55,7 +58,16 @@ class Writer:
         self._write_settings()
         self._write_state()
         self._kernel = self.values.source(self.context.operator.implementation, "kernel")
+        if wrapping:
+            self._wrap(wrapping)
         self._seeding = self._seeding_lines()
+
+    def _wrap(self, wrapping: Wrapping) -> None:
+        self.script.helper(on_tensors)
+        wrapper, options = self.script.helper(wrapping.wrapper), wrapping.options
+        text = self.values.call(wrapper, [Code(self._kernel), *options], {})
+        self._kernel = self.script.define("wrapped", text)
+        self.style = replace(self.style, backward=self.style.backward or wrapping.uses_backward)
 
     def literal(self, name: str, tensor: torch.Tensor) -> str:
         if name in self._shared:
@@ -68,11 +80,7 @@ class Writer:
         precision = self.context.kernel_precision
         if self._is_wide and precision == torch.float64 and not has_float64(self.context.device):
             text += ".cpu()"
-        if (
-            self._is_wide
-            and is_inexact(tensor.dtype)
-            and roundoff(tensor.dtype) > roundoff(precision)
-        ):
+        if self._is_wide and tensor.dtype in ALL and roundoff(tensor.dtype) > roundoff(precision):
             text += f".to({with_precision(tensor.dtype, precision)})"
         return text
 
@@ -172,6 +180,10 @@ class Writer:
         self, call: Variables, function: Callable[..., Any] | None = None, seeds: bool = True
     ) -> Variables:
         keywords = self.case.call.arguments({k: Code(text) for k, text in call.arguments.items()})
+        for name, each in keywords.items():
+            if isinstance(each, Sparse):
+                parts = each.pattern.indices, each.values, each.pattern.size
+                keywords[name] = Code(self.values.call(self.script.helper(assembled), parts, {}))
         positional = [keywords.pop(name) for name in self.context.operator.positional]
         kernel = self.values.source(function, "variant") if function else self._kernel
         self.script.step(*self._seeding if seeds else ())

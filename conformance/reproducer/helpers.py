@@ -197,3 +197,17 @@ def promote_from_here_on(promoted):
             return primitive(*promoted(primitive, args), **kwargs or {})
 
     Promoting().__enter__()
+
+
+def check_from_here_on(name, schema_fault, fake_fault):
+    class Checking(torch.utils._python_dispatch.TorchDispatchMode):
+        def __torch_dispatch__(self, operator, _, args=(), kwargs=None):
+            if operator._schema.name != name:
+                return operator(*args, **kwargs or {})
+            result, fault = schema_fault(operator, operator, args, kwargs or {})
+            assert not fault, f"The operator {fault}"
+            fault = fake_fault(operator, result, args, kwargs or {})
+            assert not fault, f"The fake kernel {fault}"
+            return result
+
+    Checking().__enter__()

@@ -1,23 +1,26 @@
 """What a script has to do to see each kind of failure."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
 from conformance.checks.second_order import outer_cotangents
 from conformance.checks.state import other_case
 from conformance.checks.structure import eager_outputs
+from conformance.execution.fakes import fake_fault, schema_fault
 from conformance.execution.transforms import gradient_of
 from conformance.generator.axes import cotangent_of
 from conformance.judging.case_result import Failure, Symptom
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Part
 from conformance.reproducer import contracts, helpers
-from conformance.reproducer.assertions import require_right, require_shared
+from conformance.reproducer.assertions import require_close, require_right, require_shared
 from conformance.reproducer.calls import Variables, Writer
-from conformance.reproducer.literals import tensor_source
+from conformance.reproducer.literals import number, tensor_source
 from conformance.reproducer.script import Script, Unwritable
 
 _REPEATS = 20
+_IN_WIDE_RUNS = (Symptom.COARSE, Symptom.TANGENT)
 _POISON = "torch.set_deterministic_debug_mode('warn')  # makes torch.empty fill with NaN"
 
 
@@ -30,9 +33,10 @@ def write_scenario(script: Script, evaluation: Evaluation, failure: Failure) -> 
     writer = Writer(
         script,
         evaluation,
-        is_wide=bool(mismatch and mismatch.is_of_wide_run) or symptom is Symptom.COARSE,
-        is_dense=failure.check == "second_order",
+        is_wide=bool(mismatch and mismatch.is_of_wide_run) or symptom in _IN_WIDE_RUNS,
+        is_dense=failure.check == "second_order" or symptom is Symptom.TANGENT,
         has_margins=is_stray or is_around,
+        wrapping=failure.wrapping,
     )
     _WRITERS[symptom](writer, failure)
 
@@ -94,7 +98,7 @@ def _second_order(writer: Writer, failure: Failure) -> None:
 def _raises(writer: Writer, failure: Failure) -> None:
     if failure.check == "second_order":
         _double_backward(writer)
-    elif failure.check == "forward":
+    elif failure.check in ("forward", "jvp"):
         writer.forward(writer.inputs())
     else:
         writer.run()
@@ -233,6 +237,40 @@ def _coarse(writer: Writer, failure: Failure) -> None:
     script.require(f"{lost} < 1e-3", failure.claim, f'f"the slopes differ by {{{lost}:.1%}}"')
 
 
+def _tangent(writer: Writer, failure: Failure) -> None:
+    """Along one entry of an input, the slope is that entry of the gradient."""
+    mismatch, call = failure.mismatch, writer.forward(writer.inputs())
+    assert mismatch and mismatch.got is not None
+    writer.cotangents(call)
+    terms = [f"({writer.output(call, k)} * {v}.conj()).sum()" for k, v in call.cotangents.items()]
+    got, expected = (
+        complex(mismatch.got[mismatch.index].item()),
+        complex(*mismatch.expected.values()),
+    )
+    part = "real" if got.imag == expected.imag else "imag"
+    wanted = getattr(expected, part)
+    gap = abs(getattr(got, part) - wanted)
+    slope, allowed = (
+        f"({' + '.join(terms)}).real.item()",
+        gap / 2 if gap < math.inf else mismatch.allowed,
+    )
+    require_close(
+        writer.script,
+        failure.claim,
+        slope,
+        f"{number(wanted)}  # by the backward",
+        allowed,
+        "the slope",
+    )
+
+
+def _fake(writer: Writer, failure: Failure) -> None:
+    script = writer.script
+    faults = ", ".join(map(script.helper, (schema_fault, fake_fault)))
+    script.step(f"{script.helper(helpers.check_from_here_on)}({failure.target!r}, {faults})")
+    writer.run()
+
+
 _WRITERS: dict[Symptom, Callable[[Writer, Failure], None]] = {
     Symptom.VALUE: _once,
     Symptom.POISONED: _once,
@@ -246,5 +284,7 @@ _WRITERS: dict[Symptom, Callable[[Writer, Failure], None]] = {
     Symptom.INTERLEAVED: _disturbed,
     Symptom.OVERWRITTEN: _disturbed,
     Symptom.COARSE: _coarse,
+    Symptom.TANGENT: _tangent,
+    Symptom.FAKE: _fake,
     **contracts.WRITERS,
 }

@@ -89,6 +89,8 @@ class Script:
     def helper(self, function: Callable[..., Any]) -> str:
         if function.__name__ not in self._helpers:
             source = self._helpers[function.__name__] = inspect.getsource(function).strip()
+            if re.search(r"\bAny\b", source) and "from typing import Any" not in self.imports:
+                self.imports.append("from typing import Any")
             for name in _HELPER_IMPORTS:
                 if re.search(rf"\b{name}\.\w", source):
                     self.library(name)

@@ -54,6 +54,7 @@ def combined(results: list[Result]) -> Result:
         refusals=[e for each in results for e in each.refusals],
         rules=dict(sum((Counter(each.rules) for each in results), Counter[str]())),
         unjudged=dict(sum((Counter(each.unjudged) for each in results), Counter[str]())),
+        modes=dict(sum((Counter(each.modes) for each in results), Counter[str]())),
         oracles=dict(oracles),
         locations=list(dict.fromkeys([*faulty, *(e for each in results for e in each.locations)])),
         faulty_locations=len(set(faulty)),

@@ -49,6 +49,7 @@ class Plan:
             memory_budget=settings.memory_budget or trial.memory_budget,
             time_budget=min(filter(None, [settings.time_budget, trial.time_budget]), default=None),
             huge_offsets=trial.huge_offsets or settings.huge_offsets,
+            modes=settings.modes if trial.modes is None else trial.modes,
             pins=tuple(dict.fromkeys([*trial.pins, *pins])),
         )
 
@@ -77,12 +78,17 @@ def path_from(start: Path | str, path: Path | str) -> str:
     return str(path).replace(os.sep, "/")
 
 
+def mode_words(settings: Settings) -> list[str]:
+    return [settings.modes] if isinstance(settings.modes, str) else [*(settings.modes or ())]
+
+
 def replay_command(result: Result, case_id: str, test: str, call: int, settings: Settings) -> str:
     words = ["gradconform", "replay", result.op, "--device", result.device, "--dtype", result.dtype]
     if test:
         words += ["--test", test] + ["--call", str(call)] * (call > 1)
     else:
         words += [f"--catalogue={name}" for name in settings.catalogues]
+    words += [f"--mode={each}" for each in mode_words(settings)]
     if settings.memory_budget:
         words.append(f"--memory-budget={settings.memory_budget}")
     return shlex.join([*words, f"--case={case_id}"])

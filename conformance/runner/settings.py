@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from conformance.errors import UsageError
+from conformance.modes import Modes, parse_modes
 from conformance.profiles import PROFILES
 from conformance.results import covers
 from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
@@ -44,6 +45,7 @@ class Settings:
     options: frozenset[str] = field(default_factory=frozenset)  # those given on the command line
     project_file: Path = Path("pyproject.toml")
     time_budget: float | None = None
+    modes: Modes = None
     declarations: tuple[tuple[str, str], ...] = ()  # for an audit: a kernel's name, and the text
 
     def selects(self, device: str, dtype: str) -> bool:
@@ -186,6 +188,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "jobs": _whole("a number of jobs", 1, 1024),
     "timings": _switch,
     "declarations": _texts,
+    "modes": lambda value: parse_modes(_names()(value)),
 }
 _NUMERIC = ("seed", "timeout", "time_budget", "jobs")
 _OPTIONS_ONLY = ("shard", "operators")

@@ -32,7 +32,9 @@ class CaseRunner:
     def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
         self.clock = clock or Clock(trial)
         self.trial, self.profile = trial, PROFILES[trial.profile]
-        self.context = Context(trial.operator, trial.device, trial.dtype, trial.allow, trial.strict)
+        self.context = Context(
+            trial.operator, trial.device, trial.dtype, trial.allow, trial.strict, trial.modes
+        )
         # The notes of every case, and the rules that applied across cases.
         self.log = CaseLog(notes={text: text for text in trial.operator.notes})
         self.element_limit = self.profile.elements

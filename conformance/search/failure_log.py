@@ -11,6 +11,7 @@ from conformance.findings.declaration import Declaration
 from conformance.findings.wording import make_finding
 from conformance.generator.recipe import Recipe
 from conformance.judging.evaluation import Evaluation
+from conformance.modes import MODES
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner, Finished
@@ -59,6 +60,7 @@ class FailureLog:
             elif not self._runner.excuses((found := self._look_closer(found)).failure):
                 shrinker = Shrinker(self._runner, extents, base, found)
                 is_kept = self._trial.is_tentative or self._trial.example_only
+                is_kept |= failure.check == "compile"  # each step might take a compilation
                 earlier.append(shrinker.unshrunk() if is_kept else shrinker.run())
             else:
                 continue
@@ -79,7 +81,7 @@ class FailureLog:
         is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
         if self._trial.operator.recorded:
             finding.in_step = not is_elsewhere
-        elif is_elsewhere and not finding.trigger:
+        elif is_elsewhere and not finding.trigger and not found.evaluation.case.mode:
             finding.message += " The example itself is right."
         if alike:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
@@ -94,7 +96,7 @@ class FailureLog:
         is_wanted = found.failure.check not in trial.allow and (
             trial.is_tentative or not trial.until
         )
-        if is_wanted and not self._runner.clock.is_over():
+        if is_wanted and found.failure.check not in MODES and not self._runner.clock.is_over():
             in_example = key in (self.of_example or ())
             self.candidates[key] = declarations_for(found, self._runner, extents, in_example)
 

@@ -14,6 +14,7 @@ from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
 from conformance.search.fixed_pass import FixedPass
 from conformance.search.growth import Growth, capped, grow, is_affordable
+from conformance.search.mode_pass import first_cases, mode_cases
 from conformance.search.proposal import Proposal, Returned, Stream
 from conformance.search.reach import named_sizes
 
@@ -38,6 +39,7 @@ def plan(
     )
     count, why = _affordable_cases(runner, base, primitives)
     openers: list[Choices] = []
+    yield from first_cases(runner)
     if runner.trial.operator.example:
         yield from _noting_openers(_essential(fixed), openers)
         options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
@@ -49,6 +51,7 @@ def plan(
     is_cut = yield from _noting_openers(_fixed(extents, fixed, variations, count), openers)
     if is_cut and count < profile.fixed_cases:
         runner.log.unreached.append(f"the variations after the first {count}, as {why}")
+    yield from mode_cases(runner, fixed, extents, base, count)
     growths = {}
     for name in extents.free:
         growths[name] = yield from grow(runner, failures, extents, name, base.choices)

@@ -309,6 +309,8 @@ class Search:
 
     def _options(self, case: Case, choices: Choices) -> CheckOptions:
         coverage, profile = self.statistics.coverage, self.runner.profile
+        if case.mode:  # the same case without it gets the checks that rerun the kernel
+            return CheckOptions(poison=False, state=False, second_order=False)
         kinds = {axes.axis_kind(case.call.draw.axes, name) for name in choices}
         is_sampled = not choices or case.recipe.seed % profile.rerun_every == 0
         is_full = is_sampled or (
@@ -341,7 +343,7 @@ def _without_layouts(case: Case, late: Choices) -> object:
     for name, label in {**case.effective, **late}.items():
         kind = axes.axis_kind(case.call.draw.axes, name)
         makes_ties = kind == Kind.LAYOUT and label in SELF_OVERLAPPING
-        if makes_ties or kind not in (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET):
+        if makes_ties or kind not in (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE):
             kept.add((name, label))
     return frozenset(kept)
 

@@ -18,6 +18,7 @@ from conformance.judge import OUT_OF_MEMORY
 from conformance.judging.case_result import CaseLog, Measurement, Reason, Refused
 from conformance.judging.context import Context
 from conformance.judging.evaluation import Evaluation
+from conformance.modes import MODES
 from conformance.oracles.problem import Problem
 from conformance.results import Agreement, Refusal, Result
 from conformance.search.coverage import Coverage
@@ -58,6 +59,8 @@ class Statistics:
             self._measure(evaluation, measurement)
         elif reason := measurement.unjudged if measurement else evaluation.unjudged:
             self._unjudged[reason.value] += 1
+        for mode in set(evaluation.modes):
+            result.modes[mode] = result.modes.get(mode, 0) + 1
         for oracle, agrees in evaluation.agreement.items():
             agreement = result.oracles.setdefault(oracle, Agreement())
             agreement.agreed += agrees
@@ -65,7 +68,7 @@ class Statistics:
         for name, label in case.effective.items():
             kind = str(axis_kind(case.call.draw.axes, name))
             values = result.coverage.setdefault(kind, {})
-            value = f"{name}={label}" if kind == Kind.OPTION else str(label)
+            value = f"{name}={label}" if kind in (Kind.OPTION, Kind.MODE) else str(label)
             values[value] = values.get(value, 0) + 1
 
     def count_unbuilt(self, case_id: str) -> None:
@@ -101,6 +104,12 @@ class Statistics:
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
         result.resolution = max(self.coverage.resolutions.values(), default=None)
         gap = gap or self._gap(context, needs_example)
+        result.modes = {each: result.modes[each] for each in MODES if each in result.modes}
+        for mode in (each for each in context.modes if each not in result.modes):
+            why = "no custom operator ran" if mode == "fake" else "no case could be compared"
+            log.unreached.append(f"the mode `{mode}`, in which {why}")
+            if mode in context.promised_modes and needs_example:
+                gap = gap or f"The mode `{mode}` was asked for, but {why} in it."
         result.verdict = policy.verdict_of(
             fails=bool(result.findings),
             is_known=bool(result.known),
@@ -132,6 +141,8 @@ class Statistics:
             return "The example's own output is NaN. Give one that lies in the kernel's domain."
         if not self.result.judged and waived:
             return "With what is waived, no gradient is left to judge."
+        if not self.result.judged and not context.operator.order:
+            return "In no case could the output be told from an all-zero one."
         if not self.result.judged and not self._has_gradient:
             return "The kernel has no differentiable output, so there is no gradient to check."
         if not self.result.judged or (coverage.inputs and not coverage.resolutions):

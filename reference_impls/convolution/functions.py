@@ -12,6 +12,7 @@ from torch.nn import grad as kernels
 from conformance.devices import without_tf32
 from reference_impls.common import accumulation_dtype, wide
 from reference_impls.convolution.geometry import Geometry, Pair, PerAxis, pair
+from reference_impls.transformable import transformable
 
 
 def _options(geometry: Geometry) -> tuple[Pair, Pair, Pair, int]:
@@ -156,6 +157,7 @@ def checked_y_size(
     return geometry.y_size(x.shape[2:], cover_all)
 
 
+@transformable
 def conv2d(
     x: Tensor,
     weight: Tensor,
@@ -173,6 +175,7 @@ def conv2d(
     return Conv2d.apply(x, weight, bias, geometry, size)
 
 
+@transformable
 def deconv2d(
     y: Tensor,
     weight: Tensor,
@@ -194,6 +197,7 @@ def deconv2d(
     return Deconv2d.apply(y, weight, bias, geometry, size)
 
 
+@transformable
 def conv2d_grad_weight(
     x: Tensor,
     y: Tensor,

@@ -12,6 +12,7 @@ from conformance import Contract, Draw, Floats, Operator
 from conformance.dtypes import REAL
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
+from reference_impls.transformable import transformable
 
 Adapter = Callable[[Tensor], tuple[Tensor, Tensor]]
 
@@ -47,11 +48,13 @@ class _Sigmoid(Function):
         return torch.stack((grad_t, grad_logit.to(h.dtype)), 2).flatten(1, 2)
 
 
+@transformable
 def affine_adapter_naive(h: Tensor) -> tuple[Tensor, Tensor]:
     """(exp h, h)."""
     return _Naive.apply(h)
 
 
+@transformable
 def affine_adapter_sigmoid(h: Tensor) -> tuple[Tensor, Tensor]:
     """s = sigmoid(channels 1, 3, 5, … + 2) and t = channels 0, 2, 4, …"""
     if h.ndim < 2:

@@ -133,6 +133,7 @@ def _declare(
             frees_input=_frees_input,
         ),
         dtypes=REAL,
+        lacks=("jvp", "vmap"),  # it frees its input, and its branches are modules
         formula=formula,
         family="couplings",
     )

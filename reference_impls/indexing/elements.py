@@ -15,6 +15,7 @@ from reference_impls.analytic import Array, Derivation, selection
 from reference_impls.common import Scalar, wide, wrap_dim
 from reference_impls.indexing.derivations import Pick, overwriting
 from reference_impls.shapes import clone
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="indexing", order=2)
 
@@ -34,6 +35,7 @@ class Gather(Function):
         return dx.to(g.dtype), None, None
 
 
+@transformable
 def gather(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return Gather.apply(x, dim, index)
 
@@ -98,6 +100,7 @@ def scatter_(x: Tensor, dim: int, index: Tensor, src: Tensor | Scalar) -> Tensor
     return ScatterScalar.apply(x, dim, index, src)
 
 
+@transformable
 def scatter(x: Tensor, dim: int, index: Tensor, src: Tensor | Scalar) -> Tensor:
     if isinstance(src, Tensor):
         return Scatter.apply(x, dim, index, src, False)

@@ -15,6 +15,7 @@ from reference_impls.analytic import Array, Derivation, selection
 from reference_impls.common import Scalar, unbroadcast
 from reference_impls.indexing.writing import require_scalar
 from reference_impls.shapes import clone, expand
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="indexing", order=2)
 
@@ -47,6 +48,7 @@ def masked_fill_(x: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     return MaskedFill.apply(x, mask, value)
 
 
+@transformable
 def masked_fill(x: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     return masked_fill_(_broadcast_copy(x, mask), mask, value)
 
@@ -65,6 +67,7 @@ class MaskedSelect(Function):
         return unbroadcast(joint.masked_scatter_(mask, g), ctx.shape), None
 
 
+@transformable
 def masked_select(x: Tensor, mask: Tensor) -> Tensor:
     return MaskedSelect.apply(x, mask)
 
@@ -100,6 +103,7 @@ def masked_scatter_(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return MaskedScatter.apply(x, mask, source)
 
 
+@transformable
 def masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return masked_scatter_(_broadcast_copy(x, mask), mask, source)
 

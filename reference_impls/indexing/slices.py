@@ -15,6 +15,7 @@ from reference_impls.common import Scalar, wide, wrap_dim
 from reference_impls.indexing.derivations import Pick, adding, overwriting
 from reference_impls.indexing.writing import accumulating, last_writers, require_scalar
 from reference_impls.shapes import clone
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="indexing", order=2)
 
@@ -36,6 +37,7 @@ class IndexSelect(Function):
         return terms.new_zeros(ctx.shape).index_add_(ctx.dim, index, terms).to(g.dtype), None, None
 
 
+@transformable
 def index_select(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return IndexSelect.apply(x, dim, index)
 
@@ -66,6 +68,7 @@ def index_add_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return IndexAdd.apply(x, dim, index, source)
 
 
+@transformable
 def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return index_add_(clone(x), dim, index, source)
 
@@ -97,6 +100,7 @@ def index_copy_(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return IndexCopy.apply(x, dim, index, source)
 
 
+@transformable
 def index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return index_copy_(clone(x), dim, index, source)
 
@@ -129,6 +133,7 @@ def index_fill_(x: Tensor, dim: int, index: Tensor, value: Scalar) -> Tensor:
     return IndexFill.apply(x, dim, index, value)
 
 
+@transformable
 def index_fill(x: Tensor, dim: int, index: Tensor, value: Scalar) -> Tensor:
     return index_fill_(clone(x), dim, index, value)
 

@@ -15,6 +15,7 @@ from reference_impls.indexing import key_domains
 from reference_impls.indexing.derivations import adding, overwriting
 from reference_impls.indexing.keys import Key
 from reference_impls.indexing.writing import accumulating, last_writers
+from reference_impls.transformable import transformable, transformable_in_place
 
 _operator = partial(Operator, family="indexing", order=2)
 
@@ -37,6 +38,7 @@ class Index(Function):
         return dx.to(g.dtype), None
 
 
+@transformable
 def index(x: Tensor, key: Any) -> Tensor:
     return Index.apply(x, Key(key, x))
 
@@ -83,6 +85,7 @@ class SetItem(Function):
         return dx, None, dvalue
 
 
+@transformable_in_place
 def set_item(x: Tensor, key: Any, value: Tensor | Scalar) -> Tensor:
     """`x[key] = value`, in place. Returns `x`."""
     return SetItem.apply(x, Key(key, x), _like(value, x))
@@ -104,6 +107,7 @@ class AdvancedIndexAdd(Function):
         return g if needs_x else None, None, dvalue
 
 
+@transformable_in_place
 def advanced_index_add(x: Tensor, key: Any, value: Tensor | Scalar) -> Tensor:
     """`x[key] += value`, in place, except that repeated destinations accumulate. Returns `x`."""
     return AdvancedIndexAdd.apply(x, Key(key, x), _like(value, x))

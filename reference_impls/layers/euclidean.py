@@ -13,6 +13,7 @@ from conformance.declaration.specs import Floats
 from conformance.dtypes import REAL, roundoff
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide
+from reference_impls.transformable import transformable
 
 
 class Distances(NamedTuple):
@@ -72,6 +73,7 @@ class WeightedDistance(torch.autograd.Function):
         return Distances.measure(*ctx.saved_tensors).gradients(grad, ctx.needs_input_grad)
 
 
+@transformable
 def weighted_euclidean(x: Tensor, weight: Tensor, diag_cov: Tensor) -> Tensor:
     """y[j] = ‖diag_cov[:, j] * (x - weight[:, j])‖, for one point or a batch of them."""
     return WeightedDistance.apply(x, weight, diag_cov)

@@ -146,6 +146,7 @@ WEIGHTED_EUCLIDEAN_LAYER = replace(
     name="weighted_euclidean_layer",
     implementation=weighted_euclidean_layer,
     domain=_domain,
+    lacks=("jvp", "vmap"),
     framework=lambda x, weight, diag_cov, **_: euclidean.framework(x, weight, diag_cov),
     analytic=lambda x, weight, diag_cov, **_: euclidean.analytic(x, weight, diag_cov),
     order=1,

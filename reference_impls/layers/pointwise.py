@@ -16,6 +16,7 @@ from conformance.dtypes import REAL
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide
+from reference_impls.transformable import transformable
 
 
 class SmoothL1(torch.autograd.Function):
@@ -48,6 +49,7 @@ class SmoothL1(torch.autograd.Function):
         return d_x, d_target, d_weight, None
 
 
+@transformable
 def smooth_l1(x: Tensor, target: Tensor, weight: Tensor, sigma: float) -> Tensor:
     """With d = weight * (x - target), the sum of σ²d²/2 where |d| < 1/σ², else |d| - 1/(2σ²)."""
     return SmoothL1.apply(x, target, weight, sigma)
@@ -123,6 +125,7 @@ class BinaryStep(torch.autograd.Function):
         return None
 
 
+@transformable
 def binary_step(x: Tensor) -> Tensor:
     """1 where x > 0, else 0. No gradient passes through, not even a straight-through estimate."""
     return BinaryStep.apply(x)

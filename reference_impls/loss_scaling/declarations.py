@@ -154,6 +154,7 @@ OPERATORS = [
         "loss_scale",
         _judged_loss_scale,
         domain=_loss_scale_domain,
+        lacks=("jvp", "vmap"),
         framework=lambda x, scale: x.view_as(x),
         analytic=lambda x, scale: (x, lambda g: {"x": g}),
         # The scaled cotangent is stored in the tested dtype, and may leave its range.
@@ -166,6 +167,7 @@ OPERATORS = [
         "scaled_conv2d",
         judged_conv2d,
         domain=_scaled_conv2d_domain,
+        lacks=("jvp", "vmap"),
         framework=lambda scale, **call: conv2d_framework(**_plain_conv2d(call)) / scale,
         analytic=_scaled_conv2d_analytic,
         contract=Contract(refuses=conv2d_refuses, wide_range=True),
@@ -176,6 +178,7 @@ OPERATORS = [
         "scaled_branch",
         _judged_branch,
         domain=_branch_domain,
+        lacks=("jvp", "vmap"),
         framework=lambda x, scales, u_max: tuple(x / scale for scale in scales),
         analytic=_branch_analytic,
         # Each branch fits at the common scale, but their sum may not.

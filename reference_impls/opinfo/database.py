@@ -43,6 +43,7 @@ class Entry:
         self.is_elementwise = isinstance(info, core.UnaryUfuncInfo)
         self.bounds: tuple[float | None, float | None] = getattr(info, "domain", (None, None))
         self.has_second_order: bool = info.supports_gradgrad
+        self.has_forward_mode: bool = info.supports_forward_ad
         # That wrapper would hand the operator a copy, and so hide the input's layout.
         self.takes_symmetric = info.gradcheck_wrapper is core.gradcheck_wrapper_hermitian_input
         names = info.op.__code__.co_names if isinstance(info.op, FunctionType) else ()

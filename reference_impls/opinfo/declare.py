@@ -50,6 +50,7 @@ def declare(entry: Entry) -> Operator:
         second_order_dtypes=(torch.float64,),
         family="torch",
         promised=False,
+        lacks=() if entry.has_forward_mode else ("jvp",),
         surrogate=True if limit.is_stopped else (),
         notes=(limit.reason,) if limit.reason else (),
     )

@@ -15,6 +15,7 @@ from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
 from reference_impls.scans.recurrence import solve_backwards, solve_backwards_
 from reference_impls.scans.unbounded import Unbounded
+from reference_impls.transformable import transformable
 
 EXTREMES = ("infinite", "subnormal", "vast range", "tiny", "huge")
 
@@ -31,10 +32,12 @@ class Cumsum(Function):
         return Cumsum.apply(g, ctx.dim, not ctx.reverse), None, None
 
 
+@transformable
 def cumsum(x: Tensor, dim: int) -> Tensor:
     return Cumsum.apply(x, dim, False)
 
 
+@transformable
 def reverse_cumsum(x: Tensor, dim: int) -> Tensor:
     """Each entry plus all after it: [1, 2, 3] gives [6, 5, 3]."""
     return Cumsum.apply(x, dim, True)
@@ -88,6 +91,7 @@ def _unbounded_gradient(x: Tensor, g: Tensor) -> Tensor:
     return r.rounded()
 
 
+@transformable
 def cumprod(x: Tensor, dim: int) -> Tensor:
     # Widened outside, so that backward reads products that half precision would have lost.
     y = Cumprod.apply(wide(x), dim)

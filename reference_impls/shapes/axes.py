@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from conformance import Contract, Draw, Floats, Operator
 from reference_impls.analytic import Array, Derivation, selection
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="shapes", order=2)
 
@@ -26,6 +27,7 @@ class Transpose(Function):
         return g.transpose(*ctx.dims), None, None
 
 
+@transformable
 def transpose(x: Tensor, dim0: int, dim1: int) -> Tensor:
     return Transpose.apply(x, dim0, dim1)
 
@@ -53,6 +55,7 @@ class Permute(Function):
         return g.permute(ctx.inverse), None
 
 
+@transformable
 def permute(x: Tensor, dims: Sequence[int]) -> Tensor:
     return Permute.apply(x, tuple(dims))
 
@@ -89,6 +92,7 @@ class Squeeze(Function):
         return g.reshape(ctx.shape), None, None
 
 
+@transformable
 def squeeze(x: Tensor, dim: int | None = None) -> Tensor:
     return Squeeze.apply(x, dim, False)
 
@@ -132,6 +136,7 @@ class Unsqueeze(Function):
         return g.squeeze(ctx.dim), None
 
 
+@transformable
 def unsqueeze(x: Tensor, dim: int) -> Tensor:
     return Unsqueeze.apply(x, dim)
 

@@ -11,6 +11,7 @@ from torch.autograd import Function
 from conformance import Contract, Draw, Floats, Operator
 from conformance.dtypes import ALL, dtype_name, is_inexact
 from reference_impls.analytic import Array, Derivation, selection
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="shapes", order=2)
 
@@ -25,6 +26,7 @@ class Clone(Function):
         return g
 
 
+@transformable
 def clone(x: Tensor) -> Tensor:
     return Clone.apply(x)
 
@@ -41,6 +43,7 @@ class Detach(Function):
         return None
 
 
+@transformable
 def detach(x: Tensor) -> Tensor:
     return Detach.apply(x)
 
@@ -72,6 +75,7 @@ class Cast(Function):
         return convert(g, ctx.dtype), None
 
 
+@transformable
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
     return Cast.apply(x, dtype)
 
@@ -102,6 +106,7 @@ class ToDevice(Function):
         return g.to(ctx.device), None, None
 
 
+@transformable
 def to_device(x: Tensor, device: torch.device | str, non_blocking: bool = False) -> Tensor:
     return ToDevice.apply(x, torch.device(device), non_blocking)
 

@@ -13,6 +13,7 @@ from conformance import Contract, Draw, Floats, Operator
 from reference_impls.along import shape_and_dim, with_extent
 from reference_impls.analytic import Array, Derivation, selection
 from reference_impls.shapes.conversion import convert
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="shapes", order=2)
 
@@ -34,6 +35,7 @@ class Cat(Function):
         )
 
 
+@transformable
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return Cat.apply(dim, *tensors)
 
@@ -71,6 +73,7 @@ class Chunk(Function):
         return torch.cat(cotangents, ctx.dim), None, None
 
 
+@transformable
 def chunk(x: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     return Chunk.apply(x, chunks, dim)
 

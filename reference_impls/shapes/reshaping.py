@@ -11,6 +11,7 @@ from torch.autograd import Function
 
 from conformance import Contract, Draw, Floats, Operator
 from reference_impls.analytic import Array, Derivation, selection
+from reference_impls.transformable import transformable
 
 
 class View(Function):
@@ -24,10 +25,12 @@ class View(Function):
         return g.reshape(ctx.shape), None, None
 
 
+@transformable
 def view(x: Tensor, shape: Sequence[int]) -> Tensor:
     return View.apply(x, tuple(shape), False)
 
 
+@transformable
 def resize(x: Tensor, shape: Sequence[int]) -> Tensor:
     """A view of a contiguous `x`, and otherwise a copy. It never changes the element count."""
     if _miscounts(x, shape):

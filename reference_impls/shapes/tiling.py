@@ -14,6 +14,7 @@ from conformance import Contract, Draw, Floats, Operator
 from reference_impls.along import extent_along, shape_and_dim
 from reference_impls.analytic import Array, Derivation, selection
 from reference_impls.common import unbroadcast, wide, wrap_dim
+from reference_impls.transformable import transformable
 
 _operator = partial(Operator, family="shapes", order=2)
 
@@ -29,6 +30,7 @@ class Expand(Function):
         return unbroadcast(g, ctx.shape), None
 
 
+@transformable
 def expand(x: Tensor, sizes: Sequence[int]) -> Tensor:
     return Expand.apply(x, tuple(sizes))
 
@@ -86,6 +88,7 @@ class Repeat(Function):
         return unbroadcast(g.reshape(tiles), one_tile).reshape(ctx.shape), None
 
 
+@transformable
 def repeat(x: Tensor, repeats: Sequence[int]) -> Tensor:
     return Repeat.apply(x, tuple(repeats))
 
@@ -122,6 +125,7 @@ class Unfold(Function):
         return dx.to(g.dtype).reshape(ctx.shape), None, None, None
 
 
+@transformable
 def unfold(x: Tensor, dim: int, size: int, step: int) -> Tensor:
     return Unfold.apply(x, dim, size, step)
 

@@ -13,6 +13,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
+from reference_impls.transformable import transformable
 from reference_impls.transformer.family import declare
 
 _TANH_SCALE = math.sqrt(2 / math.pi)
@@ -38,6 +39,7 @@ class Softmax(torch.autograd.Function):
         return softmax_vjp(wide(y), wide(grad), ctx.dim).to(y.dtype), None
 
 
+@transformable
 def softmax(x: Tensor, dim: int = -1) -> Tensor:
     return Softmax.apply(x, dim)
 
@@ -87,6 +89,7 @@ class Gelu(torch.autograd.Function):
         return slope.mul_(grad).to(grad.dtype), None
 
 
+@transformable
 def gelu(x: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ValueError(f"approximate must be 'none' or 'tanh', got {approximate!r}")
@@ -137,6 +140,7 @@ class Swiglu(torch.autograd.Function):
         return d_gate, d_up
 
 
+@transformable
 def swiglu(gate: Tensor, up: Tensor) -> Tensor:
     """silu(gate) * up."""
     if gate.shape != up.shape:

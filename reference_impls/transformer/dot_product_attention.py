@@ -14,6 +14,7 @@ from conformance.declaration.specs import Floats, Mask
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide
+from reference_impls.transformable import transformable
 from reference_impls.transformer.activations import softmax_vjp
 from reference_impls.transformer.family import declare
 
@@ -88,6 +89,7 @@ class Attention(torch.autograd.Function):
         return d_query, d_key, d_value, d_mask, None, None
 
 
+@transformable
 def attention(
     query: Tensor,
     key: Tensor,

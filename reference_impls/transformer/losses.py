@@ -12,6 +12,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats, Indices
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
+from reference_impls.transformable import transformable
 from reference_impls.transformer.family import batch_shape, declare, optional
 
 _REDUCTIONS = ("mean", "sum", "none")
@@ -79,6 +80,7 @@ class CrossEntropy(torch.autograd.Function):
         return ctx.criterion.gradient(wide(logits), target, grad).to(logits.dtype), None, None
 
 
+@transformable
 def cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -124,6 +126,7 @@ class LinearCrossEntropy(torch.autograd.Function):
         return d_x, d_weight, None, d_bias, None
 
 
+@transformable
 def linear_cross_entropy(
     x: Tensor,
     weight: Tensor,

@@ -12,6 +12,7 @@ from conformance.declaration.specs import Floats
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide
+from reference_impls.transformable import transformable
 from reference_impls.transformer.family import batch_shape, declare, optional
 
 
@@ -71,12 +72,14 @@ class Norm(torch.autograd.Function):
         return d_x, d_weight, d_bias, None, None
 
 
+@transformable
 def layer_norm(
     x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
     return Norm.apply(x, weight, bias, eps, True)
 
 
+@transformable
 def rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6) -> Tensor:
     return Norm.apply(x, weight, None, eps, False)
 

@@ -10,6 +10,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
+from reference_impls.transformable import transformable
 from reference_impls.transformer.family import declare
 
 
@@ -47,6 +48,7 @@ class Rope(torch.autograd.Function):
         return d_x, None, None, None, None
 
 
+@transformable
 def rope(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool = False) -> Tensor:
     """Rotate pairs along the last axis: entry i with i + width/2, or neighbours if interleaved.
 

@@ -150,6 +150,8 @@ IN_THE_DROP_IN = {
 # These need a second device or bad luck, so they are tried on their facts alone.
 BY_FACTS = {
     "refused_device": Fact.RAISES | Fact.OTHER_DEVICE | Fact.EXAMPLE,
+    "refused_mode": Fact.MODE_RAISES,
+    "refused_fake": Fact.FAKE_RAISES,
     "refused_rank": Fact.RAISES | Fact.BACKWARD | Fact.OTHER_RANK | Fact.RECORDED,
     "few_samples": Fact.FEW_SAMPLES,
     "varying_order": Fact.MARGINAL | Fact.ONCE,

@@ -313,8 +313,7 @@ def test_a_sparse_constant_is_passed_on():
     doubled = kernel(torch.clone, lambda g, x: 2 * g)
     outcome = quick(lambda matrix, x: torch.sparse.mm(matrix, doubled(x)), matrix, x)
     assert checks_failed(outcome) == {"gradient"}
-    with pytest.raises(conformance.UsageError, match="not a dense tensor"):
-        quick(torch.sparse.mm, matrix, x.detach())
+    assert quick(torch.sparse.mm, matrix, x.detach()).verdict == "pass"
 
 
 def test_a_backward_that_is_right_only_for_signs_fails():

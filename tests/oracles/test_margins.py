@@ -95,7 +95,8 @@ def raises_alarm(subject):
 
 
 def test_every_term_has_a_kernel_that_needs_it():
-    assert set(NEEDED) == {name for name in vars(margins) if name.isupper()}
+    elsewhere = {"FLOAT8_BIAS_FLOOR"}  # in tests/engine/test_modes.py
+    assert set(NEEDED) | elsewhere == {name for name in vars(margins) if name.isupper()}
 
 
 @pytest.mark.parametrize("term", NEEDED)
