@@ -1,7 +1,7 @@
 """`jvp`: forward mode gives the derivative that the backward, already judged, gives."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from conformance.boundary import Raised
 from conformance.checks.second_order import derivative_problem
@@ -52,12 +52,15 @@ def run(evaluation: Evaluation) -> CaseResult:
     )
     if failures or not (is_second and case.is_contiguous and evaluation.can_repeat):
         return result_of(failures)
-    failures = _attempt(evaluation, "forward over reverse", _over_reverse)
+    searches = {"forward over reverse": partial(_over_reverse, evaluation)}
     # Torch nests forward mode through an `autograd.Function` only if its author arranges that.
     if context.asked_modes is not None or not context.operator.example:
-        failures += _attempt(
-            evaluation, "forward over forward", lambda e: _nested(e, own, tangents)
-        )
+        searches["forward over forward"] = partial(_nested, evaluation, own, tangents)
+    for title, search in searches.items():
+        try:
+            failures += search()[:1]
+        except Raised as raised:  # it is loud, and leaves the first order as it was judged
+            evaluation.unreached.append(f"{title}, which raises {type(raised.error).__name__}")
     return result_of(failures)
 
 
@@ -109,35 +112,32 @@ def _failure(
     )
 
 
-def _attempt(
-    evaluation: Evaluation, title: str, find: Callable[[Evaluation], Sequence[Mismatch]]
-) -> list[Failure]:
-    """A second order that raises is loud, and leaves the first as it was judged."""
-    try:
-        mismatches = find(evaluation)
-    except Raised as raised:
-        evaluation.unreached.append(f"{title}, which raises {type(raised.error).__name__}")
-        return []
+def _second(title: str, mismatches: list[Mismatch]) -> list[Failure]:
     claim = f"The second derivative by {title} is wrong"
     return [
-        replace(_failure(claim, each, Symptom.OTHER, None), target=title) for each in mismatches[:1]
+        replace(_failure(claim, each, Symptom.OTHER, None), target=title) for each in mismatches
     ]
 
 
-def _over_reverse(evaluation: Evaluation) -> list[Mismatch]:
+def _over_reverse(evaluation: Evaluation) -> list[Failure]:
     problem = derivative_problem(evaluation)
     if unexplained(self_consistency(problem, problem.point.wrt)[1]):
         return []  # the double backward is wrong itself, which is for `second_order` to say
-    return _by_forward_mode(evaluation, problem, is_nested=False)
+    return _second("forward over reverse", _by_forward_mode(evaluation, problem, is_nested=False))
 
 
-def _nested(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Mismatch]:
+def _nested(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
     """Reverse over forward is held against differences, and forward over forward against that."""
     wrt = list(tangents)
     problem = _tangent_problem(own, Tangent(_unwidened(own), wrt, True, fixed=tangents), {})
     problem = replace(problem, point=own.point)
-    mismatches = unexplained(self_consistency(problem, wrt)[1])
-    return mismatches or _by_forward_mode(evaluation, problem, is_nested=True)
+    of_reverse = unexplained(self_consistency(problem, wrt)[1])
+    if of_reverse and not all(each.is_finite for each in of_reverse):
+        return _second("reverse over forward", of_reverse)
+    apart = _by_forward_mode(evaluation, problem, is_nested=True)
+    if of_reverse and apart:
+        return _second("reverse over forward", of_reverse)
+    return _second("forward over forward", of_reverse or apart)
 
 
 def _by_forward_mode(evaluation: Evaluation, problem: Problem, is_nested: bool) -> list[Mismatch]:

@@ -28,6 +28,8 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Passed()
     others = by_position(case, {name: [each[name] for each in members] for name in batched})
     axis = axes.BATCH_POSITIONS.get(str(choices.get(axes.BATCH_AXIS)), 0)
+    if any(case.call.slots[name].spec.layouts is not None for name in batched):
+        axis = 0  # on any other, each member would have strides that its domain rules out
     options = others, axis, case.recipe.seed % 2 * (_MEMBERS - 1)  # the first member, or the last
     if axes.MAPPED not in choices:
         return compare_with_plain(evaluation, Wrapping(in_a_batch, options), "under `vmap`")
