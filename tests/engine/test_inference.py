@@ -197,7 +197,7 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
         ((3, X), {}, "must be callable"),
         ((torch.nn.ReLU, X), {}, r"pass ReLU\(\)"),
         ((torch.sin, torch.arange(3)), {}, "no floating-point tensor"),
-        ((torch.sin, X.to_sparse_csc()), {}, "not a dense tensor"),
+        ((torch.sin, X.to("meta")), {}, "not a dense tensor"),
         ((torch.sin, X), {"reference": "softmx"}, "did you mean 'softmax'"),
         ((torch.sin, X), {"reference": "addmm"}, "does not fit addmm"),
         ((torch.nn.RMSNorm(5), X), {"reference": "rms_norm"}, "`eps` is None"),
