@@ -1,9 +1,12 @@
 """Torch helpers shared by the implementations. All are differentiable."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
+
+from conformance.devices import autocast_dtype
 
 Scalar = int | float | complex
 
@@ -16,6 +19,12 @@ def accumulation_dtype(dtype: torch.dtype) -> torch.dtype:
 def wide(tensor: Tensor) -> Tensor:
     """The tensor in its accumulation dtype: a copy only if it is in half precision."""
     return tensor.to(accumulation_dtype(tensor.dtype))
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """For a forward that its backward repeats, which must then give the same values."""
+    kind = tensor.device.type
+    return torch.autocast(kind, enabled=False) if autocast_dtype(kind) else nullcontext()
 
 
 def unbroadcast(grad: Tensor, shape: Sequence[int]) -> Tensor:

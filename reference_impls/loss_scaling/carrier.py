@@ -2,19 +2,32 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from functools import wraps
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import Function
 
 from reference_impls.common import wide
+from reference_impls.transformable import Implementation
 
 _TAG = "loss_scale_and_version"
 
 
 class MissingScale(RuntimeError):
     """A cotangent arrived without its scale."""
+
+
+def uncompiled(fn: Implementation) -> Implementation:
+    """A compiled backward would lose the scale. `compiler.disable` alone is slow to import."""
+
+    @wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        eager = torch.compiler.disable(fn) if torch.compiler.is_compiling() else fn
+        return eager(*args, **kwargs)
+
+    return cast(Implementation, call)
 
 
 def require_positive(name: str, value: float) -> float:
@@ -71,6 +84,7 @@ class Boundary(Function):
         return ctx.on_backward(grad), None, None
 
 
+@uncompiled
 def loss_scale(x: Tensor, scale: float, dtype: torch.dtype | None = None) -> Tensor:
     """The identity. Backward multiplies by `scale`, and the cotangent carries it from there on.
 
@@ -85,6 +99,7 @@ def loss_scale(x: Tensor, scale: float, dtype: torch.dtype | None = None) -> Ten
     return Boundary.apply(x, dtype or x.dtype, start)
 
 
+@uncompiled
 def unscale(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The entry of a scaled network, in `dtype`. Backward divides by the carried scale."""
     own = x.dtype
@@ -95,6 +110,7 @@ def unscale(x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return Boundary.apply(x, dtype or own, stop)
 
 
+@uncompiled
 def keep_scale(layer: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`layer(x)` for a stock layer without parameters, with the scale handed across it."""
     if isinstance(layer, nn.Module) and any(each.requires_grad for each in layer.parameters()):

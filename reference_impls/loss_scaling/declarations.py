@@ -24,6 +24,7 @@ from reference_impls.loss_scaling.carrier import (
     loss_scale,
     rescaled,
     scale_or_none,
+    uncompiled,
     with_scale,
 )
 from reference_impls.loss_scaling.functions import scaled_branch, scaled_conv2d
@@ -31,6 +32,7 @@ from reference_impls.loss_scaling.rules import ScaleChooser, default_limits
 from reference_impls.loss_scaling.sanity import SanityLog
 
 
+@uncompiled
 def _entry(x: Tensor) -> Tensor:
     """As `unscale`, but open to the cotangents of a double backward, which carry no scale."""
     return Boundary.apply(
@@ -67,6 +69,7 @@ def _loss_scale_domain(draw: Draw) -> dict[str, Any]:
     return {"x": Floats(draw.shape("x")), "scale": scale}
 
 
+@uncompiled
 def judged_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -125,6 +128,7 @@ def _scaled_conv2d_analytic(scale: float, **call: Any) -> Derivation:
     return y / scale, lambda g: pullback(g / scale)
 
 
+@uncompiled
 def _judged_branch(x: Tensor, scales: Sequence[float], u_max: float) -> tuple[Tensor, ...]:
     branches = scaled_branch(_entry(x), len(scales), u_max=u_max)
     return tuple(_Exit.apply(*each) for each in zip(branches, scales, strict=True))

@@ -20,6 +20,7 @@ from reference_impls.loss_scaling.carrier import (
     carried_scale,
     require_positive,
     rescaled,
+    uncompiled,
     with_scale,
 )
 from reference_impls.loss_scaling.rules import NoProducts, ScaleChooser, default_limits, largest
@@ -78,6 +79,7 @@ def _input_gradient(ctx: Any, grad: Tensor, weight: Tensor, scale: float) -> Ten
     return with_scale(transpose(rescaled(grad, factor), weight).to(grad.dtype), factor * scale)
 
 
+@uncompiled
 def scaled_conv2d(
     x: Tensor,
     weight: Tensor,
@@ -149,6 +151,7 @@ class ScaledBranch(Function):
         return with_scale(total.to(grads[0].dtype), common), None, None
 
 
+@uncompiled
 def scaled_branch(x: Tensor, n: int, *, u_max: float | None = None) -> tuple[Tensor, ...]:
     """x, n times. Backward brings the cotangents to a common scale, sums them, and carries it."""
     if n < 1:

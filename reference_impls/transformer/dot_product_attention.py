@@ -13,7 +13,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats, Mask
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
-from reference_impls.common import unbroadcast, wide
+from reference_impls.common import unbroadcast, wide, without_autocast
 from reference_impls.transformable import transformable
 from reference_impls.transformer.activations import softmax_vjp
 from reference_impls.transformer.family import declare
@@ -116,7 +116,8 @@ def attention(
         raise ValueError(f"the query heads are not a multiple of the key heads in {shapes}")
     if scale is None:
         scale = max(query.shape[-1], 1) ** -0.5
-    return Attention.apply(query, key, value, mask, causal, scale)
+    with without_autocast(query):
+        return Attention.apply(query, key, value, mask, causal, scale)
 
 
 def _framework(

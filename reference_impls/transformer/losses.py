@@ -11,7 +11,7 @@ from torch import Tensor
 from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats, Indices
 from reference_impls.analytic import Array, Derivation
-from reference_impls.common import wide
+from reference_impls.common import wide, without_autocast
 from reference_impls.transformable import transformable
 from reference_impls.transformer.family import batch_shape, declare, optional
 
@@ -138,7 +138,8 @@ def linear_cross_entropy(
 ) -> Tensor:
     """`cross_entropy(x @ weight.T + bias, target)`."""
     criterion = _Criterion(ignore_index, reduction, label_smoothing)
-    return LinearCrossEntropy.apply(x, weight, target, bias, criterion)
+    with without_autocast(x):
+        return LinearCrossEntropy.apply(x, weight, target, bias, criterion)
 
 
 def _cross_entropy_framework(logits: Tensor, target: Tensor, **options: Any) -> Tensor:

@@ -269,3 +269,9 @@ def test_the_sanity_check_changes_no_gradient():
 def test_bad_calls_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_scale_survives_compilation():
+    x = torch.ones(3, requires_grad=True)
+    torch.compile(lambda x: loss_scale(unscale(x), 128.0), backend="aot_eager")(x).sum().backward()
+    assert x.grad.tolist() == [1, 1, 1]

@@ -215,3 +215,9 @@ def test_a_sparse_input_is_checked_by_its_stored_values(layout, factor, run_scri
     )
     assert outcome.findings or outcome.verdict == "pass"
     assert all("AssertionError: The grad" in run_script(e.reproducer) for e in outcome.findings)
+
+
+@pytest.mark.parametrize("name", ["attention", "linear_cross_entropy"])
+def test_a_catalogue_operator_that_recomputes_does_so_in_its_forwards_precision(name):
+    operator = find_operator(name)
+    assert_passes(check_operator(operator, dtypes="float32", profile="quick", modes="autocast"))
