@@ -14,7 +14,7 @@ import torch
 from conformance.audit.copies import copied, is_readable, sample, size_of
 from conformance.devices import device_among
 from conformance.dtypes import ALL, REAL, roundoff
-from conformance.trees import Tensors, leaves, tensors_among
+from conformance.trees import Tensors, leaves, map_leaves, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
 MOST_KEPT = 4  # calls of one group
@@ -60,6 +60,11 @@ class Call:
     @property
     def is_complete(self) -> bool:
         return self.node is None
+
+    def cloned_arguments(self) -> Any:
+        """`args` and `kwargs` for a run that may write to them."""
+        arguments = self.args, self.kwargs
+        return map_leaves(lambda _, e: e.clone() if torch.is_tensor(e) else e, arguments)
 
 
 @dataclass

@@ -9,7 +9,7 @@ from conformance.audit.calls import Call
 from conformance.boundary import Raised, Stage, users_code
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.isolation import isolated
-from conformance.trees import map_leaves, output_tensors
+from conformance.trees import output_tensors
 
 
 class _Refusing(Interceptor):
@@ -38,8 +38,7 @@ def calls_collective(call: Call, device: str) -> bool:
         return False
     refusing = _Refusing()
     with isolated(device), suppress(Raised), refusing.active(), users_code(Stage.FORWARD, device):
-        arguments = call.args, call.kwargs
-        args, kwargs = map_leaves(lambda _, e: e.clone() if torch.is_tensor(e) else e, arguments)
+        args, kwargs = call.cloned_arguments()
         outputs = output_tensors(call.fn(*args, **kwargs))
         used = {outputs[name]: each.clone() for name, each in call.cotangents.items()}
         torch.autograd.backward([*used], [*used.values()])

@@ -16,12 +16,13 @@ from conformance.audit.calls import Call, Caller, Cell, Kernel
 from conformance.audit.collectives import calls_collective
 from conformance.audit.escapes import Visit
 from conformance.audit.judgement import judge_kernel
-from conformance.audit.kept import objects_kept, training_as
+from conformance.audit.kept import objects_kept
 from conformance.audit.modules import is_written, judge_module, suspects
 from conformance.audit.recorder import Recorder
 from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
 from conformance.errors import one_line
+from conformance.execution.isolation import training_as
 from conformance.results import CONTEXT, Result
 from conformance.trees import tensors_among
 from conformance.trial import Supervisor, Trial

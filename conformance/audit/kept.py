@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -27,15 +27,3 @@ def _objects(value: Any, depth: int) -> Iterator[Any]:
     parts += value if isinstance(value, list | tuple) else []
     for each in parts:
         yield from _objects(each, depth - 1)
-
-
-@contextmanager
-def training_as(flags: Mapping[torch.nn.Module, bool]) -> Iterator[None]:
-    before = {module: module.training for module in flags}
-    try:
-        for module, flag in flags.items():
-            module.training = flag
-        yield
-    finally:
-        for module, flag in before.items():
-            module.training = flag

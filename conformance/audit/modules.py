@@ -19,7 +19,7 @@ from conformance.execution.isolation import isolated, tensors_kept
 from conformance.inference.source import package_of
 from conformance.results import CHECKS, Result
 from conformance.search.run import run_trial
-from conformance.trees import map_leaves, tensors_among
+from conformance.trees import tensors_among
 from conformance.trial import Trial
 
 
@@ -39,10 +39,7 @@ def suspects(root: nn.Module, call: Call) -> list[list[Visit]]:
     cast = torch.autocast(kind_of(device), call.autocast) if call.autocast else nullcontext()
     escapes = Escapes()
     with isolated(device, [root]), tensors_kept([*nn.Module.buffers(root)]), without_collectives():
-        args, kwargs = map_leaves(
-            lambda _, each: each.clone() if torch.is_tensor(each) else each,
-            (call.args, call.kwargs),
-        )
+        args, kwargs = call.cloned_arguments()
         with users_code(Stage.FORWARD, device), run_eagerly(), cast, escapes.watching(root):
             root(*args, **kwargs)
     kinds: dict[Hashable, list[Visit]] = {}

@@ -3,8 +3,8 @@
 import copy
 import random
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -64,17 +64,23 @@ def modules_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
 
 
 @contextmanager
-def in_mode(roots: Iterable[torch.nn.Module], training: bool | None) -> Iterator[None]:
+def training_as(flags: Mapping[torch.nn.Module, bool]) -> Iterator[None]:
     """The flags alone are set, since a module's own `train` may change its weights for good."""
-    roots = () if training is None else roots
-    before = {module: module.training for root in roots for module in root.modules()}
-    for module in before:
-        module.training = bool(training)
+    before = {module: module.training for module in flags}
     try:
+        for module, flag in flags.items():
+            module.training = flag
         yield
     finally:
         for module, flag in before.items():
             module.training = flag
+
+
+def in_mode(
+    roots: Iterable[torch.nn.Module], training: bool | None
+) -> AbstractContextManager[None]:
+    roots = () if training is None else roots
+    return training_as({module: bool(training) for root in roots for module in root.modules()})
 
 
 @contextmanager
