@@ -54,6 +54,9 @@ class Finding:
     reason: str = ""  # why it is a known failure
     declaration: str = ""  # if it may be deliberate: keyword arguments of `check` that say so
     in_step: bool | None = None  # in an audit: whether a recorded call shows it
+    example: str = ""  # the user's example, in words, if it fails too
+    code: str = ""  # where to look, as in "Sine.backward at kernels.py:12"
+    exception: str = ""  # several lines: the user's frames, and the whole text of what was raised
     tensor_file: str = ""  # the recorded tensors that the reproducer loads from beside itself
     tensor_bytes: bytes = field(default=b"", repr=False, compare=False)  # never in results.json
 
@@ -71,12 +74,13 @@ class Finding:
             Path(path).with_name(self.tensor_file).write_bytes(self.tensor_bytes)
 
     def __str__(self) -> str:
-        rows = [("smallest case", self.case)]
+        rows = [("code", self.code), ("example", self.example), ("smallest case", self.case)]
         if self.entry:
             values = {"got": self.entry.got, **self.entry.expected}
             values["allowed error"] = f"{self.entry.allowed:.1g}"
             shown = "   ".join(f"{name} {value}" for name, value in values.items())
             rows.append((f"at {self.entry.index}", shown))
+        rows.append(("exception", self.exception.replace("\n", "\n" + " " * 15)))
         rows += [("known", self.reason), ("replay", self.replay)]
         rows.append(("if deliberate", self.declaration))
         return "\n".join([self.message, *(f"{name:<14} {text}" for name, text in rows if text)])
