@@ -25,10 +25,11 @@ TIMED = """async () => {{
     return performance.now() - start;
 }}"""
 ACTIONS = {
-    "search": "byId('search').value = 'add'; applyFilters()",
+    "search": "await go({ search: 'add' })",
     "clear": "clearFilters()",
-    "open a result": "await openDetail(0, rows[0].verdicts.findIndex(Boolean))",
-    "close it": "dialog.close()",
+    "filter by dtype": "await go({ dtype: 'float16' })",
+    "open a result": "await openPanel(rows[0].results.find(Boolean))",
+    "close it": "await closePanel()",
 }
 
 

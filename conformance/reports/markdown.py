@@ -8,7 +8,7 @@ from textwrap import indent
 from tabulate import tabulate
 
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
-from conformance.reports.summary import SYMBOLS, Summary, plural, summarise
+from conformance.reports.summary import SYMBOLS, Summary, environments, plural, summarise
 from conformance.reports.timings import pair_up, timing_table
 from conformance.results import Result, Run
 
@@ -18,6 +18,10 @@ _LONGEST_FAILURE, _LONGEST_TEXT = 2_500, 300
 # An underscore inside a word means nothing to Markdown, and names stay searchable without escapes.
 _MARKUP = re.compile(r"[\\`*\[\]|~$#]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+# GitHub finds mentions, emoji, issue numbers and addresses after it has undone any escape. It
+# leaves them alone only in code.
+_ACTED_ON = re.compile(r"@\w|:(?!\d:)[\w+-]+:|(#|\bGH-)\d|://|\bwww\.", re.IGNORECASE)
+_WORD_OR_OTHER = re.compile(r"[^ |`\\(),]+|.")  # a word holds nothing that could end its code span
 
 
 def render_markdown(run: Run) -> str:
@@ -25,7 +29,7 @@ def render_markdown(run: Run) -> str:
     urgent = [row for row in matrix.rows if row.needs_attention]
     others = [row for row in matrix.rows if not row.needs_attention]
     sections = [
-        f"## {SYMBOLS[summary.tone]} {summary.headline}",
+        f"## {SYMBOLS[summary.tone]} {_text(summary.headline)}",
         _fitted([f"> **Warning:** {_text(alert)}\n" for alert in summary.alerts], _SHORT_SECTION),
         _text(summary.scope),
         _counts(run, summary),
@@ -43,9 +47,15 @@ def render_markdown(run: Run) -> str:
 
 
 def _text(raw: str) -> str:
-    """`raw` on one line, with nothing in it that Markdown or HTML would act on."""
+    """`raw` on one line, with nothing in it that Markdown, HTML or GitHub would act on."""
     line = _clipped(" ".join(raw.split()), _LONGEST_TEXT)
-    return _MARKUP.sub(r"\\\g<0>", line).translate(_ENTITIES)
+    return _WORD_OR_OTHER.sub(lambda match: _literal(match[0]), line)
+
+
+def _literal(word: str) -> str:
+    if _ACTED_ON.search(word):
+        return f"`{word}`"
+    return _MARKUP.sub(r"\\\g<0>", word).translate(_ENTITIES)
 
 
 def _code(raw: str) -> str:
@@ -163,11 +173,12 @@ def _timings(matrix: Matrix) -> str:
 
 def _environment(run: Run) -> str:
     blocks = []
-    for environment in filter(None, [run.environment, *run.parts]):
+    whole, *parts = environments(run)
+    for environment in [whole, *parts]:
         facts = [
             f"{key}: {value}"
             for key, value in environment.items()
-            if environment is run.environment or run.environment.get(key) != value
+            if environment is whole or whole.get(key) != value
         ]
         blocks += [_code("\n".join(facts))] if facts else []
     return _fitted(blocks, 2 * _SHORT_SECTION)

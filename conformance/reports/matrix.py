@@ -1,6 +1,6 @@
 """Results laid out as operators by device and dtype, failures first."""
 
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -58,8 +58,14 @@ class Column(NamedTuple):
 @dataclass
 class Row:
     op: str
-    origin: str  # the test that made the call; empty for a catalogue operator
+    source: str  # the test that made the call; empty for a catalogue operator
+    call: int
     cells: dict[Column, Result] = field(default_factory=dict)
+    dtypes: dict[Column, list[str]] = field(default_factory=dict)  # that each cell stands for
+
+    @property
+    def origin(self) -> str:
+        return f"{self.source} (call {self.call + 1})".strip() if self.call else self.source
 
     @property
     def family(self) -> str:
@@ -70,8 +76,12 @@ class Row:
         return next((result.formula for result in self.cells.values() if result.formula), "")
 
     @property
+    def worst_first(self) -> list[Column]:
+        return sorted(self.cells, key=lambda column: _urgency(self.cells[column]))
+
+    @property
     def worst(self) -> Column:
-        return min(self.cells, key=lambda column: _urgency(self.cells[column]))
+        return self.worst_first[0]
 
     @property
     def faults(self) -> list[tuple[Finding, list[Column]]]:
@@ -99,6 +109,15 @@ class Matrix:
         """How many columns each device spans."""
         return Counter(column.place for column in self.columns)
 
+    @property
+    def dtypes(self) -> list[str]:
+        found = {dtype for row in self.rows for each in row.dtypes.values() for dtype in each}
+        return sorted(found, key=_dtype_order)
+
+
+def _dtype_order(dtype: str) -> tuple[int, str]:
+    return _DTYPE_RANK.get(dtype, len(_DTYPE_RANK)), dtype
+
 
 def _urgency(result: Result) -> tuple[float, bool]:
     """Sure faults come before those that may be deliberate."""
@@ -113,22 +132,19 @@ def build_matrix(results: Iterable[Result]) -> Matrix:
     cells = by_cell(results)
     used = {place_of(r) for r in cells.values() if r.verdict != "skipped" or r.timings}
 
-    def column_order(column: Column) -> tuple[bool, str, int, str]:
-        rank = _DTYPE_RANK.get(column.dtype, len(_DTYPE_RANK))
-        return column.place not in used, column.place, rank, column.dtype
-
-    grouped: dict[tuple[str, str, int], dict[Column, Result]] = defaultdict(dict)
-    for cell, result in cells.items():
+    def column_of(cell: Cell) -> Column:
         place = place_of(cell)
-        column = Column(place, cell.dtype if place in used else EVERY_DTYPE)
-        grouped[cell.op, cell.source, cell.call].setdefault(column, result)
-    rows = [
-        Row(
-            op,
-            f"{source} (call {call + 1})".strip() if call else source,
-            {column: found[column] for column in sorted(found, key=column_order)},
-        )
-        for (op, source, call), found in sorted(grouped.items())
-    ]
+        return Column(place, cell.dtype if place in used else EVERY_DTYPE)
+
+    def column_order(column: Column) -> tuple[bool, str, tuple[int, str]]:
+        return column.place not in used, column.place, _dtype_order(column.dtype)
+
+    grouped: dict[tuple[str, str, int], Row] = {}
+    for cell in sorted(cells, key=lambda cell: column_order(column_of(cell))):
+        name, column = (cell.op, cell.source, cell.call), column_of(cell)
+        row = grouped.setdefault(name, Row(*name))
+        row.cells.setdefault(column, cells[cell])
+        row.dtypes.setdefault(column, []).append(cell.dtype)
+    rows = [grouped[name] for name in sorted(grouped)]
     rows.sort(key=lambda row: (_urgency(row.cells[row.worst]), row.family))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=column_order), rows)

@@ -6,38 +6,47 @@ in its row until it is opened, so that thousands of results make a small and qui
 
 import gzip
 import math
+import re
 from base64 import b64encode
 from functools import cache
 from hashlib import sha256
 from importlib.resources import files
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup, escape
 
-from conformance.policy import RULES
-from conformance.reports import charts, summary, timings
-from conformance.reports.matrix import EVERY_DTYPE, Column, Row, build_matrix
+from conformance.reports import charts, glossary, summary, timings
+from conformance.reports.matrix import EVERY_DTYPE, SHORT_DTYPES, Column, Row, build_matrix
+from conformance.reports.search import SearchIndex
 from conformance.reports.tree import module_tree
 from conformance.results import Run
 
+_STYLES = ("page.css", "detail.css")
+_SCRIPTS = ("matrix.js", "keyboard.js", "panel.js", "address.js", "page.js")  # share one scope
+_IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")
+
 
 def render_page(run: Run) -> str:
-    assets = files("conformance.reports") / "templates"
-    script = (assets / "page.js").read_text(encoding="utf-8")
-    matrix = build_matrix(run.results)
+    script, matrix = _joined(_SCRIPTS), build_matrix(run.results)
+    environment, *parts = summary.environments(run)
     page = _templates().get_template("page.html")
     return page.render(
-        run=run,
         summary=summary.summarise(run),
+        facts=environment,
+        parts=parts,
         matrix=matrix,
         tree=module_tree(matrix),
-        dtypes=list(dict.fromkeys(c.dtype for c in matrix.columns if c.dtype != EVERY_DTYPE)),
+        index=SearchIndex(),
         families=sorted({row.family for row in matrix.rows} - {""}),
-        style="".join(
-            (assets / name).read_text(encoding="utf-8") for name in ("page.css", "detail.css")
-        ),
+        style=_joined(_STYLES),
         script=script,
         script_hash=b64encode(sha256(script.encode()).digest()).decode(),
     )
+
+
+def _joined(names: tuple[str, ...]) -> str:
+    assets = files("conformance.reports") / "templates"
+    return "\n".join((assets / name).read_text(encoding="utf-8") for name in names)
 
 
 def _packed_detail(row: Row, columns: list[Column]) -> str:
@@ -46,14 +55,13 @@ def _packed_detail(row: Row, columns: list[Column]) -> str:
     return b64encode(packed).decode()
 
 
-def _search_text(row: Row) -> str:
-    words = [row.op, row.origin, row.family]
-    for result in row.cells.values():
-        for finding in result.findings + result.known + result.waived:
-            words += [finding.check, finding.message, finding.reason, *finding.trigger]
-        words += result.locations
-        words += ["waived", *result.allow] if result.allow else []
-    return " ".join(dict.fromkeys(filter(None, words))).lower()
+def _prose(text: str) -> Markup:
+    """A sentence as HTML, with what it has in backticks set as code."""
+    return Markup(_IN_BACKTICKS.sub(r"<code>\1</code>", str(escape(text))))
+
+
+def _positions(wanted: list[Column], columns: list[Column]) -> str:
+    return " ".join(str(columns.index(column)) for column in wanted)
 
 
 def _numbers_first(counts: dict[str, int]) -> list[tuple[str, int]]:
@@ -81,10 +89,13 @@ def _templates() -> Environment:
     )
     environment.globals.update(
         SYMBOLS=summary.SYMBOLS,
-        MEANINGS=summary.MEANINGS,
+        MEANINGS=glossary.MEANINGS,
+        TERMS=glossary.TERMS,
+        EXCUSES=glossary.EXCUSES,
+        WHY_UNJUDGED=glossary.WHY_UNJUDGED,
         HEAT_LEVELS=charts.HEAT_LEVELS,
         EVERY_DTYPE=EVERY_DTYPE,
-        REASONS={rule.name: rule.reason for rule in RULES},
+        SHORT_DTYPES=SHORT_DTYPES,
     )
     environment.filters.update(
         plural=summary.plural,
@@ -93,10 +104,11 @@ def _templates() -> Environment:
         figure="{:.2g}".format,
         duration=timings.duration,
         pair_up=timings.pair_up,
-        timing_table=timings.timing_table,
+        narrow_table=timings.narrow_table,
         timing_plot=charts.timing_plot,
         heat_picture=charts.heat_picture,
         packed_detail=_packed_detail,
-        search_text=_search_text,
+        prose=_prose,
+        positions=_positions,
     )
     return environment

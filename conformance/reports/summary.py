@@ -1,10 +1,11 @@
 """What a run amounts to. Both reports open with this."""
 
 from collections import Counter
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 from conformance.policy import FAILING, SUCCESSFUL, WORST_FIRST, Verdict, succeeds
-from conformance.results import Run, refused_devices
+from conformance.results import Result, Run, refused_devices
 
 SYMBOLS: dict[Verdict, str] = {
     "crash": "‼",
@@ -15,15 +16,7 @@ SYMBOLS: dict[Verdict, str] = {
     "pass": "✓",
     "skipped": "–",
 }
-MEANINGS: dict[Verdict, str] = {
-    "crash": "The kernel killed or hung its process.",
-    "fail": "A check found a wrong answer.",
-    "inconclusive": "Something could not be judged, so nothing is proven.",
-    "unsupported": "The kernel refused every case.",
-    "known": "Only listed known failures were found.",
-    "pass": "Every judged case was right.",
-    "skipped": "Not checked.",
-}
+_RAN = frozenset(WORST_FIRST) - {"skipped"}
 
 
 @dataclass(frozen=True)
@@ -49,20 +42,21 @@ def summarise(run: Run) -> Summary:
     refused = refused_devices(run.results)
     success = run.complete and succeeds(list(counts)) and not refused
     tone: Verdict = "pass" if success else "fail" if failed else "inconclusive"
+    passed_on = _listed(_devices(run.results, SUCCESSFUL))
     if failed:
-        headline = f"{failed:,} of {ran} failed"
+        headline = f"{failed:,} of {ran} failed{_where(run.results, FAILING)}"
     elif not checked:
         headline = "Nothing was checked"
-    elif counts["inconclusive"]:
-        headline = f"{counts['inconclusive']:,} of {ran} inconclusive"
+    elif unsure := counts["inconclusive"]:
+        headline = f"{unsure:,} of {ran} inconclusive{_where(run.results, ['inconclusive'])}"
     elif refused:
-        headline = "Not judged on every device"
+        headline = f"Not everything was judged on {_listed(_refusing_devices(run.results))}"
     elif not run.complete:
-        headline = f"no failure in {ran} so far"
+        headline = f"no failure on {passed_on} in {ran} so far"
     elif counts["known"]:
-        headline = f"No new failure in {ran}; {counts['known']:,} known"
+        headline = f"No new failure on {passed_on} in {ran}; {counts['known']:,} known"
     else:
-        headline = f"Conforms: no failure in {ran}"
+        headline = f"Conforms on {passed_on}: no failure in {ran}"
 
     alerts = [*run.warnings, *refused]
     if not run.complete:
@@ -73,12 +67,47 @@ def summarise(run: Run) -> Summary:
     scope = f"{plural(len(operators), 'operator')}, {plural(judged, 'case')} judged."
     if waivers := sum(bool(result.allow) for result in run.results):
         scope += f" Checks are waived in {plural(waivers, 'result')}."
-    if unchecked := _unchecked_devices(run):
-        scope += f" Not checked on {', '.join(unchecked)}."
+    if unchecked := _devices(run.results, ["skipped"]) - _devices(run.results, _RAN):
+        scope += f" Not checked on {_listed(unchecked)}."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
     return Summary(headline, tone, scope, alerts, ordered, checked, success)
 
 
-def _unchecked_devices(run: Run) -> list[str]:
-    used = {result.device for result in run.results if result.verdict != "skipped"}
-    return sorted({result.device for result in run.results} - used)
+def environments(run: Run) -> list[dict[str, str]]:
+    """The run's and then each merged part's, with the profiles and seeds that were really used.
+
+    A stored environment holds the run's settings, which each call of `check` may override.
+    """
+    whole, parts = dict(run.environment), [dict(part) for part in run.parts]
+    for key in ("profile", "seed"):
+        used = Counter(str(getattr(result, key)) for result in run.results if result.tried)
+        if not used:
+            continue
+        counted = [f"{value} ({plural(count, 'result')})" for value, count in used.most_common()]
+        whole[key] = ", ".join(counted if len(used) > 1 else used)
+        for part in parts:
+            if part.get(key) not in used:
+                part.pop(key, None)
+    return [whole, *parts]
+
+
+def _devices(results: list[Result], verdicts: Collection[Verdict]) -> set[str]:
+    return {result.device for result in results if result.verdict in verdicts}
+
+
+def _refusing_devices(results: list[Result]) -> list[str]:
+    return [
+        device
+        for device in _devices(results, ["unsupported"])
+        if refused_devices([r for r in results if r.device == device or r.verdict != "unsupported"])
+    ]
+
+
+def _where(results: list[Result], verdicts: Collection[Verdict]) -> str:
+    devices = _devices(results, verdicts)
+    return f"{'' if devices == _devices(results, _RAN) else ', only'} on {_listed(devices)}"
+
+
+def _listed(names: Iterable[str]) -> str:
+    *others, last = sorted(names) or [""]
+    return f"{', '.join(others)} and {last}" if others else last

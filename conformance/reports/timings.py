@@ -58,6 +58,14 @@ def timing_table(pairs: list[Pair]) -> tuple[list[str], list[list[str]]]:
     return list(TIMING_HEADERS[:width]), [row[:width] for row in rows]
 
 
+def narrow_table(pairs: list[Pair], measure: str) -> tuple[list[str], list[list[str]]]:
+    """Headers and rows for one measure alone, which fit a phone. No rows if it was not measured."""
+    start = TIMING_HEADERS.index(measure)
+    rows = [[row[0], *row[start : start + 3]] for row in map(Pair.columns, pairs)]
+    headers = ["elements", "kernel", *TIMING_HEADERS[start + 1 : start + 3]]
+    return headers, [row for row in rows if set(row[1:]) != {ABSENT}]
+
+
 def seconds_of(timing: Timing | None, phase: str) -> float | None:
     """The time of the "forward" or the "backward", if there is a usable one."""
     seconds = getattr(timing, f"{phase}_seconds", None)

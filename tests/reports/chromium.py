@@ -6,6 +6,8 @@ from contextlib import contextmanager
 
 import pytest
 
+PHONE = {"viewport": {"width": 360, "height": 740}}
+
 
 @contextmanager
 def launch_chromium():
@@ -17,3 +19,19 @@ def launch_chromium():
 
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=executable, args=["--disable-gpu"])
+
+
+def operators(page):
+    return page.locator("#matrix tbody th button:visible").all_inner_texts()
+
+
+def open_result(page, selector):
+    page.locator(f"#matrix {selector}").first.click()
+    section = page.locator("dialog section:visible")
+    section.wait_for()
+    return section
+
+
+def clipboard(page):
+    page.get_by_text("Copied").last.wait_for()
+    return page.evaluate("navigator.clipboard.readText()")

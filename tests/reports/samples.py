@@ -14,6 +14,7 @@ ENVIRONMENT = {
 }
 AWKWARD = "<script>alert(1)</script> a|b `c` ``` *d* [e](f) \\ &amp; \"g' naïve 勾配"
 REPRODUCER = "import torch\n\nx = torch.ones(2, 2).t()\nassert (x < 2).all() & True  # ∂\n"
+EVERY_OPERATOR = ["unsafe", "softmax", "sign", "scan", "mm", "add"]  # as `mixed_run` is shown
 
 
 def finding(check="layout", **changes):
@@ -55,6 +56,8 @@ def result(op="add", verdict="pass", device="cpu", dtype="float32", **changes):
             oracles={"analytic": Agreement(20), "framework": Agreement(17, 3)},
             coverage={"layout": {"contiguous": 15, "permuted": 7}},
             refusals=[Refusal("RuntimeError: needs contiguous input", 2, "x (3,) strides (2,)")],
+            profile="quick",
+            seed=7,
             seconds=0.5,
         )
     return replace(made, **changes)

@@ -27,14 +27,19 @@ def table_rows(run):
 @pytest.mark.parametrize(
     ("verdicts", "complete", "headline", "success"),
     [
-        (["pass", "unsupported", "skipped"], True, "Conforms: no failure in 2 results", True),
-        (["pass", "known"], True, "No new failure in 2 results; 1 known", True),
-        (["pass", "fail", "crash", "skipped"], True, "2 of 3 results failed", False),
-        (["pass", "inconclusive"], True, "1 of 2 results inconclusive", False),
+        (
+            ["pass", "unsupported", "skipped"],
+            True,
+            "Conforms on cpu: no failure in 2 results",
+            True,
+        ),
+        (["pass", "known"], True, "No new failure on cpu in 2 results; 1 known", True),
+        (["pass", "fail", "crash", "skipped"], True, "2 of 3 results failed on cpu", False),
+        (["pass", "inconclusive"], True, "1 of 2 results inconclusive on cpu", False),
         ([], True, "Nothing was checked", False),
         (["skipped", "unsupported", "inconclusive"], True, "Nothing was checked", False),
-        (["pass"], False, "Incomplete run: no failure in 1 result so far", False),
-        (["fail"], False, "Incomplete run: 1 of 1 result failed", False),
+        (["pass"], False, "Incomplete run: no failure on cpu in 1 result so far", False),
+        (["fail"], False, "Incomplete run: 1 of 1 result failed on cpu", False),
         ([], False, "Incomplete run: nothing was checked", False),
     ],
 )
@@ -43,6 +48,26 @@ def test_both_reports_open_with_the_verdict(verdicts, complete, headline, succes
     assert summarise(run).success is success
     assert render_markdown(run).splitlines()[0].endswith(headline)
     assert f"<h1>{headline}</h1>" in render_page(run)
+
+
+@pytest.mark.parametrize(
+    ("on_cuda", "headline"),
+    [
+        ("pass", "Conforms on cpu and cuda: no failure in 2 results"),
+        ("skipped", "Conforms on cpu: no failure in 1 result"),
+        ("fail", "1 of 2 results failed, only on cuda"),
+        ("inconclusive", "1 of 2 results inconclusive, only on cuda"),
+        ("unsupported", "Not everything was judged on cuda"),
+    ],
+)
+def test_the_headline_names_the_devices_that_it_is_true_of(on_cuda, headline):
+    run = run_of(result(), result(verdict=on_cuda, device="cuda"))
+    assert summarise(run).headline == headline
+
+
+def test_the_environment_gives_the_profile_and_seed_that_were_used():
+    text = render_markdown(run_of(result(profile="deep", seed=3), result(verdict="skipped")))
+    assert "\nprofile: deep\nseed: 3\n" in text
 
 
 def test_every_verdict_is_listed_with_failures_first():
@@ -92,6 +117,29 @@ def test_markup_in_names_and_messages_stays_text():
 @pytest.mark.parametrize("name", ["__init__", "add_", "1e5", "a\n# b", "~~x~~", "end\\", "$a$"])
 def test_a_name_is_never_reinterpreted(name):
     assert [" ".join(name.split()), "✓ pass"] in table_rows(run_of(result(name)))
+
+
+@pytest.mark.parametrize(
+    ("text", "as_code"),
+    [
+        ("ask @name, or (@org/team)", ["@name", "@org/team"]),
+        ("it is :fire: :+1:", [":fire:", ":+1:"]),
+        ("a.py::TestA::test_b", ["a.py::TestA::test_b"]),
+        ("see #12 or GH-3", ["#12", "GH-3"]),
+        ("https://example.com/a_b www.example.com", ["https://example.com/a_b", "www.example.com"]),
+        ("`@a`|@b\\@c`<i>:d:&amp;", ["@a", "@b", "@c", "<i>:d:&amp;"]),
+        ("a @ b on cuda:0: fine", []),
+    ],
+)
+def test_what_github_acts_on_despite_escapes_is_set_as_code(text, as_code):
+    run = run_of(result(text, "known", text, known=[finding(reason=text)]))
+    run.warnings = [text]
+    lines = [token.children for token in parse(run) if token.type == "inline"]
+    holding = [line for line in lines if text in "".join(child.content for child in line)]
+    assert len(holding) == 8  # in the headline, the warning and three tables
+    for line in holding:
+        found = [child.content for child in line if child.type == "code_inline"]
+        assert found == as_code
 
 
 def test_a_huge_run_still_fits_a_pull_request_comment():

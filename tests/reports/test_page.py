@@ -1,97 +1,45 @@
-"""report.html in a real browser. Every test also fails on a console error or a request."""
+"""What report.html shows, in a real browser."""
+
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect
 
-from conformance.reports import write_reports
-from conformance.results import HeatMap
-from tests.reports.chromium import launch_chromium
+from conformance.judging.case_result import Reason
+from conformance.reports.glossary import WHY_UNJUDGED
+from conformance.reports.merge import merge_runs
+from conformance.results import HeatMap, Refusal
+from conformance.storage import load_run
+from tests.reports.chromium import PHONE, clipboard, open_result, operators
 from tests.reports.samples import (
     AWKWARD,
     ENVIRONMENT,
+    EVERY_OPERATOR,
     REPRODUCER,
     awkward_run,
     finding,
     mixed_run,
     result,
     run_of,
+    timings,
 )
 
-PHONE = {"viewport": {"width": 360, "height": 740}}
-EVERY_OPERATOR = ["unsafe", "softmax", "sign", "scan", "mm", "add"]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with launch_chromium() as browser:
-        yield browser
-
-
-@pytest.fixture
-def show(browser, tmp_path):
-    address, problems = (tmp_path / "report.html").as_uri(), []
-
-    def show(run, **options):
-        write_reports(run, tmp_path)
-        page = browser.new_page(permissions=["clipboard-read", "clipboard-write"], **options)
-        page.on("console", lambda message: problems.append(message.text))
-        page.on("pageerror", lambda error: problems.append(error))
-        page.on("request", lambda request: request.url == address or problems.append(request.url))
-        page.goto(address)
-        return page
-
-    yield show
-    for context in browser.contexts:
-        context.close()
-    assert problems == []
-
-
-def operators(page):
-    return page.locator("#matrix tbody th button:visible").all_inner_texts()
-
-
-def open_result(page, selector):
-    page.locator(f"#matrix {selector}").first.click()
-    section = page.locator("dialog section:visible")
-    section.wait_for()
-    return section
-
-
-def clipboard(page):
-    expect(page.get_by_text("Copied").last).to_be_visible()
-    return page.evaluate("navigator.clipboard.readText()")
+MESSAGE = "The gradient of logits is wrong when logits is transposed."
+TESTS = Path(__file__).parents[1]
 
 
 def test_it_opens_on_the_verdict_and_the_failures_in_words(show):
     page = show(mixed_run())
-    expect(page.locator("h1")).to_have_text("2 of 9 results failed")
+    expect(page.locator("h1")).to_have_text("2 of 9 results failed on cpu")
     assert operators(page) == EVERY_OPERATOR
     softmax = page.locator("#matrix tbody").nth(1)
     expect(softmax.locator("td button")).to_have_text(
-        ["✓ pass", "✗ fail", "– skipped", f"layout {finding().message}"]
+        ["✓ pass", "✗ fail", "– skipped", f"layout {MESSAGE}"]
     )
     expect(page.locator("body > header")).to_contain_text("Example CPU")
     page.get_by_label("Copy: Repeat this run").click()
     assert clipboard(page) == ENVIRONMENT["command"]
-
-
-def test_search_and_filters_combine(show):
-    page = show(mixed_run())
-    page.fill("#search", "TRANSPOSED soft")
-    assert operators(page) == ["softmax"]
-    expect(page.locator("#shown")).to_have_text("1 of 6 shown")
-    page.fill("#search", "")
-    page.click("#verdicts .fail")
-    page.click("#verdicts .unsupported")
-    assert operators(page) == ["softmax", "mm"]
-    page.select_option("#dtype", "float64")
-    assert operators(page) == ["mm"]
-    page.select_option("#family", "elementwise")
-    assert operators(page) == []
-    page.click("#reset")
-    assert operators(page) == EVERY_OPERATOR
-    page.select_option("#device", "cuda")
-    assert set(page.locator("#matrix td > [class]:visible").all_inner_texts()) == {"– skipped"}
 
 
 def test_a_failure_shows_its_case_heat_map_and_a_reproducer_to_copy(show):
@@ -126,7 +74,8 @@ def test_a_pass_shows_its_evidence_waivers_and_timings(show):
         "20 of 22 tried",
         "25% of the allowance",
         "contiguous ×15 permuted ×7",
-        "2 cases: RuntimeError: needs contiguous input",
+        "2 cases refused: RuntimeError: needs contiguous input",
+        "Only waived checks failed.",
         "These checks cannot fail this result: state",
     ]:
         expect(section).to_contain_text(text)
@@ -155,10 +104,13 @@ def test_markup_stays_text(show):
     page.fill("#search", "<script>")
     assert operators(page) == [AWKWARD]
     section = open_result(page, ".fail")
-    expect(section.locator(".message").first).to_have_text(AWKWARD)
+    expect(section.locator(".message").first).to_have_text(AWKWARD.replace("`c`", "c"))
     expect(page.locator("script")).to_have_count(1)
     section.get_by_label("Copy: Reproducer").first.click()
     assert clipboard(page) == AWKWARD
+    page.reload()  # from an address that holds it
+    expect(page.locator("#detail-title")).to_have_text(AWKWARD)
+    expect(page.locator("#device")).to_have_value(AWKWARD)
 
 
 def test_a_phone_needs_no_sideways_scrolling(show):
@@ -169,6 +121,27 @@ def test_a_phone_needs_no_sideways_scrolling(show):
     open_result(page, ".fail")
     for selector in ("html", "#frame", "dialog"):
         assert page.locator(selector).evaluate("box => box.scrollWidth <= box.clientWidth")
+    page.keyboard.press("Escape")
+    page.select_option("#dtype", "float32")  # which leaves room for words
+    assert page.locator("#matrix .inconclusive span").bounding_box()["width"] > 10
+    expect(page.locator("#frame")).not_to_have_class("sideways")
+
+
+def test_a_phone_keeps_every_label_and_the_whole_timing_table(show):
+    found = finding(declaration="surrogate=True")
+    page = show(run_of(result(verdict="fail", findings=[found], timings=timings())), **PHONE)
+    expect(page.get_by_text("Repeat this run")).to_be_visible()
+    expect(page.locator("#columns").get_by_text("float32")).to_be_visible()
+    assert page.locator("#matrix .fail span").bounding_box()["width"] > 10
+    section = open_result(page, ".fail")
+    for label in ("Replay", "If it is deliberate, pass", "Reproducer", "Peak memory"):
+        expect(section.get_by_text(label, exact=True)).to_be_visible()
+    expect(
+        section.get_by_label("Backward", exact=True).locator("tr").last.locator("td")
+    ).to_have_text(["100,000", "2.98 ms", "1.49 ms", "2.00×"])
+    expect(section.get_by_label("Peak memory").locator("td").last).to_have_text("391 KiB")
+    rightmost = "all => Math.max(...all.map(each => each.getBoundingClientRect().right))"
+    assert section.locator(".timings td, .command code").evaluate_all(rightmost) <= 360
 
 
 @pytest.mark.parametrize(("scheme", "is_dark"), [("light", False), ("dark", True)])
@@ -196,7 +169,7 @@ def test_an_empty_interrupted_run_says_so(show):
 def test_verdicts_and_messages_need_no_javascript(show):
     page = show(mixed_run(), java_script_enabled=False)
     assert operators(page) == EVERY_OPERATOR
-    expect(page.get_by_text(finding().message)).to_be_visible()
+    expect(page.get_by_text(MESSAGE)).to_be_visible()
 
 
 def test_an_audit_shows_its_modules_opened_where_a_call_was_wrong(show):
@@ -214,3 +187,104 @@ def test_an_audit_shows_its_modules_opened_where_a_call_was_wrong(show):
     page.locator("#modules button:visible").click()
     expect(page.locator("#detail-title")).to_have_text("Gate")
     expect(page.locator("#detail")).to_contain_text("<b>mlp gate.py:7 wrong here in the step")
+
+
+def test_backticks_are_set_as_code_wherever_a_sentence_has_them(show):
+    texts = {"notes": ["Pass `<b>=`."], "unreached": ["the mode `jvp`"]}
+    refusals = [Refusal("the forward raises on `x`", 2, "`x` (3,)")]
+    failed = result(verdict="fail", rules={"callers_tolerance": 1}, refusals=refusals, **texts)
+    run = run_of(replace(failed, known=[finding(reason="see `scan`")]))
+    run.warnings = [f"`op{n}` is stale" for n in range(4)]
+    page = show(run)
+    section = open_result(page, ".fail")
+    page.locator("header details").evaluate("details => details.open = true")
+    assert "`" not in page.inner_text("body")
+    expect(page.locator(".fault code")).to_have_text(["logits", "logits"])
+    expect(section.locator("li code")).to_contain_text(["jvp", "<b>=", "x", "gradcheck"])
+
+
+def test_a_pass_explains_its_words_and_accounts_for_every_case(show):
+    refusals = [Refusal("the reference raises ValueError: no", 2, "x (3,)")]
+    passed = result(tried=30, unjudged={Reason.SINGULAR.value: 5}, refusals=refusals)
+    section = open_result(show(run_of(passed)), ".pass")
+    for text in ("It is judged when", "The allowance is", "An oracle is", "A case is refused when"):
+        expect(section.get_by_text(text)).to_be_visible()
+    expect(section.locator(".unjudged li")).to_have_text(
+        [
+            "5 cases: the point is a kink or a jump. The function has no single derivative there.",
+            "2 cases refused: the reference raises ValueError: noFirst: x (3,)",
+            "3 cases: no reason was recorded.",
+        ]
+    )
+    expect(section).not_to_contain_text("kernel raised")
+
+
+def test_the_explanations_are_of_reasons_that_the_engine_gives():
+    assert set(WHY_UNJUDGED) <= {reason.value for reason in Reason}
+
+
+def test_the_header_gives_the_profiles_that_the_results_used(show):
+    page = show(run_of(result(), result("mm", "skipped"), profile="default"))
+    expect(page.locator(".environment div", has_text="profile")).to_have_text("profilequick")
+    expect(open_result(page, ".pass")).to_contain_text("Profile quick, seed 7")
+
+
+def test_known_waived_unsupported_and_inconclusive_results_say_why(show):
+    refusal = Refusal("the reference raises TypeError: no half", 22, "x (3,)")
+    run = run_of(
+        result("scan", "known", known=[finding(reason="sums in half")], fixed=[finding("memory")]),
+        result("mm", allow=["state"], waived=[finding("state")]),
+        result("fft", "unsupported", judged=0, refusals=[refusal]),
+    )
+    page = show(run)
+    expect(page.locator("h1")).to_have_text("No new failure on cpu in 3 results; 1 known")
+    expect(page.locator(".verdict")).to_contain_text("Checks are waived in 1 result.")
+    for selector, texts in {
+        ".known": ["Known layout of logits", "sums in half", "Known, but now passes memory"],
+        ".pass": ["Waived state of logits", "Only waived checks failed."],
+        ".unsupported": ["Every case was refused", "22 cases refused: the reference raises"],
+    }.items():
+        section = open_result(page, selector)
+        for text in texts:
+            expect(section).to_contain_text(text)
+        assert "kernel refused" not in section.inner_text()
+        page.keyboard.press("Escape")
+
+    page = show(run_of(result(verdict="inconclusive", notes=["The example did not run."])))
+    expect(page.locator("h1")).to_have_text("Nothing was checked")
+    expect(open_result(page, ".inconclusive")).to_contain_text("The example did not run.")
+
+
+def test_a_merged_run_with_a_shard_missing_tells_its_machines_apart(show):
+    runs = {
+        "a.json": run_of(result(), hardware="Alpha", shard="1/2", profile="default"),
+        "b.json": run_of(result(verdict="fail"), hardware="Beta", shard="1/2"),
+    }
+    page = show(merge_runs(runs), "#op=add&on=cpu&in=float32")  # a link from before the merge
+    expect(page.locator("dialog .status:visible")).to_contain_text("fail cpu (Beta) float32")
+    page.keyboard.press("Escape")
+    expect(page.locator("h1")).to_have_text("Incomplete run: 1 of 2 results failed on cpu")
+    expect(page.locator(".verdict ~ .alert").last).to_contain_text("No results from shard 2/2")
+    page.get_by_text("Merged from 2 runs").click()
+    expect(page.locator(".parts .environment")).to_contain_text(["Alpha", "Beta"])
+    expect(page.locator("body > header")).not_to_contain_text("default")
+    page.select_option("#device", "cpu (Alpha)")
+    expect(page.locator(".fault")).to_be_hidden()
+    expect(open_result(page, "tbody th button")).to_contain_text("pass cpu (Alpha) float32")
+
+
+@pytest.mark.parametrize("stored", ["released/0878e62/results.json", "reports/version_1.json"])
+def test_a_stored_run_shows_every_row_and_its_findings(show, stored):
+    run = load_run(TESTS / stored)
+    page = show(run)
+    assert set(operators(page)) == {each.op for each in run.results}
+    first = {each.op: each for each in reversed(run.results) if each.findings}
+    assert first
+    for op in first:
+        open_result(page, f"th button:text-is('{op}')")
+        expect(page.locator("#detail-title")).to_have_text(op)
+        shown = page.locator("#panel").text_content()
+        for found in (e for each in run.results if each.op == op for e in each.findings):
+            assert found.message.replace("`", "") in shown
+            assert found.reproducer in shown and found.replay in shown
+        page.keyboard.press("Escape")

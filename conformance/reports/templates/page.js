@@ -1,121 +1,114 @@
-"use strict";
-const byId = (id) => document.getElementById(id);
-const all = (selector, root = document) => [...root.querySelectorAll(selector)];
-const dialog = byId("detail");
-const panel = dialog.firstElementChild;
-const columns = all("#columns th");
-const chips = all("#verdicts button");
-const rows = all("#matrix > tbody").map((body) => {
-  const cells = [...body.rows[0].cells].slice(1);
-  return { body, cells, verdicts: cells.map((cell) => cell.firstElementChild?.className) };
-});
-const isPressed = (button) => button.getAttribute("aria-pressed") === "true";
-let openRow = -1;
+// What each control does. A change goes through `go`, so the page, the address and Back stay in step.
+const chips = all("#verdicts [value]");
+let filters;
 
-function applyFilters() {
-  const [device, dtype, family] = ["device", "dtype", "family"].map((id) => byId(id)?.value);
-  const words = byId("search").value.toLowerCase().split(/\s+/);
-  const wanted = chips.filter(isPressed).map((chip) => chip.value);
-  const visible = columns.map(({ dataset }) =>
-    (!device || dataset.device === device) && (!dtype || !dataset.dtype || dataset.dtype === dtype));
-  columns.forEach((column, at) => {
-    if (column.hidden !== visible[at]) return;
-    column.hidden = !visible[at];
-    for (const row of rows) row.cells[at].hidden = !visible[at];
-  });
-  for (const place of all("#places [data-device]")) {
-    const span = columns.filter((c) => !c.hidden && c.dataset.device === place.dataset.device).length;
-    place.hidden = !span;
-    place.colSpan = span || 1;
+function showFilters(wanted) {
+  if (JSON.stringify(wanted) === JSON.stringify(filters)) return;
+  filters = wanted;
+  for (const name of ["search", ...MENUS]) {
+    if (byId(name).value !== filters[name]) byId(name).value = filters[name];
   }
-  for (const cell of all(".fault td")) cell.colSpan = visible.filter(Boolean).length + 1;
-  let shown = 0;
-  for (const { body, verdicts } of rows) {
-    const matches =
-      (!family || body.dataset.family === family) &&
-      words.every((word) => body.dataset.search.includes(word)) &&
-      verdicts.some((verdict, at) =>
-        verdict && visible[at] && (!wanted.length || wanted.includes(verdict)));
-    body.hidden = !matches;
-    shown += matches;
-  }
-  byId("shown").textContent = `${shown} of ${rows.length} shown`;
-  byId("nothing").hidden = shown > 0;
-  fitMatrix();
+  for (const chip of chips) chip.setAttribute("aria-pressed", filters.verdicts.includes(chip.value));
+  byId("reset").hidden = Object.values(filters).every((value) => !value.length);
+  filterMatrix(filters);
+  keepTabStopShown();
 }
 
-// A frame that scrolls sideways cannot keep its header in view, so it scrolls only when it must.
-function fitMatrix() {
-  const frame = byId("frame");
-  frame.classList.toggle("sideways", byId("matrix").offsetWidth > frame.clientWidth);
+function showProblems(problems, missing) {
+  const [notice, offer] = [byId("broken-link"), byId("look-for")];
+  notice.hidden = !problems.length;
+  notice.firstElementChild.textContent = problems.join(" ");
+  offer.hidden = !missing || !rows.some(({ text }) => text.includes(searchable(missing)));
+  offer.value = missing ?? "";
+  offer.textContent = `Search for “${offer.value}”`;
+  if (problems.length) notice.scrollIntoView({ block: "nearest" });
+}
+
+function followAddress() {
+  const { filters, result, problems, missing } = readAddress();
+  showFilters(filters);
+  showProblems(problems, missing);
+  return showPanel(result);
+}
+
+// The letters of a search are one step for Back.
+function go(changes, result, isTyping = false) {
+  showFilters({ ...filters, ...changes });
+  showProblems([]);
+  const address = addressOf(filters, result);
+  if (isTyping && history.state?.isTyping) history.replaceState({ isTyping }, "", address);
+  else if (address !== location.href) history.pushState({ isTyping }, "", address);
+  return showPanel(result);
+}
+
+const openPanel = (result) => go({}, result);
+const closePanel = () => go({});
+
+function switchColumn(column) {
+  const result = openResult.row.results[column];
+  history.replaceState(null, "", addressOf(filters, result));
+  return showPanel(result);
+}
+
+// A name or a failure's line opens the worst of its results that the filters let through.
+function resultBehind(button) {
+  const row = rows.find(({ body }) => body.contains(button));
+  if (!button.dataset.columns) return row.results[button.parentElement.cellIndex - 1];
+  const shown = resultsOf(row, button).filter(({ cell }) => !cell.hidden);
+  return shown.find(matcher(filters)) ?? shown[0];
+}
+
+function toggleVerdict({ value }) {
+  const others = filters.verdicts.filter((verdict) => verdict !== value);
+  go({ verdicts: filters.verdicts.includes(value) ? others : [...others, value] });
 }
 
 function clearFilters() {
-  for (const field of all(".filters input, .filters select")) field.value = "";
-  for (const chip of chips) chip.setAttribute("aria-pressed", false);
-  applyFilters();
+  go(NO_FILTERS);
+  chips.at(-1).focus(); // the button that had the focus is gone
 }
 
-function unpack(packed) {
-  const bytes = Uint8Array.from(atob(packed), (letter) => letter.charCodeAt(0));
-  return new Response(new Response(bytes).body.pipeThrough(new DecompressionStream("gzip"))).text();
-}
-
-async function openDetail(row, column) {
-  // This markup was escaped when the report was written.
-  panel.innerHTML = await unpack(rows[row].body.dataset.detail);
-  openRow = row;
-  if (!dialog.open) dialog.showModal();
-  selectColumn(column);
-}
-
-function selectColumn(column) {
-  const isChosen = (element) => Number(element.dataset.column) === column;
-  for (const section of all("section", panel)) section.hidden = !isChosen(section);
-  for (const tab of all("nav button", panel)) tab.setAttribute("aria-pressed", isChosen(tab));
-  dialog.scrollTop = 0;
-  history.replaceState(null, "", `#result-${openRow}-${column}`);
-}
-
-function followLink() {
-  const [, row, column] = (location.hash.match(/^#result-(\d+)-(\d+)$/) ?? []).map(Number);
-  if (rows[row]?.verdicts[column]) openDetail(row, column);
-}
-
-async function copy(button) {
-  const code = button.closest(".copyable").querySelector("code");
+// Browsers withhold the clipboard from pages served over plain HTTP. `byHand` then says what to do.
+async function copy(button, text, byHand) {
+  button.dataset.label ??= button.textContent;
   try {
-    await navigator.clipboard.writeText(code.textContent);
+    await navigator.clipboard.writeText(text);
     button.textContent = "Copied";
   } catch {
-    // Browsers withhold the clipboard from pages served over plain HTTP.
-    getSelection().selectAllChildren(code);
-    button.textContent = "Selected: now copy";
+    button.textContent = byHand();
   }
-  setTimeout(() => (button.textContent = "Copy"), 2000);
+  setTimeout(() => (button.textContent = button.dataset.label), 2000);
 }
+
+function copyCode(button) {
+  const code = button.closest(".copyable").querySelector("code");
+  copy(button, code.textContent, () => {
+    getSelection().selectAllChildren(code);
+    return "Selected: now copy";
+  });
+}
+
+const CLICKS = [
+  ["#matrix button", (button) => openPanel(resultBehind(button))],
+  ["#modules button", ({ dataset }) => openPanel(rows[dataset.row].results[dataset.column])],
+  ["#verdicts [value]", toggleVerdict],
+  ["#reset", clearFilters],
+  ["#look-for", ({ value }) => go({ ...NO_FILTERS, search: value })],
+  ["#panel nav button", ({ dataset }) => switchColumn(dataset.column)],
+  [".see-timings", ({ dataset }) => switchColumn(dataset.column).then(scrollToTimings)],
+  ["#close", closePanel],
+  ["#copy-link", (button) => copy(button, addressOf(NO_FILTERS, openResult), () => "Use the address bar")],
+  [".copy", copyCode],
+];
 
 document.addEventListener("click", ({ target }) => {
   const button = target.closest("button");
-  if (target === dialog || button?.matches(".close")) return dialog.close();
-  if (!button) return;
-  if (button.matches(".copy")) return copy(button);
-  if (button.matches("#reset")) return clearFilters();
-  if (chips.includes(button)) {
-    button.setAttribute("aria-pressed", !isPressed(button));
-    return applyFilters();
-  }
-  const column = Number(button.dataset.column ?? button.parentElement.cellIndex - 1);
-  if (dialog.contains(button)) return selectColumn(column);
-  const row = button.dataset.row ?? rows.findIndex(({ body }) => body.contains(button));
-  openDetail(Number(row), column);
+  CLICKS.find(([selector]) => button?.matches(selector))?.[1](button);
 });
-dialog.addEventListener("close", () => history.replaceState(null, "", location.href.split("#")[0]));
-
-if (rows.length) {
-  document.addEventListener("input", applyFilters);
-  addEventListener("resize", fitMatrix);
-  addEventListener("hashchange", followLink);
-  applyFilters();
-  followLink();
-}
+byId("search").addEventListener("input", ({ target }) => go({ search: target.value }, undefined, true));
+for (const name of MENUS) byId(name).addEventListener("change", ({ target }) => go({ [name]: target.value }));
+onClickOutside(closePanel);
+dialog.addEventListener("cancel", closePanel);
+addEventListener("hashchange", followAddress);
+addEventListener("resize", fitMatrix);
+followAddress();
