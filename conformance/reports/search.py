@@ -26,7 +26,7 @@ class SearchIndex:
 def _texts_of(result: Result) -> Iterator[str]:
     for finding in (*result.findings, *result.known, *result.waived, *result.fixed):
         yield from (finding.check, finding.target, finding.message, finding.reason)
-        yield from finding.trigger
+        yield from (finding.code, finding.exception, *finding.trigger)
     yield from (*result.notes, *result.unreached, *result.locations, *result.modes)
     if result.allow:
         yield from ("waived waiver", *result.allow)

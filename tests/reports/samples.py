@@ -87,6 +87,7 @@ def mixed_run():
 def awkward_run():
     """Markup in every field that holds a user's text."""
     texts = ["message", "target", "case", "reproducer", "replay", "reason"]
+    texts += ["code", "example", "exception"]
     entry = Entry([0], AWKWARD, {AWKWARD: AWKWARD}, math.nan)
     found = finding(AWKWARD, trigger=[AWKWARD], entry=entry, **dict.fromkeys(texts, AWKWARD))
     failed = result(

@@ -58,6 +58,18 @@ def test_a_failure_shows_its_case_heat_map_and_a_reproducer_to_copy(show):
     expect(page.locator("dialog")).to_be_hidden()
 
 
+def test_a_failure_shows_its_code_its_example_and_its_whole_exception(show):
+    exception = "kernels.py:14 in backward\nRuntimeError: `g` is <wrong>\n  on a second line"
+    found = finding(code="Sine.backward at kernels.py:12", example="x (4, 5)", exception=exception)
+    page = show(run_of(result(verdict="fail", findings=[found]), result("mm")))
+    page.fill("#search", "sine.backward runtimeerror")
+    assert operators(page) == ["add"]
+    section = open_result(page, ".fail")
+    expect(section.locator(".finding dd")).to_contain_text([found.code, found.example])
+    section.get_by_label("Copy: Exception").click()
+    assert clipboard(page) == exception
+
+
 def test_the_heat_map_marks_the_place_that_is_wrong(show):
     cells = [[50.0 if (y, x) == (3, 31) else 0.2 for x in range(32)] for y in range(32)]
     failed = result(verdict="fail", findings=[finding(heat_map=HeatMap([64, 129], cells))])
