@@ -49,7 +49,8 @@ def render_markdown(run: Run) -> str:
 def _text(raw: str) -> str:
     """`raw` on one line, with nothing in it that Markdown, HTML or GitHub would act on."""
     line = _clipped(" ".join(raw.split()), _LONGEST_TEXT)
-    return _WORD_OR_OTHER.sub(lambda match: _literal(match[0]), line)
+    pieces = _WORD_OR_OTHER.findall(line) if _ACTED_ON.search(line) else [line]
+    return "".join(map(_literal, pieces))
 
 
 def _literal(word: str) -> str:

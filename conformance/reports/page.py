@@ -8,7 +8,7 @@ import gzip
 import math
 import re
 from base64 import b64encode
-from functools import cache
+from functools import cache, lru_cache
 from hashlib import sha256
 from importlib.resources import files
 
@@ -55,6 +55,7 @@ def _packed_detail(row: Row, columns: list[Column]) -> str:
     return b64encode(packed).decode()
 
 
+@lru_cache(maxsize=4096)  # results share most of their sentences and labels
 def _prose(text: str) -> Markup:
     """A sentence as HTML, with what it has in backticks set as code."""
     return Markup(_IN_BACKTICKS.sub(r"<code>\1</code>", str(escape(text))))
