@@ -3,21 +3,23 @@
 python -m cases.outside.first_run cases.outside.held_out
 """
 
+import resource
+import signal
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
-from subprocess import TimeoutExpired, run
+from subprocess import run
 
 import torch
 
 import conformance
 
-PATIENCE = 240  # seconds
+PATIENCE = 240  # seconds of processor time, so that a busy machine changes no count
 
 
 def check_one(module, name):
     (call,) = [each for each in import_module(module).CALLS if each.name == name]
+    resource.setrlimit(resource.RLIMIT_CPU, (PATIENCE, PATIENCE + 1))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     example, started = call.build(), time.process_time()
@@ -29,9 +31,8 @@ def check_one(module, name):
 
 def report(module, name):
     command = [sys.executable, "-m", __spec__.name, module, name]
-    try:
-        done = run(command, capture_output=True, text=True, timeout=PATIENCE)
-    except TimeoutExpired:
+    done = run(command, capture_output=True, text=True)
+    if done.returncode == -signal.SIGXCPU:
         return f"== {name}: no verdict in {PATIENCE} s"
     return f"== {name}: {done.stderr[-800:] if done.returncode else done.stdout}".rstrip()
 
@@ -40,7 +41,5 @@ if __name__ == "__main__":
     if len(sys.argv) == 3:
         check_one(*sys.argv[1:])
     else:
-        names = [each.name for each in import_module(sys.argv[1]).CALLS]
-        with ThreadPoolExecutor(2) as pool:
-            for text in pool.map(report, [sys.argv[1]] * len(names), names):
-                print(text, flush=True)
+        for each in import_module(sys.argv[1]).CALLS:
+            print(report(sys.argv[1], each.name), flush=True)
