@@ -2,12 +2,14 @@
 
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import torch
 
 from conformance.boundary import Raised
 from conformance.checks.contract import holds
 from conformance.dtypes import SINGLE_ROUNDOFF
+from conformance.execution.observation import rerun
 from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.judging.diagnosis import diagnose
@@ -16,6 +18,7 @@ from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.problem import Problem
+from conformance.oracles.selections import with_selections_of
 from conformance.oracles.signs import with_signs_of
 
 
@@ -39,8 +42,8 @@ class _Values:
 
 def run(evaluation: Evaluation) -> CaseResult:
     evaluation.problem = with_signs_of(evaluation.seen.answer.outputs, evaluation.problem)
+    values = best = _assess_at_ties(evaluation)
     problem, facts, least = evaluation.problem, Fact.NONE, 0.0
-    values = best = _assess(evaluation, problem)
     if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
         single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
         if not single.wrong:
@@ -59,6 +62,20 @@ def run(evaluation: Evaluation) -> CaseResult:
         is_final=values.is_final,
         agreement=values.agreement,
     )
+
+
+def _assess_at_ties(evaluation: Evaluation) -> _Values:
+    """The oracle takes the kernel's choice among tied scores, if they differ by nothing else."""
+    values, case = _assess(evaluation, evaluation.problem), evaluation.case
+    if all(each.is_of_wide_run for each in values.wrong):
+        return values
+    kernel = partial(rerun, evaluation.context.kernel(case), case)
+    with suppress(Raised):
+        if problem := with_selections_of(kernel, evaluation.problem):
+            followed = _assess(evaluation, problem)
+            if not followed.wrong or values.is_final > followed.is_final:
+                evaluation.problem, values = problem, followed
+    return values
 
 
 def _is_differentiable(evaluation: Evaluation) -> bool:

@@ -9,6 +9,8 @@ import torch
 from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
 from conformance.execution.constants import dtype_constants
+from conformance.execution.dispatch import is_ordinary
+from conformance.execution.footprint import footprint_of
 from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.noise import draws_in
@@ -17,6 +19,7 @@ from conformance.execution.torch_function import STYLES
 from conformance.generator.case import Case
 from conformance.judging.context import Context
 from conformance.oracles.consistency import measured_roundoff
+from conformance.oracles.primitives import UNCHECKED
 from conformance.trees import Tensors
 
 
@@ -70,6 +73,7 @@ def calibrate(context: Context, seen: Observation) -> Context:
         context.kernel(case).outputs(case.inputs)
     except Raised:
         context = replace(context, style=replace(context.style, needs_graph=True))
+    context = _fit_indices(context, case)
     context = _fit_draws(context, case)  # also a kernel that seeds a generator of its own
     if operator.framework:
         context = _fit_reference(context, case, plain)
@@ -96,6 +100,25 @@ def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
         return False, {}
     has_drawn = case.call.takes_seed or generator_state(function.device) != before
     return has_drawn, {name: each.detach() for name, each in outputs.items()}
+
+
+def _fit_indices(context: Context, case: Case) -> Context:
+    """Indices that are no argument keep their values, whatever becomes of the extents."""
+    operator = context.operator
+    buffers = (each for module in operator.held_modules for each in module.buffers())
+    held = [
+        each
+        for each in (*operator.captured, *buffers)
+        if each.dtype in (torch.int32, torch.int64) and is_ordinary(each)
+        if each.ndim and each.numel()
+    ]
+    if not (held and operator.example):
+        return context
+    found = footprint_of(context.kernel(case), case.inputs, case.wrt, with_backward=False)
+    # A reference runs first, and refuses what is out of range.
+    if UNCHECKED.isdisjoint(found.primitives) and (context.has_reference or not found.is_opaque):
+        return context
+    return replace(context, unchecked_indices=tuple(int(each.max()) for each in held))
 
 
 def _fit_draws(context: Context, case: Case) -> Context:

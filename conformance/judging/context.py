@@ -64,6 +64,7 @@ class Context:
     draws_differ: bool = False  # from the reference's, under one seed
     is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
     written_gradients: frozenset[str] = frozenset()  # those that the kernel puts in `.grad`
+    unchecked_indices: tuple[int, ...] = ()  # the largest in each tensor that it holds and trusts
     keeps_layouts: bool = False  # in its wide run, so that it draws the same mask
 
     @property

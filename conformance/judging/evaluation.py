@@ -8,10 +8,12 @@ from functools import cached_property
 from inspect import signature
 
 from conformance.boundary import Raised
+from conformance.declaration.draw import Kind
 from conformance.errors import UsageError, one_line
 from conformance.execution.dispatch import Poison
 from conformance.execution.observation import Observation, observe
 from conformance.facts import Fact
+from conformance.generator.axes import ADDED_AXIS
 from conformance.generator.case import Case, Origin
 from conformance.generator.layouts import FAR
 from conformance.judging.calibration import calibrate, fit_reference_precision, fit_style
@@ -87,6 +89,9 @@ class Evaluation(CaseLog):
 def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     """Run the kernel once. The first case that it accepts also calibrates the context."""
     operator, was_calibrated = context.operator, context.is_calibrated
+    if _loses_an_index(context, case):
+        refusal = Refused("an index that the kernel holds, and does not check, may be out of range")
+        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
     try:
         # Let the reference refuse first: it checks its indices, and a kernel may not.
         if context.has_reference and (operator.lender or not operator.analytic):
@@ -118,6 +123,16 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     )
     is_first = context.is_calibrated and not was_calibrated
     return Evaluation(facts, context=context, options=options, seen=seen, is_first=is_first)
+
+
+def _loses_an_index(context: Context, case: Case) -> bool:
+    draw = case.call.draw
+    return any(
+        int(draw.taken[name]) <= index < int(axis.plain)
+        for index in context.unchecked_indices
+        for name, axis in draw.axes.items()
+        if axis.kind == Kind.EXTENT and not name.startswith(ADDED_AXIS)
+    )
 
 
 def oracle_refusal(context: Context, case: Case, raised: Raised) -> Refused:

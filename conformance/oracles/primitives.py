@@ -47,3 +47,16 @@ CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
 EXACT_ON_COUNTS = frozenset(["add", "cumsum", "mul", "rsub", "sub", "sum"])
 # The sign or phase of each vector that they return is arbitrary.
 FREE_SIGNS = frozenset(["_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_qr"])
+# They return the indices of some scores. With each, the position of its `dim`, and the default.
+SELECTING: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(["argmax", "argmin"], (1, None)),
+    **dict.fromkeys(["max", "median", "min", "sort"], (1, -1)),
+    **dict.fromkeys(["kthvalue", "topk"], (2, -1)),
+}
+# They use an index without checking it, and may write out of bounds.
+UNCHECKED = frozenset(
+    """
+    _ctc_loss _sparse_coo_tensor_with_dims_and_tensors _unsafe_index _unsafe_index_put
+    sparse_compressed_tensor
+    """.split()
+)

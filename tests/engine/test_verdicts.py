@@ -17,6 +17,7 @@ from tests.engine.kernels import (
     quick,
     randn,
     sine,
+    wrong_if,
 )
 
 X = randn(3, 5)
@@ -253,3 +254,50 @@ def test_saturated_values_may_all_round_the_same_way():
     example = X.abs().bfloat16() / 8, X[0].abs().bfloat16() / 8
     choices = {"x.shape[0]": 65537, "x.shape[1]": 1, "values of the cotangent": "same-signed"}
     assert_accepts(at(choices, saturated, *example, reference=lambda x, w: saturated(x, w)))
+
+
+def router(scores_of, backward=lambda g, x: g * x.cos()):
+    """Keeps the best few tokens."""
+
+    def route(x):
+        kept = scores_of(x).topk(x.shape[-1] // 64 + 1).indices
+        return sine(backward)(x) * torch.zeros_like(x).scatter(-1, kept, 1)
+
+    return route
+
+
+def saturated(x):
+    """In float32 the best scores are all exactly 1, and in float64 half of them are."""
+    return (30 + 10 * x.detach().sign()).sigmoid() * (x.abs() > 1)
+
+
+def test_a_top_k_may_break_the_ties_that_rounding_makes():
+    fn = router(saturated)
+    assert_accepts(at({"x.shape[1]": 1025}, fn, randn(3, 8), reference=fn))
+    steep = router(saturated, lambda g, x: 1.01 * g * x.cos())
+    assert checks_failed(quick(steep, randn(3, 8), reference=fn)) == {"gradient"}
+
+
+@pytest.mark.parametrize("reference", [None, router(torch.sigmoid)])
+def test_ties_that_a_narrower_dtype_makes_are_no_excuse(reference):
+    def coarse(x):
+        return (x if x.dtype == torch.float64 else x.bfloat16().float()).sigmoid()
+
+    assert at({"x.shape[1]": 4097}, router(coarse), randn(3, 8), reference=reference).findings
+
+
+def test_an_axis_keeps_room_for_a_held_index_that_torch_does_not_check():
+    labels, classes = torch.tensor([[2]]), set()
+
+    def loss(scores):
+        classes.add(scores.shape[-1])
+        assert scores.shape[-1] > 2  # or torch would corrupt the heap
+        return wrong_if(True, F.ctc_loss(scores.log_softmax(-1), labels, [len(scores)], [1]))
+
+    assert checks_failed(quick(loss, randn(6, 1, 5))) == {"gradient"}
+    assert min(classes) == 3
+
+
+def test_a_held_index_that_torch_checks_narrows_nothing():
+    columns = torch.tensor([0, 3])
+    assert quick(lambda x: wrong_if(len(x) < 3, x)[:, columns], randn(6, 5)).verdict == "fail"
