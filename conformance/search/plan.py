@@ -16,10 +16,12 @@ from conformance.search.fixed_pass import FixedPass
 from conformance.search.growth import Growth, capped, grow, is_affordable
 from conformance.search.mode_pass import first_cases, mode_cases
 from conformance.search.proposal import Proposal, Returned, Stream
+from conformance.search.rations import Rations
 from conformance.search.reach import named_sizes
 
 _RANDOM_ELEMENTS = 2**14
 _FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
+_FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _MOST_OPENERS = 6
 _PER_TENSOR = 48  # primitives that it takes to draw an input and to judge its gradient
 
@@ -37,7 +39,8 @@ def plan(
         runner.profile,
         runner.context.lines,
     )
-    count, why = _affordable_cases(runner, base, primitives)
+    rations = Rations(runner, primitives)
+    count, why = _affordable_cases(runner, base, primitives, rations.weight)
     openers: list[Choices] = []
     yield from first_cases(runner)
     if runner.trial.operator.example:
@@ -45,22 +48,28 @@ def plan(
         options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
         budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
         stream = combine(options, [*extents.awkward(base), *extents.uneven_groups()], budget)
+        stream = rations.limited(stream, 1 / 2, _FEWEST_OPTION_CASES, "options")
         if left := (yield from _noting_openers(stream, openers)):
             runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
     variations = fixed.choices()
-    is_cut = yield from _noting_openers(_fixed(extents, fixed, variations, count), openers)
+    cases = rations.limited(_fixed(extents, fixed, variations, count), 2, _FEWEST_CASES, "cases")
+    is_cut = yield from _noting_openers(cases, openers)
     if is_cut and count < profile.fixed_cases:
         runner.log.unreached.append(f"the variations after the first {count}, as {why}")
     yield from mode_cases(runner, fixed, extents, base, count)
     growths = {}
     for name in extents.free:
-        growths[name] = yield from grow(runner, failures, extents, name, base.choices)
+        steps = grow(runner, failures, extents, name, base.choices)
+        share = 1 / 2 / len(extents.free)
+        growths[name] = yield from rations.limited(steps, share, _FEWEST_STEPS, "sizes")
     if lines:
         yield from _noting_openers(_named_sizes(extents, growths, base, lines), openers)
-        yield from _follow_ups(extents, growths, variations[: count // 16], openers)
+        again = _follow_ups(extents, growths, variations[: count // 16], openers)
+        yield from rations.limited(again, 1 / 4, 0, "cases")
     if runner.trial.huge_offsets:
         yield from _far_apart(runner, base)
-    yield from _random(runner, extents, fixed.axes, growths, base.seed)
+    drawn = _random(runner, extents, fixed.axes, growths, base.seed)
+    yield from rations.limited(drawn, 1 / 4, 0, "cases")
 
 
 def _essential(fixed: FixedPass) -> Stream[None]:
@@ -71,7 +80,9 @@ def _essential(fixed: FixedPass) -> Stream[None]:
         yield Proposal({axes.SUBSET: label})
 
 
-def _affordable_cases(runner: CaseRunner, base: Recipe, primitives: int) -> tuple[int, str]:
+def _affordable_cases(
+    runner: CaseRunner, base: Recipe, primitives: int, weight: int
+) -> tuple[int, str]:
     """Extents that cannot shrink, such as a module's, make every case costly. So does a loop."""
     profile, by_size = runner.profile, runner.profile.fixed_cases
     if runner.element_limit > profile.elements:
@@ -80,7 +91,10 @@ def _affordable_cases(runner: CaseRunner, base: Recipe, primitives: int) -> tupl
     count, why = min(
         (profile.primitives // (_PER_TENSOR * tensors), f"the call has {tensors} tensors"),
         (by_size, "the inputs cannot be made small"),
-        (profile.primitives // max(primitives, 1), f"one call runs {primitives:,} primitives"),
+        (
+            profile.primitives // max(weight * primitives, 1),
+            f"one call runs {primitives:,} primitives",
+        ),
     )
     return min(max(count, _FEWEST_CASES), profile.fixed_cases), why
 

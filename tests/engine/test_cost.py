@@ -192,3 +192,19 @@ def test_a_costly_case_is_left_unjudged(monkeypatch, factor, steps, grid):
 def test_a_rounding_sample_may_be_broken_off_anywhere(monkeypatch, patience):
     monkeypatch.setattr(samples, "_LONG_RUN", patience)
     assert at({}, torch.sin, X).verdict == "pass"
+
+
+def test_a_costly_kernel_gets_fewer_cases_and_still_passes_a_block(monkeypatch):
+    def slow(is_wrong):
+        def loop(x):
+            for _ in range(20):
+                x = x + x.sin() / 64
+            return wrong_if(is_wrong(x.shape[-1]), x)
+
+        return conformance.check(loop, X).results[0]
+
+    monkeypatch.setitem(PROFILES, "default", replace(PROFILES["default"], primitives=1000))
+    result = slow(lambda _: False)
+    assert result.verdict == "pass" and result.tried < 45
+    assert any(each.startswith("further sizes") for each in result.unreached)
+    assert slow(lambda width: width == 32).findings
