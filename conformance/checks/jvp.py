@@ -19,6 +19,7 @@ from conformance.oracles.adjoint import against_reverse, draw_tangents, named
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.problem import Problem
+from conformance.oracles.signs import signs_of
 from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
@@ -82,6 +83,8 @@ def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> lis
     problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
     copies = {name: each.clone() for name, each in named(tangents).items()}
     got = Tangent(evaluation.context.kernel(case), names)(tensors_of(place_inputs(case)) | copies)
+    signs = signs_of(evaluation.seen.answer.outputs, own)
+    got |= {k: got[k] * signs[k].conj().to(got[k]) for k in signs.keys() & got.keys()}
     if found := against_reverse(own, problem.model, tangents):
         mismatch, direction = found
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 import torch
+from torch.nn import Module
 
 from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
@@ -105,7 +106,7 @@ def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
 def _fit_indices(context: Context, case: Case) -> Context:
     """Indices that are no argument keep their values, whatever becomes of the extents."""
     operator = context.operator
-    buffers = (each for module in operator.held_modules for each in module.buffers())
+    buffers = (each for module in operator.held_modules for each in Module.buffers(module))
     held = [
         each
         for each in (*operator.captured, *buffers)

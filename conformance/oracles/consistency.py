@@ -53,9 +53,9 @@ def by_differences(
         if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
             return by_differences(problem, function, names, real)
     unrefuted: list[Slope] = []
-    if (found.slopes or found.blunt) and (
-        held := _on_one_stair(problem, function, gradients, unit)
-    ):
+    around = problem
+    if (found.slopes or found.blunt) and (stair := _on_one_stair(problem, function, names, unit)):
+        around, held = stair[0], _test(*stair, gradients, function.seed)
         unrefuted = [e for e in found.slopes if all(e.name != other.name for other in held.slopes)]
         found = held
     doubted = [k for k in names if k in function.constraints and k not in found.resolutions]
@@ -66,7 +66,7 @@ def by_differences(
     for slope in found.slopes + unrefuted:
         # As projected, since a slope speaks only of the part that lies within the domain.
         got = None if problem.truth.gradients[slope.name] is None else gradients[slope.name]
-        singularity = Fact.KINK if _is_kinked(problem, slope.name) else Fact.NONE
+        singularity = Fact.KINK if _is_kinked(around, slope.name) else Fact.NONE
         if slope in unrefuted:
             singularity = Fact.STAIR
         if is_cleared and slope.name in doubted:
@@ -177,16 +177,20 @@ def _coarse(problem: Problem) -> float:
 
 
 def _on_one_stair(
-    problem: Problem, function: Function, gradients: Tensors, unit: float
-) -> VjpResult | None:
-    """The same test with a quantiser's steps held. None if there are no steps in reach."""
+    problem: Problem, function: Function, names: Sequence[str], unit: float
+) -> tuple[Problem, Differences] | None:
+    """Both, with a quantiser's steps held. None if there are no steps in reach.
+
+    A rounding sample or a neighbour that left the stair would take it for noise or for a kink.
+    """
     forward = OnOneStair(_forward(function))
     with suppress(Raised):
         held = _differences(function, problem, unit, forward)
         if forward.steps:
-            held.change(signed_direction(held.point, list(gradients), 0), _LONGEST_STEP)
+            held.change(signed_direction(held.point, list(names), 0), _LONGEST_STEP)
         if forward.has_held:
-            return _test(problem, held, gradients, function.seed)
+            model = forward.holding(problem.model)
+            return replace(problem, oracle=model, model=model), held
     return None
 
 

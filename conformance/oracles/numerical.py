@@ -180,7 +180,8 @@ class VjpCheck:
         is_sharp = tolerance <= signal * min(256 * unit**0.5, 0.25)
         probe = _Probe([], is_sharp, is_sharp or self._differences.is_only_rounding(estimate, step))
         probe.sees_factor = is_sharp and tolerance < 2**-25 * abs(claimed)
-        for name, each in direction.items() if abs(estimate.value - claimed) > tolerance else ():
+        doubt = max(tolerance, abs(estimate.value - claimed))  # an unproven gap resolves nothing
+        for name, each in direction.items() if doubt > tolerance else ():
             if len(direction) > 1:
                 estimate = self._differences.slope({name: each}, step)
                 claimed, size = self._claim({name: each})
@@ -190,8 +191,8 @@ class VjpCheck:
                 allowed += self._accuracy * _full_error(self._gradients[name], each) / 4
             if abs(gap) > allowed and (slope := self._locate(name, each, gap, step, grouped)):
                 probe.found.append(slope)
-        for name in direction if not probe.found and tolerance < signal / 2 else ():
-            self._resolutions[name] = min(self._resolutions.get(name, 1.0), tolerance / signal)
+        for name in direction if not probe.found and doubt < signal / 2 else ():
+            self._resolutions[name] = min(self._resolutions.get(name, 1.0), doubt / signal)
         return probe
 
     def _locate(

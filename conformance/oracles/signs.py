@@ -31,18 +31,22 @@ class _Signed(Transformed):
 
 def with_signs_of(outputs: Tensors, problem: Problem) -> Problem:
     """The problem, with the vectors of a factorisation pointing as they do in these outputs."""
-    if not problem.is_own:
-        return problem
-    found = {k: _signs(v, problem.truth.outputs[k]) for k, v in floating(outputs).items()}
-    if not (signs := {name: each for name, each in found.items() if each is not None}):
-        return problem
-    watcher = Interceptor()
-    with suppress(Raised), watcher.active():
-        problem.model.outputs(problem.point.inputs)
-    if FREE_SIGNS.isdisjoint(watcher.primitives):
+    if not problem.is_own or not (signs := signs_of(outputs, problem)):
         return problem
     model = _Signed(problem.model, signs)
     return replace(problem, oracle=model, model=model)
+
+
+def signs_of(outputs: Tensors, problem: Problem) -> Tensors:
+    """The factors that turn the oracle's vectors into these, for the outputs that need any."""
+    truth = problem.truth.outputs
+    found = {k: _signs(v, truth[k]) for k, v in floating(outputs).items()}
+    if not (signs := {name: each for name, each in found.items() if each is not None}):
+        return {}
+    watcher = Interceptor()
+    with suppress(Raised), watcher.active():
+        problem.model.outputs(problem.point.inputs)
+    return {} if FREE_SIGNS.isdisjoint(watcher.primitives) else signs
 
 
 def _signs(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor | None:

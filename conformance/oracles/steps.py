@@ -1,11 +1,14 @@
 """Holding a quantiser on one stair. To differences, fine steps look like a ramp or like noise."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import Interceptor
+from conformance.execution.function import Function
+from conformance.execution.transforms import Intercepted
 from conformance.oracles.differences import Forward
 from conformance.oracles.primitives import STEPPING
 from conformance.trees import Tensors
@@ -47,3 +50,7 @@ class OnOneStair:
             outputs = self._forward(inputs)
         self.has_held = mode.has_held
         return outputs
+
+    def holding(self, function: Function) -> Function:
+        """A function with the same roundings, on the same stair."""
+        return Intercepted(function, partial(_Replaying, self.steps, False))

@@ -470,3 +470,29 @@ def test_a_faint_branch_is_judged(factor, passes):
 def test_unusual_primitives_get_a_verdict(fn):
     assert_passes(quick(fn, X))
     assert checks_failed(quick(lambda x: fn(wrong_if(True, x)), X)) == {"gradient"}
+
+
+@pytest.mark.parametrize("factor", [1, -1])
+def test_a_tangent_turns_with_its_eigenvector_and_no_further(factor):
+    class Scaled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, g: g)
+        jvp = staticmethod(lambda ctx, t: t * (factor if t.dtype == torch.float32 else 1))
+
+    def first(x):
+        vector = torch.linalg.eigh(Scaled.apply(x + x.mT))[1][..., 0]
+        return vector * vector[..., :1].detach().sign() * (-1 if x.dtype == torch.float32 else 1)
+
+    outcome = quick(first, randn(4, 4))
+    assert [each.check for each in outcome.findings] == ["jvp"] * (factor < 0), str(outcome)
+
+
+@pytest.mark.parametrize("slope", [0, 1])
+def test_a_quantiser_is_judged_though_its_largest_entry_lies_on_a_step(slope):
+    def layer(x, weight):
+        scale = weight.abs().amax(-1, keepdim=True) / 7.5
+        levels = kernel(torch.round, lambda g, _: slope * g)(weight / scale)
+        return x @ (levels * scale).float().mT.to(x)
+
+    result = at({}, layer, randn(4, 16), randn(6, 16, seed=1))
+    assert [each.target for each in result.findings] == ["weight"] * slope, str(result)
