@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from conformance.errors import ConformanceError as ConformanceError
     from conformance.errors import InternalError as InternalError
     from conformance.errors import UsageError as UsageError
+    from conformance.frameworks.pairs import from_pair as from_pair
+    from conformance.frameworks.ranks.whole import on_ranks as on_ranks
 
 # Names load on first use, so that reading results or starting pytest does not import torch.
 _HOMES = {
@@ -29,6 +31,8 @@ _HOMES = {
     "check": "api",
     "check_operator": "api",
     "record": "audit.recording",
+    "from_pair": "frameworks.pairs",
+    "on_ranks": "frameworks.ranks.whole",
     "Domain": "declaration.domain",
     "Extent": "declaration.domain",
     "Draw": "declaration.draw",

@@ -13,6 +13,8 @@ from conformance.declaration.operator import Operator
 from conformance.devices import parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
+from conformance.frameworks.examples import Example, in_torch
+from conformance.frameworks.ranks.whole import OnRanks, with_one_driver
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
@@ -50,7 +52,8 @@ def check(
     """Check a kernel's gradients on its example call and on calls generated from it.
 
     Args:
-        fn: A function, `Function.apply`, `torch.library` operator or `nn.Module`.
+        fn: A function, `Function.apply`, `torch.library` operator or `nn.Module`; what
+            `from_pair` or `on_ranks` gives; or a JAX function, if the example holds JAX arrays.
         example_args: An ordinary call. Gradients are checked for the tensors that require one,
             or for all floating tensors if none does.
         reference: The same function in plain torch, or the name of a catalogue operator.
@@ -75,24 +78,29 @@ def check(
     """
     if order not in (0, 1, 2):
         raise UsageError(f"order must be 0, 1 or 2, not {order!r}")
-    operator = declare(
-        fn, example_args, kwargs or {}, reference, domain, name, order, tf32, surrogate, approximate
-    )
-    assert operator.example is not None
-    return check_operator(
-        operator,
-        dtypes=operator.example[0] if dtypes is None else dtypes,
-        devices=operator.example[1] if devices is None else devices,
-        allow=allow,
-        profile=profile,
-        seed=seed,
-        memory_budget=memory_budget,
-        huge_offsets=huge_offsets,
-        strict=strict,
-        time_budget=time_budget,
-        isolate=isolate,
-        modes=modes,
-    )
+
+    def search() -> Outcome:
+        kernel, args, keywords, other = in_torch(Example(fn, example_args, kwargs or {}, reference))
+        operator = declare(
+            kernel, args, keywords, other, domain, name, order, tf32, surrogate, approximate
+        )
+        assert operator.example is not None
+        return check_operator(
+            operator,
+            dtypes=operator.example[0] if dtypes is None else dtypes,
+            devices=operator.example[1] if devices is None else devices,
+            allow=allow,
+            profile=profile,
+            seed=seed,
+            memory_budget=memory_budget,
+            huge_offsets=huge_offsets,
+            strict=strict,
+            time_budget=time_budget,
+            isolate=isolate and not any(isinstance(each, OnRanks) for each in operator.adapters),
+            modes=modes,
+        )
+
+    return with_one_driver(search)
 
 
 def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: Any) -> Outcome:

@@ -24,6 +24,7 @@ class Fact(Flag):
     # What raised
     RAISES = auto()  # the forward or the backward
     BACKWARD = auto()  # it was the backward
+    FATAL = auto()  # a rank died or hung, and did not merely raise
     REPEAT_RAISES = auto()  # a second call or a second backward
     DOUBLE_BACKWARD_RAISES = auto()
     MODE_RAISES = auto()  # under vmap, say, though the plain call does not

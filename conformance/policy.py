@@ -29,7 +29,7 @@ RULES = (
         "refused_dtype",
         "A kernel need not take other dtypes than its example's.",
         Fact.RAISES | Fact.OTHER_DTYPE,
-        unless=Fact.STRICT,
+        unless=Fact.STRICT | Fact.FATAL,
         refusal="the {stage} raises {error}",
     ),
     Rule(
@@ -43,14 +43,14 @@ RULES = (
         "refused_input",
         "A forward may refuse an input that its author did not promise.",
         Fact.RAISES,
-        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.BACKWARD | Fact.STRICT,
+        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.BACKWARD | Fact.STRICT | Fact.FATAL,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_strides",
         "Neither a stated domain nor an accepting forward promises strides.",
         Fact.RAISES | Fact.STRIDED,
-        unless=Fact.EXAMPLE | Fact.CONTRACT | Fact.STRICT,
+        unless=Fact.EXAMPLE | Fact.CONTRACT | Fact.STRICT | Fact.FATAL,
         refusal="the {stage} raises {error}",
     ),
     Rule(

@@ -11,8 +11,9 @@ ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
     errors facts modes profiles dtypes devices declaration trees boundary wrappers catalogue
-    generator execution oracles inference judging checks policy judge results trial reproducer
-    findings search dropin api strategies storage reports runner audit bench timing cli __main__
+    generator execution frameworks oracles inference judging checks policy judge results trial
+    reproducer findings search dropin api strategies storage reports runner audit bench timing cli
+    __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}
@@ -62,6 +63,10 @@ def test_few_places_catch_every_exception():
         "cli.audit",  # around the user's script
         "devices",
         "execution.dispatch",
+        "frameworks.ranks.rank",
+        "frameworks.ranks.given_group",
+        "frameworks.ranks.whole",
+        "frameworks.ranks.workers",
         "reproducer.contracts",  # in the text of a script
         "reproducer.copies",
         "runner.supervisor",

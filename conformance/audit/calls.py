@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.audit.copies import copied, is_readable, sample, size_of
+from conformance.boundary import Stage, users_code
 from conformance.devices import device_among
 from conformance.dtypes import ALL, REAL, roundoff
-from conformance.trees import Tensors, leaves, map_leaves, tensors_among
+from conformance.execution.isolation import isolated
+from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
 MOST_KEPT = 4  # calls of one group
@@ -65,6 +67,14 @@ class Call:
         """`args` and `kwargs` for a run that may write to them."""
         arguments = self.args, self.kwargs
         return map_leaves(lambda _, e: e.clone() if torch.is_tensor(e) else e, arguments)
+
+    def repeat(self, device: str) -> None:
+        """Its forward and backward, on copies."""
+        with isolated(device), users_code(Stage.FORWARD, device):
+            args, kwargs = self.cloned_arguments()
+            outputs = output_tensors(self.fn(*args, **kwargs))
+            used = {outputs[name]: each.clone() for name, each in self.cotangents.items()}
+            torch.autograd.backward([*used], [*used.values()])
 
 
 @dataclass

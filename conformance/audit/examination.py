@@ -13,7 +13,6 @@ from conformance import policy
 from conformance.api import listed, validate_options
 from conformance.audit.callers import unwrapped
 from conformance.audit.calls import Call, Caller, Cell, Kernel
-from conformance.audit.collectives import calls_collective
 from conformance.audit.escapes import Visit
 from conformance.audit.judgement import judge_kernel
 from conformance.audit.kept import objects_kept
@@ -22,12 +21,13 @@ from conformance.audit.recorder import Recorder
 from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
 from conformance.errors import one_line
+from conformance.execution.collectives import calls_collective
 from conformance.execution.isolation import training_as
 from conformance.results import CONTEXT, Result
 from conformance.trees import tensors_among
 from conformance.trial import Supervisor, Trial
 
-_COLLECTIVE = "It calls a collective, so it cannot be checked on one rank alone."
+_COLLECTIVE = "It calls a collective, so it cannot be checked on one rank alone; see `on_ranks`."
 
 
 @dataclass
@@ -69,7 +69,7 @@ class Examination:
 
     def _kernel(self, cell: Cell, kernel: Kernel) -> list[Result]:
         calls = [e for group in kernel.groups.values() for e in group.kept if e.is_complete]
-        if any(calls_collective(each, cell.device) for each in calls):
+        if any(calls_collective(partial(each.repeat, cell.device)) for each in calls):
             locations = [self._locate(each, kernel.place) for each in kernel.callers]
             return self._listed(cell, _COLLECTIVE, locations)
         judge = partial(judge_kernel, kernel, self._declaration(cell.name), self._locate)

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from conformance.audit.calls import Call
-from conformance.audit.collectives import without_collectives
 from conformance.audit.escapes import Escapes, Visit
 from conformance.audit.judgement import Declaration, blame_declaration, declared, with_known
 from conformance.boundary import Stage, users_code
 from conformance.devices import device_among, kind_of
 from conformance.errors import UsageError
+from conformance.execution.collectives import without_collectives
 from conformance.execution.dispatch import run_eagerly
 from conformance.execution.isolation import isolated, tensors_kept
 from conformance.inference.source import package_of

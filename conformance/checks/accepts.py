@@ -4,8 +4,10 @@ from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
 from conformance.checks.contract import holds
-from conformance.errors import one_line
+from conformance.errors import UsageError, one_line
+from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.facts import Fact
+from conformance.frameworks.ranks.errors import RankFailed
 from conformance.generator.axes import ALIASING
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Refused, Symptom
@@ -15,6 +17,8 @@ from conformance.judging.evaluation import Evaluation
 def run(evaluation: Evaluation) -> CaseResult:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
     contract = context.operator.contract
+    if seen.raised and Fact.EXAMPLE in evaluation.facts and wants_group(seen.raised.error):
+        raise UsageError(NEEDS_RANKS) from seen.raised.error
     if contract and holds(contract.refuses, case):
         if seen.raised:
             return Refused(str(seen.raised), seen.raised.stage)
@@ -57,12 +61,14 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
     elif is_forward:
         claim = "The forward refuses an input"
     detail = f"It raises {one_line(raised.error)}"
-    if is_example and is_forward:
+    if is_fatal := isinstance(raised.error, RankFailed):
+        claim, detail = f"The {raised.stage} does not complete", f"R{str(raised.error)[1:]}."
+    elif is_example and is_forward:
         with suppress(Raised):
             if evaluation.context.kernel(evaluation.case).outputs(evaluation.case.inputs):
                 detail += " It runs if nothing requires a gradient, so mark the inputs that do."
-    check, facts = (
-        "forward" if is_forward else "gradient",
-        Fact.of(RAISES=True, BACKWARD=not is_forward),
+    check = "forward" if is_forward else "gradient"
+    facts = Fact.RAISES | Fact.of(
+        BACKWARD=not is_forward, FATAL=is_fatal, FORWARD=is_fatal and is_forward
     )
     return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)

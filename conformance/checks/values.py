@@ -14,6 +14,7 @@ from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.judging.diagnosis import diagnose
 from conformance.judging.evaluation import Evaluation
+from conformance.judging.replicas import whereabouts
 from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
@@ -198,6 +199,8 @@ def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts
     failure = diagnose(evaluation, problem, mismatch)
     if mismatch.singularity:
         return failure
+    ranks = whereabouts(evaluation, problem, mismatch)
+    failure = replace(failure, detail=f"{ranks} {failure.detail}".strip())
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
         check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")

@@ -95,6 +95,7 @@ class Operator:
     drops_tangents: bool = False
     takes_func_transforms: bool = True
     redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
+    adapters: tuple[Any, ...] = ()  # `frameworks.adapter.Adapter`s that the kernel is, or calls
     recorded: "Recorded | None" = None  # set if the example is a call that a step made
 
     @property

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from conformance.dtypes import is_inexact
 from conformance.errors import InternalError
@@ -38,6 +38,7 @@ class Interceptor(TorchDispatchMode):
 
     patience = math.inf  # primitives, after which the call is broken off
     is_counting = True  # off in those that wrap every call of an oracle
+    stays_local = False  # otherwise a copy of it goes with each call to every rank
 
     def __init__(self) -> None:
         super().__init__()
@@ -61,6 +62,21 @@ class Interceptor(TorchDispatchMode):
     @property
     def is_exhausted(self) -> bool:
         return self.cost.calls > self.patience
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What it has seen, without torch's record of where it is active."""
+        torchs = vars(TorchDispatchMode())
+        state = {name: each for name, each in vars(self).items() if name not in torchs}
+        return state | {"_primitive_error": None, "_own_error": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(TorchDispatchMode()), **state)
+
+    def go_on_from(self, copies: "list[Interceptor]") -> None:
+        """Take up what its copies have seen: any flag that one has set, and else the first's."""
+        for each in reversed(copies):
+            state = each.__getstate__()
+            vars(self).update({k: v for k, v in state.items() if vars(self).get(k) is not True})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -145,6 +161,13 @@ def unobserved() -> Iterator[None]:
     """Our own work inside the user's step: none of their modes sees it, and no graph."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[list[Interceptor]]:
+    """No dispatch mode is active meanwhile. Gives those that should follow a call elsewhere."""
+    with _disable_current_modes() as modes:
+        yield [e for e in reversed(modes) if isinstance(e, Interceptor) and not e.stays_local]
 
 
 def is_ordinary(tensor: torch.Tensor) -> bool:

@@ -16,6 +16,8 @@ _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as
 
 
 class Footprint(Interceptor):
+    stays_local = True
+
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0  # bytes that its primitives held at once

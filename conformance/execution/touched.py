@@ -33,6 +33,8 @@ class Touched:
 class _Watcher(Interceptor):
     """Tells the tensors that were there before the call from those that it makes."""
 
+    stays_local = True
+
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()
         self.made = set(map(storage_of, arguments))

@@ -37,6 +37,19 @@ def on_tensors(fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     return leaves, run, rebuild
 
 
+def reading_replica(fn: Any, source: Any, replica: int) -> Any:
+    """Where `source` has a result more than once, as on each rank, it returns this one."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        source.adapter.replica = replica
+        try:
+            return fn(*args, **kwargs)
+        finally:
+            source.adapter.replica = 0
+
+    return call
+
+
 def in_forward_mode(fn: Any, tangents: Any) -> Any:
     """It returns each output's tangent. `tangents` go by position among the call's leaves."""
 

@@ -17,9 +17,12 @@ from conformance.declaration.specs import Floats, Offsets
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
+from conformance.execution.collectives import NEEDS_RANKS, calls_collective
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.on_device import on_device
 from conformance.execution.touched import Touched
+from conformance.frameworks.arrays import TORCH, libraries_among
+from conformance.inference.adapters import adapters_of, placed_tensors
 from conformance.inference.callables import (
     argument_names,
     captured_tensors,
@@ -30,7 +33,7 @@ from conformance.inference.callables import (
     name_of,
 )
 from conformance.inference.example import ExampleDomain
-from conformance.inference.first_call import forward_once, initialised
+from conformance.inference.first_call import both_ways_once, forward_once, initialised
 from conformance.inference.named_reference import NamedReference
 from conformance.inference.options import Options, guess_options, reads_training
 from conformance.inference.probes import refine_domain
@@ -77,10 +80,13 @@ def declare(
     with isolated("cpu"):
         stated = domain if isinstance(domain, Domain) else Domain()
         inferred = ExampleDomain(arguments, modules, stated, bool(recorded))
+    inferred.placed = placed_tensors(fn, args, inferred.tensors)
     if domain is None or isinstance(domain, Domain):
         other = named.operator.implementation if named else reference
         inferred.options = _options(fn, other, inferred)
     dtype, device = _whereabouts(inferred, partial(forward_once, fn, args, kwargs))
+    if not recorded and calls_collective(partial(both_ways_once, fn, args, kwargs)):
+        raise UsageError(NEEDS_RANKS)
     operator = Operator(
         name or name_of(fn),
         fn,
@@ -94,6 +100,7 @@ def declare(
         captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
         unvaried=tuple(inferred.options.unvaried),
         parameter_specs=inferred.stated.parameter_specs,
+        adapters=adapters_of(fn),
         redeclare=partial(
             declare, fn, args, kwargs, reference, domain=domain, name=name, **options
         ),
@@ -195,6 +202,11 @@ def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[tor
     tensors = [each for each in given if is_inexact(each.dtype) and not is_float8(each.dtype)]
     # With only indices for arguments, the parameters may still be reached some other way.
     tensors = tensors or [each for each in run().tensors.values() if each.requires_grad]
+    if not tensors and (foreign := libraries_among(domain.arguments) - {TORCH}):
+        raise UsageError(
+            f"the example holds arrays of {min(foreign)}, which has no autograd; "
+            "check conformance.from_pair(forward, backward)"
+        )
     if not tensors:
         raise UsageError(
             "the example has no floating-point tensor, so there is no gradient to check"

@@ -81,6 +81,7 @@ class ExampleDomain:
             _require_ordinary(each)
         self.stated = StatedDomain(stated, arguments, self.tensors)
         self.links = Links(self.tensors, stated)
+        self.placed: set[str] = set()  # the tensors whose axes a placement on ranks names
         self.options = Options()  # set by `declare`, which knows the signatures
         self.extents = {
             n for each in (*self.tensors.values(), *self.parameters) for n in each.shape
@@ -201,6 +202,8 @@ class ExampleDomain:
             return
         first_name, first = next(iter(self.tensors.items()))
         batched = [k for k, v in self.tensors.items() if v.shape[:1] == first.shape[:1]]
+        if self.placed.intersection(batched):
+            return
         ranks = {
             label: (added, alone)
             for label, (added, alone) in _RANKS.items()
@@ -221,7 +224,7 @@ class ExampleDomain:
 
     def _vary_broadcast(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
         floating = [name for name, spec in self.specs.items() if isinstance(spec, Floats)]
-        if any(map(self._is_structured, floating)):
+        if any(map(self._is_structured, floating)) or self.placed:
             return
         kinds = [False, True, BATCH_AXES]
         if len(floating) < 2 or not (kind := draw.option(POINTWISE, kinds, kind=Kind.ASSUMPTION)):

@@ -1,4 +1,4 @@
-"""The two things that cannot be declared without calling the kernel: lazy and hidden parameters."""
+"""What cannot be declared without calling the kernel: lazy and hidden parameters, collectives."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -8,11 +8,14 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.devices import device_among
+from conformance.dtypes import is_inexact
 from conformance.errors import UsageError, one_line
+from conformance.execution.function import Pullback, snapshot
+from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import isolated, seed_generators
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.inference.callables import modules_of
-from conformance.trees import Tensors, leaves, map_leaves, output_tensors
+from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
 
 
 def device_of(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
@@ -45,9 +48,32 @@ def forward_once(
         return touched_by(lambda: _call(fn, args, kwargs), {}, ())
 
 
-def _call(fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors:
+def both_ways_once(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> None:
+    def both_ways() -> Tensors:
+        outputs = _call(fn, args, kwargs, is_tracked=True)
+        sources = {str(at): each for at, each in enumerate(leaves_behind(outputs.values()))}
+        Pullback(sources, outputs)(snapshot(outputs))
+        return {}
+
+    with isolated(device_of(fn, args, kwargs)):
+        touched_by(both_ways, {}, ())
+
+
+def _call(
+    fn: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    is_tracked: bool = False,
+) -> Tensors:
+    is_marked = any(each.requires_grad for each in tensors_among((args, kwargs)))
+
     def copied(_: str, leaf: Any) -> Any:
-        return leaf.detach().clone() if isinstance(leaf, torch.Tensor) else leaf
+        if not isinstance(leaf, torch.Tensor):
+            return leaf
+        is_variable = leaf.requires_grad if is_marked else is_inexact(leaf.dtype)
+        return leaf.detach().requires_grad_(is_tracked and is_variable).clone()
 
     args, kwargs = map_leaves(copied, (args, kwargs))
     with users_code(Stage.FORWARD):

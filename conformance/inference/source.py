@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from conformance.frameworks.adapter import adapter_of
 from conformance.inference.callables import custom_operator, function_class, referred_to
 
 _LIBRARIES = frozenset(["conformance", "numpy", "torch", "triton", *sys.stdlib_module_names])
@@ -62,6 +63,8 @@ def _parts(part: Any) -> list[Any]:
         return [each for each in functions if isinstance(each, FunctionType)]
     if isinstance(part, torch.nn.Module):
         return [type(each) for each in part.modules()]
+    if adapter := adapter_of(part):
+        return [adapter.kernel, adapter.backward]
     if isinstance(part, FunctionType):
         inner = referred_to(part).values() if package_of(part.__globals__) else ()
         return [vars(part).get("__wrapped__"), *inner]

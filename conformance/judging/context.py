@@ -19,6 +19,7 @@ from conformance.execution.promotion import Promoting
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import Intercepted, LaidOut, Widened
 from conformance.facts import Fact
+from conformance.frameworks.adapter import adapter_of
 from conformance.generator.case import Case, Origin
 from conformance.modes import MODES, Modes
 from conformance.oracles.problem import Problem
@@ -106,8 +107,9 @@ class Context:
             least = max(least, roundoff(self.operator.recorded.autocast))
         if isinstance(accuracy, torch.dtype):
             least, accuracy = max(least, roundoff(accuracy)), 0.0
+        is_foreign = adapter_of(self.operator.framework) is not None
         return Arithmetic(
-            self.dtype, least, contract.per_entry, contract.wide_range, True, accuracy
+            self.dtype, least, contract.per_entry, contract.wide_range, True, accuracy, is_foreign
         )
 
     @cached_property

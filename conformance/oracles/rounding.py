@@ -53,6 +53,7 @@ class Arithmetic:
     wide_range: bool = False  # intermediates neither overflow nor underflow
     trusted: bool = True  # false when the model is the kernel itself, which may sum badly
     accuracy: float = 0.0  # of a solver, relative to the largest entry
+    is_foreign: bool = False  # the model runs outside torch, where no sample sees its intermediates
 
     @property
     def roundoff(self) -> float:

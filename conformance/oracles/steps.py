@@ -15,6 +15,8 @@ from conformance.trees import Tensors
 
 
 class _Replaying(Interceptor):
+    stays_local = True
+
     def __init__(self, steps: list[torch.Tensor], is_first: bool) -> None:
         super().__init__()
         self._steps, self._is_first, self._pending = steps, is_first, iter(steps)

@@ -48,7 +48,8 @@ class Tolerance:
 
     def unsampled(self, key: Key) -> Unsampled:
         (part, name), inputs = key, self.point.inputs
-        unit, is_hidden = self.arithmetic.sum_roundoff, not self.arithmetic.trusted
+        unit = self.arithmetic.sum_roundoff
+        is_hidden = self.arithmetic.is_foreign or not self.arithmetic.trusted
         accuracy, absolute = self.arithmetic.accuracy, 0.0
         relative = accuracy
         if is_hidden:

@@ -5,12 +5,16 @@ import enum
 import functools
 import inspect
 from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
+import conformance
+from conformance.frameworks.adapter import Adapter, adapter_of
+from conformance.frameworks.ranks.placements import is_placement
 from conformance.reproducer import helpers
 from conformance.reproducer.copies import Copier, is_attribute
 from conformance.reproducer.imports import Importer, is_installed, scope_of
@@ -112,6 +116,10 @@ class Values:
             if isinstance(value, torch.nn.Parameter):
                 text = f"torch.nn.Parameter({text}, {value.requires_grad})"
             return script.define(hint or "tensor", text)
+        if adapter := adapter_of(value):
+            return self._adapted(adapter, hint)
+        if is_placement(value):
+            return self._placement(value)
         if isinstance(value, torch.Generator):
             device, seed = str(value.device), value.initial_seed()
             state, fresh = value.get_state(), torch.Generator(device).manual_seed(seed).get_state()
@@ -137,6 +145,20 @@ class Values:
             return self._custom_operator(value)
         original = getattr(value, "_torchdynamo_orig_callable", None)
         return None if original is None else self._compiled(original, hint)
+
+    def _adapted(self, adapter: Adapter, hint: str) -> str:
+        make, args, kwargs = adapter.construction()
+        home = "conformance" if make.__name__ in conformance.__all__ else make.__module__
+        text = self.call(f"{self.script.library(home)}.{make.__name__}", args, kwargs)
+        opening = ".__enter__()" * isinstance(adapter, AbstractContextManager)
+        return self.script.define(hint or "adapted", text + opening)
+
+    def _placement(self, placement: Any) -> str:
+        home = self.script.library("torch.distributed.tensor")
+        options = [
+            getattr(placement, key) for key in ("dim", "reduce_op") if hasattr(placement, key)
+        ]
+        return self.call(f"{home}.{type(placement).__name__}", options, {})
 
     def _compiled(self, original: Any, hint: str) -> str:
         return self.script.define(hint or "compiled", f"torch.compile({self.source(original)})")

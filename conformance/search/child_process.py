@@ -27,7 +27,9 @@ Run = Callable[[Trial], Result]
 def run_isolated(trial: Trial, run: Run) -> Result:
     # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
     # Windows has none, and on macOS the system's libraries may crash in one.
-    is_forked, crashes = trial.device == "cpu" and sys.platform == "linux", list[Finding]()
+    # JAX's threads would be missing in it.
+    is_forked = trial.device == "cpu" and sys.platform == "linux" and "jax" not in sys.modules
+    crashes = list[Finding]()
     result, started = trial.blank_result("crash"), time.perf_counter()
     while len(crashes) <= _MOST_CRASHES:
         fatal = tuple(Recipe.from_id(each.case_id) for each in crashes)

@@ -1,0 +1,85 @@
+"""An example that holds another library's arrays, turned into one that holds tensors."""
+
+import copy
+import sys
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
+from typing import Any, NamedTuple
+
+from conformance.boundary import Raised, Stage, users_code
+from conformance.errors import UsageError, one_line
+from conformance.execution.isolation import isolated
+from conformance.frameworks.adapter import adapter_of
+from conformance.frameworks.arrays import TORCH, as_tensor, libraries_among, library_of
+from conformance.frameworks.pairs import Pair, forward_on, pair_on
+from conformance.trees import map_leaves
+
+
+class Example(NamedTuple):
+    fn: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    reference: Any
+
+
+def in_torch(example: Example) -> Example:
+    fn, args, kwargs, reference = example
+    libraries = libraries_among((args, kwargs))
+    if TORCH in libraries or not (callable(fn) and isinstance(kwargs, Mapping)):
+        return example
+    adapt: Callable[[Any], Any]
+    if isinstance(pair := adapter_of(fn), Pair) and libraries:
+        library = min(libraries)  # an accelerator's arrays may come with NumPy's
+        converted, adapt = _with_tensors((args, dict(kwargs))), partial(_on_arrays, library)
+        fn = pair_on(library, pair.kernel, pair.backward)
+    elif "jax" in sys.modules and _jax_functions().holds_arrays((args, dict(kwargs))):
+        converted, structures = _jax_functions().as_example(args, kwargs)
+        adapt = partial(_jax_functions().from_jax, structures=structures)
+        fn = adapt(fn)
+    else:
+        return example
+    if callable(reference) and _takes_arrays(reference, (args, kwargs), converted):
+        reference = fn if reference is example.fn else adapt(reference)
+    return Example(fn, converted[0], converted[1], reference)
+
+
+def _jax_functions() -> Any:
+    return import_module("conformance.frameworks.jax_functions")
+
+
+def _with_tensors(arguments: Any) -> Any:
+    tensors: dict[int, Any] = {}  # an array that is given twice stays one input
+
+    def converted(name: str, leaf: Any) -> Any:
+        try:
+            return tensors.setdefault(id(leaf), as_tensor(leaf)) if library_of(leaf) else leaf
+        except (TypeError, ValueError) as error:
+            raise UsageError(f"torch cannot hold an array of {leaf.dtype} ({error})") from error
+
+    return map_leaves(converted, arguments)
+
+
+def _on_arrays(library: str, reference: Any) -> Any:
+    if isinstance(pair := adapter_of(reference), Pair):
+        return pair_on(library, pair.kernel, pair.backward)
+    return forward_on(library, reference)
+
+
+def _takes_arrays(reference: Any, arrays: Any, tensors: Any) -> bool:
+    """One that takes both kinds, as `x.std()` does, means what it does for the example's."""
+
+    def result_on(arguments: Any) -> Any:
+        args, kwargs = map_leaves(lambda _, e: copy.deepcopy(e) if library_of(e) else e, arguments)
+        with isolated("cpu"), users_code(Stage.FORWARD):
+            return reference(*args, **kwargs)
+
+    try:
+        return TORCH not in libraries_among(result_on(arrays))
+    except Raised as first:
+        try:
+            result_on(tensors)
+        except Raised as second:
+            errors = f"{one_line(first.error)}; and on tensors {one_line(second.error)}"
+            raise UsageError(f"the reference raises on the example: {errors}") from first.error
+    return False

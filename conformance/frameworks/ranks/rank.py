@@ -1,0 +1,122 @@
+"""What one rank does with a request: a forward, or the backward of an earlier one."""
+
+import pickle
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+from conformance.errors import one_line
+from conformance.execution.collectives import CollectivesUntouched
+from conformance.execution.dispatch import storage_of
+from conformance.execution.isolation import seed_generators
+from conformance.execution.observation import same_values
+from conformance.execution.torch_function import NonLeaf
+from conformance.frameworks.adapter import filled
+from conformance.frameworks.ranks.messages import Reply, Request, packed
+from conformance.trees import tensors_among
+
+_LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+
+
+class _Graph(NamedTuple):
+    sources: list[torch.Tensor]
+    outputs: list[torch.Tensor]
+
+
+class Rank:
+    def __init__(self, fn: Callable[..., Any], device: str) -> None:
+        self._fn, self._device = fn, device
+        self._graphs: dict[int, _Graph] = {}
+
+    def serve(self, message: bytes) -> tuple[bytes, bool]:
+        """The packed reply, and whether it is an error."""
+        reply = Reply()
+        try:
+            request: Request = pickle.loads(message)
+            reply.interceptors = request.interceptors
+            for number in request.released:
+                self._graphs.pop(number, None)
+            (self._backward if request.needed is None else self._forward)(request, reply)
+            return packed(reply), False
+        except Exception as error:  # it is raised again in the driver
+            place = users_place(traceback.extract_tb(error.__traceback__))
+            text = "\n".join([one_line(error) + place, *str(error).strip().splitlines()[1:]])
+            return packed(Reply(interceptors=reply.interceptors, error=text)), True
+
+    def _forward(self, request: Request, reply: Reply) -> None:
+        sources = tensors_among(request.values)
+        before = [each.clone() for each in sources]
+        pairs = zip(sources, request.needed or (), strict=True)
+        with self._as_in_driver(request, reply), torch.enable_grad():
+            given = [NonLeaf.apply(x.requires_grad_()) if needs else x for x, needs in pairs]
+            args, kwargs = filled(request.values, given)
+            output = self._fn(*args, **kwargs)
+        outputs = tensors_among(output)
+        if any(request.needed or ()):
+            self._graphs[request.number] = _Graph(sources, outputs)
+        # Copying also waits for a collective that is still running.
+        reply.values = filled(output, [each.detach().clone() for each in outputs])
+        reply.tracked = [each.requires_grad for each in outputs]
+        returned = {storage_of(each) for each in outputs if type(each) is torch.Tensor}
+        written = _written(sources, before).items()
+        reply.written = {at: each for at, each in written if storage_of(each) not in returned}
+
+    def _backward(self, request: Request, reply: Reply) -> None:
+        if request.number not in self._graphs:
+            raise RuntimeError("the ranks were restarted after this backward's forward")
+        sources, outputs = self._graphs[request.number]
+        given = [*sources, *request.values]
+        before = [each if each is None else each.detach().clone() for each in given]
+        pairs = zip(outputs, request.values, strict=True)
+        live = {y: g for y, g in pairs if g is not None and y.requires_grad}
+        if live:
+            with self._as_in_driver(request, reply):
+                torch.autograd.backward([*live], [*live.values()], retain_graph=True)
+        reply.values = [each.grad if each.grad is None else each.grad.clone() for each in sources]
+        for each in sources:
+            each.grad = None
+        reply.written = _written(given, before)
+
+    @contextmanager
+    def _as_in_driver(self, request: Request, reply: Reply) -> Iterator[None]:
+        """With its random numbers, and with whatever watches or disturbs its primitives."""
+        seed_generators(request.seed % 2**32, self._device)
+        torch.set_rng_state(request.random_state)
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings(action="ignore"))
+            if request.autocast:
+                stack.enter_context(torch.autocast(*request.autocast))
+            for each in request.interceptors:
+                stack.enter_context(each.active())
+            if request.interceptors:
+                stack.enter_context(CollectivesUntouched())
+            yield
+        if not torch.equal(state := torch.get_rng_state(), request.random_state):
+            reply.random_state = state
+
+
+def _written(tensors: list[Any], before: list[Any]) -> dict[int, torch.Tensor]:
+    return {
+        at: now
+        for at, (now, old) in enumerate(zip(tensors, before, strict=True))
+        if now is not None and now.untyped_storage().nbytes() and not same_values(now.detach(), old)
+    }
+
+
+def users_place(stack: traceback.StackSummary) -> str:
+    """The innermost frame that is neither torch's nor ours, and the collective that it calls."""
+    inner: list[traceback.FrameSummary] = []
+    for frame in reversed(stack):
+        if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)):
+            called = [each.name for each in inner if each.filename.endswith("distributed_c10d.py")]
+            within = f" in `{called[-1]}`" if called else ""
+            return f"{within} at {Path(frame.filename).name}:{frame.lineno}"
+        if Path(frame.filename) == Path(__file__):
+            break
+        inner.append(frame)
+    return ""

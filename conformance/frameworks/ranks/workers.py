@@ -1,0 +1,104 @@
+"""Ranks of our own, as the driver sees them: one supervising process, behind a pipe."""
+
+import inspect
+import io
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import weakref
+from contextlib import ExitStack, suppress
+from importlib.machinery import PathFinder
+from multiprocessing import Pipe
+from typing import Any
+
+import cloudpickle
+import torch
+
+from conformance.errors import UsageError, one_line
+from conformance.frameworks.ranks.messages import Answered
+from conformance.frameworks.ranks.supervisor import Setup
+
+_LEAVING = 2  # seconds, after which the supervisor is killed with its ranks
+_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from {0} import main; main(int(sys.argv[1]))"
+
+
+class Workers:
+    def __init__(self, fn: Any, count: int, timeout: float) -> None:
+        if not hasattr(os, "fork"):
+            raise UsageError("on_ranks cannot start workers on this system; use torchrun")
+        pickled = _pickled(fn)
+        with ExitStack() as stack:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradconform-"))
+            self._pipe, theirs = Pipe()
+            # Not `multiprocessing`, which would run the user's script again.
+            command = [sys.executable, "-c", _MAIN.format(Setup.__module__), str(theirs.fileno())]
+            with theirs:
+                process = subprocess.Popen(
+                    [*command, *map(str, sys.path)],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            stack.callback(_end, process)
+            stack.callback(self._pipe.close)
+            self._pipe.send(Setup(pickled, count, timeout, folder, torch.cuda.device_count()))
+            self._finalizer = weakref.finalize(self, stack.pop_all().close)
+
+    def exchange(self, requests: list[bytes]) -> Answered:
+        try:
+            self._pipe.send(requests)
+            answered = self._pipe.recv()
+        except (EOFError, OSError):
+            raise UsageError("the process that supervises the ranks has ended") from None
+        if isinstance(answered, UsageError):
+            raise answered
+        return answered
+
+    def close(self) -> None:
+        self._finalizer()
+
+
+def _end(supervisor: "subprocess.Popen[bytes]") -> None:
+    """Its pipe is closed, so it stops its ranks and leaves. A kernel's own children may not."""
+    with suppress(subprocess.TimeoutExpired):
+        supervisor.wait(_LEAVING)
+    with suppress(ProcessLookupError):
+        os.killpg(supervisor.pid, signal.SIGKILL)
+    supervisor.wait()
+
+
+class _Pickler(cloudpickle.Pickler):
+    """A module that was loaded from its path, as pytest may load a test, travels as a copy."""
+
+    def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
+        super().__init__(file)
+        self._undo = undo
+
+    def reducer_override(self, value: Any) -> Any:
+        if inspect.isfunction(value) or inspect.isclass(value):
+            name = value.__module__ or ""
+            module, package = sys.modules.get(name), name.partition(".")[0]
+            is_copied = name in cloudpickle.list_registry_pickle_by_value()
+            if getattr(module, "__file__", None) and not is_copied and not _can_import(package):
+                cloudpickle.register_pickle_by_value(module)
+                self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
+        return super().reducer_override(value)
+
+
+def _can_import(package: str) -> bool:
+    # pytest's own finder would answer for any test file.
+    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if isinstance(each, type))]
+    return any(each.find_spec(package, None) for each in finders)
+
+
+def _pickled(fn: Any) -> bytes:
+    file = io.BytesIO()
+    with ExitStack() as undo:
+        try:
+            _Pickler(file, undo).dump(fn)
+        except Exception as error:  # pickling runs the user's code
+            message = f"the function cannot be sent to its ranks: {one_line(error)}"
+            raise UsageError(message) from error
+    return file.getvalue()
