@@ -194,7 +194,7 @@ PARALLEL = [
         linear_call,
         [Shard(-1), Shard(-1), Replicate()],
         Replicate(),
-        "It is the same on every rank",
+        "the other ranks agree",
     ),
     Parallel(
         "vocabulary_parallel_loss",

@@ -30,7 +30,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Passed()
     if operator.order < 2:
         is_telling = evaluation.is_first and operator.order and not operator.contract
-        if is_telling and not _exists(evaluation):
+        if is_telling and not operator.adapters and not _exists(evaluation):
             evaluation.note(
                 "There is no second derivative. None was asked for; `order=2` would ask."
             )

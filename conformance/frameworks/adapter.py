@@ -41,7 +41,7 @@ class Adapter(ABC):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = args, kwargs
-        finish, *outputs = Bridge.apply(partial(_start, self, given), *tensors_among(given))
+        finish, *outputs = Bridge.apply(Start(self, given), *tensors_among(given))
         return finish(outputs)
 
     @abstractmethod
@@ -56,10 +56,19 @@ class Adapter(ABC):
         """Words such as "on rank 1"."""
         raise NotImplementedError
 
+    def has_own_rules(self, arguments: Arguments) -> bool:
+        """Whether any of this call's backward may be written by hand."""
+        return True
+
 
 def adapter_of(fn: Any) -> Adapter | None:
     adapter = getattr(fn, "__dict__", {}).get("adapter")
     return adapter if isinstance(adapter, Adapter) and adapter.function is fn else None
+
+
+def users_function(fn: Any) -> Any:
+    """The one whose name and parameters these are."""
+    return adapter.kernel if (adapter := adapter_of(fn)) else fn
 
 
 def filled(tree: Any, values: Iterable[Any]) -> Any:
@@ -73,9 +82,11 @@ def with_zeros(cotangents: Maybe, outputs: Sequence[torch.Tensor]) -> list[torch
     return [torch.zeros_like(output) if each is None else each for each, output in pairs]
 
 
-def _start(adapter: Adapter, given: Arguments, ctx: Any, tensors: Any) -> Forward:
-    ctx.has_double_backward, ctx.users_backward = adapter.has_double_backward, adapter.backward
-    return adapter.forward(filled(given, tensors), ctx.needs_input_grad[1:])
+class Start:
+    """The first argument of `Bridge`: all of a call that autograd need not see."""
+
+    def __init__(self, adapter: Adapter, arguments: Arguments) -> None:
+        self.adapter, self.arguments = adapter, arguments
 
 
 def _finish(forward: Forward, outputs: Sequence[torch.Tensor]) -> Any:
@@ -85,8 +96,10 @@ def _finish(forward: Forward, outputs: Sequence[torch.Tensor]) -> Any:
 
 class Bridge(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, start: Callable[..., Forward], *tensors: torch.Tensor) -> Any:
-        forward = start(ctx, tensors)
+    def forward(ctx: Any, start: Start, *tensors: torch.Tensor) -> Any:
+        adapter = start.adapter
+        forward = adapter.forward(filled(start.arguments, tensors), ctx.needs_input_grad[1:])
+        ctx.has_double_backward, ctx.users_backward = adapter.has_double_backward, adapter.backward
         ctx.set_materialize_grads(False)
         ctx.pullback = forward.pullback
         # The pullback may hold an output, which would then hold this node, and never be freed.

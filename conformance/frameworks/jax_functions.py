@@ -7,6 +7,7 @@ from itertools import count
 from typing import Any, NamedTuple
 
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -135,6 +136,13 @@ class JaxFunction(Adapter):
     def replica_name(self, replica: int) -> str:
         return "in a plain call" if replica else "under differentiation"
 
+    def has_own_rules(self, arguments: Arguments) -> bool:
+        tensors = tensors_among(arguments)
+        with suppress(*_NEEDS_VALUES), _wide_enough(tensors):
+            trace = jax.make_jaxpr(partial(self._output, _Call.of(arguments)))
+            return _has_own_rules(trace(list(map(_array, tensors))).jaxpr)
+        return True
+
     def forward(self, arguments: Arguments, needed: Sequence[bool]) -> Forward:
         tensors, call = tensors_among(arguments), _Call.of(arguments)
         wrt = tuple(at for at, is_needed in enumerate(needed) if is_needed)
@@ -208,6 +216,16 @@ class JaxFunction(Adapter):
             return self._both_ways(call, wrt, arrays, cotangents)[2]
 
         return self._derivatives.setdefault((call, wrt), JaxFunction(backward, {}))
+
+
+def _has_own_rules(jaxpr: Any) -> bool:
+    """JAX's own functions have rules too, as `relu` does."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name.startswith("custom_"):
+            rule = equation.params.get("jvp_jaxpr_fun")
+            if not (rule and (rule.debug_info.func_filename or "").startswith(jax.__path__[0])):
+                return True
+    return any(map(_has_own_rules, jax.extend.core.subjaxprs(jaxpr)))
 
 
 def _floating(tree: Any) -> list[Any]:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from conformance.errors import UsageError
+from conformance.frameworks.adapter import users_function
 
 AXIS_OPTIONS = ("dim", "axis")
 
@@ -20,6 +21,7 @@ def function_class(fn: Any) -> Any:
 
 
 def name_of(fn: Any) -> str:
+    fn = users_function(fn)
     if isinstance(fn, partial):
         return name_of(fn.func)
     name = getattr(function_class(fn) or fn, "__name__", None) or getattr(fn, "_name", None)
@@ -27,6 +29,7 @@ def name_of(fn: Any) -> str:
 
 
 def _positional_parameters(fn: Any) -> list[str]:
+    fn = users_function(fn)
     operator = getattr(fn, "_opoverload", None) or getattr(fn, "default", fn)
     if schema := getattr(operator, "_schema", None):
         return [argument.name for argument in schema.arguments]

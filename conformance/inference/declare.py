@@ -21,6 +21,7 @@ from conformance.execution.collectives import NEEDS_RANKS, calls_collective
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.on_device import on_device
 from conformance.execution.touched import Touched
+from conformance.frameworks.adapter import adapter_of
 from conformance.frameworks.arrays import TORCH, libraries_among
 from conformance.inference.adapters import adapters_of, placed_tensors
 from conformance.inference.callables import (
@@ -59,6 +60,8 @@ def declare(
     _validate(fn, kwargs, reference, domain)
     if order == 0 and reference is None:
         raise UsageError("order=0 checks the forward against a reference, so give `reference=`")
+    if order == 2 and (adapter := adapter_of(fn)) and not adapter.has_double_backward:
+        raise UsageError("order=2 cannot be checked through from_pair or on_ranks")
     surrogates = _surrogates(surrogate)
     options: dict[str, Any] = {
         "order": order,

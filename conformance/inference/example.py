@@ -166,6 +166,7 @@ class ExampleDomain:
         shapes = {name: self._shape(draw, name) for name in self.tensors}
         if not draw.wants_example and not self.stated.has_shapes:
             self._vary_rank(draw, shapes)
+            self._vary_rank_after_parameters(draw, shapes)
             self._vary_broadcast(draw, shapes)
         options = {name: self._option(draw, name, value) for name, value in self.arguments.items()}
         guesses = {} if draw.wants_example else self._guesses(draw, shapes)
@@ -216,6 +217,21 @@ class ExampleDomain:
         batch = tuple(draw.extent(f"{ADDED_AXIS} {i}", 2 + i, low=least) for i in range(added))
         for name in [first_name] if alone else batched:
             shapes[name] = shapes[name][1:] if added < 0 else batch + shapes[name]
+
+    def _vary_rank_after_parameters(self, draw: Draw, shapes: dict[str, tuple[int, ...]]) -> None:
+        """In `f(parameters, x)` the batch is not in the first tensor."""
+        first = next(iter(self.arguments.values()), None)
+        name = next((each for each in self.tensors if each in self.arguments), "")
+        if not isinstance(first, Mapping) or name not in self.specs or name in self.placed:
+            return
+        if draw.option(
+            f"the rank of {name}", {_SHAPED_LIKE_EXAMPLE: 0, "one higher": 1}, kind=Kind.RANK
+        ):
+            draw.is_guess = True
+            extent = draw.extent(f"{ADDED_AXIS} 0", 2, low=self.stated.domain.least_batch)
+            rows = shapes[name][:1]
+            for each in shapes.keys() & self.arguments.keys():
+                shapes[each] = (extent,) * (shapes[each][:1] == rows) + shapes[each]
 
     def _is_structured(self, name: str) -> bool:
         """Whether its values are tied to its axes, none of which may then go."""

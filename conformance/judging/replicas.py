@@ -49,7 +49,7 @@ def whereabouts(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) ->
         return ""
     placement = _placement(evaluation, mismatch, whole)
     if placement is None or placement.is_replicate():
-        return "It is the same on every rank, from rank 0 on." if placement else ""
+        return "That is rank 0's replica, and the other ranks agree with it." if placement else ""
     if placement.is_partial():
         return "That is its sum over the ranks."
     return _shards(mismatch, placement.dim, whole.ranks)

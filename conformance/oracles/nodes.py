@@ -16,6 +16,7 @@ from conformance.execution.function import Function
 from conformance.execution.graph import FunctionCall, function_calls, node_name, nodes_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.torch_function import NonLeaf
+from conformance.frameworks.adapter import Bridge
 from conformance.oracles.differences import flat, step_scales, unflat
 from conformance.oracles.numerical import signed_noise
 from conformance.oracles.sources import Point
@@ -48,7 +49,9 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
     for kind in {each.function for each in calls} - {NonLeaf}:
         if kind.__module__.startswith("torch.distributions."):
             continue  # as stock as the samplers that have a node in C++
-        own = [each for each in calls if each.function is kind]
+        own = [each for each in calls if each.function is kind and _is_handwritten(each)]
+        if not own:
+            continue
         with ExitStack() as stack:
             for scope in pullback.scopes:  # it may read parameters that it is not given
                 stack.enter_context(scope())
@@ -56,6 +59,11 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
         if _Kind.OTHER in kinds or not (is_gross or kinds & {_Kind.SURROGATE, _Kind.STOPPED}):
             reached |= {id(source) for each in own for source in each.sources}
     return {name for name, source in pullback.sources.items() if id(source) in reached}
+
+
+def _is_handwritten(call: FunctionCall) -> bool:
+    start = call.arguments[0] if call.function is Bridge else None
+    return not start or start.adapter.has_own_rules(start.arguments)
 
 
 def _kind(call: FunctionCall, device: str) -> _Kind:

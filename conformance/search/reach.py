@@ -7,6 +7,7 @@ from types import CodeType, FrameType
 
 from conformance.declaration.operator import Operator
 from conformance.execution.lines import Lines
+from conformance.frameworks.ranks.whole import OnRanks
 from conformance.inference.source import comparisons, functions_of, package_of, refusing_lines
 
 _MOST_SIZES = 6
@@ -25,7 +26,14 @@ def lines_of(operator: Operator) -> Lines:
             not is_installed or package in packages or frame.f_code.co_name in _PASSES
         )
 
-    return Lines(is_own)
+    lines = Lines(is_own)
+    if _runs_elsewhere(operator):  # its source still names sizes
+        lines.scopes |= {e.__code__: e.__globals__ for e in functions_of(operator.implementation)}
+    return lines
+
+
+def _runs_elsewhere(operator: Operator) -> bool:
+    return any(isinstance(each, OnRanks) for each in operator.adapters)
 
 
 def named_sizes(lines: Lines) -> list[int]:
@@ -40,6 +48,8 @@ def named_sizes(lines: Lines) -> list[int]:
 
 def never_run(operator: Operator, lines: Lines) -> list[str]:
     """Custom Functions that were never entered, then lines, those of a backward first."""
+    if _runs_elsewhere(operator):
+        return ["which of the kernel's lines ran, since its ranks are not traced"]
     texts = [
         f"`{code.co_qualname.rpartition('>.')[2]}` at {_place(code)}, which was never entered"
         for code in (each.__code__ for each in functions_of(operator.implementation))

@@ -1,0 +1,62 @@
+"""What the ranks run. They import this file, so it holds nothing but torch."""
+
+import os
+import signal
+import time
+
+import torch
+import torch.distributed as dist
+
+
+def summed(tensor):
+    total = tensor.clone(memory_format=torch.contiguous_format)
+    dist.all_reduce(total)
+    return total
+
+
+class Around(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, forward, backward):
+        ctx.save_for_backward(x)
+        ctx.step = backward
+        return forward(x)
+
+    @staticmethod
+    def backward(ctx, g):
+        return ctx.step(g, *ctx.saved_tensors), None, None
+
+
+def around(forward=torch.clone, backward=lambda g, x: g.clone()):
+    return lambda x: Around.apply(x, forward, backward)
+
+
+def calling(x, kernel):
+    """One set of ranks serves many kernels."""
+    return kernel(x)
+
+
+def process_id(x):
+    return x.new_tensor([os.getpid(), os.getppid()], dtype=torch.int64)
+
+
+def dies_if_empty(x):
+    if not x.numel():
+        os.kill(os.getpid(), signal.SIGKILL)
+    return x * 2
+
+
+def refuses_if_empty(x):
+    if not x.numel():
+        raise ValueError("no empty shards,\nplease")
+    return x + 0 * summed(x.detach().sum())
+
+
+def skips_if_empty(g, x):
+    if g.numel():
+        summed(g.sum())
+    return g.clone()
+
+
+def sleeps(x):
+    time.sleep(x.item())
+    return summed(x)
