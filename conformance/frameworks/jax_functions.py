@@ -1,5 +1,6 @@
 """A JAX function. Only an example that holds JAX arrays has this module imported."""
 
+import copyreg
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
@@ -21,6 +22,9 @@ from conformance.trees import tensors_among
 
 Structures = Mapping[int | str, Any]  # by argument: the pytree that was flattened into a dict
 _NEEDS_VALUES = (jax.errors.JAXTypeError, jax.errors.JAXIndexError)
+
+# Reproducers hold copies of local functions, and this class cannot be unpickled unaided.
+copyreg.pickle(jax.custom_vjp, lambda rule: (object.__new__, (type(rule),), vars(rule)))
 
 
 def from_jax(fn: Callable[..., Any], structures: Structures | None = None) -> Callable[..., Any]:

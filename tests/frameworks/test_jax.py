@@ -16,7 +16,7 @@ def normal(*shape, dtype=jnp.float32):
 
 def quick(fn, *args, **options):
     """Of a vector's length as it is given, since each other shape is compiled."""
-    fixed = Domain(x=(6,))
+    fixed = Domain(x=Floats(shape=(6,)))
     return check(fn, *args, **{"profile": "quick", "domain": fixed, **options})
 
 
@@ -70,7 +70,7 @@ def test_a_backward_that_raises_is_no_refusal():
     outcome = quick(
         sine_with(slope=slope),
         normal(6),
-        domain=Domain(x=Floats(shape=("n",)), n=Extent(low=5, high=7)),
+        domain=Domain(x=Floats("n"), n=Extent(low=5, high=7)),
     )
     assert "The backward fails" in str(outcome)
 

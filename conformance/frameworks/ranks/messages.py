@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
+import numpy as np
 import torch
 
 from conformance.execution.dispatch import Interceptor
@@ -20,7 +21,7 @@ class Request:
     # The rest puts the rank in the driver's circumstances.
     interceptors: list[Interceptor]
     seed: int
-    random_state: torch.Tensor
+    random_state: np.ndarray
     autocast: tuple[str, torch.dtype] | None
 
 

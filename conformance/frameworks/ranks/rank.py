@@ -12,10 +12,9 @@ import torch
 
 from conformance.errors import one_line
 from conformance.execution.collectives import CollectivesUntouched
-from conformance.execution.dispatch import storage_of
+from conformance.execution.dispatch import as_plain, storage_of
 from conformance.execution.isolation import seed_generators
 from conformance.execution.observation import same_values
-from conformance.execution.torch_function import NonLeaf
 from conformance.frameworks.adapter import filled
 from conformance.frameworks.ranks.messages import Reply, Request, packed
 from conformance.trees import tensors_among
@@ -26,6 +25,24 @@ _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 class _Graph(NamedTuple):
     sources: list[torch.Tensor]
     outputs: list[torch.Tensor]
+    gradients: dict[int, torch.Tensor]  # by source, of the backward that is running
+
+
+class _Source(torch.autograd.Function):
+    """The identity, which keeps the gradient that reaches it. `.grad` would take a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: torch.Tensor, gradients: Any, position: int) -> torch.Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.gradients, ctx.position = gradients, position
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Any) -> Any:
+        if (gradient := cotangents[0]) is not None:
+            earlier = ctx.gradients.get(ctx.position)  # a reentrant checkpoint comes again
+            ctx.gradients[ctx.position] = gradient if earlier is None else earlier + gradient
+        return None, None, None
 
 
 class Rank:
@@ -51,16 +68,18 @@ class Rank:
     def _forward(self, request: Request, reply: Reply) -> None:
         sources = tensors_among(request.values)
         before = [each.clone() for each in sources]
-        pairs = zip(sources, request.needed or (), strict=True)
+        needed, gradients = request.needed or (), dict[int, torch.Tensor]()
         with self._as_in_driver(request, reply), torch.enable_grad():
-            given = [NonLeaf.apply(x.requires_grad_()) if needs else x for x, needs in pairs]
+            given = [
+                _Source.apply(each.requires_grad_(), gradients, at) if needed[at] else each
+                for at, each in enumerate(sources)
+            ]
             args, kwargs = filled(request.values, given)
             output = self._fn(*args, **kwargs)
         outputs = tensors_among(output)
-        if any(request.needed or ()):
-            self._graphs[request.number] = _Graph(sources, outputs)
-        # Copying also waits for a collective that is still running.
-        reply.values = filled(output, [each.detach().clone() for each in outputs])
+        if any(needed):
+            self._graphs[request.number] = _Graph(sources, outputs, gradients)
+        reply.values = filled(output, map(_values, outputs))
         reply.tracked = [each.requires_grad for each in outputs]
         returned = {storage_of(each) for each in outputs if type(each) is torch.Tensor}
         written = _written(sources, before).items()
@@ -69,7 +88,8 @@ class Rank:
     def _backward(self, request: Request, reply: Reply) -> None:
         if request.number not in self._graphs:
             raise RuntimeError("the ranks were restarted after this backward's forward")
-        sources, outputs = self._graphs[request.number]
+        sources, outputs, gradients = self._graphs[request.number]
+        gradients.clear()
         given = [*sources, *request.values]
         before = [each if each is None else each.detach().clone() for each in given]
         pairs = zip(outputs, request.values, strict=True)
@@ -77,16 +97,16 @@ class Rank:
         if live:
             with self._as_in_driver(request, reply):
                 torch.autograd.backward([*live], [*live.values()], retain_graph=True)
-        reply.values = [each.grad if each.grad is None else each.grad.clone() for each in sources]
-        for each in sources:
-            each.grad = None
+        reply.values = [
+            _values(gradients[at]) if at in gradients else None for at in range(len(sources))
+        ]
         reply.written = _written(given, before)
 
     @contextmanager
     def _as_in_driver(self, request: Request, reply: Reply) -> Iterator[None]:
         """With its random numbers, and with whatever watches or disturbs its primitives."""
         seed_generators(request.seed % 2**32, self._device)
-        torch.set_rng_state(request.random_state)
+        torch.set_rng_state(torch.from_numpy(request.random_state))
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             if request.autocast:
@@ -96,8 +116,13 @@ class Rank:
             if request.interceptors:
                 stack.enter_context(CollectivesUntouched())
             yield
-        if not torch.equal(state := torch.get_rng_state(), request.random_state):
+        if (state := torch.get_rng_state()).numpy().tobytes() != request.random_state.tobytes():
             reply.random_state = state
+
+
+def _values(tensor: torch.Tensor) -> torch.Tensor:
+    """Copying a functional collective's result waits for it."""
+    return as_plain(tensor) if type(tensor) is torch.Tensor else tensor.detach().clone()
 
 
 def _written(tensors: list[Any], before: list[Any]) -> dict[int, torch.Tensor]:

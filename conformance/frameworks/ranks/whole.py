@@ -199,7 +199,8 @@ class OnRanks(Adapter):
         kind = kind_of(device_among(tensors_among(values[0])))
         autocast = (kind, dtype) if (dtype := autocast_dtype(kind)) else None
         released = [self._released.pop() for _ in range(len(self._released))]
-        shared = released, interceptors, torch.initial_seed(), torch.get_rng_state(), autocast
+        state = torch.get_rng_state().numpy()
+        shared = released, interceptors, torch.initial_seed(), state, autocast
         requests = [packed(Request(number, each, needed, *shared)) for each in values]
         try:
             answered = self._connect().exchange(requests)
