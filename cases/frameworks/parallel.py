@@ -32,11 +32,11 @@ class ColumnParallelLinear(Function):
 
     @staticmethod
     def backward(ctx, g):
-        dx, *rest = _linear_gradients(ctx, g)
+        dx, *rest = linear_gradients(ctx, g)
         return summed(dx), *rest
 
 
-def _linear_gradients(ctx, g):
+def linear_gradients(ctx, g):
     x, weight = ctx.saved_tensors
     rows, inputs = (torch.atleast_2d(each).flatten(0, -2) for each in (g, x))
     return g @ weight, rows.T @ inputs, rows.sum(0)
@@ -45,7 +45,7 @@ def _linear_gradients(ctx, g):
 class ColumnParallelForgetsTheSum(ColumnParallelLinear):
     @staticmethod
     def backward(ctx, g):
-        return _linear_gradients(ctx, g)
+        return linear_gradients(ctx, g)
 
 
 class RowParallelLinear(Function):
@@ -56,13 +56,13 @@ class RowParallelLinear(Function):
 
     @staticmethod
     def backward(ctx, g):
-        return _linear_gradients(ctx, g)
+        return linear_gradients(ctx, g)
 
 
 class RowParallelSumsTheCotangent(RowParallelLinear):
     @staticmethod
     def backward(ctx, g):
-        return _linear_gradients(ctx, summed(g))
+        return linear_gradients(ctx, summed(g))
 
 
 class VocabularyParallelLoss(Function):

@@ -67,6 +67,26 @@ class SwigluTakesAnyCotangent(Swiglu):
         return _launch_swiglu_backward(ctx, grad, triton.cdiv(grad.numel(), BLOCK))
 
 
+def swiglu_launchers(is_faulty):
+    """A raw pair, with no autograd. The fault takes the cotangent for contiguous."""
+
+    def forward(gate, up):
+        if gate.shape != up.shape:
+            raise ValueError("gate and up must have one shape")
+        gate, up = gate.contiguous(), up.contiguous()
+        out = torch.empty_like(gate)
+        _swiglu_forward[(triton.cdiv(gate.numel(), BLOCK),)](gate, up, out, gate.numel(), BLOCK)
+        return out, (gate, up)
+
+    def backward(saved, grad):
+        grad, count = grad if is_faulty else grad.contiguous(), grad.numel()
+        gradients = tuple(map(torch.empty_like, saved))
+        _swiglu_backward[(triton.cdiv(count, BLOCK),)](grad, *saved, *gradients, count, BLOCK)
+        return gradients
+
+    return forward, backward
+
+
 @triton.jit
 def _load_row(pointer, row, width, WIDTH: tl.constexpr):
     columns = tl.arange(0, WIDTH)

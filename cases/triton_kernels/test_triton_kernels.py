@@ -40,3 +40,12 @@ def test_a_right_kernel_passes(kernel):
 def test_a_faulty_kernel_fails(kernel, expected):
     outcome = check(kernel)
     assert expected in {finding.check for finding in outcome.findings}, str(outcome)
+
+
+@pytest.mark.parametrize(("is_faulty", "expected"), [(False, set()), (True, {"layout"})])
+def test_a_raw_pair_of_launchers(is_faulty, expected):
+    pair = conformance.from_pair(*kernels.swiglu_launchers(is_faulty))
+    example = normal(4, 16), normal(4, 16).flip(0)
+    outcome = conformance.check(pair, *example, reference=eager.swiglu, profile=PROFILE)
+    assert {finding.check for finding in outcome.findings} == expected, str(outcome)
+    assert outcome.verdict == ("fail" if is_faulty else "pass")

@@ -14,7 +14,8 @@ import torch
 from conformance.frameworks.adapter import adapter_of
 from conformance.inference.callables import custom_operator, function_class, referred_to
 
-_LIBRARIES = frozenset(["conformance", "numpy", "torch", "triton", *sys.stdlib_module_names])
+_FRAMEWORKS = ("conformance", "cupy", "jax", "jaxlib", "numpy", "torch", "triton")
+_LIBRARIES = frozenset([*_FRAMEWORKS, *sys.stdlib_module_names])
 _MOST_FUNCTIONS = 64
 _SIZE_WORDS = ("shape", "size", "numel", "len", "dim")
 
