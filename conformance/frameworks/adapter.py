@@ -25,6 +25,7 @@ class Adapter(ABC):
     """`function` is what users and the engine call. It has the kernel's name and signature."""
 
     has_double_backward = False
+    survives_fork = True
 
     def __init__(self, kernel: Callable[..., Any], backward: Any = None) -> None:
         self.kernel, self.backward = kernel, backward

@@ -4,14 +4,13 @@ import copy
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from importlib import import_module
 from typing import Any, NamedTuple
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import UsageError, one_line
 from conformance.execution.isolation import isolated
 from conformance.frameworks.adapter import adapter_of
-from conformance.frameworks.arrays import TORCH, as_tensor, libraries_among, library_of
+from conformance.frameworks.arrays import JAX, TORCH, as_tensor, libraries_among, library_of
 from conformance.frameworks.pairs import Pair, forward_on, pair_on
 from conformance.trees import map_leaves
 
@@ -33,9 +32,12 @@ def in_torch(example: Example) -> Example:
         library = min(libraries)  # an accelerator's arrays may come with NumPy's
         converted, adapt = _with_tensors((args, dict(kwargs))), partial(_on_arrays, library)
         fn = pair_on(library, pair.kernel, pair.backward)
-    elif "jax" in sys.modules and _jax_functions().holds_arrays((args, dict(kwargs))):
-        converted, structures = _jax_functions().as_example(args, kwargs)
-        adapt = partial(_jax_functions().from_jax, structures=structures)
+    elif "jax" in sys.modules and _holds_jax_arrays((args, dict(kwargs))):
+        from conformance.frameworks.jax_functions import from_jax
+        from conformance.frameworks.jax_trees import as_example
+
+        converted, structures = as_example(args, kwargs)
+        adapt = partial(from_jax, structures=structures)
         fn = adapt(fn)
     else:
         return example
@@ -44,8 +46,8 @@ def in_torch(example: Example) -> Example:
     return Example(fn, converted[0], converted[1], reference)
 
 
-def _jax_functions() -> Any:
-    return import_module("conformance.frameworks.jax_functions")
+def _holds_jax_arrays(tree: Any) -> bool:
+    return JAX in libraries_among(sys.modules["jax"].tree.leaves(tree))
 
 
 def _with_tensors(arguments: Any) -> Any:

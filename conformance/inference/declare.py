@@ -208,7 +208,7 @@ def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[tor
     if not tensors and (foreign := libraries_among(domain.arguments) - {TORCH}):
         raise UsageError(
             f"the example holds arrays of {min(foreign)}, which has no autograd; "
-            "check conformance.from_pair(forward, backward)"
+            "give check the very function that conformance.from_pair returns"
         )
     if not tensors:
         raise UsageError(

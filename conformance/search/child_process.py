@@ -27,8 +27,8 @@ Run = Callable[[Trial], Result]
 def run_isolated(trial: Trial, run: Run) -> Result:
     # A fork takes any kernel along, even one that cannot be pickled, but no device survives it.
     # Windows has none, and on macOS the system's libraries may crash in one.
-    # JAX's threads would be missing in it.
-    is_forked = trial.device == "cpu" and sys.platform == "linux" and "jax" not in sys.modules
+    is_forked = trial.device == "cpu" and sys.platform == "linux"
+    is_forked &= all(each.survives_fork for each in trial.operator.adapters)
     crashes = list[Finding]()
     result, started = trial.blank_result("crash"), time.perf_counter()
     while len(crashes) <= _MOST_CRASHES:

@@ -129,3 +129,11 @@ def test_only_a_stopped_gradient_among_stock_functions_may_be_deliberate():
 def test_jax_is_imported_only_by_its_users():
     code = "import sys, conformance.api; assert 'jax' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_noise_that_x64_would_change_is_no_alarm():
+    def noisy(x, key, slope=jnp.cos):
+        return sine_with(slope=slope)(x) * (1 + jax.random.normal(key, x.shape) / 100)
+
+    assert quick(noisy, normal(6), jax.random.PRNGKey(1)).verdict == "pass"
+    assert quick(noisy, normal(6), jax.random.key(1), kwargs={"slope": jnp.sin}).verdict == "fail"

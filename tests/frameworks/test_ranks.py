@@ -127,7 +127,7 @@ def test_a_rank_that_raises_refuses_one_case(placed):
 def test_a_rank_that_dies_fails_one_case(placed):
     (result,) = quick(placed(Shard(0), Shard(0)), normal(4), kernels.dies_if_empty).results
     assert result.verdict == "fail" and result.judged > 10
-    assert "Rank 1 dies: Killed." in result.findings[0].message
+    assert "Rank 1 dies: Killed. The shards are uneven." in result.findings[0].message
 
 
 def test_a_rank_that_waits_forever_fails_one_case(placed):

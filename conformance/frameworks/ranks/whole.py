@@ -209,7 +209,8 @@ class OnRanks(Adapter):
                 self._disconnect()
             raise
         if answered.lost:
-            raise RankFailed(answered.lost)
+            is_uneven = any(len({e.shape for e in each.sent}) > 1 for each in given if each)
+            raise RankFailed(answered.lost + ". The shards are uneven" * is_uneven)
         replies = {rank: pickle.loads(each) for rank, each in sorted(answered.replies.items())}
         for at, interceptor in enumerate(interceptors):
             interceptor.go_on_from([each.interceptors[at] for each in replies.values()])
