@@ -81,6 +81,10 @@ def autocast_dtype(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
+def autocast_to(dtype: torch.dtype | None, device: str) -> AbstractContextManager[object]:
+    return torch.autocast(kind_of(device), dtype) if dtype else nullcontext()
+
+
 def _ask(device: str, question: str, *args: Any) -> Any:
     """None if this backend's module has no such function."""
     function = getattr(torch.get_device_module(device), question, None)

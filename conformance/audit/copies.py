@@ -7,6 +7,7 @@ import torch
 
 from conformance.dtypes import ALL, roundoff, widen
 from conformance.execution.dispatch import is_ordinary
+from conformance.generator.layouts import memory_of, span_of
 from conformance.trees import map_leaves, tensors_among
 
 SAMPLED = 512  # entries
@@ -18,7 +19,7 @@ def is_readable(tensor: torch.Tensor) -> bool:
     """A reversible layer, or a sharded model, frees the storage of tensors that it still holds."""
     if not is_ordinary(tensor):
         return False
-    return tensor.untyped_storage().nbytes() >= _span(tensor) * tensor.itemsize
+    return tensor.untyped_storage().nbytes() >= span_of(tensor) * tensor.itemsize
 
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -52,7 +53,7 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
 def size_of(tree: Any) -> int:
     """The bytes that `copied` takes."""
     tensors = {id(each): each for each in tensors_among(tree)}
-    return sum(_span(each) * each.itemsize for each in tensors.values() if is_readable(each))
+    return sum(span_of(each) * each.itemsize for each in tensors.values() if is_readable(each))
 
 
 def copied(tree: Any) -> Any:
@@ -73,9 +74,4 @@ def copied(tree: Any) -> Any:
 def _copy(tensor: torch.Tensor) -> torch.Tensor:
     if not is_readable(tensor):
         return tensor
-    return tensor.as_strided([_span(tensor)], [1]).clone().as_strided(tensor.shape, tensor.stride())
-
-
-def _span(tensor: torch.Tensor) -> int:
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    return tensor.numel() and 1 + sum((extent - 1) * stride for extent, stride in steps)
+    return memory_of(tensor).clone().as_strided(tensor.shape, tensor.stride())

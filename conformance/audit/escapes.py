@@ -50,7 +50,7 @@ class Visit:
 class Escapes(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[Visit] = []  # a module comes after those inside it
+        self.found: dict[Any, list[Visit]] = {}  # by kind; a module comes after those inside it
         self._visits: list[Visit] = []
         self._is_in_kernel = False
 
@@ -75,11 +75,10 @@ class Escapes(TorchFunctionMode):
     def _leave(self, *_: Any) -> None:
         visit = self._visits.pop()
         if visit.escapes:
-            kind = visit.kind
-            first = next((each for each in self.found if each.kind == kind), None)
+            alike = self.found.setdefault(visit.kind, [])
             with unobserved():
-                visit.arguments = first.arguments if first else copied(visit.arguments)
-            self.found.append(visit)
+                visit.arguments = alike[0].arguments if alike else copied(visit.arguments)
+            alike.append(visit)
 
     def _run_kernel(self, forward: Forward) -> Any:
         if issubclass(forward.function, CheckpointFunction):  # or its layers would have no graph

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -143,10 +143,12 @@ class Examination:
         validate_options(allow, trial.profile, trial.seed, trial.memory_budget, trial.time_budget)
         return self.supervisor([replace(trial, allow=allow)])
 
+    @cached_property
+    def _roots(self) -> set[str]:
+        return {e.root for each in self.recorder.kernels.values() for e in each.callers if e.path}
+
     def _locate(self, caller: Caller, place: str) -> str:
         """Paths start with their model's class only where there are several models."""
-        kernels = self.recorder.kernels.values()
-        roots = {e.root for each in kernels for e in each.callers if e.path}
-        is_shown = len(roots) > 1 or not caller.path
+        is_shown = len(self._roots) > 1 or not caller.path
         path = ".".join(filter(None, [caller.root if is_shown else "", caller.path]))
         return f"{path} {place}".lstrip() if path or place else ""

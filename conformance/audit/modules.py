@@ -1,17 +1,14 @@
 """The innermost module whose gradient does not fit its forward."""
 
-from collections.abc import Hashable
-from contextlib import nullcontext
 from dataclasses import replace
 
-import torch
 from torch import nn
 
 from conformance.audit.calls import Call
 from conformance.audit.escapes import Escapes, Visit
 from conformance.audit.judgement import Declaration, blame_declaration, declared, with_known
 from conformance.boundary import Stage, users_code
-from conformance.devices import device_among, kind_of
+from conformance.devices import autocast_to, device_among
 from conformance.errors import UsageError
 from conformance.execution.collectives import without_collectives
 from conformance.execution.dispatch import run_eagerly
@@ -36,16 +33,13 @@ def suspects(root: nn.Module, call: Call) -> list[list[Visit]]:
     if not any(map(is_written, root.modules())):
         return []
     device = device_among([*tensors_among((call.args, call.kwargs)), *nn.Module.parameters(root)])
-    cast = torch.autocast(kind_of(device), call.autocast) if call.autocast else nullcontext()
+    cast = autocast_to(call.autocast, device)
     escapes = Escapes()
     with isolated(device, [root]), tensors_kept([*nn.Module.buffers(root)]), without_collectives():
         args, kwargs = call.cloned_arguments()
         with users_code(Stage.FORWARD, device), run_eagerly(), cast, escapes.watching(root):
             root(*args, **kwargs)
-    kinds: dict[Hashable, list[Visit]] = {}
-    for visit in escapes.found:
-        kinds.setdefault(visit.kind, []).append(visit)
-    return list(kinds.values())
+    return list(escapes.found.values())
 
 
 def judge_module(call: Call, places: list[str], declaration: Declaration, trial: Trial) -> Result:

@@ -1,7 +1,7 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,7 +10,7 @@ import torch
 
 from conformance.boundary import Stage, users_code
 from conformance.declaration.sparse import Sparse, assembled
-from conformance.devices import kind_of
+from conformance.devices import autocast_to
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
@@ -149,8 +149,7 @@ class TorchFunction(Function):
 
     def _autocast(self) -> AbstractContextManager[object]:
         recorded = self.call.operator.recorded
-        dtype = recorded.autocast if recorded else None
-        return torch.autocast(kind_of(self.device), dtype) if dtype else nullcontext()
+        return autocast_to(recorded.autocast if recorded else None, self.device)
 
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         bound = self.bind(tensors, seed)

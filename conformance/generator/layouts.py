@@ -97,6 +97,15 @@ def layout_of(example: torch.Tensor) -> Layout:
     return Layout("laid out as the example", example.stride(), conjugate=example.is_conj())
 
 
+def span_of(tensor: torch.Tensor) -> int:
+    return Layout("", tensor.stride()).span(tensor.shape)
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """All from its first entry to its last, gaps included."""
+    return tensor.as_strided([span_of(tensor)], [1])
+
+
 def fit_values(values: torch.Tensor, layout: Layout) -> torch.Tensor:
     """Make equal the entries that will share an address."""
     if layout.name not in SELF_OVERLAPPING or not values.numel():

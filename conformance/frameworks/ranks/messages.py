@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from conformance.execution.dispatch import Interceptor
-from conformance.generator.layouts import layout_of
+from conformance.generator.layouts import memory_of
 
 
 @dataclass
@@ -22,7 +22,7 @@ class Request:
     interceptors: list[Interceptor]
     seed: int
     random_state: np.ndarray
-    autocast: tuple[str, torch.dtype] | None
+    autocast: tuple[torch.dtype | None, str]  # and the kind of device
 
 
 @dataclass
@@ -47,11 +47,6 @@ class Transport(Protocol):
     def exchange(self, requests: list[bytes]) -> Answered: ...
 
     def close(self) -> None: ...
-
-
-def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All from its first entry to its last, gaps included."""
-    return tensor.as_strided([layout_of(tensor).span(tensor.shape)], [1])
 
 
 class _Pickler(cloudpickle.Pickler):

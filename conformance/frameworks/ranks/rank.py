@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from conformance.devices import autocast_to
 from conformance.errors import one_line
 from conformance.execution.collectives import CollectivesUntouched
 from conformance.execution.dispatch import as_plain, storage_of
@@ -109,8 +110,7 @@ class Rank:
         torch.set_rng_state(torch.from_numpy(request.random_state))
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            if request.autocast:
-                stack.enter_context(torch.autocast(*request.autocast))
+            stack.enter_context(autocast_to(*request.autocast))
             for each in request.interceptors:
                 stack.enter_context(each.active())
             if request.interceptors:

@@ -14,6 +14,7 @@ import time
 import traceback
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from types import FrameType
@@ -32,6 +33,8 @@ _IDLE = 0.005  # processor seconds in a beat, under which a rank does nothing
 # Seconds for which all must wait before it is a deadlock. After the first, the check has failed.
 _FIRST_GRACE, _LATER_GRACE = 2.0, 0.2
 _LAST_WORDS = 0.02  # seconds: a death makes the other ranks raise, and may be heard of second
+# Torch imports these on a first backward, which would cost each new rank a second.
+_IMPORTED_LATE = ("torch.fx.experimental.symbolic_shapes", "torch.fx.experimental.proxy_tensor")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ class _Ranks:
         self._processes: list[Any] = []
         self._pipes: list[Connection] = []
         self._starts, self._grace = 0, _FIRST_GRACE
+        for name in _IMPORTED_LATE:
+            import_module(name)
         if not setup.gpus:  # the user's imports could start CUDA, which no fork survives
             with suppress(Raised), users_code(Stage.DECLARATION):
                 pickle.loads(setup.fn)

@@ -16,9 +16,10 @@ from conformance.frameworks.adapter import Adapter, Arguments, Forward, Maybe, f
 from conformance.frameworks.ranks import placements
 from conformance.frameworks.ranks.errors import RankFailed, RankRaised
 from conformance.frameworks.ranks.given_group import GivenGroup, is_given
-from conformance.frameworks.ranks.messages import Reply, Request, Transport, memory_of, packed
+from conformance.frameworks.ranks.messages import Reply, Request, Transport, packed
 from conformance.frameworks.ranks.placements import Placement
 from conformance.frameworks.ranks.workers import Workers
+from conformance.generator.layouts import memory_of
 from conformance.trees import output_tensors, tensors_among
 
 Searched = TypeVar("Searched")
@@ -197,7 +198,7 @@ class OnRanks(Adapter):
     ) -> list[Reply]:
         """What the ranks do to their tensors and their circumstances is then done here too."""
         kind = kind_of(device_among(tensors_among(values[0])))
-        autocast = (kind, dtype) if (dtype := autocast_dtype(kind)) else None
+        autocast = autocast_dtype(kind), kind
         released = [self._released.pop() for _ in range(len(self._released))]
         state = torch.get_rng_state().numpy()
         shared = released, interceptors, torch.initial_seed(), state, autocast
