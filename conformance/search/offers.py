@@ -35,7 +35,7 @@ def offer_declarations(
         if not (additions := [each[0] for each in untried if each]) or not operator.redeclare:
             break
         tried |= {each.text(operator) for each in additions}
-        attempt = reduce(or_, additions, declaration)
+        attempt = reduce(or_, sorted(additions, key=_accuracy), declaration)  # the last one rules
         declared = replace(trial, operator=operator.redeclare(**attempt.arguments(operator)))
         if isinstance(attempt.approximate, float):  # a solver is slow, and fails again and again
             declared = replace(declared, is_tentative=True, until=lambda e: _key(e) not in sure)
@@ -57,6 +57,10 @@ def offer_declarations(
     if hidden and latest is not first and not any(map(latest.candidates.get, map(_key, hidden))):
         text = declaration.text(operator)
         first.result.notes.append(f"With {text} another fault shows. {hidden[0].message}")
+
+
+def _accuracy(declaration: Declaration) -> float:
+    return declaration.approximate if isinstance(declaration.approximate, float) else 0.0
 
 
 def _key(finding: Finding) -> Key:

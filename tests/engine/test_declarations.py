@@ -341,3 +341,13 @@ def test_a_solver_of_symmetric_systems_may_return_a_lopsided_gradient():
 
     outcome = quick(kernel(iterate, lopsided), X.T @ X)
     assert "approximate" in pasted(outcome), str(outcome)
+
+
+@pytest.mark.parametrize("errors", [(3e-3, 3e-5), (3e-5, 3e-3)])
+def test_of_two_accuracies_the_coarser_is_offered(errors):
+    def backward(g, *inputs):
+        pairs = zip(inputs, errors, strict=True)
+        return tuple(g * x.cos() * (1 + error * (99 * x).sin()) for x, error in pairs)
+
+    fn = kernel(lambda x, y: x.sin() + y.sin() + 0 * fixed_point(x), backward)
+    assert quick(fn, X, X.flip(0)).declaration == "approximate=0.01"
