@@ -3,12 +3,13 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from enum import StrEnum
+from typing import Any
 
 import torch
 
 from conformance.declaration.draw import OutsideDomain
 from conformance.devices import raise_if_lost
-from conformance.errors import DeviceLost, InternalError, UsageError, one_line
+from conformance.errors import DebuggerQuit, DeviceLost, InternalError, UsageError, one_line
 
 # These say by their type what happened, whoever raised them.
 _EXPLAINED = (torch.OutOfMemoryError, DeviceLost, InternalError, OutsideDomain, UsageError)
@@ -21,9 +22,9 @@ class Stage(StrEnum):
 
 
 class Raised(Exception):
-    """The user's code raised `error`. The engine catches this, and no wider type."""
+    """The user's code raised `error`, or called `sys.exit`. The engine catches no wider type."""
 
-    def __init__(self, stage: Stage, error: Exception) -> None:
+    def __init__(self, stage: Stage, error: Any) -> None:
         super().__init__(f"the {stage} raises {one_line(error)}")
         self.stage, self.error = stage, error
 
@@ -41,9 +42,9 @@ def users_code(stage: Stage, device: str = "cpu") -> Iterator[None]:
     tell_listeners()
     try:
         yield
-    except (*_EXPLAINED, Raised):
+    except (*_EXPLAINED, DebuggerQuit, Raised):
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise_if_lost(device, error)
         raise Raised(stage, error) from error
 

@@ -22,6 +22,10 @@ class DeviceLost(RuntimeError):
     """The kernel left its device unusable, so this process can check nothing more on it."""
 
 
+class DebuggerQuit(SystemExit):
+    """The user has left the debugger. Any other `SystemExit` inside a kernel is its error."""
+
+
 class InternalError(RuntimeError):
     """gradconform's own code failed, so there is no verdict."""
 
@@ -32,6 +36,7 @@ class InternalError(RuntimeError):
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the first line of its message."""
-    lines = str(error).strip().splitlines()
-    return f"{type(error).__name__}: {lines[0][:300]}" if lines else type(error).__name__
+    """An exception's type and the first line of its message, with the one that it announces."""
+    lines = [each.strip() for each in str(error).splitlines() if each.strip()]
+    text = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
+    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__

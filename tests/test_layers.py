@@ -10,7 +10,7 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    errors facts modes profiles dtypes devices declaration trees boundary wrappers catalogue
+    errors facts lambdas modes profiles dtypes devices declaration trees boundary wrappers catalogue
     generator execution frameworks oracles inference judging checks policy judge results trial
     reproducer findings search dropin api strategies storage reports runner audit bench timing cli
     __main__
@@ -53,7 +53,7 @@ def test_there_is_no_import_circle():
 
 
 def test_few_places_catch_every_exception():
-    broad = re.compile(r"except( Exception| BaseException|:)|suppress\((Base)?Exception")
+    broad = re.compile(r"except( \(?Exception| BaseException|:)|suppress\((Base)?Exception")
     catching = {name for name, path in FILES.items() if broad.search(path.read_text("utf-8"))}
     assert catching == {
         "audit.shield",

@@ -1,13 +1,12 @@
 """From the forward of a hand-written node to the kernel that a user would name, and its call."""
 
-import inspect
 import sys
 from collections.abc import Callable, Hashable
-from pathlib import Path
 from traceback import walk_stack
 from typing import Any, NamedTuple
 
 from conformance.execution.graph import Forward
+from conformance.findings.location import place_of, registered_with
 
 _OPERATORS = "torch._library.autograd"
 _COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
@@ -47,14 +46,7 @@ def _operator_call(function: Any) -> KernelCall:
         for each in frames
         if each.f_code.co_name == "autograd_impl" and each.f_globals["__name__"] == _OPERATORS
     )
-    scope = inspect.getclosurevars(function.backward).nonlocals
-    if "orig_backward" in scope:  # it takes lists of tensors
-        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
+    scope = registered_with(function)
     operator, place = scope["op"], place_of(scope["info"]._backward_fn)
     name = operator._schema.name
     return KernelCall(operator, name, place, operator, caller["args"], caller["keyword_only_args"])
-
-
-def place_of(function: Any) -> str:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{Path(code.co_filename).name}:{code.co_firstlineno}" if code else ""

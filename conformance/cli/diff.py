@@ -9,6 +9,7 @@ from pathlib import Path
 from textwrap import indent
 
 from conformance.errors import UsageError
+from conformance.lambdas import anonymous
 from conformance.reports.changes import DEFAULT_SLOWDOWN, compare_runs
 from conformance.reports.summary import plural, summarise
 from conformance.results import Run
@@ -38,6 +39,7 @@ def run(arguments: Namespace) -> int:
     if not arguments.slowdown >= 1:
         raise UsageError(f"--slowdown is a factor of at least 1, not {arguments.slowdown}")
     old, new = (load_run(results_path(path)) for path in (arguments.old, arguments.new))
+    _name_lambdas(old, new)
     changes = compare_runs(old, new, arguments.slowdown)
     sections = {
         "New failures": changes.new_failures,
@@ -62,6 +64,13 @@ def run(arguments: Namespace) -> int:
     )
     lesser = changes.vanished or changes.weakened or changes.slowdowns
     return 1 if changes.new_failures or doubt or (arguments.strict and lesser) else 0
+
+
+def _name_lambdas(old: Run, new: Run) -> None:
+    """An older run has one name for them all, and tells them apart by their source."""
+    names = {(anonymous(e.op), e.device, e.dtype, e.source): e.op for e in new.results}
+    for each in old.results:
+        each.op = names.get((each.op, each.device, each.dtype, each.source), each.op)
 
 
 def _environment_changes(old: Run, new: Run) -> list[str]:

@@ -60,7 +60,7 @@ def run(arguments: argparse.Namespace) -> int:
     for result in results:
         print(result)
     if not results:
-        if arguments.pdb and any("SystemExit" in text for text in recorder.errors.values()):
+        if arguments.pdb and any("DebuggerQuit" in text for text in recorder.errors.values()):
             return 1  # the user quit the debugger
         for text in recorder.errors.values():
             print(text)

@@ -1,5 +1,6 @@
 """A failure together with the case that shows it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from conformance.declaration.draw import Label
@@ -12,8 +13,13 @@ class Counterexample:
     evaluation: Evaluation
     failure: Failure
     trigger: dict[str, Label] = field(default_factory=dict)  # what shrinking could not take away
-    last_right: dict[str, int] = field(default_factory=dict)  # just below a triggering extent
-    original: "Counterexample | None" = None  # before shrinking, where the error shows better
+    original: "Counterexample | None" = None  # before shrinking
+    # What experiments have confirmed of the trigger: clauses after "when", and whole sentences.
+    conditions: Sequence[str] = ()
+    remarks: Sequence[str] = ()
+    others: Sequence[
+        Evaluation
+    ] = ()  # like this case, with other values; a pattern must hold there
 
     @classmethod
     def find(cls, evaluation: Evaluation | None, key: tuple[str, str]) -> "Counterexample | None":

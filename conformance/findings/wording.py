@@ -6,76 +6,126 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Raised
-from conformance.declaration.draw import Kind, Label
-from conformance.dtypes import widen
+from conformance.dtypes import dtype_name, roundoff, widen
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.forms import Form, describe_form, number
-from conformance.generator import axes
-from conformance.generator.case import Case
+from conformance.findings.forms import describe_entry, describe_form, number
+from conformance.findings.location import code_of, exception_text, raising_line
+from conformance.findings.witness import Witness, relative_error, witness_of
+from conformance.judging.case_result import Failure, Symptom
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import Differences, flat
-from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise
 from conformance.oracles.mismatch import Mismatch, Part
 from conformance.reproducer import write_reproducer
 from conformance.results import Entry, Finding, HeatMap
 
 _HEAT_MAP_SIDE = 32
+_FORMLESS = ("memory", "precision")  # checks whose errors follow no formula
 
 
-def make_finding(found: Counterexample, may_call: bool = True) -> Finding:
-    """`may_call`: there is time to call the kernel, in order to recognise the error's form."""
-    failure, case = found.failure, found.evaluation.case
-    trigger = [
-        _clause(case, name, label)
-        for name, label in found.trigger.items()
-        if name not in (axes.MODE, axes.MAPPED)
-    ]
-    when = f" when {' and '.join(trigger)}" if trigger else ""
-    sentences = [f"{failure.claim}{when}.", failure.detail]
-    sentences += [
-        f"With {name} at {extent} it is right."
-        for name, extent in found.last_right.items()
-        if name in found.trigger
-    ]
-    finding = Finding(failure.check, "", failure.target, trigger, case.describe(), case.recipe.id)
+def make_finding(
+    found: Counterexample, example: Evaluation | None = None, may_call: bool = True
+) -> Finding:
+    """`may_call`: there is time to call the kernel, in order to explain the error."""
+    failure, evaluation, case = found.failure, found.evaluation, found.evaluation.case
+    conditions = list(found.conditions)
+    finding = Finding(
+        failure.check, "", failure.target, conditions, case.describe(), case.recipe.id
+    )
+    when = f" when {' and '.join(conditions)}" if conditions else ""
+    sentences = [_of_example(found, example, may_call), f"{failure.claim}{when}."]
+    if failure.raised:
+        line = raising_line(failure.raised.error)
+        sentences[-1] = f"{failure.claim}{when}{f', at {line}' * bool(line)}."
+        finding.exception = exception_text(failure.raised.error)
+    sentences += [failure.detail, *found.remarks]
+    if failure.symptom is Symptom.SECOND_DERIVATIVE:
+        sentences.append("The first derivative is right.")
     if failure.mismatch:
-        mismatch, form = explained(found) if may_call else (failure.mismatch, Form())
-        if (
-            may_call
-            and found.original
-            and found.original.failure.mismatch
-            and not form.is_positional
-        ):
-            form = explained(found.original)[1]
-            form = Form() if form.is_positional else form
-        if failure.check not in ("memory", "precision"):
-            sentences.append(form.text)
-        is_referenced = failure.problem and not failure.problem.is_own
-        others = _other_oracles(found.evaluation, mismatch) if is_referenced else {}
-        finding.entry = _entry(mismatch, {**others, **mismatch.expected})
-        finding.heat_map = _heat_map(mismatch.shares)
-    finding.message = " ".join(filter(None, sentences))
-    finding.reproducer = write_reproducer(found.evaluation, failure, finding)
+        sentences += _of_values(found, failure.mismatch, finding, may_call)
+    if example and failure.key in example.keys and example.case.recipe != case.recipe:
+        finding.example = example.case.describe()
+    if may_call and not evaluation.context.operator.recorded:  # an audit has its `locations`
+        finding.code = code_of(evaluation, failure)
+    ended = (each if each.endswith((".", "!", "?")) else f"{each}." for each in sentences if each)
+    finding.message = " ".join(ended)
+    finding.reproducer = write_reproducer(evaluation, failure, finding)
     return finding
 
 
-def explained(found: Counterexample) -> tuple[Mismatch, Form]:
-    """The mismatch, with a whole true gradient if differences can afford one, and its form."""
-    mismatch, problem = found.failure.mismatch, found.failure.problem
-    assert mismatch is not None
-    if problem and mismatch.is_of_wide_run and not mismatch.sides and mismatch.got is not None:
-        inputs, cotangents, wrt = problem.point
-        if 0 < inputs[mismatch.name].numel() <= MOST_ENTRIES and cotangents:
-            # Only an input of the same shape can have been swapped with this one.
-            alike = [name for name in wrt if inputs[name].shape == mismatch.got.shape]
-            point = problem.point._replace(wrt=list(dict.fromkeys([mismatch.name, *alike[:3]])))
-            problem = replace(problem, oracle=Entrywise(problem.model, point), point=point)
-            truth = problem.true_gradients[mismatch.name]
-            blur = problem.oracle_roundoff**0.5 * truth.abs().max().item()
-            shares = (mismatch.got - truth).abs() / max(mismatch.allowed, blur, 1e-300)
-            if truth.isfinite().all():
-                mismatch = replace(mismatch, truth=truth, shares=shares.nan_to_num(torch.inf))
-    return mismatch, describe_form(mismatch, problem)
+def _of_example(found: Counterexample, example: Evaluation | None, may_call: bool) -> str:
+    """What an author asks first."""
+    if example is None or found.evaluation.case.mode:
+        return ""
+    is_recorded = example.context.operator.recorded
+    if (same := Counterexample.find(example, found.failure.key)) is None:
+        if is_recorded:  # an audit says whether the step is affected
+            return ""
+        is_right = example.is_clean and example.is_judged
+        return "The example itself is right." if is_right else "The example does not show this."
+    if same.failure.raised:  # the claim says so
+        return ""
+    subject, mismatch = (
+        "The recorded call" if is_recorded else "The example itself",
+        same.failure.mismatch,
+    )
+    is_wide = mismatch and same.failure.problem and _in_own_dtype(example, same.failure) is None
+    how = f" in {dtype_name(example.context.kernel_precision)}" * bool(is_wide)
+    size = relative_error(example, same.failure) if may_call else ""
+    return f"{subject} fails{how}{f', with a relative error of {size}' * bool(size)}."
+
+
+def _of_values(
+    found: Counterexample, mismatch: Mismatch, finding: Finding, may_call: bool
+) -> list[str]:
+    """Sentences on a wrong tensor. The finding gets its worst entry and its heat map."""
+    failure, evaluation = found.failure, found.evaluation
+    form, shares = describe_entry(mismatch), mismatch.shares
+    is_formless = failure.check in _FORMLESS
+    if may_call and not form and not (is_formless and shares is not None):
+        if witness := witness_of(evaluation, failure):
+            if shares is None:
+                allowed = max(mismatch.allowed, witness.blur, 1e-300)
+                shares = (witness.got - witness.truth).abs() / allowed
+        if not is_formless:
+            form = describe_form([*filter(None, [witness]), *_further_witnesses(found)])
+    if not form and mismatch.bias is not None:
+        size = f"{number(abs(mismatch.bias), 2)} of itself"
+        form = f"On average it is too {'large' if mismatch.bias > 0 else 'small'}, by {size}."
+    sentences = [] if is_formless else [form]
+    own = _in_own_dtype(evaluation, failure)
+    if own is None:
+        wide = dtype_name(evaluation.context.kernel_precision)
+        finding.case += f"; in {wide}"
+        why = f"It shows in {wide}, in which the kernel is run again for finite differences."
+        sentences.append(why if failure.problem else "")
+    is_referenced = failure.problem and not failure.problem.is_own
+    others = _other_oracles(evaluation, mismatch) if is_referenced else {}
+    finding.entry = _entry(own or mismatch, {**others, **mismatch.expected})
+    finding.heat_map = _heat_map(shares)
+    return sentences
+
+
+def _further_witnesses(found: Counterexample) -> list[Witness]:
+    """The case that failed first is one, unless its truth would take many calls."""
+    first, mismatch = found.original, found.failure.mismatch
+    is_free = first and mismatch and not mismatch.is_of_wide_run and found.others
+    cases = [*found.others, *([first.evaluation] if first and is_free else [])]
+    return list(filter(None, (witness_of(each, found.failure) for each in cases)))
+
+
+def _in_own_dtype(evaluation: Evaluation, failure: Failure) -> Mismatch | None:
+    """Differences judge a wider run. None if the tested dtype does not show the same error."""
+    context, mismatch = evaluation.context, failure.mismatch
+    assert mismatch
+    is_widened = roundoff(context.kernel_precision) < roundoff(context.dtype)
+    if not (is_widened and mismatch.is_of_wide_run) or mismatch.got is None:
+        return mismatch
+    own = evaluation.seen.answer.gradients.get(mismatch.name)
+    if failure.problem is None or own is None:  # such as a second derivative
+        return None
+    ours, wide = own[mismatch.index].item(), mismatch.got[mismatch.index].item()
+    is_same = repr(ours) == repr(wide) or abs(ours - wide) < mismatch.error / 4
+    return replace(mismatch, got=own) if is_same else None
 
 
 def _other_oracles(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, complex]:
@@ -102,32 +152,6 @@ def _other_oracles(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, comp
             return values
         slopes.append(unit * slope.value / length)
     return values | {"numerical": sum(slopes)}
-
-
-def _clause(case: Case, name: str, label: Label) -> str:
-    kind = axes.axis_kind(case.call.draw.axes, name)
-    tensor = name.partition(" of ")[2]
-    if kind in (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.VALUES) or name == axes.values_axis(
-        tensor
-    ):
-        return f"`{tensor}` is {label}" if tensor in case.inputs else f"{tensor} is {label}"
-    if kind == Kind.RANK:
-        first = case.call.slots.get(tensor) or next(iter(case.call.slots.values()))
-        return f"`{first.name}` has rank {len(first.shape)}"
-    if kind == Kind.BROADCAST:
-        return f"`{tensor}` is {label}"
-    if kind == Kind.ALIASING:
-        return str(label)
-    if name == axes.SUBSET:
-        verb = "requires" if len(case.wrt) == 1 else "require"
-        return f"only {', '.join(f'`{each}`' for each in case.wrt)} {verb} a gradient"
-    if name == axes.BATCHED:
-        return f"{label} is batched"
-    if name == axes.BATCH_AXIS:
-        return f"the batch axis is the {label}"
-    if name == axes.USED:
-        return f"{label} has a cotangent"
-    return f"{name} is {label}"
 
 
 def _entry(mismatch: Mismatch, expected: dict[str, complex]) -> Entry:

@@ -1,7 +1,8 @@
 """What can be learnt of a kernel without calling it: its name, parameters and modules."""
 
+import dis
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from types import FunctionType, ModuleType
@@ -11,6 +12,7 @@ import torch
 
 from conformance.errors import UsageError
 from conformance.frameworks.adapter import users_function
+from conformance.lambdas import LAMBDA
 
 AXIS_OPTIONS = ("dim", "axis")
 
@@ -25,7 +27,31 @@ def name_of(fn: Any) -> str:
     if isinstance(fn, partial):
         return name_of(fn.func)
     name = getattr(function_class(fn) or fn, "__name__", None) or getattr(fn, "_name", None)
+    if name == "<lambda>" and inspect.isfunction(fn):
+        # The user's own code says more than the `torch.cat` around it.
+        callees = sorted(_callees(fn), key=lambda each: each[1])
+        return f"{callees[0][0]}{LAMBDA}" if callees else name
     return name if isinstance(name, str) else type(fn).__name__
+
+
+def _callees(fn: FunctionType) -> Iterator[tuple[str, int]]:
+    """What a lambda calls, each with its rank: the user's own, a library's, or a method."""
+    scope, value = referred_to(fn), None
+    for each in dis.get_instructions(fn):
+        is_attribute = each.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if each.opname in ("LOAD_GLOBAL", "LOAD_DEREF"):
+            value = scope.get(each.argval)
+        elif is_attribute and isinstance(value, ModuleType):
+            value = getattr(value, each.argval, None)
+        else:
+            if each.opname == "LOAD_METHOD" or (is_attribute and "NULL" in each.argrepr):
+                yield each.argval, 2
+            value = None
+        if callable(value) and not isinstance(value, ModuleType):
+            is_anonymous = getattr(value, "__name__", "") == "<lambda>"
+            package = str(getattr(function_class(value) or value, "__module__", "")).split(".")[0]
+            is_stock = package == "torch" and not custom_operator(value)
+            yield each.argval if is_anonymous else name_of(value), int(is_stock)
 
 
 def _positional_parameters(fn: Any) -> list[str]:

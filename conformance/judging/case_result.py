@@ -74,6 +74,7 @@ class Reason(StrEnum):
     OVERFLOW = "the reference overflows the dtype"
     SINGULAR = "the point is a kink or a jump"
     WRONG = "the answer is wrong"
+    SETTLED = "an earlier case has shown its gradients to be wrong"
     UNREPEATABLE = "the forward differs from call to call"
     RAISED = "a further call raised"
     COSTLY = "the call is too costly"

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from conformance.boundary import Raised
+from conformance.devices import has_tf32
 from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs
@@ -21,6 +22,7 @@ from conformance.oracles.problem import Problem
 
 _LONG = 32
 _TF32 = "The error looks like TF32."
+_TEN_BITS = "The error has the size of rounding to ten bits."
 
 
 def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Failure:
@@ -36,7 +38,9 @@ def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Fa
     claim, facts = f"{subject(key)} is {state}", mismatch.singularity
     if check == "precision" and _looks_like_tf32(evaluation, problem, mismatch):
         if not _passes_through(evaluation, mismatch):
-            detail, facts = f"{detail} {_TF32}".strip(), Fact.LIKE_TF32
+            is_tf32 = has_tf32(evaluation.context.device)
+            detail = f"{detail} {_TF32 if is_tf32 else _TEN_BITS}".strip()
+            facts = Fact.of(LIKE_TF32=is_tf32)
     return Failure(
         check,
         mismatch.name,

@@ -6,6 +6,7 @@ from enum import StrEnum
 
 import torch
 
+from conformance.dtypes import is_inexact
 from conformance.execution.function import Answer
 from conformance.facts import Fact
 
@@ -62,6 +63,13 @@ class Mismatch:
         """Of the worst entry."""
         got = 0 if self.got is None else self.got[self.index].item()
         return abs(got - next(iter(self.expected.values())))
+
+    @property
+    def true_size(self) -> float:
+        """Of the largest true entry that is known."""
+        if self.truth is None or not is_inexact(self.truth.dtype):
+            return abs(next(iter(self.expected.values())))
+        return self.truth.abs().nan_to_num(0, 0, 0).max().item()
 
     @property
     def is_marginal(self) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import wraps
 from typing import Any
 
+from conformance.errors import DebuggerQuit
 from conformance.trial import Trial
 
 _HINT = (
@@ -17,7 +18,7 @@ _HINT = (
 class _Debugger(pdb.Pdb):
     def set_quit(self) -> None:
         super().set_quit()
-        raise SystemExit(1)  # the engine would take pdb's own BdbQuit for the kernel's refusal
+        raise DebuggerQuit(1)  # the engine would take pdb's own BdbQuit for the kernel's refusal
 
 
 def stopping_before(trial: Trial) -> Trial:

@@ -11,6 +11,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from conformance.errors import UsageError
+from conformance.lambdas import anonymous
 from conformance.results import CHECKS, Finding, Result, covers
 from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
 from conformance.storage import write_atomically
@@ -56,7 +57,7 @@ class KnownFailure:
 
     def matches(self, op: str, device: str, dtype: str, source: str = "") -> bool:
         return (
-            self.op == op
+            self.op in (op, anonymous(op))
             and (not self.device or covers(self.device, device))
             and self.dtype in ("", dtype)
             and self.test in ("", source)

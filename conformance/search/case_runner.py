@@ -1,11 +1,13 @@
 """Building recipes within the budgets, and handing the cases to the judge."""
 
+from collections.abc import Set
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
 from conformance.boundary import Stage
-from conformance.declaration.draw import Kind, OutsideDomain
+from conformance.declaration.draw import Kind, Label, OutsideDomain
 from conformance.execution.isolation import Leftovers
 from conformance.execution.observation import Observation
 from conformance.generator.call import CallSpec, specify_call
@@ -15,13 +17,15 @@ from conformance.generator.vocabulary import require_known
 from conformance.judge import excuse, judge_case
 from conformance.judging.case_result import CaseLog, Failure, Refused
 from conformance.judging.context import Context
-from conformance.judging.evaluation import CheckOptions, Evaluation
+from conformance.judging.evaluation import CheckOptions, Evaluation, evaluate
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock
 from conformance.search.memory import MemoryModel
 from conformance.search.vouching import Voucher
 from conformance.trial import Trial
+
+_OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 
 
 class Finished(Exception):
@@ -45,6 +49,7 @@ class CaseRunner:
         self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
         self.memory, self.leftovers = MemoryModel(), Leftovers(())
         self.base: Choices = {}  # those of the plain case
+        self.extents: set[tuple[str, Label]] = set()  # each length that an axis has had
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def specify(self, recipe: Recipe) -> CallSpec | None:
@@ -79,6 +84,7 @@ class CaseRunner:
         """Note that the kernel is about to get this case, or say why it must not."""
         trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
         self.clock.tick()
+        self.extents |= draw.taken.items()
         for fatal in trial.fatal:
             if trial.ends_at_fatal and case.recipe == trial.fatal[-1]:
                 raise Finished
@@ -128,14 +134,30 @@ class CaseRunner:
         case = self.build(recipe, limit)
         return self.run(case, CheckOptions(samples)) if case else None
 
-    def attempt_for(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
-        """An attempt that looks for this failure alone."""
-        if self.clock.is_over() or (case := self.build(recipe)) is None:
+    def watch(self, recipe: Recipe) -> Evaluation | None:
+        """One run of the kernel, to which no check is applied."""
+        if self.clock.is_over() or (case := self.build(recipe)) is None or self.admit(case):
+            return None
+        with suppress(torch.OutOfMemoryError):
+            evaluation = evaluate(replace(self.context, lines=None), case, CheckOptions())
+            return evaluation if evaluation.has_run else None
+        return None
+
+    def attempt_for(
+        self,
+        failure: Failure,
+        recipe: Recipe,
+        alike: Set[str] = frozenset(),
+        limit: float | None = None,
+    ) -> Evaluation | None:
+        """An attempt that looks only for this failure, and for the same in the targets `alike`."""
+        if self.clock.is_over() or (case := self.build(recipe, limit)) is None:
             return None
         mismatch, options = failure.mismatch, CheckOptions()
         if failure.problem and mismatch and failure.check not in ("state", "memory"):
-            others = [] if mismatch.sides else [k for k in case.wrt if k != failure.target]
+            others = set() if mismatch.sides else set(case.wrt) - {failure.target, *alike}
             options = CheckOptions(poison=False, state=False, settled=frozenset(others))
+            options = replace(options, differences=failure.check not in _OF_ONE_RUN)
         return self.run(case, options)
 
     def probe(self, recipe: Recipe, limit: float | None = None) -> Evaluation | None:

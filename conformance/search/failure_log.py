@@ -15,9 +15,11 @@ from conformance.modes import MODES
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner, Finished
+from conformance.search.conditions import Conditions, other_cases
+from conformance.search.experiments import Experiments
 from conformance.search.extents import Extents
 from conformance.search.intentions import declarations_for
-from conformance.search.shrink import Shrinker
+from conformance.search.shrink import Clues, Shrinker
 
 _MOST_FINDINGS = 8
 _MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
@@ -30,8 +32,12 @@ class FailureLog:
         self._runner, self._trial, self._result = runner, runner.trial, result
         self.reported: set[tuple[str, str]] = set()
         self.untriggered: set[tuple[str, str]] = set()  # those of the plain case
-        self.of_example: set[tuple[str, str]] | None = None
+        self.example: Evaluation | None = None
         self.candidates: dict[tuple[str, str], list[Declaration]] = {}  # that might answer each
+
+    @property
+    def of_example(self) -> set[tuple[str, str]]:
+        return self.example.keys if self.example else set()
 
     def check_pins(self) -> None:
         for pin in self._trial.pins:
@@ -50,6 +56,7 @@ class FailureLog:
 
     def add(self, evaluation: Evaluation, extents: Extents, base: Recipe) -> None:
         shrunk: dict[str, list[Counterexample]] = defaultdict(list)  # by check
+        clues: dict[str, Clues] = {}  # by the id of each shrunk case
         for failure in evaluation.failures:
             if failure.key in self.reported:
                 continue
@@ -62,6 +69,8 @@ class FailureLog:
                 is_kept = self._trial.is_tentative or self._trial.example_only
                 is_kept |= failure.check == "compile"  # each step might take a compilation
                 earlier.append(shrinker.unshrunk() if is_kept else shrinker.run())
+                if not is_kept:
+                    clues[earlier[-1].evaluation.case.recipe.id] = shrinker.clues
             else:
                 continue
             self.reported.add(failure.key)
@@ -69,7 +78,13 @@ class FailureLog:
             for found in group:
                 self._find_declarations(found, extents)
             rest = [each.failure.target for each in group[_MOST_ALIKE:]]
+            targets = [each.failure.target for each in group[:_MOST_ALIKE]]
+            limit = max(self._runner.element_limit, evaluation.case.call.largest)
+            experiments = Experiments(self._runner, targets, limit)
             for position, found in enumerate(group[:_MOST_ALIKE], 1):
+                if own := clues.get(found.evaluation.case.recipe.id):
+                    found = Conditions(experiments, extents, base, own).of(found)
+                    found = replace(found, others=other_cases(self._runner, extents, found))
                 self.record(found, rest if position == _MOST_ALIKE else [])
         if "gradient" not in self._trial.allow:
             self._runner.settled |= {each.failure.target for each in shrunk["gradient"]}
@@ -77,12 +92,9 @@ class FailureLog:
             raise Finished
 
     def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
-        finding = make_finding(found, may_call=not self._runner.clock.is_over())
-        is_elsewhere = self.of_example is not None and found.failure.key not in self.of_example
+        finding = make_finding(found, self.example, may_call=not self._runner.clock.is_over())
         if self._trial.operator.recorded:
-            finding.in_step = not is_elsewhere
-        elif is_elsewhere and not finding.trigger and not found.evaluation.case.mode:
-            finding.message += " The example itself is right."
+            finding.in_step = self.example is None or found.failure.key in self.of_example
         if alike:
             finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
         is_waived = finding.check in self._trial.allow
@@ -97,7 +109,7 @@ class FailureLog:
             trial.is_tentative or not trial.until
         )
         if is_wanted and found.failure.check not in MODES and not self._runner.clock.is_over():
-            in_example = key in (self.of_example or ())
+            in_example = key in self.of_example
             self.candidates[key] = declarations_for(found, self._runner, extents, in_example)
 
     def is_triggered_in(self, evaluation: Evaluation | None) -> bool:

@@ -89,17 +89,21 @@ def _most_elements(runner: CaseRunner) -> float:
 
 
 def _obstacle(runner: CaseRunner, growth: Growth, extent: int) -> str:
-    """What the next step would exhaust."""
+    """Why the next step is not taken."""
     if len(growth.steps) < 2:
         return ""
-    if growth.predicted(_LARGEST, extent) > _most_elements(runner):
-        return "memory"
+    largest, profile = growth.predicted(_LARGEST, extent), f"the profile `{runner.trial.profile}`"
+    if largest > 4 * runner.profile.elements:
+        return f"is over the size limit of {profile}"
+    if largest > _most_elements(runner):
+        return "needs more than the memory budget"
     if growth.predicted(attrgetter("work"), extent) > runner.profile.work:
-        return "work"
+        return f"is over the work limit of {profile}"
     last = growth.steps[-1]
     linear = last.seconds * extent / last.extent
     faster = growth.predicted(attrgetter("seconds"), extent) if last.seconds > _TIMER_NOISE else 0.0
-    return "time" if last.seconds > _TIMER_NOISE / 2 and max(linear, faster) > _SLOWEST_RUN else ""
+    is_slow = last.seconds > _TIMER_NOISE / 2 and max(linear, faster) > _SLOWEST_RUN
+    return "needs too much time" if is_slow else ""
 
 
 def grow(
@@ -113,7 +117,7 @@ def grow(
         extent = int(choices[name])
         if obstacle := _obstacle(runner, growth, extent):
             grown = f"{name} grew to {growth.reached}"
-            runner.log.note(f"{grown}; the next size needs too much {obstacle}.")
+            runner.log.note(f"{grown}; the next size {obstacle}.")
             break
         if extent > _LONGEST_LEAP * max(growth.reached, 129):
             break  # the sizes between were refused, so its cost cannot be foreseen

@@ -188,11 +188,11 @@ class Search:
     def _search(self) -> None:
         runner = self.runner
         example = self._try_example() if self.trial.operator.example else None
-        self.failures.of_example = example.keys if example else None
+        self.failures.example = example
         if example and self.trial.example_only:
             self._record(example)
             return
-        wrong = self.failures.of_example or ()
+        wrong = self.failures.of_example
         runner.suspects = frozenset(target for check, target in wrong if check == "gradient")
         self._fit_base(example)
         # A large example cannot be shrunk, so smaller cases get to show its failures first.

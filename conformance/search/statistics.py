@@ -34,7 +34,7 @@ class Statistics:
         self._refusals: dict[str, Refusal] = {}
         self._rules: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
-        self._accepted = 0
+        self._accepted = self._right = 0  # the latter showed some gradient to be right
         self._has_gradient = self._example_ran = self._example_is_nan = False
         self.coverage = Coverage()
 
@@ -57,14 +57,20 @@ class Statistics:
             self.coverage.add(measurement, list(evaluation.seen.answer.outputs))
         if measurement and evaluation.is_judged:
             self._measure(evaluation, measurement)
+        is_judged = evaluation.is_judged or bool(evaluation.failures)
+        is_partial = len(evaluation.names) < len(case.wrt)  # a wrong gradient is not asked again
+        if is_judged:
+            result.judged += 1
+        elif is_partial and not evaluation.names:
+            self._unjudged[Reason.SETTLED.value] += 1
         elif reason := measurement.unjudged if measurement else evaluation.unjudged:
             self._unjudged[reason.value] += 1
         for mode in set(evaluation.modes):
             result.modes[mode] = result.modes.get(mode, 0) + 1
         for oracle, agrees in evaluation.agreement.items():
             agreement = result.oracles.setdefault(oracle, Agreement())
-            agreement.agreed += agrees
-            agreement.disagreed += not agrees
+            agreement.agreed += is_judged and agrees and not is_partial
+            agreement.disagreed += is_judged and not agrees
         for name, label in case.effective.items():
             kind = str(axis_kind(case.call.draw.axes, name))
             values = result.coverage.setdefault(kind, {})
@@ -81,7 +87,7 @@ class Statistics:
 
     def _measure(self, evaluation: Evaluation, measurement: Measurement) -> None:
         result, case = self.result, evaluation.case
-        result.judged += 1
+        self._right += 1
         result.error_share = max(result.error_share or 0.0, measurement.share)
         if measurement.resolutions and result.kernel_error is None:
             context, problem = evaluation.context, evaluation.problem
@@ -137,15 +143,15 @@ class Statistics:
             return "The example itself did not run. If it is too large, raise `memory_budget`."
         if not self._accepted:
             return "No case could be built within the domain and the memory budget."
-        if not self.result.judged and self._example_is_nan:
+        if not self._right and self._example_is_nan:
             return "The example's own output is NaN. Give one that lies in the kernel's domain."
-        if not self.result.judged and waived:
+        if not self._right and waived:
             return "With what is waived, no gradient is left to judge."
-        if not self.result.judged and not context.operator.order:
+        if not self._right and not context.operator.order:
             return "In no case could the output be told from an all-zero one."
-        if not self.result.judged and not self._has_gradient:
+        if not self._right and not self._has_gradient:
             return "The kernel has no differentiable output, so there is no gradient to check."
-        if not self.result.judged or (coverage.inputs and not coverage.resolutions):
+        if not self._right or (coverage.inputs and not coverage.resolutions):
             return f"In no case could the gradient be told from an all-zero one.{advice}"
         if inputs := [name for name in coverage.unjudged_inputs if name not in waived]:
             return f"In no case could the gradient of {_listed(inputs)} be judged.{advice}"

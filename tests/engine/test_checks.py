@@ -50,7 +50,7 @@ def test_a_tail_block_shrinks_to_just_past_the_block(reference):
         return gradient
 
     finding = only_finding(quick(sine(backward), X, reference=reference), "gradient")
-    assert "(1, 65)" in finding.case and "at 64 it is right" in finding.message
+    assert "(1, 65)" in finding.case and "is greater than 64" in finding.message
     assert "tail block" in finding.message
 
 
@@ -81,7 +81,9 @@ def test_precision(reference):
     assert "so the formula is" in only_finding(outcome, "precision").message
 
 
-def test_tf32_is_named_and_can_be_declared():
+def test_tf32_is_named_and_can_be_declared(monkeypatch):
+    monkeypatch.setattr("conformance.judging.diagnosis.has_tf32", lambda _: True)
+
     def rounded(t):
         bits = (t.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF
         return bits.view(torch.float32) if t.dtype == torch.float32 else t
@@ -111,7 +113,7 @@ def test_layout():
         return g * x.as_strided(x.shape, torch.empty(x.shape).stride()).cos()
 
     finding = only_finding(quick(sine(backward), X), "layout")
-    assert finding.trigger == ["`arg0` is transposed"] and "strides (1, 2)" in finding.case
+    assert finding.trigger == ["`arg0` is not contiguous"] and "strides (1, 2)" in finding.case
 
 
 def test_a_forward_fault_in_the_examples_own_layout():

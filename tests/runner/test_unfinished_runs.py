@@ -3,9 +3,11 @@
 import os
 import signal
 import time
+from contextlib import ExitStack
 
 import pytest
 
+from conformance.runner.launch import termination_as_interrupt
 from tests.runner.project import Project, verdicts
 
 WAITING = """
@@ -18,12 +20,11 @@ def test_waits():
 
 
 def start_interruptible(project, line):
-    """A background job ignores SIGINT. A child inherits that, but not a handler."""
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
+    """A background job ignores these signals. A child inherits that, but not a handler."""
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGHUP):
+            stack.callback(signal.signal, number, signal.signal(number, signal.default_int_handler))
         return project.start(line)
-    finally:
-        signal.signal(signal.SIGINT, previous)
 
 
 def signalled(project, number):
@@ -52,11 +53,22 @@ def test_an_interrupted_run_reports_what_finished(tmp_path):
         assert "Incomplete run" in text
 
 
-def test_a_cancelled_job_counts_as_interrupted(tmp_path):
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGHUP"])
+def test_a_cancelled_job_or_a_closed_terminal_counts_as_interrupted(tmp_path, name):
     project = Project(tmp_path)
     project.write("slow_checks.py", WAITING)
-    assert signalled(project, signal.SIGTERM)[0] == 130
+    assert signalled(project, signal.Signals[name])[0] == 130
     assert not project.stored().complete
+
+
+def test_a_run_under_nohup_goes_on_ignoring_a_hangup():
+    previous = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    try:
+        with termination_as_interrupt():
+            assert signal.getsignal(signal.SIGHUP) is signal.SIG_IGN
+            assert signal.getsignal(signal.SIGTERM) is signal.default_int_handler
+    finally:
+        signal.signal(signal.SIGHUP, previous)
 
 
 def test_a_killed_run_leaves_the_previous_reports_alone(tmp_path):

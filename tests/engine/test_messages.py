@@ -1,0 +1,522 @@
+"""What a failure says. Each cause is named where it is true, and not on a near miss."""
+
+import inspect
+import itertools
+import re
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import conformance
+from conformance import Domain, Floats
+from conformance.inference.callables import name_of
+from conformance.judging import diagnosis
+from tests.engine.kernels import kernel, quick, randn, sine, wrong_if
+
+X, Y = randn(4, 6), randn(4, 6, seed=1)
+HERE = Path(__file__).name
+either_oracle = pytest.mark.parametrize("is_referenced", [True, False])
+
+
+def first(fn, *args, **options):
+    outcome = quick(fn, *args, **options)
+    assert outcome.verdict == "fail", str(outcome)
+    return outcome.findings[0]
+
+
+def of(forward, backward, *args, is_referenced=True):
+    reference = forward if is_referenced else None
+    return first(kernel(forward, backward), *args or [X], reference=reference)
+
+
+def line_of(function, text):
+    lines, start = inspect.getsourcelines(function)
+    return f"{HERE}:{start + next(i for i, each in enumerate(lines) if text in each)}"
+
+
+# The example
+
+
+@either_oracle
+def test_a_failing_example_comes_first_with_its_relative_error(is_referenced):
+    finding = of(torch.sin, lambda g, x: 1.25 * g * x.cos(), is_referenced=is_referenced)
+    assert finding.message.startswith("The example itself fails, with a relative error of 0.25. ")
+    assert "(4, 6)" in finding.example and not finding.trigger
+
+
+def test_the_error_of_a_large_example_is_estimated_without_a_reference():
+    finding = first(sine(lambda g, x: 1.2 * g * x.cos()), randn(16, 16))
+    assert "with a relative error of about 0.2." in finding.message
+
+
+def test_a_right_example_comes_first_too():
+    finding = first(lambda x: wrong_if(x.ndim == 3, x).sin(), X)
+    assert finding.message.startswith("The example itself is right. ") and not finding.example
+    assert finding.trigger == ["`x` has rank 3"]
+
+
+def test_an_example_with_another_fault_is_not_called_right():
+    fn = kernel(torch.mul, lambda g, a, b: (2 * g * b, g * a * (1 + (g.shape[-1] > 32))))
+    always, at_length = quick(fn, X, Y, reference=torch.mul).findings
+    assert always.example and at_length.message.startswith("The example does not show this. ")
+
+
+# Shrinking
+
+
+def normalise(x):
+    centred = x - x.mean(-1, keepdim=True)
+    return centred * (centred.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
+def without_the_variance(g, x):
+    return (g - g.mean(-1, keepdim=True)) * (x.var(-1, False, keepdim=True) + 1e-5).rsqrt()
+
+
+@either_oracle
+def test_a_norm_is_not_shrunk_to_a_width_at_which_its_gradient_vanishes(is_referenced):
+    def uncentred(g, x):
+        return g * (x.var(-1, False, keepdim=True) + 1e-5).rsqrt()
+
+    finding = of(normalise, uncentred, randn(4, 16), is_referenced=is_referenced)
+    assert 3 <= int(re.search(r"(\d+)\)$", finding.case)[1]) < 16
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_error_is_still_plain_in_the_smallest_case(seed):
+    fn = sine(lambda g, x: g * (x.cos() + 0.002 * x**4))
+    entry = first(fn, randn(4, 16), reference=torch.sin, seed=seed).entry
+    assert abs(float(entry.got) / float(entry.expected["framework"]) - 1) > 0.01
+
+
+# Triggers
+
+
+def trigger(is_wrong, example=X, **options):
+    def fn(x):
+        return wrong_if(is_wrong(x), x).sin()
+
+    return first(fn, example, reference=torch.sin, **options).trigger
+
+
+def width(x):
+    return x.shape[-1] if x.ndim > 1 else 8
+
+
+def rows(x):
+    return x.shape[:-1].numel()
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "words"),
+    [
+        (lambda n: n % 2, "is odd"),
+        (lambda n: n == 33, "is 33"),
+        (lambda n: n % 8, "is not a multiple of 8"),
+        (lambda n: n > 20, "is greater than 20"),
+        (lambda n: n >= 32, "is at least 32"),
+        (lambda n: n > 32 and n % 32, "is greater than 32 and not a multiple of 32"),
+        (lambda n: n < 5, "is less than 5"),
+    ],
+)
+def test_a_rule_of_sizes(is_wrong, words):
+    assert trigger(lambda x: is_wrong(width(x)), randn(3, 8)) == [f"x.shape[1] {words}"]
+
+
+def test_an_odd_example_is_told_that_even_lengths_are_right():
+    assert trigger(lambda x: width(x) % 2, randn(4, 7)) == ["x.shape[1] is odd"]
+
+
+def test_sizes_that_follow_no_rule_are_listed():
+    def fn(x):
+        return wrong_if(width(x) in (1, 3, 9, 33), x).sin()
+
+    finding = first(fn, randn(4, 8), reference=torch.sin)
+    assert re.fullmatch(r"x.shape\[1\] is \d+", *finding.trigger)
+    assert "Of the sizes tried for x.shape[1], it was wrong at" in finding.message
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "example", "words"),
+    [
+        (lambda x: rows(x) > 64, randn(2, 5, 4), "the number of rows of `x` is greater than 64"),
+        (lambda x: rows(x) > 16, randn(9, 4), "x.shape[0] is greater than 16"),
+        (lambda x: x.numel() > 100, X, "the number of elements of `x` is greater than 100"),
+        (
+            lambda x: x.ndim == 3 and x.shape[1] > 64,
+            randn(2, 5, 4),
+            "x.shape[1] is greater than 64",
+        ),
+    ],
+)
+def test_a_threshold_names_what_passes_it(is_wrong, example, words):
+    assert trigger(is_wrong, example) == [words]
+
+
+def test_two_extents_that_must_be_equal():
+    (words,) = trigger(lambda x: x.ndim == 2 and x.shape[0] != x.shape[1], randn(4, 4))
+    assert " differs from " in words
+
+
+def strided(is_misread):
+    def fn(x):
+        return wrong_if(is_misread(x), x).sin()
+
+    return first(fn, X, reference=torch.sin)
+
+
+def test_a_fault_of_every_layout_is_not_blamed_on_one():
+    assert strided(lambda x: not x.is_contiguous()).trigger == ["`x` is not contiguous"]
+
+
+def test_a_fault_of_one_layout_is():
+    finding = strided(lambda x: x.ndim == 2 and x.stride(0) == 1 < x.stride(1))
+    assert finding.trigger == ["`x` is transposed"]
+    assert "right too: stepped, padded, expanded" in finding.message
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_what_cures_a_fault_by_luck_is_no_trigger(seed):
+    """A third of all cases are wrong, by a digit of their first entry."""
+
+    def is_unlucky(x):
+        return x.numel() and int(x.flatten()[0].half().item() * 997 % 3) == 0
+
+    example = next(each for n in itertools.count() if not is_unlucky(each := randn(4, 6, seed=n)))
+    assert trigger(is_unlucky, example, seed=seed, domain=Domain(x=Floats(zeros=False))) == []
+
+
+def test_an_output_whose_cotangent_is_dropped():
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 2 * x, 3 * x
+
+        @staticmethod
+        def backward(ctx, g, _):
+            return 2 * g
+
+    finding = first(Both.apply, X)
+    assert finding.trigger == ["output[1] has a cotangent"]
+    assert "It drops the cotangent of `output[1]`." in finding.message
+
+
+# Patterns
+
+
+@either_oracle
+@pytest.mark.parametrize(
+    ("scale", "words"),
+    [
+        (lambda x: 1.5, "times a constant factor, 1.5."),
+        (lambda x: -1, "It has the wrong sign."),
+        (lambda x: -0.99, "times a constant factor, -0.99."),
+        (lambda x: x.numel(), "times a factor that depends on the shapes: 3 at"),
+        (lambda x: 2 + x.mean(), "times a factor that changes from case to case."),
+        (lambda x: 3 + x.tanh() / 20, None),
+    ],
+)
+def test_a_factor(scale, words, is_referenced):
+    def backward(g, x):
+        return g * x.cos() * torch.as_tensor(scale(x.detach()))
+
+    message = of(torch.sin, backward, is_referenced=is_referenced).message
+    assert words in message if words else "true value times" not in message
+
+
+@either_oracle
+@pytest.mark.parametrize(
+    ("forward", "backward", "is_swapped"),
+    [
+        (torch.mul, lambda g, a, b: (g * a, g * b), True),
+        (torch.mul, lambda g, a, b: (g * a, g * a), False),
+        (torch.sub, lambda g, a, b: (-g, -g), False),
+    ],
+    ids=["swapped", "one is the other's", "a sign"],
+)
+def test_swapped(forward, backward, is_swapped, is_referenced):
+    message = of(forward, backward, X, Y, is_referenced=is_referenced).message
+    assert ("swapped" in message) == is_swapped
+
+
+def silu(x):
+    return x * x.sigmoid()
+
+
+def silu_backward(sign):
+    def backward(g, x):
+        s = x.sigmoid()
+        return g * (s + sign * x * s * (1 - s))
+
+    return backward
+
+
+@either_oracle
+@pytest.mark.parametrize(
+    ("sign", "words"),
+    [
+        (-1, "A term has the wrong sign: negating the right operand of a `+` at {}"),
+        (0.5, "wrong coefficient: multiplying the right operand of a `+` at {} by 2"),
+        (0, "A term is missing: the one that flows through `sigmoid` in the forward"),
+    ],
+)
+def test_one_wrong_term(sign, words, is_referenced):
+    message = of(silu, silu_backward(sign), is_referenced=is_referenced).message
+    assert words.format(line_of(silu_backward, "return g *")) in message
+
+
+def test_a_term_too_many():
+    assert "a term too many" in of(torch.sin, lambda g, x: g * x.cos() + g * x).message
+
+
+def test_a_missing_term_inside_a_fused_forward_and_in_a_reduction():
+    assert "`sigmoid` inside `silu`" in of(F.silu, lambda g, x: g * x.sigmoid()).message
+    message = of(normalise, without_the_variance).message
+    assert "A term is missing" in message and "`rsqrt`" in message
+
+
+def test_a_wrong_sign_in_a_backward_that_is_out_of_sight():
+    def in_numpy(g, x):
+        g, x, s = (each.detach().numpy() for each in (g, x, x.sigmoid()))
+        return torch.as_tensor(g * (s - x * s * (1 - s)))
+
+    assert "wrong sign: the one that flows through `sigmoid`" in of(silu, in_numpy).message
+
+
+@pytest.mark.parametrize(
+    "backward",
+    [
+        lambda g, x: g * (x.sigmoid() + x * x.sigmoid() * (1 - x.tanh())),
+        lambda g, x: g * (1.01 * x).sigmoid(),
+    ],
+    ids=["another function in a term", "nearly a missing term"],
+)
+def test_no_term_is_blamed_unless_it_accounts_for_the_whole_error(backward):
+    assert " term " not in of(silu, backward).message
+
+
+def test_an_option_that_the_backward_ignores():
+    def check(used):
+        def fn(x, power: float = 1.0):
+            return kernel(lambda x: (power * x).sin(), lambda g, x: g * (used(power) * x).cos())(x)
+
+        return first(fn, X).message
+
+    assert "the backward ignores `power`" in check(lambda power: 1.0)
+    assert "ignores" not in check(lambda power: power**2)
+
+
+def test_contributions_that_overwrite_each_other():
+    def lookup(accumulate, factor):
+        def backward(g, table, index):
+            return torch.zeros_like(table).index_put_((index,), g * factor(g), accumulate), None
+
+        return of(lambda t, i: t[i], backward, X, torch.tensor([2, 1, 2])).message
+
+    assert "Contributions are lost" in lookup(False, lambda g: 1)
+    assert "Contributions" not in lookup(True, torch.cos)
+
+
+def masked_sine(backward):
+    class Masked(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            ctx.state = torch.get_rng_state()
+            return x.sin() * torch.rand(x.shape)
+
+        @staticmethod
+        def backward(ctx, g):
+            return backward(ctx, g * ctx.saved_tensors[0].cos())
+
+    return Masked.apply
+
+
+def restored(ctx, gradient):
+    with torch.random.fork_rng(devices=[]):
+        torch.set_rng_state(ctx.state)
+        return gradient * torch.rand(gradient.shape).square()
+
+
+@pytest.mark.parametrize(
+    ("backward", "is_random"),
+    [
+        (lambda ctx, each: each * torch.rand(each.shape), True),
+        (restored, False),
+        (lambda ctx, each: restored(ctx, each) * (1 + torch.rand(each.shape) / 1e4), False),
+    ],
+    ids=["draws again", "restores the state", "rounds at random"],
+)
+def test_a_backward_that_draws_random_numbers(backward, is_random):
+    assert ("draws random numbers" in first(masked_sine(backward), X).message) == is_random
+
+
+def wrong_once(key):
+    seen = set()
+
+    def backward(g, x):
+        is_new = (name := key(x)) not in seen
+        seen.add(name)
+        return g * x.cos() * (1 + is_new)
+
+    return sine(backward)
+
+
+@either_oracle
+@pytest.mark.parametrize("key", [lambda x: x.shape, lambda x: (x.shape[-1:], x.dtype)])
+def test_wrong_only_on_the_first_call_at_a_shape(key, is_referenced):
+    finding = first(wrong_once(key), X, reference=torch.sin if is_referenced else None)
+    assert finding.trigger == ["the call is the first at its shape"]
+
+
+def test_other_faults_that_come_and_go_are_given_no_trigger():
+    calls = itertools.count()
+    every_seventh = sine(lambda g, x: g * x.cos() * (1 + (next(calls) % 7 == 0)))
+    by_values = wrong_once(lambda x: (x.shape, x.sum().item()))
+    for fn in (wrong_once(lambda x: None), every_seventh, by_values):
+        assert first(fn, X, reference=torch.sin).trigger == []
+
+
+# Devices and dtypes
+
+
+def ten_bits(x):
+    if x.dtype != torch.float32:
+        return x
+    return ((x.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
+
+
+def test_tf32_is_named_only_on_a_device_that_has_it(monkeypatch):
+    fn = sine(lambda g, x: ten_bits(g * x.cos()))
+    finding = first(fn, X, reference=torch.sin)
+    assert "ten bits" in finding.message and "tf32" not in str(finding).lower()
+    monkeypatch.setattr(diagnosis, "has_tf32", lambda _: True)
+    assert "looks like TF32" in first(fn, X, reference=torch.sin).message
+
+
+def test_a_case_in_another_dtype_than_its_heading_says_so():
+    finding = first(sine(lambda g, x: g * x.cos() * (1 + (g.dtype == torch.float64))), X)
+    assert finding.case.endswith("; in float64") and "fails in float64" in finding.message
+    assert "float64" not in str(first(sine(lambda g, x: 2 * g * x.cos()), X))
+
+
+# Places and names
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+def place(function):
+    return f"{HERE}:{function.__code__.co_firstlineno}"
+
+
+def test_the_backward_on_the_way_to_the_wrong_gradient_is_pointed_at():
+    finding = first(lambda a, b: Doubled.apply(a) + sine()(b), X, Y)
+    assert finding.code == f"Doubled.backward at {place(Doubled.backward)}"
+    assert finding.code in str(finding)
+
+
+def test_a_wrong_output_points_at_the_forward_and_stock_code_nowhere():
+    assert first(Doubled.apply, X, reference=torch.sin).code.endswith(place(Doubled.forward))
+    assert first(lambda x: x * x.detach(), X).code == ""
+
+
+def test_the_backward_of_a_custom_operator_is_pointed_at():
+    @torch.library.custom_op("messages::double", mutates_args=())
+    def double(x: torch.Tensor) -> torch.Tensor:
+        return 2 * x
+
+    def backward(ctx, g):
+        return g
+
+    double.register_autograd(backward)
+    assert first(double, X).code == f"backward at {place(backward)}"
+
+
+def test_a_wrapped_backward_is_pointed_at_in_place_of_its_wrapper():
+    def theirs(g):
+        return g
+
+    class Wrapper(Doubled):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.users_backward = theirs
+            return 2 * x
+
+    assert first(Wrapper.apply, X).code == f"theirs at {place(theirs)}"
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_an_exception_keeps_its_whole_text_and_its_place(stage):
+    def launch(*_):
+        raise RuntimeError("launch failed\n" + "x" * 400 + "\nthe grid is empty")
+
+    finding = first(launch if stage == "forward" else sine(launch), X)
+    assert line_of(launch, "raise") in finding.message and "\n" not in finding.message
+    assert finding.exception.endswith("x" * 400 + "\nthe grid is empty")
+    assert "the grid is empty" in str(finding) and "torch_function.py" not in str(finding)
+
+
+@pytest.mark.parametrize("fn", [lambda x: sys.exit(3), sine(lambda g, x: sys.exit(3))])
+def test_a_kernel_that_exits_fails(fn):
+    assert "SystemExit: 3" in first(fn, X).message
+
+
+LAYER = torch.nn.Linear(6, 6)
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda x: F.gelu(x), "gelu (lambda)"),
+        (lambda x: torch.cat([Doubled.apply(x), x]), "Doubled (lambda)"),
+        (lambda x: silu(x.float()).sum(), "silu (lambda)"),
+        (lambda x: LAYER(x), "Linear (lambda)"),
+        (lambda x: torch.ops.aten.sin(x), "sin (lambda)"),
+        (lambda x: x.T.cumsum(0), "cumsum (lambda)"),
+        (lambda x: x * torch.pi, "<lambda>"),
+    ],
+)
+def test_a_lambda_is_named_after_what_it_calls(fn, name):
+    assert name_of(fn) == name
+
+
+# Counts
+
+
+@either_oracle
+def test_the_counts_of_a_failure_add_up(is_referenced):
+    reference = torch.sin if is_referenced else None
+    (result,) = quick(sine(lambda g, x: 2 * g * x.cos()), X, reference=reference).results
+    refused = sum(each.count for each in result.refusals)
+    assert result.judged == 1 == result.tried - refused - sum(result.unjudged.values())
+    assert {(each.agreed, each.disagreed) for each in result.oracles.values()} == {(0, 1)}
+
+
+def test_an_oracle_does_not_agree_with_a_kernel_whose_wrong_gradient_was_left_out():
+    fn = kernel(torch.mul, lambda g, a, b: (2 * g * b, g * a))
+    (result,) = quick(fn, X, Y, reference=torch.mul).results
+    only_b = result.coverage["subset"]["only other"]
+    assert result.judged > 10 and result.oracles["framework"].agreed == only_b
+
+
+@pytest.mark.parametrize(
+    ("budget", "why"),
+    [
+        (2**32, "is over the size limit of the profile `default`"),
+        (2**22, "needs more than the memory budget"),
+    ],
+)
+def test_growth_names_the_limit_that_ended_it(budget, why):
+    outcome = conformance.check(lambda x: torch.outer(x, x).sum(0), randn(5), memory_budget=budget)
+    assert [each for each in outcome.notes if "grew" in each][0].endswith(f"{why}.")
