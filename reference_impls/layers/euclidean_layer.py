@@ -15,7 +15,10 @@ from reference_impls.layers.euclidean import Distances
 
 
 class WeightedEuclidean(Layer):
-    """With `fast_backward`, the backward trusts that its input was the latest forward's."""
+    """With `fast_backward`, the backward trusts that its input was the latest forward's.
+
+    Otherwise it reruns the forward. Without `input_gradient`, `update_grad_input` returns None.
+    """
 
     def __init__(
         self, inputs: int, outputs: int, *, fast_backward: bool = False, input_gradient: bool = True

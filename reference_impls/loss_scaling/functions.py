@@ -111,7 +111,11 @@ def scaled_conv2d(
 
 
 def common_scale(peaks: Sequence[float], scales: Sequence[float], u_max: float) -> float:
-    """The scale at which cotangents with these largest magnitudes and scales are summed."""
+    """The scale at which cotangents with these largest magnitudes and scales are summed.
+
+    It is the largest of `scales` at which none overflows, or else the smallest, halved until
+    none does. Below `LOWEST_BRANCH_SCALE` it raises OverflowError.
+    """
 
     def fits(candidate: float) -> bool:
         pairs = zip(peaks, scales, strict=True)

@@ -104,6 +104,14 @@ RULES = (*_ESTIMATES, "fixed")
 class ScaleChooser:
     """A rule and its options. Give each layer its own if `refresh_every` is above 1.
 
+    With K the number of products in one entry of dx, each rule lifts this to `u_min`:
+    - "approx_range": all but the share `n_uf` of dx, taken to be normally distributed.
+    - "abs_range": K times the product of the smallest nonzero entries of g and the weight.
+    - "element_wise_range": the smallest nonzero product within an output channel. It raises on
+      NaN, and `NoProducts` if there is none; `scaled_conv2d` then uses 1, since dx is zero.
+    These choose less than 1 only if K times the largest product would exceed `u_max`. The rule
+    "fixed" gives `constant`.
+
     A cotangent that has already overflowed gets the estimate 1, so that the caller sees it.
     """
 
@@ -115,8 +123,8 @@ class ScaleChooser:
     max_factor: float = 16.0
     max_scale: float = 1024.0
     constant: float | None = None  # the factor of the fixed rule
-    power_of_two: bool = True
-    refresh_every: int = 1
+    power_of_two: bool = True  # round β down to one
+    refresh_every: int = 1  # calls that share one unbounded estimate
     _calls: int = field(default=0, init=False, repr=False)
     _estimate: float = field(default=1.0, init=False, repr=False)
 

@@ -24,7 +24,10 @@ class SanityRecord:
 
 @dataclass
 class SanityLog:
-    """Shared by the layers of a network. The training loop sets `iteration`."""
+    """Shared by the layers of a network. The training loop sets `iteration`.
+
+    Pass it as each layer's `log`. A record is due when `iteration` is a multiple of `period`.
+    """
 
     period: int = 1000
     iteration: int = 0
@@ -50,7 +53,10 @@ def loss_scale_sanity_check(
     log: SanityLog,
     input_gradient: Callable[[Tensor, Tensor], Tensor] = torch.matmul,
 ) -> SanityRecord | None:
-    """Add a record to the log, if one is due. `input_gradient(g, weight)` is the layer's dx."""
+    """Add a record to the log, if one is due. `input_gradient(g, weight)` is the layer's dx.
+
+    A call that meets NaN takes a number, but logs nothing.
+    """
     if log.iteration % log.period:
         return None
     call = log.next_call()

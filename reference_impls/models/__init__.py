@@ -1,4 +1,10 @@
-"""Model utilities, on layers that run their own backward. None of this has a VJP of its own."""
+"""Model utilities, on layers that run their own backward. None of this has a VJP of its own.
+
+A layer follows `reference_impls.layers.base.Layer`, and may appear in a model only once. Its
+parameters do not require a gradient. Once buffers are shared, call a container's `backward`, not
+its two halves. Seeded property tests hold all of this to one rule: the gradients equal those of
+the unshared, or uninterrupted, model, bit for bit.
+"""
 
 from reference_impls.models.architectures import ARCHITECTURES, densenet, resnet
 from reference_impls.models.containers import Branches, DenseLayer, Join, Sequential

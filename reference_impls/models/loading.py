@@ -32,9 +32,9 @@ class ModelOptions:
     device: str = "cpu"
     resume: str | Path | None = None  # the directory that holds a checkpoint's model file
     retrain: str | Path | None = None  # a model file to start from if there is no checkpoint
-    optnet: bool = False
-    share_grad_input: bool = False
-    memory_level: int = 0
+    optnet: bool = False  # run `optimize_memory` on a batch of zeros
+    share_grad_input: bool = False  # run `share_grad_input` and `share_prev_output`
+    memory_level: int = 0  # 1 implies `optnet`, and 2 or more `share_grad_input`
 
     def __post_init__(self) -> None:
         for name, known in {"net_type": list(ARCHITECTURES), "dataset": list(_CLASSES)}.items():
@@ -56,7 +56,12 @@ class Setup(NamedTuple):
 
 
 def setup_model(options: ModelOptions, checkpoint: Checkpoint | None = None) -> Setup:
-    """A model file is a saved `state_dict`. Its names do not matter, only their order."""
+    """A model file is a saved `state_dict`. Its names do not matter, only their order.
+
+    So a file from a wrapped model, or from a `torch.nn` model of the same layout, loads too. A
+    missing file raises FileNotFoundError. A damaged file, a pickled model, and unequal counts or
+    shapes raise UsageError.
+    """
     model = ARCHITECTURES[options.net_type](options.depth, options.width, _CLASSES[options.dataset])
     # Converted before the copy, so that a float64 file keeps its precision.
     model.to(options.device, options.dtype)

@@ -28,7 +28,9 @@ def sharing_key(module: nn.Module) -> str:
 def share_grad_input(model: nn.Module) -> None:
     """One input-gradient storage per sharing key, or two in alternation for `Branches`.
 
-    Whether that is safe depends on the model: see `buffer_clashes`.
+    Whether that is safe depends on the model: see `buffer_clashes`. Two adjacent convolutions
+    clash. So does the layer after a residual block with one of its type inside the block, since
+    the shortcut reads the cotangent last. Mark one of the pair with `tagged`, and share again.
     """
     storages: defaultdict[tuple[str, int], Scratch] = defaultdict(Scratch)
     seen: Counter[str] = Counter()

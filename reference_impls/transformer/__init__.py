@@ -1,4 +1,7 @@
-"""The operators that kernel authors write for transformers."""
+"""The operators that kernel authors write for transformers.
+
+They take the four real dtypes, compute half precision in float32, and are twice differentiable.
+"""
 
 from reference_impls.transformer.activations import GELU, SOFTMAX, SWIGLU, gelu, softmax, swiglu
 from reference_impls.transformer.dot_product_attention import ATTENTION, attention
