@@ -137,6 +137,7 @@ def check_operator(
     kinds = [parse_dtype(each) for each in listed(operator.dtypes if dtypes is None else dtypes)]
     if not places or not kinds:
         raise UsageError(f"the list of {'dtypes' if places else 'devices'} is empty")
+    asked_modes = parse_modes(modes)
     planned = [
         trials.Trial(
             operator,
@@ -150,7 +151,7 @@ def check_operator(
             strict=strict,
             time_budget=time_budget and time_budget / len(set(places)) / len(set(kinds)),
             isolate=isolate,
-            modes=parse_modes(modes),
+            modes=asked_modes,
         )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)

@@ -59,8 +59,8 @@ class Fact(Flag):
     WAIVED_OVERWRITE = auto()  # the backward overwrites an input, and `allow` waives that
 
     # What other cases showed
-    FEW_SAMPLES = auto()  # with more rounding samples it passes
-    MARGINAL = auto()  # the error is small enough to be bad luck
+    FEW_SAMPLES = auto()  # with more rounding samples the same answer passes
+    MARGINAL = auto()  # the error is near enough to the tolerance to be bad luck
     ONCE = auto()  # the same case passes when it is run again
     ONE_SEED = auto()  # with other values it mostly passes
     TABLE = auto()  # an unmarked input gets no gradient, and is a rotation table or a mask

@@ -53,6 +53,8 @@ def _load(name: str) -> Check[Evaluation]:
         except Raised as raised:
             if raised.stage is Stage.DECLARATION:
                 raise
+            if evaluation.is_judged:  # otherwise the case is counted as unjudged
+                evaluation.unreached.append(f"the check `{name}`, where a further call raised")
             return Unjudged(Reason.RAISED)
 
     return guarded

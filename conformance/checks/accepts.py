@@ -62,7 +62,8 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
         claim = "The forward refuses an input"
     detail = f"It raises {one_line(raised.error)}"
     if is_fatal := isinstance(raised.error, RankFailed):
-        claim, detail = f"The {raised.stage} does not complete", f"R{str(raised.error)[1:]}."
+        claim, cause = f"The {raised.stage} does not complete", str(raised.error)
+        detail = f"{cause[:1].upper()}{cause[1:]}."
     elif is_example and is_forward:
         with suppress(Raised):
             if evaluation.context.kernel(evaluation.case).outputs(evaluation.case.inputs):

@@ -25,8 +25,7 @@ from conformance.trees import Tensors
 
 def run(evaluation: Evaluation) -> CaseResult:
     context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
-    has_failed = any(each.check not in context.allow for each in evaluation.failures)
-    if has_failed or evaluation.wrong or not evaluation.can_repeat:
+    if not (evaluation.is_sound and evaluation.can_repeat):
         return Passed()
     if operator.order < 2:
         is_telling = evaluation.is_first and operator.order and not operator.contract

@@ -83,7 +83,7 @@ class Draw:
         self.cotangent_extremes: tuple[str, ...] = ()
         self.wants_example = EXAMPLE.items() <= choices.items()
         # Set by a domain that tries another rank or broadcast than the example's.
-        self.is_guess = False
+        self.has_other_rank = False
         # The options that it gives values of its own invention, each with the example's value.
         self.guessed_options: dict[str, object] = {}
         self._choices = choices

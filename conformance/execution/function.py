@@ -121,9 +121,6 @@ class Function(ABC):
         return {name: each.clone() if each is inputs[name] else each for name, each in wide.items()}
 
 
-Transform = Callable[[Function], Function]
-
-
 def require_outputs(outputs: Tensors, like: Tensors) -> None:
     """With other values, or in another dtype, a function may return other tensors."""
     for name, each in like.items():

@@ -1,10 +1,10 @@
 """A failure together with the case that shows it."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from conformance.declaration.draw import Label
-from conformance.judging.case_result import Failure
+from conformance.judging.case_result import Failure, FailureKey
 from conformance.judging.evaluation import Evaluation
 
 
@@ -17,12 +17,11 @@ class Counterexample:
     # What experiments have confirmed of the trigger: clauses after "when", and whole sentences.
     conditions: Sequence[str] = ()
     remarks: Sequence[str] = ()
-    others: Sequence[
-        Evaluation
-    ] = ()  # like this case, with other values; a pattern must hold there
+    named_extents: Set[str] = frozenset()  # those that the conditions speak of
+    others: Sequence[Evaluation] = ()  # with other values; a pattern must hold there too
 
     @classmethod
-    def find(cls, evaluation: Evaluation | None, key: tuple[str, str]) -> "Counterexample | None":
+    def find(cls, evaluation: Evaluation | None, key: FailureKey) -> "Counterexample | None":
         """The case's failure of this check and target, if it has one."""
         if evaluation is None:
             return None

@@ -16,6 +16,7 @@ from conformance.generator import axes
 from conformance.oracles.mismatch import Mismatch, Part
 from conformance.trees import Tensors
 
+FORMLESS = ("memory", "precision")  # checks whose errors follow no formula
 _FEWEST_WITNESSES = 2
 _MOST_COTANGENT_ENTRIES = 40  # each costs a call
 _RESEEDINGS = 4
@@ -43,6 +44,7 @@ def describe_entry(mismatch: Mismatch) -> str:
 
 def describe_form(witnesses: Sequence[Witness]) -> str:
     """The first pattern that holds on several of them and fails on none, or nothing."""
+    witnesses = [each for each in witnesses if each.is_like(witnesses[0])]
     for guess in _guesses(witnesses) if len(witnesses) >= _FEWEST_WITNESSES else ():
         with suppress(Raised):
             for pattern in guess(witnesses[0]):
@@ -218,7 +220,8 @@ def _blocks(first: Witness) -> Iterator[Pattern]:
     def lies_in(axis: int, start: int, stop: int, witness: Witness) -> bool | None:
         if witness.got.shape != first.got.shape:
             return None  # a longer axis has its last block elsewhere
-        return all(start <= each < stop for each in _wrong_slices(witness, axis))
+        is_inside = all(start <= each < stop for each in _wrong_slices(witness, axis))
+        return is_inside and not (zeros and witness.got[witness.wrong].any())
 
     zeros = "" if first.got[first.wrong].any() else " The wrong entries are zero."
     for axis, extent in enumerate(first.got.shape):

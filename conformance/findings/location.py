@@ -6,7 +6,7 @@ import traceback
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from conformance.boundary import Raised, Stage
@@ -26,7 +26,7 @@ _IN_FORWARD = (Symptom.FORWARD_WRITES, Symptom.STRUCTURE, Symptom.COARSE)
 
 def place_of(function: Any) -> str:
     code = getattr(inspect.unwrap(function), "__code__", None)
-    return f"{Path(code.co_filename).name}:{code.co_firstlineno}" if code else ""
+    return line_in(code, code.co_firstlineno) if code else ""
 
 
 def running_line() -> str:
@@ -35,17 +35,18 @@ def running_line() -> str:
         if frame.f_code in _CALLERS:
             break
         if package_of(frame.f_globals):
-            return _line(frame, number)
+            return line_in(frame.f_code, number)
     return ""
 
 
 def raising_line(error: BaseException) -> str:
-    return next((_line(*each) for each in reversed(_frames(error))), "")
+    return next((line_in(f.f_code, n) for f, n in reversed(_frames(error))), "")
 
 
 def exception_text(error: BaseException) -> str:
     """The user's frames, the innermost last, and all that the exception says."""
-    frames = [f"{_line(f, n)} in {f.f_code.co_name}" for f, n in _frames(error)[-_MOST_FRAMES:]]
+    last = _frames(error)[-_MOST_FRAMES:]
+    frames = [f"{line_in(f.f_code, n)} in {f.f_code.co_name}" for f, n in last]
     return "\n".join([*frames, "".join(traceback.format_exception_only(error)).strip()])
 
 
@@ -106,5 +107,5 @@ def _frames(error: BaseException) -> list[tuple[FrameType, int]]:
     ]
 
 
-def _line(frame: FrameType, number: int) -> str:
-    return f"{Path(frame.f_code.co_filename).name}:{number}"
+def line_in(code: CodeType, number: int) -> str:
+    return f"{Path(code.co_filename).name}:{number}"

@@ -36,7 +36,7 @@ class _Sums(Interceptor):
 
     def __init__(self, number: int = -1, side: int = 0, factor: float = 1.0) -> None:
         super().__init__()
-        self.found: list[tuple[str, str]] = []  # the primitive and its line
+        self.found: list[tuple[str, str, bool]] = []  # primitive, line, and if it adds a number
         self._number, self._side, self._factor = number, side, factor
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -48,7 +48,7 @@ class _Sums(Interceptor):
                     self.run(args[0].mul_, self._factor)
                 else:
                     args[self._side] = self.run(lambda: args[self._side] * self._factor)
-            self.found.append((name, line))
+            self.found.append((name, line, not torch.is_tensor(args[1])))
         return self.run(primitive, *args, **kwargs)
 
 
@@ -76,7 +76,7 @@ def of_backward(first: Witness) -> Iterator[Pattern]:
 
     with_sums(first, listed := _Sums())
     # The last are the outermost, whose terms a reader knows as such.
-    for number, (name, line) in reversed(list(enumerate(listed.found))[-_MOST_SUMS:]):
+    for number, (name, line, has_constant) in reversed(list(enumerate(listed.found))[-_MOST_SUMS:]):
         for side in (1, 0):
             rest = with_sums(first, _Sums(number, side, 0.0))
             term = first.got - rest
@@ -85,6 +85,8 @@ def of_backward(first: Witness) -> Iterator[Pattern]:
                 continue
             factor = float(f"{round(fitted, 6):.6g}")
             which = "right" if side != (name == "rsub") else "left"
+            if has_constant:  # `3 + x` arrives as `x + 3`
+                which = "constant" if side else "tensor"
             operand = f"the {which} operand of a `{_SUMS[name]}` at {line}"
             cure = f"A term has the wrong coefficient: multiplying {operand} by {factor:.4g}"
             if abs(factor + 1) < _CLOSE:
@@ -201,6 +203,7 @@ def of_forward(first: Witness) -> Iterator[Pattern]:
     assert first.problem
     if first.problem.oracle_roundoff > _STEP**2:
         return
+    is_own = first.problem.is_own
 
     def holds(known: _Slopes, number: int, slip: int, witness: Witness) -> bool | None:
         slopes = known if witness is first else _Slopes(witness, known.opens)
@@ -218,6 +221,5 @@ def of_forward(first: Witness) -> Iterator[Pattern]:
                 names = list(dict.fromkeys(values[each].name for each in chain))[:4]
                 where = f", at {line}" if (line := values[chain[0]].line) else ""
                 sentence = f"{claim}: the one that flows through {' and '.join(names)}"
-                yield Pattern(
-                    f"{sentence} in the forward{where}.", partial(holds, slopes, chain[0], slip)
-                )
+                sentence += f" in the {'forward' if is_own else 'reference'}{where}."
+                yield Pattern(sentence, partial(holds, slopes, chain[0], slip))

@@ -17,7 +17,7 @@ from conformance.judging.case_result import Failure
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import Differences, flat, step_scales
 from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise
-from conformance.oracles.mismatch import Key, Part, parts
+from conformance.oracles.mismatch import Key, Mismatch, Part, parts
 from conformance.oracles.numerical import signed_direction
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
@@ -78,6 +78,11 @@ class Witness:
             if is_affordable and self.truth.shape == got.shape:
                 return 2 * self.blur < self.error < math.inf
         return False
+
+    def is_like(self, other: "Witness") -> bool:
+        """Whether it has all that a guess made from the other one may ask for."""
+        has_inputs = set(other.case.wrt) <= set(self.case.wrt)
+        return has_inputs and bool(self.kernel) >= bool(other.kernel)
 
     def gradient(
         self, name: str, cotangents: Tensors | None = None, inputs: Tensors | None = None
@@ -184,3 +189,29 @@ def _estimated_error(problem: Problem, name: str, got: torch.Tensor) -> str:
             errors.append((got @ direction[name]).item() - slope)
     ratio = math.hypot(*errors) / math.hypot(*truths) if truths else 0.0
     return f"about {float(f'{ratio:.1g}'):g}" if around.unit**0.5 < ratio < math.inf else ""
+
+
+def second_opinions(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, complex]:
+    """What the oracles that do not rule say of the entry at fault."""
+    context, problem, name = evaluation.context, evaluation.problem, mismatch.name
+    values: dict[str, complex] = {}
+    if mismatch.part is Part.OUTPUT:
+        return values
+    reference, (inputs, cotangents, _) = context.reference(evaluation.case), problem.point
+    try:
+        if context.operator.analytic and context.operator.framework:
+            gradients = problem.filled(reference.answer(*problem.point))
+            values["framework"] = gradients[name][mismatch.index].item()
+        differences = Differences(reference, reference.copies(inputs), cotangents, 0.0)
+    except Raised:
+        return values
+    point, slopes = differences.point[name], []
+    length = abs(point[mismatch.index].item()) or 1.0
+    for unit in (1, 1j) if point.is_complex() else (1,):
+        direction = torch.zeros_like(widen(point))
+        direction[mismatch.index] = direction.new_tensor(unit * length)
+        slope = differences.slope({name: flat(direction)}, differences.step)
+        if not math.isfinite(length) or not slope.error <= 1e-3 * max(abs(slope.value), length):
+            return values
+        slopes.append(unit * slope.value / length)
+    return values | {"numerical": sum(slopes)}

@@ -1,25 +1,21 @@
 """Putting a shrunk failure into words."""
 
-import math
 from dataclasses import replace
 
 import torch
 
-from conformance.boundary import Raised
-from conformance.dtypes import dtype_name, roundoff, widen
+from conformance.dtypes import dtype_name, roundoff
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.forms import describe_entry, describe_form, number
+from conformance.findings.forms import FORMLESS, describe_entry, describe_form, number
 from conformance.findings.location import code_of, exception_text, raising_line
-from conformance.findings.witness import Witness, relative_error, witness_of
+from conformance.findings.witness import Witness, relative_error, second_opinions, witness_of
 from conformance.judging.case_result import Failure, Symptom
 from conformance.judging.evaluation import Evaluation
-from conformance.oracles.differences import Differences, flat
-from conformance.oracles.mismatch import Mismatch, Part
+from conformance.oracles.mismatch import Mismatch
 from conformance.reproducer import write_reproducer
 from conformance.results import Entry, Finding, HeatMap
 
 _HEAT_MAP_SIDE = 32
-_FORMLESS = ("memory", "precision")  # checks whose errors follow no formula
 
 
 def make_finding(
@@ -80,7 +76,7 @@ def _of_values(
     """Sentences on a wrong tensor. The finding gets its worst entry and its heat map."""
     failure, evaluation = found.failure, found.evaluation
     form, shares = describe_entry(mismatch), mismatch.shares
-    is_formless = failure.check in _FORMLESS
+    is_formless = failure.check in FORMLESS
     if may_call and not form and not (is_formless and shares is not None):
         if witness := witness_of(evaluation, failure):
             if shares is None:
@@ -99,7 +95,7 @@ def _of_values(
         why = f"It shows in {wide}, in which the kernel is run again for finite differences."
         sentences.append(why if failure.problem else "")
     is_referenced = failure.problem and not failure.problem.is_own
-    others = _other_oracles(evaluation, mismatch) if is_referenced else {}
+    others = second_opinions(evaluation, mismatch) if is_referenced else {}
     finding.entry = _entry(own or mismatch, {**others, **mismatch.expected})
     finding.heat_map = _heat_map(shares)
     return sentences
@@ -126,32 +122,6 @@ def _in_own_dtype(evaluation: Evaluation, failure: Failure) -> Mismatch | None:
     ours, wide = own[mismatch.index].item(), mismatch.got[mismatch.index].item()
     is_same = repr(ours) == repr(wide) or abs(ours - wide) < mismatch.error / 4
     return replace(mismatch, got=own) if is_same else None
-
-
-def _other_oracles(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, complex]:
-    """What they say of the entry at fault."""
-    context, problem, name = evaluation.context, evaluation.problem, mismatch.name
-    values: dict[str, complex] = {}
-    if mismatch.part is Part.OUTPUT:
-        return values
-    reference, (inputs, cotangents, _) = context.reference(evaluation.case), problem.point
-    try:
-        if context.operator.analytic and context.operator.framework:
-            gradients = problem.filled(reference.answer(*problem.point))
-            values["framework"] = gradients[name][mismatch.index].item()
-        differences = Differences(reference, reference.copies(inputs), cotangents, 0.0)
-    except Raised:
-        return values
-    point, slopes = differences.point[name], []
-    length = abs(point[mismatch.index].item()) or 1.0
-    for unit in (1, 1j) if point.is_complex() else (1,):
-        direction = torch.zeros_like(widen(point))
-        direction[mismatch.index] = direction.new_tensor(unit * length)
-        slope = differences.slope({name: flat(direction)}, differences.step)
-        if not math.isfinite(length) or not slope.error <= 1e-3 * max(abs(slope.value), length):
-            return values
-        slopes.append(unit * slope.value / length)
-    return values | {"numerical": sum(slopes)}
 
 
 def _entry(mismatch: Mismatch, expected: dict[str, complex]) -> Entry:

@@ -36,8 +36,7 @@ from conformance.trees import Tensors
 
 class Origin(Enum):
     EXAMPLE = auto()
-    DECLARED = auto()  # from a domain that its author promised
-    INFERRED = auto()
+    GENERATED = auto()
     GUESSED = auto()  # with another rank, broadcast or option than the example, or a zero it lacks
 
 
@@ -118,10 +117,10 @@ def case_of(call: CallSpec) -> Case:
     effective |= {k: v for k, v in call.recipe.choices.items() if k in axes.MODE_AXES}
     builder = _Builder(call, {}, effective)
     inputs, wrt = builder.inputs(), builder.wrt()
-    origin = Origin.DECLARED if call.operator.promised else Origin.INFERRED
+    origin = Origin.GENERATED
     if draw.wants_example:
         origin = Origin.EXAMPLE
-    elif draw.is_guess or draw.guessed_options or builder.has_unseen_zeros:
+    elif draw.has_other_rank or draw.guessed_options or builder.has_unseen_zeros:
         origin = Origin.GUESSED
     flags = builder.is_extreme, builder.has_unseen_zeros
     return Case(call, origin, inputs, wrt, builder.layouts, effective, *flags)

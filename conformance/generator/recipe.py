@@ -43,6 +43,10 @@ class Recipe:
         text = json.dumps([self.seed, self.choices], separators=(",", ":"), sort_keys=True)
         return _ID_PREFIX + base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
+    def reseeded(self, number: int) -> "Recipe":
+        """The same call with other values. The lowest bits are left to the `state` check."""
+        return Recipe(self.seed ^ (number << 3), self.choices)
+
     def choosing(self, choices: Choices) -> "Recipe":
         return Recipe(self.seed, {**self.choices, **choices})
 

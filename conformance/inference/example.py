@@ -212,7 +212,7 @@ class ExampleDomain:
             and not (alone and len(batched) == 1)
         }
         added, alone = draw.option("the rank", ranks, kind=Kind.RANK)
-        draw.is_guess |= added != 0
+        draw.has_other_rank |= added != 0
         least = self.stated.domain.least_batch
         batch = tuple(draw.extent(f"{ADDED_AXIS} {i}", 2 + i, low=least) for i in range(added))
         for name in [first_name] if alone else batched:
@@ -227,7 +227,7 @@ class ExampleDomain:
         if draw.option(
             f"the rank of {name}", {_SHAPED_LIKE_EXAMPLE: 0, "one higher": 1}, kind=Kind.RANK
         ):
-            draw.is_guess = True
+            draw.has_other_rank = True
             extent = draw.extent(f"{ADDED_AXIS} 0", 2, low=self.stated.domain.least_batch)
             rows = shapes[name][:1]
             for each in shapes.keys() & self.arguments.keys():
@@ -250,7 +250,7 @@ class ExampleDomain:
             if len(whole) > kept or kind is True:
                 batch, matrix = whole[: len(whole) - kept], whole[len(whole) - kept :]
                 shapes[name] = draw.broadcastable(name, batch) + matrix
-                draw.is_guess |= whole != shapes[name]
+                draw.has_other_rank |= whole != shapes[name]
 
     def _spec(self, draw: Draw, name: str, shape: tuple[int, ...], guesses: dict[str, Any]) -> Spec:
         spec: Spec

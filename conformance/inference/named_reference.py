@@ -106,11 +106,11 @@ class NamedReference:
         def fit(name: str, leaf: Any) -> Any:
             example = inferred.tensors.get(name)
             if not isinstance(leaf, Spec) or example is None:
-                draw.is_guess |= example is not None
+                draw.has_other_rank |= example is not None
                 return leaf
             kind = spec_kind(example)
             draw.require(isinstance(leaf, kind))
-            draw.is_guess |= len(leaf.shape or ()) != example.ndim
+            draw.has_other_rank |= len(leaf.shape or ()) != example.ndim
             if isinstance(leaf, Floats):
                 frozen = inferred.is_marked and not example.requires_grad
                 return replace(leaf, constant=leaf.constant or frozen)
@@ -127,5 +127,5 @@ class NamedReference:
             for name, example in inferred.tensors.items()
             if isinstance(call.get(name), Spec)
         ]
-        draw.is_guess |= any((a == widths[0][0]) != (b == widths[0][1]) for a, b in widths)
+        draw.has_other_rank |= any((a == widths[0][0]) != (b == widths[0][1]) for a, b in widths)
         return call

@@ -16,7 +16,7 @@ def optional_tensor(draw: Draw, name: str, examples: Shapes, shapes: Shapes) -> 
     role = draw.option(role_axis(name), ["variable", CONSTANT], kind=Kind.ASSUMPTION)
     if shape is None or not draw.option(name, {"None": False, GIVEN: True}):
         return None
-    draw.guessed_options[name], draw.is_guess = None, True
+    draw.guessed_options[name], draw.has_other_rank = None, True
     if "mask" in name:
         return Mask(shape)
     # A weight or a scale may have to be positive, and nothing minds if it is.

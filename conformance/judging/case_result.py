@@ -10,6 +10,8 @@ from conformance.facts import Fact
 from conformance.oracles.mismatch import Key, Mismatch, Part
 from conformance.oracles.problem import Problem
 
+FailureKey = tuple[str, str]  # the check and the target
+
 
 class Symptom(Enum):
     """How a failure shows, and so what a reproducer has to do."""
@@ -59,7 +61,7 @@ class Failure:
     wrapping: Wrapping | None = None  # of the kernel, in which it shows
 
     @property
-    def key(self) -> tuple[str, str]:
+    def key(self) -> FailureKey:
         return self.check, self.target
 
     def having(self, facts: Fact) -> "Failure":
@@ -152,12 +154,28 @@ class CaseLog:
         return not self.refusal and not self.failures
 
     @property
-    def keys(self) -> set[tuple[str, str]]:
+    def keys(self) -> set[FailureKey]:
         return {failure.key for failure in self.failures}
 
     @property
     def is_judged(self) -> bool:
         return self.measurement is not None and not self.measurement.unjudged
+
+    @property
+    def is_void(self) -> bool:
+        """Whether it ended before the kernel's answer was looked at."""
+        return bool(self.refusal) or self.unjudged is Reason.COSTLY
+
+    def shows(self, failure: Failure) -> bool | None:
+        """None if the case cannot tell, as when another fault is in the way."""
+        if failure.key in self.keys:
+            return True
+        reason = self.measurement and failure.mismatch and self.measurement.unjudged
+        is_hidden = any(
+            each.check == "forward" or each.target in ("", failure.target) for each in self.failures
+        )
+        is_blind = reason in (Reason.OVERFLOW, Reason.SINGULAR)
+        return None if self.is_void or is_hidden or is_blind else False
 
     def note(self, text: str, topic: str = "") -> None:
         """Tell the user something. Of the notes on one topic, a result keeps the first."""

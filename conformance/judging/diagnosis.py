@@ -17,7 +17,7 @@ from conformance.judging.calibration import draws
 from conformance.judging.case_result import Failure, Symptom, subject
 from conformance.judging.context import TF32_ROUNDOFF
 from conformance.judging.evaluation import Evaluation
-from conformance.oracles.mismatch import Mismatch, Part, parts
+from conformance.oracles.mismatch import Mismatch, Part, is_factor, parts
 from conformance.oracles.problem import Problem
 
 _LONG = 32
@@ -105,8 +105,11 @@ def _passes_through(evaluation: Evaluation, mismatch: Mismatch) -> torch.dtype |
     watcher = Interceptor()
     with suppress(Raised), watcher.active():
         _wide_answer(evaluation)
+    # A common factor comes from one rounded constant at most.
+    is_common = got.numel() > 2 and mismatch.truth is not None and is_factor(got, mismatch.truth)
+    roundings = 1 if is_common else 8
     for half in (each for each in REAL[2:] if each in watcher.dtypes):
-        if mismatch.error <= 8 * roundoff(half) * got.abs().max().item():
+        if mismatch.error <= roundings * roundoff(half) * got.abs().max().item():
             return half
     return None
 
@@ -165,9 +168,9 @@ def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatc
 
 def _is_scattered(got: torch.Tensor, truth: torch.Tensor) -> bool:
     """Whether the error is spread like rounding, and is no multiple of the truth."""
-    error, truth = (widen(got) - truth).flatten(), truth.flatten()
-    aligned = torch.vdot(error, truth.to(error)).abs() > 0.95 * error.norm() * truth.norm()
-    return not aligned and bool((error.abs() > error.abs().max() / 64).double().mean() > 0.5)
+    error = (widen(got) - truth).abs()
+    is_spread = bool((error > error.max() / 64).double().mean() > 0.5)
+    return is_spread and not is_factor(got, truth, cosine=0.95)
 
 
 def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -80,6 +80,11 @@ class Evaluation(CaseLog):
         return has_answer and self.size <= (MEDIUM if self.is_first else SMALL)
 
     @property
+    def is_sound(self) -> bool:
+        """No check has failed so far, so a further one will not be blamed for the same fault."""
+        return not self.wrong and all(each.check in self.context.allow for each in self.failures)
+
+    @property
     def wrong(self) -> set[str]:
         """The tensors whose values are wrong, here or in an earlier case."""
         settled = self.options.settled.intersection(self.case.wrt)
@@ -114,10 +119,10 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
         with context.lines.tracing():
             observe(context.kernel(case), case)
     # Nobody has promised that the kernel takes an option's guessed value.
-    promises = Fact.PROMISED | Fact.STRICT if case.call.draw.guessed_options else Fact.NONE
-    facts = (context.facts & ~promises) | Fact.of(
+    promise = Fact.of(PROMISED=case.call.draw.guessed_options)
+    facts = (context.facts & ~promise) | Fact.of(
         EXAMPLE=case.origin is Origin.EXAMPLE,
-        OTHER_RANK=case.call.draw.is_guess,
+        OTHER_RANK=case.call.draw.has_other_rank,
         UNSEEN_ZERO=case.has_unseen_zeros,
         STRIDED=not seen.case.is_contiguous,
     )

@@ -23,10 +23,7 @@ from conformance.oracles.problem import Problem
 
 def is_due(evaluation: Evaluation, mode: str) -> bool:
     """A mode is not blamed for what is wrong without it."""
-    if evaluation.case.mode != mode:
-        return False
-    has_failed = any(each.check not in evaluation.context.allow for each in evaluation.failures)
-    return not (has_failed or evaluation.wrong)
+    return evaluation.case.mode == mode and evaluation.is_sound
 
 
 def by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:

@@ -6,9 +6,11 @@ from enum import StrEnum
 
 import torch
 
-from conformance.dtypes import is_inexact
+from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Answer
 from conformance.facts import Fact
+
+_UNLUCKY = 64  # tolerances; rounding has long tails, but a percent in float32 is no bad luck
 
 
 class Part(StrEnum):
@@ -72,17 +74,31 @@ class Mismatch:
         return self.truth.abs().nan_to_num(0, 0, 0).max().item()
 
     @property
-    def is_marginal(self) -> bool:
-        """Small enough that an unlucky draw of values might be all there is to it."""
+    def is_slight(self) -> bool:
+        """Beside the tensor, or beside the tolerance."""
         if self.got is None or self.sides:
             return False
         if self.bias is not None or (self.shares is not None and self.shares.max() < 4):
             return True
         return self.got.dtype != torch.bool and self.error < self.got.abs().max().item() / 32
 
+    @property
+    def is_marginal(self) -> bool:
+        """So near the tolerance that an unlucky draw of values might be all there is to it."""
+        if self.bias is not None:
+            return self.is_slight and abs(self.bias) < _UNLUCKY * self.tolerated_bias
+        return self.is_slight and self.error < _UNLUCKY * self.allowed
+
 
 def unexplained(mismatches: Sequence[Mismatch]) -> list[Mismatch]:
     return [each for each in mismatches if not each.singularity]
+
+
+def is_factor(got: torch.Tensor, truth: torch.Tensor, cosine: float = 0.999) -> bool:
+    """Whether the error is a multiple of the truth."""
+    got = widen(got).flatten()
+    truth = truth.flatten().to(got)
+    return bool(torch.vdot(got - truth, truth).abs() > cosine * (got - truth).norm() * truth.norm())
 
 
 def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:

@@ -15,7 +15,7 @@ from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration
 from conformance.oracles.differences import Differences, flat
-from conformance.oracles.mismatch import Part
+from conformance.oracles.mismatch import Part, is_factor
 from conformance.oracles.numerical import signed_direction
 from conformance.oracles.problem import Problem
 
@@ -90,8 +90,7 @@ def _scattered_error(found: Counterexample) -> float:
     else:
         truth = flat(widen(mismatch.truth)).to(got)
         size = ((got - truth).abs().max() / truth.abs().max()).item()
-    is_factor = ((got - truth) @ truth).abs() > 0.999 * (got - truth).norm() * truth.norm()
-    return math.inf if is_factor else size
+    return math.inf if is_factor(got, truth) else size
 
 
 def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -79,8 +79,8 @@ def optional_forms(runner: CaseRunner, base: Recipe) -> Choices:
         form = next((each for each in forms if _takes(runner, base.choosing(each), name)), None)
         if form is None:
             runner.log.unreached.append(f"`{name}`, for which no shape was found")
-        elif form[role_axis(name)] == CONSTANT and "mask" not in name:
-            runner.log.unreached.append(f"the gradient of `{name}`, to which the kernel gives none")
+        elif form[role_axis(name)] == CONSTANT:
+            runner.log.unreached.append(f"the gradient of `{name}`, which the kernel refuses")
         found |= form or {}
     return found
 
@@ -90,9 +90,8 @@ def _takes(runner: CaseRunner, recipe: Recipe, name: str) -> bool:
     if case is None:
         return False
     evaluation = runner.judge(case, CheckOptions(poison=False, state=False, differences=False))
-    is_missing = name in case.wrt and evaluation.seen.answer.gradients.get(name) is None
     is_finite = all(each.mismatch.is_finite for each in evaluation.failures if each.mismatch)
-    return evaluation.has_run and is_finite and not is_missing
+    return evaluation.has_run and is_finite
 
 
 def value_limits(runner: CaseRunner, base: Recipe, plain: Evaluation | None) -> Choices:

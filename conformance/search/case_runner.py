@@ -49,7 +49,7 @@ class CaseRunner:
         self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
         self.memory, self.leftovers = MemoryModel(), Leftovers(())
         self.base: Choices = {}  # those of the plain case
-        self.extents: set[tuple[str, Label]] = set()  # each length that an axis has had
+        self.lengths: set[tuple[str, Label]] = set()  # each length that an axis has had
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def specify(self, recipe: Recipe) -> CallSpec | None:
@@ -84,7 +84,7 @@ class CaseRunner:
         """Note that the kernel is about to get this case, or say why it must not."""
         trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
         self.clock.tick()
-        self.extents |= draw.taken.items()
+        self.lengths |= draw.taken.items()
         for fatal in trial.fatal:
             if trial.ends_at_fatal and case.recipe == trial.fatal[-1]:
                 raise Finished
@@ -93,7 +93,7 @@ class CaseRunner:
                 return Refused("the kernel has crashed on this case, or on one like it")
         if trial.on_case:
             trial.on_case(case.recipe.id, case.describe())
-        is_guessed = is_guess or draw.is_guess or draw.guessed_options
+        is_guessed = is_guess or draw.has_other_rank or draw.guessed_options
         if not (self.voucher and is_guessed) or trial.isolate:
             return None
         guess = frozenset(

@@ -34,6 +34,9 @@ def run_isolated(trial: Trial, run: Run) -> Result:
     while len(crashes) <= _MOST_CRASHES:
         fatal = tuple(Recipe.from_id(each.case_id) for each in crashes)
         attempt = replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_CRASHES)
+        if trial.time_budget:  # with none left, the example is still judged
+            left = trial.time_budget - (time.perf_counter() - started) * bool(crashes)
+            attempt = replace(attempt, time_budget=max(left, 1e-3))
         ended = _in_child(attempt, run, is_forked)
         if ended is None:
             is_forked = False

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from conformance.declaration.draw import Kind, Label
 from conformance.facts import Fact
@@ -10,13 +11,11 @@ from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
 from conformance.judging.case_result import Symptom
-from conformance.judging.evaluation import Evaluation
-from conformance.search.case_runner import CaseRunner
-from conformance.search.experiments import Experiments, reseeded
+from conformance.search.experiments import Experiments, sizes_of
 from conformance.search.extents import Extents
 from conformance.search.first_call import is_of_first_calls
 from conformance.search.shrink import Clues
-from conformance.search.sizes import Sweep, sizes_of
+from conformance.search.sizes import Described, Sweep
 
 _LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
 _KEEPS_VALUES = (*_LAYOUT_KINDS, Kind.OPTION, Kind.SUBSET)  # so one seed makes a fair comparison
@@ -33,7 +32,7 @@ class Conditions:
 
     def of(self, found: Counterexample) -> Counterexample:
         failure = (found.original or found).failure
-        is_unrepeated = bool(failure.facts & (Fact.ONCE | Fact.FEW_SAMPLES))
+        is_unrepeated = bool(failure.facts & Fact.ONCE)
         if is_unrepeated and is_of_first_calls(self._runner, self._extents, self._base, found):
             detail = "Later calls at that shape are right, whatever their values."
             failure = replace(found.failure, detail=detail)
@@ -43,9 +42,13 @@ class Conditions:
         is_erratic = is_unrepeated or (failure.check, failure.symptom) == ("state", Symptom.VALUE)
         if is_erratic or found.evaluation.case.call.draw.wants_example:
             return found  # no comparison of two cases would mean anything
-        pairs = [*self._choices(found), *self._sizes(found)]
-        conditions, remarks = (list(filter(None, (e[side] for e in pairs))) for side in (0, 1))
-        return replace(found, conditions=conditions, remarks=remarks)
+        described = [*self._choices(found), *self._sizes(found)]
+        return replace(
+            found,
+            conditions=[each.clause for each in described if each.clause],
+            remarks=[each.remark for each in described if each.remark],
+            named_extents={name for each in described for name in each.axes},
+        )
 
     def _is_needed(self, found: Counterexample, name: str) -> bool:
         """Whether taking that choice away cures the failure on several seeds."""
@@ -56,24 +59,28 @@ class Conditions:
             found.failure, roomy.without(name, *cure.drops).choosing(cure.sets)
         )
 
-    def _choices(self, found: Counterexample) -> Iterator[tuple[str, str]]:
-        """A clause and a remark for each that is no extent."""
+    def _choices(self, found: Counterexample) -> Iterator[Described]:
+        """Each that is no extent."""
         case, failure = found.evaluation.case, found.failure
         for name, label in found.trigger.items():
             kind = axes.axis_kind(case.call.draw.axes, name)
             if name in (axes.MODE, axes.MAPPED) or kind == Kind.EXTENT:
                 continue
             if not self._is_needed(found, name):
+                if self._experiments.is_spent and name in self._clues.cures:
+                    yield Described(remark=f"It showed where {self._clause(case, name, label)}.")
                 continue
             text = self._clause(case, name, label)
             if kind in _LAYOUT_KINDS:
                 yield self._layouts(found, name, label)
             elif kind in _KEEPS_VALUES or self._experiments.recurs(failure, self._clues.roomy):
-                yield text, ""
+                yield Described(text)
             else:
-                yield "", f"It showed where {text}, but not again with other such values."
+                yield Described(
+                    remark=f"It showed where {text}, but not again with other such values."
+                )
 
-    def _layouts(self, found: Counterexample, name: str, label: Label) -> tuple[str, str]:
+    def _layouts(self, found: Counterexample, name: str, label: Label) -> Described:
         seen: dict[bool | None, list[str]] = {True: [str(label)], False: [], None: []}
         for other in (each for each in _STRIDED if each != label):
             recipe = self._clues.roomy.choosing({name: other})
@@ -81,18 +88,25 @@ class Conditions:
                 tried := self._experiments.run(found.failure, recipe)
             ) and name in tried.case.effective:
                 seen[self._experiments.fails(found.failure, recipe)].append(other)
-        case, wrong, right = found.evaluation.case, seen[True], seen[False]
+        case, wrong, roomy = found.evaluation.case, seen[True], self._clues.roomy
+        is_right = partial(self._experiments.is_right, found.failure)
+        right = [each for each in seen[False] if is_right(roomy.choosing({name: each}))]
         if len(wrong) > 2 and not right:
             remark = f"Every layout that was tried is wrong: {', '.join(wrong)}."
-            return self._clause(case, name, "not contiguous"), remark
-        remark = f"These layouts are right too: {', '.join(right)}." * bool(right)
-        return self._clause(case, name, " or ".join(wrong)), remark
+            return Described(self._clause(case, name, "not contiguous"), remark=remark)
+        remark = f"These layouts are right: {', '.join(right)}." * bool(right)
+        return Described(self._clause(case, name, " or ".join(wrong)), remark=remark)
 
-    def _sizes(self, found: Counterexample) -> Iterator[tuple[str, str]]:
+    def _sizes(self, found: Counterexample) -> Iterator[Described]:
         sizes = sizes_of(found, self._extents)
         names = [k for k in sizes if k in found.trigger or k in self._clues.has_right_sizes]
         if not names and self._depends_on_size(found):
             names = list(sizes)
+        failure, recipe = found.failure, found.evaluation.case.recipe
+        if names and failure.check != "precision" and self._experiments.is_rare(failure, recipe):
+            # A larger tensor is merely likelier to hold the values that it takes.
+            yield Described(remark="It depends on the values: most others of this shape are right.")
+            return
         told: set[str] = set()
         for name in sorted(names, key=lambda each: -sizes[each]):
             if name in told:
@@ -101,10 +115,10 @@ class Conditions:
             plain = self._base.choices.get(name, found.evaluation.case.call.draw.axes[name].plain)
             if described := sweep.describe(int(plain)):
                 told.update(described.axes)
-                yield described.clause, described.remark
+                yield described
             elif (listing := sweep.listing()) and self._is_needed(found, name):
-                if self._experiments.recurs(found.failure, found.evaluation.case.recipe):
-                    yield f"{name} is {sizes[name]}", listing
+                if self._experiments.recurs(failure, recipe):
+                    yield Described(f"{name} is {sizes[name]}", [name], listing)
 
     def _depends_on_size(self, found: Counterexample) -> bool:
         """Whether it is right with every extent at one round length."""
@@ -152,24 +166,3 @@ class Conditions:
         other = next((each for each in alike if len(each.shape) != len(first.shape)), None)
         ending = f" and `{other.name}` has rank {len(other.shape)}" if other else ""
         return f"`{first.name}` has rank {len(first.shape)}{ending}"
-
-
-def other_cases(runner: CaseRunner, extents: Extents, found: Counterexample) -> list[Evaluation]:
-    """The case with other values, and then with longer axes too."""
-    failure, case = found.failure, found.evaluation.case
-    mismatch = failure.mismatch
-    if mismatch is None or mismatch.got is None or mismatch.sides or not mismatch.is_finite:
-        return []
-    if failure.check in ("memory", "precision", "compile"):
-        return []
-    if case.call.draw.wants_example and case.call.operator.recorded:
-        return []  # its cotangents are fixed too, so another seed would change nothing
-    longer = case.recipe
-    for name, extent in sizes_of(found, extents).items():
-        is_named = any(name in each for each in found.conditions)  # so its parity may matter
-        longer = longer.choosing(extents.resized(name, extent + 1 + is_named))
-    recipes = [reseeded(case.recipe, 1), reseeded(longer, 2)]
-    if failure.problem is None:  # only its own check can tell what is right
-        has_truth = mismatch.truth is not None and failure.check != "state"
-        return list(filter(None, (runner.attempt_for(failure, e) for e in recipes if has_truth)))
-    return list(filter(None, map(runner.watch, recipes)))

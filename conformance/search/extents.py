@@ -16,7 +16,7 @@ _SMALL_EXTENTS = (5, 7, 3)
 
 
 @dataclass(frozen=True)
-class Rule:
+class ExtentRule:
     step: int = 1
     partners: tuple[Axis, ...] = ()  # they keep their ratio to this extent
 
@@ -24,16 +24,16 @@ class Rule:
 class Extents:
     def __init__(self, axes: list[Axis]) -> None:
         self.axes = {axis.name: axis for axis in axes if axis.kind == Kind.EXTENT and axis.others}
-        self.rules = {name: Rule(axis.step) for name, axis in self.axes.items()}
+        self.rules = {name: ExtentRule(axis.step) for name, axis in self.axes.items()}
         self.frozen: set[str] = set()
 
     @property
     def free(self) -> list[str]:
         return [name for name in self.axes if name not in self.frozen]
 
-    def resized(self, name: str, extent: int, rule: Rule | None = None) -> Choices:
+    def resized(self, name: str, extent: int, rule: ExtentRule | None = None) -> Choices:
         """The choices that give this extent, or the next one that the kernel takes."""
-        rule = rule or self.rules.get(name, Rule())
+        rule = rule or self.rules.get(name, ExtentRule())
         extent = math.ceil(extent / rule.step) * rule.step
         partners = {
             each.name: extent * int(each.plain) // int(self.axes[name].plain)
@@ -59,7 +59,7 @@ class Extents:
 
         The kernel has refused some size of both. Their rules hold only beside the example's sizes.
         """
-        axes = [self.axes[k] for k in self.free if self.rules[k] != Rule(self.axes[k].step)]
+        axes = [self.axes[k] for k in self.free if self.rules[k] != ExtentRule(self.axes[k].step)]
         for divisor, multiple in permutations(axes, 2):
             if int(multiple.plain) % max(int(divisor.plain), 1) == 0:
                 groups = math.lcm(2, divisor.step, multiple.step)
@@ -83,7 +83,7 @@ class Extents:
                 break
         return base
 
-    def _probes(self, axis: Axis, small: int) -> Iterator[tuple[Rule, int]]:
+    def _probes(self, axis: Axis, small: int) -> Iterator[tuple[ExtentRule, int]]:
         """Each rule that the extent might follow, with an extent that puts it to the test."""
         plain = int(axis.plain)
         for rule in self._candidates(axis):
@@ -91,11 +91,14 @@ class Extents:
             extent = steps * rule.step if plain > _SMALL else plain + rule.step
             yield rule, 2 * extent if extent == plain else extent
         if axis.step < plain <= _SMALL:
-            yield Rule(axis.step), plain - axis.step  # the example may be the largest that it takes
+            yield (
+                ExtentRule(axis.step),
+                plain - axis.step,
+            )  # the example may be the largest that it takes
 
-    def _candidates(self, axis: Axis) -> list[Rule]:
+    def _candidates(self, axis: Axis) -> list[ExtentRule]:
         plain = int(axis.plain)
-        rules = [Rule(step * axis.step) for step in _STEPS if plain % (step * axis.step) == 0]
+        rules = [ExtentRule(step * axis.step) for step in _STEPS if plain % (step * axis.step) == 0]
         related = [
             other
             for other in self.axes.values()
@@ -105,5 +108,5 @@ class Extents:
         for partners in dict.fromkeys([*((each,) for each in related), tuple(related)]):
             least = plain // math.gcd(plain, *(int(each.plain) for each in partners))
             if partners:
-                rules += [Rule(least * step, partners) for step in (1, 2, 8)]
+                rules += [ExtentRule(least * step, partners) for step in (1, 2, 8)]
         return rules

@@ -5,18 +5,21 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from conformance.execution.observation import same_values
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration
 from conformance.findings.wording import make_finding
 from conformance.generator.recipe import Recipe
+from conformance.judging.case_result import Failure, FailureKey
 from conformance.judging.evaluation import Evaluation
 from conformance.modes import MODES
 from conformance.oracles.comparison import THOROUGH_SAMPLES
+from conformance.oracles.mismatch import parts
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner, Finished
-from conformance.search.conditions import Conditions, other_cases
-from conformance.search.experiments import Experiments
+from conformance.search.conditions import Conditions
+from conformance.search.experiments import Experiments, other_cases
 from conformance.search.extents import Extents
 from conformance.search.intentions import declarations_for
 from conformance.search.shrink import Clues, Shrinker
@@ -26,17 +29,15 @@ _MOST_ALIKE = 3  # findings of one check in one case; further targets are only n
 
 
 class FailureLog:
-    """Failures are known by their key: the check and the target."""
-
     def __init__(self, runner: CaseRunner, result: Result) -> None:
         self._runner, self._trial, self._result = runner, runner.trial, result
-        self.reported: set[tuple[str, str]] = set()
-        self.untriggered: set[tuple[str, str]] = set()  # those of the plain case
+        self.reported: set[FailureKey] = set()
+        self.untriggered: set[FailureKey] = set()  # those of the plain case
         self.example: Evaluation | None = None
-        self.candidates: dict[tuple[str, str], list[Declaration]] = {}  # that might answer each
+        self.candidates: dict[FailureKey, list[Declaration]] = {}  # that might answer each
 
     @property
-    def of_example(self) -> set[tuple[str, str]]:
+    def of_example(self) -> set[FailureKey]:
         return self.example.keys if self.example else set()
 
     def check_pins(self) -> None:
@@ -96,7 +97,7 @@ class FailureLog:
         if self._trial.operator.recorded:
             finding.in_step = self.example is None or found.failure.key in self.of_example
         if alike:
-            finding.message += f" The same goes for {', '.join(f'`{each}`' for each in alike)}."
+            finding.message += f" The check also fails for {', '.join(f'`{e}`' for e in alike)}."
         is_waived = finding.check in self._trial.allow
         (self._result.waived if is_waived else self._result.findings).append(finding)
         self._runner.clock.announce(finding)
@@ -122,27 +123,37 @@ class FailureLog:
         if failure.mismatch is None or failure.check == "memory":
             return found
         if (
-            not failure.mismatch.is_marginal
+            not failure.mismatch.is_slight
             and failure.mismatch.is_of_wide_run
             and runner.clock.is_over()
         ):
             return found  # differences have refuted it, and no rounding sample would help
-        again = Counterexample.find(runner.attempt(recipe, THOROUGH_SAMPLES, math.inf), failure.key)
+        thorough = runner.attempt(recipe, THOROUGH_SAMPLES, math.inf)
+        again = Counterexample.find(thorough, failure.key)
         if again is None or again.failure.mismatch is None:
             recurs = Counterexample.find(runner.attempt(recipe, limit=math.inf), failure.key)
-            facts = Fact.FEW_SAMPLES if recurs else Fact.ONCE
+            is_steady = recurs and _answers_alike(found.evaluation, thorough, failure)
+            facts = Fact.FEW_SAMPLES if is_steady else Fact.ONCE
             facts |= Fact.of(MARGINAL=failure.mismatch.is_marginal)
             failure = replace(failure.having(facts), detail="The failure comes and goes.")
             return replace(found, failure=failure)
         if not again.failure.mismatch.is_marginal:
             return again
-        others = (Recipe(recipe.seed ^ n, recipe.choices) for n in (2, 4, 6))
-        attempts = (runner.attempt(each, limit=math.inf) for each in others)
+        attempts = (runner.attempt(recipe.reseeded(n), limit=math.inf) for n in (1, 2, 3))
         # Under whichever check: a small error may be named differently with other values.
         recurrences = (True for each in attempts if each and _is_wrong(each, failure.target))
         recurs_twice = next(recurrences, False) and next(recurrences, False)
         facts = Fact.of(MARGINAL=True, ONE_SEED=not recurs_twice)
         return replace(again, failure=again.failure.having(facts))
+
+
+def _answers_alike(first: Evaluation, second: Evaluation | None, failure: Failure) -> bool:
+    """Then only the number of rounding samples can have made one fail and the other pass."""
+    assert failure.mismatch
+    if second is None or second.is_void or failure.check == "state":
+        return False
+    key = failure.mismatch.part, failure.mismatch.name
+    return same_values(*(parts(each.seen.answer).get(key) for each in (first, second)))
 
 
 def _is_wrong(evaluation: Evaluation, target: str) -> bool:

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 from conformance import policy
 from conformance.findings.declaration import Declaration
+from conformance.judging.case_result import FailureKey
 from conformance.results import Finding, Result
 from conformance.search.clock import Clock
 from conformance.trial import Trial
 
 _MOST_RERUNS = 8
-Key = tuple[str, str]  # a finding's check and target
 
 
 class Searched(NamedTuple):
     result: Result
-    candidates: dict[Key, list[Declaration]]  # for each finding
+    candidates: dict[FailureKey, list[Declaration]]  # for each finding
 
 
 def offer_declarations(
@@ -63,9 +63,9 @@ def _accuracy(declaration: Declaration) -> float:
     return declaration.approximate if isinstance(declaration.approximate, float) else 0.0
 
 
-def _key(finding: Finding) -> Key:
+def _key(finding: Finding) -> FailureKey:
     return finding.check, finding.target
 
 
-def _symptoms(result: Result) -> set[tuple[Key, str]]:
+def _symptoms(result: Result) -> set[tuple[FailureKey, str]]:
     return {(_key(each), each.case_id) for each in result.findings}

@@ -3,10 +3,11 @@
 from collections import defaultdict
 from itertools import groupby
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 
 from conformance.declaration.operator import Operator
 from conformance.execution.lines import Lines
+from conformance.findings.location import line_in
 from conformance.frameworks.ranks.whole import OnRanks
 from conformance.inference.source import comparisons, functions_of, package_of, refusing_lines
 
@@ -51,7 +52,8 @@ def never_run(operator: Operator, lines: Lines) -> list[str]:
     if _runs_elsewhere(operator):
         return ["which of the kernel's lines ran, since its ranks are not traced"]
     texts = [
-        f"`{code.co_qualname.rpartition('>.')[2]}` at {_place(code)}, which was never entered"
+        f"`{code.co_qualname.rpartition('>.')[2]}` at {line_in(code, code.co_firstlineno)}, "
+        "which was never entered"
         for code in (each.__code__ for each in functions_of(operator.implementation))
         if code.co_name == "backward"
         and code not in lines.scopes
@@ -66,7 +68,3 @@ def never_run(operator: Operator, lines: Lines) -> list[str]:
             first, *rest = (number for _, number in run)
             texts.append(f"{Path(file).name}:{first}" + (f"-{rest[-1]}" if rest else ""))
     return texts
-
-
-def _place(code: CodeType) -> str:
-    return f"{Path(code.co_filename).name}:{code.co_firstlineno}"

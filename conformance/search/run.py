@@ -221,6 +221,7 @@ class Search:
             return None
         # The resolution is as well measured on the small cases to come.
         is_measured = case.call.largest <= MEDIUM or not runner.profile.shrinks_example
+        uncalibrated = runner.context
         example = runner.run(case, CheckOptions(measure=is_measured))
         self._measure_footprint(case, with_backward=example.has_run)
         if example.has_run:
@@ -232,7 +233,11 @@ class Search:
         if assumed := constant_inputs(runner, example):
             self.base = self.base.choosing(assumed)
             if case := runner.build(self.base.choosing(EXAMPLE), math.inf):
+                # Some checks run only on the case that calibrates.
+                operator = self.trial.operator
+                runner.context = replace(uncalibrated, operator=operator)
                 example = runner.run(case, CheckOptions(measure=is_measured))
+                runner.context = replace(runner.context, most_primitives=most)
         return example
 
     def _measure_footprint(self, example: Case, with_backward: bool) -> None:

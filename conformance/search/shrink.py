@@ -11,7 +11,6 @@ from conformance.generator.case import Case
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
-from conformance.judging.case_result import Reason
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.oracles.mismatch import Mismatch
 from conformance.search.case_runner import CaseRunner
@@ -91,14 +90,14 @@ class Shrinker:
         if self._attempts > _MOST_ATTEMPTS:
             return None
         evaluation = self._runner.attempt_for(self._first.failure, recipe)
-        if evaluation is None or evaluation.refusal or evaluation.unjudged is Reason.COSTLY:
+        if evaluation is None or evaluation.is_void:
             return None
         found = Counterexample.find(evaluation, self._first.failure.key)
         if found is None:
             return False
         first, now = self._first.failure.mismatch, found.failure.mismatch
         self._has_failed = True
-        if first and now and now.is_marginal and not first.is_marginal:
+        if first and now and now.is_slight and not first.is_slight:
             return None
         if self._shown and now and not _is_as_plain(now, self._shown):
             return None
@@ -181,9 +180,7 @@ class Shrinker:
             # Distinct indices need the room that the plain extents give.
             plain = self._recipe.without(*self._extents.axes).choosing(self._base.choices)
             control = self._runner.attempt(plain.choosing({name: without}))
-            is_cured = (
-                control and not control.refusal and self._first.failure.key not in control.keys
-            )
+            is_cured = control and control.shows(self._first.failure) is False
             if is_cured and self._try(plain.choosing({name: with_it})):
                 self._needed = [each for each in self._needed if each not in self._extents.axes]
                 self._needed.append(name)

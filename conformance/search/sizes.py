@@ -5,10 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from operator import eq, gt, lt, ne
 from typing import NamedTuple
 
-from conformance.declaration.draw import Kind
 from conformance.findings.counterexample import Counterexample
 from conformance.generator.recipe import Recipe
-from conformance.search.experiments import Experiments, reseeded
+from conformance.search.experiments import Experiments, sizes_of
 from conformance.search.extents import Extents
 
 _BLOCKS = (4, 8, 16, 32, 64, 128)
@@ -17,7 +16,7 @@ _LARGE = 16
 _RELATIONS = {"differs from": ne, "equals": eq, "is greater than": gt, "is less than": lt}
 
 
-class Rule(NamedTuple):
+class SizeRule(NamedTuple):
     words: str  # that follow the name of the extent
     holds: Callable[[int], bool]
     tests: Sequence[int]  # the extents that would refute it, if it were wrong
@@ -25,8 +24,8 @@ class Rule(NamedTuple):
 
 
 class Described(NamedTuple):
-    clause: str
-    axes: Sequence[str]  # those that it speaks of
+    clause: str = ""  # that follows "when"
+    axes: Sequence[str] = ()  # the extents that it speaks of
     remark: str = ""
 
 
@@ -81,7 +80,7 @@ class Sweep:
 
     def _fails_at(self, sizes: Mapping[str, int], seed: int = 0) -> bool | None:
         """None if the domain or the kernel does not take exactly these."""
-        recipe = reseeded(self._recipe(sizes), 4 * sum(sizes.values()) + seed)
+        recipe = self._recipe(sizes).reseeded(4 * sum(sizes.values()) + seed)
         call = self._experiments.runner.specify(recipe)
         if call is None or any(call.draw.taken.get(k) != v for k, v in sizes.items()):
             return None
@@ -108,8 +107,8 @@ class Sweep:
                 ):
                     yield Described(f"{self._name} {words} {other}", [self._name, other])
 
-    def _rule(self, least: int) -> Rule | None:
-        def fits(rule: Rule) -> bool:
+    def _rule(self, least: int) -> SizeRule | None:
+        def fits(rule: SizeRule) -> bool:
             # A failure counts at any size, but a pass at a degenerate one shows little.
             counted = ((n, v) for n, v in self._seen.items() if v or n >= least)
             return all(rule.holds(extent) == fails for extent, fails in counted)
@@ -119,7 +118,7 @@ class Sweep:
                 return rule
         return None
 
-    def _rules(self, least: int) -> Iterator[Rule]:
+    def _rules(self, least: int) -> Iterator[SizeRule]:
         own, step = self._own, self._step
         around = [
             own + step,
@@ -128,7 +127,7 @@ class Sweep:
             2 * own + 4,
             max(own - step, own and 1),
         ]
-        yield Rule(f"is {own}", lambda n: n == own, around)
+        yield SizeRule(f"is {own}", lambda n: n == own, around)
         for size in (each for each in (2, *_BLOCKS) if each > step):
             yield from _by_remainder(size, step)
         below = next((n for n in _below(own, step) if self._fails(n) is False), 0)
@@ -137,18 +136,19 @@ class Sweep:
             words = f"is greater than {edge}"
             is_inclusive = (edge + 1).bit_count() == 1 and edge > _LARGE
             shown = f"is at least {edge + 1}" if is_inclusive else words
-            yield Rule(shown, lambda n: n > edge, tests, edge)
+            yield SizeRule(shown, lambda n: n > edge, tests, edge)
             words = f"{words} and not a multiple of {edge}"
-            yield Rule(words, lambda n: n > edge and n % edge > 0, (*tests, 3 * edge), edge)
+            yield SizeRule(words, lambda n: n > edge and n % edge > 0, (*tests, 3 * edge), edge)
         above = next((n for n in _BLOCKS if n > own and self._fails(n) is False), 0)
         if above and (first := self._edge(above, own)):
-            yield Rule(
+            yield SizeRule(
                 f"is less than {first}", lambda n: n < first, (first + step, 2 * first + step)
             )
 
     def _edge(self, right: int, wrong: int) -> int | None:
         """The right extent that lies next to a wrong one, between these two."""
         step = self._step if wrong > right else -self._step
+        wrong = right + math.ceil((wrong - right) / step) * step  # the example's may lie between
         middle = right + step  # most faults of size begin just past a block
         while abs(wrong - right) > self._step:
             if (fails := self._fails(middle)) is None:
@@ -175,7 +175,7 @@ class Sweep:
             return None
         return Described(f"{self._quantity([name, *factors])} {rule.words}", [name, *factors])
 
-    def _beside_others(self, rule: Rule) -> Described:
+    def _beside_others(self, rule: SizeRule) -> Described:
         """A threshold that moves with another extent holds only for that one's present length."""
         name, wrong = self._name, rule.threshold + self._step
         others = self._others if 0 < rule.threshold < _LARGE else []
@@ -209,23 +209,16 @@ class Sweep:
         return Described(f"{name} is large", [name], f"With {name} at {right} it is right.")
 
 
-def _by_remainder(size: int, step: int) -> Iterator[Rule]:
+def _by_remainder(size: int, step: int) -> Iterator[SizeRule]:
     tests = [size, size + step, size + size // 2, 2 * size, 3 * size - step]
     words = f"not a multiple of {size}", f"a multiple of {size}"
     if size == 2:
         tests, words = [4, 5, 6, 7, 16, 17], ("odd", "even")
-    yield Rule(f"is {words[0]}", lambda n: n % size > 0, tests)
-    yield Rule(f"is {words[1]}", lambda n: n % size == 0, tests)
+    yield SizeRule(f"is {words[0]}", lambda n: n % size > 0, tests)
+    yield SizeRule(f"is {words[1]}", lambda n: n % size == 0, tests)
 
 
 def _below(extent: int, step: int) -> list[int]:
     """The next shorter one, and then the powers of two."""
     powers = (2**n for n in reversed(range(extent.bit_length())))
     return [extent - step, *(each for each in powers if each < extent and each % step == 0)]
-
-
-def sizes_of(found: Counterexample, extents: Extents) -> dict[str, int]:
-    """The case's extents that may change."""
-    draw = found.evaluation.case.call.draw
-    names = (k for k, v in draw.axes.items() if v.kind == Kind.EXTENT and v.others)
-    return {name: int(draw.taken[name]) for name in names if name not in extents.frozen}

@@ -35,7 +35,8 @@ class Statistics:
         self._rules: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._accepted = self._right = 0  # the latter showed some gradient to be right
-        self._has_gradient = self._example_ran = self._example_is_nan = False
+        self._has_gradient = self._has_repeated = False
+        self._example_ran = self._example_is_nan = False
         self.coverage = Coverage()
 
     def count(self, evaluation: Evaluation) -> None:
@@ -48,6 +49,7 @@ class Statistics:
             return
         self._accepted += 1
         self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
+        self._has_repeated |= evaluation.can_repeat
         if case.origin is Origin.EXAMPLE:
             outputs = evaluation.seen.answer.outputs.values()
             self._example_ran = True
@@ -110,6 +112,10 @@ class Statistics:
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
         result.resolution = max(self.coverage.resolutions.values(), default=None)
         gap = gap or self._gap(context, needs_example)
+        if not (gap or self._has_repeated or result.findings):
+            log.unreached.append("repeated and interleaved calls, as every case is too large")
+            if context.operator.order == 2 and needs_example:
+                gap = "No case is small enough for a second derivative. Give a smaller example."
         result.modes = {each: result.modes[each] for each in MODES if each in result.modes}
         for mode in (each for each in context.modes if each not in result.modes):
             why = "no custom operator ran" if mode == "fake" else "no case could be compared"

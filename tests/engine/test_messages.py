@@ -4,6 +4,7 @@ import inspect
 import itertools
 import re
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -175,7 +176,7 @@ def test_a_fault_of_every_layout_is_not_blamed_on_one():
 def test_a_fault_of_one_layout_is():
     finding = strided(lambda x: x.ndim == 2 and x.stride(0) == 1 < x.stride(1))
     assert finding.trigger == ["`x` is transposed"]
-    assert "right too: stepped, padded, expanded" in finding.message
+    assert "right: stepped, padded, expanded" in finding.message
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -520,3 +521,24 @@ def test_an_oracle_does_not_agree_with_a_kernel_whose_wrong_gradient_was_left_ou
 def test_growth_names_the_limit_that_ended_it(budget, why):
     outcome = conformance.check(lambda x: torch.outer(x, x).sum(0), randn(5), memory_budget=budget)
     assert [each for each in outcome.notes if "grew" in each][0].endswith(f"{why}.")
+
+
+def test_a_constant_in_a_sum_is_not_said_to_stand_on_the_right():
+    finding = of(lambda x: x + x.sin(), lambda g, x: g * (3 + x.cos()))
+    assert "multiplying the constant operand of a `+`" in finding.message
+
+
+def test_a_mask_that_is_wrong_on_first_calls_is_explained():
+    calls = Counter()
+
+    def fn(x):
+        calls[x.shape] += 1
+        return x.sin(), x > 0 if calls[x.shape] > 1 else x < 0
+
+    assert first(fn, X, reference=lambda x: (x.sin(), x > 0)).target == "output[1]"
+
+
+def test_a_factor_is_not_put_down_to_a_narrow_dtype_that_the_kernel_happens_to_use():
+    fn = kernel(lambda x: (x.bfloat16(), x.sin())[1], lambda g, x: 1.01 * g * x.cos())
+    finding = first(fn, X, reference=torch.sin)
+    assert (finding.check, finding.declaration) == ("gradient", "")

@@ -221,3 +221,8 @@ def test_a_sparse_input_is_checked_by_its_stored_values(layout, factor, run_scri
 def test_a_catalogue_operator_that_recomputes_does_so_in_its_forwards_precision(name):
     operator = find_operator(name)
     assert_passes(check_operator(operator, dtypes="float32", profile="quick", modes="autocast"))
+
+
+def test_modes_given_as_an_iterator_reach_every_dtype():
+    outcome = quick(torch.sin, X, dtypes=["float32", "float64"], modes=iter(["checkpoint"]))
+    assert [list(each.modes) for each in outcome.results] == [["checkpoint"]] * 2

@@ -138,12 +138,13 @@ def test_an_option_is_tried_at_several_sizes(width):
     assert checks_failed(quick(fn, randn(3, 40))) == {"gradient"}
 
 
-def test_a_guessed_value_may_be_refused_even_under_a_promise():
+def test_a_guessed_value_may_be_refused_under_a_promise_but_not_under_strict():
     def fn(x, groups=1):
         assert groups == 1
         return x.sin()
 
-    assert_passes(quick(fn, X, domain=Domain(x="a b"), strict=True))
+    assert_passes(quick(fn, X, domain=Domain(x="a b")))
+    assert checks_failed(quick(fn, X, strict=True)) == {"forward"}
     assert checks_failed(quick(fn, X, domain=Domain(x="a b", groups=[1, 2]))) == {"forward"}
 
 
@@ -187,10 +188,18 @@ def test_an_optional_tensor_is_given_a_shape_and_judged():
     assert (finding.target, finding.trigger) == ("bias", ["bias is given"])
 
 
-def test_an_optional_tensor_with_no_gradient_or_no_shape_is_listed():
+def test_an_optional_tensor_with_no_gradient_fails_and_is_offered_to_be_left_out():
+    def fn(x, weight: torch.Tensor | None = None):
+        return x.sin() * (1 if weight is None else weight.detach())
+
+    assert quick(fn, X).declaration == "domain=Domain(weight=[None])"
+
+
+def test_an_optional_tensor_with_a_refused_gradient_or_no_shape_is_listed():
     def fn(x, weight: torch.Tensor | None = None, table: torch.Tensor | None = None):
         assert table is None or table.ndim == 5
-        return x.sin() * (1 if weight is None else weight.detach())
+        assert weight is None or not weight.requires_grad
+        return x.sin() * (1 if weight is None else weight)
 
     first, second = assert_passes(quick(fn, X)).results[0].unreached[:2]
     assert "gradient of `weight`" in first and "`table`, for which no shape" in second

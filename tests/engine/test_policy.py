@@ -201,6 +201,28 @@ def test_a_small_error_that_comes_once_is_bad_luck_and_a_gross_one_is_not():
     assert checks_failed(quick(wrong_once(2), X, reference=torch.sin)) == {"state"}
 
 
+def test_an_error_far_past_the_tolerance_is_no_bad_luck_however_small():
+    shapes, x = set(), X.double()
+
+    def on_first_calls(g, x):
+        is_new = x.shape not in shapes
+        shapes.add(x.shape)
+        return g * x.cos() * (1 + 0.02 * is_new)
+
+    rare = sine(lambda g, y: g * y.cos() * (1 + 0.02 * ((y - 0.301).abs() < 0.001).double()))
+    assert checks_failed(quick(sine(on_first_calls), x, reference=torch.sin)) == {"state"}
+    (finding,) = quick(rare, randn(4, 6).double(), reference=torch.sin).findings
+    assert "It depends on the values" in finding.message and not finding.trigger
+
+
+def test_a_constant_table_hides_no_other_fault():
+    def narrow(x, cos, sin):
+        return rotated(x.float(), cos.float(), sin.float()).double()
+
+    tables = ANGLES.double().cos(), ANGLES.double().sin()
+    assert checks_failed(quick(narrow, X.double(), *tables)) == {"precision"}
+
+
 @pytest.mark.parametrize("name", ["constant_table", "other_rank"])
 def test_a_convention_is_listed_as_unreached(name):
     (unreached,) = RIGHT_KERNELS[name]().results[0].unreached[:1]
