@@ -14,7 +14,7 @@ from conformance.devices import parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
 from conformance.frameworks.examples import Example, in_torch
-from conformance.frameworks.ranks.whole import OnRanks, with_one_driver
+from conformance.frameworks.ranks.whole import with_one_driver
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
@@ -96,7 +96,7 @@ def check(
             huge_offsets=huge_offsets,
             strict=strict,
             time_budget=time_budget,
-            isolate=isolate and not any(isinstance(each, OnRanks) for each in operator.adapters),
+            isolate=isolate,
             modes=modes,
         )
 

@@ -13,6 +13,8 @@ from conformance.boundary import Raised, Stage
 from conformance.checks import REGISTRY
 from conformance.errors import one_line
 from conformance.execution.observation import Observation
+from conformance.facts import Fact
+from conformance.frameworks.ranks.errors import RankFailed
 from conformance.generator.case import Case
 from conformance.judging.case_result import (
     CaseLog,
@@ -53,6 +55,9 @@ def _load(name: str) -> Check[Evaluation]:
         except Raised as raised:
             if raised.stage is Stage.DECLARATION:
                 raise
+            if _is_fatal(raised):
+                claim, detail = "A repeated call does not complete", f"There, {raised.error}."
+                return Failed([Failure("state", "", claim, detail=detail, raised=raised)])
             if evaluation.is_judged:  # otherwise the case is counted as unjudged
                 evaluation.unreached.append(f"the check `{name}`, where a further call raised")
             return Unjudged(Reason.RAISED)
@@ -82,7 +87,7 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
 def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
     standing = []
     for each in result.failures:
-        failure = each.having(log.facts)
+        failure = each.having(log.facts | Fact.of(FATAL=_is_fatal(each.raised)))
         rule = excuse(failure, log)
         if rule is None:
             standing.append(failure)
@@ -90,6 +95,10 @@ def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
             stage = failure.raised.stage if failure.raised else None
             return Refused(_worded(rule.refusal, failure), stage)
     return replace(result, failures=standing) if standing else result.otherwise
+
+
+def _is_fatal(raised: Raised | None) -> bool:
+    return raised is not None and isinstance(raised.error, RankFailed)
 
 
 def excuse(failure: Failure, log: CaseLog) -> policy.Rule | None:

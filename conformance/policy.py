@@ -29,7 +29,7 @@ RULES = (
         "refused_dtype",
         "A kernel need not take other dtypes than its example's.",
         Fact.RAISES | Fact.OTHER_DTYPE,
-        unless=Fact.STRICT | Fact.FATAL,
+        unless=Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
@@ -43,14 +43,14 @@ RULES = (
         "refused_input",
         "A forward may refuse an input that its author did not promise.",
         Fact.RAISES,
-        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.BACKWARD | Fact.STRICT | Fact.FATAL,
+        unless=Fact.EXAMPLE | Fact.PROMISED | Fact.BACKWARD | Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
         "refused_strides",
         "Neither a stated domain nor an accepting forward promises strides.",
         Fact.RAISES | Fact.STRIDED,
-        unless=Fact.EXAMPLE | Fact.CONTRACT | Fact.STRICT | Fact.FATAL,
+        unless=Fact.EXAMPLE | Fact.CONTRACT | Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),
     Rule(
@@ -240,7 +240,8 @@ RULES = (
 
 
 def rule_for(facts: Fact) -> Rule | None:
-    return next((each for each in RULES if each.needs in facts and not each.unless & facts), None)
+    rules = [OTHER_RANK] if Fact.FATAL in facts else RULES  # a death or a hang is no refusal
+    return next((each for each in rules if each.needs in facts and not each.unless & facts), None)
 
 
 Verdict = Literal["pass", "fail", "inconclusive", "unsupported", "skipped", "known", "crash"]

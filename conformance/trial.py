@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from conformance.lambdas import anonymous
 from conformance.modes import Modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import Finding, Result, Verdict
@@ -55,6 +56,12 @@ class Trial:
     @property
     def cell(self) -> tuple[str, str, str]:
         return self.operator.name, self.device, str(self.dtype).removeprefix("torch.")
+
+    @property
+    def counted_as(self) -> tuple[str, str, str]:
+        """A test's lambdas are numbered together, as in stored known failures and commands."""
+        op, device, dtype = self.cell
+        return anonymous(op), device, dtype
 
     def blank_result(self, verdict: Verdict) -> Result:
         return Result(

@@ -67,11 +67,10 @@ class Benchmark:
 
     def _serve(self, trial: Trial) -> Result:
         operator = trial.operator
-        cell = trial.cell
-        self._calls[cell] += 1
+        self._calls[trial.counted_as] += 1
         test = "" if self._node.nodeid.startswith(CATALOGUE_NODE) else self._node.nodeid
-        result = Result(*cell, "skipped", formula=operator.formula, family=operator.family)
-        result.source = source_name(test, self._calls[cell])
+        result = Result(*trial.cell, "skipped", formula=operator.formula, family=operator.family)
+        result.source = source_name(test, self._calls[trial.counted_as])
         if self._is_wanted(trial, in_catalogue=not test):
             self._time_sizes(trial, result)
             self.results.append(result)

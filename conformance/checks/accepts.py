@@ -7,7 +7,7 @@ from conformance.checks.contract import holds
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.facts import Fact
-from conformance.frameworks.ranks.errors import RankFailed
+from conformance.frameworks.ranks.errors import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Refused, Symptom
@@ -17,8 +17,11 @@ from conformance.judging.evaluation import Evaluation
 def run(evaluation: Evaluation) -> CaseResult:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
     contract = context.operator.contract
-    if seen.raised and Fact.EXAMPLE in evaluation.facts and wants_group(seen.raised.error):
-        raise UsageError(NEEDS_RANKS) from seen.raised.error
+    if seen.raised and Fact.EXAMPLE in evaluation.facts:
+        if wants_group(error := seen.raised.error):
+            raise UsageError(NEEDS_RANKS) from error
+        if isinstance(error, OutputMisplaced):
+            raise UsageError(f"on_ranks does not fit the example: {error}") from error
     if contract and holds(contract.refuses, case):
         if seen.raised:
             return Refused(str(seen.raised), seen.raised.stage)
@@ -61,7 +64,10 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
     elif is_forward:
         claim = "The forward refuses an input"
     detail = f"It raises {one_line(raised.error)}"
-    if is_fatal := isinstance(raised.error, RankFailed):
+    # With other axes than the example's, the placements may be at fault.
+    is_misshapen = isinstance(raised.error, OutputMisplaced)
+    is_misshapen &= Fact.OTHER_RANK not in evaluation.facts
+    if is_fatal := is_misshapen or isinstance(raised.error, RankFailed):
         claim, cause = f"The {raised.stage} does not complete", str(raised.error)
         detail = f"{cause[:1].upper()}{cause[1:]}."
     elif is_example and is_forward:

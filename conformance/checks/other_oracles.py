@@ -34,6 +34,8 @@ def run(evaluation: Evaluation) -> CaseResult:
     is_due = options.measure or (operator.contract and context.is_double and options.second_order)
     if not (is_due and evaluation.is_judged and evaluation.seen.tracked) or case.is_extreme:
         return Passed(agreement=agreement)
+    if not operator.contract and all(each is None for each in problem.truth.gradients.values()):
+        return Passed(agreement=agreement)  # it judges the forward alone
     function = context.wide_kernel(case) if operator.contract else context.reference(case)
     names = [name for name in evaluation.names if not context.is_surrogate(name)]
     resolutions, mismatches = by_differences(problem, function, names, 0.0)

@@ -99,6 +99,10 @@ class Operator:
     recorded: "Recorded | None" = None  # set if the example is a call that a step made
 
     @property
+    def runs_elsewhere(self) -> bool:
+        return any(each.runs_elsewhere for each in self.adapters)
+
+    @property
     def held_modules(self) -> list[torch.nn.Module]:
         """The caller's own modules, which a check must leave as it found them."""
         return [*self.modules.values(), *self.bystanders]

@@ -1,4 +1,4 @@
-"""The one place that touches torch's private dispatch machinery."""
+"""Watching and changing torch's primitives as they run, by its private dispatch machinery."""
 
 import math
 import sys
@@ -222,8 +222,7 @@ def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(primitive)
 
 
-def is_foreign(primitive: Any) -> bool:
-    """Whether it is a custom operator."""
+def is_custom_operator(primitive: Any) -> bool:
     return primitive.namespace not in ("aten", "prim", "prims", "profiler")
 
 

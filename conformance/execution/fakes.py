@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.execution.dispatch import Interceptor, is_foreign
+from conformance.execution.dispatch import Interceptor, is_custom_operator
 
 
 def has_fake(operator: Any) -> bool:
@@ -92,7 +92,7 @@ class FakeComparison(Interceptor):
         def run(*args: Any, **kwargs: Any) -> Any:
             return self.run(primitive, *args, **kwargs)
 
-        if not is_foreign(primitive):
+        if not is_custom_operator(primitive):
             return run(*args, **kwargs)
         result, fault = schema_fault(primitive, run, args, kwargs)
         name, self.compared = primitive._schema.name, self.compared + 1

@@ -8,7 +8,13 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor, is_foreign, is_plain, storage_of, tensors_in
+from conformance.execution.dispatch import (
+    Interceptor,
+    is_custom_operator,
+    is_plain,
+    storage_of,
+    tensors_in,
+)
 from conformance.execution.function import Function, floating, snapshot
 from conformance.trees import Tensors
 
@@ -27,7 +33,7 @@ class Footprint(Interceptor):
         self._blank: set[int] = set()  # storages that hold zeros, and that no primitive has seen
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        self.is_opaque |= is_foreign(primitive)
+        self.is_opaque |= is_custom_operator(primitive)
         given = [each for each in tensors_in([*args, *kwargs.values()]) if is_plain(each)]
         if not primitive.is_view and not name.startswith(_BLANKS):
             self._inspect(given)

@@ -9,7 +9,7 @@ import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor, is_foreign, is_plain, storage_of
+from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, storage_of
 from conformance.execution.graph import leaves_behind, nodes_behind
 from conformance.execution.isolation import attributes_kept, restore_values
 from conformance.execution.observation import same_values
@@ -49,7 +49,7 @@ class _Watcher(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [] if name == "lift_fresh" else _tensors((args, kwargs))
-        self.operators.update(filter(is_foreign, [primitive]))
+        self.operators.update(filter(is_custom_operator, [primitive]))
         self.read.update(map(storage_of, given))
         for each in given:
             if id(each) not in self.old and self.is_old(each):

@@ -26,6 +26,7 @@ class Adapter(ABC):
 
     has_double_backward = False
     survives_fork = True
+    runs_elsewhere = False  # in other processes, which neither a tracer nor a crash crosses
 
     def __init__(self, kernel: Callable[..., Any], backward: Any = None) -> None:
         self.kernel, self.backward = kernel, backward

@@ -10,7 +10,7 @@ from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import UsageError, one_line
 from conformance.execution.isolation import isolated
 from conformance.frameworks.adapter import adapter_of
-from conformance.frameworks.arrays import JAX, TORCH, as_tensor, libraries_among, library_of
+from conformance.frameworks.arrays import JAX, NUMPY, TORCH, as_tensor, libraries_among, library_of
 from conformance.frameworks.pairs import Pair, forward_on, pair_on
 from conformance.trees import map_leaves
 
@@ -41,8 +41,14 @@ def in_torch(example: Example) -> Example:
         fn = adapt(fn)
     else:
         return example
-    if callable(reference) and _takes_arrays(reference, (args, kwargs), converted):
-        reference = fn if reference is example.fn else adapt(reference)
+    if reference is example.fn:
+        reference = fn
+    elif callable(reference):
+        returned = _libraries_returned(reference, (args, kwargs), converted)
+        if returned == {NUMPY}:  # which JAX could not trace
+            reference = _on_arrays(NUMPY, reference)
+        elif TORCH not in returned:
+            reference = adapt(reference)
     return Example(fn, converted[0], converted[1], reference)
 
 
@@ -68,7 +74,7 @@ def _on_arrays(library: str, reference: Any) -> Any:
     return forward_on(library, reference)
 
 
-def _takes_arrays(reference: Any, arrays: Any, tensors: Any) -> bool:
+def _libraries_returned(reference: Any, arrays: Any, tensors: Any) -> set[str]:
     """One that takes both kinds, as `x.std()` does, means what it does for the example's."""
 
     def result_on(arguments: Any) -> Any:
@@ -77,11 +83,11 @@ def _takes_arrays(reference: Any, arrays: Any, tensors: Any) -> bool:
             return reference(*args, **kwargs)
 
     try:
-        return TORCH not in libraries_among(result_on(arrays))
+        return libraries_among(result_on(arrays))
     except Raised as first:
         try:
             result_on(tensors)
         except Raised as second:
             errors = f"{one_line(first.error)}; and on tensors {one_line(second.error)}"
             raise UsageError(f"the reference raises on the example: {errors}") from first.error
-    return False
+    return {TORCH}

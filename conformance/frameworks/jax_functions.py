@@ -1,6 +1,7 @@
 """A JAX function. Only an example that holds JAX arrays has this module imported."""
 
 import copyreg
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -39,7 +40,7 @@ class JaxFunction(Adapter):
     survives_fork = False
 
     def __init__(self, fn: Callable[..., Any], structures: Structures) -> None:
-        super().__init__(fn, getattr(fn, "bwd", None) or getattr(fn, "jvp", None))
+        super().__init__(fn, _only_rule(fn))
         self._structures = structures
         self._plain = jax.jit(self._output, static_argnums=0)  # only ever traced
         self._compiled = jax.jit(self._both_ways, static_argnums=(0, 1))
@@ -71,6 +72,7 @@ class JaxFunction(Adapter):
         with _wide_enough(tensors) as is_widened:
             arrays, results = list(map(to_jax, tensors)), None
             if is_widened and self._draws_wide(call, arrays):
+                # A refusal of float64, so that differences are taken in the tested dtype.
                 raise TypeError("under x64 it draws other random numbers")
             # If it is the backward that raises, it will do so again in its turn.
             with suppress(Raised), users_code(Stage.BACKWARD):
@@ -85,7 +87,9 @@ class JaxFunction(Adapter):
 
         def pullback(cotangents: Maybe) -> Maybe:
             seeds = filled(output, with_zeros(cotangents, outputs))
-            floating = [each for each in jax.tree.leaves(seeds) if is_inexact(each.dtype)]
+            floating = [
+                e for e in jax.tree.leaves(seeds) if torch.is_tensor(e) and is_inexact(e.dtype)
+            ]
             if torch.is_grad_enabled():
                 found = self._derivative(call, wrt)(tensors, floating)
             else:
@@ -159,9 +163,26 @@ def _equations(jaxpr: Any) -> Iterator[Any]:
 
 def _is_own_rule(equation: Any) -> bool:
     """JAX's own functions have rules too, as `relu` does."""
-    rule = equation.params.get("jvp_jaxpr_fun")
-    is_stock = rule and (rule.debug_info.func_filename or "").startswith(jax.__path__[0])
-    return equation.primitive.name.startswith("custom_") and not is_stock
+    if (rule := equation.params.get("jvp_jaxpr_fun")) is None:
+        return equation.primitive.name.startswith("custom_")
+    written = rule.debug_info
+    if (written.func_filename or "").endswith("custom_derivatives.py"):  # `defjvps` hides it
+        written = equation.params["call_jaxpr"].debug_info
+        if not isinstance(getattr(jax.nn, written.func_name, None), jax.custom_jvp):
+            return True
+    return not (written.func_filename or "").startswith(jax.__path__[0])
+
+
+def _only_rule(fn: Any) -> Any:
+    """That of the function, or of the one that it calls by name: where a finding points."""
+    called = [fn]
+    if inspect.isfunction(fn):
+        with suppress(ValueError):  # a closure cell that is still empty
+            names = inspect.getclosurevars(fn)
+            called += [*names.nonlocals.values(), *names.globals.values()]
+    rules = [each.bwd for each in called if isinstance(each, jax.custom_vjp)]
+    rules += [each.jvp for each in called if isinstance(each, jax.custom_jvp)]
+    return rules[0] if len(rules) == 1 else None
 
 
 def _floating(tree: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """JAX's arrays and pytrees as tensors in plain containers, and back."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -57,8 +57,9 @@ def to_jax(tensor: torch.Tensor) -> jax.Array:
     return jax.dlpack.from_dlpack(dense)
 
 
-def to_torch(array: jax.Array) -> torch.Tensor:
-    return as_tensor(array).clone()
+def to_torch(array: jax.Array) -> Any:
+    """A typed random key has no tensor, and stays as it is."""
+    return array if jnp.issubdtype(array.dtype, jax.dtypes.prng_key) else as_tensor(array).clone()
 
 
 class _Constant:
@@ -66,7 +67,10 @@ class _Constant:
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        self._key = type(value), value if isinstance(value, Hashable) else id(value)
+        try:
+            self._key: object = type(value), hash(value), value
+        except TypeError:
+            self._key = id(value)
 
     def __hash__(self) -> int:
         return hash(self._key)

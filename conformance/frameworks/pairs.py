@@ -38,7 +38,24 @@ def pair_on(library: str, forward: Any, backward: Any) -> Callable[..., Any]:
 
 def forward_on(library: str, forward: Any) -> Callable[..., Any]:
     """The same for a reference that has no backward."""
-    return Pair(library, forward, None).function
+    return ForwardOnly(library, forward).function
+
+
+class ForwardOnly(Adapter):
+    def __init__(self, library: str, forward: Any) -> None:
+        super().__init__(forward)
+        self.library = library
+
+    def construction(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+        return forward_on, (self.library, self.kernel), {}
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.forward((args, kwargs), ()).output
+
+    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> Forward:
+        args, kwargs = as_arrays(arguments, self.library)
+        output = as_tensors(self.kernel(*args, **kwargs), self.library)
+        return Forward(output, lambda _: [None] * len(needed))
 
 
 class Pair(Adapter):
@@ -52,9 +69,7 @@ class Pair(Adapter):
         return pair_on, (self.library, self.kernel, self.backward), {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if not self.backward:
-            args, kwargs = as_arrays((args, kwargs), self.library)
-            return as_tensors(self.kernel(*args, **kwargs), self.library)
+        # Called on another library's arrays, as a reference first is, it is its forward.
         if self.library == TORCH and TORCH not in libraries_among((args, kwargs)):
             return _split(self.kernel(*args, **kwargs))[0]
         return super().__call__(*args, **kwargs)
@@ -111,4 +126,10 @@ def _by_tensor(gradients: Any, parameters: dict[str, Any]) -> dict[str, Any]:
         return dict(zip(floating, given, strict=True))
     if len(given) > len(parameters):
         raise ValueError(f"it returns {len(given)} gradients for {len(parameters)} arguments")
-    return dict(leaves(dict(zip(parameters, given, strict=False))))
+    found = dict(leaves(dict(zip(parameters, given, strict=False))))
+    is_astray = any(each is not None and name not in floating for name, each in found.items())
+    # One for each array, and None for those that this call leaves out.
+    if is_flat and is_astray and len(given) > len(floating):
+        if all(each is None for each in given[len(floating) :]):
+            return dict(zip(floating, given, strict=False))
+    return found

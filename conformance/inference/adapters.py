@@ -1,6 +1,6 @@
 """The kernels outside autograd that a function is or calls, and what they fix of its domain."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from conformance.errors import UsageError
@@ -11,9 +11,13 @@ from conformance.inference.callables import referred_to
 from conformance.trees import Tensors, leaves, tensors_among
 
 
-def adapters_of(fn: Any) -> tuple[Adapter, ...]:
-    """Any open `on_ranks` block may be reached by a way that no name shows."""
-    return tuple(dict.fromkeys([*_named(fn), *running]))
+def adapters_of(fn: Any, run_example: Callable[[], object]) -> tuple[Adapter, ...]:
+    """An open `on_ranks` block may be reached by a way that no name shows, but a call does."""
+    named = _named(fn)
+    before = {each: each.calls for each in running if each not in named}
+    if before:
+        run_example()
+    return (*dict.fromkeys(named), *(each for each in before if each.calls > before[each]))
 
 
 def _named(fn: Any) -> list[Adapter]:
@@ -21,7 +25,7 @@ def _named(fn: Any) -> list[Adapter]:
 
 
 def placed_tensors(fn: Any, args: tuple[Any, ...], tensors: Tensors) -> set[str]:
-    """Those that must keep their rank, since a placement counts their axes from the front."""
+    """Those that get no further axes, since a placement counts theirs from the front."""
     whole = next((each for each in _named(fn) if isinstance(each, OnRanks)), None)
     if whole is None:
         return set()

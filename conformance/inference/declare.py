@@ -103,7 +103,7 @@ def declare(
         captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
         unvaried=tuple(inferred.options.unvaried),
         parameter_specs=inferred.stated.parameter_specs,
-        adapters=adapters_of(fn),
+        adapters=adapters_of(fn, partial(forward_once, fn, args, kwargs)),
         redeclare=partial(
             declare, fn, args, kwargs, reference, domain=domain, name=name, **options
         ),

@@ -17,7 +17,7 @@ from conformance.judging.evaluation import Evaluation
 from conformance.judging.modes import wrapped
 from conformance.oracles.mismatch import Mismatch, Part, parts
 from conformance.oracles.problem import Problem
-from conformance.trees import leaves, tensors_among
+from conformance.trees import tensors_among
 
 
 class Replica(NamedTuple):
@@ -47,12 +47,14 @@ def whereabouts(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) ->
             return words
     if adapter_of(operator.implementation) is not whole:
         return ""
-    placement = _placement(evaluation, mismatch, whole)
+    placement, sizes = _placement(evaluation, mismatch, whole)
     if placement is None or placement.is_replicate():
         return "That is rank 0's replica, and the other ranks agree with it." if placement else ""
     if placement.is_partial():
         return "That is its sum over the ranks."
-    return _shards(mismatch, placement.dim, whole.ranks)
+    extent = mismatch.got.shape[placement.dim]
+    sizes = sizes if sizes and sum(sizes) == extent else shard_sizes(extent, whole.ranks)
+    return _shards(mismatch, placement.dim, sizes)
 
 
 def _disagreement(
@@ -83,23 +85,22 @@ def _ranks(numbers: list[int]) -> str:
     return f"rank {listed} has" if len(numbers) == 1 else f"ranks {listed} have"
 
 
-def _placement(evaluation: Evaluation, mismatch: Mismatch, whole: OnRanks) -> Placement | None:
+def _placement(
+    evaluation: Evaluation, mismatch: Mismatch, whole: OnRanks
+) -> tuple[Placement | None, list[int]]:
+    """With the lengths of its shards, where the ranks have chosen them."""
+    if mismatch.part is Part.OUTPUT:
+        return whole.output_parts.get(mismatch.name, (None, []))
     case = evaluation.case
     keywords = case.call.arguments(case.inputs)
     args = tuple(keywords[name] for name in case.call.operator.positional)
-    if mismatch.part is Part.GRADIENT:
-        pairs = zip(tensors_among(args), whole.gradient_placements((args, {})), strict=True)
-        return next((where for each, where in pairs if each is case.inputs[mismatch.name]), None)
-    # A placement holds for all the outputs under it.
-    stated = [each for each in leaves(whole.outputs, "output") if mismatch.name.startswith(each[0])]
-    return stated[-1][1] if stated else None
+    pairs = zip(tensors_among(args), whole.gradient_placements((args, {})), strict=True)
+    return next((where for each, where in pairs if each is case.inputs[mismatch.name]), None), []
 
 
-def _shards(mismatch: Mismatch, axis: int, ranks: int) -> str:
-    assert mismatch.got is not None
-    sizes = shard_sizes(mismatch.got.shape[axis], ranks)
+def _shards(mismatch: Mismatch, axis: int, sizes: list[int]) -> str:
     position = mismatch.index[axis]
-    holder = next(rank for rank in range(ranks) if position < sum(sizes[: rank + 1]))
+    holder = next(rank for rank in range(len(sizes)) if position < sum(sizes[: rank + 1]))
     words = f"The entry shown is in the shard of rank {holder}"
     if mismatch.shares is not None:
         shards = mismatch.shares.split(sizes, axis)

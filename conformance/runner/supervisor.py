@@ -123,7 +123,7 @@ class Supervisor:
         results = []
         try:
             for trial in offered:
-                self._calls[_counted_as(trial)] += 1
+                self._calls[trial.counted_as] += 1
                 if self._plan.replay:
                     results.append(self._replay(trial, self._plan.replay))
                 elif self.settings.selects(*trial.cell[1:]):
@@ -151,7 +151,7 @@ class Supervisor:
     def _replay(self, trial: Trial, replay: Replay) -> Result:
         op, device, dtype = trial.cell
         is_wanted = replay.op in (op, anonymous(op))
-        is_wanted &= self._calls[_counted_as(trial)] == replay.call
+        is_wanted &= self._calls[trial.counted_as] == replay.call
         if not (is_wanted and self.settings.selects(device, dtype)):
             return self._blank(trial, "pass")  # never recorded; lets the test reach the wanted call
         trial = replace(self._amended(trial), only_case=replay.case_id, pins=())
@@ -246,7 +246,7 @@ class Supervisor:
     def _source(self, trial: Trial) -> str:
         if self._is_auditing:
             return f"{AUDIT} (call {self._worker})"
-        return source_name(self._test, self._calls[_counted_as(trial)])
+        return source_name(self._test, self._calls[trial.counted_as])
 
     def _replay_command(self, trial: Trial, case_id: str) -> str:
         if not case_id or trial.run:  # an audit's cases depend on the step
@@ -255,14 +255,8 @@ class Supervisor:
         start = self._node.config.invocation_params.dir  # the test may have changed directory
         file = path_from(start, self._node.path)
         test = file + colons + names if self._test else ""
-        call = self._calls[_counted_as(trial)]
+        call = self._calls[trial.counted_as]
         return replay_command(self._blank(trial, "fail"), case_id, test, call, self.settings)
-
-
-def _counted_as(trial: Trial) -> tuple[str, str, str]:
-    """A test's lambdas are numbered together, as stored known failures and commands have them."""
-    op, device, dtype = trial.cell
-    return anonymous(op), device, dtype
 
 
 def supervise(config: pytest.Config, plan: Plan, journal: Journal, worker: str) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import cloudpickle
 
 from conformance import boundary
-from conformance.errors import DeviceLost
+from conformance.errors import DeviceLost, cause_of_death
 from conformance.generator.recipe import Recipe
 from conformance.results import Finding, Result
 from conformance.search.vouching import leave_parent
@@ -83,7 +83,8 @@ def _in_child(trial: Trial, run: Run, is_forked: bool) -> Result | Finding | Non
         child.join()
         if is_forked and child.exitcode == -signal.SIGTERM:
             return None
-        return Finding("crash", cause or _cause(child.exitcode), case=case, case_id=case_id)
+        cause = cause or f"The process {cause_of_death(child.exitcode)}."
+        return Finding("crash", cause, case=case, case_id=case_id)
     finally:
         child.kill()
         child.join()
@@ -102,9 +103,3 @@ def _serve(given: Trial | bytes, run: Run, writer: Connection) -> None:
     except Exception as error:  # it is raised again in the parent
         error.add_note(traceback.format_exc())
         send(error)
-
-
-def _cause(exit_code: int) -> str:
-    if exit_code >= 0:
-        return f"The process exited with status {exit_code}."
-    return f"The process crashed: {signal.strsignal(-exit_code)}."

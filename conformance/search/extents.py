@@ -91,10 +91,7 @@ class Extents:
             extent = steps * rule.step if plain > _SMALL else plain + rule.step
             yield rule, 2 * extent if extent == plain else extent
         if axis.step < plain <= _SMALL:
-            yield (
-                ExtentRule(axis.step),
-                plain - axis.step,
-            )  # the example may be the largest that it takes
+            yield ExtentRule(axis.step), plain - axis.step  # the example's may be the largest
 
     def _candidates(self, axis: Axis) -> list[ExtentRule]:
         plain = int(axis.plain)

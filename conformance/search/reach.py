@@ -8,7 +8,6 @@ from types import FrameType
 from conformance.declaration.operator import Operator
 from conformance.execution.lines import Lines
 from conformance.findings.location import line_in
-from conformance.frameworks.ranks.whole import OnRanks
 from conformance.inference.source import comparisons, functions_of, package_of, refusing_lines
 
 _MOST_SIZES = 6
@@ -28,13 +27,9 @@ def lines_of(operator: Operator) -> Lines:
         )
 
     lines = Lines(is_own)
-    if _runs_elsewhere(operator):  # its source still names sizes
+    if operator.runs_elsewhere:  # its source still names sizes
         lines.scopes |= {e.__code__: e.__globals__ for e in functions_of(operator.implementation)}
     return lines
-
-
-def _runs_elsewhere(operator: Operator) -> bool:
-    return any(isinstance(each, OnRanks) for each in operator.adapters)
 
 
 def named_sizes(lines: Lines) -> list[int]:
@@ -49,7 +44,7 @@ def named_sizes(lines: Lines) -> list[int]:
 
 def never_run(operator: Operator, lines: Lines) -> list[str]:
     """Custom Functions that were never entered, then lines, those of a backward first."""
-    if _runs_elsewhere(operator):
+    if operator.runs_elsewhere:
         return ["which of the kernel's lines ran, since its ranks are not traced"]
     texts = [
         f"`{code.co_qualname.rpartition('>.')[2]}` at {line_in(code, code.co_firstlineno)}, "

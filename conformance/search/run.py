@@ -63,7 +63,8 @@ _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 def run_trial(trial: Trial) -> Result:
     if trial.run:
         return trial.run(replace(trial, run=None))
-    return run_isolated(trial, _run_here) if trial.isolate else _run_here(trial)
+    is_isolated = trial.isolate and not trial.operator.runs_elsewhere
+    return run_isolated(trial, _run_here) if is_isolated else _run_here(trial)
 
 
 def _run_here(trial: Trial) -> Result:

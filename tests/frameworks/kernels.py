@@ -59,4 +59,19 @@ def skips_if_empty(g, x):
 
 def sleeps(x):
     time.sleep(x.item())
-    return summed(x)
+    total = x.clone()
+    dist.all_reduce(total, async_op=True).wait()
+    return total
+
+
+class DiesIfRepeated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        if hasattr(ctx, "has_run"):
+            os._exit(1)
+        ctx.has_run = True
+        return g.clone()

@@ -4,6 +4,7 @@ import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 import torch
 
@@ -137,3 +138,24 @@ def test_noise_that_x64_would_change_is_no_alarm():
 
     assert quick(noisy, normal(6), jax.random.PRNGKey(1)).verdict == "pass"
     assert quick(noisy, normal(6), jax.random.key(1), kwargs={"slope": jnp.sin}).verdict == "fail"
+
+
+def test_a_wrong_rule_from_defjvps_is_offered_nothing():
+    sine = jax.custom_jvp(jnp.sin)
+    sine.defjvps(lambda t, y, x: 2 * t * jnp.cos(x))
+    outcome = quick(lambda x: sine(x), normal(6))
+    assert outcome.verdict == "fail" and not outcome.declaration
+
+
+def test_a_finding_points_at_the_rule_behind_a_wrapper():
+    sine = sine_with(slope=jnp.sin)
+    assert " at test_jax.py:" in quick(lambda x: sine(x), normal(6)).findings[0].code
+
+
+def test_a_returned_key_an_unhashable_option_and_a_numpy_reference():
+    options = dataclasses.make_dataclass("Options", ["axes"], frozen=True)([0])
+    split = quick(
+        lambda x, key, _: (2 * x, jax.random.split(key)[0]), normal(6), jax.random.key(0), options
+    )
+    assert split.verdict == "pass", str(split)
+    assert quick(sine_with(), normal(6), reference=np.sin).verdict == "pass"

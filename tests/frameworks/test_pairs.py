@@ -186,3 +186,16 @@ def test_a_reproducer_fails_until_the_pair_is_repaired():
     with pytest.raises(AssertionError, match="gradient of `x`"):
         exec(finding.reproducer, {})
     exec(finding.reproducer.replace("doubled_backward", "sine_backward"), {})
+
+
+def test_gradients_skip_a_number_also_when_an_optional_array_is_left_out():
+    def forward(x, scale, w, bias=None):
+        return x * scale * w, (x, scale, w)
+
+    pair = from_pair(forward, lambda s, g: (g * s[1] * s[2], g * s[1] * s[0], None))
+    assert quick(pair, normal(6), 2.0, normal(6) + 1).verdict == "pass"
+
+
+def test_a_reference_with_no_gradient_is_not_taken_for_a_surrogate():
+    (result,) = quick(from_pair(sine, sine_backward), normal(4, 6), reference=np.sin).results
+    assert result.verdict == "pass" and "surrogate_reference" not in result.rules

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
 
-from conformance import UsageError, check, on_ranks
+from conformance import Domain, Extent, Floats, UsageError, check, on_ranks
 from tests.frameworks import kernels
 from tests.frameworks.kernels import around, summed
 
@@ -116,6 +116,58 @@ def test_what_passes_in_one_process_passes_on_ranks(placed, kernel):
     assert outcome.verdict == "pass", str(outcome)
 
 
+def test_one_tensor_may_be_two_outputs(placed):
+    outcome = quick(placed(Shard(0), Shard(0)), normal(4), lambda x: (x.sin(),) * 2)
+    assert outcome.verdict == "pass", str(outcome)
+
+
+def test_a_weight_that_the_ranks_would_keep_to_themselves_is_refused(placed):
+    layer = torch.nn.Linear(6, 6)
+    with pytest.raises(UsageError, match="pass it as an argument"):
+        quick(placed(Shard(0), Shard(0)), normal(4, 6), lambda x: layer(x))
+
+
+def test_an_output_that_loses_its_sharded_axis_fails(placed):
+    whole, domain = placed(Shard(1), Shard(1)), Domain(x="rows 6", rows=Extent(low=1, high=2))
+    outcome = quick(whole, normal(2, 6), lambda x: (2 * x).squeeze(0), domain=domain)
+    assert "has no axis for Shard(dim=1)" in str(outcome.findings[0])
+    with pytest.raises(UsageError, match="does not fit the example: `output`"):
+        quick(placed(Shard(0), Shard(4)), normal(4), torch.sin)
+
+
+def test_a_wrong_output_is_traced_to_the_shard_that_its_rank_returned(placed):
+    def kernel(x):
+        return (x * (1 + dist.get_rank())).flatten()
+
+    whole, domain = placed(Shard(0), [Shard(0)]), Domain(x=Floats((3, 6)))
+    outcome = quick(whole, normal(3, 6), kernel, reference=lambda x, _: x.flatten(), domain=domain)
+    assert "rank 1 is wrong, where the shards have lengths 12, 6" in str(outcome)
+
+
+def test_a_rank_that_dies_in_a_second_backward_has_not_refused_it(placed):
+    outcome = quick(placed(Shard(0), Shard(0)), normal(4), kernels.DiesIfRepeated.apply)
+    assert [each.check for each in outcome.findings] == ["state"], str(outcome)
+
+
+def test_the_ranks_have_the_default_dtype_of_their_driver(placed):
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert placed(Shard(0), Shard(0))(normal(2), lambda _: torch.ones(1)).dtype == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_an_open_block_leaves_other_checks_alone(shared):
+    outcome = quick(lambda x: x.sin() if len(x) > 1 else os._exit(3), normal(4), isolate=True)
+    assert outcome.verdict == "crash"
+
+
+def test_a_pool_starts_no_further_pool(monkeypatch):
+    monkeypatch.setattr("conformance.frameworks.ranks.pool.is_serving", True)
+    with pytest.raises(UsageError, match="as it is imported"), on_ranks(abs, 1, [Shard(0)], None):
+        pass
+
+
 def test_a_rank_that_raises_refuses_one_case(placed):
     whole = placed(Shard(0), Shard(0))
     with pytest.raises(RuntimeError, match=r"rank 1 raises ValueError.*kernels.py:\d+\nplease"):
@@ -127,7 +179,7 @@ def test_a_rank_that_raises_refuses_one_case(placed):
 def test_a_rank_that_dies_fails_one_case(placed):
     (result,) = quick(placed(Shard(0), Shard(0)), normal(4), kernels.dies_if_empty).results
     assert result.verdict == "fail" and result.judged > 10
-    assert "Rank 1 dies: Killed. The shards are uneven." in result.findings[0].message
+    assert "Rank 1 crashed: Killed. The shards are uneven." in result.findings[0].message
 
 
 def test_a_rank_that_waits_forever_fails_one_case(placed):

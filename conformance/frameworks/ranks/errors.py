@@ -5,6 +5,10 @@ class Misplaced(ValueError):
     """The placements do not fit this call."""
 
 
+class OutputMisplaced(Misplaced):
+    """They fit its arguments, but not what the ranks returned."""
+
+
 class RankRaised(RuntimeError):
     """A rank raised, which may be a refusal."""
 

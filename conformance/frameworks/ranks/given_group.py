@@ -5,7 +5,7 @@ import pickle
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any
 
 import cloudpickle
 import torch
@@ -13,10 +13,9 @@ import torch.distributed as dist
 
 from conformance.errors import UsageError
 from conformance.execution.collectives import default_group_as, has_ranks
-from conformance.frameworks.ranks.messages import Answered
+from conformance.frameworks.ranks.messages import Answered, Searched
 from conformance.frameworks.ranks.rank import Rank
 
-Searched = TypeVar("Searched")
 _LATER_TIMEOUT = 2.0  # seconds; after the first deadlock, the check has failed
 
 
@@ -37,7 +36,7 @@ class GivenGroup:
         if (given := dist.get_world_size()) != count:
             raise UsageError(f"on_ranks asks for {count} ranks, but the process group has {given}")
         self._rank = Rank(fn, "cuda" if torch.cuda.is_available() else "cpu")
-        self._timeout = timeout
+        self._timeout = self._full_timeout = timeout
         self._control = dist.new_group(backend="gloo")
         self._twin = dist.new_group(timeout=timedelta(seconds=timeout))
 
@@ -64,6 +63,12 @@ class GivenGroup:
         finally:
             self._received([(cloudpickle.dumps(ending),)] * dist.get_world_size())
         return ending
+
+    def forget_hangs(self) -> None:
+        if self._timeout < self._full_timeout:
+            self._timeout = self._full_timeout
+            self._drop_twin()
+            self._twin = dist.new_group(timeout=timedelta(seconds=self._timeout))
 
     def close(self) -> None:
         for group in (self._twin, self._control):

@@ -2,7 +2,7 @@
 
 import io
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import cloudpickle
 import numpy as np
@@ -10,6 +10,8 @@ import torch
 
 from conformance.execution.dispatch import Interceptor
 from conformance.generator.layouts import memory_of
+
+Searched = TypeVar("Searched")
 
 
 @dataclass
@@ -23,6 +25,7 @@ class Request:
     seed: int
     random_state: np.ndarray
     autocast: tuple[torch.dtype | None, str]  # and the kind of device
+    default_dtype: torch.dtype
 
 
 @dataclass
@@ -33,7 +36,8 @@ class Reply:
     written: dict[int, torch.Tensor] = field(default_factory=dict)
     interceptors: list[Interceptor] = field(default_factory=list)
     random_state: torch.Tensor | None = None
-    error: str = ""
+    error: str = ""  # what the kernel raised
+    stopper: Exception | None = None  # an error that is no refusal, such as one of our own
 
 
 class Answered(NamedTuple):
@@ -45,6 +49,9 @@ class Answered(NamedTuple):
 
 class Transport(Protocol):
     def exchange(self, requests: list[bytes]) -> Answered: ...
+
+    def forget_hangs(self) -> None:
+        """After one hang a check has failed, and waits less for the next. A new one waits."""
 
     def close(self) -> None: ...
 

@@ -50,7 +50,7 @@ def per_tensor(placements: Any, tree: Any, name: str) -> list[Placement]:
     for path, each in leaves(tree, name):
         is_shard = isinstance(each, torch.Tensor) and placements.is_shard()
         if is_shard and not -each.ndim <= placements.dim < each.ndim:
-            raise Misplaced(f"`{path}` has rank {each.ndim}, and no axis for {placements!r}")
+            raise Misplaced(f"`{path}` of shape {tuple(each.shape)} has no axis for {placements!r}")
     return [placements] * len(tensors)
 
 

@@ -10,10 +10,12 @@ from typing import Any, NamedTuple
 
 import torch
 
+from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import autocast_to
-from conformance.errors import one_line
+from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import CollectivesUntouched
 from conformance.execution.dispatch import as_plain, storage_of
+from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.observation import same_values
 from conformance.frameworks.adapter import filled
@@ -21,6 +23,11 @@ from conformance.frameworks.ranks.messages import Reply, Request, packed
 from conformance.trees import tensors_among
 
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
+_HOLDS_WEIGHTS = (
+    "the function on the ranks holds a tensor of shape {} that requires a gradient, which could "
+    "not be checked; pass it as an argument (for a module, by torch.func.functional_call), or "
+    "freeze it"
+)
 
 
 class _Graph(NamedTuple):
@@ -55,16 +62,24 @@ class Rank:
         """The packed reply, and whether it is an error."""
         reply = Reply()
         try:
-            request: Request = pickle.loads(message)
+            with our_code():
+                self._answer(message, reply)
+                return packed(reply), bool(reply.error)
+        except Exception as error:  # it is raised again in the driver
+            return packed(Reply(interceptors=reply.interceptors, stopper=error)), True
+
+    def _answer(self, message: bytes, reply: Reply) -> None:
+        try:
+            with users_code(Stage.DECLARATION):  # an option may be any object
+                request: Request = pickle.loads(message)
             reply.interceptors = request.interceptors
             for number in request.released:
                 self._graphs.pop(number, None)
             (self._backward if request.needed is None else self._forward)(request, reply)
-            return packed(reply), False
-        except Exception as error:  # it is raised again in the driver
+        except Raised as raised:
+            error = raised.error
             place = users_place(traceback.extract_tb(error.__traceback__))
-            text = "\n".join([one_line(error) + place, *str(error).strip().splitlines()[1:]])
-            return packed(Reply(interceptors=reply.interceptors, error=text)), True
+            reply.error = "\n".join([one_line(error) + place, *str(error).strip().splitlines()[1:]])
 
     def _forward(self, request: Request, reply: Reply) -> None:
         sources = tensors_among(request.values)
@@ -76,8 +91,11 @@ class Rank:
                 for at, each in enumerate(sources)
             ]
             args, kwargs = filled(request.values, given)
-            output = self._fn(*args, **kwargs)
+            with users_code(Stage.FORWARD):
+                output = self._fn(*args, **kwargs)
         outputs = tensors_among(output)
+        if held := [e for e in leaves_behind(outputs) if all(e is not own for own in sources)]:
+            raise UsageError(_HOLDS_WEIGHTS.format(tuple(held[0].shape)))
         if any(needed):
             self._graphs[request.number] = _Graph(sources, outputs, gradients)
         reply.values = filled(output, map(_values, outputs))
@@ -88,16 +106,18 @@ class Rank:
 
     def _backward(self, request: Request, reply: Reply) -> None:
         if request.number not in self._graphs:
-            raise RuntimeError("the ranks were restarted after this backward's forward")
+            reply.error = "RuntimeError: the ranks were restarted after this backward's forward"
+            return
         sources, outputs, gradients = self._graphs[request.number]
         gradients.clear()
         given = [*sources, *request.values]
         before = [each if each is None else each.detach().clone() for each in given]
         pairs = zip(outputs, request.values, strict=True)
-        live = {y: g for y, g in pairs if g is not None and y.requires_grad}
+        live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
         if live:
-            with self._as_in_driver(request, reply):
-                torch.autograd.backward([*live], [*live.values()], retain_graph=True)
+            ends, cotangents = zip(*live, strict=True)
+            with self._as_in_driver(request, reply), users_code(Stage.BACKWARD):
+                torch.autograd.backward(ends, cotangents, retain_graph=True)
         reply.values = [
             _values(gradients[at]) if at in gradients else None for at in range(len(sources))
         ]
@@ -108,6 +128,7 @@ class Rank:
         """With its random numbers, and with whatever watches or disturbs its primitives."""
         seed_generators(request.seed % 2**32, self._device)
         torch.set_rng_state(torch.from_numpy(request.random_state))
+        torch.set_default_dtype(request.default_dtype)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(autocast_to(*request.autocast))

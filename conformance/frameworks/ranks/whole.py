@@ -3,8 +3,7 @@
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import count
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -14,15 +13,14 @@ from conformance.execution.dispatch import Interceptor, modes_set_aside
 from conformance.execution.observation import same_values
 from conformance.frameworks.adapter import Adapter, Arguments, Forward, Maybe, filled
 from conformance.frameworks.ranks import placements
-from conformance.frameworks.ranks.errors import RankFailed, RankRaised
+from conformance.frameworks.ranks.errors import Misplaced, OutputMisplaced, RankFailed, RankRaised
 from conformance.frameworks.ranks.given_group import GivenGroup, is_given
-from conformance.frameworks.ranks.messages import Reply, Request, Transport, packed
+from conformance.frameworks.ranks.messages import Reply, Request, Searched, Transport, packed
 from conformance.frameworks.ranks.placements import Placement
 from conformance.frameworks.ranks.workers import Workers
 from conformance.generator.layouts import memory_of
 from conformance.trees import output_tensors, tensors_among
 
-Searched = TypeVar("Searched")
 MOST_RANKS = 64
 _TIMEOUT = 60.0
 running: list["OnRanks"] = []  # those whose `with` block has begun, and not ended
@@ -69,6 +67,9 @@ def on_ranks(
 
 def with_one_driver(search: Callable[[], Searched]) -> Searched:
     """Under `torchrun` every rank reaches a check, and only one may decide what to try."""
+    for each in running:
+        if each.transport:
+            each.transport.forget_hangs()
     groups = [each.transport for each in running if isinstance(each.transport, GivenGroup)]
     if len(groups) > 1:
         raise UsageError("under torchrun, only one on_ranks block can be open during a check")
@@ -76,6 +77,8 @@ def with_one_driver(search: Callable[[], Searched]) -> Searched:
 
 
 class OnRanks(Adapter):
+    runs_elsewhere = True
+
     def __init__(
         self, fn: Any, ranks: int, inputs: Any, outputs: Any, gradients: Any, timeout: float
     ) -> None:
@@ -83,7 +86,9 @@ class OnRanks(Adapter):
         self.ranks, self.inputs, self.outputs = ranks, inputs, outputs
         self.gradients, self.timeout = gradients, timeout
         self.transport: Transport | None = None
-        self._numbers, self._released = count(), list[int]()
+        self.calls, self._released = 0, list[int]()
+        # By output of the latest call: its placement, and the lengths of its shards.
+        self.output_parts: dict[str, tuple[Placement, list[int]]] = {}
 
     def __enter__(self) -> Callable[..., Any]:
         if self in running:
@@ -132,7 +137,8 @@ class OnRanks(Adapter):
     def forward(self, arguments: Arguments, needed: Sequence[bool]) -> Forward:
         if self not in running:
             raise UsageError("call on_ranks in a `with` block: with on_ranks(...) as whole: ...")
-        number, replica = next(self._numbers), self.replica
+        self.calls += 1
+        number, replica = self.calls, self.replica
         with modes_set_aside() as interceptors:
             pairs = zip(tensors_among(arguments), self.input_placements(arguments), strict=True)
             inputs = [_Scattered(whole, placement, self.ranks) for whole, placement in pairs]
@@ -141,7 +147,10 @@ class OnRanks(Adapter):
             named = [output_tensors(each.values) for each in replies]
             if odd := [rank for rank, each in enumerate(named) if each.keys() != named[0].keys()]:
                 raise RankFailed(f"rank {odd[0]} returns other outputs than rank 0")
-            where = placements.per_tensor(self.outputs, replies[0].values, "output")
+            try:
+                where = placements.per_tensor(self.outputs, replies[0].values, "output")
+            except Misplaced as error:
+                raise OutputMisplaced(error) from None
             parts = {name: [each[name] for each in named] for name in named[0]}
             joined = zip(parts.items(), where, strict=True)
             outputs = [
@@ -151,6 +160,7 @@ class OnRanks(Adapter):
             [part.shape[placement.dim] for part in each] if placement.is_shard() else []
             for each, placement in zip(parts.values(), where, strict=True)
         ]
+        self.output_parts = dict(zip(parts, zip(where, sizes, strict=True), strict=True))
 
         def pullback(cotangents: Maybe) -> Maybe:
             with modes_set_aside() as interceptors:
@@ -201,7 +211,8 @@ class OnRanks(Adapter):
         autocast = autocast_dtype(kind), kind
         released = [self._released.pop() for _ in range(len(self._released))]
         state = torch.get_rng_state().numpy()
-        shared = released, interceptors, torch.initial_seed(), state, autocast
+        settings = torch.initial_seed(), state, autocast, torch.get_default_dtype()
+        shared = released, interceptors, *settings
         requests = [packed(Request(number, each, needed, *shared)) for each in values]
         try:
             answered = self._connect().exchange(requests)
@@ -216,6 +227,8 @@ class OnRanks(Adapter):
         for at, interceptor in enumerate(interceptors):
             interceptor.go_on_from([each.interceptors[at] for each in replies.values()])
         for rank, reply in replies.items():
+            if reply.stopper:
+                raise reply.stopper
             if reply.error:
                 raise RankRaised(f"rank {rank} raises {reply.error}")
             if reply.random_state is not None:

@@ -1,4 +1,4 @@
-"""Ranks of our own, as the driver sees them: one supervising process, behind a pipe."""
+"""Ranks of our own, as the driver sees them: the pool, a process, behind a pipe."""
 
 import inspect
 import io
@@ -17,10 +17,11 @@ import cloudpickle
 import torch
 
 from conformance.errors import UsageError, one_line
+from conformance.frameworks.ranks import pool
 from conformance.frameworks.ranks.messages import Answered
-from conformance.frameworks.ranks.supervisor import Setup
+from conformance.frameworks.ranks.process import Setup
 
-_LEAVING = 2  # seconds, after which the supervisor is killed with its ranks
+_LEAVING = 2  # seconds, after which the pool is killed with its ranks
 _MAIN = "import sys; sys.path[:] = sys.argv[2:]; from {0} import main; main(int(sys.argv[1]))"
 
 
@@ -28,12 +29,16 @@ class Workers:
     def __init__(self, fn: Any, count: int, timeout: float) -> None:
         if not hasattr(os, "fork"):
             raise UsageError("on_ranks cannot start workers on this system; use torchrun")
-        pickled = _pickled(fn)
+        if pool.is_serving:  # each new pool would import that module, and start another
+            raise UsageError(
+                "the kernel's module calls on_ranks as it is imported; move that into a function"
+            )
+        pickled, self._has_hung = _pickled(fn), False
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradconform-"))
             self._pipe, theirs = Pipe()
             # Not `multiprocessing`, which would run the user's script again.
-            command = [sys.executable, "-c", _MAIN.format(Setup.__module__), str(theirs.fileno())]
+            command = [sys.executable, "-c", _MAIN.format(pool.__name__), str(theirs.fileno())]
             with theirs:
                 process = subprocess.Popen(
                     [*command, *map(str, sys.path)],
@@ -48,25 +53,29 @@ class Workers:
 
     def exchange(self, requests: list[bytes]) -> Answered:
         try:
-            self._pipe.send(requests)
+            self._pipe.send((requests, self._has_hung))
             answered = self._pipe.recv()
         except (EOFError, OSError):
             raise UsageError("the process that supervises the ranks has ended") from None
         if isinstance(answered, UsageError):
             raise answered
+        self._has_hung |= bool(answered.lost)
         return answered
+
+    def forget_hangs(self) -> None:
+        self._has_hung = False
 
     def close(self) -> None:
         self._finalizer()
 
 
-def _end(supervisor: "subprocess.Popen[bytes]") -> None:
+def _end(process: "subprocess.Popen[bytes]") -> None:
     """Its pipe is closed, so it stops its ranks and leaves. A kernel's own children may not."""
     with suppress(subprocess.TimeoutExpired):
-        supervisor.wait(_LEAVING)
+        process.wait(_LEAVING)
     with suppress(ProcessLookupError):
-        os.killpg(supervisor.pid, signal.SIGKILL)
-    supervisor.wait()
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
 
 
 class _Pickler(cloudpickle.Pickler):
