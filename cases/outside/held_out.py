@@ -1,4 +1,4 @@
-"""Spiking layers, invertible layers, solvers, circuits, routers, transforms and ranking losses."""
+"""Activations, wavelets, quantisers, Lie groups, transport, attention, scans and losses."""
 
 import torch
 
@@ -12,267 +12,235 @@ def _randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-@call("invtorch.Linear", "invtorch", is_handwritten=True)
-def invertible_linear():
-    import invtorch.nn
+def _uniform(low, high, *shape):
+    return torch.empty(shape).uniform_(low, high).requires_grad_()
 
-    class Linear(invtorch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = torch.nn.Parameter(torch.randn(5, 3))
-            self.bias = torch.nn.Parameter(torch.randn(5))
 
-        def function(self, inputs):
-            return inputs @ self.weight.T + self.bias
+@call("geffnet.mish_me", "geffnet", is_handwritten=True)
+def mish():
+    from geffnet.activations.activations_me import mish_me
 
-        def inverse(self, outputs):
-            return (outputs - self.bias) @ self.weight.T.pinverse()
+    return mish_me, _randn(4, 6)
 
-    return Linear(), torch.randn(10, 3)
 
+@call("geffnet.HardSwishMe", "geffnet", is_handwritten=True)
+def hard_swish():
+    from geffnet.activations.activations_me import HardSwishMe
 
-@call("magic_clamp.magic_clamp", "magic-clamp", is_handwritten=True)
-def conditional_clamp():
-    from magic_clamp import magic_clamp
+    return HardSwishMe(), _randn(2, 3, 4, 4)
 
-    return magic_clamp, _randn(4, 6), -1.0, 1.0
 
+@call("torchlip.SpectralLinear", "deel-torchlip")
+def lipschitz_linear():
+    from deel.torchlip import SpectralLinear
 
-@call("magic_clamp.magic_relu", "magic-clamp", is_handwritten=True)
-def conditional_relu():
-    from magic_clamp import magic_relu
+    return SpectralLinear(6, 4), _randn(3, 6)
 
-    return magic_relu, _randn(4, 6)
 
+@call("torchlip.GroupSort2", "deel-torchlip")
+def group_sort():
+    from deel.torchlip import GroupSort2
 
-@call("gradient_reversal.GradientReversalLayer", "torch-gradient-reversal", is_handwritten=True)
-def gradient_reversal():
-    from gradient_reversal import GradientReversalLayer
+    return GroupSort2(), _randn(3, 8)
 
-    nn = torch.nn
-    layers = nn.Linear(5, 6), nn.ReLU(), GradientReversalLayer(alpha=1.0), nn.Linear(6, 2)
-    return nn.Sequential(*layers), _randn(4, 5)
 
+@call("torchlip.sqrt_with_gradeps", "deel-torchlip", is_handwritten=True)
+def guarded_root():
+    from deel.torchlip.utils import sqrt_with_gradeps
 
-@call("torchsolve.conjugate_gradient", "torchsolve", is_handwritten=True)
-def conjugate_gradient():
-    from torchsolve import conjugate_gradient
+    return sqrt_with_gradeps, _uniform(0, 2, 4, 6)
 
-    def solve(matrix, target):
-        def normal(x):
-            return matrix.T @ (matrix @ x) + x
 
-        return conjugate_gradient(
-            normal, target, max_iter=100, rtol=1e-6, parameters=[matrix]
-        ).solution
+@call("fft_conv_pytorch.fft_conv", "fft-conv-pytorch", padding=1)
+def fourier_convolution():
+    from fft_conv_pytorch import fft_conv
 
-    return solve, _randn(6, 4), _randn(4)
+    return fft_conv, _randn(2, 3, 16), _randn(4, 3, 5), _randn(4)
 
 
-@call("spikingtorch.LIF", "spikingtorch", is_handwritten=True)
-def leaky_neuron():
-    from spikingtorch.layers import LIF
+@call("pytorch_wavelets.DWTForward", "pytorch-wavelets", is_handwritten=True)
+def wavelet_transform():
+    from pytorch_wavelets import DWTForward
 
-    neuron = LIF(6, 4.0)
+    return DWTForward(J=2, wave="db2", mode="zero"), _randn(2, 3, 16, 16)
 
-    def spikes(currents):
-        return torch.stack([neuron(each, init=not step) for step, each in enumerate(currents)])
 
-    return spikes, _randn(4, 2, 6)
+@call("pytorch_wavelets.DTCWTForward", "pytorch-wavelets", is_handwritten=True)
+def dual_tree_transform():
+    from pytorch_wavelets import DTCWTForward
 
+    return DTCWTForward(J=2), _randn(1, 2, 16, 16)
 
-@call("spikingtorch.Step", "spikingtorch", is_handwritten=True)
-def spiking_step():
-    from spikingtorch.layers import Step
 
-    return Step.apply, _randn(4, 6), 3.0
+@call("pytorch_wavelets.ScatLayer", "pytorch-wavelets", is_handwritten=True)
+def scattering_layer():
+    from pytorch_wavelets import ScatLayer
 
+    return ScatLayer(), _randn(2, 3, 8, 8)
 
-@call("exact_snn.ExactTTFSLinear", "exact-snn-nn", is_handwritten=True)
-def first_spike_times():
-    from exact_snn import ExactTTFSLinear, latency_encode
 
-    return ExactTTFSLinear(4, 3), latency_encode(torch.rand(4, 2)).requires_grad_()
+@call("kymatio.Scattering1D", "kymatio", is_handwritten=True)
+def scattering():
+    from kymatio.scattering1d.frontend.torch_frontend import ScatteringTorch1D
 
+    return ScatteringTorch1D(J=2, shape=64, Q=2), _randn(2, 64)
 
-@call("gsmc_torch.GSMCv2", "gsmc-torch", is_handwritten=True)
-def spiking_memory_cell():
-    from gsmc_torch import GSMCv2
 
-    return GSMCv2(input_size=1, hidden_size=6, gradient_mode="exact"), _randn(2, 5, 1)
+@call("spikingjelly.ATan", "spikingjelly", is_handwritten=True)
+def arctangent_spike():
+    from spikingjelly.activation_based.surrogate import ATan
 
+    return ATan(), _randn(4, 6)
 
-@call("tensorcircuit.Circuit", "tensorcircuit-ng")
-def circuit_expectation():
-    import tensorcircuit as tc
 
-    tc.set_backend("pytorch")
+@call("spikingjelly.k_bit_quantize", "spikingjelly", is_handwritten=True)
+def k_bit_quantiser():
+    from spikingjelly.activation_based.quantize import k_bit_quantize
 
-    def expectation(angles):
-        circuit = tc.Circuit(2)
-        circuit.rx(0, theta=angles[0])
-        circuit.cnot(0, 1)
-        circuit.ry(1, theta=angles[1])
-        return circuit.expectation_ps(z=[1]).real
+    return k_bit_quantize, _uniform(0, 1, 4, 6), 4
 
-    return expectation, _randn(2)
 
+@call("pypose.se3_exp", "pypose", is_handwritten=True)
+def moved_points():
+    import pypose
 
-@call("tensorcircuit.torchqr", "tensorcircuit-ng", is_handwritten=True)
-def circuit_qr():
-    from tensorcircuit.backends.pytorch_ops import torchqr
+    return lambda twist, points: pypose.se3(twist).Exp().Act(points), _randn(4, 6), _randn(4, 3)
 
-    return torchqr.apply, _randn(5, 3)
 
+@call("pypose.so3_log", "pypose", is_handwritten=True)
+def composed_rotations():
+    import pypose
 
-@call("st_moe_pytorch.MoE", "st-moe-pytorch")
-def mixture_of_experts():
-    from st_moe_pytorch import MoE
+    def composed(first, second):
+        return (pypose.so3(first).Exp() @ pypose.so3(second).Exp()).Log().tensor()
 
-    return MoE(dim=4, num_experts=3, expert_hidden_mult=2), _randn(2, 6, 4)
+    return composed, _randn(4, 3), _randn(4, 3)
 
 
-@call("sinkhorn_router_pytorch.SinkhornRouter", "sinkhorn-router-pytorch")
-def sinkhorn_router():
-    from sinkhorn_router_pytorch import SinkhornRouter
+@call("ot.emd2", "pot", is_handwritten=True)
+def earth_movers_distance():
+    import ot
 
-    experts = torch.nn.Parameter(torch.randn(2, 2, 4, 3))
-    router = SinkhornRouter(dim=4, experts=experts, competitive=True, causal=False)
-    return router, _randn(1, 2, 6, 4)
+    def distance(x, y):
+        a, b = (each.new_full([len(each)], 1 / len(each)) for each in (x, y))
+        return ot.emd2(a, b, ot.dist(x, y))
 
+    return distance, _randn(5, 2), _randn(6, 2)
 
-@call("torchskradon.skradon", "torchskradon")
-def radon():
-    from torchskradon.functional import skradon
 
-    return skradon, _randn(1, 1, 8, 8), torch.linspace(0, 180, 9)[:-1]
+@call("ot.sinkhorn2", "pot")
+def sinkhorn():
+    import ot
 
+    return ot.sinkhorn2, torch.full([5], 1 / 5), torch.full([4], 1 / 4), _uniform(0, 1, 5, 4), 0.5
 
-@call("torchskradon.skiradon", "torchskradon", filter_name="ramp")
-def inverse_radon():
-    from torchskradon.functional import skiradon
 
-    return skiradon, _randn(1, 1, 8, 8), torch.linspace(0, 180, 9)[:-1]
+@call("ot.sliced_wasserstein_distance", "pot", n_projections=10, seed=0)
+def sliced_distance():
+    import ot
 
+    return ot.sliced_wasserstein_distance, _randn(8, 3), _randn(6, 3)
 
-@call("proxy_losses.SmoothAPLoss", "proxy-losses")
-def smooth_average_precision():
-    from proxy_losses import SmoothAPLoss
 
-    loss = SmoothAPLoss(num_classes=4, queue_size=16, temperature=0.01)
-    return loss, _randn(12, 4), torch.randint(4, (12,))
+@call("pyro.safe_log", "pyro-ppl", is_handwritten=True)
+def safe_logarithm():
+    from pyro.ops.special import safe_log
 
+    return safe_log, _uniform(0, 1, 4, 6)
 
-@call("dctorch.dct2", "dctorch")
-def cosine_transform():
-    from dctorch.functional import dct2
 
-    return dct2, _randn(2, 6, 8)
+@call("pyro.log_beta", "pyro-ppl", tol=0.1)
+def log_beta():
+    from pyro.ops.special import log_beta
 
+    return log_beta, _uniform(0.5, 5, 6), _uniform(0.5, 5, 6)
 
-@call("neuralop.SpectralConv", "neuraloperator")
-def spectral_conv():
-    from neuralop.layers.spectral_convolution import SpectralConv
 
-    return SpectralConv(2, 3, n_modes=(4, 4)), _randn(2, 2, 8, 8)
+@call("egnn_pytorch.EGNN", "egnn-pytorch")
+def equivariant_layer():
+    from egnn_pytorch import EGNN
 
+    return EGNN(dim=4, m_dim=4), _randn(2, 5, 4), _randn(2, 5, 3)
 
-@call("neuralop.H1Loss", "neuraloperator")
-def sobolev_loss():
-    from neuralop import H1Loss
 
-    return H1Loss(d=2), _randn(2, 1, 6, 6), torch.randn(2, 1, 6, 6)
+@call("alias_free_torch.Activation1d", "alias-free-torch")
+def antialiased_activation():
+    from alias_free_torch import Activation1d
 
+    return Activation1d(torch.nn.LeakyReLU(0.1)), _randn(2, 3, 16)
 
-@call("torch_kmeans.SoftKMeans", "torch-kmeans")
-def soft_k_means():
-    from torch_kmeans import SoftKMeans
 
-    model = SoftKMeans(n_clusters=2, verbose=False)
-    return lambda x: model(x).soft_assignment, _randn(2, 10, 3)
+@call("dasp_pytorch.compressor", "dasp-pytorch")
+def compressor():
+    from dasp_pytorch.functional import compressor
 
+    ranges = (-30, -10), (2, 6), (1, 10), (20, 100), (2, 8), (0, 6)
+    return compressor, _randn(2, 1, 64), 16000, *(_uniform(*each, 2) for each in ranges)
 
-@call("neuralop.FNO", "neuraloperator")
-def fourier_neural_operator():
-    from neuralop.models import FNO
 
-    model = FNO(n_modes=(4,), hidden_channels=4, in_channels=1, out_channels=1, n_layers=1)
-    return model, _randn(2, 1, 16)
+@call("hl_gauss_pytorch.HLGaussLoss", "hl-gauss-pytorch")
+def histogram_loss():
+    from hl_gauss_pytorch import HLGaussLoss
 
+    loss = HLGaussLoss(min_value=0.0, max_value=5.0, num_bins=8, sigma=0.5)
+    return loss, _randn(3, 4, 8), 5 * torch.rand(3, 4)
 
-@call("proxy_losses.RecallAtQuantileLoss", "proxy-losses")
-def recall_at_quantile():
-    from proxy_losses import RecallAtQuantileLoss
 
-    loss = RecallAtQuantileLoss(num_classes=4, quantile=0.25, queue_size=16)
-    return loss, _randn(12, 4), torch.randint(4, (12,))
+@call("fvcore.giou_loss", "fvcore")
+def box_loss():
+    from fvcore.nn import giou_loss
 
+    def boxes():
+        corners = 4 * torch.rand(5, 2)
+        return torch.cat([corners, corners + 1 + 3 * torch.rand(5, 2)], 1)
 
-@call("st_moe_pytorch.TopNGating", "st-moe-pytorch")
-def top_n_gating():
-    from st_moe_pytorch.st_moe_pytorch import TopNGating
+    return giou_loss, boxes().requires_grad_(), boxes()
 
-    return TopNGating(dim=4, num_gates=3), _randn(2, 6, 4)
 
+@call("fvcore.sigmoid_focal_loss", "fvcore", alpha=0.25, reduction="mean")
+def focal_loss():
+    from fvcore.nn import sigmoid_focal_loss
 
-@call("exact_snn.latency_cross_entropy", "exact-snn-nn")
-def latency_loss():
-    from exact_snn import latency_cross_entropy
+    return sigmoid_focal_loss, _randn(6, 4), torch.randint(2, (6, 4)).float()
 
-    return (
-        latency_cross_entropy,
-        (40 * torch.rand(3, 6)).requires_grad_(),
-        torch.randint(3, (6,)),
-        40.0,
-    )
 
+@call("revtorch.ReversibleSequence", "revtorch", is_handwritten=True)
+def reversible_blocks():
+    from revtorch import ReversibleBlock, ReversibleSequence
 
-@call("dctorch.idct", "dctorch")
-def inverse_cosine_transform():
-    from dctorch.functional import idct
+    def half():
+        return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
 
-    return idct, _randn(3, 8)
+    blocks = torch.nn.ModuleList(ReversibleBlock(half(), half()) for _ in range(2))
+    return ReversibleSequence(blocks), _randn(4, 6)
 
 
-@call("spikingtorch.IF", "spikingtorch", is_handwritten=True)
-def integrating_neuron():
-    from spikingtorch.layers import IF
+@call("s5.S5", "s5-pytorch")
+def state_space_scan():
+    from s5 import S5
 
-    neuron = IF(6)
+    return S5(4, 4), _randn(2, 8, 4)
 
-    def spikes(currents):
-        return torch.stack([neuron(each, init=not step) for step, each in enumerate(currents)])
 
-    return spikes, _randn(4, 2, 6)
+@call("torchao.FakeQuantizedLinear", "torchao", is_handwritten=True)
+def fake_quantised_linear():
+    from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
 
+    activations = IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
+    weights = IntxFakeQuantizeConfig(torch.int4, group_size=8)
+    return FakeQuantizedLinear(16, 4, False, activations, weights), _randn(3, 16)
 
-@call("torchsolve.gauss_newton", "torchsolve", is_handwritten=True)
-def gauss_newton():
-    from torchsolve import gauss_newton
 
-    def fit(data):
-        return gauss_newton(torch.exp, data, torch.zeros_like(data), iterations=4).solution
+@call("torchao.linear_nf4", "torchao", is_handwritten=True)
+def four_bit_linear():
+    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
 
-    return fit, (torch.rand(5) + 0.5).requires_grad_()
+    weight = to_nf4(torch.randn(8, 16), 16, 2)
+    return lambda x: linear_nf4(x, weight), _randn(3, 16)
 
 
-@call("tensorcircuit.sqrtmh", "tensorcircuit-ng", is_handwritten=True)
-def matrix_square_root():
-    from tensorcircuit.backends.pytorch_ops import adaware_sqrtmh
+@call("taylor_series_linear_attention.TaylorSeriesLinearAttn", "taylor-series-linear-attention")
+def taylor_attention():
+    from taylor_series_linear_attention import TaylorSeriesLinearAttn
 
-    factor = torch.randn(4, 4)
-    return adaware_sqrtmh, (factor @ factor.T).requires_grad_()
-
-
-@call("magic_clamp.magic_hardsigmoid", "magic-clamp", is_handwritten=True)
-def conditional_hard_sigmoid():
-    from magic_clamp import magic_hardsigmoid
-
-    return magic_hardsigmoid, _randn(4, 6)
-
-
-@call("neuralop.LpLoss", "neuraloperator")
-def relative_loss():
-    from neuralop import LpLoss
-
-    return LpLoss(d=2, p=2), _randn(2, 1, 6, 6), torch.randn(2, 1, 6, 6)
+    return TaylorSeriesLinearAttn(dim=8, dim_head=4, heads=2), _randn(2, 6, 8)
