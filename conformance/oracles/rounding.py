@@ -35,6 +35,7 @@ from conformance.oracles.primitives import (
     FUSED,
     NORMALISING,
     NORMS,
+    SELECTING,
     SUMMING,
 )
 
@@ -293,13 +294,20 @@ class TieBreaking(Interceptor):
         self._seed, self._distance = seed, distance
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A stock `min` and `max` of one tensor each choose among its ties, and may choose alike.
+        chooses = name in SELECTING and len(primitive._schema.returns) == 2
+        if chooses and torch.is_grad_enabled() and args[0].requires_grad and _can_round(args[0]):
+            args = args[0] + self._noise(name, args[0]), *args[1:]
         result = self.run(primitive, *args, **kwargs)
         is_drawn = torch.Tag.nondeterministic_seeded in primitive.tags
         if primitive.is_view or is_drawn or name.removesuffix("_") in EXACT:
             return result
         for output in (e for e in tensors_in(result) if _is_computed(e, primitive, args)):
-            seed = derive_seed(self._seed, name, tuple(output.shape))
-            generator = torch.Generator(output.device).manual_seed(seed)
-            noise = torch.rand(output.shape, device=output.device, generator=generator) - 0.5
-            output.add_(noise.to(output.dtype), alpha=2 * self._distance)
+            output.add_(self._noise(name, output))
         return result
+
+    def _noise(self, name: str, like: torch.Tensor) -> torch.Tensor:
+        seed = derive_seed(self._seed, name, tuple(like.shape))
+        generator = torch.Generator(like.device).manual_seed(seed)
+        noise = torch.rand(like.shape, device=like.device, generator=generator) - 0.5
+        return noise.to(like.dtype) * (2 * self._distance)

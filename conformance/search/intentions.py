@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -18,6 +19,8 @@ from conformance.findings.declaration import Declaration, can_write, stated_entr
 from conformance.generator import axes
 from conformance.generator.call import CallSpec
 from conformance.generator.floats import ZERO_PATTERNS
+from conformance.inference.callables import keyword_parameters
+from conformance.judging.evaluation import Evaluation
 from conformance.oracles.consistency import by_differences
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.nodes import behind_other_formulas
@@ -29,6 +32,7 @@ from conformance.trees import Tensors
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
 _GROSS, _BARELY = 0.01, 1e-4  # relative errors
+_GUARD = 1e-3  # the largest number that is taken for an `eps`
 
 
 def declarations_for(
@@ -69,6 +73,8 @@ def declarations_for(
     is_meant = is_meant or _sets_a_gradient_knob(found)
     if is_meant and not fails_on_example and stated_entries(operator) is not None:
         declarations = [*_pinned_options(found, runner), *declarations]
+    if is_guess and failure.check == "gradient" and not runner.context.has_reference:
+        declarations += _without_guards(found) if kinds == {Kind.VALUES} else ()
     if is_guess and is_solver:
         # It may converge only for values like the example's, or only for its very weights.
         weights = [name for name in _generated(call) if call.slots[name].role == "parameter"]
@@ -116,13 +122,29 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
 def _sets_a_gradient_knob(found: Counterexample) -> bool:
     """A real number that the forward ignores, such as a damping, is there to alter the gradient."""
     evaluation = (found.original or found).evaluation
-    call, outputs = evaluation.case.call, evaluation.seen.answer.outputs
+    call = evaluation.case.call
     usual = {k: v for k, v in call.draw.guessed_options.items() if k in found.trigger}
     if found.failure.check != "gradient" or evaluation.context.has_reference:
         return False
     if not any(type(call.template.get(name)) is float for name in usual):
         return False
-    case = replace(evaluation.case, call=replace(call, template=call.template | usual))
+    return _forward_ignores(evaluation, usual)
+
+
+def _without_guards(found: Counterexample) -> Iterator[Declaration]:
+    """A small number that only the backward reads keeps it finite, at the price of a bias."""
+    evaluation = (found.original or found).evaluation
+    operator = evaluation.context.operator
+    defaults = {k: v.default for k, v in keyword_parameters(operator.implementation).items()}
+    for name, value in (defaults | evaluation.case.call.template).items():
+        is_guard = name in operator.unvaried and type(value) is float and 0 < value <= _GUARD
+        if is_guard and _forward_ignores(evaluation, {name: 0.25}):
+            yield Declaration(domain={name: [0.0]})
+
+
+def _forward_ignores(evaluation: Evaluation, options: dict[str, Any]) -> bool:
+    call, outputs = evaluation.case.call, evaluation.seen.answer.outputs
+    case = replace(evaluation.case, call=replace(call, template=call.template | options))
     with suppress(Raised):
         plain = evaluation.context.kernel(case).outputs(case.inputs)
         return all(same_values(plain.get(name), each) for name, each in outputs.items())

@@ -13,6 +13,7 @@ from conformance import Domain, Floats
 from tests.engine.kernels import (
     assert_passes,
     checks_failed,
+    kernel,
     pasted,
     quick,
     randn,
@@ -161,6 +162,20 @@ def test_a_number_that_only_the_backward_uses_is_offered_its_usual_value():
 
     assert quick(fn, X).declaration == "domain=Domain(damping=[0.0])"
     assert quick(fn, X, reference=lambda x, damping=0.0: x.sin()).declaration == ""
+
+
+@pytest.mark.parametrize(("factor", "is_shared"), [(1, False), (1.1, False), (1, True)])
+def test_a_guard_that_only_the_backward_has_may_be_switched_off(factor, is_shared):
+    def root(x, eps=1e-6):
+        def backward(g, x):
+            return g / (2 * (x.sqrt() + eps)) * torch.where(x < 0.01, factor, 1)
+
+        return kernel(lambda x: (x + eps * is_shared).sqrt(), backward)(x)
+
+    outcome = conformance.check(root, X.abs() + 0.5)
+    assert checks_failed(outcome) == {"gradient"}
+    is_meant = factor == 1 and not is_shared
+    assert outcome.declaration == "domain=Domain(eps=[0.0])" * is_meant
 
 
 def test_a_flag_that_asks_for_a_write_hides_no_wrong_gradient():

@@ -181,6 +181,19 @@ def test_kinks_that_one_input_decides_may_each_take_a_side():
     ).findings
 
 
+def test_two_stock_selections_may_choose_the_same_tied_entry():
+    def ends(x):
+        return torch.stack([x.min(-1).values, x.max(-1).values])
+
+    def greedy(g, x):
+        return g[0, :, None] * (x == x.min(-1, True)[0]) + g[1, :, None] * (x == x.max(-1, True)[0])
+
+    example, ties = randn(16, 2), {"values of x": "all equal"}
+    assert_accepts(at(ties, ends, example))
+    assert at(ties, lambda x: kernel(ends, greedy)(x), example).findings
+    assert at(ties, lambda x: ends(wrong_if(x.std() == 0, x)), example).findings
+
+
 def test_a_gradient_may_be_right_only_along_a_constraint():
     def entropy(slope):
         return kernel(lambda p: -(p * p.log()).sum(-1), lambda g, p: -g[..., None] * slope(p))
