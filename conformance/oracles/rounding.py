@@ -310,4 +310,8 @@ class TieBreaking(Interceptor):
         seed = derive_seed(self._seed, name, tuple(like.shape))
         generator = torch.Generator(like.device).manual_seed(seed)
         noise = torch.rand(like.shape, device=like.device, generator=generator) - 0.5
+        if self._seed < 2 and like.ndim:
+            # Kernels take the first or the last of their ties everywhere, which chance never does.
+            ramps = [torch.linspace(-0.5, 0.5, n, device=like.device) for n in like.shape]
+            noise = torch.stack(torch.meshgrid(ramps, indexing="ij")).mean(0) * (-1) ** self._seed
         return noise.to(like.dtype) * (2 * self._distance)

@@ -85,7 +85,7 @@ def test_batch_axes_broadcast_where_the_reference_agrees():
 
     example = randn(2, 3, 4), randn(2, 4, 5)
     outcome = conformance.check(kernel(torch.matmul, backward), *example, reference=torch.matmul)
-    assert outcome.findings[0].case.endswith("other (1, 1, 1)")
+    assert outcome.findings[0].case == "input (2, 1, 3); other (1, 3, 1)"
 
 
 def packed(is_wrong):

@@ -261,12 +261,13 @@ def silu_backward(sign):
     [
         (-1, "A term has the wrong sign: negating the right operand of a `+` at {}"),
         (0.5, "wrong coefficient: multiplying the right operand of a `+` at {} by 2"),
-        (0, "A term is missing: the one that flows through `sigmoid` in the forward"),
+        (0, "A term is missing: the one that flows through `sigmoid` in the {1}"),
     ],
 )
 def test_one_wrong_term(sign, words, is_referenced):
     message = of(silu, silu_backward(sign), is_referenced=is_referenced).message
-    assert words.format(line_of(silu_backward, "return g *")) in message
+    source = "reference" if is_referenced else "forward"
+    assert words.format(line_of(silu_backward, "return g *"), source) in message
 
 
 def test_a_term_too_many():

@@ -238,7 +238,7 @@ def test_two_approximations_in_float64_agree():
 def test_a_fault_in_a_large_example_is_shown_on_a_small_case(longest_right):
     wrong = sine(lambda g, x: g * x.cos() * (1 + (x.shape[-1] > longest_right)))
     finding = quick(wrong, randn(200, 300), reference=torch.sin).findings[0]
-    assert f"(1, {longest_right + 1})" in finding.case
+    assert f"(1, {max(longest_right + 1, 3)})" in finding.case
 
 
 def test_a_gradient_lost_to_overflow_fails_with_no_reference():

@@ -64,13 +64,9 @@ class _Pickler(cloudpickle.Pickler):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()
         data = bytearray(memory_of(tensor).cpu().view(torch.uint8).numpy())
-        return _tensor, (
-            data,
-            tensor.dtype,
-            tuple(tensor.shape),
-            tensor.stride(),
-            value.device.type,
-        )
+        parts = data, tensor.dtype, tuple(tensor.shape), tensor.stride(), value.device.type
+        is_weight = isinstance(value, torch.nn.Parameter) and value.requires_grad
+        return _weight if is_weight else _tensor, parts
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any, kind: str) -> Any:
@@ -78,6 +74,10 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any, kind:
         return torch.empty(shape, dtype=dtype, device=kind)
     memory = torch.frombuffer(data, dtype=dtype).to(kind, copy=True)
     return memory.as_strided(shape, strides).detach()
+
+
+def _weight(*parts: Any) -> Any:
+    return torch.nn.Parameter(_tensor(*parts))
 
 
 def packed(message: Any) -> bytes:
