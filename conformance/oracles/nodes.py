@@ -162,11 +162,7 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
     if abs(got - true) <= allowed:
         # In a tail the forward is flat to rounding, and a true slope is next to nothing.
         passes = abs(claimed(noise * is_flat)) > step**1.5 * (centre * is_flat).norm().item()
-        if passes:
-            return _Kind.SURROGATE
-        # Beside a pole the difference has seen nothing of the entries that matter most.
-        is_seen = slopes[~is_smooth & ~is_flat & centre.isfinite()].norm() <= size
-        return _Kind.DERIVATIVE if is_seen else _Kind.OTHER
+        return _Kind.SURROGATE if passes else _Kind.DERIVATIVE
     is_identity = centre.shape == direction.shape and torch.equal(centre, flat(widen(point)))
     if is_identity and (got * true < 0 or _gates(gradient, point)):
         return _Kind.SURROGATE

@@ -22,6 +22,7 @@ from conformance.generator.floats import ZERO_PATTERNS
 from conformance.inference.callables import keyword_parameters
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.consistency import by_differences
+from conformance.oracles.differences import step_scales, unflat
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.nodes import behind_other_formulas
 from conformance.search.approximations import approximations
@@ -31,7 +32,7 @@ from conformance.trees import Tensors
 
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
-_GROSS, _BARELY = 0.01, 1e-4  # relative errors
+_GROSS, _VISIBLE, _BARELY = 0.01, 1e-3, 1e-4  # relative errors
 _GUARD = 1e-3  # the largest number that is taken for an `eps`
 
 
@@ -111,12 +112,21 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
     # A reference with a surrogate of its own has already said what the gradient should be.
     if not problem.is_own and unexplained(by_differences(problem, problem.model, [name], 0.0)[1]):
         return
-    is_gross = mismatch.error > _GROSS * abs(mismatch.got[mismatch.index].item())
+    is_gross = _is_gross(mismatch, problem.point.inputs[name])
     for each in filter(None, [found, found.original]):
         kernel, own = context.wide_kernel(each.evaluation.case), each.evaluation.problem.point
         if name in behind_other_formulas(kernel, own, is_gross):
             return
     yield Declaration(surrogate=(name,))
+
+
+def _is_gross(mismatch: Mismatch, point: torch.Tensor) -> bool:
+    """Beside its own entry, and beside all that a difference adds up: small inputs barely move."""
+    assert mismatch.got is not None
+    moves = unflat(step_scales(point), point).abs()
+    effect = mismatch.error * moves[mismatch.index].item()
+    is_seen = effect > _VISIBLE * (mismatch.got * moves).nan_to_num().norm().item()
+    return is_seen and mismatch.error > _GROSS * abs(mismatch.got[mismatch.index].item())
 
 
 def _sets_a_gradient_knob(found: Counterexample) -> bool:
