@@ -77,7 +77,9 @@ def planted_faults():
         targets = differentiable_arguments(operator)
         for turn in range(max(len(kinds), len(targets))):
             kind, target = kinds[turn % len(kinds)], targets[turn % len(targets)]
-            yield pytest.param(operator, target, kind, id=f"{operator.name}-{target}-{kind}")
+            name = f"{operator.name}-{target}-{kind}"
+            marks = [] if kind == "scale" else [pytest.mark.slow]
+            yield pytest.param(operator, target, kind, id=name, marks=marks)
 
 
 @pytest.mark.parametrize(("operator", "target", "kind"), list(planted_faults()))

@@ -68,7 +68,9 @@ def test_forward(fn, message):
     assert message in only_finding(quick(fn, X, reference=torch.sin), "forward").message
 
 
-@pytest.mark.parametrize("reference", [lambda x, b: x + b, None])
+@pytest.mark.parametrize(
+    "reference", [lambda x, b: x + b, pytest.param(None, marks=pytest.mark.slow)]
+)
 def test_precision(reference):
     def backward(g, x, bias):
         total = torch.zeros_like(bias)
