@@ -15,11 +15,13 @@ import torch
 import conformance
 
 PATIENCE = 240  # seconds of processor time, so that a busy machine changes no count
+MEMORY = 8 * 2**30
 
 
 def check_one(module, name):
     (call,) = [each for each in import_module(module).CALLS if each.name == name]
     resource.setrlimit(resource.RLIMIT_CPU, (PATIENCE, PATIENCE + 1))
+    resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     torch.set_num_threads(1)
     torch.manual_seed(0)
     example, started = call.build(), time.process_time()

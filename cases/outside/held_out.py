@@ -1,4 +1,4 @@
-"""Activations, wavelets, quantisers, Lie groups, transport, attention, scans and losses."""
+"""Spikes, quantisers, sparse solvers, SPD layers, matching, splines, scans and losses."""
 
 import torch
 
@@ -16,231 +16,240 @@ def _uniform(low, high, *shape):
     return torch.empty(shape).uniform_(low, high).requires_grad_()
 
 
-@call("geffnet.mish_me", "geffnet", is_handwritten=True)
-def mish():
-    from geffnet.activations.activations_me import mish_me
-
-    return mish_me, _randn(4, 6)
+def _positive_definite(*shape):
+    root = torch.randn(*shape, shape[-1])
+    return (root @ root.mT + shape[-1] * torch.eye(shape[-1])).requires_grad_()
 
 
-@call("geffnet.HardSwishMe", "geffnet", is_handwritten=True)
-def hard_swish():
-    from geffnet.activations.activations_me import HardSwishMe
-
-    return HardSwishMe(), _randn(2, 3, 4, 4)
-
-
-@call("torchlip.SpectralLinear", "deel-torchlip")
-def lipschitz_linear():
-    from deel.torchlip import SpectralLinear
-
-    return SpectralLinear(6, 4), _randn(3, 6)
+def _tridiagonal():
+    dense = torch.tensor([[4, -1, 0], [-1, 4, -1], [0, -1, 4]], dtype=torch.float64)
+    rows, columns = dense.nonzero().T
+    return dense[rows, columns].requires_grad_(), rows, columns
 
 
-@call("torchlip.GroupSort2", "deel-torchlip")
-def group_sort():
-    from deel.torchlip import GroupSort2
+@call("norse.super_fn", "norse", is_handwritten=True)
+def super_spike():
+    from norse.torch.functional.superspike import super_fn
 
-    return GroupSort2(), _randn(3, 8)
-
-
-@call("torchlip.sqrt_with_gradeps", "deel-torchlip", is_handwritten=True)
-def guarded_root():
-    from deel.torchlip.utils import sqrt_with_gradeps
-
-    return sqrt_with_gradeps, _uniform(0, 2, 4, 6)
+    return super_fn, _randn(4, 6)
 
 
-@call("fft_conv_pytorch.fft_conv", "fft-conv-pytorch", padding=1)
-def fourier_convolution():
-    from fft_conv_pytorch import fft_conv
+@call("norse.LIFCell", "norse", is_handwritten=True)
+def integrate_and_fire():
+    from norse.torch import LIFCell
 
-    return fft_conv, _randn(2, 3, 16), _randn(4, 3, 5), _randn(4)
-
-
-@call("pytorch_wavelets.DWTForward", "pytorch-wavelets", is_handwritten=True)
-def wavelet_transform():
-    from pytorch_wavelets import DWTForward
-
-    return DWTForward(J=2, wave="db2", mode="zero"), _randn(2, 3, 16, 16)
+    return LIFCell(), _randn(5, 8)
 
 
-@call("pytorch_wavelets.DTCWTForward", "pytorch-wavelets", is_handwritten=True)
-def dual_tree_transform():
-    from pytorch_wavelets import DTCWTForward
+@call("norse.LICell", "norse")
+def leaky_integrator():
+    from norse.torch import LICell
 
-    return DTCWTForward(J=2), _randn(1, 2, 16, 16)
-
-
-@call("pytorch_wavelets.ScatLayer", "pytorch-wavelets", is_handwritten=True)
-def scattering_layer():
-    from pytorch_wavelets import ScatLayer
-
-    return ScatLayer(), _randn(2, 3, 8, 8)
+    return LICell(), _randn(5, 8)
 
 
-@call("kymatio.Scattering1D", "kymatio", is_handwritten=True)
-def scattering():
-    from kymatio.scattering1d.frontend.torch_frontend import ScatteringTorch1D
+@call("qsparse.quantize_with_decimal", "qsparse", is_handwritten=True, bits=8, decimal=5)
+def fixed_point_quantiser():
+    from qsparse.quantize import quantize_with_decimal
 
-    return ScatteringTorch1D(J=2, shape=64, Q=2), _randn(2, 64)
-
-
-@call("spikingjelly.ATan", "spikingjelly", is_handwritten=True)
-def arctangent_spike():
-    from spikingjelly.activation_based.surrogate import ATan
-
-    return ATan(), _randn(4, 6)
+    return quantize_with_decimal, _randn(4, 6)
 
 
-@call("spikingjelly.k_bit_quantize", "spikingjelly", is_handwritten=True)
-def k_bit_quantiser():
-    from spikingjelly.activation_based.quantize import k_bit_quantize
+@call("qsparse.quantize_with_scaler", "qsparse", is_handwritten=True, bits=8, scaler=0.1)
+def scaled_quantiser():
+    from qsparse.quantize import quantize_with_scaler
 
-    return k_bit_quantize, _uniform(0, 1, 4, 6), 4
-
-
-@call("pypose.se3_exp", "pypose", is_handwritten=True)
-def moved_points():
-    import pypose
-
-    return lambda twist, points: pypose.se3(twist).Exp().Act(points), _randn(4, 6), _randn(4, 3)
+    return quantize_with_scaler, _randn(2, 3, 4, 4)
 
 
-@call("pypose.so3_log", "pypose", is_handwritten=True)
-def composed_rotations():
-    import pypose
+@call("iunets.InvertibleDownsampling2D", "iunets", is_handwritten=True)
+def invertible_downsampling():
+    from iunets.layers import InvertibleDownsampling2D
 
-    def composed(first, second):
-        return (pypose.so3(first).Exp() @ pypose.so3(second).Exp()).Log().tensor()
-
-    return composed, _randn(4, 3), _randn(4, 3)
+    return InvertibleDownsampling2D(3), _randn(2, 3, 8, 8)
 
 
-@call("ot.emd2", "pot", is_handwritten=True)
-def earth_movers_distance():
-    import ot
+@call("iunets.expm", "iunets", is_handwritten=True)
+def matrix_exponential():
+    from iunets.expm import expm
 
-    def distance(x, y):
-        a, b = (each.new_full([len(each)], 1 / len(each)) for each in (x, y))
-        return ot.emd2(a, b, ot.dist(x, y))
-
-    return distance, _randn(5, 2), _randn(6, 2)
+    return expm.apply, _randn(3, 4, 4)
 
 
-@call("ot.sinkhorn2", "pot")
+@call("torch_sla.spsolve", "torch-sla", is_handwritten=True)
+def sparse_solve():
+    from torch_sla import spsolve
+
+    right = torch.tensor([1, 2, 3], dtype=torch.float64, requires_grad=True)
+    return spsolve, *_tridiagonal(), (3, 3), right
+
+
+@call("torch_sla.SparseTensor.det", "torch-sla", is_handwritten=True)
+def sparse_determinant():
+    from torch_sla import SparseTensor
+
+    def determinant(values, rows, columns):
+        return SparseTensor(values, rows, columns, (3, 3)).det()
+
+    return determinant, *_tridiagonal()
+
+
+@call("pytopk.NoisedTopK", "pytopk", is_handwritten=True)
+def noised_top_k():
+    from pytopk import NoisedTopK
+
+    scores = torch.tensor([[-1.5, 2.0, 0.7, 3.8], [-1.1, -5.4, 0.1, 2.3]], requires_grad=True)
+    return NoisedTopK(k=3, dim=-1), scores
+
+
+@call("pytopk.BalNoisedTopK", "pytopk", is_handwritten=True)
+def top_k_loss():
+    from pytopk import BalNoisedTopK
+
+    scores = torch.tensor([[2.0, 1.5, -3.0], [7.5, 4.0, -1.5]], requires_grad=True)
+    return BalNoisedTopK(k=2, epsilon=1.0), scores, torch.tensor([0, 2])
+
+
+@call("snake.Snake", "torch-snake", is_handwritten=True)
+def snake():
+    from snake.activations import Snake
+
+    return Snake(8, a=0.5), _randn(4, 8)
+
+
+@call("spd_learn.LogEig", "spd-learn", is_handwritten=True)
+def eigenvalue_logarithm():
+    from spd_learn import LogEig
+
+    return LogEig(), _positive_definite(3, 4)
+
+
+@call("spd_learn.ReEig", "spd-learn", is_handwritten=True)
+def eigenvalue_rectifier():
+    from spd_learn import ReEig
+
+    return ReEig(), _positive_definite(3, 4)
+
+
+@call("spd_learn.bures_wasserstein_distance", "spd-learn", is_handwritten=True)
+def bures_distance():
+    from spd_learn.functional import bures_wasserstein_distance
+
+    return bures_wasserstein_distance, _positive_definite(3, 4), _positive_definite(3, 4)
+
+
+@call("pytorch_optimizer.BiTemperedLogisticLoss", "pytorch-optimizer", is_handwritten=True)
+def bi_tempered_loss():
+    from pytorch_optimizer import BiTemperedLogisticLoss
+
+    return BiTemperedLogisticLoss(t1=0.5, t2=2.0), _randn(6, 4), torch.randint(4, (6,))
+
+
+@call("pytorch_optimizer.LovaszHingeLoss", "pytorch-optimizer")
+def lovasz_loss():
+    from pytorch_optimizer import LovaszHingeLoss
+
+    return LovaszHingeLoss(), _randn(2, 4, 4), torch.randint(2, (2, 4, 4)).float()
+
+
+@call("pytorch_optimizer.SoftF1Loss", "pytorch-optimizer")
+def soft_f1_loss():
+    from pytorch_optimizer import SoftF1Loss
+
+    return SoftF1Loss(), _uniform(0, 1, 10), torch.randint(2, (10,)).float()
+
+
+@call("pygmtools.sinkhorn", "pygmtools", backend="pytorch")
 def sinkhorn():
-    import ot
+    import pygmtools
 
-    return ot.sinkhorn2, torch.full([5], 1 / 5), torch.full([4], 1 / 4), _uniform(0, 1, 5, 4), 0.5
-
-
-@call("ot.sliced_wasserstein_distance", "pot", n_projections=10, seed=0)
-def sliced_distance():
-    import ot
-
-    return ot.sliced_wasserstein_distance, _randn(8, 3), _randn(6, 3)
+    return pygmtools.sinkhorn, _uniform(0, 1, 5, 5)
 
 
-@call("pyro.safe_log", "pyro-ppl", is_handwritten=True)
-def safe_logarithm():
-    from pyro.ops.special import safe_log
+@call("pygmtools.rrwm", "pygmtools", n1max=4, n2max=4, max_iter=10, sk_iter=5, backend="pytorch")
+def random_walk_matching():
+    import pygmtools
 
-    return safe_log, _uniform(0, 1, 4, 6)
-
-
-@call("pyro.log_beta", "pyro-ppl", tol=0.1)
-def log_beta():
-    from pyro.ops.special import log_beta
-
-    return log_beta, _uniform(0.5, 5, 6), _uniform(0.5, 5, 6)
+    affinity = torch.rand(2, 16, 16)
+    return pygmtools.rrwm, ((affinity + affinity.mT) / 2).requires_grad_()
 
 
-@call("egnn_pytorch.EGNN", "egnn-pytorch")
-def equivariant_layer():
-    from egnn_pytorch import EGNN
+@call("torch_frft.frft", "torch-frft")
+def fractional_fourier():
+    from torch_frft.frft_module import frft
 
-    return EGNN(dim=4, m_dim=4), _randn(2, 5, 4), _randn(2, 5, 3)
-
-
-@call("alias_free_torch.Activation1d", "alias-free-torch")
-def antialiased_activation():
-    from alias_free_torch import Activation1d
-
-    return Activation1d(torch.nn.LeakyReLU(0.1)), _randn(2, 3, 16)
+    return frft, _uniform(0, 1, 4, 16), 0.5
 
 
-@call("dasp_pytorch.compressor", "dasp-pytorch")
-def compressor():
-    from dasp_pytorch.functional import compressor
+@call("torch_frft.DFrFTLayer", "torch-frft")
+def discrete_fractional_fourier():
+    from torch_frft.layer import DFrFTLayer
 
-    ranges = (-30, -10), (2, 6), (1, 10), (20, 100), (2, 8), (0, 6)
-    return compressor, _randn(2, 1, 64), 16000, *(_uniform(*each, 2) for each in ranges)
-
-
-@call("hl_gauss_pytorch.HLGaussLoss", "hl-gauss-pytorch")
-def histogram_loss():
-    from hl_gauss_pytorch import HLGaussLoss
-
-    loss = HLGaussLoss(min_value=0.0, max_value=5.0, num_bins=8, sigma=0.5)
-    return loss, _randn(3, 4, 8), 5 * torch.rand(3, 4)
+    return DFrFTLayer(order=0.75, dim=-1), _randn(4, 16)
 
 
-@call("fvcore.giou_loss", "fvcore")
-def box_loss():
-    from fvcore.nn import giou_loss
+@call("gateloop_transformer.SimpleGateLoopLayer", "gateloop-transformer")
+def gate_loop():
+    from gateloop_transformer import SimpleGateLoopLayer
 
-    def boxes():
-        corners = 4 * torch.rand(5, 2)
-        return torch.cat([corners, corners + 1 + 3 * torch.rand(5, 2)], 1)
-
-    return giou_loss, boxes().requires_grad_(), boxes()
+    return SimpleGateLoopLayer(8), _randn(2, 16, 8)
 
 
-@call("fvcore.sigmoid_focal_loss", "fvcore", alpha=0.25, reduction="mean")
-def focal_loss():
-    from fvcore.nn import sigmoid_focal_loss
+@call("gateloop_transformer.gate_loop_operator", "gateloop-transformer")
+def gate_loop_scan():
+    from gateloop_transformer.gateloop_transformer import gate_loop_operator
 
-    return sigmoid_focal_loss, _randn(6, 4), torch.randint(2, (6, 4)).float()
-
-
-@call("revtorch.ReversibleSequence", "revtorch", is_handwritten=True)
-def reversible_blocks():
-    from revtorch import ReversibleBlock, ReversibleSequence
-
-    def half():
-        return torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh())
-
-    blocks = torch.nn.ModuleList(ReversibleBlock(half(), half()) for _ in range(2))
-    return ReversibleSequence(blocks), _randn(4, 6)
+    gates = torch.randn(2, 8, 4, 1, dtype=torch.complex64, requires_grad=True)
+    return gate_loop_operator, _randn(2, 8, 4), _randn(2, 8, 4), _randn(2, 8, 4), gates
 
 
-@call("s5.S5", "s5-pytorch")
-def state_space_scan():
-    from s5 import S5
+@call("torch_cubic_spline_grids.CubicBSplineGrid2d", "torch-cubic-spline-grids")
+def b_spline_grid():
+    from torch_cubic_spline_grids import CubicBSplineGrid2d
 
-    return S5(4, 4), _randn(2, 8, 4)
-
-
-@call("torchao.FakeQuantizedLinear", "torchao", is_handwritten=True)
-def fake_quantised_linear():
-    from torchao.quantization.qat import FakeQuantizedLinear, IntxFakeQuantizeConfig
-
-    activations = IntxFakeQuantizeConfig(torch.int8, "per_token", is_symmetric=False)
-    weights = IntxFakeQuantizeConfig(torch.int4, group_size=8)
-    return FakeQuantizedLinear(16, 4, False, activations, weights), _randn(3, 16)
+    return CubicBSplineGrid2d.from_grid_data(torch.randn(1, 5, 3)), _uniform(0, 1, 10, 2)
 
 
-@call("torchao.linear_nf4", "torchao", is_handwritten=True)
-def four_bit_linear():
-    from torchao.quantization.quantize_.workflows.nf4.nf4_tensor import linear_nf4, to_nf4
+@call("torch_cubic_spline_grids.CubicCatmullRomGrid1d", "torch-cubic-spline-grids")
+def catmull_rom_grid():
+    from torch_cubic_spline_grids import CubicCatmullRomGrid1d
 
-    weight = to_nf4(torch.randn(8, 16), 16, 2)
-    return lambda x: linear_nf4(x, weight), _randn(3, 16)
+    return CubicCatmullRomGrid1d.from_grid_data(torch.randn(2, 6)), _uniform(0, 1, 10, 1)
 
 
-@call("taylor_series_linear_attention.TaylorSeriesLinearAttn", "taylor-series-linear-attention")
-def taylor_attention():
-    from taylor_series_linear_attention import TaylorSeriesLinearAttn
+def _noisy_sine():
+    times = torch.linspace(0, 2 * torch.pi, 100)
+    return (times.sin() + 0.1 * torch.randn(100)).requires_grad_(), times
 
-    return TaylorSeriesLinearAttn(dim=8, dim_head=4, heads=2), _randn(2, 6, 8)
+
+@call("torch_dxdt.SavitzkyGolay", "torch-dxdt")
+def savitzky_golay_derivative():
+    from torch_dxdt import SavitzkyGolay
+
+    return SavitzkyGolay(window_length=11, polyorder=3).d, *_noisy_sine()
+
+
+@call("torch_dxdt.dxdt", "torch-dxdt", kind="spectral")
+def spectral_derivative():
+    from torch_dxdt import dxdt
+
+    return dxdt, *_noisy_sine()
+
+
+@call("torchkde.KernelDensity", "torch-kde")
+def kernel_density():
+    from torchkde import KernelDensity
+
+    def log_density(data, queries):
+        estimator = KernelDensity(bandwidth=1.0, kernel="gaussian")
+        estimator.fit(data)
+        return estimator.score_samples(queries)
+
+    return log_density, _randn(50, 2), _randn(10, 2)
+
+
+@call("torch_frft.FrFTLayer", "torch-frft")
+def trainable_fractional_fourier():
+    from torch_frft.layer import FrFTLayer
+
+    return FrFTLayer(order=1.25, dim=-1), _randn(4, 16)
