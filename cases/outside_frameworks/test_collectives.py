@@ -41,7 +41,7 @@ def gradient(collective, values, cotangent):
 def depends_on_the_strides(collective):
     of = partial(gradient, collective, torch.zeros(2, 3))
     transposed, stepped = torch.arange(6.0).view(3, 2).T, torch.arange(12.0).view(2, 6)[:, ::2]
-    return not all([torch.equal(of(g), of(g.contiguous())) for g in (transposed, stepped)])
+    return sum(not torch.equal(of(g), of(g.contiguous())) for g in (transposed, stepped)) > 0
 
 
 def credits_the_smaller_input():

@@ -5,7 +5,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from conformance.execution.dispatch import Interceptor
+import torch
+
+from conformance.execution.dispatch import Interceptor, is_plain
 from conformance.execution.function import Function
 from conformance.execution.transforms import Intercepted
 from conformance.trees import Tensors
@@ -24,15 +26,17 @@ class _Substituting(Interceptor):
         self.seen: dict[Constant, None] = {}  # in order
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if float not in map(type, (*args, *kwargs.values())):
-            return self.run(primitive, *args, **kwargs)
-
         def chosen(value: Any) -> Any:
             if type(value) is not float or not 0 < _distance(value) <= _NEAR:
                 return value
             self.seen[name, value] = None
             return self.substitutes.get((name, value), value)
 
+        if name == "lift_fresh" and args[0].numel() == 1 and is_plain(args[0]):  # `torch.tensor`
+            if (value := args[0].item()) is not (other := chosen(value)):
+                return torch.full_like(args[0], other)
+        if float not in map(type, (*args, *kwargs.values())):
+            return self.run(primitive, *args, **kwargs)
         return self.run(primitive, *map(chosen, args), **{k: chosen(v) for k, v in kwargs.items()})
 
 

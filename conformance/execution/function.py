@@ -127,6 +127,8 @@ def require_outputs(outputs: Tensors, like: Tensors) -> None:
         if name not in outputs or outputs[name].shape != each.shape:
             error = ValueError(f"there is no `{name}` of shape {tuple(each.shape)}")
             raise Raised(Stage.FORWARD, error)
+        if outputs[name].is_complex() and not each.is_complex():
+            raise Raised(Stage.FORWARD, ValueError(f"`{name}` has turned complex"))
 
 
 def promote(tensors: Tensors, precision: torch.dtype) -> Tensors:

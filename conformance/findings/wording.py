@@ -84,10 +84,10 @@ def _of_values(
                 shares = (witness.got - witness.truth).abs() / allowed
         if not is_formless:
             form = describe_form([*filter(None, [witness]), *_further_witnesses(found)])
-    if not form and mismatch.bias is not None:
-        size = f"{number(abs(mismatch.bias), 2)} of itself"
-        form = f"On average it is too {'large' if mismatch.bias > 0 else 'small'}, by {size}."
-    sentences = [] if is_formless else [form]
+    sentences = [form] if form and not is_formless else []
+    if not sentences and mismatch.bias is not None:
+        way, size = "large" if mismatch.bias > 0 else "small", number(abs(mismatch.bias), 2)
+        sentences.append(f"On average it is too {way}, by {size} of itself.")
     own = _in_own_dtype(evaluation, failure)
     if own is None:
         wide = dtype_name(evaluation.context.kernel_precision)

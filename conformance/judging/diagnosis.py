@@ -144,7 +144,9 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
             return None
         wide = found
         if (widen(wide) - truth).abs().max() < error / 16:
-            return f"In {dtype_name(context.kernel_precision)} it is right, so the formula is."
+            return (
+                f"In {dtype_name(context.kernel_precision)} it is right, so the formula is sound."
+            )
     for half in (torch.bfloat16, torch.float16) if wide.dtype in REAL[:2] else ():
         is_near = error <= 8 * roundoff(half) * truth.abs().max().item()
         if (is_near or case.call.longest >= _LONG) and _fits(wide, half) and not _fits(truth, half):

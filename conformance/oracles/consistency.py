@@ -13,6 +13,7 @@ from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.differences import Differences, Forward, flat
 from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
+from conformance.oracles.nodes import is_stock
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
 from conformance.oracles.problem import Problem
 from conformance.oracles.sources import Point
@@ -23,6 +24,7 @@ Resolutions = dict[str, float]  # by input, the smallest relative error that wou
 _SHARP = 1e-6
 _LONGEST_STEP = 0.25
 _CONFIRMED = 1 / 64
+_BESIDE_ZERO = 1e-15  # below any `eps`, with a square that float32 still holds
 
 
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
@@ -127,10 +129,34 @@ def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
         if doubt := problem.neighbourhood.doubt(name, got, _coarse(problem), floor, tolerance):
             wrong, allowed[name] = doubt
             if slope := problem.neighbourhood.unsupported(name, got, wrong, allowed[name], None):
+                if _bends_beside_zero(problem, slope, got[slope.position].item()):
+                    del allowed[name]
+                    continue
                 mismatches.append(problem.mismatch_at(slope, problem.truth.gradients[name]))
     if allowed and not mismatches:
         mismatches = problem.unshared(problem.true_gradients, names, allowed)
     return [replace(each, is_of_wide_run=True) for each in mismatches]
+
+
+def _bends_beside_zero(problem: Problem, slope: Slope, got: float) -> bool:
+    """A formula with a tiny `eps` has another slope at zero than at its nearest neighbours.
+
+    Only autograd's own gradient is trusted for that. A hand-written backward may have an `eps`
+    that its forward lacks, and would bend alike.
+    """
+    inputs, cotangents, wrt = problem.point
+    if flat(widen(inputs[slope.name]))[slope.position] != 0:
+        return False
+    with suppress(Raised):
+        for nudge in (_BESIDE_ZERO, -_BESIDE_ZERO):
+            wide = promote(inputs, problem.oracle.precision)
+            wide |= {name: wide[name].masked_fill(wide[name] == 0, nudge) for name in wrt}
+            nearer = problem.filled(problem.oracle.answer(wide, cotangents, wrt))[slope.name]
+            change = flat(widen(nearer))[slope.position].item() - got
+            if not abs(change) < abs(slope.value - got) / 16:
+                return False
+        return is_stock(problem.model, problem.point)
+    return False
 
 
 def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolutions, list[Mismatch]]:

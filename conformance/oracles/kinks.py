@@ -211,6 +211,9 @@ class Neighbourhood:
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
         if is_pole or gap <= slack + 4 * drift or self.has_jump:
             return None
+        if width > 4 * (far.max() - far.min()).item():
+            # Sides that meet farther out are no kink's, but those of an `eps`.
+            return _between(name, position, far.mean().item(), far.mean().item())
         # Where many kinks meet, the neighbours show only some of the valid values.
         # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
         between = torch.minimum(near - low, high - near) > width / 64 + slack

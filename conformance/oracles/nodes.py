@@ -20,7 +20,7 @@ from conformance.frameworks.adapter import Bridge
 from conformance.oracles.differences import flat, step_scales, unflat
 from conformance.oracles.numerical import signed_noise
 from conformance.oracles.sources import Point
-from conformance.trees import leaves, map_leaves
+from conformance.trees import Tensors, leaves, map_leaves
 
 _MOST_CALLS = 3  # of one Function
 _COARSEST = 1e-3  # relative error of a backward that is still taken for the derivative
@@ -43,7 +43,7 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
     """
     with function_calls() as calls:
         outputs, pullback = function.vjp(function.copies(point.inputs), point.wrt)
-    if any("CppNode" in node_name(node) for node in nodes_behind(outputs.values())):
+    if _has_native(outputs):
         return set(point.wrt)  # it cannot be called alone
     reached: set[int] = set()
     for kind in {each.function for each in calls} - {NonLeaf}:
@@ -59,6 +59,18 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
         if _Kind.OTHER in kinds or not (is_gross or kinds & {_Kind.SURROGATE, _Kind.STOPPED}):
             reached |= {id(source) for each in own for source in each.sources}
     return {name for name, source in pullback.sources.items() if id(source) in reached}
+
+
+def is_stock(function: Function, point: Point) -> bool:
+    """Whether autograd derives the whole gradient, with no hand-written backward."""
+    with function_calls() as calls:
+        outputs, _ = function.vjp(function.copies(point.inputs), point.wrt)
+    is_own = any(each.function is not NonLeaf and _is_handwritten(each) for each in calls)
+    return not is_own and not _has_native(outputs)
+
+
+def _has_native(outputs: Tensors) -> bool:
+    return any("CppNode" in node_name(node) for node in nodes_behind(outputs.values()))
 
 
 def _is_handwritten(call: FunctionCall) -> bool:

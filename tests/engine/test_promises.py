@@ -155,6 +155,37 @@ def test_eps_may_follow_the_dtype_if_the_backward_does_too(reference):
     assert slipping.findings
 
 
+@pytest.mark.parametrize("slope", [1.0, 1.05])
+def test_a_threshold_may_be_a_tensor_that_follows_the_dtype(slope):
+    def floored(x):
+        least = torch.tensor(1e4 * torch.finfo(x.dtype).eps, dtype=x.dtype)
+        return kernel(least.maximum, lambda g, x: g * (x > least) * slope)(x)
+
+    assert quick(floored, X).verdict == ("pass" if slope == 1 else "fail")
+
+
+def test_only_a_stock_formula_may_bend_beside_zero():
+    def share(x):
+        x = x.float()
+        return x * x.abs() / (x.abs() + 1e-7)
+
+    def guarded_square(x):
+        return kernel(lambda x: x * (x + 1), lambda g, x: g * x * (2 * x + 1) / (x + 1e-12))(x)
+
+    zeros = {"values of x": "zero in one place"}
+    assert_accepts(at(zeros, lambda x: share(x) ** 2 + share(x).abs() * x.sign(), X))
+    assert at(zeros, guarded_square, X).findings
+    assert at(zeros, lambda x: x.where(x != 0, 0), X).findings
+
+
+def test_an_output_may_be_real_at_one_value_and_complex_around_it():
+    def turned(x, turns):
+        return x * turns if turns == turns.round() else x * turns * (2j * torch.pi * turns).exp()
+
+    result = at({"values of turns": "whole-numbered"}, turned, X, torch.tensor(1.25))
+    assert_accepts(result)
+
+
 def test_a_guard_is_kept_beside_one_that_has_no_partner():
     def squashed(x, slope=1.0):
         margin, least = {torch.float32: (4e-3, 1e-6), torch.float64: (1e-5, 1e-12)}[x.dtype]
