@@ -1,4 +1,4 @@
-"""Spikes, quantisers, sparse solvers, SPD layers, matching, splines, scans and losses."""
+"""Matrix functions, ODE solvers, alignment, optics, quantisers and losses."""
 
 import torch
 
@@ -21,235 +21,289 @@ def _positive_definite(*shape):
     return (root @ root.mT + shape[-1] * torch.eye(shape[-1])).requires_grad_()
 
 
-def _tridiagonal():
-    dense = torch.tensor([[4, -1, 0], [-1, 4, -1], [0, -1, 4]], dtype=torch.float64)
-    rows, columns = dense.nonzero().T
-    return dense[rows, columns].requires_grad_(), rows, columns
+class _Field(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(2, 2)
 
+    def forward(self, t, y, args=None, history=None):
+        rate = self.linear(y).tanh()
+        return rate if history is None else rate * (1 - history[0])
 
-@call("norse.super_fn", "norse", is_handwritten=True)
-def super_spike():
-    from norse.torch.functional.superspike import super_fn
 
-    return super_fn, _randn(4, 6)
+class _Flow(torch.nn.Module):
+    """A neural differential equation: `solve(field, y0)` with the field's parameters."""
 
+    def __init__(self, solve):
+        super().__init__()
+        self.field = _Field()
+        self.solve = solve
 
-@call("norse.LIFCell", "norse", is_handwritten=True)
-def integrate_and_fire():
-    from norse.torch import LIFCell
+    def forward(self, y0):
+        return self.solve(self.field, y0)
 
-    return LIFCell(), _randn(5, 8)
 
+def _options(method, h, rtol, atol):
+    return {"method": method, "h": h, "t0": 0.0, "t1": 1.0, "rtol": rtol, "atol": atol}
 
-@call("norse.LICell", "norse")
-def leaky_integrator():
-    from norse.torch import LICell
 
-    return LICell(), _randn(5, 8)
+@call("torchspd.sqrtm", "torchspd", is_handwritten=True)
+def matrix_root():
+    from torchspd import sqrtm
 
+    return sqrtm, _positive_definite(8)
 
-@call("qsparse.quantize_with_decimal", "qsparse", is_handwritten=True, bits=8, decimal=5)
-def fixed_point_quantiser():
-    from qsparse.quantize import quantize_with_decimal
 
-    return quantize_with_decimal, _randn(4, 6)
+@call("torchspd.powm", "torchspd", is_handwritten=True)
+def matrix_power():
+    from torchspd import powm
 
+    return powm, _positive_definite(8), 0.3
 
-@call("qsparse.quantize_with_scaler", "qsparse", is_handwritten=True, bits=8, scaler=0.1)
-def scaled_quantiser():
-    from qsparse.quantize import quantize_with_scaler
 
-    return quantize_with_scaler, _randn(2, 3, 4, 4)
+@call("torchspd.proj_psd", "torchspd")
+def cone_projection():
+    from torchspd import proj_psd
 
+    matrix = torch.randn(8, 8)
+    return proj_psd, ((matrix + matrix.T) / 2).requires_grad_()
 
-@call("iunets.InvertibleDownsampling2D", "iunets", is_handwritten=True)
-def invertible_downsampling():
-    from iunets.layers import InvertibleDownsampling2D
 
-    return InvertibleDownsampling2D(3), _randn(2, 3, 8, 8)
+@call("TorchDiffEqPack.odesolve_adjoint", "torchdiffeqpack", is_handwritten=True)
+def checkpoint_adjoint():
+    from TorchDiffEqPack import odesolve_adjoint
 
+    def solve(field, y0):
+        return odesolve_adjoint(field, y0, _options("dopri5", None, 1e-5, 1e-6))
 
-@call("iunets.expm", "iunets", is_handwritten=True)
-def matrix_exponential():
-    from iunets.expm import expm
+    return _Flow(solve), _randn(3, 2)
 
-    return expm.apply, _randn(3, 4, 4)
 
+@call("TorchDiffEqPack.odesolve_adjoint_sym12", "torchdiffeqpack", is_handwritten=True)
+def leapfrog_adjoint():
+    from TorchDiffEqPack import odesolve_adjoint_sym12
 
-@call("torch_sla.spsolve", "torch-sla", is_handwritten=True)
-def sparse_solve():
-    from torch_sla import spsolve
+    def solve(field, y0):
+        return odesolve_adjoint_sym12(field, y0, _options("fixedstep_sym12async", 0.1, 1e-2, 1e-3))
 
-    right = torch.tensor([1, 2, 3], dtype=torch.float64, requires_grad=True)
-    return spsolve, *_tridiagonal(), (3, 3), right
+    return _Flow(solve), _randn(3, 2)
 
 
-@call("torch_sla.SparseTensor.det", "torch-sla", is_handwritten=True)
-def sparse_determinant():
-    from torch_sla import SparseTensor
+@call("TorchDiffEqPack.odesolve", "torchdiffeqpack")
+def runge_kutta():
+    from TorchDiffEqPack import odesolve
 
-    def determinant(values, rows, columns):
-        return SparseTensor(values, rows, columns, (3, 3)).det()
+    return _Flow(lambda f, y0: odesolve(f, y0, _options("rk4", 0.1, 1e-5, 1e-6))), _randn(3, 2)
 
-    return determinant, *_tridiagonal()
 
+@call("ddtw.SDTW", "ddtw", is_handwritten=True)
+def soft_time_warping():
+    from ddtw import SDTW
 
-@call("pytopk.NoisedTopK", "pytopk", is_handwritten=True)
-def noised_top_k():
-    from pytopk import NoisedTopK
+    return SDTW(backend="torch"), _randn(2, 5, 4), torch.randn(2, 4, 4)
 
-    scores = torch.tensor([[-1.5, 2.0, 0.7, 3.8], [-1.1, -5.4, 0.1, 2.3]], requires_grad=True)
-    return NoisedTopK(k=3, dim=-1), scores
 
+@call("ddtw.sparseDTW", "ddtw", is_handwritten=True)
+def sparse_time_warping():
+    from ddtw import sparseDTW
 
-@call("pytopk.BalNoisedTopK", "pytopk", is_handwritten=True)
-def top_k_loss():
-    from pytopk import BalNoisedTopK
+    return sparseDTW(backend="torch"), _randn(2, 5, 4), torch.randn(2, 4, 4)
 
-    scores = torch.tensor([[2.0, 1.5, -3.0], [7.5, 4.0, -1.5]], requires_grad=True)
-    return BalNoisedTopK(k=2, epsilon=1.0), scores, torch.tensor([0, 2])
 
+@call("ddtw.subSDTW", "ddtw", is_handwritten=True)
+def subsequence_time_warping():
+    from ddtw import subSDTW
 
-@call("snake.Snake", "torch-snake", is_handwritten=True)
-def snake():
-    from snake.activations import Snake
+    return subSDTW(backend="torch"), _randn(2, 3, 4), torch.randn(2, 6, 4)
 
-    return Snake(8, a=0.5), _randn(4, 8)
 
+@call("pytorch_spiking.SpikingActivation", "pytorch-spiking", is_handwritten=True)
+def spiking_activation():
+    from pytorch_spiking import SpikingActivation
 
-@call("spd_learn.LogEig", "spd-learn", is_handwritten=True)
-def eigenvalue_logarithm():
-    from spd_learn import LogEig
+    return SpikingActivation(torch.nn.ReLU(), dt=0.01), _uniform(-20, 100, 2, 10, 4)
 
-    return LogEig(), _positive_definite(3, 4)
 
+@call("pytorch_spiking.Lowpass", "pytorch-spiking")
+def lowpass():
+    from pytorch_spiking import Lowpass
 
-@call("spd_learn.ReEig", "spd-learn", is_handwritten=True)
-def eigenvalue_rectifier():
-    from spd_learn import ReEig
+    return Lowpass(tau=0.1, units=4, dt=0.01), _randn(2, 10, 4)
 
-    return ReEig(), _positive_definite(3, 4)
 
+@call("torchdde.integrate_ode", "torchdde", is_handwritten=True)
+def ordinary_equation():
+    from torchdde import RK2, integrate
 
-@call("spd_learn.bures_wasserstein_distance", "spd-learn", is_handwritten=True)
-def bures_distance():
-    from spd_learn.functional import bures_wasserstein_distance
+    def solve(field, y0):
+        ts = torch.linspace(0, 1, 6).to(y0)
+        return integrate(field, RK2(), ts[0], ts[-1], ts, y0, None, dt0=ts[1] - ts[0])
 
-    return bures_wasserstein_distance, _positive_definite(3, 4), _positive_definite(3, 4)
+    return _Flow(solve), _randn(3, 2)
 
 
-@call("pytorch_optimizer.BiTemperedLogisticLoss", "pytorch-optimizer", is_handwritten=True)
-def bi_tempered_loss():
-    from pytorch_optimizer import BiTemperedLogisticLoss
+@call("torchdde.integrate_dde", "torchdde", is_handwritten=True)
+def delay_equation():
+    from torchdde import RK2, integrate
 
-    return BiTemperedLogisticLoss(t1=0.5, t2=2.0), _randn(6, 4), torch.randint(4, (6,))
+    def solve(field, y0):
+        ts = torch.linspace(0, 2, 9).to(y0)
+        options = {"dt0": ts[1] - ts[0], "delays": field.delays}
+        return integrate(field, RK2(), ts[0], ts[-1], ts, lambda t: y0, None, **options)
 
+    flow = _Flow(solve)
+    flow.field.delays = torch.nn.Parameter(torch.ones(1))
+    return flow, torch.rand(3, 2)
 
-@call("pytorch_optimizer.LovaszHingeLoss", "pytorch-optimizer")
-def lovasz_loss():
-    from pytorch_optimizer import LovaszHingeLoss
 
-    return LovaszHingeLoss(), _randn(2, 4, 4), torch.randint(2, (2, 4, 4)).float()
+@call("dcb.DCBLayer", "diffcb", is_handwritten=True)
+def critical_bandwidth():
+    from dcb import DCBLayer
 
+    return DCBLayer(), _randn(50)
 
-@call("pytorch_optimizer.SoftF1Loss", "pytorch-optimizer")
-def soft_f1_loss():
-    from pytorch_optimizer import SoftF1Loss
 
-    return SoftF1Loss(), _uniform(0, 1, 10), torch.randint(2, (10,)).float()
+@call("FDEint.FDEint", "fdeint")
+def fractional_equation():
+    from FDEint import FDEint
 
+    def solve(y0, order):
+        times = torch.linspace(0, 1, 11).to(y0)
+        return FDEint(lambda t, y: -y, times, y0, order, dtype=y0.dtype)
 
-@call("pygmtools.sinkhorn", "pygmtools", backend="pytorch")
-def sinkhorn():
-    import pygmtools
+    return solve, _randn(2, 2), torch.tensor([0.6], requires_grad=True)
 
-    return pygmtools.sinkhorn, _uniform(0, 1, 5, 5)
 
+@call("siren_pytorch.SirenNet", "siren-pytorch")
+def sine_network():
+    from siren_pytorch import SirenNet
 
-@call("pygmtools.rrwm", "pygmtools", n1max=4, n2max=4, max_iter=10, sk_iter=5, backend="pytorch")
-def random_walk_matching():
-    import pygmtools
+    network = SirenNet(2, 16, 3, 3, final_activation=torch.nn.Sigmoid(), w0_initial=30.0)
+    return network, _randn(4, 2)
 
-    affinity = torch.rand(2, 16, 16)
-    return pygmtools.rrwm, ((affinity + affinity.mT) / 2).requires_grad_()
 
+@call("bitlinear.BitLinear", "bitlinear")
+def ternary_linear():
+    from bitlinear import BitLinear
 
-@call("torch_frft.frft", "torch-frft")
-def fractional_fourier():
-    from torch_frft.frft_module import frft
+    return BitLinear(8, 4), _randn(3, 8)
 
-    return frft, _uniform(0, 1, 4, 16), 0.5
 
+@call("diveq.DIVEQ", "diveq")
+def vector_quantiser():
+    from diveq import DIVEQ
 
-@call("torch_frft.DFrFTLayer", "torch-frft")
-def discrete_fractional_fourier():
-    from torch_frft.layer import DFrFTLayer
+    return DIVEQ(num_embeddings=16, embedding_dim=4), _randn(20, 4)
 
-    return DFrFTLayer(order=0.75, dim=-1), _randn(4, 16)
 
+def _segmentation():
+    return torch.randn(2, 3, 4, 4).softmax(1).requires_grad_(), torch.randint(3, (2, 4, 4))
 
-@call("gateloop_transformer.SimpleGateLoopLayer", "gateloop-transformer")
-def gate_loop():
-    from gateloop_transformer import SimpleGateLoopLayer
 
-    return SimpleGateLoopLayer(8), _randn(2, 16, 8)
+@call("unified_focal_loss.AsymmetricUnifiedFocalLoss", "unified-focal-loss-pytorch")
+def unified_focal_loss():
+    from unified_focal_loss import AsymmetricUnifiedFocalLoss
 
+    return AsymmetricUnifiedFocalLoss(delta=0.7, gamma=0.5, ignore_index=2), *_segmentation()
 
-@call("gateloop_transformer.gate_loop_operator", "gateloop-transformer")
-def gate_loop_scan():
-    from gateloop_transformer.gateloop_transformer import gate_loop_operator
 
-    gates = torch.randn(2, 8, 4, 1, dtype=torch.complex64, requires_grad=True)
-    return gate_loop_operator, _randn(2, 8, 4), _randn(2, 8, 4), _randn(2, 8, 4), gates
+@call("unified_focal_loss.FocalTverskyLoss", "unified-focal-loss-pytorch")
+def focal_tversky_loss():
+    from unified_focal_loss import FocalTverskyLoss
 
+    return FocalTverskyLoss(), *_segmentation()
 
-@call("torch_cubic_spline_grids.CubicBSplineGrid2d", "torch-cubic-spline-grids")
-def b_spline_grid():
-    from torch_cubic_spline_grids import CubicBSplineGrid2d
 
-    return CubicBSplineGrid2d.from_grid_data(torch.randn(1, 5, 3)), _uniform(0, 1, 10, 2)
+def _truncation():
+    return _randn(4), _uniform(0.5, 2, 4), _uniform(-2, -1, 4), _uniform(1, 2, 4)
 
 
-@call("torch_cubic_spline_grids.CubicCatmullRomGrid1d", "torch-cubic-spline-grids")
-def catmull_rom_grid():
-    from torch_cubic_spline_grids import CubicCatmullRomGrid1d
+@call("stable_trunc_gaussian.moments", "stable-trunc-gaussian")
+def truncated_moments():
+    from stable_trunc_gaussian import TruncatedGaussian
 
-    return CubicCatmullRomGrid1d.from_grid_data(torch.randn(2, 6)), _uniform(0, 1, 10, 1)
+    def moments(mu, sigma, a, b):
+        distribution = TruncatedGaussian(mu, sigma, a, b)
+        return distribution.mean, distribution.variance
 
+    return moments, *_truncation()
 
-def _noisy_sine():
-    times = torch.linspace(0, 2 * torch.pi, 100)
-    return (times.sin() + 0.1 * torch.randn(100)).requires_grad_(), times
 
+@call("stable_trunc_gaussian.log_prob", "stable-trunc-gaussian")
+def truncated_density():
+    from stable_trunc_gaussian import TruncatedGaussian
 
-@call("torch_dxdt.SavitzkyGolay", "torch-dxdt")
-def savitzky_golay_derivative():
-    from torch_dxdt import SavitzkyGolay
+    def log_prob(mu, sigma, a, b, x):
+        return TruncatedGaussian(mu, sigma, a, b).log_prob(x)
 
-    return SavitzkyGolay(window_length=11, polyorder=3).d, *_noisy_sine()
+    return log_prob, *_truncation(), _uniform(-1, 1, 4)
 
 
-@call("torch_dxdt.dxdt", "torch-dxdt", kind="spectral")
-def spectral_derivative():
-    from torch_dxdt import dxdt
+@call("pytorch_tcn.TCN", "pytorch-tcn")
+def temporal_network():
+    from pytorch_tcn import TCN
 
-    return dxdt, *_noisy_sine()
+    return TCN(num_inputs=3, num_channels=[4, 4]), _randn(2, 3, 16)
 
 
-@call("torchkde.KernelDensity", "torch-kde")
-def kernel_density():
-    from torchkde import KernelDensity
+@call("pytorch_tcn.TemporalConv1d", "pytorch-tcn")
+def causal_convolution():
+    from pytorch_tcn import TemporalConv1d
 
-    def log_density(data, queries):
-        estimator = KernelDensity(bandwidth=1.0, kernel="gaussian")
-        estimator.fit(data)
-        return estimator.score_samples(queries)
+    return TemporalConv1d(3, 4, 3), _randn(2, 3, 16)
 
-    return log_density, _randn(50, 2), _randn(10, 2)
 
+@call("torchoptics.propagate_to_z", "torchoptics")
+def free_propagation():
+    from torchoptics import Field
 
-@call("torch_frft.FrFTLayer", "torch-frft")
-def trainable_fractional_fourier():
-    from torch_frft.layer import FrFTLayer
+    def propagated(data):
+        return Field(data, wavelength=700e-9, spacing=10e-6).propagate_to_z(0.01).data
 
-    return FrFTLayer(order=1.25, dim=-1), _randn(4, 16)
+    return propagated, torch.randn(8, 8, dtype=torch.complex128, requires_grad=True)
+
+
+@call("torchoptics.PhaseModulator", "torchoptics")
+def phase_modulation():
+    from torchoptics import Field
+    from torchoptics.elements import PhaseModulator
+
+    def intensity(data, phase):
+        field = PhaseModulator(phase, spacing=10e-6)(Field(data, wavelength=700e-9, spacing=10e-6))
+        return field.propagate_to_z(0.01).intensity()
+
+    return intensity, _uniform(0, 1, 8, 8), _randn(8, 8)
+
+
+@call("pytorch_spiking.spiking_activation", "pytorch-spiking", is_handwritten=True)
+def spiking_function():
+    from pytorch_spiking.functional import spiking_activation
+
+    def spikes(x, voltage):
+        return spiking_activation(x, torch.nn.ReLU(), 0.01, voltage, True, True, True)
+
+    return spikes, _uniform(-20, 100, 2, 10, 4), torch.rand(2, 4)
+
+
+@call("torchrl.safetanh", "torchrl", is_handwritten=True)
+def safe_tanh():
+    from torchrl.modules.distributions.utils import safetanh
+
+    return safetanh, _randn(4, 6), 1e-6
+
+
+@call("torchrl.safeatanh", "torchrl", is_handwritten=True)
+def safe_inverse_tanh():
+    from torchrl.modules.distributions.utils import safeatanh
+
+    return safeatanh, _uniform(-1, 1, 4, 6), 1e-6
+
+
+@call("torchrl.TanhNormal", "torchrl", is_handwritten=True)
+def squashed_normal_density():
+    from torchrl.modules import TanhNormal
+
+    def log_prob(loc, scale, action):
+        return TanhNormal(loc, scale).log_prob(action)
+
+    return log_prob, _randn(4, 3), _uniform(0.5, 1.5, 4, 3), _uniform(-1, 1, 4, 3)
