@@ -21,6 +21,7 @@ _LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
 _KEEPS_VALUES = (*_LAYOUT_KINDS, Kind.OPTION, Kind.SUBSET)  # so one seed makes a fair comparison
 _STRIDED = ("transposed", "stepped", "padded", "expanded")
 _ROUND_ELEMENTS = 2**13
+_BY_VALUES = Described(remark="It depends on the values: most others of this shape are right.")
 
 
 class Conditions:
@@ -43,8 +44,10 @@ class Conditions:
         if is_erratic or found.evaluation.case.call.draw.wants_example:
             return found  # no comparison of two cases would mean anything
         described = [*self._choices(found), *self._sizes(found)]
+        by_luck = sizes_of(found, self._extents) if _BY_VALUES in described else ()
         return replace(
             found,
+            trigger={name: each for name, each in found.trigger.items() if name not in by_luck},
             conditions=[each.clause for each in described if each.clause],
             remarks=[each.remark for each in described if each.remark],
             named_extents={name for each in described for name in each.axes},
@@ -105,7 +108,7 @@ class Conditions:
         failure, recipe = found.failure, found.evaluation.case.recipe
         if names and failure.check != "precision" and self._experiments.is_rare(failure, recipe):
             # A larger tensor is merely likelier to hold the values that it takes.
-            yield Described(remark="It depends on the values: most others of this shape are right.")
+            yield _BY_VALUES
             return
         told: set[str] = set()
         for name in sorted(names, key=lambda each: -sizes[each]):

@@ -84,7 +84,10 @@ class FailureLog:
             experiments = Experiments(self._runner, targets, limit)
             for position, found in enumerate(group[:_MOST_ALIKE], 1):
                 if own := clues.get(found.evaluation.case.recipe.id):
+                    suspected = found.trigger
                     found = Conditions(experiments, extents, base, own).of(found)
+                    if found.trigger != suspected:
+                        self._find_declarations(found, extents)
                     found = replace(found, others=other_cases(self._runner, extents, found))
                 self.record(found, rest if position == _MOST_ALIKE else [])
         if "gradient" not in self._trial.allow:

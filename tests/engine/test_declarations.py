@@ -193,6 +193,20 @@ def test_a_plain_fault_is_offered_nothing(name):
     assert outcome.verdict == "fail" and not any(each.declaration for each in outcome.findings)
 
 
+@pytest.mark.parametrize("is_clamped", [True, False])
+def test_a_size_at_which_a_rare_value_turned_up_is_no_trigger(is_clamped):
+    def is_rare(x):
+        return (x.sin() - 0.6).abs() < 0.02
+
+    def forward(x):
+        return x.sin().where(~is_rare(x), 0.5) if is_clamped else x.sin()
+
+    fn = kernel(forward, lambda g, x: g * x.cos() * (1 + is_rare(x)))
+    outcome = conformance.check(fn, X)
+    assert "It depends on the values" in outcome.findings[0].message
+    assert outcome.declaration == 'surrogate=["arg0"]' * is_clamped
+
+
 def test_nothing_is_offered_inside_a_stated_domain():
     outcome = quick(swap, EVEN, reference=roll, domain=Domain(x="a b"))
     assert (outcome.verdict, outcome.declaration) == ("fail", "")
