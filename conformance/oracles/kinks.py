@@ -201,8 +201,9 @@ class Neighbourhood:
         )
         low, high, value = near.min().item(), near.max().item(), got[position].item()
         width, slack = high - low, allowed[position].item()
+        far_width = (far.max() - far.min()).item()
         found = _between(name, position, low, high)
-        if is_trusted and width <= max((far.max() - far.min()).item() / 4, slack):
+        if is_trusted and width <= max(far_width / 4, slack):
             return found  # smooth here, so the mismatch stands
         if not math.isfinite(width + far.sum().item()):
             return None
@@ -211,7 +212,7 @@ class Neighbourhood:
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
         if is_pole or gap <= slack + 4 * drift or self.has_jump:
             return None
-        if width > 4 * (far.max() - far.min()).item():
+        if width > 4 * far_width:
             # Sides that meet farther out are no kink's, but those of an `eps`.
             return _between(name, position, far.mean().item(), far.mean().item())
         # Where many kinks meet, the neighbours show only some of the valid values.
@@ -220,7 +221,8 @@ class Neighbourhood:
         has_many_sides = between.sum() > (1 if is_trusted else 0)
         if has_many_sides and gap < margins.MANY_SIDES * width:
             return None
-        is_kink = width > slack and math.isfinite(value)
+        # Rounding crosses the kinks too, and so the slack may be wider than the sides that show.
+        is_kink = width > min(slack, max(far_width / 4, slack / 16)) and math.isfinite(value)
         return None if is_kink and self._is_a_sum(name, position, value, slack) else found
 
     def _is_a_sum(self, name: str, position: int, value: float, slack: float) -> bool:
