@@ -1,6 +1,6 @@
 """The verdicts on a set of outside callables, each in a process of its own.
 
-python -m cases.outside.first_run cases.outside.held_out
+python -m cases.outside.first_run cases.outside.held_out.set_1
 """
 
 import resource
