@@ -54,8 +54,7 @@ def registration_is_damped(fn, x, y):
 
 
 def is_wrong_at_equal_eigenvalues(fn, _):
-    matrix = torch.ones(4, 4) + torch.eye(4)
-    return not slope_error(lambda x: fn((x + x.T) / 2), matrix, 1e-6) < 0.01
+    return not slope_error(lambda x: fn((x + x.T) / 2), 2 * torch.eye(4), 1e-6) < 0.01
 
 
 def is_wrong_at_a_zero_right_side(fn, *_):
