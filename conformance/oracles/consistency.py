@@ -11,7 +11,7 @@ from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
 from conformance.oracles import margins
-from conformance.oracles.differences import Differences, Forward, flat
+from conformance.oracles.differences import Differences, Forward, flat, moved
 from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
 from conformance.oracles.nodes import is_stock
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
@@ -91,11 +91,11 @@ def _along_constraints(
         offsets[name] = (point[name] - centre).nan_to_num(0)  # it is there only up to rounding
 
     def forward(tensors: Tensors) -> Tensors:
-        moved = {
+        retracted = {
             k: (each(widen(tensors[k])) + offsets[k]).to(point[k])
             for k, each in retractions.items()
         }
-        return function(function.project(tensors | moved))
+        return function(function.project(tensors | retracted))
 
     differences = Differences(forward, point, problem.point.cotangents, unit)
     return _test(problem, differences, gradients, function.seed)
@@ -147,11 +147,13 @@ def _bends_beside_zero(problem: Problem, slope: Slope, got: float) -> bool:
     inputs, cotangents, wrt = problem.point
     if flat(widen(inputs[slope.name]))[slope.position] != 0:
         return False
+    wide = promote(inputs, problem.oracle.precision)
+    direction = signed_direction(wide, list(wrt), 0)  # so that no two zeros stay equal
     with suppress(Raised):
-        for nudge in (_BESIDE_ZERO, -_BESIDE_ZERO):
-            wide = promote(inputs, problem.oracle.precision)
-            wide |= {name: wide[name].masked_fill(wide[name] == 0, nudge) for name in wrt}
-            nearer = problem.filled(problem.oracle.answer(wide, cotangents, wrt))[slope.name]
+        for step in (_BESIDE_ZERO, -_BESIDE_ZERO):
+            nudged = moved(wide, direction, step)
+            nudged |= {name: nudged[name].where(wide[name] == 0, wide[name]) for name in wrt}
+            nearer = problem.filled(problem.oracle.answer(nudged, cotangents, wrt))[slope.name]
             change = flat(widen(nearer))[slope.position].item() - got
             if not abs(change) < abs(slope.value - got) / 16:
                 return False

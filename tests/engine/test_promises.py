@@ -176,6 +176,8 @@ def test_only_a_stock_formula_may_bend_beside_zero():
     assert_accepts(at(zeros, lambda x: share(x) ** 2 + share(x).abs() * x.sign(), X))
     assert at(zeros, guarded_square, X).findings
     assert at(zeros, lambda x: x.where(x != 0, 0), X).findings
+    both = {"values of every input": "zero"}
+    assert at(both, lambda x, y: x.where(x != y, x.detach()), X, Y).findings
 
 
 def test_an_output_may_be_real_at_one_value_and_complex_around_it():
