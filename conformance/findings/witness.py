@@ -11,10 +11,11 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, roundoff, widen
-from conformance.execution.function import Answer, Function, promote
+from conformance.execution.function import Answer, Function
 from conformance.generator.case import Case
 from conformance.judging.case_result import Failure
 from conformance.judging.evaluation import Evaluation
+from conformance.oracles.consistency import differences_of
 from conformance.oracles.differences import Differences, flat, step_scales
 from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise
 from conformance.oracles.mismatch import Key, Mismatch, Part, parts
@@ -169,7 +170,7 @@ def relative_error(evaluation: Evaluation, failure: Failure) -> str:
             with suppress(Raised):
                 return _estimated_error(failure.problem, mismatch.name, flat(got))
         elif witness := witness_of(evaluation, failure):
-            truth = witness.truth
+            truth = failure.problem.model.project({mismatch.name: witness.truth})[mismatch.name]
     if truth is None:
         return ""
     truth = truth.to(got)
@@ -179,8 +180,8 @@ def relative_error(evaluation: Evaluation, failure: Failure) -> str:
 
 def _estimated_error(problem: Problem, name: str, got: torch.Tensor) -> str:
     """From a few slopes, since a whole true gradient takes two calls an entry."""
-    inputs = promote(problem.point.inputs, problem.model.precision)
-    around = Differences(problem.model, inputs, problem.point.cotangents, problem.oracle_roundoff)
+    around = differences_of(problem.model, problem, problem.oracle_roundoff)
+    inputs = around.point
     least, errors, truths = step_scales(inputs[name]).median().item(), [], []
     for seed in range(_DIRECTIONS):
         direction = signed_direction(inputs, [name], seed, least)

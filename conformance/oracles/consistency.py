@@ -30,7 +30,7 @@ _BESIDE_ZERO = 1e-15  # below any `eps`, with a square that float32 still holds
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
     """The precision that a function really has at the problem's point."""
     watched = OnOneStair(_forward(function))
-    differences = _differences(function, problem, least, watched)
+    differences = differences_of(function, problem, least, watched)
     shows_half = any(is_inexact(each) and each.itemsize < 4 for each in watched.dtypes)
     if not watched.steps:
         differences.forward = _forward(function)  # watching is slow
@@ -46,7 +46,7 @@ def by_differences(
     if not any(each.numel() for each in outputs) or not all(o.isfinite().all() for o in outputs):
         return {}, []
     try:
-        differences = _differences(function, problem, unit)
+        differences = differences_of(function, problem, unit)
     except Raised:  # a forward may insist on inputs that require a gradient
         return {}, []
     gradients = function.project({name: problem.true_gradients[name] for name in names})
@@ -107,7 +107,7 @@ def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | N
     The tolerance allows for cancellation out of sight, which need not have happened.
     """
     try:
-        differences = _differences(problem.model, problem, problem.oracle_roundoff)
+        differences = differences_of(problem.model, problem, problem.oracle_roundoff)
     except Raised:
         return None
     direction = signed_direction(differences.point, [name], problem.model.seed)
@@ -213,7 +213,7 @@ def _on_one_stair(
     """
     forward = OnOneStair(_forward(function))
     with suppress(Raised):
-        held = _differences(function, problem, unit, forward)
+        held = differences_of(function, problem, unit, forward)
         if forward.steps:
             held.change(signed_direction(held.point, list(names), 0), _LONGEST_STEP)
         if forward.has_held:
@@ -231,7 +231,7 @@ def _forward(function: Function) -> Forward:
     return lambda tensors: function(function.project(tensors))
 
 
-def _differences(
+def differences_of(
     function: Function, problem: Problem, unit: float, forward: Forward | None = None
 ) -> Differences:
     inputs = promote(problem.point.inputs, function.precision)

@@ -16,6 +16,8 @@ from conformance.oracles.samples import FIRST_SAMPLES, RoundingSamples
 from conformance.oracles.sources import Oracle
 from conformance.trees import Tensors
 
+_COARSE = 1 / 16  # of a tensor's largest entry
+
 
 @dataclass(frozen=True)
 class Unsampled:
@@ -92,11 +94,15 @@ class Tolerance:
         """For the slope that a flat gradient gives along a direction."""
         terms = self.unsampled((Part.GRADIENT, name))
         is_noise = 0 < gradient.abs().max() <= terms.around_zero / 16
-        each = self.scatter(name) + (terms.around_zero / 16 if is_noise else terms.absolute / 32)
+        scatter, most = self.scatter(name), math.inf
+        if scatter.max() > _COARSE * gradient.abs().max() and self._samples_have_jumped:
+            most = self.arithmetic.roundoff**0.5
+            scatter = scatter.clamp_max(8 * most * gradient.abs().max().item())
+        each = scatter + (terms.around_zero / 16 if is_noise else terms.absolute / 32)
         allowed = torch.linalg.vector_norm((each * direction).nan_to_num(0, math.inf)).item()
         spread = self.samples.spread((Part.GRADIENT, name), FIRST_SAMPLES)
         if spread and len(spread.slopes) > 1:
-            bias = torch.stack(spread.slopes).std().item()
+            bias = min(torch.stack(spread.slopes).std().item(), most)
             allowed += 8 * bias * abs((gradient @ direction).item())
         return (
             allowed
@@ -113,6 +119,15 @@ class Tolerance:
             typical = spread.typical if spread and fits else torch.zeros_like(output)
             noise[name] = (typical * (4 * unit / self.arithmetic.roundoff)).to(output)
         return noise
+
+    @cached_property
+    def _samples_have_jumped(self) -> bool:
+        """To another branch or sign. That says nothing of the gradient of a float64 run here."""
+        if self._oracle_roundoff > 2**-40:
+            return False
+        keys = ((Part.OUTPUT, name) for name in self.point.cotangents)
+        spreads = filter(None, (self.samples.spread(key, FIRST_SAMPLES) for key in keys))
+        return any(each.typical.max() > _COARSE * each.scale for each in spreads)
 
     @cached_property
     def _largest_cotangent(self) -> float:

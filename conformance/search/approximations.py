@@ -10,11 +10,11 @@ import torch
 from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.footprint import footprint_of
-from conformance.execution.function import promote
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration
-from conformance.oracles.differences import Differences, flat
+from conformance.oracles.consistency import differences_of
+from conformance.oracles.differences import flat
 from conformance.oracles.mismatch import Part, is_factor
 from conformance.oracles.numerical import signed_direction
 from conformance.oracles.problem import Problem
@@ -95,8 +95,7 @@ def _scattered_error(found: Counterexample) -> float:
 
 def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
     """Along a few directions: those that the gradient claims, and the true ones."""
-    inputs = promote(problem.point.inputs, problem.model.precision)
-    around = Differences(problem.model, inputs, problem.point.cotangents, problem.oracle_roundoff)
-    directions = [signed_direction(inputs, [name], seed) for seed in range(_DIRECTIONS)]
+    around = differences_of(problem.model, problem, problem.oracle_roundoff)
+    directions = [signed_direction(around.point, [name], seed) for seed in range(_DIRECTIONS)]
     pairs = [((gradient @ d[name]).item(), around.quotient(d, around.step)) for d in directions]
     return torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1)

@@ -270,6 +270,13 @@ def test_one_wrong_term(sign, words, is_referenced):
     assert words.format(line_of(silu_backward, "return g *"), source) in message
 
 
+def test_the_error_of_a_symmetric_example_is_that_of_its_symmetric_part():
+    root = randn(4, 4)
+    lower = kernel(torch.tril, lambda g, x: 1.5 * g.tril())
+    (finding,) = quick(lower, root @ root.T + torch.eye(4)).findings
+    assert "a relative error of 0.5." in finding.message
+
+
 def test_a_term_too_many():
     assert "a term too many" in of(torch.sin, lambda g, x: g * x.cos() + g * x).message
 

@@ -180,6 +180,19 @@ def test_only_a_stock_formula_may_bend_beside_zero():
     assert at(both, lambda x, y: x.where(x != y, x.detach()), X, Y).findings
 
 
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_a_sign_that_only_rounding_samples_flip_hides_no_factor(factor):
+    def side(x):
+        x = x.double()
+        return (x * (1 + 1e-12) / x - 1).sign()
+
+    fn = kernel(
+        lambda x: (side(x) * x.sin()).to(x.dtype),
+        lambda g, x: (side(x) * g * x.cos() * factor).to(x.dtype),
+    )
+    assert bool(at({}, fn, X).findings) == (factor != 1)
+
+
 def test_an_output_may_be_real_at_one_value_and_complex_around_it():
     def turned(x, turns):
         return x * turns if turns == turns.round() else x * turns * (2j * torch.pi * turns).exp()
