@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -44,6 +45,11 @@ def test_uneven_and_empty_shards_are_cut_as_dtensor_cuts(placed):
     whole = placed(Shard(0), Shard(0))
     lengths = [whole(torch.ones(n), lambda x: torch.tensor(x.shape)).tolist() for n in (4, 3, 1)]
     assert lengths == [[2, 2], [2, 1], [1, 0]]
+
+
+def test_ranks_collect_garbage_though_their_pool_starts_without(placed):
+    whole = placed(Shard(0), Shard(0))
+    assert whole(torch.ones(2), lambda x: x * gc.isenabled()).tolist() == [1, 1]
 
 
 def test_the_addends_of_a_partial_input_show_what_is_not_linear(placed):

@@ -3,9 +3,11 @@
 It has imported torch and done nothing else, so a fork of it is safe, and takes no time.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
+import sys
 import time
 from contextlib import suppress
 from importlib import import_module
@@ -33,6 +35,7 @@ def main(descriptor: int) -> None:
     global is_serving
     is_serving = True
     torch.set_num_threads(1)
+    _never_preempt()
     driver = Connection(descriptor)
     with suppress(EOFError, OSError):
         ranks = _Ranks(driver.recv(), driver)
@@ -42,6 +45,13 @@ def main(descriptor: int) -> None:
         finally:
             ranks.stop()
     os._exit(0)  # unloading torch takes longer than all else
+
+
+def _never_preempt() -> None:
+    """Gloo's socket thread spins on a lock, for a whole time slice if it displaced the holder."""
+    if sys.platform == "linux" and os.sched_getscheduler(0) == os.SCHED_OTHER:
+        with suppress(OSError):  # a sandbox may forbid it, which only costs time
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 class _Ranks:
@@ -55,6 +65,8 @@ class _Ranks:
         if not setup.gpus:  # the user's imports could start CUDA, which no fork survives
             with suppress(Raised, UsageError), users_code(Stage.DECLARATION):
                 pickle.loads(setup.fn)
+        gc.freeze()  # or each rank would search, and so copy, all that was imported
+        gc.enable()
 
     def exchange(self, requests: list[bytes], has_hung: bool) -> Answered | UsageError:
         if not self._processes and (refusal := self._start()):

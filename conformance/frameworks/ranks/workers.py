@@ -22,7 +22,11 @@ from conformance.frameworks.ranks.messages import Answered
 from conformance.frameworks.ranks.process import Setup
 
 _LEAVING = 2  # seconds, after which the pool is killed with its ranks
-_MAIN = "import sys; sys.path[:] = sys.argv[2:]; from {0} import main; main(int(sys.argv[1]))"
+# Collecting garbage during the imports takes a fifth of their time. The pool resumes it.
+_MAIN = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[2:]; "
+    "from {0} import main; main(int(sys.argv[1]))"
+)
 
 
 class Workers:
