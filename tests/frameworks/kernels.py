@@ -61,6 +61,8 @@ def sleeps(x):
     time.sleep(x.item())
     total = x.clone()
     dist.all_reduce(total, async_op=True).wait()
+    if not x.item():
+        time.sleep(0.02)  # the rank that has waited long returns last, which is no deadlock
     return total
 
 

@@ -116,6 +116,8 @@ class _Ranks:
                     return {}, [], self._death(rank)
                 if isinstance(message, tuple):
                     replies[rank] = message[0]
+                    # Its last collective may just have ended the others' wait.
+                    waiting = {r: (time.monotonic(), place) for r, (_, place) in waiting.items()}
                     if message[1]:
                         errors.append(rank)
                         deadline = min(deadline, time.monotonic() + _LAST_WORDS)
