@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import cloudpickle
-import numpy as np
 import torch
 
 from conformance.execution.dispatch import Interceptor
@@ -23,7 +22,7 @@ class Request:
     # The rest puts the rank in the driver's circumstances.
     interceptors: list[Interceptor]
     seed: int
-    random_state: np.ndarray
+    random_state: bytearray  # an array or a tensor takes longer to pickle
     autocast: tuple[torch.dtype | None, str]  # and the kind of device
     default_dtype: torch.dtype
 
@@ -60,6 +59,8 @@ class _Pickler(cloudpickle.Pickler):
     """Torch's own way takes a view's whole storage, and is ten times slower."""
 
     def reducer_override(self, value: Any) -> Any:
+        if value is _tensor or value is Request or value is Reply:
+            return NotImplemented  # by name, as cloudpickle would find out anew for each message
         if not isinstance(value, torch.Tensor):
             return super().reducer_override(value)
         tensor = value.detach().resolve_conj().resolve_neg()

@@ -127,7 +127,7 @@ class Rank:
     def _as_in_driver(self, request: Request, reply: Reply) -> Iterator[None]:
         """With its random numbers, and with whatever watches or disturbs its primitives."""
         seed_generators(request.seed % 2**32, self._device)
-        torch.set_rng_state(torch.from_numpy(request.random_state))
+        torch.set_rng_state(torch.frombuffer(request.random_state, dtype=torch.uint8))
         torch.set_default_dtype(request.default_dtype)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
@@ -137,7 +137,7 @@ class Rank:
             if request.interceptors:
                 stack.enter_context(CollectivesUntouched())
             yield
-        if (state := torch.get_rng_state()).numpy().tobytes() != request.random_state.tobytes():
+        if (state := torch.get_rng_state()).numpy().tobytes() != request.random_state:
             reply.random_state = state
 
 

@@ -210,7 +210,7 @@ class OnRanks(Adapter):
         kind = kind_of(device_among(tensors_among(values[0])))
         autocast = autocast_dtype(kind), kind
         released = [self._released.pop() for _ in range(len(self._released))]
-        state = torch.get_rng_state().numpy()
+        state = bytearray(torch.get_rng_state().numpy())
         settings = torch.initial_seed(), state, autocast, torch.get_default_dtype()
         shared = released, interceptors, *settings
         requests = [packed(Request(number, each, needed, *shared)) for each in values]
