@@ -1,6 +1,5 @@
 """The calls that users make."""
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -110,8 +109,6 @@ def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: An
     # No result at all means that the run's `--dtype` or `--device` left this call out.
     if outcome.results and outcome.verdict not in policy.SUCCESSFUL:
         raise ConformanceError(outcome)
-    if any(policy.OTHER_RANK.name in result.rules for result in outcome.results):
-        warnings.warn(f"not checked: {policy.OTHER_RANK.unreached}", stacklevel=2)
     return outcome
 
 
@@ -152,6 +149,7 @@ def check_operator(
             time_budget=time_budget and time_budget / len(set(places)) / len(set(kinds)),
             isolate=isolate,
             modes=asked_modes,
+            adds_float32=torch.float32 not in kinds,
         )
         for device in dict.fromkeys(places)
         for dtype in dict.fromkeys(kinds)

@@ -17,7 +17,9 @@ class Fact(Flag):
     DOUBLE_EXAMPLE = auto()  # the example and the tested dtype are both float64
     RECORDED = auto()  # the example is a call that a step made
     EXAMPLE = auto()  # the case is the user's own call
+    WIDENED = auto()  # float32 is tested unasked, beside the example's half precision
     OTHER_RANK = auto()  # it has another rank or broadcast than the example
+    OUT_OF_RANGE = auto()  # it has values of a sign, or past 1, that the example does not show
     UNSEEN_ZERO = auto()  # it has a zero in an input that is one-signed in the example
     STRIDED = auto()  # one of its tensors is not contiguous
 
@@ -31,13 +33,33 @@ class Fact(Flag):
     FAKE_RAISES = auto()  # a fake kernel, though the real one does not
     MODE_PROMISED = auto()  # that mode was asked for by name
 
+    MODE_UNASKED = auto()  # nobody asked for that mode, and the kernel has no rule for it
+    RECOMPUTED = auto()  # the backward repeats in float32 a product that autocast has narrowed
+    BY_CONTRACT = auto()  # the operator's contract says that this call raises
+    AFTER_STACKING = auto()  # earlier forwards have left activations on a module
+
+    # Why a case has no answer to judge
+    ORACLE_RAISES = auto()  # the reference does, or the kernel in a wider dtype
+    NOT_FINITE = auto()  # the oracle's output is NaN or infinite
+    OTHER_FUNCTION = auto()  # the reference does not treat the other rank as more of the same
+    KILLS_CHILD = auto()  # a forked process has died or hung on this guess
+    HAS_CRASHED = auto()  # a crash on a case like it is on the record already
+    UNSAFE = auto()  # the call might corrupt memory through no fault of the kernel's
+    NO_MEMORY = auto()  # the device ran out
+    UNREACHED_BACKWARD = auto()  # it writes `.grad` itself, and no output leads to it
+
     # A wrong value
     FORWARD = auto()  # it is an output, and no change of layout, state or precision cures it
     KINK = auto()  # it is a gradient between the one-sided slopes, or at a pole
-    JUMP = auto()  # it is an output entry that jumps at this point
+    JUMP = auto()  # it is an output entry that jumps at this point, or a gradient through one
+    BENT_AT_ZERO = auto()  # it is autograd's own gradient, and continuous right beside a zero
+    OTHER_STEP = auto()  # differences with another length of step confirm it
     STAIR = auto()  # it is a quantiser's gradient, and right on the stair that the point is on
     OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
-    BESIDE_JUMP = auto()  # some output jumps at this point
+    BESIDE_JUMP = auto()  # it is an output that jumps somewhere, or a gradient through one
+    IMPRECISE = auto()  # the formula is right, and only the rounding is too coarse
+    UNMARKED = auto()  # it is a missing gradient, for which the example does not ask
+    READS_BITS = auto()  # given a wider dtype, the kernel reads its memory as the tested one
     FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be
     SELF_CONSISTENT = auto()  # the gradient is the derivative of the kernel's own forward
     LIKE_TF32 = auto()  # it has the size that rounding to TF32 gives
@@ -47,6 +69,16 @@ class Fact(Flag):
     ORACLE = auto()  # it is the ruling oracle's too, and only finite differences object
     FRAMEWORK_AGREES = auto()  # stock torch has the same value as the closed form
     WITHIN_TOLERANCE = auto()  # it is within the `atol` and `rtol` that the caller named
+
+    # Why an oracle might follow the kernel, or an allowance be wider
+    FREE_CHOICE = auto()  # a primitive chose among ties, or the sign of a vector
+    DTYPE_CONSTANT = auto()  # a constant such as `eps` is picked by dtype
+    NARROW_OUTPUT = auto()  # an output has a narrower dtype than the inputs
+    UNDER_AUTOCAST = auto()  # the step made the call under autocast
+    IN_A_TAIL = auto()  # the error is rounding at the scale that smaller inputs would give
+    COARSE_FORWARD = auto()  # differences have measured more rounding than the dtype has
+    HALF_OVERFLOW = auto()  # a NaN gradient in float16, where the wider run has none
+    NO_TANGENT_RULE = auto()  # `torch.library` gives a custom operator's output no tangent
 
     # Other failures
     WIDER_OUTPUT = auto()  # an output has a wider dtype than the reference's
@@ -64,6 +96,12 @@ class Fact(Flag):
     ONCE = auto()  # the same case passes when it is run again
     ONE_SEED = auto()  # with other values it mostly passes
     TABLE = auto()  # an unmarked input gets no gradient, and is a rotation table or a mask
+
+    # What an audit found of one call or module
+    NOT_REPEATABLE = auto()  # the call ran in the step, and raises when it is repeated alone
+    RESOLVED_ELSEWHERE = auto()  # nothing is wrong in it, and another call resolved every gradient
+    UNJUDGED_MODULE = auto()  # values leave autograd in it, and its gradient could not be judged
+    BESIDE_GRADIENT = auto()  # a module fails another check than `gradient`
 
     @classmethod
     def of(cls, **conditions: object) -> "Fact":

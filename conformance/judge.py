@@ -8,11 +8,8 @@ from typing import TypeVar
 
 import torch
 
-from conformance import policy
 from conformance.boundary import Raised, Stage
 from conformance.checks import REGISTRY
-from conformance.errors import one_line
-from conformance.execution.observation import Observation
 from conformance.facts import Fact
 from conformance.frameworks.ranks.errors import RankFailed
 from conformance.generator.case import Case
@@ -26,9 +23,15 @@ from conformance.judging.case_result import (
     Unjudged,
 )
 from conformance.judging.context import Context
-from conformance.judging.evaluation import CheckOptions, Evaluation, evaluate
+from conformance.judging.evaluation import (
+    OUT_OF_MEMORY,
+    CheckOptions,
+    Evaluation,
+    evaluate,
+    unanswered,
+)
+from conformance.judging.other_ranks import is_other_function
 
-OUT_OF_MEMORY = Refused("the device is out of memory")
 Log = TypeVar("Log", bound=CaseLog)
 Check = Callable[[Log], CaseResult]
 
@@ -37,11 +40,10 @@ def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluatio
     """One case through every check of `checks.REGISTRY`."""
     try:
         evaluation = evaluate(context, case, options)
-        if not evaluation.refusal:
+        if evaluation.is_clean:
             judge([_load(name) for name in REGISTRY], evaluation)
     except torch.OutOfMemoryError:
-        seen = Observation(case)
-        return Evaluation(context=context, options=options, seen=seen, refusal=OUT_OF_MEMORY)
+        return unanswered(context, case, options, OUT_OF_MEMORY)
     return evaluation
 
 
@@ -51,7 +53,7 @@ def _load(name: str) -> Check[Evaluation]:
 
     def guarded(evaluation: Evaluation) -> CaseResult:
         try:
-            return check(evaluation)
+            return _with_rank_facts(check(evaluation), evaluation)
         except Raised as raised:
             if raised.stage is Stage.DECLARATION:
                 raise
@@ -65,11 +67,22 @@ def _load(name: str) -> Check[Evaluation]:
     return guarded
 
 
+def _with_rank_facts(result: CaseResult, evaluation: Evaluation) -> CaseResult:
+    """Return the result, with a wrong forward marked if the reference is no guide at its rank."""
+    if not (isinstance(result, Failed) and Fact.OTHER_RANK in evaluation.facts):
+        return result
+    is_forward = any(Fact.FORWARD in each.facts for each in result.failures)
+    if not (is_forward and is_other_function(evaluation.context, evaluation.case)):
+        return result
+    return replace(result, failures=[e.having(Fact.OTHER_FUNCTION) for e in result.failures])
+
+
 def judge(checks: Sequence[Check[Log]], log: Log) -> None:
     for check in checks:
         result = check(log)
         if isinstance(result, Failed):
-            result = _apply_policy(result, log)
+            failures = [e.having(Fact.of(FATAL=_is_fatal(e.raised))) for e in result.failures]
+            result = log.rule_on(replace(result, failures=failures))
         log.agreement.update(result.agreement)
         log.measurement = log.measurement or result.measurement
         match result:
@@ -84,37 +97,5 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
             return
 
 
-def _apply_policy(result: Failed, log: CaseLog) -> CaseResult:
-    standing = []
-    for each in result.failures:
-        failure = each.having(log.facts | Fact.of(FATAL=_is_fatal(each.raised)))
-        rule = excuse(failure, log)
-        if rule is None:
-            standing.append(failure)
-        elif rule.refusal:
-            stage = failure.raised.stage if failure.raised else None
-            return Refused(_worded(rule.refusal, failure), stage)
-    return replace(result, failures=standing) if standing else result.otherwise
-
-
 def _is_fatal(raised: Raised | None) -> bool:
     return raised is not None and isinstance(raised.error, RankFailed)
-
-
-def excuse(failure: Failure, log: CaseLog) -> policy.Rule | None:
-    """The rule that excuses a failure, if there is one. It goes on the record."""
-    rule = policy.rule_for(failure.facts)
-    if rule:
-        log.rules.append(rule.name)
-        log.excused |= failure.facts
-        if rule.note:
-            log.note(_worded(rule.note, failure), topic=f"{rule.note} {failure.target}")
-        if rule.unreached:
-            log.unreached.append(_worded(rule.unreached, failure))
-    return rule
-
-
-def _worded(template: str, failure: Failure) -> str:
-    raised = failure.raised
-    stage, error = (raised.stage, one_line(raised.error)) if raised else ("", "")
-    return template.format(target=failure.target, claim=failure.claim, stage=stage, error=error)

@@ -1,6 +1,7 @@
 """What the facts mean: every rule that excuses a failure, and which verdicts are a success.
 
-A failure stands unless a rule here matches its facts. A result counts each rule that did.
+A failure stands unless a rule here matches its facts. Nor is a case refused, an oracle made to
+follow the kernel or a verdict changed without one. A result counts each rule that applied.
 """
 
 from collections.abc import Collection, Iterable
@@ -8,6 +9,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 from conformance.facts import Fact
+
+Verdict = Literal["pass", "fail", "inconclusive", "unsupported", "skipped", "known", "crash"]
+# A check that could not have seen a relative error of this size is no pass.
+COARSEST_RESOLUTION = 0.25
 
 
 @dataclass(frozen=True)
@@ -21,10 +26,95 @@ class Rule:
     note: str = ""
     refusal: str = ""  # set if the whole case then counts as refused
     unreached: str = ""  # what a pass then does not cover
+    verdict: Verdict | None = None  # in an audit, what the result of one call then becomes
 
 
 # The first rule that matches applies.
 RULES = (
+    # Cases that have no right answer, or that the kernel never got. `strict` leaves these be.
+    Rule(
+        "refused_by_contract",
+        "A contract may say that a call raises.",
+        Fact.BY_CONTRACT,
+        refusal="{claim}",
+    ),
+    Rule(
+        "no_oracle",
+        "Where the oracle raises, nothing says what the answer is.",
+        Fact.ORACLE_RAISES,
+        refusal="{claim}",
+    ),
+    Rule(
+        "outside_reference",
+        "Where the reference is not finite, the function is not defined.",
+        Fact.NOT_FINITE | Fact.HAS_REFERENCE,
+        refusal="the forward is not finite there",
+    ),
+    Rule(
+        "outside_example",
+        "With no reference, the forward says whether it is defined outside the example's range.",
+        Fact.NOT_FINITE | Fact.OUT_OF_RANGE,
+        refusal="the forward is not finite there",
+    ),
+    Rule(
+        "refused_range",
+        "With no reference, a forward that raises outside the example's range is undefined there.",
+        Fact.RAISES | Fact.OUT_OF_RANGE,
+        unless=Fact.HAS_REFERENCE | Fact.BACKWARD,
+        refusal="the {stage} raises {error}",
+    ),
+    Rule(
+        "overlapping_write",
+        "Writing to entries that share memory has no right answer.",
+        Fact.OVERLAPPING,
+        refusal="the forward writes to a tensor whose entries share memory",
+    ),
+    Rule(
+        "withheld",
+        "A call that might corrupt memory through no fault of the kernel's is not made.",
+        Fact.UNSAFE,
+        refusal="{claim}",
+    ),
+    Rule(
+        "crashed_before",
+        "A crash is reported once, and the search goes on without the cases like it.",
+        Fact.HAS_CRASHED,
+        refusal="the kernel has crashed on this case, or on one like it",
+    ),
+    Rule(
+        "out_of_memory",
+        "The oracles need several times the kernel's memory, so a full device is not its fault.",
+        Fact.NO_MEMORY,
+        refusal="the device is out of memory",
+    ),
+    Rule(
+        "unreached_backward",
+        "Autograd runs no backward where no output requires a gradient.",
+        Fact.UNREACHED_BACKWARD,
+        refusal="the backward, which writes `.grad` itself, is not reached",
+    ),
+    # The kernel's own refusals. They all fail under `strict`.
+    Rule(
+        "not_finite",
+        "With no reference, a forward that turns NaN may have left its domain.",
+        Fact.NOT_FINITE,
+        unless=Fact.STRICT,
+        refusal="the forward is not finite there",
+    ),
+    Rule(
+        "fatal_guess",
+        "Compiled code seldom checks its arguments, and a guessed call may be invalid.",
+        Fact.KILLS_CHILD,
+        unless=Fact.STRICT,
+        refusal="the kernel crashes or hangs on this guess",
+    ),
+    Rule(
+        "ignored_dtype",
+        "Code that takes raw pointers may take the dtype of its example for granted.",
+        Fact.READS_BITS,
+        unless=Fact.STRICT,
+        unreached="wider dtypes, whose memory the kernel reads as if it held the tested one",
+    ),
     Rule(
         "refused_dtype",
         "A kernel need not take other dtypes than its example's.",
@@ -75,6 +165,18 @@ RULES = (
         note="The double backward refuses some inputs: {error}",
     ),
     Rule(
+        "unasked_mode",
+        "A kernel need not run under autocast, unless that mode is asked for.",
+        Fact.MODE_RAISES | Fact.MODE_UNASKED,
+        unreached="autocast, under which the kernel raises",
+    ),
+    Rule(
+        "unasked_recomputation",
+        "A backward that recomputes outside autocast is still right to autocast's precision.",
+        Fact.RECOMPUTED | Fact.MODE_UNASKED,
+        note='{claim}. `modes=["autocast"]` makes that a failure.',
+    ),
+    Rule(
         "refused_mode",
         "A kernel need not run in a mode that was not asked for by name.",
         Fact.MODE_RAISES,
@@ -88,14 +190,23 @@ RULES = (
         unless=Fact.MODE_PROMISED | Fact.STRICT,
         note="{claim} on some inputs: {error}",
     ),
-    Rule(
-        "overlapping_write",
-        "Writing to entries that share memory has no right answer.",
-        Fact.OVERLAPPING,
-        refusal="the forward writes to a tensor whose entries share memory",
+    OTHER_FUNCTION := Rule(
+        "other_function",
+        "A reference that does not treat another rank as a batch says nothing about that rank.",
+        Fact.FORWARD | Fact.OTHER_FUNCTION,
+        unless=Fact.STRICT,
+        refusal="the reference is another function at that rank or broadcast",
+        unreached="the ranks or broadcasts at which the reference is another function",
     ),
+    # Wrong values that are right in their way.
     Rule("subgradient", "At a kink, any value between the slopes is valid.", Fact.KINK),
     Rule("jump", "At a jump, rounding decides which side a kernel takes.", Fact.JUMP),
+    Rule(
+        "bend_at_zero",
+        "A tiny `eps` bends a formula at zero more sharply than its neighbours show.",
+        Fact.BENT_AT_ZERO,
+    ),
+    Rule("other_step", "A step can be too long or too short for one entry.", Fact.OTHER_STEP),
     Rule("staircase", "Long steps take a fine staircase for a ramp.", Fact.STAIR),
     Rule(
         "along_constraint",
@@ -126,6 +237,11 @@ RULES = (
         note="The kernel computes float64 in float32, and is judged at that precision.",
     ),
     Rule(
+        "half_inside",
+        "A kernel that was shown in half precision need be no more precise than that in float32.",
+        Fact.IMPRECISE | Fact.WIDENED,
+    ),
+    Rule(
         "two_approximations",
         "A constant cut to ten digits makes another function, with its own right gradient.",
         Fact.FITS_FLOAT32 | Fact.SELF_CONSISTENT,
@@ -147,6 +263,7 @@ RULES = (
         "edge_of_domain",
         "A zero that the example did not show may lie where the function ends.",
         Fact.BESIDE_JUMP | Fact.UNSEEN_ZERO,
+        unless=Fact.STRICT,
         refusal="the point is on the edge of the function's domain",
     ),
     Rule(
@@ -182,6 +299,13 @@ RULES = (
         unless=Fact.CONTRACT,
         note="Autograd silently repairs a gradient: {claim}.",
     ),
+    Rule(
+        "unmarked_input",
+        "An input that the example leaves unmarked need get no gradient.",
+        Fact.UNMARKED,
+        unreached="the gradient of `{target}`, which the example does not ask for and the "
+        "kernel does not give",
+    ),
     Rule("buffer", "A module's buffers are there to be updated.", Fact.BUFFER),
     Rule(
         "in_place",
@@ -192,10 +316,10 @@ RULES = (
     ),
     Rule(
         "state_argument",
-        "Running statistics may be passed as arguments.",
+        "Running statistics, or an optimizer's state, may be passed as arguments.",
         Fact.STATE,
         unless=Fact.CONTRACT,
-        note="The forward updates `{target}`, which is taken for a buffer.",
+        note="The forward updates `{target}`, which is taken for state.",
     ),
     Rule(
         "asked_to_overwrite",
@@ -218,7 +342,79 @@ RULES = (
         "Among thousands of cases, honest rounding now and then just passes the tolerance.",
         Fact.MARGINAL | Fact.ONE_SEED,
     ),
-    # The two conventions. They alone let a wrong answer pass, and the result says so.
+    # Oracles that follow the kernel, allowances that widen, and checks that are repeated.
+    Rule(
+        "free_choice",
+        "Which of tied scores is selected, and which way an eigenvector points, is arbitrary.",
+        Fact.FREE_CHOICE,
+    ),
+    Rule(
+        "dtype_constant",
+        "A guard that is picked by dtype is part of the function in that dtype.",
+        Fact.DTYPE_CONSTANT,
+        note="Wider runs keep the constants that are picked for this dtype: {claim}.",
+    ),
+    Rule(
+        "narrow_output",
+        "An output cannot be more precise than its own dtype.",
+        Fact.NARROW_OUTPUT,
+        note="Outputs narrower than the inputs, as under autocast, set the precision.",
+    ),
+    Rule(
+        "recorded_autocast",
+        "A call that a step made under autocast has autocast's precision.",
+        Fact.UNDER_AUTOCAST,
+    ),
+    Rule(
+        "tail", "Where a function saturates, it rounds at the scale of its slope.", Fact.IN_A_TAIL
+    ),
+    Rule(
+        "coarse_differences",
+        "Differences resolve no more than the forward's real precision.",
+        Fact.COARSE_FORWARD,
+    ),
+    Rule(
+        "half_overflow",
+        "Float16 is so narrow that a right formula may leave its range.",
+        Fact.HALF_OVERFLOW,
+    ),
+    Rule(
+        "no_tangent_rule",
+        "A custom operator cannot have a forward rule, unless it is written by hand.",
+        Fact.NO_TANGENT_RULE,
+        unless=Fact.MODE_PROMISED,
+        note="Forward mode gives a zero tangent, since `torch.library` has no such rule.",
+    ),
+    Rule(
+        "stacked_activations",
+        "A module may keep activations for backwards that the check never ran.",
+        Fact.AFTER_STACKING,
+    ),
+    # What an audit makes of one call or module.
+    Rule(
+        "unrepeatable_call",
+        "A call that worked in the step and raises alone depends on something that was not kept.",
+        Fact.NOT_REPEATABLE,
+        verdict="inconclusive",
+    ),
+    Rule(
+        "further_call",
+        "Once one call has resolved every gradient, a further one need only not be wrong.",
+        Fact.RESOLVED_ELSEWHERE,
+        verdict="pass",
+    ),
+    Rule(
+        "unjudged_module",
+        "A module is only suspected, so one that cannot be judged is listed.",
+        Fact.UNJUDGED_MODULE,
+        verdict="skipped",
+    ),
+    Rule(
+        "stock_module",
+        "Only a module's gradient is in question; how its stock operators round is not.",
+        Fact.BESIDE_GRADIENT,
+    ),
+    # The one convention.
     Rule(
         "constant_table",
         "Rotation tables and additive masks are constants, if no input is marked.",
@@ -227,24 +423,13 @@ RULES = (
         unreached="the gradient of `{target}`, which has none and is taken for a constant table; "
         "set `requires_grad` on it to have it checked",
     ),
-    OTHER_RANK := Rule(
-        "other_rank",
-        "At another rank or broadcast, kernel and reference may be different functions.",
-        Fact.FORWARD | Fact.OTHER_RANK | Fact.HAS_REFERENCE,
-        unless=Fact.STRICT,
-        refusal="the forward differs from the reference at another rank or broadcast",
-        unreached="other ranks or broadcasts than the example's, where the forward differs from "
-        "the reference; `strict=True` makes that a failure",
-    ),
 )
 
 
 def rule_for(facts: Fact) -> Rule | None:
-    rules = [OTHER_RANK] if Fact.FATAL in facts else RULES  # a death or a hang is no refusal
+    rules = [OTHER_FUNCTION] if Fact.FATAL in facts else RULES  # a death or a hang is no refusal
     return next((each for each in rules if each.needs in facts and not each.unless & facts), None)
 
-
-Verdict = Literal["pass", "fail", "inconclusive", "unsupported", "skipped", "known", "crash"]
 
 WORST_FIRST: tuple[Verdict, ...] = (
     "crash",

@@ -1,6 +1,6 @@
 """How hard a check looks. The limits are counts, not times, so that a seed fixes the cases."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,12 @@ class Profile:
     shrinks_example: bool = True  # whether most cases are smaller than a large example
     option_cases: int = 12  # with an example: for its options, alone and combined
     primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
+    passes_named_sizes: bool = True  # whether a size in the source lifts the limit on elements
+
+    def lighter(self) -> "Profile":
+        """Return the profile for a second dtype, in which layouts and the like add little."""
+        fixed_cases, random_cases = max(self.fixed_cases // 4, 16), self.random_cases // 4
+        return replace(self, fixed_cases=fixed_cases, random_cases=random_cases)
 
 
 PROFILES = {
@@ -26,6 +32,7 @@ PROFILES = {
         work=2e6,
         rerun_every=8,
         reruns_options=False,
+        passes_named_sizes=False,
     ),
     "default": Profile(
         fixed_cases=220,

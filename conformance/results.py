@@ -58,6 +58,7 @@ class Finding:
     code: str = ""  # where to look, as in "Sine.backward at kernels.py:12"
     exception: str = ""  # several lines: the user's frames, and the whole text of what was raised
     tensor_file: str = ""  # the recorded tensors that the reproducer loads from beside itself
+    control_id: str = ""  # a case without the trigger, which is right; a known failure keeps it
     tensor_bytes: bytes = field(default=b"", repr=False, compare=False)  # never in results.json
 
     @property

@@ -20,12 +20,13 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Pin:
-    """A known failure. Its case is rerun, and the search ignores this check on this target."""
+    """A known failure. Its case is rerun, and it covers the failures that have its trigger."""
 
     check: str
     target: str
     case_id: str
     reason: str
+    control_id: str = ""  # a case without the trigger, which was right when the pin was made
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Trial:
     ends_at_fatal: bool = False  # the last of them ends the search
     modes: Modes = None
     example_only: bool = False
+    adds_float32: bool = True  # to a half-precision example; off if that has a trial of its own
+    is_widened: bool = False  # this is the part that was added
     run: Callable[[Trial], Result] | None = None  # in place of the search, which it may repeat
 
     @property

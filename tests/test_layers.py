@@ -10,8 +10,8 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    errors facts lambdas modes profiles dtypes devices declaration trees boundary wrappers catalogue
-    generator execution frameworks oracles inference judging checks policy judge results trial
+    errors facts policy lambdas modes profiles dtypes devices declaration trees boundary wrappers
+    catalogue generator execution frameworks oracles inference judging checks judge results trial
     reproducer findings search dropin api strategies storage reports runner audit bench timing cli
     __main__
 """.split()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -45,7 +46,7 @@ def compare_with_step(trial: Trial, call: Call, group: Group) -> tuple[list[Faul
     with (
         suppress(Raised, torch.OutOfMemoryError),
         on_device(trial.device),
-        prepared(trial) as ready,
+        prepared(replace(trial, pins=())) as ready,
     ):
         return _Alone(ready[0], call).compare(group)
     return [], ["the step's gradient against that of the call alone, which raises"]

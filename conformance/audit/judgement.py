@@ -9,12 +9,14 @@ import torch
 from conformance import policy
 from conformance.audit.calls import MOST_GROUPS, Call, Caller, Group, Kernel, generality, variables
 from conformance.audit.context import Fault, compare_with_step, spoilt_gradients
+from conformance.audit.rulings import ruled
 from conformance.declaration.operator import Recorded
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
+from conformance.facts import Fact
 from conformance.inference.declare import declare
 from conformance.modes import MODES
-from conformance.results import Finding, Result
+from conformance.results import CONTEXT, Finding, Result
 from conformance.runner.audits import combined, labelled
 from conformance.search.run import run_trial
 from conformance.trial import Trial
@@ -44,7 +46,8 @@ def declared(trial: Trial, call: Call, declaration: Declaration) -> Trial:
     recorded = Recorded(call.cotangents if is_telling else {}, call.autocast)
     name = trial.operator.name
     operator = declare(call.fn, call.args, call.kwargs, name=name, recorded=recorded, **declaration)
-    return replace(trial, operator=operator, pins=())
+    pins = tuple(each for each in trial.pins if each.check != CONTEXT)
+    return replace(trial, operator=operator, pins=pins)
 
 
 def blame_declaration(trial: Trial, declaration: Declaration, error: UsageError) -> None:
@@ -87,7 +90,8 @@ def _judge_call(turn: _Turn, declaration: Declaration, trial: Trial) -> _Judged:
         return _Judged(turn, replace(trial.blank_result("inconclusive"), notes=[f"{error}."]))
     if not result.oracles and any(each.in_step and not each.target for each in result.findings):
         why = f"Its call ran in the step, but cannot be repeated. {result.findings[0].message}"
-        return _Judged(turn, replace(trial.blank_result("inconclusive"), notes=[why]))
+        unjudged = replace(trial.blank_result(result.verdict), notes=[why])
+        return _Judged(turn, ruled(unjudged, Fact.NOT_REPEATABLE) or result)
     _place_findings(result, own, turn.call, declaration)
     if result.verdict == "crash" or not result.oracles:
         return _Judged(turn, result)
@@ -100,14 +104,14 @@ def _telling(judged: list[_Judged]) -> tuple[list[Result], list[str]]:
     One search that resolves every gradient makes a pass. A further call need only not be wrong.
     """
     results, unreached = list[Result](), [e for each in judged for e in each.uncompared]
-    passes = [e.turn for e in judged if e.turn.profile and e.result.verdict == "pass"]
+    passes = [e.turn for e in judged if e.turn.profile and e.result.verdict in policy.SUCCESSFUL]
     resolved = max((variables(each.call) for each in passes), default=0)
     for turn, result, *_ in judged:
         is_covered = not turn.profile or variables(turn.call) <= resolved
         if result.verdict not in policy.UNJUDGED or not is_covered:
             results.append(result)
         elif result.oracles:
-            results.append(replace(result, verdict="pass", notes=[]))
+            results.append(ruled(replace(result, notes=[]), Fact.RESOLVED_ELSEWHERE) or result)
         else:
             unreached.append(f"one further call. {' '.join(result.notes[-1:])}".strip(". "))
     return results, unreached
@@ -131,7 +135,9 @@ def _place_findings(result: Result, trial: Trial, call: Call, declaration: Decla
     is_coarse = call.autocast or roundoff(trial.dtype) > SINGLE_ROUNDOFF
     if is_coarse and any(each.check == "gradient" and not each.in_step for each in findings):
         wide = declared(trial, replace(call, autocast=None), declaration)
-        wide = replace(wide, dtype=torch.float32, example_only=True, is_tentative=True, allow=())
+        wide = replace(
+            wide, dtype=torch.float32, example_only=True, is_tentative=True, allow=(), pins=()
+        )
         hidden = {(e.check, e.target) for e in run_trial(wide).findings if e.check == "gradient"}
     for each in findings:
         is_shown = each.in_step is not False or (each.check, each.target) in hidden
@@ -162,9 +168,9 @@ def _unjudged(kernel: Kernel, trial: Trial) -> Result:
 
 
 def with_known(result: Result, trial: Trial) -> Result:
-    """A step's tensors differ from run to run, so a known failure is one check on one target."""
+    """Return the result with the known failures of `context`, which has no case to repeat."""
     result.findings = [labelled(each, result.op) for each in result.findings]
-    for pin in trial.pins:
+    for pin in (each for each in trial.pins if each.check == CONTEXT):
         found = [e for e in result.findings if (e.check, e.target) == (pin.check, pin.target)]
         result.findings = [each for each in result.findings if each not in found]
         result.known += [replace(each, reason=pin.reason) for each in found]
@@ -175,5 +181,7 @@ def with_known(result: Result, trial: Trial) -> Result:
                 Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=reason)
             )
     if result.known and not result.findings:
-        result.verdict = "known"
+        result.verdict = policy.verdict_of(
+            fails=False, is_known=True, is_refused=False, is_judged=True
+        )
     return result

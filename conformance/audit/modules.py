@@ -4,15 +4,18 @@ from dataclasses import replace
 
 from torch import nn
 
+from conformance import policy
 from conformance.audit.calls import Call
 from conformance.audit.escapes import Escapes, Visit
 from conformance.audit.judgement import Declaration, blame_declaration, declared, with_known
+from conformance.audit.rulings import ruled
 from conformance.boundary import Stage, users_code
 from conformance.devices import autocast_to, device_among
 from conformance.errors import UsageError
 from conformance.execution.collectives import without_collectives
 from conformance.execution.dispatch import run_eagerly
 from conformance.execution.isolation import isolated, tensors_kept
+from conformance.facts import Fact
 from conformance.inference.source import package_of
 from conformance.results import CHECKS, Result
 from conformance.search.run import run_trial
@@ -57,11 +60,13 @@ def judge_module(call: Call, places: list[str], declaration: Declaration, trial:
         blame_declaration(trial, declaration, error)
         result = replace(trial.blank_result("skipped"), notes=[f"{error}."])
     result.allow = list(trial.allow)
-    result.waived = [each for each in result.waived if each.check not in others]
+    waived = [each for each in result.waived if each.check not in others]
+    if len(waived) < len(result.waived):
+        result = ruled(replace(result, waived=waived), Fact.BESIDE_GRADIENT) or result
     for finding in result.findings:
         finding.message = f"{where} {finding.message}"
     if not result.findings:
         result.notes.insert(0, where)
-    if result.verdict in ("inconclusive", "unsupported"):
-        result.verdict = "skipped"
+    if result.verdict in policy.UNJUDGED:
+        result = ruled(result, Fact.UNJUDGED_MODULE) or result
     return with_known(result, trial)

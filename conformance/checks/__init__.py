@@ -24,6 +24,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
         "state",
         "contract",
     ),
+    "other_dtype": ("forward",),
     "replicas": ("replicas",),
     "other_oracles": ("gradient",),
     "contract": ("contract",),

@@ -10,7 +10,7 @@ from conformance.facts import Fact
 from conformance.frameworks.ranks.errors import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Refused, Symptom
+from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom
 from conformance.judging.evaluation import Evaluation
 
 
@@ -24,11 +24,11 @@ def run(evaluation: Evaluation) -> CaseResult:
             raise UsageError(f"on_ranks does not fit the example: {error}") from error
     if contract and holds(contract.refuses, case):
         if seen.raised:
-            return Refused(str(seen.raised), seen.raised.stage)
+            return _unanswered(str(seen.raised), Fact.BY_CONTRACT, seen.raised)
         claim = "The call is accepted, but its contract refuses it"
         return Failed([Failure("contract", "", claim, Symptom.ACCEPTED)], is_final=True)
     if seen.raised and seen.raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
-        return Refused(f"in the reference too, {seen.raised}", seen.raised.stage)
+        return _unanswered(f"in the reference too, {seen.raised}", Fact.ORACLE_RAISES, seen.raised)
     if seen.raised:
         return Failed([_raising(evaluation, seen.raised)], is_final=True)
     for name in seen.written_in_forward:
@@ -40,8 +40,12 @@ def run(evaluation: Evaluation) -> CaseResult:
             )
             return Failed([failure], is_final=True)
     if not seen.tracked and case.wrt and context.written_gradients.issuperset(case.wrt):
-        return Refused("the backward, which writes `.grad` itself, is not reached")
+        return _unanswered("The backward is not reached", Fact.UNREACHED_BACKWARD)
     return Passed()
+
+
+def _unanswered(claim: str, facts: Fact, raised: Raised | None = None) -> Failed:
+    return Failed([Failure("forward", "", claim, facts=facts, raised=raised)], is_final=True)
 
 
 def _reference_raises(evaluation: Evaluation) -> bool:

@@ -1,6 +1,7 @@
 """`autocast`: right to bfloat16's precision, with the backward outside it as in training."""
 
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,9 +13,14 @@ from conformance.execution.dispatch import Interceptor, is_plain, tensors_in
 from conformance.execution.graph import running_node
 from conformance.execution.observation import rerun
 from conformance.execution.wrapping import Wrapping, under_autocast
+from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed
 from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import compare_with_plain, is_due, wrapped
+from conformance.judging.modes import compare_with_plain, facts_of_mode, is_due, wrapped
+from conformance.oracles.choices import FreeChoices
+from conformance.oracles.distribution import Draws
+from conformance.oracles.mismatch import Part
+from conformance.oracles.problem import Problem
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 
@@ -28,8 +34,8 @@ def run(evaluation: Evaluation) -> CaseResult:
     )
     problem = plain.at_roundoff(max(roundoff(torch.bfloat16), plain.arithmetic.least_roundoff))
     result = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
-    if not isinstance(result, Passed):
-        return result
+    if isinstance(result, Failed):
+        return _with_its_choices(evaluation, wrapping, problem, result)
     recomputation = _Recomputation()
     with suppress(Raised):
         rerun(wrapped(evaluation, wrapping), evaluation.case, mode=recomputation)
@@ -41,7 +47,30 @@ def run(evaluation: Evaluation) -> CaseResult:
     detail = (
         "It then differentiates other values than the forward gave. Use `torch.amp.custom_bwd`."
     )
-    return Failed([Failure("autocast", "recomputation", claim, detail=detail)])
+    facts = Fact.RECOMPUTED | facts_of_mode(evaluation, "autocast")
+    return Failed([Failure("autocast", "recomputation", claim, detail=detail, facts=facts)])
+
+
+def _with_its_choices(
+    evaluation: Evaluation, wrapping: Wrapping, problem: Problem, result: Failed
+) -> CaseResult:
+    """Return the result, given that bfloat16 may select other scores and draw other numbers."""
+    if not (mismatches := [each.mismatch for each in result.failures if each.mismatch]):
+        return result
+    context, is_forward = evaluation.context, mismatches[0].part is Part.OUTPUT
+    run = partial(rerun, wrapped(evaluation, wrapping), evaluation.case)
+    if problem.oracle is problem.model and (choices := FreeChoices.of(run)):
+        problem = choices.followed_in(problem)
+        followed = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
+        if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
+            return followed
+    if context.is_random and is_forward:
+        functions = wrapped(evaluation, wrapping), context.kernel(evaluation.case)
+        samples = Draws(functions, evaluation.case.inputs, evaluation.seen.answer.outputs)
+        allowed = dict.fromkeys(problem.truth.outputs, 2 * max(e.allowed for e in mismatches))
+        if not (samples.are_constant() or samples.difference(allowed)):
+            return Failed([each.having(Fact.OTHER_DRAWS) for each in result.failures])
+    return result
 
 
 class _Recomputation(Interceptor):

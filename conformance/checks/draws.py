@@ -33,7 +33,8 @@ def run(evaluation: Evaluation) -> CaseResult:
         # Where a mask meets zeros, equal outputs do not show that it is the same mask.
         may_differ = context.is_random and (context.draws_differ or not case.is_contiguous)
         has_zeros = may_differ and not all(each.all() for each in floating(case.inputs).values())
-        return _use_own_mask(evaluation) if has_zeros else Passed()
+        is_own = has_zeros and evaluation.allows(Fact.OTHER_DRAWS)
+        return _use_own_mask(evaluation) if is_own else Passed()
     kernel, oracle = LaidOut(context.kernel(case), case.layouts), evaluation.problem.model
     if not (context.is_unrepeatable or draws(kernel, case)[0]) or not draws(oracle, case)[0]:
         return Passed()  # then the values are simply wrong

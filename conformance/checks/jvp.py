@@ -11,6 +11,7 @@ from conformance.execution.function import Function
 from conformance.execution.observation import place_inputs, tensors_of
 from conformance.execution.transforms import Widened
 from conformance.execution.wrapping import Wrapping, in_forward_mode
+from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
 from conformance.judging.evaluation import Evaluation
@@ -19,7 +20,6 @@ from conformance.oracles.adjoint import against_reverse, draw_tangents, named
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.problem import Problem
-from conformance.oracles.signs import signs_of
 from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
@@ -28,18 +28,17 @@ def run(evaluation: Evaluation) -> CaseResult:
     context, case = evaluation.context, evaluation.case
     if not is_due(evaluation, "jvp") or not evaluation.seen.tracked:
         return Passed()
-    if context.operator.drops_tangents and "jvp" not in context.promised_modes:
-        evaluation.note(
-            "Forward mode gives a zero tangent, since `torch.library` has no such rule."
-        )
+    promise = Fact.of(MODE_PROMISED="jvp" in context.promised_modes)
+    if context.operator.drops_tangents and evaluation.allows(Fact.NO_TANGENT_RULE | promise):
         return Passed()
     if any(case.layouts[name].name in SELF_OVERLAPPING for name in case.wrt):
         return Passed()  # torch lays a tangent out as its tensor, and so has no room for one
     own = context.own_problem(case, evaluation.options.samples)
     own = replace(own, point=own.point._replace(wrt=case.wrt))
+    own = evaluation.choices.followed_in(own) if evaluation.choices else own
     # An output that the kernel narrows by design has its tangent rounded too.
     narrowed = max(roundoff(own.truth.outputs[name].dtype) for name in case.cotangents)
-    if narrowed > own.oracle_roundoff:
+    if narrowed > own.oracle_roundoff and evaluation.allows(Fact.NARROW_OUTPUT):
         least = max(narrowed, own.arithmetic.least_roundoff)
         own = replace(own.at_roundoff(least), oracle_roundoff=narrowed)
     tangents = draw_tangents(own, case.recipe.seed)
@@ -83,8 +82,6 @@ def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> lis
     problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
     copies = {name: each.clone() for name, each in named(tangents).items()}
     got = Tangent(evaluation.context.kernel(case), names)(tensors_of(place_inputs(case)) | copies)
-    signs = signs_of(evaluation.seen.answer.outputs, own)
-    got |= {k: got[k] * signs[k].conj().to(got[k]) for k in signs.keys() & got.keys()}
     if found := against_reverse(own, problem.model, tangents):
         mismatch, direction = found
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"

@@ -23,7 +23,8 @@ _ODD_ONE_OUT = "torch is the odd one out."
 def run(evaluation: Evaluation) -> CaseResult:
     context, case, options = evaluation.context, evaluation.case, evaluation.options
     operator, problem, measurement = context.operator, evaluation.problem, evaluation.measurement
-    agrees = evaluation.agreement.get(problem.oracle_name) and Fact.KINK not in evaluation.excused
+    is_singular = evaluation.excused & (Fact.KINK | Fact.JUMP)
+    agrees = evaluation.agreement.get(problem.oracle_name) and not is_singular
     if not agrees or problem.is_own or case.call.largest > MEDIUM:
         return Passed()
     if measurement and measurement.least_roundoff:
@@ -43,6 +44,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         agreement["numerical"] = not wrong
     facts = Fact.ORACLE | Fact.of(FRAMEWORK_AGREES=agreement.get("framework"))
     failures = [replace(diagnose(evaluation, problem, each), facts=facts) for each in wrong]
+    failures += [diagnose(evaluation, problem, each) for each in mismatches if each.singularity]
     passed = Passed(agreement=agreement)
     return Failed(failures, passed, agreement=agreement) if failures else passed
 

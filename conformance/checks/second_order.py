@@ -61,6 +61,10 @@ def derivative_problem(evaluation: Evaluation) -> Problem:
     outputs = first.model.outputs(case.inputs)
     require_outputs(outputs, case.cotangents)
     narrowed = [roundoff(outputs[name].dtype) for name in case.cotangents]
+    if max(narrowed, default=0) > first.oracle_roundoff and not evaluation.allows(
+        Fact.NARROW_OUTPUT
+    ):
+        narrowed = [0.0]
     judged_as = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
     least = max(first.arithmetic.least_roundoff, judged_as, *narrowed)
     model = Widened(

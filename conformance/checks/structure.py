@@ -14,14 +14,13 @@ from conformance.judging.case_result import (
     Failed,
     Failure,
     Reason,
-    Refused,
     Symptom,
     Unjudged,
     result_of,
     subject,
 )
 from conformance.judging.context import MEDIUM, Context
-from conformance.judging.evaluation import Evaluation, oracle_refusal
+from conformance.judging.evaluation import Evaluation, oracle_raising
 from conformance.oracles.mismatch import Part
 from conformance.trees import Tensors
 
@@ -41,15 +40,16 @@ def run(evaluation: Evaluation) -> CaseResult:
         if not differing_shapes(outputs, expected):
             if operator.analytic and not operator.lender:
                 raise raised.error from None  # the closed form must take its own domain
-            return oracle_refusal(context, case, raised)
+            return Failed([oracle_raising(context, case, raised)], is_final=True)
     if failures := differing_shapes(outputs, expected):
         return Failed(failures, is_final=True)
     if context.has_reference and case.call.largest <= MEDIUM:
         failures = _differing_types(outputs, eager_outputs(context, case))
     is_declared = operator.contract or case.is_extreme or Fact.EXAMPLE in evaluation.facts
     is_other = any(Fact.WIDER_OUTPUT not in each.facts for each in failures)
-    if not (is_declared or is_other) and _is_outside_the_domain(outputs, expected):
-        return Refused("the forward is not finite there")
+    if not (is_declared or is_other) and (name := _outside_the_domain(outputs, expected)):
+        claim = f"{subject((Part.OUTPUT, name))} is not finite"
+        return Failed([Failure("forward", name, claim, facts=Fact.NOT_FINITE)], is_final=True)
     return result_of(failures, is_final=True)
 
 
@@ -82,17 +82,23 @@ def _differing_types(got: Tensors, eager: Tensors) -> list[Failure]:
                 shown = subject((Part.OUTPUT, name))
                 claim = f"{shown} has {attribute} {ours}, the reference's {theirs}"
                 is_wider = attribute == "dtype" and ours.itemsize > theirs.itemsize
-                failures.append(_failure(name, claim, Fact.of(WIDER_OUTPUT=is_wider)))
+                is_narrower = attribute == "dtype" and ours.itemsize < theirs.itemsize
+                facts = Fact.of(WIDER_OUTPUT=is_wider, IMPRECISE=is_narrower)
+                failures.append(_failure(name, claim, facts))
     return failures
 
 
-def _is_outside_the_domain(got: Tensors, expected: Tensors) -> bool:
-    """Minus infinity is a value, as of a masked score, if the kernel has it too."""
-    return any(
-        (each.isnan() | each.isposinf() | (each.isinf() & (got[name].to(each) != each))).any()
-        for name, each in floating(expected).items()
-        if not each.is_complex() and not each.sum().isfinite()
-    )
+def _outside_the_domain(got: Tensors, expected: Tensors) -> str:
+    """Return the first output that the oracle does not define, if there is one.
+
+    Minus infinity is a value, as of a masked score, if the kernel has it too.
+    """
+    for name, each in floating(expected).items():
+        if not each.is_complex() and not each.sum().isfinite():
+            is_other = got[name].to(each) != each
+            if (each.isnan() | each.isposinf() | (each.isinf() & is_other)).any():
+                return name
+    return ""
 
 
 def _failure(target: str, claim: str, facts: Fact = Fact.NONE) -> Failure:

@@ -10,10 +10,14 @@ def run(evaluation: Evaluation) -> CaseResult:
     if not evaluation.is_first:
         return Passed()
     if context.output_roundoff:
-        evaluation.note("Outputs narrower than the inputs, as under autocast, set the precision.")
+        claim = "The output has a narrower dtype than the inputs"
+        failures.append(Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT))
     for constants in filter(None, [context.kernel_constants, context.reference_constants]):
         shown = ", ".join(dict.fromkeys(f"{each:.3g}" for each in constants.values()))
-        evaluation.note(f"Wider runs keep the constants that are picked for this dtype: {shown}.")
+        failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
+    if context.operator.recorded and context.operator.recorded.autocast and not context.is_double:
+        claim = "The call has the precision of autocast"
+        failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
     if context.is_unrepeatable:
         evaluation.note(
             "The forward differs from call to call under one seed, so no gradient can be "

@@ -14,13 +14,13 @@ from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.judging.diagnosis import diagnose
 from conformance.judging.evaluation import Evaluation
+from conformance.judging.jumps import step_around_jumps
 from conformance.judging.replicas import whereabouts
+from conformance.oracles.choices import FreeChoices
 from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.problem import Problem
-from conformance.oracles.selections import with_selections_of
-from conformance.oracles.signs import with_signs_of
 
 
 @dataclass
@@ -42,16 +42,16 @@ class _Values:
 
 
 def run(evaluation: Evaluation) -> CaseResult:
-    evaluation.problem = with_signs_of(evaluation.seen.answer.outputs, evaluation.problem)
-    values = best = _assess_at_ties(evaluation)
+    values = best = _assess_beside_jumps(evaluation, _assess_with_choices(evaluation))
     problem, facts, least = evaluation.problem, Fact.NONE, 0.0
     if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
         single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
         if not single.wrong:
             best, least = single, SINGLE_ROUNDOFF
             facts = Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
-    if values.wrong and Fact.UNSEEN_ZERO in evaluation.facts and problem.neighbourhood.has_jump:
-        facts |= Fact.BESIDE_JUMP
+    for right in (best.outputs, best.gradients):
+        for name in [k for k, v in right.items() if v.needs and not evaluation.allows(v.needs)]:
+            del right[name]  # it then counts as unjudged
     measurement = replace(_measure(evaluation, best), least_roundoff=least)
     passed = Passed(measurement=measurement, is_final=best.is_final, agreement=best.agreement)
     if not values.mismatches:
@@ -65,17 +65,31 @@ def run(evaluation: Evaluation) -> CaseResult:
     )
 
 
-def _assess_at_ties(evaluation: Evaluation) -> _Values:
-    """The oracle takes the kernel's choice among tied scores, if they differ by nothing else."""
-    values, case = _assess(evaluation, evaluation.problem), evaluation.case
-    if all(each.is_of_wide_run for each in values.wrong):
+def _assess_with_choices(evaluation: Evaluation) -> _Values:
+    """Return the assessment, by an oracle that makes the kernel's free choices if that helps."""
+    problem, case = evaluation.problem, evaluation.case
+    values = _assess(evaluation, problem)
+    if all(each.is_of_wide_run for each in values.wrong) or problem.oracle is not problem.model:
         return values
-    kernel = partial(rerun, evaluation.context.kernel(case), case)
     with suppress(Raised):
-        if problem := with_selections_of(kernel, evaluation.problem):
-            followed = _assess(evaluation, problem)
-            if not followed.wrong or values.is_final > followed.is_final:
-                evaluation.problem, values = problem, followed
+        if choices := FreeChoices.of(partial(rerun, evaluation.context.kernel(case), case)):
+            followed = _assess(evaluation, problem := choices.followed_in(problem))
+            helps = not followed.wrong or values.is_final > followed.is_final
+            if helps and evaluation.allows(Fact.FREE_CHOICE):
+                evaluation.problem, evaluation.choices, values = problem, choices, followed
+    return values
+
+
+def _assess_beside_jumps(evaluation: Evaluation, values: _Values) -> _Values:
+    """Return the assessment of the gradients that pass through no jump, if one is in the way."""
+    at_jumps = [pair for pair in values.mismatches if pair[1].singularity is Fact.JUMP]
+    doubted = [each for _, each in at_jumps]
+    doubted += values.wrong if Fact.UNSEEN_ZERO in evaluation.facts else []
+    is_other = any(each.part is Part.OUTPUT for each in values.wrong)
+    if doubted and not is_other and _is_differentiable(evaluation):
+        if step_around_jumps(evaluation, doubted):
+            values = _assess(evaluation, evaluation.problem)
+            values.mismatches += at_jumps
     return values
 
 
@@ -88,12 +102,15 @@ def _is_differentiable(evaluation: Evaluation) -> bool:
 
 def _assess(evaluation: Evaluation, problem: Problem) -> _Values:
     context, answer, names = evaluation.context, evaluation.seen.answer, evaluation.names
-    outputs = problem.assess_outputs(answer.outputs, exact_at_jumps=bool(context.operator.contract))
+    is_measured = evaluation.options.measure and not _is_differentiable(evaluation)
+    outputs = problem.assess_outputs(answer.outputs, bool(context.operator.contract), is_measured)
     is_waived = bool({"forward", "precision"} & set(context.allow))
     values = _Values(outputs=outputs.right)
     values.add(problem, outputs.mismatches)
-    values.is_final = outputs.is_singular or bool(outputs.wrong and not is_waived)
-    if not values.is_final and problem.point.cotangents and _is_differentiable(evaluation):
+    is_other = bool(outputs.wrong and not is_waived)
+    values.is_final = outputs.is_singular or is_other
+    has_gradients = not is_other and (evaluation.avoids_jumps or not outputs.is_singular)
+    if has_gradients and problem.point.cotangents and _is_differentiable(evaluation):
         if problem.is_own:
             _against_itself(evaluation, problem, names, values)
         else:
@@ -109,6 +126,8 @@ def _against_reference(
     operator = context.operator
     is_forward_only = not operator.contract and all(each is None for each in truth.values())
     own = [k for k in names if is_forward_only or k in operator.unshared or context.is_surrogate(k)]
+    # Nobody has asked the reference for the gradient of an unmarked input, so it may have none.
+    own += [k for k in names if k in evaluation.case.unmarked and truth[k] is None and k not in own]
     rest = [name for name in names if name not in own]
     gradients = problem.assess_gradients(answer, rest, evaluation.options.measure)
     values.gradients |= gradients.right
@@ -169,18 +188,19 @@ def _against_itself(
 def _lost_to_overflow(evaluation: Evaluation, problem: Problem, names: list[str]) -> list[Mismatch]:
     """NaN gradients under a finite forward, which the kernel's own wider run does not have.
 
-    The tolerance excuses the overflows of its model, and here the model is the kernel. Only
-    float16 is so narrow that an honest formula leaves its range.
+    The tolerance excuses the overflows of its model, and here the model is the kernel.
     """
     answer, mismatches = evaluation.seen.answer, []
-    for name in names if problem.arithmetic.dtype != torch.float16 else ():
+    is_half = Fact.of(HALF_OVERFLOW=problem.arithmetic.dtype == torch.float16)
+    for name in names:
         got, truth = answer.gradients[name], problem.true_gradients[name]
         if got is None or not got.isnan().any() or not truth.abs().max() < 2.0**64:
             continue
         if all(each.isfinite().all() for each in answer.outputs.values()):
             shares = torch.where(got.isnan(), torch.inf, 0.0)
             comparison = Comparison(torch.inf, True, None, torch.zeros_like(shares), shares)
-            mismatches.append(problem.mismatch((Part.GRADIENT, name), got, truth, comparison))
+            mismatch = problem.mismatch((Part.GRADIENT, name), got, truth, comparison)
+            mismatches.append(replace(mismatch, singularity=is_half))
     return mismatches
 
 
@@ -204,7 +224,22 @@ def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
         check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
-    return failure.having(facts | Fact.of(FORWARD=failure.check == "forward"))
+    is_missing = mismatch.part is Part.GRADIENT and (mismatch.got is None or not mismatch.got.any())
+    return failure.having(
+        facts
+        | Fact.of(
+            FORWARD=failure.check == "forward",
+            IMPRECISE=failure.check == "precision",
+            UNMARKED=is_missing and mismatch.name in evaluation.case.unmarked,
+            BESIDE_JUMP=Fact.UNSEEN_ZERO in evaluation.facts and _is_beside_jump(problem, mismatch),
+        )
+    )
+
+
+def _is_beside_jump(problem: Problem, mismatch: Mismatch) -> bool:
+    if mismatch.part is Part.OUTPUT:
+        return bool(problem.neighbourhood.jumps(mismatch.name).any())
+    return bool(problem.neighbourhood.jumps_behind(mismatch.is_finite))
 
 
 def _measure(evaluation: Evaluation, values: _Values) -> Measurement:
@@ -226,7 +261,7 @@ def _measure(evaluation: Evaluation, values: _Values) -> Measurement:
             (each.share for each in (*values.outputs.values(), *gradients.values())), default=0
         ),
         inputs=evaluation.names if is_differentiable else [],
-        resolutions={k: v.resolution for k, v in gradients.items() if v.resolution},
+        resolutions={k: v.resolution for k, v in proof.items() if v.resolution},
         zeros={name for name, each in gradients.items() if each.is_zero},
         outputs={k for k, v in values.outputs.items() if v.is_informative or v.is_zero},
     )

@@ -42,6 +42,8 @@ def _role(evaluation: Evaluation, name: str) -> Fact:
         return Fact.BUFFER
     if name in evaluation.seen.aliases:
         return Fact.IN_PLACE
+    if name in context.operator.updated:
+        return Fact.STATE
     if not context.operator.framework:
         is_counter = is_inexact(slot.dtype) or not slot.shape
         return Fact.of(STATE=not slot.is_differentiable and is_counter)

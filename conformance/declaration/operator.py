@@ -89,7 +89,8 @@ class Operator:
     free_tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
     generators: tuple[tuple[dict[Any, Any], Any], ...] = ()  # its modules' own: a table and a key
     unshared: frozenset[str] = frozenset()  # parameters and buffers that the reference does not use
-    unvaried: tuple[str, ...] = ()  # options for which no other value could be guessed
+    unvaried: tuple[str, ...] = ()  # options that are left alone, or have no value to guess
+    updated: tuple[str, ...] = ()  # inputs that count as outputs too, as the call leaves them
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
     supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
     drops_tangents: bool = False

@@ -89,6 +89,11 @@ class Initial(Floats):
     """A buffer or a frozen parameter that still holds the zeros or ones that it began with."""
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Positive(Floats):
+    """An input whose bounds are only what its example shows. Some cases go beyond them."""
+
+
 def spec_kind(tensor: torch.Tensor) -> type[Spec]:
     if tensor.dtype == torch.bool:
         return Mask

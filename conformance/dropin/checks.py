@@ -101,7 +101,7 @@ def _repeatable(case: OutputCase) -> CaseResult:
 
 
 def _derivative(case: OutputCase) -> CaseResult:
-    search = DerivativeSearch(case.subject, case.cotangents, case.gradients)
+    search = DerivativeSearch(case.subject, case.cotangents, case.gradients, case.allows)
     slope, facts = search.run(case.seed, search.differences.unit), Fact.NONE
     if slope and search.differences.unit < SINGLE_ROUNDOFF and search.is_float32(slope.name):
         coarser = search.run(case.seed, SINGLE_ROUNDOFF)

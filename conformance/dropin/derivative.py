@@ -1,6 +1,7 @@
 """Whether the gradients of one output, under one cotangent, are the derivative of the forward."""
 
 import random
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -9,6 +10,7 @@ from conformance.boundary import Raised
 from conformance.dropin.subject import InPlaceDifferences, InPlaceFunction, Subject
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
+from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.differences import flat, moved
 from conformance.oracles.kinks import Neighbourhood
@@ -26,7 +28,14 @@ _SPOT_CHECKS = 64
 class DerivativeSearch:
     """`gradcheck` has one point and no wider dtype, so it looks harder there than `check` does."""
 
-    def __init__(self, subject: Subject, cotangents: Tensors, gradients: Tensors) -> None:
+    def __init__(
+        self,
+        subject: Subject,
+        cotangents: Tensors,
+        gradients: Tensors,
+        allows: Callable[[Fact], bool],  # whether the policy excuses a slope, for this fact
+    ) -> None:
+        self._allows = allows
         self.subject, self.cotangents, self.gradients = subject, cotangents, gradients
         self.point, (self.output,) = subject.point, cotangents
         self.differences = InPlaceDifferences(subject, self.point, cotangents, subject.roundoff)
@@ -45,7 +54,8 @@ class DerivativeSearch:
             result = check.run(seed, least)
             if not (result.slopes or result.blunt or result.unresolved or result.rough):
                 return None
-            if least and (real := self._real_roundoff(seed)) > self.differences.unit:
+            real = self._real_roundoff(seed) if least else 0.0
+            if real > self.differences.unit and self._allows(Fact.COARSE_FORWARD):
                 self.differences = InPlaceDifferences(
                     self.subject, self.point, self.cotangents, real
                 )
@@ -71,7 +81,8 @@ class DerivativeSearch:
         """A step can be too long or too short for an entry. Does the other length agree?"""
         claimed = self._vectors[found.name][found.position].item()
         other = check.entry_slope(found.name, found.position, least)
-        return abs(other.value - claimed) + other.error < abs(found.value - claimed) / 2
+        agrees = abs(other.value - claimed) + other.error < abs(found.value - claimed) / 2
+        return agrees and self._allows(Fact.OTHER_STEP)
 
     def _spot_check(
         self, check: VjpCheck, name: str, seed: int, is_unresolved: bool
@@ -127,7 +138,8 @@ class DerivativeSearch:
         for name in () if self.unverified else names:
             got = self._vectors[name]
             if doubt := self._neighbourhood.doubt(name, got, unit**0.25, 64 * unit, self):
-                if slope := self._neighbourhood.unsupported(name, got, *doubt, None):
+                slope = self._neighbourhood.unsupported(name, got, *doubt, None)
+                if not (slope.singularity and self._allows(slope.singularity)):
                     return slope
         return None
 

@@ -76,7 +76,8 @@ def _watch(function: Function, seen: Observation) -> None:
     seen.answer.outputs = kept = snapshot(outputs)
     seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
     # A side output may take no gradient. A contract says so itself.
-    wanted = floating(kept)
+    updated = set(case.call.operator.updated).difference(seen.tracked)
+    wanted = {name: each for name, each in floating(kept).items() if name not in updated}
     if seen.tracked and not case.call.operator.contract:
         names = {*seen.tracked, *case.call.operator.differentiable_outputs}
         wanted = {name: each for name, each in wanted.items() if name in names}

@@ -153,12 +153,24 @@ class TorchFunction(Function):
 
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         bound = self.bind(tensors, seed)
+        histories = {k: tensors[k].grad_fn for k in self.call.operator.updated if k in tensors}
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
             with native_unless_wide(tensors), self._autocast():
                 result = bound()
             outputs = {name: as_plain(each) for name, each in output_tensors(result).items()}
         stand_ins = {id(own): stand_in for own, stand_in in self._free}
-        return {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
+        outputs = {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
+        return outputs | self._updates(tensors, histories) if histories else outputs
+
+    def _updates(self, tensors: Tensors, histories: dict[str, Any]) -> Tensors:
+        """Return what the call has left in these inputs. A module may have replaced a buffer."""
+        names = [name for _, _, name in self.call.homes]
+        latest = tensors | {k: v for k, v in zip(names, self._state, strict=True) if v is not None}
+        updates = {}
+        for name, history in histories.items():
+            is_recorded = name not in names and latest[name].grad_fn is not history
+            updates[name] = (latest[name] if is_recorded else latest[name].detach()).clone()
+        return updates
 
 
 def _copied(value: Any) -> Any:

@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
 from conformance.declaration.draw import Label
+from conformance.generator.recipe import Recipe
 from conformance.judging.case_result import Failure, FailureKey
 from conformance.judging.evaluation import Evaluation
 
@@ -19,6 +20,7 @@ class Counterexample:
     remarks: Sequence[str] = ()
     named_extents: Set[str] = frozenset()  # those that the conditions speak of
     others: Sequence[Evaluation] = ()  # with other values; a pattern must hold there too
+    control: Recipe | None = None  # a case without the trigger, which is right
 
     @classmethod
     def find(cls, evaluation: Evaluation | None, key: FailureKey) -> "Counterexample | None":

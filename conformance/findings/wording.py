@@ -27,6 +27,7 @@ def make_finding(
     finding = Finding(
         failure.check, "", failure.target, conditions, case.describe(), case.recipe.id
     )
+    finding.control_id = found.control.id if found.control else ""
     when = f" when {' and '.join(conditions)}" if conditions else ""
     sentences = [_of_example(found, example, may_call), f"{failure.claim}{when}."]
     if failure.raised:
@@ -34,6 +35,9 @@ def make_finding(
         sentences[-1] = f"{failure.claim}{when}{f', at {line}' * bool(line)}."
         finding.exception = exception_text(failure.raised.error)
     sentences += [failure.detail, *found.remarks]
+    if evaluation.context.is_widened:
+        finding.case += "; in float32"
+        sentences.append("It was found in float32, whose rounding hides less than the example's.")
     if failure.symptom is Symptom.SECOND_DERIVATIVE:
         sentences.append("The first derivative is right.")
     if failure.mismatch:
@@ -66,6 +70,7 @@ def _of_example(found: Counterexample, example: Evaluation | None, may_call: boo
     )
     is_wide = mismatch and same.failure.problem and _in_own_dtype(example, same.failure) is None
     how = f" in {dtype_name(example.context.kernel_precision)}" * bool(is_wide)
+    how = how or " in float32" * example.context.is_widened
     size = relative_error(example, same.failure) if may_call else ""
     return f"{subject} fails{how}{f', with a relative error of {size}' * bool(size)}."
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 
 from conformance.declaration.draw import Axis, Kind, Label
-from conformance.declaration.specs import Floats, Indices, Initial
+from conformance.declaration.specs import Floats, Indices, Initial, Positive
 from conformance.generator import floats
 from conformance.generator.call import CallSpec, Slot
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, LAYOUTS, SELF_OVERLAPPING
@@ -23,10 +23,11 @@ BATCH_POSITIONS = {"second": 1, "last": 64}
 THE_GRADIENT = "the gradient"
 MODE_AXES = (MODE, BATCHED, BATCH_AXIS, MAPPED)
 ALL = "all"
+IN_FLOAT32: dict[str, Label] = {"tested in": "float32"}  # beside the example's half precision
 EQUAL = "equal to one another"
 # Assumptions that an inferred domain offers, and the search makes.
 POINTWISE = "pointwise"
-CONSTANT = "constant"
+CONSTANT, VARIABLE = "constant", "variable"
 BATCH_AXES = "only batch axes broadcast"
 FIXED = "fixed"
 GIVEN = "given"
@@ -118,7 +119,9 @@ def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
     add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)
     if sum(isinstance(slot.spec, Floats) for slot in slots) > 1:
         moved = [floats.MOVED] * any(isinstance(slot.spec, Initial) for slot in slots)
-        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL, *moved])
+        has_positives = sum(isinstance(slot.spec, Positive) for slot in slots) > 1
+        signed = floats.SIGNED_PATTERNS * has_positives
+        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL, *moved, *signed])
     add(SUBSET, ALL, list(subsets(call.differentiable)))
     if outputs:
         patterns = [*floats.COTANGENT_PATTERNS, *call.draw.cotangent_extremes]

@@ -18,6 +18,7 @@ from conformance.generator.floats import (
     NORMAL,
     ZERO_PATTERNS,
     Source,
+    bound_of,
     holds_zero,
 )
 from conformance.generator.layouts import (
@@ -30,14 +31,14 @@ from conformance.generator.layouts import (
     layout_of,
 )
 from conformance.generator.recipe import Recipe, derive_seed
-from conformance.generator.sampling import patterns_of, sample
+from conformance.generator.sampling import leaves_range, patterns_of, sample
 from conformance.trees import Tensors
 
 
 class Origin(Enum):
     EXAMPLE = auto()
     GENERATED = auto()
-    GUESSED = auto()  # with another rank, broadcast or option than the example, or a zero it lacks
+    GUESSED = auto()  # with another rank, broadcast or option than the example, or values it lacks
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,7 @@ class Case:
     effective: dict[str, Label]  # the choices that changed something; not all suit every shape
     is_extreme: bool
     has_unseen_zeros: bool  # in an input that is one-signed in the example
+    leaves_range: frozenset[str]  # the inputs with a sign, or a size past 1, that it does not show
     cotangents: Tensors = field(default_factory=dict)  # drawn once the outputs are known
 
     @property
@@ -59,6 +61,11 @@ class Case:
     @property
     def differentiable(self) -> tuple[str, ...]:
         return self.call.differentiable
+
+    @property
+    def unmarked(self) -> list[str]:
+        """Return the inputs that require a gradient here, though the example marks others."""
+        return [k for k in self.wrt if self.effective.get(axes.role_axis(k)) == axes.VARIABLE]
 
     @property
     def mode(self) -> str:
@@ -120,9 +127,14 @@ def case_of(call: CallSpec) -> Case:
     origin = Origin.GENERATED
     if draw.wants_example:
         origin = Origin.EXAMPLE
-    elif draw.has_other_rank or draw.guessed_options or builder.has_unseen_zeros:
+    elif (
+        draw.has_other_rank
+        or draw.guessed_options
+        or builder.has_unseen_zeros
+        or builder.leaves_range
+    ):
         origin = Origin.GUESSED
-    flags = builder.is_extreme, builder.has_unseen_zeros
+    flags = builder.is_extreme, builder.has_unseen_zeros, frozenset(builder.leaves_range)
     return Case(call, origin, inputs, wrt, builder.layouts, effective, *flags)
 
 
@@ -139,6 +151,7 @@ class _Builder:
     effective: dict[str, Label]
     is_extreme: bool = False
     has_unseen_zeros: bool = False
+    leaves_range: set[str] = field(default_factory=set)
 
     def inputs(self) -> Tensors:
         inputs = {name: self._input(slot) for name, slot in self.call.slots.items()}
@@ -211,6 +224,8 @@ class _Builder:
         pattern, seed = self._pattern(slot)
         values = sample(slot.spec, pattern, slot.dtype, Source(slot.shape, seed, device))
         self.is_extreme |= pattern in EXTREMES
+        if leaves_range(slot.spec, pattern):
+            self.leaves_range.add(slot.name)
         if isinstance(slot.spec, Floats) and pattern in ZERO_PATTERNS:
             self.has_unseen_zeros |= example is not None and not holds_zero(slot.spec)
         axis = self._first_chosen(*map(axes.layout_axis, (slot.name, axes.EVERY_INPUT)))
@@ -230,7 +245,8 @@ class _Builder:
             self._took(axis)
             return NORMAL, derive_seed(self.call.recipe.seed)
         is_of_example = slot.spec.example is not None and pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS)
-        if is_of_example or pattern in patterns_of(slot.spec):
+        is_free = isinstance(slot.spec, Floats) and not slot.spec.pinned
+        if is_of_example or pattern in patterns_of(slot.spec) or (is_free and bound_of(pattern)):
             self._took(axis)
             return pattern, seed
         return NORMAL, seed

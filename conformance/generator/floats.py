@@ -1,6 +1,7 @@
 """Floating values: drawn wide, shaped by a pattern, kept in their domain, then rounded."""
 
 import math
+import re
 from collections.abc import Sequence
 
 import torch
@@ -35,6 +36,10 @@ PATTERNS = (
     "all equal",
     *ZERO_PATTERNS,
 )
+# For a positive example. `EITHER_SIGN` may also end another pattern, after a comma.
+EITHER_SIGN, ABOVE_ONE = "of either sign", "above 1"
+SIGNED_PATTERNS = (EITHER_SIGN, f"large, {EITHER_SIGN}", f"very large, {EITHER_SIGN}")
+_AROUND = re.compile(rf"around (\d+(\.\d+)?)(, {EITHER_SIGN})?")
 MOVED, LOSS_SCALED = "off its initial value", "loss-scaled"
 COTANGENT_PATTERNS = (
     NORMAL,
@@ -85,6 +90,17 @@ def tile_rows(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     rows = example.detach().reshape(-1, shape[-1])
     order = torch.arange(math.prod(shape[:-1]), device=rows.device) % len(rows)
     return rows[order].reshape(tuple(shape))
+
+
+def around(bound: float) -> str:
+    """Return the pattern whose values lie on both sides of a bound."""
+    return f"around {bound:g}"
+
+
+def bound_of(pattern: str) -> float | None:
+    """Return the bound that a pattern from `around` names."""
+    match = _AROUND.fullmatch(pattern)
+    return float(match[1]) if match else None
 
 
 def holds_zero(spec: Floats) -> bool:
@@ -145,6 +161,8 @@ def distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None
 def _shape_values(
     normal: torch.Tensor, centre: float, spread: float, pattern: str, source: Source
 ) -> torch.Tensor:
+    if bound := bound_of(pattern):
+        return normal * (1.5 * bound)
     values = normal * spread + centre
     match pattern:
         case "small":
@@ -153,6 +171,8 @@ def _shape_values(
             return normal * 10
         case "very large":
             return normal * 100
+        case "of either sign":
+            return normal * (2 * (abs(centre) + spread))
         case "offset":
             return values + 10 * spread
         case "same-signed" | "one-hot":

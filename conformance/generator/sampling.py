@@ -1,12 +1,12 @@
 """What the engine asks of a kind of input. A new kind of `Spec` registers its answers here."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import singledispatch
 
 import torch
 
-from conformance.declaration.specs import Floats, Initial, Spec
+from conformance.declaration.specs import Floats, Initial, Positive, Spec
 from conformance.generator import floats, integers
 from conformance.generator.floats import Source
 
@@ -55,6 +55,28 @@ def _(spec: Initial, pattern: str, dtype: torch.dtype, source: Source) -> torch.
     values = floats.make_floats(spec, floats.NORMAL, dtype, source)
     shift = (0.25 + source.uniform() / 2).to(values.device) * (pattern == floats.MOVED)
     return (values + shift).to(dtype)
+
+
+@patterns_of.register
+def _(spec: Positive) -> tuple[str, ...]:
+    signed = floats.SIGNED_PATTERNS if spec.low is not None else ()
+    return *floats.patterns_of(spec), *signed, *[floats.ABOVE_ONE] * (spec.high is not None)
+
+
+@sample.register
+def _(spec: Positive, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
+    if leaves_range(spec, pattern):
+        spec = replace(spec, low=None if pattern.endswith(floats.EITHER_SIGN) else 0.0, high=None)
+    pattern = "large" if pattern == floats.ABOVE_ONE else pattern
+    return floats.make_floats(spec, pattern.removesuffix(f", {floats.EITHER_SIGN}"), dtype, source)
+
+
+def leaves_range(spec: Spec, pattern: str) -> bool:
+    """Return whether the pattern has values that the example's sign or range does not suggest."""
+    if not isinstance(spec, Positive) or spec.low is None:
+        return False
+    is_large = pattern == floats.ABOVE_ONE or bool(floats.bound_of(pattern))
+    return pattern.endswith(floats.EITHER_SIGN) or (is_large and spec.high is not None)
 
 
 @project.register

@@ -17,7 +17,7 @@ Specify = Callable[[Recipe], CallSpec | None]
 
 def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
     """A recipe may hold a choice that only a neighbouring call offers, and that does nothing."""
-    unknown = dict(recipe.choices.items() - EXAMPLE.items())
+    unknown = dict(recipe.choices.items() - (EXAMPLE | axes.IN_FLOAT32).items())
     for call in _calls_around(recipe, specify):
         unknown = {name: label for name, label in unknown.items() if not _offers(call, name, label)}
         if not unknown:
@@ -56,12 +56,19 @@ def _offers(call: CallSpec, name: str, label: Label) -> bool:
         axes.SUBSET: tuple(axes.subsets(call.differentiable)),
         axes.layout_axis(axes.EVERY_INPUT): layouts,
         axes.layout_axis(axes.EVERY_COTANGENT): layouts,
-        axes.values_axis(axes.EVERY_INPUT): (*floats.PATTERNS, axes.EQUAL, floats.MOVED),
+        axes.values_axis(axes.EVERY_INPUT): (
+            *floats.PATTERNS,
+            *floats.SIGNED_PATTERNS,
+            axes.EQUAL,
+            floats.MOVED,
+        ),
         axes.values_axis(axes.EVERY_COTANGENT): (*floats.COTANGENT_PATTERNS, *EXTREMES),
     }
     for slot in call.slots.values():
         offered[axes.layout_axis(slot.name)] = layouts
         offered[axes.values_axis(slot.name)] = (*patterns_of(slot.spec), *any_values)
+    if name.startswith(axes.values_axis("")) and name in offered and floats.bound_of(str(label)):
+        return True
     # The outputs have no names before the kernel has run.
     if name.startswith(axes.layout_axis(axes.cotangent_of("output"))):
         return label in layouts

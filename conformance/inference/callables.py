@@ -190,10 +190,15 @@ class Mirrored:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         originals = [table[key] for table, key, _, _ in self._links]
+        lent = [source[key] for _, _, source, key in self._links]
         try:
-            for table, key, source, source_key in self._links:
-                table[key] = source[source_key]
-            return self.reference(*args, **kwargs)
+            for (table, key, _, _), given in zip(self._links, lent, strict=True):
+                table[key] = given
+            result = self.reference(*args, **kwargs)
+            for (table, key, source, source_key), given in zip(self._links, lent, strict=True):
+                if table[key] is not given:  # it has replaced a buffer, and not written into it
+                    source[source_key] = table[key]
+            return result
         finally:
             for (table, key, _, _), original in zip(self._links, originals, strict=True):
                 table[key] = original
@@ -226,8 +231,12 @@ def _links(ours: torch.nn.Module, theirs: torch.nn.Module) -> list[tuple[Any, st
                 f"the reference's parameters have shapes {shapes[1]}, but the kernel's {shapes[0]}"
             )
         else:
-            spare = {key: table[name].clone() for key, (table, name) in target.items()}
-            links += [(*place, spare, key) for key, place in target.items()]
+            for name, (table, key) in target.items():
+                own, own_key = source.get(name, ({}, key))
+                is_shared = own_key in own and own[own_key].shape == table[key].shape
+                links.append(
+                    (table, key, own if is_shared else {own_key: table[key].clone()}, own_key)
+                )
     return links
 
 

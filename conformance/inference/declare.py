@@ -144,9 +144,7 @@ def _with_sparse_values(arguments: dict[str, Any], is_recorded: bool) -> dict[st
 
 def _options(fn: Any, reference: Any, domain: ExampleDomain) -> Options:
     stated, arguments = domain.stated.domain.arguments, domain.arguments
-    sizes = [
-        k for k, v in arguments.items() if type(v) is int and v >= 4 and v in domain.links.axes
-    ]
+    sizes = [name for name, value in arguments.items() if domain.repeats_extents(name, value)]
     specs = [*domain.offsets.values(), *(e for e in stated.values() if isinstance(e, Offsets))]
     lengths = [name for each in specs for name in each.longest_names]
     options = guess_options(fn, reference, arguments, {*stated, *sizes, *lengths})
@@ -230,7 +228,7 @@ def _notes(domain: ExampleDomain) -> tuple[str, ...]:
         if name in domain.stated.domain.arguments:
             continue
         spec = domain.specs.get(name)
-        if isinstance(spec, Floats) and spec.low == 0 and not (spec.transform or spec.constant):
+        if type(spec) is Floats and spec.low == 0 and not (spec.transform or spec.constant):
             notes.append(f"`{name}` has no negative entry in the example, so it was given none.")
         if name in domain.integers and domain.integers[name].fixes and name not in domain.offsets:
             notes.append(f"`{name}` looks like offsets, so it kept the example's values.")

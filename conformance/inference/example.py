@@ -11,10 +11,17 @@ from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import Draw, Kind
 from conformance.declaration.sparse import Sparse
-from conformance.declaration.specs import Floats, Indices, Offsets, Spec
+from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec
 from conformance.dtypes import is_float8, is_inexact
 from conformance.errors import UsageError, one_line
-from conformance.generator.axes import ADDED_AXIS, BATCH_AXES, CONSTANT, POINTWISE, role_axis
+from conformance.generator.axes import (
+    ADDED_AXIS,
+    BATCH_AXES,
+    CONSTANT,
+    POINTWISE,
+    VARIABLE,
+    role_axis,
+)
 from conformance.inference.aliasing import vary_aliasing
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.indices import IntegerExample, infer_integers, packed_offsets
@@ -94,8 +101,12 @@ class ExampleDomain:
         sparse = (each for each in arguments.values() if isinstance(each, Sparse))
         self._sparse_extents = {n for e in sparse for n in (*e.pattern.size, *e.values.shape)}
         self._infer_specs()
+        # The floating inputs that take no gradient in the example, though they could.
+        self.unmarked: set[str] = set()
         if is_recorded:
             self._pin_settings()
+        else:
+            self._look_beyond_example()
 
     def _is_sparse_constant(self, tensor: torch.Tensor) -> bool:
         """Such as an adjacency matrix. It is passed on as it is."""
@@ -123,6 +134,16 @@ class ExampleDomain:
                 self.specs[name] = infer_mask(tensor)
             else:
                 self.infer_integers(name, lambda _: None)
+
+    def _look_beyond_example(self) -> None:
+        """Let some cases have signs, and gradients, that the example does not show."""
+        for name, spec in self.specs.items():
+            if isinstance(spec, Floats) and not (spec.pinned or spec.dtype):
+                if spec.low == 0 and not spec.transform:
+                    self.specs[name] = Positive(**vars(spec))
+                stated = self.stated.domain.arguments.get(name)
+                if spec.constant and not getattr(stated, "constant", False):
+                    self.unmarked.add(name)
 
     def _pin_settings(self) -> None:
         """A positive constant of a recorded call, such as an exponent, has limits of its own."""
@@ -265,7 +286,10 @@ class ExampleDomain:
         else:
             spec = replace(self.specs[name], shape=shape)
         if name in self._tables and isinstance(spec, Floats):
-            role = draw.option(role_axis(name), ["variable", CONSTANT], kind=Kind.ASSUMPTION)
+            role = draw.option(role_axis(name), [VARIABLE, CONSTANT], kind=Kind.ASSUMPTION)
+            spec = replace(spec, constant=role == CONSTANT)
+        if name in self.unmarked and isinstance(spec, Floats):
+            role = draw.option(role_axis(name), [CONSTANT, VARIABLE], kind=Kind.ASSUMPTION)
             spec = replace(spec, constant=role == CONSTANT)
         return self.stated.refine(draw, name, spec)
 
@@ -280,10 +304,17 @@ class ExampleDomain:
             if (chosen := draw.option(name, spellings + other)) not in spellings:
                 draw.guessed_options[name] = value
             return chosen
-        if type(value) is int and value >= 4:
+        if not self.repeats_extents(name, value):
+            return value
+        if type(value) is int:
             return self._extent(draw, value)
+        return type(value)([self._extent(draw, each) if each != 1 else 1 for each in value])
+
+    def repeats_extents(self, name: str, value: Any) -> bool:
+        """Return whether an option is an extent of the example, or the end of one of its shapes."""
+        if type(value) is int:
+            return value >= 4 and value in self.links.axes
         if isinstance(value, list | tuple) and value and all(type(each) is int for each in value):
             suffixes = [tuple(each.shape[-len(value) :]) for each in self.tensors.values()]
-            if tuple(value) in suffixes and not name.startswith(AXIS_OPTIONS):
-                return type(value)([self._extent(draw, each) if each != 1 else 1 for each in value])
-        return value
+            return tuple(value) in suffixes and not name.startswith(AXIS_OPTIONS)
+        return False

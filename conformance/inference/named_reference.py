@@ -64,6 +64,7 @@ class NamedReference:
         for name, spec in self.operator.domain(Draw({}, torch.float32, "cpu")).items():
             ours = inferred.specs.get(name)
             if isinstance(spec, Floats) and spec.constant and isinstance(ours, Floats):
+                inferred.unmarked.discard(name)
                 inferred.specs[name] = replace(
                     ours, constant=not inferred.tensors[name].requires_grad
                 )

@@ -5,7 +5,7 @@ from itertools import product
 
 from conformance.declaration.draw import Draw, Kind
 from conformance.declaration.specs import Floats, Mask, Spec
-from conformance.generator.axes import CONSTANT, GIVEN, form_axis, role_axis
+from conformance.generator.axes import CONSTANT, GIVEN, VARIABLE, form_axis, role_axis
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -13,7 +13,7 @@ Shapes = Mapping[str, tuple[int, ...]]
 def optional_tensor(draw: Draw, name: str, examples: Shapes, shapes: Shapes) -> Spec | None:
     """`examples` and `shapes` are those of the other tensors, in the example and in this call."""
     shape = draw.option(form_axis(name), _forms(examples, shapes), kind=Kind.ASSUMPTION)
-    role = draw.option(role_axis(name), ["variable", CONSTANT], kind=Kind.ASSUMPTION)
+    role = draw.option(role_axis(name), [VARIABLE, CONSTANT], kind=Kind.ASSUMPTION)
     if shape is None or not draw.option(name, {"None": False, GIVEN: True}):
         return None
     draw.guessed_options[name], draw.has_other_rank = None, True

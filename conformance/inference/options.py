@@ -2,6 +2,7 @@
 
 import enum
 import inspect
+import math
 import re
 import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,9 +17,12 @@ from conformance.inference.callables import AXIS_OPTIONS, keyword_parameters, si
 from conformance.inference.source import Comparison, comparisons, functions_of
 
 # They print, write or reach outside the call, or other parts of the engine set them.
-_LEFT_ALONE = re.compile(
-    r"verbos|debug|print|plot|progress|show|silent|quiet|save|dump|download|profil|seed|generator"
-    r"|device|cuda|gpu|world|^(rank|out|log|ctx|self)$"
+_LEFT_ALONE = frozenset(
+    """
+    cuda debug device device_id download dump generator gpu local_rank log out plot print profile
+    progress quiet random_seed rank save seed show show_progress silent use_cuda use_gpu verbose
+    verbosity world_size
+    """.split()
 )
 MARKER = re.compile(r"ignore_?(index|idx|label|id)")
 # Tensors whose values cannot be guessed.
@@ -29,7 +33,9 @@ _OFF_NEUTRAL: dict[type, dict[float, float]] = {
 }
 _FOR_NONE: dict[Any, list[Any]] = {int: [2], float: [0.5], bool: [True, False]}
 _REDUCTIONS = ("mean", "sum", "none")
-_MOST_VALUES, _MOST_TENSORS = 6, 4
+_MOST_VALUES, _MOST_TENSORS = 8, 4
+_BLOCK = 8  # from here on, a whole number may have to be a power of two
+_VERY_NEGATIVE = -1e4  # in place of minus infinity, which may be what a mask is filled with
 
 
 @dataclass
@@ -51,7 +57,10 @@ def guess_options(
     options = Options()
     for name, value in (defaults | dict(arguments)).items():
         is_option = value is None or isinstance(value, int | float | str | enum.Enum)
-        if name in settled or not is_option or _LEFT_ALONE.search(name.lower()):
+        if name in settled or not (is_option or _are_numbers(value)):
+            continue
+        if name.lower() in _LEFT_ALONE:
+            options.unvaried.append(name)
             continue
         kinds = [*_annotated(fn, name), *_annotated(reference, name)]
         is_shared = name in arguments or name in theirs
@@ -61,12 +70,30 @@ def guess_options(
             )
             continue
         found = _alternatives(name, value, kinds, [e for e in compared if name in e.names])
-        others = [each for each in dict.fromkeys(found) if each != value][:_MOST_VALUES]
+        others = [*{repr(each): each for each in found if each != value}.values()][:_MOST_VALUES]
         if is_shared and others:
             options.values[name] = [value, *others]
-        elif name not in AXIS_OPTIONS:
+        elif name not in AXIS_OPTIONS or _are_numbers(value):
             options.unvaried.append(name)
     return options
+
+
+def _are_numbers(value: Any) -> bool:
+    """Return whether it is an option such as `stride=(1, 1)` or `betas=(0.9, 0.99)`."""
+    return type(value) in (tuple, list) and {*map(type, value)} in ({int}, {float}, {int, float})
+
+
+def _other_numbers(value: float, kind: type) -> list[float]:
+    """Return values that are likely to be as valid as this one.
+
+    A real number is halved, which keeps a probability one and makes a tolerance no looser. A whole
+    number grows, since it may count iterations. A large one is doubled, since it may be a block.
+    """
+    if value in _OFF_NEUTRAL[kind]:
+        return [_OFF_NEUTRAL[kind][value]]
+    if kind is int:
+        return [value + 1] * (value < _BLOCK) + [2 * value] * (value > 0)
+    return [value / 2 if math.isfinite(value) else 2.0 if value > 0 else _VERY_NEGATIVE]
 
 
 def _annotated(fn: Any, name: str) -> list[Any]:
@@ -102,14 +129,18 @@ def _alternatives(
         return
     if name in AXIS_OPTIONS:
         return
+    if _are_numbers(value):  # the last alone, so that they differ
+        lasts = _other_numbers(value[-1], type(value[-1]))
+        yield from (type(value)([*value[:-1], each]) for each in lasts)
+        return
     number = float if float in kinds and isinstance(value, int) else type(value)
     if value is None:
         yield from next((_FOR_NONE[each] for each in _FOR_NONE if each in kinds), [])
     elif MARKER.search(name):
         yield 1
         return
-    elif number in _OFF_NEUTRAL and value in _OFF_NEUTRAL[number]:
-        yield _OFF_NEUTRAL[number][value]
+    elif number in _OFF_NEUTRAL:
+        yield from _other_numbers(value, number)
     elif name == "reduction" and value in _REDUCTIONS:
         yield from _REDUCTIONS
     for each in compared:

@@ -3,6 +3,8 @@
 import ast
 import inspect
 import linecache
+import operator
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
@@ -17,6 +19,8 @@ from conformance.inference.callables import custom_operator, function_class, ref
 _FRAMEWORKS = ("conformance", "cupy", "jax", "jaxlib", "numpy", "torch", "triton")
 _LIBRARIES = frozenset([*_FRAMEWORKS, *sys.stdlib_module_names])
 _MOST_FUNCTIONS = 64
+_ARITHMETIC = {ast.Pow: operator.pow, ast.LShift: operator.lshift, ast.Mult: operator.mul}
+_LIMITING = re.compile("clamp|clip|minimum|maximum")
 _SIZE_WORDS = ("shape", "size", "numel", "len", "dim")
 
 
@@ -26,10 +30,13 @@ class Comparison(NamedTuple):
     is_equality: bool
 
     @property
+    def names_a_size(self) -> bool:
+        return any(word in name.lower() for name in self.names for word in _SIZE_WORDS)
+
+    @property
     def may_be_of_a_size(self) -> bool:
         """A size is often unpacked into a short name, such as `n` or `d`."""
-        is_named = any(w in name.lower() for name in self.names for w in _SIZE_WORDS)
-        return type(self.constant) is int and (is_named or self.constant >= 16)
+        return type(self.constant) is int and (self.names_a_size or self.constant >= 16)
 
 
 def package_of(scope: Mapping[str, Any]) -> str:
@@ -88,6 +95,22 @@ def comparisons(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Comparison
             yield from (Comparison(names, each, is_equality) for each in _constants(side, scope))
 
 
+def bounds(code: CodeType, scope: Mapping[str, Any]) -> list[float]:
+    """Return the numbers that values are clamped to, and the real ones they are compared with."""
+    found = [each.constant for each in comparisons(code, scope) if type(each.constant) is float]
+    for call in _nodes(code, ast.Call):
+        if _LIMITING.search(getattr(call.func, "attr", "") or getattr(call.func, "id", "")):
+            given = [*call.args, *(each.value for each in call.keywords)]
+            found += [each for node in given for each in _constants(node, scope)]
+    return [each for each in found if not isinstance(each, str)]
+
+
+def powers_of_two(code: CodeType, scope: Mapping[str, Any]) -> list[int]:
+    """Return those that the code names anywhere. They may be the sizes of its blocks."""
+    values = [*code.co_consts, *map(scope.get, code.co_names)]
+    return [each for each in values if type(each) is int and each > 0 and each.bit_count() == 1]
+
+
 def refusing_lines(code: CodeType) -> set[int]:
     """Those of `raise` and `assert` statements."""
     nodes = _nodes(code, ast.Raise | ast.Assert)
@@ -99,6 +122,10 @@ def _constants(node: ast.expr, scope: Mapping[str, Any]) -> list[Any]:
         return [each for item in node.elts for each in _constants(item, scope)]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
         return [-each for each in _constants(node.operand, scope) if not isinstance(each, str)]
+    if isinstance(node, ast.BinOp) and (fold := _ARITHMETIC.get(type(node.op))):
+        match _constants(node.left, scope), _constants(node.right, scope):
+            case [int(left)], [int(right)] if fold is operator.mul or 0 <= right <= 64:
+                return [fold(left, right)]
     value: Any = scope.get(node.id) if isinstance(node, ast.Name) else None
     value = node.value if isinstance(node, ast.Constant) else value
     values = sorted(value, key=repr) if type(value) in (tuple, list, set, dict) else [value]
@@ -117,4 +144,5 @@ def _parsed(text: str) -> list[Any]:
         nodes = ast.walk(ast.parse(text))
     except SyntaxError:  # the file has changed since it was imported
         return []
-    return [e for e in nodes if isinstance(e, ast.Compare | ast.Match | ast.Raise | ast.Assert)]
+    kinds = ast.Compare | ast.Match | ast.Raise | ast.Assert | ast.Call
+    return [each for each in nodes if isinstance(each, kinds)]

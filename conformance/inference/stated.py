@@ -7,7 +7,7 @@ from typing import Any
 
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import TRAINING, Draw
-from conformance.declaration.specs import Floats, Indices, Offsets, Spec, spec_kind
+from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec, spec_kind
 from conformance.errors import UsageError
 from conformance.trees import Tensors
 
@@ -127,7 +127,11 @@ class StatedDomain:
                     key: getattr(inferred, key) for key in ("low", "high", "transform", "symmetric")
                 }
                 zeros = inferred.zeros if stated.zeros is None else stated.zeros
-                return replace(stated, zeros=zeros, pinned=stated.pinned or inferred.pinned, **kept)
+                stated = replace(
+                    stated, zeros=zeros, pinned=stated.pinned or inferred.pinned, **kept
+                )
+                is_open = isinstance(inferred, Positive) and not stated.pinned
+                return Positive(**vars(stated)) if is_open else stated
         return stated
 
     def options(self, draw: Draw) -> dict[str, Any]:

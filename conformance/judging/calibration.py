@@ -80,7 +80,7 @@ def calibrate(context: Context, seen: Observation) -> Context:
         context = _fit_reference(context, case, plain)
     if context.draws_differ or not context.has_reference:
         repeats = (draws(context.kernel(case), case)[1] for _ in range(3))
-        is_repeatable = any(not each or _resembles(each, plain) for each in repeats)
+        is_repeatable = any(not each or resembles(each, plain) for each in repeats)
         context = replace(context, is_unrepeatable=not is_repeatable)
     return _fit_constants(_fit_kernel_precision(context, case, plain), case)
 
@@ -136,7 +136,7 @@ def _fit_draws(context: Context, case: Case) -> Context:
 
 def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
     is_random, outputs = draws(context.reference(case), case)
-    context = replace(context, draws_differ=is_random and not _resembles(outputs, plain))
+    context = replace(context, draws_differ=is_random and not resembles(outputs, plain))
     for style in STYLES:
         with suppress(Raised):
             styled = replace(context, reference_style=style)
@@ -154,9 +154,10 @@ def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Conte
         context = replace(context, kernel_promotes=promotes)
         problem = context.own_problem(case, 0)
         with suppress(Raised):
-            # Some kernels take any dtype and read its bits as float32.
-            if _resembles(problem.truth.outputs, plain):
+            if resembles(problem.truth.outputs, plain):
                 break
+            if precision != context.dtype.to_real() and not promotes:
+                context = replace(context, stray_precision=precision)
     else:
         return context
     if any(each.numel() for each in case.cotangents.values()) and case.differentiable:
@@ -179,7 +180,7 @@ def _fit_constants(context: Context, case: Case) -> Context:
     return context
 
 
-def _resembles(first: Tensors, second: Tensors) -> bool:
+def resembles(first: Tensors, second: Tensors) -> bool:
     """The same function, to the precision of the coarsest dtype and with room to spare."""
     for name, tensor in floating(second).items():
         if name not in first or first[name].shape != tensor.shape:

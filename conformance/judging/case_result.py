@@ -4,7 +4,9 @@ from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
+from conformance import policy
 from conformance.boundary import Raised, Stage
+from conformance.errors import one_line
 from conformance.execution.wrapping import Wrapping
 from conformance.facts import Fact
 from conformance.oracles.mismatch import Key, Mismatch, Part
@@ -67,6 +69,12 @@ class Failure:
     def having(self, facts: Fact) -> "Failure":
         return replace(self, facts=self.facts | facts)
 
+    def fill(self, template: str) -> str:
+        """Return the text of a rule, with this failure's words in its gaps."""
+        raised = self.raised
+        stage, error = (raised.stage, one_line(raised.error)) if raised else ("", "")
+        return template.format(target=self.target, claim=self.claim, stage=stage, error=error)
+
 
 class Reason(StrEnum):
     """Why a case proves nothing. The values are stored in results."""
@@ -89,7 +97,8 @@ class Measurement:
     unjudged: Reason | None  # set if not one gradient was
     share: float  # the worst error, as a share of its tolerance
     inputs: Sequence[str]  # those whose gradients were due
-    resolutions: Mapping[str, float]  # by input, the smallest relative error that would have shown
+    # The smallest relative error that would have shown: by input, or with no gradient by output.
+    resolutions: Mapping[str, float]
     zeros: Set[str]  # the inputs whose gradient is zero, and should be
     outputs: Set[str]  # those that were judged
     least_roundoff: float = 0.0  # set if it was judged as a coarser dtype
@@ -114,7 +123,7 @@ class Unjudged(_Result):
 
 @dataclass(frozen=True)
 class Refused(_Result):
-    """The case lies outside what the kernel or its reference takes."""
+    """The case lies outside what the kernel or its reference takes. Only the policy says so."""
 
     reason: str
     stage: Stage | None = None  # where the kernel raised, if it did
@@ -181,9 +190,40 @@ class CaseLog:
         """Tell the user something. Of the notes on one topic, a result keeps the first."""
         self.notes.setdefault(topic or text, text)
 
+    def excuse(self, failure: Failure) -> policy.Rule | None:
+        """Return the rule that excuses a failure, if there is one, and put it on the record."""
+        facts = failure.facts | self.facts
+        rule = policy.rule_for(facts)
+        if rule:
+            self.rules.append(rule.name)
+            self.excused |= facts
+            if rule.note:
+                self.note(failure.fill(rule.note), topic=f"{rule.note} {failure.target}")
+            if rule.unreached:
+                self.unreached.append(failure.fill(rule.unreached))
+        return rule
+
+    def allows(self, facts: Fact, claim: str = "") -> bool:
+        """Return whether the policy lets a check go easier on the kernel, for these facts."""
+        return self.excuse(Failure("", "", claim, facts=facts)) is not None
+
+    def rule_on(self, result: Failed) -> CaseResult:
+        """Return what is left of some failures once the policy has seen each."""
+        standing, refusal = [], None
+        for failure in result.failures:
+            rule = self.excuse(failure)
+            if rule is None:
+                standing.append(failure.having(self.facts))
+            elif rule.refusal:
+                stage = failure.raised.stage if failure.raised else None
+                refusal = refusal or Refused(failure.fill(rule.refusal), stage)
+        return replace(result, failures=standing) if standing else refusal or result.otherwise
+
 
 def subject(key: Key) -> str:
     part, name = key
     if part is Part.GRADIENT:
         return f"The gradient of `{name}`"
+    if not name.startswith("output"):
+        return f"What the call leaves in `{name}`"
     return "The output" if name == "output" else f"`{name}`"

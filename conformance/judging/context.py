@@ -40,6 +40,7 @@ class Context:
     allow: tuple[str, ...] = ()
     strict: bool = False
     asked_modes: Modes = None
+    is_widened: bool = False  # float32 is tested unasked, beside the example's half precision
     compiled: list[Any] = field(default_factory=list)  # the kernel, once a case has compiled it
     first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
     lines: Lines | None = None  # notes which of the kernel's own have run
@@ -54,6 +55,7 @@ class Context:
     kernel_precision: torch.dtype = torch.float64
     kernel_roundoff: float = roundoff(torch.float64)
     kernel_promotes: bool = False  # its own float32 tensors are widened where they meet float64
+    stray_precision: torch.dtype | None = None  # a wider one, in which it gives something else
     output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
     # What each picks in the tested dtype, for the guards that it picks in its widest.
     kernel_constants: Substitutes | None = None
@@ -121,6 +123,7 @@ class Context:
             PROMISED=operator.promised,
             NAMED_REFERENCE=operator.lender,
             STRICT=self.strict,
+            WIDENED=self.is_widened,
             RECORDED=operator.recorded,
             HAS_REFERENCE=self.has_reference,
             OTHER_DTYPE=dtype != self.dtype,

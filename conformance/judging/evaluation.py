@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
 
-from conformance.boundary import Raised
+from conformance.boundary import Raised, Stage
 from conformance.declaration.draw import Kind
 from conformance.errors import UsageError, one_line
 from conformance.execution.dispatch import Poison
@@ -17,10 +17,13 @@ from conformance.generator.axes import ADDED_AXIS
 from conformance.generator.case import Case, Origin
 from conformance.generator.layouts import FAR
 from conformance.judging.calibration import calibrate, fit_reference_precision, fit_style
-from conformance.judging.case_result import CaseLog, Refused
+from conformance.judging.case_result import CaseLog, Failed, Failure, Refused
 from conformance.judging.context import MEDIUM, SMALL, Context
+from conformance.oracles.choices import FreeChoices
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.oracles.problem import Problem
+
+OUT_OF_MEMORY = Failure("forward", "", "The device is out of memory", facts=Fact.NO_MEMORY)
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,10 @@ class Evaluation(CaseLog):
     is_first: bool = False  # the context was calibrated on this case
     opens_lines: bool = False  # it ran some of the kernel's own that no earlier case did
     poison: Poison = field(default_factory=lambda: Poison(math.nan))
+    choices: FreeChoices | None = (
+        None  # the kernel's arbitrary ones, if its oracle has to follow them
+    )
+    avoids_jumps: bool = False  # the cotangents have been taken off the entries that jump
 
     @property
     def case(self) -> Case:
@@ -95,8 +102,8 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     """Run the kernel once. The first case that it accepts also calibrates the context."""
     operator, was_calibrated = context.operator, context.is_calibrated
     if _loses_an_index(context, case):
-        refusal = Refused("an index that the kernel holds, and does not check, may be out of range")
-        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+        claim = "an index that the kernel holds, and does not check, may be out of range"
+        return unanswered(context, case, options, Failure("forward", "", claim, facts=Fact.UNSAFE))
     try:
         # Let the reference refuse first: it checks its indices, and a kernel may not.
         if context.has_reference and (operator.lender or not operator.analytic):
@@ -105,8 +112,7 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
             elif case.call.largest <= MEDIUM:
                 context.reference(case).outputs(case.inputs)
     except Raised as raised:
-        refusal = oracle_refusal(context, case, raised)
-        return Evaluation(context=context, options=options, seen=Observation(case), refusal=refusal)
+        return unanswered(context, case, options, oracle_raising(context, case, raised))
     # A debugger or a coverage run keeps the judged call, and a device's backward its own thread.
     is_traced = context.lines and was_calibrated and not sys.gettrace() and context.device == "cpu"
     if was_calibrated:
@@ -118,16 +124,29 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     if context.lines and not is_traced:
         with context.lines.tracing():
             observe(context.kernel(case), case)
-    # Nobody has promised that the kernel takes an option's guessed value.
-    promise = Fact.of(PROMISED=case.call.draw.guessed_options)
+    # Nobody has promised that the kernel takes an option's guessed value, or another range.
+    promise = Fact.of(PROMISED=case.call.draw.guessed_options or case.leaves_range)
     facts = (context.facts & ~promise) | Fact.of(
         EXAMPLE=case.origin is Origin.EXAMPLE,
         OTHER_RANK=case.call.draw.has_other_rank,
+        OUT_OF_RANGE=case.leaves_range,
         UNSEEN_ZERO=case.has_unseen_zeros,
         STRIDED=not seen.case.is_contiguous,
     )
     is_first = context.is_calibrated and not was_calibrated
     return Evaluation(facts, context=context, options=options, seen=seen, is_first=is_first)
+
+
+def unanswered(context: Context, case: Case, options: CheckOptions, why: Failure) -> Evaluation:
+    """Return the evaluation of a case that has no answer. The policy says if it is a refusal."""
+    seen = Observation(case, Raised(Stage.FORWARD, RuntimeError(why.claim)))
+    evaluation = Evaluation(context.facts, context=context, options=options, seen=seen)
+    match evaluation.rule_on(Failed([why])):
+        case Refused() as refusal:
+            evaluation.refusal = refusal
+        case Failed(failures):
+            evaluation.failures += failures
+    return evaluation
 
 
 def _loses_an_index(context: Context, case: Case) -> bool:
@@ -140,8 +159,8 @@ def _loses_an_index(context: Context, case: Case) -> bool:
     )
 
 
-def oracle_refusal(context: Context, case: Case, raised: Raised) -> Refused:
-    """Raises UsageError if it is the example that the reference does not take."""
+def oracle_raising(context: Context, case: Case, raised: Raised) -> Failure:
+    """Return why the case has no oracle. Raises UsageError if it is the example."""
     if context.has_reference and case.origin is Origin.EXAMPLE and context.is_own_dtype:
         named = context.operator.lender
         names = ", ".join(signature(named.implementation).parameters) if named else ""
@@ -149,4 +168,5 @@ def oracle_refusal(context: Context, case: Case, raised: Raised) -> Refused:
         message = f"the reference raises on the example{takes}: {one_line(raised.error)}"
         raise UsageError(message) from raised.error
     who = "the reference" if context.has_reference else "the kernel, in a wider dtype,"
-    return Refused(f"{who} raises {one_line(raised.error)}")
+    claim = f"{who} raises {one_line(raised.error)}"
+    return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES)

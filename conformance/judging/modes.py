@@ -35,10 +35,17 @@ def by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
     return {at: values[names[id(each)]] for at, each in leaves if id(each) in names}
 
 
+def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
+    """Return whether the mode was asked for by name, or not at all."""
+    context = evaluation.context
+    is_unasked = context.asked_modes is None and mode not in context.modes
+    return Fact.of(MODE_PROMISED=mode in context.promised_modes, MODE_UNASKED=is_unasked)
+
+
 def raising(
     evaluation: Evaluation, mode: str, raised: Raised, wrapping: Wrapping | None = None
 ) -> Failed:
-    facts = Fact.of(MODE_RAISES=True, MODE_PROMISED=mode in evaluation.context.promised_modes)
+    facts = Fact.MODE_RAISES | facts_of_mode(evaluation, mode)
     claim, detail = f"The kernel raises under `{mode}`", f"It raises {one_line(raised.error)}"
     symptom = Symptom.RAISES if wrapping else Symptom.OTHER
     return Failed(
@@ -70,6 +77,8 @@ def compare_with_plain(
     except Raised as raised:
         return raising(evaluation, mode, raised, wrapping)
     evaluation.modes.append(mode)
+    if mode == "vmap":  # a batch is made of copies, so the call's own tensors are not updated
+        answer.outputs |= {k: v for k, v in plain.outputs.items() if k in evaluation.case.inputs}
     for name, expected in plain.outputs.items():
         got, wanted = _form(answer.outputs.get(name), not problem), _form(expected, not problem)
         if got != wanted:
@@ -84,6 +93,7 @@ def compare_with_plain(
                 each.name,
                 f"{subject((each.part, each.name))} is wrong {circumstance}",
                 Symptom.VALUE,
+                facts=each.singularity,
                 mismatch=each,
                 wrapping=wrapping,
             )
@@ -113,6 +123,8 @@ def _departures(answer: Answer, plain: Answer, problem: Problem) -> Iterator[Mis
             has_other_output, assessment = True, problem.assess_outputs({name: got[key]})
         else:
             assessment = problem.assess_gradients(answer, [name])
-        if assessment.mismatches and not assessment.mismatches[0].singularity:
+        if assessment.mismatches:
             mismatch = problem.mismatch(key, got[key], expected[key], comparison)
-            yield replace(mismatch, expected={"plain call": expected[key][mismatch.index].item()})
+            plainly = {"plain call": expected[key][mismatch.index].item()}
+            singularity = assessment.mismatches[0].singularity
+            yield replace(mismatch, expected=plainly, singularity=singularity)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from conformance.dtypes import is_inexact
+from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.mismatch import Key
 from conformance.oracles.samples import FIRST_SAMPLES, Spread, as_wide_float, slope_of
@@ -26,6 +27,7 @@ class Comparison:
     overflows: bool = False  # an intermediate leaves the dtype's range, so nothing was compared
     is_zero: bool = False  # the truth is, but for its own rounding
     is_partial: bool = False  # some entries of the truth are not finite
+    needs: Fact = Fact.NONE  # why the allowance was widened for a second comparison, if it was
 
     @property
     def is_wrong(self) -> bool:

@@ -16,7 +16,6 @@ from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
 from conformance.oracles.nodes import is_stock
 from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
 from conformance.oracles.problem import Problem
-from conformance.oracles.sources import Point
 from conformance.oracles.steps import OnOneStair
 from conformance.trees import Tensors
 
@@ -53,7 +52,10 @@ def by_differences(
     found = _test(problem, differences, gradients, function.seed)
     with suppress(Raised):
         if found.slopes and (real := measured_roundoff(function, problem, unit)) > differences.unit:
-            return by_differences(problem, function, names, real)
+            resolutions, mismatches = by_differences(problem, function, names, real)
+            cleared = [e for e in found.slopes if all(e.name != other.name for other in mismatches)]
+            coarse = [replace(each, singularity=Fact.COARSE_FORWARD) for each in cleared]
+            return resolutions, mismatches + [_of_wide_run(problem, each) for each in coarse]
     unrefuted: list[Slope] = []
     around = problem
     if (found.slopes or found.blunt) and (stair := _on_one_stair(problem, function, names, unit)):
@@ -68,14 +70,20 @@ def by_differences(
     for slope in found.slopes + unrefuted:
         # As projected, since a slope speaks only of the part that lies within the domain.
         got = None if problem.truth.gradients[slope.name] is None else gradients[slope.name]
-        singularity = Fact.KINK if _is_kinked(around, slope.name) else Fact.NONE
+        singularity = Fact.KINK if _is_kinked(around, slope) else Fact.NONE
         if slope in unrefuted:
             singularity = Fact.STAIR
         if is_cleared and slope.name in doubted:
             singularity = Fact.OFF_CONSTRAINT
         mismatch = problem.mismatch_at(slope, got)
         mismatches.append(replace(mismatch, singularity=singularity, is_of_wide_run=True))
+    mismatches += [_of_wide_run(problem, each) for each in found.at_ties]
     return found.resolutions | (along.resolutions if along else {}), mismatches
+
+
+def _of_wide_run(problem: Problem, slope: Slope) -> Mismatch:
+    mismatch = problem.mismatch_at(slope, problem.truth.gradients[slope.name])
+    return replace(mismatch, is_of_wide_run=True)
 
 
 def _along_constraints(
@@ -128,13 +136,14 @@ def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
         got = flat(widen(problem.true_gradients[name]))
         if doubt := problem.neighbourhood.doubt(name, got, _coarse(problem), floor, tolerance):
             wrong, allowed[name] = doubt
-            if slope := problem.neighbourhood.unsupported(name, got, wrong, allowed[name], None):
-                if _bends_beside_zero(problem, slope, got[slope.position].item()):
-                    del allowed[name]
-                    continue
-                mismatches.append(problem.mismatch_at(slope, problem.truth.gradients[name]))
-    if allowed and not mismatches:
-        mismatches = problem.unshared(problem.true_gradients, names, allowed)
+            slope = problem.neighbourhood.unsupported(name, got, wrong, allowed[name], None)
+            value = got[slope.position].item()
+            if not slope.singularity and _bends_beside_zero(problem, slope, value):
+                del allowed[name]
+                slope = replace(slope, singularity=Fact.BENT_AT_ZERO)
+            mismatches.append(_of_wide_run(problem, slope))
+    if allowed and not unexplained(mismatches):
+        mismatches += problem.unshared(problem.true_gradients, names, allowed)
     return [replace(each, is_of_wide_run=True) for each in mismatches]
 
 
@@ -166,35 +175,44 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolution
     resolutions, mismatches = by_differences(problem, problem.model, names, problem.oracle_roundoff)
     if not all(problem.truth.outputs[name].isfinite().all() for name in problem.point.cotangents):
         return resolutions, mismatches
-    is_sharp = not mismatches and all(resolutions.get(name, 1) < _SHARP for name in names)
+    is_sharp = not any(each.singularity is not Fact.COARSE_FORWARD for each in mismatches)
+    is_sharp &= all(resolutions.get(name, 1) < _SHARP for name in names)
     if is_sharp and all(problem.true_gradients[name].isfinite().all() for name in names):
-        if not _has_coincidences(problem.point):
+        if not has_coincidences(problem.point.inputs):
             return resolutions, []  # the point is smooth, so its neighbours would add nothing
     wrong = unexplained(mismatches)
     singular = {each.name: each for each in mismatches if each.singularity}
-    for each in by_neighbours(problem, [k for k in names if all(w.name != k for w in wrong)]):
+    nearby = by_neighbours(problem, [k for k in names if all(w.name != k for w in wrong)])
+    for each in unexplained(nearby):
         # Where both tests object to a NaN, differences have the better value.
         other = singular.pop(each.name, None)
         is_better = other and other.singularity is Fact.KINK and not each.is_finite
         wrong.append(replace(other, singularity=Fact.NONE) if other and is_better else each)
-    return resolutions, [*wrong, *singular.values()]
+    return resolutions, [*wrong, *singular.values(), *(e for e in nearby if e.singularity)]
 
 
-def _is_kinked(problem: Problem, name: str) -> bool:
-    """Some kinks look smooth along every line through them, as a median of ties does.
+def _is_kinked(problem: Problem, slope: Slope) -> bool:
+    """Return whether the refuted entry, or one that is tied with it, lies on a kink.
 
-    There the gradient differs from its neighbours', and `by_neighbours` is the judge.
+    Some kinks look smooth along every line through them, as a median of ties does. There the
+    gradient differs from its neighbours', and `by_neighbours` is the judge.
     """
-    nearby = problem.neighbourhood.gradients(name, 4 if _has_coincidences(problem.point) else 1)
+    name = slope.name
+    nearby = problem.neighbourhood.gradients(
+        name, 4 if has_coincidences(problem.point.inputs) else 1
+    )
     if not nearby.isfinite().all():
         return False
-    change = (nearby - flat(widen(problem.true_gradients[name]))).abs().max()
-    return not change <= _coarse(problem) * nearby.abs().max()
+    change = (nearby - flat(widen(problem.true_gradients[name]))).abs().amax(0)
+    if slope.factor is None:  # otherwise it is the whole tensor that is refuted
+        sizes = flat(widen(problem.point.inputs[name])).abs().to(change.device)
+        change = change[(sizes == sizes[slope.position]) | sizes.isnan()]
+    return not change.max() <= _coarse(problem) * nearby.abs().max()
 
 
-def _has_coincidences(point: Point) -> bool:
+def has_coincidences(inputs: Tensors) -> bool:
     """Zeros, whole numbers and equal magnitudes are what puts a point on a kink."""
-    sizes = torch.cat([flat(widen(each)).abs().cpu() for each in floating(point.inputs).values()])
+    sizes = torch.cat([flat(widen(each)).abs().cpu() for each in floating(inputs).values()])
     return bool((sizes == sizes.round()).any()) or len(sizes.unique()) < len(sizes)
 
 

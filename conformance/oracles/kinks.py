@@ -2,6 +2,7 @@
 
 import math
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import torch
@@ -9,6 +10,7 @@ import torch
 from conformance.boundary import Raised
 from conformance.dtypes import widen
 from conformance.execution.function import Answer, promote
+from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.differences import flat, moved, step_scales
 from conformance.oracles.mismatch import Slope
@@ -26,6 +28,11 @@ _MOST_SUSPECTS = 4
 
 def _between(name: str, position: int, low: float, high: float, is_shared: bool = False) -> Slope:
     return Slope(name, position, (low + high) / 2, (high - low) / 2, None, (low, high), is_shared)
+
+
+def _is_pole(near: torch.Tensor, far: torch.Tensor) -> torch.Tensor:
+    """Return where the neighbours' gradients, one in each row, grow towards the point."""
+    return near.abs().amax(0) > 2 * far.abs().amax(0)
 
 
 def _ramp(tensor: torch.Tensor, place: int) -> torch.Tensor:
@@ -46,6 +53,7 @@ class Neighbourhood:
         self._oracle, self._cotangents, self._wrt = oracle, point.cotangents, point.wrt
         self._point = promote(point.inputs, oracle.precision)
         self._distance = unit ** (9 / 16)
+        self._jumps: Tensors = {}
         self._rings: dict[int, list[list[Answer]]] = {1: [], _FARTHER: []}  # pairs, by distance
 
     def _answer(self, direction: Tensors, distance: float) -> Answer | None:
@@ -84,7 +92,12 @@ class Neighbourhood:
         return self._answer(signed_direction(self._point, list(self._wrt), 0), self._distance)
 
     def jumps(self, name: str) -> torch.Tensor:
-        """Which entries of an output jump, or stop being finite, next to the point."""
+        """Return which entries of an output jump, or stop being finite, next to the point."""
+        if name not in self._jumps:
+            self._jumps[name] = self._find_jumps(name)
+        return self._jumps[name]
+
+    def _find_jumps(self, name: str) -> torch.Tensor:
         centre = as_wide_float(self._centre.outputs[name])
         moves = []
         for answers in self._random(_PAIRS):
@@ -98,9 +111,27 @@ class Neighbourhood:
         noise = self._distance * centre.abs().nan_to_num(0, 0, 0).max() if centre.numel() else 0
         return centre.isfinite() & (near >= far / 3) & (near > noise + 1e-12)
 
-    @cached_property
-    def has_jump(self) -> bool:
-        return any(self.jumps(name).any() for name in self._cotangents)
+    def jumps_behind(self, is_finite: bool) -> Tensors:
+        """Return the jumping entries that a gradient may have passed through, by output.
+
+        A finite gradient has not passed where the cotangent is zero, but a NaN may have.
+        """
+        behind = {
+            name: self.jumps(name) & ((cotangent != 0) | (not is_finite)).to(self.jumps(name))
+            for name, cotangent in self._cotangents.items()
+        }
+        return {name: each for name, each in behind.items() if each.any()}
+
+    def _moves_a_jump(self, pushed: list[Answer], is_finite: bool) -> bool:
+        """Return whether pushing one input entry both ways has moved an entry that jumps."""
+        for name, jumps in self.jumps_behind(is_finite).items():
+            centre = self._centre.outputs[name]
+            outputs = [each.outputs.get(name) for each in pushed]
+            if len(outputs) < 2 or any(e is None or e.shape != centre.shape for e in outputs):
+                return True
+            if any(((each != centre) & jumps).any() for each in outputs):
+                return True
+        return False
 
     def gradients(self, name: str, pairs: int) -> torch.Tensor:
         """One flat real row for each of the near neighbours."""
@@ -134,8 +165,8 @@ class Neighbourhood:
         wrong: torch.Tensor,
         allowed: torch.Tensor,
         truth: torch.Tensor | None,
-    ) -> Slope | None:
-        """The entry among the `wrong` ones that no kink, jump or pole explains, if there is one.
+    ) -> Slope:
+        """Return one of the `wrong` entries. It has a singularity only if they all have one.
 
         All are flat real vectors. `truth` is the gradient at the point, if it can be trusted.
         """
@@ -161,11 +192,17 @@ class Neighbourhood:
         outside = outside.where(wrong & near.isfinite().all(0), -math.inf)
         if truth is not None:
             outside = outside.where(tied | ~wrong, math.inf)
+        first = int(wrong.nonzero()[0])
+        explained = replace(
+            _between(name, first, low[first].item(), high[first].item()), singularity=Fact.KINK
+        )
+        # Only a few entries are examined, and poles must not take the place of the others.
+        outside = outside.where(~_is_pole(near, far), -math.inf)
         for position in outside.topk(min(_MOST_SUSPECTS, len(got))).indices.tolist():
             if outside[position] <= 1:
                 break
             found = self._examine(name, position, got, allowed, near, far, truth is not None)
-            if found and tied[position]:
+            if not found.singularity and tied[position]:
                 # Of the ways to order several tied values, a few neighbours show only a few.
                 more = self._random(_PAIRS_AT_A_TIE if len(got) <= 2**14 else _PAIRS)
                 near, far = (
@@ -173,9 +210,11 @@ class Neighbourhood:
                     for known, answers in zip((near, far), more, strict=True)
                 )
                 found = self._examine(name, position, got, allowed, near, far, truth is not None)
-            if found:
+            if not found.singularity:
                 return found
-        return None
+            if found.singularity is Fact.JUMP:
+                explained = found
+        return explained
 
     def _has_ties(self, name: str) -> bool:
         values = flat(self._point[name])
@@ -190,14 +229,15 @@ class Neighbourhood:
         near: torch.Tensor,
         far: torch.Tensor,
         is_trusted: bool,
-    ) -> Slope | None:
-        """Look again, with this entry alone pushed each way."""
+    ) -> Slope:
+        """Return the range of one entry's slopes, with that entry also pushed each way alone."""
         scales = step_scales(self._point[name])
         push = torch.zeros_like(scales)
         push[position] = scales[position]
+        pushed = self._both_sides({name: push})
         near, far = (
             torch.cat([known[:, position], self._gradients(answers, name)[:, position]])
-            for known, answers in zip((near, far), self._both_sides({name: push}), strict=True)
+            for known, answers in zip((near, far), pushed, strict=True)
         )
         low, high, value = near.min().item(), near.max().item(), got[position].item()
         width, slack = high - low, allowed[position].item()
@@ -205,13 +245,15 @@ class Neighbourhood:
         found = _between(name, position, low, high)
         if is_trusted and width <= max(far_width / 4, slack):
             return found  # smooth here, so the mismatch stands
+        at_kink = replace(found, singularity=Fact.KINK)
         if not math.isfinite(width + far.sum().item()):
-            return None
-        is_pole = near.abs().max() > 2 * far.abs().max()
+            return at_kink
         drift = max(abs(far.min().item() - low), abs(far.max().item() - high))
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
-        if is_pole or gap <= slack + 4 * drift or self.has_jump:
-            return None
+        if _is_pole(near, far) or gap <= slack + 4 * drift:
+            return at_kink
+        if self._moves_a_jump(pushed[0], math.isfinite(value)):
+            return replace(found, singularity=Fact.JUMP)
         if width > 4 * far_width:
             # Sides that meet farther out are no kink's, but those of an `eps`.
             return _between(name, position, far.mean().item(), far.mean().item())
@@ -220,10 +262,10 @@ class Neighbourhood:
         between = torch.minimum(near - low, high - near) > width / 64 + slack
         has_many_sides = between.sum() > (1 if is_trusted else 0)
         if has_many_sides and gap < margins.MANY_SIDES * width:
-            return None
+            return at_kink
         # Rounding crosses the kinks too, and so the slack may be wider than the sides that show.
         is_kink = width > min(slack, max(far_width / 4, slack / 16)) and math.isfinite(value)
-        return None if is_kink and self._is_a_sum(name, position, value, slack) else found
+        return at_kink if is_kink and self._is_a_sum(name, position, value, slack) else found
 
     def _is_a_sum(self, name: str, position: int, value: float, slack: float) -> bool:
         """Whether inner kinks, each taking a side of its own, can add up to this value.
@@ -264,4 +306,4 @@ class Neighbourhood:
         position = int(excess[name].argmax())
         low, high = near[name][:, position].aminmax()
         found = _between(name, position, low.item(), high.item(), is_shared=True)
-        return None if self.has_jump else found
+        return replace(found, singularity=Fact.of(JUMP=self.jumps_behind(is_finite=True)))

@@ -37,6 +37,7 @@ class Slope:
     factor: float | None = None  # set when no entry alone is provably wrong, but the whole is
     sides: tuple[float, float] | None = None  # at a kink, the range of the one-sided slopes
     is_shared: bool = False  # tied entries are each within `sides`, but their shares do not add up
+    singularity: Fact = Fact.NONE  # the kink or jump that accounts for the gradient's departure
 
 
 @dataclass(frozen=True)

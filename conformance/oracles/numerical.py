@@ -8,6 +8,7 @@ from typing import Protocol
 import torch
 
 from conformance.dtypes import widen
+from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.differences import UNKNOWN, Differences, Estimate, flat, step_scales
 from conformance.oracles.mismatch import Slope
@@ -28,6 +29,7 @@ class Noise(Protocol):
 @dataclass
 class VjpResult:
     slopes: list[Slope] = field(default_factory=list)  # those that refute a gradient
+    at_ties: list[Slope] = field(default_factory=list)  # those that would, but for a tie
     # By input, the smallest relative error that would have shown, if any would.
     resolutions: dict[str, float] = field(default_factory=dict)
     # The inputs in which one wrong entry could hide, in which a kink or a jump may lie,
@@ -95,6 +97,7 @@ class VjpCheck:
             for name, each in raw.items()
         }
         self._resolutions: dict[str, float] = {}
+        self._at_ties: list[Slope] = []
 
     def run(self, seed: int, least: float = 0.0) -> VjpResult:
         """Entries move in proportion to their size, or to `least` if they are smaller."""
@@ -108,7 +111,7 @@ class VjpCheck:
             result.blunt += [] if probe.is_sharp else group
             result.rough += [] if probe.is_smooth else group
         result.slopes = list({each.name: each for each in reversed(found)}.values())
-        result.resolutions = dict(self._resolutions)
+        result.resolutions, result.at_ties = dict(self._resolutions), list(self._at_ties)
         result.unresolved = [name for name in names if name not in self._resolutions]
         return result
 
@@ -190,7 +193,7 @@ class VjpCheck:
             if self._accuracy:
                 allowed += self._accuracy * _full_error(self._gradients[name], each) / 4
             if abs(gap) > allowed and (slope := self._locate(name, each, gap, step, grouped)):
-                probe.found.append(slope)
+                (self._at_ties if slope.singularity else probe.found).append(slope)
         for name in direction if not probe.found and doubt < signal / 2 else ():
             self._resolutions[name] = min(self._resolutions.get(name, 1.0), doubt / signal)
         return probe
@@ -202,9 +205,10 @@ class VjpCheck:
         position = int(part.abs().argmax())
         length, gradient = part[position].item(), self._gradients[name][position].item()
         if length and (proof := self._prove(name, part)):
-            if part.count_nonzero() > 1:
-                return None  # tied entries moved together: whose share is whose is a kink's matter
-            return Slope(name, position, proof.value / length, abs(proof.error / length))
+            # If tied entries moved together, whose share is whose is a matter for the neighbours.
+            tie = Fact.of(KINK=part.count_nonzero() > 1)
+            value, allowed = proof.value / length, abs(proof.error / length)
+            return Slope(name, position, value, allowed, singularity=tie)
         if proof := self._prove(name, direction):
             claimed = self._claim({name: direction})[0]
             factor = claimed / proof.value if proof.value else math.inf

@@ -44,9 +44,18 @@ NORMALISING = frozenset(["_softmax", "_safe_softmax"])
 STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
 NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])
 CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
+# A plain number among their arguments is a bound at which the result changes its formula.
+BOUNDED = CLAMPS | frozenset(
+    "ge gt hardshrink huber_loss le lt smooth_l1_loss softplus softshrink threshold".split()
+)
 EXACT_ON_COUNTS = frozenset(["add", "cumsum", "mul", "rsub", "sub", "sum"])
-# The sign or phase of each vector that they return is arbitrary.
-FREE_SIGNS = frozenset(["_linalg_eigh", "_linalg_svd", "linalg_eig", "linalg_qr"])
+# The sign or phase of each vector that they return is arbitrary. With each, the position of the
+# result that has those vectors for columns, and of the one whose rows turn with them.
+FREE_SIGNS: dict[str, tuple[int, int | None]] = {
+    **dict.fromkeys(["_linalg_eigh", "linalg_eig"], (1, None)),
+    "_linalg_svd": (0, 2),
+    "linalg_qr": (0, 1),
+}
 # They return the indices of some scores. With each, the position of its `dim`, and the default.
 SELECTING: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(["argmax", "argmin"], (1, None)),

@@ -86,14 +86,17 @@ class Problem:
         tolerance = self.tolerance
         found = compare(got, truth, key, tolerance, tolerance.unsampled(key), self.samples, measure)
         if found.is_wrong and (wider := tolerance.in_a_tail(key)):
-            return compare(got, truth, key, tolerance, wider, self.samples, measure)
+            found = compare(got, truth, key, tolerance, wider, self.samples, measure)
+            found.needs = Fact.IN_A_TAIL
         return found
 
-    def assess_outputs(self, outputs: Tensors, exact_at_jumps: bool = False) -> Assessment:
+    def assess_outputs(
+        self, outputs: Tensors, exact_at_jumps: bool = False, measure: bool = False
+    ) -> Assessment:
         assessment = Assessment()
         for name, got in outputs.items():
             key, truth = (Part.OUTPUT, name), self.truth.outputs[name]
-            comparison = self.compare(key, got, truth)
+            comparison = self.compare(key, got, truth, measure)
             if not comparison.is_wrong:
                 assessment.right[name] = comparison
                 continue
@@ -134,14 +137,14 @@ class Problem:
         name, truth = mismatch.name, mismatch.truth
         assert truth is not None and mismatch.shares is not None
         if mismatch.bias is not None:
-            is_kink = margins.BIAS_AT_A_KINK and self._moves_by(name, mismatch.bias)
+            is_kink = margins.BIAS_AT_A_KINK and self._leans_at_kinks(name, got, mismatch.bias)
             return replace(mismatch, singularity=Fact.KINK) if is_kink else mismatch
         wrong = per_real(mismatch.shares > 1, truth)
         slope = self.neighbourhood.unsupported(
             name, flat(widen(got)), wrong, allowed, flat(widen(truth))
         )
-        if slope is None:
-            return replace(mismatch, singularity=Fact.KINK)
+        if slope.singularity:
+            return replace(mismatch, singularity=slope.singularity)
         assert slope.sides
         low, high = slope.sides
         if not high - low > abs(mismatch.allowed) + 1e-6 * abs(high):
@@ -150,14 +153,19 @@ class Problem:
         expected = {self.oracle_name: truth[index].item()}
         return replace(mismatch, index=index, expected=expected, sides=slope.sides)
 
-    def _moves_by(self, name: str, bias: float) -> bool:
-        """Whether the true gradient itself changes by this bias, at a neighbouring point."""
+    def _leans_at_kinks(self, name: str, got: torch.Tensor, bias: float) -> bool:
+        """Return whether a bias lies in the entries that change at a neighbouring point."""
         neighbour = self.neighbourhood.one_neighbour
         if neighbour is None:
             return True
         truth = as_wide_float(self.true_gradients[name])
-        moves = (as_wide_float(self.filled(neighbour)[name]) - truth).norm() / truth.norm()
-        return not moves < max(abs(bias) / 4, 1e3 * self.oracle_roundoff**0.5)
+        moves = (as_wide_float(self.filled(neighbour)[name]) - truth).abs()
+        least = max(abs(bias) / 4, 1e3 * self.oracle_roundoff**0.5)
+        if moves.norm() < least * truth.norm():
+            return False
+        is_smooth = moves < least * truth.abs()
+        rest = as_wide_float(got).to(truth).where(is_smooth, truth)
+        return not self.compare((Part.GRADIENT, name), rest, truth).is_wrong
 
     def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> list[Mismatch]:
         """Tied entries whose shares do not add up. `allowed` holds flat real vectors."""
@@ -204,6 +212,7 @@ class Problem:
             tolerated_bias=abs(slope.allowed / slope.value) if slope.value else 0.0,
             sides=slope.sides,
             is_shared=slope.is_shared,
+            singularity=slope.singularity,
         )
 
     def _index(self, slope: Slope) -> tuple[int, ...]:

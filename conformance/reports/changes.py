@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from conformance.policy import FAILING, UNJUDGED
 from conformance.reports.matrix import Cell, by_cell
 from conformance.reports.timings import duration, pair_up, seconds_of
-from conformance.results import Result, Run
+from conformance.results import Finding, Result, Run
 
 DEFAULT_SLOWDOWN = 1.5
 _SPREADS = 3  # a slowdown must also exceed this many times the timings' own spread
@@ -62,8 +62,8 @@ def _compare_verdicts(cell: Cell, old: Result | None, new: Result | None, change
         return
     line = f"{cell}: {old.verdict if old else 'not checked'} -> {new.verdict}"
     if new.verdict in FAILING:
-        seen = {(each.check, each.target) for each in old.findings} if old else set()
-        fresh = [each for each in new.findings if (each.check, each.target) not in seen]
+        seen = old.findings if old else []
+        fresh = [each for each in new.findings if not any(_is_same_fault(e, each) for e in seen)]
         if fresh or not old or old.verdict not in FAILING:
             details = [f"\n  {each.check}: {each.message}" for each in fresh]
             details += [f"\n  {each.replay}" for each in fresh[:1] if each.replay]
@@ -82,6 +82,15 @@ def _compare_verdicts(cell: Cell, old: Result | None, new: Result | None, change
         changes.weakened.append(line)
     else:
         changes.others.append(line)
+
+
+def _is_same_fault(old: Finding, new: Finding) -> bool:
+    """Return whether the old finding accounts for the new one: nothing else triggers that.
+
+    Only what each condition speaks of is compared, since its numbers vary with the seed.
+    """
+    was, now = ({each.partition(" is ")[0] for each in one.trigger} for one in (old, new))
+    return (old.check, old.target) == (new.check, new.target) and was <= now
 
 
 def _slowdowns(old: Result, new: Result, factor: float) -> Iterator[str]:

@@ -198,10 +198,20 @@ class Writer:
         return call
 
     def output(self, call: Variables, name: str) -> str:
+        if name in self.context.operator.updated:
+            return self._updated(call, name)
         path = name.removeprefix("output")
         if "." not in path:
             return call.result + path
         return f"{self.script.helper(helpers.named)}({call.result})[{name!r}]"
+
+    def _updated(self, call: Variables, name: str) -> str:
+        """Return an expression for an input after the call. A module may have replaced it."""
+        prefix, _, path = name.partition(".")
+        root = self.context.operator.modules.get("" if prefix == "self" else prefix)
+        if root is None or name in self.context.operator.free_tensors:
+            return call.arguments[name]
+        return f"{self.values.source(root, 'module')}.get_buffer({path!r})"
 
     def cotangents(self, call: Variables, suffix: str = "") -> None:
         for name, tensor in self.case.cotangents.items():

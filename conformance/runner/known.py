@@ -18,6 +18,7 @@ from conformance.storage import write_atomically
 from conformance.trial import Pin
 
 _REQUIRED = ("op", "check", "case", "reason")
+_DEVICES = ("cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "npu", "mlu", "musa")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +33,7 @@ class KnownFailure:
     check: str
     target: str = ""
     case: str
+    control: str = ""  # a case without the fault's trigger, which was right
     reason: str
 
     @classmethod
@@ -44,12 +46,13 @@ class KnownFailure:
             check=finding.check,
             target=finding.target,
             case=finding.case_id,
+            control=finding.control_id,
             reason=reason,
         )
 
     @property
     def pin(self) -> Pin:
-        return Pin(self.check, self.target, self.case, self.reason)
+        return Pin(self.check, self.target, self.case, self.reason, self.control)
 
     @property
     def is_of_this_torch(self) -> bool:
@@ -112,6 +115,8 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
         if not table.get(key, "").strip():
             raise UsageError(f"{key} is missing or empty")
     one_of(table["check"], (*CHECKS, "crash"), "check")
+    if table.get("device"):
+        _require_device(table["device"])
     if table.get("dtype"):
         table["dtype"] = dtype_from(table["dtype"])
     try:
@@ -119,6 +124,20 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
     except InvalidSpecifier:
         raise UsageError(f'torch should be as ">=2.12,<2.14", not {table["torch"]!r}') from None
     return KnownFailure(**table)
+
+
+def _require_device(device: str) -> None:
+    """Raise unless some machine could have this device. An entry may be for another than this."""
+    kind, colon, index = device.partition(":")
+    if colon and not index.isdecimal():
+        raise UsageError(f'device should be as "cuda" or "cuda:1", not {device!r}')
+    if kind not in _DEVICES:
+        from conformance.devices import parse_device  # torch takes seconds to import
+
+        try:
+            parse_device(kind)
+        except UsageError:
+            one_of(kind, _DEVICES, "device")
 
 
 def _as_toml(entry: KnownFailure) -> str:

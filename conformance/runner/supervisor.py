@@ -184,26 +184,43 @@ class Supervisor:
         return result
 
     def _run_pinned(self, trial: Trial) -> Result:
-        """The engine reruns pinned cases itself, except those that would take it down."""
+        """The engine reruns pinned cases itself, except those that would take it down.
+
+        Those come last, after a search that keeps away from them.
+        """
+        from conformance.declaration.draw import EXAMPLE
+        from conformance.generator.recipe import Recipe
+
         crashes = [pin for pin in trial.pins if pin.check == "crash"]
-        trial = replace(trial, pins=tuple(pin for pin in trial.pins if pin.check != "crash"))
+        if not crashes:
+            return self._watch(trial)
+        others = tuple(pin for pin in trial.pins if pin.check != "crash")
+        result = self._blank(trial, "known")
+        recipes = [Recipe.from_id(pin.case_id) for pin in crashes]
+        if all(each.choices and not EXAMPLE.items() <= each.choices.items() for each in recipes):
+            result = self._watch(replace(trial, isolate=trial.isolate or not self._worker))
+            result.source = self._source(trial)
+        if result.findings:
+            return result
         fixed = []
         for pin in crashes:
             if not self._worker:
-                result = self._if_fatal(trial, pin.case_id, "", pin)
+                result = self._if_fatal(trial, pin.case_id, "", (pin, result))
                 result.known[0].message = "Not run: it is known to crash, and pytest has no worker."
                 return result
-            if (
-                self._watch(replace(trial, only_case=pin.case_id, pins=()), pin).verdict
-                != "skipped"
-            ):
+            alone = replace(trial, only_case=pin.case_id, pins=())
+            if (survived := self._watch(alone, (pin, result))).verdict == "crash":  # in a child
+                crash = replace(survived.findings[0], reason=pin.reason)
+                return replace(result, verdict="known", known=[crash, *result.known])
+            if survived.verdict != "skipped":
                 message = "The case no longer crashes."
                 fixed.append(Finding("crash", message, case_id=pin.case_id, reason=pin.reason))
-        result = self._watch(trial)
+        result = self._watch(replace(trial, pins=others))
         result.fixed += fixed
         return result
 
-    def _watch(self, trial: Trial, expected: Pin | None = None) -> Result:
+    def _watch(self, trial: Trial, expected: tuple[Pin, Result] | None = None) -> Result:
+        """`expected` is a known crash, with the result of the search around it."""
         from conformance import boundary
         from conformance.search.run import run_trial
 
@@ -217,12 +234,15 @@ class Supervisor:
         finally:
             boundary.listeners.pop()
 
-    def _if_fatal(self, trial: Trial, case_id: str, case: str, expected: Pin | None) -> Result:
+    def _if_fatal(
+        self, trial: Trial, case_id: str, case: str, expected: tuple[Pin, Result] | None
+    ) -> Result:
         finding = Finding("crash", "", case=case, case_id=case_id)
         finding.replay = self._replay_command(trial, case_id)
         if expected:
-            finding.reason = expected.reason
-            return replace(self._blank(trial, "known"), known=[finding])
+            pin, searched = expected
+            finding.reason = pin.reason
+            return replace(searched, verdict="known", known=[finding, *searched.known])
         return replace(self._blank(trial, "crash"), findings=[finding])
 
     def _give_up(self, error: DeviceLost, losses: Sequence[Finding]) -> Result:

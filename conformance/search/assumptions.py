@@ -10,6 +10,7 @@ from conformance.generator.axes import (
     CONSTANT,
     GIVEN,
     POINTWISE,
+    VARIABLE,
     form_axis,
     role_axis,
     values_axis,
@@ -20,7 +21,7 @@ from conformance.judging.case_result import Failure
 from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.search.case_runner import CaseRunner
 
-_ROLES = ("variable", CONSTANT)
+_ROLES = (VARIABLE, CONSTANT)
 
 
 def constant_inputs(runner: CaseRunner, example: Evaluation) -> Choices:

@@ -9,23 +9,32 @@ import torch
 from conformance.boundary import Stage
 from conformance.declaration.draw import Kind, Label, OutsideDomain
 from conformance.execution.isolation import Leftovers
-from conformance.execution.observation import Observation
+from conformance.facts import Fact
+from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.vocabulary import require_known
-from conformance.judge import excuse, judge_case
-from conformance.judging.case_result import CaseLog, Failure, Refused
+from conformance.judge import judge_case
+from conformance.judging.case_result import CaseLog, Failed, Failure, Refused
 from conformance.judging.context import Context
-from conformance.judging.evaluation import CheckOptions, Evaluation, evaluate
+from conformance.judging.evaluation import (
+    OUT_OF_MEMORY,
+    CheckOptions,
+    Evaluation,
+    evaluate,
+    unanswered,
+)
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock
 from conformance.search.memory import MemoryModel
+from conformance.search.triggers import may_crash_too
 from conformance.search.vouching import Voucher
 from conformance.trial import Trial
 
 _OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
+_CRASHED = Failure("forward", "", "The kernel has crashed", facts=Fact.HAS_CRASHED)
 
 
 class Finished(Exception):
@@ -36,8 +45,17 @@ class CaseRunner:
     def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
         self.clock = clock or Clock(trial)
         self.trial, self.profile = trial, PROFILES[trial.profile]
+        self.profile = self.profile.lighter() if trial.is_widened else self.profile
+        # Every case id of the trial holds these, so that a replay finds its way back here.
+        self.constant_choices: Choices = IN_FLOAT32 if trial.is_widened else {}
         self.context = Context(
-            trial.operator, trial.device, trial.dtype, trial.allow, trial.strict, trial.modes
+            trial.operator,
+            trial.device,
+            trial.dtype,
+            trial.allow,
+            trial.strict,
+            trial.modes,
+            trial.is_widened,
         )
         # The notes of every case, and the rules that applied across cases.
         self.log = CaseLog(notes={text: text for text in trial.operator.notes})
@@ -45,7 +63,7 @@ class CaseRunner:
         self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
         self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
-        self.unbuilt: set[str] = set()  # the cases that the device had no room for
+        self.unbuilt: dict[str, Refused] = {}  # the cases that the device had no room for, by id
         self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
         self.memory, self.leftovers = MemoryModel(), Leftovers(())
         self.base: Choices = {}  # those of the plain case
@@ -77,10 +95,11 @@ class CaseRunner:
         except OutsideDomain:
             return None
         except torch.OutOfMemoryError:
-            self.unbuilt.add(recipe.id)
+            if isinstance(refusal := self.log.rule_on(Failed([OUT_OF_MEMORY])), Refused):
+                self.unbuilt[recipe.id] = refusal
             return None
 
-    def admit(self, case: Case, is_guess: bool = False) -> Refused | None:
+    def admit(self, case: Case, is_guess: bool = False) -> Failure | None:
         """Note that the kernel is about to get this case, or say why it must not."""
         trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
         self.clock.tick()
@@ -90,7 +109,9 @@ class CaseRunner:
                 raise Finished
             departures = fatal.choices.items() - self.base.items()
             if case.recipe == fatal or (departures and departures <= choices.items()):
-                return Refused("the kernel has crashed on this case, or on one like it")
+                return _CRASHED
+        if any(may_crash_too(case, each) for each in trial.pins if each.check == "crash"):
+            return _CRASHED
         if trial.on_case:
             trial.on_case(case.recipe.id, case.describe())
         is_guessed = is_guess or draw.has_other_rank or draw.guessed_options
@@ -105,13 +126,14 @@ class CaseRunner:
 
     def judge(self, case: Case, options: CheckOptions) -> Evaluation:
         """Off the record."""
-        if refusal := self.admit(case):
-            seen = Observation(case)
-            return Evaluation(context=self.context, options=options, seen=seen, refusal=refusal)
+        if obstacle := self.admit(case):
+            return unanswered(self.context, case, options, obstacle)
         evaluation = judge_case(self.context, case, options)
         raised = evaluation.seen.raised
         if raised and raised.stage is Stage.BACKWARD and self.leftovers.clear():
-            return judge_case(self.context, case, options)
+            again = judge_case(self.context, case, options)
+            if again.seen.raised or again.allows(Fact.AFTER_STACKING):
+                return again
         return evaluation
 
     def run(self, case: Case, options: CheckOptions) -> Evaluation:
@@ -170,4 +192,4 @@ class CaseRunner:
 
     def excuses(self, failure: Failure) -> bool:
         """Whether the policy does, given the facts that other cases have added to it."""
-        return excuse(failure.having(self.context.facts), self.log) is not None
+        return self.log.excuse(failure.having(self.context.facts)) is not None

@@ -12,8 +12,8 @@ _MOST_TRIPLES = 200
 Departure = tuple[str, Label]
 
 
-def combine(options: Sequence[Axis], sizes: Sequence[Choices], budget: int) -> Stream[int]:
-    """Each also runs at the example's size, and each single value at these other `sizes`.
+def combine(options: Sequence[Axis], beside: Sequence[Choices], budget: int) -> Stream[int]:
+    """Each also runs at the example's size, and each single value `beside` these other choices.
 
     Returns how many cases were left out.
     """
@@ -37,8 +37,8 @@ def combine(options: Sequence[Axis], sizes: Sequence[Choices], budget: int) -> S
             pending += [dict(chain(*two)) for two in combinations(thirds, 2)]
     for row in judged:
         yield Proposal(row, is_of_example_size=True)
-    for size, (name, label) in islice(product(sizes, accepted), budget // 2):
-        yield Proposal({**size, name: label})
+    for other, (name, label) in islice(product(beside, accepted), budget):
+        yield Proposal({**other, name: label})
     return len(pending) + len(singles[budget:])
 
 

@@ -144,6 +144,8 @@ class Conditions:
             return f"`{tensor}` is {label}"
         if kind == Kind.ALIASING:
             return str(label)
+        if name == axes.role_axis(tensor) and label == axes.VARIABLE:
+            return f"`{tensor}` requires a gradient"
         if name == axes.SUBSET:
             left_out = [each for each in case.differentiable if each not in case.wrt]
             if len(left_out) == 1 < len(case.wrt):

@@ -3,6 +3,7 @@
 from collections import Counter
 
 from conformance.judging.case_result import Measurement
+from conformance.policy import COARSEST_RESOLUTION
 
 
 class Coverage:
@@ -35,7 +36,20 @@ class Coverage:
     def unjudged_outputs(self) -> list[str]:
         return [name for name in self.outputs if name not in self._judged_outputs]
 
+    @property
+    def resolution(self) -> float | None:
+        """Return the coarsest among the example's inputs, or with no gradient among its outputs."""
+        return max(
+            filter(None, map(self.resolutions.get, self.inputs or self.outputs)), default=None
+        )
+
+    @property
+    def coarse(self) -> list[str]:
+        """Return the tensors in which even a gross error would have passed every case."""
+        due = self.inputs or self.outputs
+        return [name for name in due if self.resolutions.get(name, 0) > COARSEST_RESOLUTION]
+
     def is_resolved(self, wrong: frozenset[str]) -> bool:
         """Some gradient is, if there is any, and the others are too, or are zero or `wrong`."""
         has_some = bool(self.resolutions or wrong or (self.outputs and not self.inputs))
-        return has_some and wrong.issuperset(self.unjudged_inputs)
+        return has_some and wrong.issuperset([*self.unjudged_inputs, *self.coarse])

@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.declaration.domain import Domain, Extent
 from conformance.declaration.draw import Kind, Label
-from conformance.declaration.specs import Floats, Indices, Mask, Spec
+from conformance.declaration.specs import Floats, Indices, Mask, Positive, Spec
 from conformance.findings.declaration import can_write, source
 from conformance.generator.call import CallSpec
 from conformance.generator.recipe import Recipe
@@ -90,7 +90,8 @@ def _sizes(call: CallSpec | None) -> dict[Place, int]:
 def _plainly(spec: Spec, bound: str) -> Spec | None:
     """What text can say of it. The rest is inferred again from the example."""
     if isinstance(spec, Floats):
-        bounds = {} if spec.transform or spec.pinned else {"low": spec.low, "high": spec.high}
+        is_inferred = spec.transform or spec.pinned or isinstance(spec, Positive)
+        bounds = {} if is_inferred else {"low": spec.low, "high": spec.high}
         return Floats(constant=spec.constant, **bounds)  # type: ignore[arg-type]
     if isinstance(spec, Indices) and not spec.transform:
         high = bound or spec.high

@@ -16,21 +16,22 @@ from conformance.judging.evaluation import Evaluation
 from conformance.modes import MODES
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.oracles.mismatch import parts
-from conformance.results import Finding, Result
+from conformance.results import Result
 from conformance.search.case_runner import CaseRunner, Finished
 from conformance.search.conditions import Conditions
 from conformance.search.experiments import Experiments, other_cases
 from conformance.search.extents import Extents
 from conformance.search.intentions import declarations_for
+from conformance.search.known_faults import MOST_ALIKE, KnownFaults, control_for
 from conformance.search.shrink import Clues, Shrinker
 
 _MOST_FINDINGS = 8
-_MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
 
 
 class FailureLog:
     def __init__(self, runner: CaseRunner, result: Result) -> None:
         self._runner, self._trial, self._result = runner, runner.trial, result
+        self.known = KnownFaults(runner)
         self.reported: set[FailureKey] = set()
         self.untriggered: set[FailureKey] = set()  # those of the plain case
         self.example: Evaluation | None = None
@@ -40,28 +41,16 @@ class FailureLog:
     def of_example(self) -> set[FailureKey]:
         return self.example.keys if self.example else set()
 
-    def check_pins(self) -> None:
-        for pin in self._trial.pins:
-            # A runner of its own, so that an odd case does not set what the search assumes.
-            runner = CaseRunner(self._trial)
-            evaluation = runner.attempt(runner.stored(pin.case_id), limit=math.inf)
-            if found := Counterexample.find(evaluation, (pin.check, pin.target)):
-                self._result.known.append(replace(make_finding(found), reason=pin.reason))
-                alike = [each.key for each in found.evaluation.failures if each.check == pin.check]
-                self.reported |= {found.failure.key, *alike[_MOST_ALIKE:]}
-            else:
-                message = "The pinned case no longer fails."
-                self._result.fixed.append(
-                    Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
-                )
-
     def add(self, evaluation: Evaluation, extents: Extents, base: Recipe) -> None:
         shrunk: dict[str, list[Counterexample]] = defaultdict(list)  # by check
         clues: dict[str, Clues] = {}  # by the id of each shrunk case
         for failure in evaluation.failures:
             if failure.key in self.reported:
                 continue
-            earlier, found = shrunk[failure.check], Counterexample(evaluation, failure)
+            found = self.known.beyond(Counterexample(evaluation, failure), extents, base)
+            if found is None:
+                continue
+            earlier = shrunk[failure.check]
             # One cause often spoils several gradients, and then one shrinking serves them all.
             if earlier and (same := Counterexample.find(earlier[0].evaluation, failure.key)):
                 earlier.append(replace(earlier[0], failure=same.failure, original=found))
@@ -78,18 +67,22 @@ class FailureLog:
         for group in shrunk.values():
             for found in group:
                 self._find_declarations(found, extents)
-            rest = [each.failure.target for each in group[_MOST_ALIKE:]]
-            targets = [each.failure.target for each in group[:_MOST_ALIKE]]
+            rest = [each.failure.target for each in group[MOST_ALIKE:]]
+            targets = [each.failure.target for each in group[:MOST_ALIKE]]
             limit = max(self._runner.element_limit, evaluation.case.call.largest)
             experiments = Experiments(self._runner, targets, limit)
-            for position, found in enumerate(group[:_MOST_ALIKE], 1):
+            for position, found in enumerate(group[:MOST_ALIKE], 1):
                 if own := clues.get(found.evaluation.case.recipe.id):
                     suspected = found.trigger
                     found = Conditions(experiments, extents, base, own).of(found)
                     if found.trigger != suspected:
                         self._find_declarations(found, extents)
                     found = replace(found, others=other_cases(self._runner, extents, found))
-                self.record(found, rest if position == _MOST_ALIKE else [])
+                    if found.conditions or found.trigger:
+                        found = replace(
+                            found, control=control_for(found, experiments, extents, base)
+                        )
+                self.record(found, rest if position == MOST_ALIKE else [])
         if "gradient" not in self._trial.allow:
             self._runner.settled |= {each.failure.target for each in shrunk["gradient"]}
         if len(self._result.findings) >= _MOST_FINDINGS:

@@ -21,9 +21,8 @@ from conformance.generator.call import CallSpec
 from conformance.generator.floats import ZERO_PATTERNS
 from conformance.inference.callables import keyword_parameters
 from conformance.judging.evaluation import Evaluation
-from conformance.oracles.consistency import by_differences
 from conformance.oracles.differences import step_scales, unflat
-from conformance.oracles.mismatch import Mismatch, unexplained
+from conformance.oracles.mismatch import Mismatch
 from conformance.oracles.nodes import behind_other_formulas
 from conformance.search.approximations import approximations
 from conformance.search.case_runner import CaseRunner
@@ -33,6 +32,7 @@ from conformance.trees import Tensors
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
 _GROSS, _VISIBLE, _BARELY = 0.01, 1e-3, 1e-4  # relative errors
+_LEAST_SIZE = 16  # the highest lower limit that is offered
 _GUARD = 1e-3  # the largest number that is taken for an `eps`
 
 
@@ -57,7 +57,9 @@ def declarations_for(
     declarations: list[Declaration] = []
     is_other_function = Fact.FORWARD in failure.facts or is_backward_raising
     if is_guess and is_other_function:
-        declarations += _narrower_domains(found, runner, extents)
+        stated = stated_entries(operator) or {}
+        domains = _narrower_domains(found, runner, extents)
+        declarations += [each for each in domains if not _narrows_stated(each, stated)]
     is_by_size = Kind.EXTENT in kinds and not is_solver
     if (
         failure.mismatch
@@ -80,9 +82,18 @@ def declarations_for(
         # It may converge only for values like the example's, or only for its very weights.
         weights = [name for name in _generated(call) if call.slots[name].role == "parameter"]
         pinned = Declaration(domain=dict.fromkeys(weights, Floats(pinned=True)))
-        narrower = [_ranges(_generated(call)), *[pinned] * bool(weights)]
+        ranges = [] if runner.context.has_reference else [_ranges(_generated(call))]
+        narrower = [*ranges, *[pinned] * bool(weights)]
         declarations = narrower + declarations if Kind.VALUES in kinds else declarations + narrower
     return declarations
+
+
+def _narrows_stated(declaration: Declaration, stated: dict[str, Any]) -> bool:
+    """Return whether it would take back a limit or a range that the user has stated."""
+    given = [stated[name] for name in declaration.domain.keys() & stated.keys()]
+    return any(getattr(each, key, None) for each in given for key in ("high", "like")) or any(
+        isinstance(each, Floats) and each.low is not None for each in given
+    )
 
 
 def _is_barely_wrong(found: Counterexample) -> bool:
@@ -103,15 +114,14 @@ def _other_gradients(found: Counterexample, mismatch: Mismatch) -> Iterator[Decl
     if mismatch.sides and found.trigger:
         return  # a gradient that is wrong only at a kink has not been stopped
     if detached := tuple(each for each in case.cotangents if each not in evaluation.seen.tracked):
-        if evaluation.seen.tracked:
+        if evaluation.seen.tracked and problem.is_own:
             yield Declaration(surrogate=detached)
     if mismatch.got is None:
         if not found.trigger and stated_entries(context.operator) is not None:
             yield Declaration(domain={name: Floats(constant=True)})
         return
-    # A reference with a surrogate of its own has already said what the gradient should be.
-    if not problem.is_own and unexplained(by_differences(problem, problem.model, [name], 0.0)[1]):
-        return
+    if not problem.is_own:
+        return  # the reference has already said what the gradient should be
     is_gross = _is_gross(mismatch, problem.point.inputs[name])
     for each in filter(None, [found, found.original]):
         kernel, own = context.wide_kernel(each.evaluation.case), each.evaluation.problem.point
@@ -145,9 +155,10 @@ def _without_guards(found: Counterexample) -> Iterator[Declaration]:
     """A small number that only the backward reads keeps it finite, at the price of a bias."""
     evaluation = (found.original or found).evaluation
     operator = evaluation.context.operator
+    stated = stated_entries(operator) or {}
     defaults = {k: v.default for k, v in keyword_parameters(operator.implementation).items()}
     for name, value in (defaults | evaluation.case.call.template).items():
-        is_guard = name in operator.unvaried and type(value) is float and 0 < value <= _GUARD
+        is_guard = name not in stated and type(value) is float and 0 < value <= _GUARD
         if is_guard and _forward_ignores(evaluation, {name: 0.25}):
             yield Declaration(domain={name: [0.0]})
 
@@ -176,7 +187,7 @@ def _pinned_options(found: Counterexample, runner: CaseRunner) -> Iterator[Decla
 def _narrower_domains(
     found: Counterexample, runner: CaseRunner, extents: Extents
 ) -> Iterator[Declaration]:
-    """An extent, a link between two, or a range of values that the example did not show."""
+    """Yield the equal or divisible extents, and the signs, that the forward may rely on."""
     case = (found.original or found).evaluation.case
     draw, prefix = case.call.draw, axes.link_axis("")
     leaders = {k: str(draw.axes[k].plain) for k in case.effective if k.startswith(prefix)}
@@ -194,10 +205,20 @@ def _narrower_domains(
     }
     examples = _generated(case.call)
     named = {k: v for k, v in examples.items() if axes.values_axis(k) in patterns} or examples
-    if any(each in ZERO_PATTERNS for each in patterns.values()):
-        yield Declaration(domain={name: Floats(zeros=False) for name in named})
-    if patterns or not found.trigger:
-        yield _ranges(named)
+    signs = {name: sign for name, each in named.items() if (sign := _sign_of(each))}
+    if signs and any(each in ZERO_PATTERNS for each in patterns.values()):
+        yield Declaration(domain=dict.fromkeys(signs, Floats(zeros=False)))
+    if signs and (patterns or not found.trigger):
+        yield Declaration(domain=signs)
+
+
+def _sign_of(example: torch.Tensor) -> Floats | None:
+    """Return the bound that keeps the one sign of an example, if it has only one."""
+    if example.is_complex() or not example.any():
+        return None
+    return (
+        Floats(low=0.0) if example.min() >= 0 else Floats(high=0.0) if example.max() <= 0 else None
+    )
 
 
 def _generated(call: CallSpec) -> Tensors:
@@ -229,7 +250,11 @@ def _range_of(example: torch.Tensor) -> Floats | None:
 def _extent_limits(
     found: Counterexample, runner: CaseRunner, extents: Extents, name: str
 ) -> Extent | None:
-    """The widest limits that hold the example's extent, and none at which the failure shows."""
+    """Return the widest limits that hold the example's extent, and none at which it fails.
+
+    A forward that goes wrong past some size, or below one, is not meant to. A backward that raises
+    may need a least size.
+    """
     case, example = (found.original or found).evaluation.case, int(extents.axes[name].plain)
 
     def fails(extent: int) -> bool:
@@ -240,11 +265,10 @@ def _extent_limits(
         return None
     step, own = extents.rules[name].step, int(case.effective[name])
     bad = [own, *(each for each in _PROBED_EXTENTS if each % step == 0 and fails(each))]
-    options = []
+    is_loud = Fact.RAISES in found.failure.facts
     for multiple in (each for each in (1, 2, 4, 8, 16, 32, 64) if example % each == 0):
         rest = [each for each in bad if each % multiple == 0]
-        low = max((each + 1 for each in rest if each < example), default=0)
-        high = min((each for each in rest if each > example), default=None)
-        high = high and max(each for each in (example, *_PROBED_EXTENTS) if each < high)
-        options.append(Extent(low=low, high=high, multiple_of=multiple))
-    return min(options, key=lambda each: (each.high is not None, each.low > 4))
+        low = max(rest, default=-1) + 1
+        if low <= (min(example, _LEAST_SIZE) if is_loud else int(multiple > 1)):
+            return Extent(low=low, multiple_of=multiple)
+    return None

@@ -19,6 +19,7 @@ _MOST_RERUNS = 8
 class Searched(NamedTuple):
     result: Result
     candidates: dict[FailureKey, list[Declaration]]  # for each finding
+    takes_wider: bool  # whether the kernel is the same function in a wider dtype
 
 
 def offer_declarations(

@@ -1,5 +1,8 @@
 """The cases of one domain as a stream, most telling first, so that any beginning is of use."""
 
+import math
+from collections.abc import Sequence
+
 from conformance.boundary import Stage
 from conformance.declaration.draw import Axis, Kind
 from conformance.execution.lines import Lines
@@ -7,17 +10,31 @@ from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.random_pass import draw_choices
 from conformance.generator.recipe import Choices, Recipe
+from conformance.judging.evaluation import Evaluation
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.search.beyond_example import (
+    around_bounds,
+    other_signs,
+    under_autocast,
+    unmarked_inputs,
+)
 from conformance.search.case_runner import CaseRunner
 from conformance.search.combinations import combine
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
 from conformance.search.fixed_pass import FixedPass
-from conformance.search.growth import Growth, capped, grow, is_affordable
+from conformance.search.growth import (
+    Growth,
+    capped,
+    grow,
+    is_affordable,
+    long_pairs,
+    past_the_profile,
+)
 from conformance.search.mode_pass import first_cases, mode_cases
 from conformance.search.proposal import Proposal, Returned, Stream
 from conformance.search.rations import Rations
-from conformance.search.reach import named_sizes
+from conformance.search.reach import named_blocks, named_bounds, named_sizes
 
 _RANDOM_ELEMENTS = 2**14
 _FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
@@ -31,9 +48,11 @@ def plan(
     failures: FailureLog,
     extents: Extents,
     base: Recipe,
-    outputs: list[str],
-    primitives: int,  # in one forward and backward of the plain case
+    ran: Sequence[Evaluation],  # the example and the plain case, if the kernel took them
 ) -> Stream[None]:
+    has_example = bool(runner.trial.operator.example)
+    outputs = list(ran[0].case.cotangents) if ran else ["output"]
+    primitives = ran[-1].poison.cost.calls if ran and has_example else 0
     fixed, profile, lines = (
         FixedPass(runner, extents, base, outputs),
         runner.profile,
@@ -43,11 +62,15 @@ def plan(
     count, why = _affordable_cases(runner, base, primitives, rations.weight)
     openers: list[Choices] = []
     yield from first_cases(runner)
-    if runner.trial.operator.example:
+    if has_example:
         yield from _noting_openers(_essential(fixed), openers)
+        yield from _noting_openers(rations.limited(other_signs(fixed), 1 / 4, 3, "cases"), openers)
         options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
         budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
-        stream = combine(options, [*extents.awkward(base), *extents.uneven_groups()], budget)
+        # A small option, such as `eps`, matters only beside small values.
+        small: Choices = {axes.values_axis(axes.EVERY_INPUT): "small"}
+        beside = [*extents.awkward(base), *extents.uneven_groups(), small]
+        stream = combine(options, beside, budget)
         stream = rations.limited(stream, 1 / 2, _FEWEST_OPTION_CASES, "options")
         if left := (yield from _noting_openers(stream, openers)):
             runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
@@ -56,14 +79,19 @@ def plan(
     is_cut = yield from _noting_openers(cases, openers)
     if is_cut and count < profile.fixed_cases:
         runner.log.unreached.append(f"the variations after the first {count}, as {why}")
+    if ran and has_example:
+        yield from _beyond_example(runner, fixed, extents, base, ran[-1], rations, count)
     yield from mode_cases(runner, fixed, extents, base, count)
     growths = {}
     for name in extents.free:
         steps = grow(runner, failures, extents, name, base.choices)
         share = 1 / 2 / len(extents.free)
         growths[name] = yield from rations.limited(steps, share, _FEWEST_STEPS, "sizes")
+    yield from rations.limited(
+        long_pairs(runner, extents, growths, base.choices), 1 / 2, 1, "sizes"
+    )
     if lines:
-        yield from _noting_openers(_named_sizes(extents, growths, base, lines), openers)
+        yield from _noting_openers(_named_sizes(runner, extents, growths, base, lines), openers)
         again = _follow_ups(extents, growths, variations[: count // 16], openers)
         yield from rations.limited(again, 1 / 4, 0, "cases")
     if runner.trial.huge_offsets:
@@ -78,6 +106,29 @@ def _essential(fixed: FixedPass) -> Stream[None]:
         yield Proposal({every_input: "large"})  # a weight that begins as ones then has both signs
     for label in fixed.axes[axes.SUBSET].others[:2] if axes.SUBSET in fixed.axes else ():
         yield Proposal({axes.SUBSET: label})
+
+
+def _beyond_example(
+    runner: CaseRunner,
+    fixed: FixedPass,
+    extents: Extents,
+    base: Recipe,
+    plain: Evaluation,
+    rations: Rations,
+    count: int,  # of the fixed pass
+) -> Stream[None]:
+    options = [each for each in fixed.axes.values() if each.kind == Kind.OPTION]
+    variations = [
+        *extents.awkward(base),
+        *({each.name: each.others[0]} for each in options),
+        *(extents.resized(name, length) for length in (33, 129) for name in extents.free),
+    ]
+    variations = variations[: count // 4] + fixed.choices()[: count // 8]
+    streams = [unmarked_inputs(runner, base, plain, variations), under_autocast(runner, fixed)]
+    if lines := runner.context.lines:
+        streams.append(around_bounds(fixed, plain, named_bounds(plain, lines)))
+    for stream in streams:
+        yield from rations.limited(stream, 1 / 4, 2, "cases")
 
 
 def _affordable_cases(
@@ -134,11 +185,20 @@ def _noting_openers(stream: Stream[Returned], openers: list[Choices]) -> Stream[
 
 
 def _named_sizes(
-    extents: Extents, growths: dict[str, Growth], base: Recipe, lines: Lines
+    runner: CaseRunner, extents: Extents, growths: dict[str, Growth], base: Recipe, lines: Lines
 ) -> Stream[None]:
-    for size in named_sizes(lines):
+    sizes, profile = named_sizes(lines), runner.profile
+    for size in sizes:
         for name in (each for each in extents.free if size <= 2 * growths[each].reached):
             yield Proposal({**capped(extents, base.choices), **extents.resized(name, size)})
+    farthest = 2 * max((each.reached for each in growths.values()), default=math.inf)
+    # Of a threshold and the size just past it, only the second is worth a large case.
+    for size in [each for each in sizes if each + 1 not in sizes] + named_blocks(lines)[:2]:
+        fits = profile.passes_named_sizes and (
+            yield from past_the_profile(runner, extents, growths, base.choices, size)
+        )
+        if not fits and size in sizes and size > farthest:
+            runner.log.unreached.append(f"a size of {size:,}, which the source suggests")
 
 
 def _follow_ups(

@@ -1,16 +1,35 @@
-"""What the kernel's own code shows: the sizes that it names, and the lines that never ran."""
+"""What the kernel's own code shows: the sizes and bounds that it names, and what never ran."""
 
 from collections import defaultdict
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
+import torch
+
+from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
+from conformance.execution.dispatch import Interceptor, tensors_in
+from conformance.execution.function import Function
 from conformance.execution.lines import Lines
 from conformance.findings.location import line_in
-from conformance.inference.source import comparisons, functions_of, package_of, refusing_lines
+from conformance.inference.source import (
+    bounds,
+    comparisons,
+    functions_of,
+    package_of,
+    powers_of_two,
+    refusing_lines,
+)
+from conformance.judging.evaluation import Evaluation
+from conformance.oracles.primitives import BOUNDED
 
-_MOST_SIZES = 6
+_MOST_SIZES, _MOST_BOUNDS = 12, 3
+# The usual patterns pass a smaller bound, and no training run holds values near a larger one.
+_LEAST_BOUND, _GREATEST_BOUND = 64, 1e5
+_LARGEST_BLOCK = 2**16
 _PASSES = ("forward", "backward")
 
 
@@ -40,6 +59,43 @@ def named_sizes(lines: Lines) -> list[int]:
             if each.may_be_of_a_size and (size := int(each.constant)) > 3:
                 sizes += [size] if each.is_equality else [size, size + 1]
     return list(dict.fromkeys(sizes))[:_MOST_SIZES]
+
+
+def named_blocks(lines: Lines) -> list[int]:
+    """Return a size just past each power of two that the code names, the largest first."""
+    found = {each for pair in list(lines.scopes.items()) for each in powers_of_two(*pair)}
+    return [each + 1 for each in sorted(found, reverse=True) if each <= _LARGEST_BLOCK]
+
+
+class _Bounds(Interceptor):
+    """Collects the plain numbers that floating tensors are clamped to or compared with."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.found: list[float] = []
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name.removesuffix("_") in BOUNDED and any(
+            map(torch.is_floating_point, tensors_in(args))
+        ):
+            self.found += [each for each in args if type(each) in (int, float)]
+        return self.run(primitive, *args, **kwargs)
+
+
+def named_bounds(plain: Evaluation, lines: Lines) -> list[float]:
+    """Return the bounds of the kernel and its reference that the usual values do not pass.
+
+    Primitives show those that are computed, and the source those that are applied outside torch.
+    """
+    context, case, watcher = plain.context, plain.case, _Bounds()
+    functions: list[Function] = [context.kernel(case)]
+    functions += [context.reference(case)] if context.operator.framework else []
+    for function in functions:
+        with suppress(Raised), watcher.active():
+            function.answer(case.inputs, case.cotangents, case.wrt)
+    named = [each for pair in list(lines.scopes.items()) for each in bounds(*pair)]
+    sizes = {float(f"{abs(each):g}") for each in (*watcher.found, *named)}
+    return sorted(each for each in sizes if _LEAST_BOUND < each < _GREATEST_BOUND)[-_MOST_BOUNDS:]
 
 
 def never_run(operator: Operator, lines: Lines) -> list[str]:

@@ -28,10 +28,13 @@ from conformance.execution.touched import Touched
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
+from conformance.generator.floats import EITHER_SIGN
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.sampling import patterns_of
 from conformance.inference.callables import holders_of
 from conformance.inference.discovery import discover, with_backward_reads
+from conformance.inference.updates import with_updates
 from conformance.judging.case_result import Reason
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
@@ -44,6 +47,7 @@ from conformance.search.clock import Clock
 from conformance.search.explored import Explored
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
+from conformance.search.float32_pass import with_float32
 from conformance.search.links import separate_extents
 from conformance.search.memory import MemoryModel
 from conformance.search.offers import Searched, offer_declarations
@@ -92,11 +96,17 @@ def _unsearched(trial: Trial, verdict: Verdict, why: str) -> Result:
 
 
 def _search(trial: Trial, clock: Clock) -> Searched:
+    return with_float32(trial, partial(_search_one_dtype, clock=clock))
+
+
+def _search_one_dtype(trial: Trial, clock: Clock) -> Searched:
     leftovers = Leftovers(trial.operator.held_modules)
     with prepared(trial) as (trial, first):
         search = Search(trial, first, clock)
         search.runner.leftovers = leftovers
-        return Searched(search.run(), search.failures.candidates)
+        result, context = search.run(), search.runner.context
+        takes_wider = context.is_calibrated and context.kernel_precision != trial.dtype
+        return Searched(result, search.failures.candidates, takes_wider)
 
 
 @contextmanager
@@ -113,6 +123,7 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
                 trial.on_case(example.recipe.id, example.describe())
             operator, first = discover(operator, example)
             stack.enter_context(modules_kept(operator.held_modules))
+            operator = with_updates(operator, example, bool(first.outputs))
             if (trial.only_case or trial.pins) and trial.only_case != example.recipe.id:
                 example = _first_case(replace(trial, operator=operator)) or example
                 operator = with_backward_reads(operator, example)
@@ -123,9 +134,12 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
 def _first_case(trial: Trial) -> Case | None:
     """The example. If it is pinned or replayed, then under that id, since it may crash at once."""
     stored = filter(None, [trial.only_case, *(pin.case_id for pin in trial.pins)])
-    recipes = [*map(Recipe.from_id, stored), Recipe.seeded(trial.seed, {}).choosing(EXAMPLE)]
-    recipe = next(each for each in recipes if each.choices == EXAMPLE)
-    return CaseRunner(trial).build(recipe, math.inf) if trial.operator.example else None
+    runner = CaseRunner(trial)
+    own = Recipe.seeded(trial.seed, runner.constant_choices).choosing(EXAMPLE)
+    recipe = next(
+        (each for each in map(Recipe.from_id, stored) if each.choices == own.choices), own
+    )
+    return runner.build(recipe, math.inf) if trial.operator.example else None
 
 
 class Search:
@@ -142,7 +156,9 @@ class Search:
         self.result = trial.blank_result("inconclusive")
         self.statistics = Statistics(self.result)
         self.failures = FailureLog(self.runner, self.result)
-        self.base = Recipe.seeded(trial.seed, {})  # the plain case, from which all others depart
+        # The plain case, from which all others depart.
+        self.base = Recipe.seeded(trial.seed, self.runner.constant_choices)
+        self._signed: set[str] = set()  # the positive inputs that took other values too
         self.extents = Extents([])
         self._tried: set[object] = set()
         self._differenced: set[object] = set()  # the calls that were judged, layouts apart
@@ -153,14 +169,14 @@ class Search:
             if self.trial.only_case:
                 self._replay(self.runner.stored(self.trial.only_case))
             else:
-                self.failures.check_pins()
+                self.failures.known.replay(self.result)
                 self._search()
         except Finished:
             pass
         except torch.OutOfMemoryError:  # while a case was examined, which may have been wrong
             gap = "The device ran out of memory between cases, and the search ended there."
-        for case_id in sorted(self.runner.unbuilt):
-            self.statistics.count_unbuilt(case_id)
+        for case_id, refusal in self.runner.unbuilt.items():
+            self.statistics.count_unbuilt(case_id, refusal)
         if self.runner.clock.has_cut:
             self.runner.log.unreached.append(
                 f"the cases after the first {self.result.tried}, "
@@ -175,6 +191,10 @@ class Search:
         operator, unreached = self.trial.operator, self.runner.log.unreached
         if operator.unvaried:
             unreached.append(f"other values of {', '.join(f'`{e}`' for e in operator.unvaried)}")
+        call = self.runner.specify(self.base)
+        for name, slot in call.slots.items() if call and self.result.judged else ():
+            if EITHER_SIGN in patterns_of(slot.spec) and name not in self._signed:
+                unreached.append(f"negative values of `{name}`, as no case with them was taken")
         unreached += never_run(operator, lines)
         if not operator.promised and DOMAIN not in self.base.choices and self.result.judged:
             self.result.domain = self.explored.text(self.runner, self.extents, self.base)
@@ -191,6 +211,8 @@ class Search:
         example = self._try_example() if self.trial.operator.example else None
         self.failures.example = example
         if example and self.trial.example_only:
+            if example.keys & self.failures.known.keys:  # its trigger shows in generated cases
+                self._fit_base(example)
             self._record(example)
             return
         wrong = self.failures.of_example
@@ -208,7 +230,7 @@ class Search:
         call = runner.specify(self.base)
         domains = call.draw.axes.get(DOMAIN) if call else None
         for label in domains.others if domains else ():
-            self.base = Recipe.seeded(self.trial.seed, {DOMAIN: label})
+            self.base = Recipe.seeded(self.trial.seed, {**runner.constant_choices, DOMAIN: label})
             self._fit_base(None)
             self._explore(example)
 
@@ -276,9 +298,7 @@ class Search:
         ran = [each for each in (example, self._try({})) if each and each.has_run]
         while self.runner.probes:
             self._record(self.runner.probes.pop(0))
-        outputs = list(ran[0].case.cotangents) if ran else ["output"]
-        primitives = ran[-1].poison.cost.calls if ran and example else 0
-        stream = plan(self.runner, self.failures, self.extents, self.base, outputs, primitives)
+        stream = plan(self.runner, self.failures, self.extents, self.base, ran)
         evaluation, left = None, _AFTER_ALL_FAILED
         while left and (proposal := _next(stream, evaluation)) and not self.runner.clock.is_over():
             if evaluation := self._try(*proposal):
@@ -296,7 +316,7 @@ class Search:
         if case is None or (self.result.tried and self.runner.clock.is_over()):
             return None
         if axes.ALIASING in case.effective and (
-            self.failures.reported or self.trial.operator.surrogate
+            self.failures.reported or self.failures.known.keys or self.trial.operator.surrogate
         ):
             return None  # what is known of one input would show again in the other
         # Whether a choice for the cotangents takes effect shows only after the forward.
@@ -336,6 +356,9 @@ class Search:
     def _record(self, evaluation: Evaluation) -> None:
         self.statistics.count(evaluation)
         self.explored.add(evaluation)
+        for name in evaluation.case.leaves_range if not evaluation.refusal else ():
+            if (evaluation.case.inputs[name].real < 0).any():
+                self._signed.add(name)
         self.failures.add(evaluation, self.extents, self.base)
         if evaluation.case.recipe.without(*EXAMPLE).choices.items() <= self.base.choices.items():
             self.failures.untriggered |= evaluation.keys

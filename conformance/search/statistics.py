@@ -14,7 +14,6 @@ from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Origin
-from conformance.judge import OUT_OF_MEMORY
 from conformance.judging.case_result import CaseLog, Measurement, Reason, Refused
 from conformance.judging.context import Context
 from conformance.judging.evaluation import Evaluation
@@ -79,9 +78,9 @@ class Statistics:
             value = f"{name}={label}" if kind in (Kind.OPTION, Kind.MODE) else str(label)
             values[value] = values.get(value, 0) + 1
 
-    def count_unbuilt(self, case_id: str) -> None:
+    def count_unbuilt(self, case_id: str, refusal: Refused) -> None:
         self.result.tried += 1
-        self._refuse(OUT_OF_MEMORY, case_id)
+        self._refuse(refusal, case_id)
 
     def _refuse(self, refusal: Refused, case: str) -> None:
         cause = re.sub(r"[-\d, ]+", "", refusal.reason)  # whatever sizes its message quotes
@@ -110,7 +109,7 @@ class Statistics:
         if rest := refusals[_MOST_REFUSALS:]:
             count = sum(each.count for each in rest)
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
-        result.resolution = max(self.coverage.resolutions.values(), default=None)
+        result.resolution = self.coverage.resolution
         gap = gap or self._gap(context, needs_example)
         if not (gap or self._has_repeated or result.findings):
             log.unreached.append("repeated and interleaved calls, as every case is too large")
@@ -156,13 +155,20 @@ class Statistics:
         if not self._right and not context.operator.order:
             return "In no case could the output be told from an all-zero one."
         if not self._right and not self._has_gradient:
-            return "The kernel has no differentiable output, so there is no gradient to check."
+            hint = " `order=0` checks the forward alone." * bool(context.operator.updated)
+            return (
+                f"The kernel has no differentiable output, so there is no gradient to check.{hint}"
+            )
         if not self._right or (coverage.inputs and not coverage.resolutions):
             return f"In no case could the gradient be told from an all-zero one.{advice}"
         if inputs := [name for name in coverage.unjudged_inputs if name not in waived]:
             return f"In no case could the gradient of {_listed(inputs)} be judged.{advice}"
         if outputs := [name for name in coverage.unjudged_outputs if name not in waived]:
             return f"In no case could {_listed(outputs)} be judged."
+        if coarse := [name for name in coverage.coarse if name not in waived]:
+            what = "the gradient of " * bool(coverage.inputs) + _listed(coarse)
+            size = max(coverage.resolutions[name] for name in coarse)
+            return f"An error of less than {size:.0%} in {what} would not have been seen.{advice}"
         return ""
 
 

@@ -8,13 +8,15 @@ import torch
 
 from conformance import boundary
 from conformance.execution.observation import observe
+from conformance.facts import Fact
 from conformance.generator.case import Case
-from conformance.judging.case_result import Refused
+from conformance.judging.case_result import Failure
 from conformance.judging.context import Context
 
 _PATIENCE = 20  # seconds
-_FATAL = "the kernel crashes or hangs on this guess"
-_UNVOUCHED = "nothing can vouch for this guess; pass `reference=` or `isolate=True`"
+_FATAL = Failure("forward", "", "The kernel crashes or hangs", facts=Fact.KILLS_CHILD)
+_ADVICE = "nothing can vouch for this guess; pass `reference=` or `isolate=True`"
+_UNVOUCHED = Failure("forward", "", _ADVICE, facts=Fact.UNSAFE)
 
 
 class Voucher:
@@ -23,16 +25,16 @@ class Voucher:
     def __init__(self, example: Case) -> None:
         self._example = example
         self._forks_work: bool | None = None  # some thread pools refuse to run in one
-        self._doubts: dict[object, Refused | None] = {}
+        self._doubts: dict[object, Failure | None] = {}
 
-    def doubt(self, context: Context, case: Case, guess: object) -> Refused | None:
+    def doubt(self, context: Context, case: Case, guess: object) -> Failure | None:
         """Why the kernel must not get this case. One case answers for all that share its guess."""
         if self._forks_work is None:
             self._forks_work = context.device == "cpu" and _survives(context, self._example)
         if not self._forks_work:
-            return None if context.has_reference else Refused(_UNVOUCHED)
+            return None if context.has_reference else _UNVOUCHED
         if guess not in self._doubts:
-            self._doubts[guess] = None if _survives(context, case) else Refused(_FATAL)
+            self._doubts[guess] = None if _survives(context, case) else _FATAL
         return self._doubts[guess]
 
 

@@ -1,0 +1,70 @@
+"""Searching a half-precision example again in float32, within the same result.
+
+An error of a few percent is less than bfloat16 rounds, and a wrong formula often makes no more.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+
+from conformance import policy
+from conformance.generator.axes import IN_FLOAT32
+from conformance.generator.recipe import Recipe
+from conformance.results import Finding, Result
+from conformance.search.offers import Searched
+from conformance.trial import Trial
+
+
+def with_float32(trial: Trial, search: Callable[[Trial], Searched]) -> Searched:
+    """Return the search of a trial, and if that finds nothing in half precision, of float32 too."""
+    example = trial.operator.example
+    if not (example and example[0] == trial.dtype and trial.dtype.itemsize == 2):
+        return search(trial)
+    wide = replace(trial, dtype=torch.float32, is_widened=True)
+    if trial.only_case:
+        found = search(wide if _is_of_float32(trial.only_case) else trial)
+        return found._replace(result=replace(found.result, dtype=trial.cell[2]))
+    own_pins = tuple(each for each in trial.pins if not _is_of_float32(each.case_id))
+    first = search(replace(trial, pins=own_pins))
+    is_wanted = (trial.adds_float32 and first.takes_wider) or own_pins != trial.pins
+    if first.result.findings or not is_wanted or trial.example_only:
+        return first
+    # A fault that is known in half precision is known here too, so this part gets every pin.
+    second = search(wide)
+    return Searched(_joined(first.result, second.result), second.candidates, True)
+
+
+def _is_of_float32(case_id: str) -> bool:
+    return IN_FLOAT32.items() <= Recipe.from_id(case_id).choices.items()
+
+
+def _joined(half: Result, wide: Result) -> Result:
+    """Return one result. Float32 can add a failure, but cannot make up for what half left open."""
+
+    def own(findings: list[Finding]) -> list[Finding]:
+        return [each for each in findings if _is_of_float32(each.case_id)]
+
+    waived = {(each.check, each.target) for each in half.waived}
+    known, notes, unreached = half.known + own(wide.known), list(half.notes), list(half.unreached)
+    if wide.verdict in policy.UNJUDGED:
+        unreached.append(f"float32, in which the check is {wide.verdict}")
+    elif wide.resolution and not wide.findings:
+        notes.append(f"In float32, a relative error of {wide.resolution:.1g} would be seen.")
+    return replace(
+        half,
+        verdict="fail" if wide.findings else "known" if known else half.verdict,
+        findings=wide.findings,
+        waived=half.waived + [e for e in wide.waived if (e.check, e.target) not in waived],
+        known=known,
+        fixed=half.fixed + own(wide.fixed),
+        notes=notes,
+        unreached=unreached,
+        tried=half.tried + wide.tried,
+        judged=half.judged + wide.judged,
+        refusals=half.refusals + wide.refusals,
+        rules=dict(Counter(half.rules) + Counter(wide.rules)),
+        unjudged=dict(Counter(half.unjudged) + Counter(wide.unjudged)),
+        coverage=half.coverage | {"dtype": {"float32": wide.judged}},
+    )

@@ -1,0 +1,230 @@
+"""Which failures a known failure covers: those that go away when its trigger is removed.
+
+The trigger is what sets the pinned case apart from its control, a case that was right when the
+entry was written. If the control fails now, that is another fault, whatever the pinned case does.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from conformance.declaration.draw import EXAMPLE, Kind, Label
+from conformance.errors import UsageError
+from conformance.findings.counterexample import Counterexample
+from conformance.findings.wording import make_finding
+from conformance.generator import axes
+from conformance.generator.case import Case
+from conformance.generator.recipe import Choices, Recipe
+from conformance.judging.case_result import FailureKey
+from conformance.results import Finding, Result
+from conformance.search.case_runner import CaseRunner
+from conformance.search.experiments import Experiments
+from conformance.search.extents import Extents
+from conformance.search.triggers import SizeTrigger, Trigger, family_of
+from conformance.trial import Pin
+
+MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
+_ROUND_LENGTHS = (16, 64, 4)
+_ROUND_ELEMENTS = 2**13
+_PERIODS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
+_SHORT = 16  # up to here, an extent of a shrunk case may be what shrinking happened to leave
+_SHRUNK_WITHIN = 15 / 16  # shrinking comes this close to the size at which a fault begins
+
+
+@dataclass
+class _Fault:
+    pin: Pin
+    found: Counterexample
+    trigger: Trigger | None = None  # None once it is studied means that it covers nothing
+    is_studied: bool = False
+
+
+class KnownFaults:
+    def __init__(self, runner: CaseRunner) -> None:
+        self._runner = runner
+        self._faults: dict[FailureKey, list[_Fault]] = defaultdict(list)
+
+    @property
+    def keys(self) -> set[FailureKey]:
+        return set(self._faults)
+
+    def replay(self, result: Result) -> None:
+        """Run each pinned case, and list it in the result as known or as fixed."""
+        trial = self._runner.trial
+        for pin in (each for each in trial.pins if each.check != "crash"):
+            # A runner of its own, so that an odd case does not set what the search assumes.
+            runner = CaseRunner(replace(trial, pins=()))
+            try:
+                evaluation = runner.attempt(runner.stored(pin.case_id), limit=math.inf)
+            except UsageError:
+                if trial.operator.recorded:  # the pin is of another call of this kernel
+                    continue
+                raise
+            if found := Counterexample.find(evaluation, (pin.check, pin.target)):
+                result.known.append(replace(make_finding(found), reason=pin.reason))
+                alike = [each.key for each in found.evaluation.failures if each.check == pin.check]
+                fault = _Fault(pin, found)
+                for key in {found.failure.key, *alike[MOST_ALIKE:]}:
+                    self._faults[key].append(fault)
+            else:
+                message = "The pinned case no longer fails."
+                result.fixed.append(
+                    Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
+                )
+
+    def beyond(
+        self, found: Counterexample, extents: Extents, base: Recipe
+    ) -> Counterexample | None:
+        """Return the failure as it shows without the known triggers, or None if that cures it."""
+        case, failure = found.evaluation.case, found.failure
+        recipe, is_changed = case.recipe.without(*EXAMPLE), False
+        for fault in self._faults.get(failure.key, ()):
+            if not fault.is_studied:
+                fault.trigger = _Study(self._runner, fault, extents, base).trigger()
+                fault.is_studied = True
+            trigger = fault.trigger
+            if trigger and not (trigger.families or trigger.sizes or trigger.cures):
+                return None  # it has no trigger, and so every case has it
+            if trigger and (without := trigger.removed(case, recipe)):
+                recipe, is_changed = without, True
+        if not is_changed:
+            return found
+        if case.call.draw.wants_example:  # what the search has learnt makes its twin a valid call
+            recipe = Recipe(recipe.seed, {**base.without(*extents.axes).choices, **recipe.choices})
+        evaluation = self._runner.attempt_for(failure, recipe, limit=math.inf)
+        return Counterexample.find(evaluation, failure.key)
+
+
+def control_for(
+    found: Counterexample, experiments: Experiments, extents: Extents, base: Recipe
+) -> Recipe | None:
+    """Return a plain case in which this failure does not show, if there is one."""
+    candidates = _controls(found.evaluation.case, experiments.runner, extents, base)
+    return next((each for each in candidates if experiments.is_right(found.failure, each)), None)
+
+
+def _controls(case: Case, runner: CaseRunner, extents: Extents, base: Recipe) -> Iterator[Recipe]:
+    """Yield the plain case, and then without what it has too: repeats, outputs and odd sizes."""
+    choices = case.recipe.choices
+    plain = Recipe(case.recipe.seed, {**base.choices, **_setting(case)})
+    yield plain
+    cures: dict[str, Label] = {k: "distinct" for k, v in choices.items() if v == "duplicated"}
+    if axes.USED in choices:
+        cures[axes.USED] = "only output[0]"
+    if cures:
+        yield plain.choosing(cures)
+    for length in _ROUND_LENGTHS:
+        recipe = plain
+        for name in extents.free:
+            recipe = recipe.choosing(extents.resized(name, length))
+        if extents.free and (call := runner.specify(recipe)) and call.largest <= _ROUND_ELEMENTS:
+            yield recipe
+
+
+def _setting(case: Case) -> dict[str, Label]:
+    """Return the choices that say what is being checked, and so are no trigger."""
+    known = case.call.draw.axes
+    return {
+        name: label
+        for name, label in case.recipe.choices.items()
+        if name in (axes.MODE, *axes.IN_FLOAT32) or axes.axis_kind(known, name) == Kind.ASSUMPTION
+    }
+
+
+class _Study:
+    """Experiments on one pinned case, which find its trigger."""
+
+    def __init__(self, runner: CaseRunner, fault: _Fault, extents: Extents, base: Recipe) -> None:
+        self._runner, self._extents, self._base = runner, extents, base
+        self._pin, self._found, self._case = fault.pin, fault.found, fault.found.evaluation.case
+        self._experiments = Experiments(runner, [], math.inf)
+        draw = self._case.call.draw
+        self._sizes = {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+        setting = {**base.without(*extents.axes).choices, **_setting(self._case), **EXAMPLE}
+        self._choices = {
+            name: label
+            for name, label in self._case.recipe.choices.items()
+            if setting.get(name) != label and not isinstance(label, int)
+        }
+
+    def trigger(self) -> Trigger | None:
+        """Return None if the fault has outgrown its trigger, so that it is not the known one."""
+        if self._pin.control_id:
+            control = Recipe.from_id(self._pin.control_id)
+            return None if self._fails_in(control) else self._against(control)
+        # An entry has no control if its fault had no trigger, or if it is older than controls.
+        if found := control_for(self._found, self._experiments, self._extents, self._base):
+            return self._against(found)
+        return None if self._departs_visibly() else Trigger({})
+
+    def _departs_visibly(self) -> bool:
+        """Return whether the pinned case has something that shrinking keeps only for a reason."""
+        plain = self._extents_of(self._base)
+        is_sized = any(n == 0 or n > max(plain.get(k, 0), _SHORT) for k, n in self._sizes.items())
+        chosen = [k for k, v in self._choices.items() if k != axes.USED and v != "duplicated"]
+        return not self._case.call.draw.wants_example and bool(is_sized or chosen)
+
+    def _extents_of(self, recipe: Recipe) -> dict[str, int]:
+        call = self._runner.specify(recipe)
+        draw = call.draw if call else self._case.call.draw
+        return {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+
+    def _fails_in(self, recipe: Recipe) -> bool | None:
+        return self._experiments.fails(self._found.failure, recipe)
+
+    def _fails(self, choices: Choices, *without: str) -> bool | None:
+        """Return whether the pinned case fails with these changes."""
+        return self._fails_in(self._case.recipe.without(*without).choosing(choices))
+
+    def _against(self, control: Recipe) -> Trigger:
+        right = self._extents_of(control)
+        trigger = Trigger(right)
+        if self._case.call.draw.wants_example:
+            return trigger  # no generated case showed it, so only the control can tell of another
+        for name, label in self._choices.items():
+            if name in control.choices:
+                trigger.cures |= {**right, name: control.choices[name]}
+            elif self._fails({}, name) is not True:
+                trigger.families.add(family_of(self._case, name, label))
+        # Shrinking has shortened the extents whether they matter or not.
+        if trigger.cures or not right or self._fails(right):
+            return trigger
+        for name in (each for each in right if self._sizes.get(each, right[each]) != right[each]):
+            if self._fails({name: right[name]}) is False:
+                trigger.sizes += self._size_trigger(name, right)
+        if not trigger.sizes:  # it lies in how the extents compare with one another
+            trigger.cures |= right
+        return trigger
+
+    def _size_trigger(self, name: str, right: dict[str, int]) -> list[SizeTrigger]:
+        size, others = self._sizes[name], [each for each in right if each != name]
+        # Rounding errors grow with no edge.
+        has_edge = size > _SHORT and self._pin.check != "precision"
+        least = int(size * _SHRUNK_WITHIN) - 1 if has_edge else 0
+        if period := self._period(name, size):
+            return [SizeTrigger(name, least, period=period)]
+        if size < right[name]:
+            is_relative = self._fails({k: v + _SHORT for k, v in self._sizes.items()}) and size
+            return [] if is_relative else [SizeTrigger(name, below=right[name])]
+        factors = tuple(
+            other
+            for other in others
+            if size > _SHORT and other in self._sizes
+            if self._fails({name: size // 2 + 1, other: 2 * self._sizes[other]})
+            if self._fails({name: size // 2 + 1}) is False
+        )
+        least *= math.prod(self._sizes[each] for each in factors)
+        return [SizeTrigger(name, max(least, right[name] + 1), factors=factors)]
+
+    def _period(self, name: str, size: int) -> int | None:
+        """Return the block whose multiples are right, if it is a partial block that fails."""
+        step = self._extents.rules[name].step if name in self._extents.rules else 1
+        for period in (each for each in _PERIODS if size % each and each <= max(size, 128)):
+            if self._fails({name: (multiple := size + -size % period)}) is False:
+                farther = multiple + 2 * period
+                is_periodic = self._fails({name: farther + step}) and not self._fails(
+                    {name: farther}
+                )
+                return period if is_periodic else None
+        return None

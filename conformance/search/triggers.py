@@ -1,0 +1,129 @@
+"""The trigger of a known failure, as something to look for in other cases and to take from them."""
+
+from dataclasses import dataclass, field
+from math import prod
+from typing import NamedTuple
+
+from conformance.declaration.draw import Kind, Label
+from conformance.generator import axes
+from conformance.generator.case import Case, Origin
+from conformance.generator.floats import ZERO_PATTERNS
+from conformance.generator.layouts import SELF_OVERLAPPING
+from conformance.generator.recipe import Choices, Recipe
+from conformance.oracles.consistency import has_coincidences
+from conformance.trial import Pin
+
+_COINCIDENCES = "zeros or ties"
+_COINCIDING = (*ZERO_PATTERNS, "tied", "whole-numbered", "all equal", axes.EQUAL)
+_BY_KIND = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.RANK, Kind.BROADCAST, Kind.VALUES)
+
+
+def family_of(case: Case, name: str, label: Label) -> str:
+    """Return a word that the choices share which one fault is likely to show under.
+
+    A kernel that ignores strides is wrong in most layouts, and one that divides by its input
+    wherever there are zeros. Each option stands alone.
+    """
+    kind = axes.axis_kind(case.call.draw.axes, name)
+    if kind == Kind.VALUES and label in _COINCIDING:
+        return _COINCIDENCES
+    return kind if kind in _BY_KIND else name
+
+
+def _families(case: Case, name: str, label: Label) -> set[str]:
+    """Return the choice's family, and that of the equal values which it may bring about."""
+    kind = axes.axis_kind(case.call.draw.axes, name)
+    families = {family_of(case, name, label)}
+    if kind in (Kind.ALIASING, Kind.BROADCAST) or (
+        kind == Kind.LAYOUT and label in SELF_OVERLAPPING
+    ):
+        families.add(_COINCIDENCES)
+    return families
+
+
+def may_crash_too(case: Case, pin: Pin) -> bool:
+    """Return whether a case departs from the example in a way that a known crash does.
+
+    No experiment can narrow that down, since each would end the process.
+    """
+    known = case.call.draw.axes
+    choices = Recipe.from_id(pin.case_id).choices.items()
+    fatal = {
+        family_of(case, k, v) for k, v in choices if axes.axis_kind(known, k) != Kind.ASSUMPTION
+    }
+    if any(isinstance(label, int) for _, label in choices):
+        fatal.add(Kind.RANK)  # another rank has other sizes too
+    return any(
+        fatal & _families(case, name, label)
+        for name, label in (case.effective | _late(case)).items()
+    )
+
+
+def _late(case: Case) -> dict[str, Label]:
+    """Return the choices for the cotangents, whose effect shows only after the forward."""
+    kinds = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
+    return {k: v for k, v in case.recipe.choices.items() if axes.axis_kind({}, k) in kinds}
+
+
+class SizeTrigger(NamedTuple):
+    """The sizes of one extent at which a fault shows."""
+
+    name: str
+    least: int = 0
+    below: int | None = None  # it shows only at shorter ones
+    period: int | None = None  # it does not show at the multiples of this
+    factors: tuple[
+        str, ...
+    ] = ()  # other extents that count towards `least`, as in rows or elements
+
+
+@dataclass
+class Trigger:
+    """What sets a pinned case apart from its control, which is right."""
+
+    control: Choices  # with every extent
+    families: set[str] = field(default_factory=set)
+    sizes: list[SizeTrigger] = field(default_factory=list)
+    # What a case must be given to lose the trigger, where the plain case has it too.
+    cures: dict[str, Label] = field(default_factory=dict)
+
+    def removed(self, case: Case, recipe: Recipe) -> Recipe | None:
+        """Return the recipe without this trigger, or None if its case does not have all of it."""
+        for family in self.families:
+            names = [k for k, v in recipe.choices.items() if family in _families(case, k, v)]
+            if not names and not _example_has(case, family):
+                return None
+            recipe = recipe.without(*names)
+        for size in self.sizes:
+            if (choices := self._other_size(case, size)) is None:
+                return None
+            recipe = recipe.choosing(choices)
+        return recipe.choosing(self.cures)
+
+    def _other_size(self, case: Case, size: SizeTrigger) -> Choices | None:
+        draw = case.call.draw
+        extents = {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+        # At another rank, any axis may have taken this one's place.
+        names = (
+            extents.keys() if draw.has_other_rank else extents.keys() & {size.name, *size.factors}
+        )
+        extent = prod(extents[name] for name in names)
+        if extent < size.least:
+            return None
+        if draw.has_other_rank:
+            return {name: self.control.get(name, draw.axes[name].plain) for name in names}
+        if size.period:
+            return {size.name: extent + -extent % size.period} if extent % size.period else None
+        is_short = size.below is None or extent < size.below
+        return {name: self.control[name] for name in names} if is_short else None
+
+
+def _example_has(case: Case, family: str) -> bool:
+    """Return whether the case is the example, and has by nature what others have by a choice."""
+    if case.origin is not Origin.EXAMPLE:
+        return False
+    if family == _COINCIDENCES:
+        return has_coincidences(case.inputs)
+    if family in (Kind.LAYOUT, Kind.COTANGENT_LAYOUT):
+        return not case.is_contiguous
+    return False
