@@ -17,6 +17,7 @@ from cases.faults.records import (
     two_matrices,
     uniform,
 )
+from conformance import Domain, Floats
 
 
 def _right(
@@ -92,10 +93,11 @@ RIGHT_KERNELS = [
     ),
     _right(
         "positive_values",
-        "unstated domain",
+        "stated domain",  # its reference takes negative values too
         unusual.CubeRoot.apply,
         unusual.eager_cube_root,
         lambda: (uniform(4, 16, low=0.5),),
+        options={"domain": Domain(x=Floats(low=0.0))},
     ),
     _right(
         "even_head_size",

@@ -7,7 +7,6 @@ from operator import attrgetter
 import pytest
 
 from cases.faults.corpus import PAIRS, RIGHT_KERNELS
-from conformance.search.run import run_trial
 
 by_name = attrgetter("name")
 
@@ -22,13 +21,8 @@ def profile(on):
 
 
 @pytest.mark.parametrize("pair", PAIRS, ids=by_name)
-def test_the_faulty_twin_fails_the_right_check(pair, on, monkeypatch):
-    def until_caught(trials):
-        return [
-            run_trial(replace(e, until=lambda found: found.check == pair.check)) for e in trials
-        ]
-
-    monkeypatch.setattr("conformance.trial.supervisor", until_caught)
+def test_the_faulty_twin_fails_the_right_check(pair, on, stop_at):
+    stop_at(pair.check)
     outcome = pair.run(pair.faulty, on=on)
     assert outcome.verdict == "fail", str(outcome)
     assert pair.check in {finding.check for finding in outcome.findings}, str(outcome)

@@ -96,5 +96,8 @@ BUGS = {
         "gradient", lambda fn, x, *rest: has_nan_gradient(fn, x.relu(), *rest)
     ),
     "snntorch.sigmoid": Bug("gradient", lambda fn, x: has_nan_gradient(fn, 100 * x)),
+    "nn.SoftMarginLoss": Bug(
+        "forward", lambda loss, *_: loss(torch.tensor([10.0]), torch.tensor([-10.0])).isinf()
+    ),
     "nn.MultiLabelMarginLoss": Bug("precision", sums_term_after_term),
 }

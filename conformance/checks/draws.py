@@ -39,8 +39,8 @@ def run(evaluation: Evaluation) -> CaseResult:
     if not (context.is_unrepeatable or draws(kernel, case)[0]) or not draws(oracle, case)[0]:
         return Passed()  # then the values are simply wrong
     samples = Draws((kernel, oracle), case.inputs, evaluation.seen.answer.outputs)
-    if samples.are_constant():
-        return Passed()  # the numbers are drawn, but not used
+    if samples.are_constant(_differing(evaluation, evaluation.problem)):
+        return Passed()  # the numbers are drawn, but not for these outputs
     # It takes hundreds of calls, so where the masks never match only some cases get it.
     is_due = options.state or options.poison or not (context.draws_differ and case.is_contiguous)
     if is_due and (difference := samples.difference(allowed)):
@@ -50,10 +50,17 @@ def run(evaluation: Evaluation) -> CaseResult:
     return Failed([failure], _use_own_mask(evaluation), is_final=True)
 
 
+def _differing(evaluation: Evaluation, problem: Problem) -> list[str]:
+    outputs, truth = evaluation.seen.answer.outputs, problem.truth.outputs
+    return [
+        k for k, v in outputs.items() if problem.compare((Part.OUTPUT, k), v, truth[k]).is_wrong
+    ]
+
+
 def _tolerances(evaluation: Evaluation, problem: Problem) -> dict[str, float] | None:
     """How far rounding moves each output. None if they all match the problem's, mask and all."""
     outputs, truth = evaluation.seen.answer.outputs, problem.truth.outputs
-    if not any(problem.compare((Part.OUTPUT, k), v, truth[k]).is_wrong for k, v in outputs.items()):
+    if not _differing(evaluation, problem):
         return None
     allowed = dict.fromkeys(outputs, 0.0)
     for name, got in outputs.items():

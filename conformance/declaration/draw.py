@@ -88,6 +88,11 @@ class Draw:
         self.guessed_options: dict[str, object] = {}
         self._choices = choices
 
+    @property
+    def extents(self) -> dict[str, int]:
+        """Return the length that each extent has been given so far."""
+        return {k: int(v) for k, v in self.taken.items() if self.axes[k].kind == Kind.EXTENT}
+
     @overload
     def option(self, name: str, values: Mapping[str, Value], kind: str = ...) -> Value: ...
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch.nn import Module
@@ -19,8 +20,10 @@ from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import STYLES
 from conformance.generator.case import Case
 from conformance.judging.context import Context
+from conformance.oracles.choices import FreeChoices
 from conformance.oracles.consistency import measured_roundoff
 from conformance.oracles.primitives import UNCHECKED
+from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
 
@@ -82,7 +85,7 @@ def calibrate(context: Context, seen: Observation) -> Context:
         repeats = (draws(context.kernel(case), case)[1] for _ in range(3))
         is_repeatable = any(not each or resembles(each, plain) for each in repeats)
         context = replace(context, is_unrepeatable=not is_repeatable)
-    return _fit_constants(_fit_kernel_precision(context, case, plain), case)
+    return _fit_reference_constants(_fit_kernel_precision(context, case, plain), case)
 
 
 def _precisions(context: Context) -> Iterator[torch.dtype]:
@@ -151,10 +154,11 @@ def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Conte
         ways.insert(1, (torch.float64, True))
     for precision, promotes in ways:
         context = replace(context, kernel_precision=precision, kernel_roundoff=roundoff(precision))
-        context = replace(context, kernel_promotes=promotes)
+        context = replace(context, kernel_promotes=promotes, kernel_constants=None)
+        context = _fit_kernel_constants(context, case)
         problem = context.own_problem(case, 0)
         with suppress(Raised):
-            if resembles(problem.truth.outputs, plain):
+            if _is_same_function(context, case, problem, plain):
                 break
             if precision != context.dtype.to_real() and not promotes:
                 context = replace(context, stray_precision=precision)
@@ -167,16 +171,29 @@ def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Conte
     return context
 
 
-def _fit_constants(context: Context, case: Case) -> Context:
-    point, own = (case.inputs, case.cotangents, case.differentiable), context.dtype.to_real()
-    if context.kernel_precision != own:
+def _is_same_function(context: Context, case: Case, problem: Problem, plain: Tensors) -> bool:
+    """Return whether a wider run resembles the plain one, if need be with the same free choices."""
+    if resembles(problem.truth.outputs, plain):
+        return True
+    choices = FreeChoices.of(partial(context.kernel(case).outputs, case.inputs))
+    return choices is not None and resembles(choices.followed_in(problem).truth.outputs, plain)
+
+
+def _fit_kernel_constants(context: Context, case: Case) -> Context:
+    if context.kernel_precision != context.dtype.to_real():
         with suppress(Raised):
+            point = case.inputs, case.cotangents, case.differentiable
             found = dtype_constants(context.kernel(case), context.wide_kernel(case), *point)
-            context = replace(context, kernel_constants=found)
-    if context.reference_precision != own and context.operator.framework:
+            return replace(context, kernel_constants=found)
+    return context
+
+
+def _fit_reference_constants(context: Context, case: Case) -> Context:
+    if context.reference_precision != context.dtype.to_real() and context.operator.framework:
         with suppress(Raised):
+            point = case.inputs, case.cotangents, case.differentiable
             found = dtype_constants(context.eager(case), context.reference(case), *point)
-            context = replace(context, reference_constants=found)
+            return replace(context, reference_constants=found)
     return context
 
 

@@ -1,6 +1,7 @@
 """Whether two random functions have one distribution, from their outputs under many seeds."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -34,8 +35,10 @@ class Draws:
         self._rows: dict[str, list[torch.Tensor]] = {name: [] for name in self._places}
         self._count = 0
 
-    def are_constant(self) -> bool:
-        return all((each == each[:, :1]).all() for each in self._samples(_FIRST_SEEDS).values())
+    def are_constant(self, names: Sequence[str]) -> bool:
+        """Return whether the seed changes none of these outputs, in either function."""
+        samples = self._samples(_FIRST_SEEDS)
+        return all((samples[name] == samples[name][:, :1]).all() for name in names)
 
     def difference(self, allowed: dict[str, float]) -> Difference | None:
         """Values that are within `allowed` of one another count as equal."""

@@ -54,6 +54,7 @@ class Neighbourhood:
         self._point = promote(point.inputs, oracle.precision)
         self._distance = unit ** (9 / 16)
         self._jumps: Tensors = {}
+        self._apart: dict[int, list[Answer]] = {}
         self._rings: dict[int, list[list[Answer]]] = {1: [], _FARTHER: []}  # pairs, by distance
 
     def _answer(self, direction: Tensors, distance: float) -> Answer | None:
@@ -234,6 +235,8 @@ class Neighbourhood:
         scales = step_scales(self._point[name])
         push = torch.zeros_like(scales)
         push[position] = scales[position]
+        # An infinite slope in one entry may turn others into NaN.
+        may_spread = bool(_is_pole(near, far).any()) and not got[position].isfinite()
         pushed = self._both_sides({name: push})
         near, far = (
             torch.cat([known[:, position], self._gradients(answers, name)[:, position]])
@@ -252,7 +255,8 @@ class Neighbourhood:
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
         if _is_pole(near, far) or gap <= slack + 4 * drift:
             return at_kink
-        if self._moves_a_jump(pushed[0], math.isfinite(value)):
+        is_finite = math.isfinite(value)
+        if self._moves_a_jump(pushed[0], is_finite) or (may_spread and self.jumps_behind(False)):
             return replace(found, singularity=Fact.JUMP)
         if width > 4 * far_width:
             # Sides that meet farther out are no kink's, but those of an `eps`.
@@ -272,22 +276,27 @@ class Neighbourhood:
 
         One input may decide many of them at once, and then its neighbours show only two sums.
         """
-        if not self._with_sides_apart:
+        if not (answers := self._with_sides_apart(_FARTHER)):
             return False
-        sums = self._gradients(self._with_sides_apart, name)[:, position]
+        sums = self._gradients(answers, name)[:, position]
         low, high = sums.min().item(), sums.max().item()
         between = torch.minimum(sums - low, high - sums) > (high - low) / 64 + slack
-        return max(low - value, value - high) <= slack + (high - low) * bool(between.sum() > 1)
+        if not max(low - value, value - high) <= slack + (high - low) * bool(between.sum() > 1):
+            return False
+        # The sides of a kink stay put under stronger noise. A quotient of tiny numbers does not.
+        noisier = self._gradients(self._with_sides_apart(_FARTHER**2), name)[:, position]
+        return bool(noisier.max() - noisier.min() <= _FARTHER / 4 * (high - low) + slack)
 
-    @cached_property
-    def _with_sides_apart(self) -> list[Answer]:
-        answers = []
-        for seed in range(margins.INNER_KINK_SAMPLES):
-            direction = signed_direction(self._point, list(self._wrt), 1000 * seed)
-            point = moved(self._point, direction, self._distance)
-            with suppress(Raised), TieBreaking(seed, _FARTHER * self._distance).active():
-                answers.append(self._oracle.answer(point, self._cotangents, self._wrt))
-        return answers
+    def _with_sides_apart(self, noise: int) -> list[Answer]:
+        """Return answers in which each computed entry is moved by so many near distances."""
+        if noise not in self._apart:
+            self._apart[noise] = answers = []
+            for seed in range(margins.INNER_KINK_SAMPLES):
+                direction = signed_direction(self._point, list(self._wrt), 1000 * seed)
+                point = moved(self._point, direction, self._distance)
+                with suppress(Raised), TieBreaking(seed, noise * self._distance).active():
+                    answers.append(self._oracle.answer(point, self._cotangents, self._wrt))
+        return self._apart[noise]
 
     def unshared(self, got: Tensors, allowed: Tensors) -> Slope | None:
         """Along a ridge the function is smooth, so there all valid gradients have one slope."""

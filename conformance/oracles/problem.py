@@ -11,7 +11,7 @@ from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
 from conformance.oracles import margins
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
-from conformance.oracles.differences import flat, per_real
+from conformance.oracles.differences import flat, per_real, unflat
 from conformance.oracles.kinks import Neighbourhood
 from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, index_of, unexplained
 from conformance.oracles.rounding import Arithmetic
@@ -154,17 +154,14 @@ class Problem:
         return replace(mismatch, index=index, expected=expected, sides=slope.sides)
 
     def _leans_at_kinks(self, name: str, got: torch.Tensor, bias: float) -> bool:
-        """Return whether a bias lies in the entries that change at a neighbouring point."""
-        neighbour = self.neighbourhood.one_neighbour
-        if neighbour is None:
-            return True
+        """Return whether a bias lies in the entries that change at the neighbouring points."""
         truth = as_wide_float(self.true_gradients[name])
-        moves = (as_wide_float(self.filled(neighbour)[name]) - truth).abs()
         least = max(abs(bias) / 4, 1e3 * self.oracle_roundoff**0.5)
+        nearby = self.neighbourhood.gradients(name, pairs=2)
+        moves = unflat((nearby - flat(truth)).abs().amax(0), truth).abs()
         if moves.norm() < least * truth.norm():
             return False
-        is_smooth = moves < least * truth.abs()
-        rest = as_wide_float(got).to(truth).where(is_smooth, truth)
+        rest = as_wide_float(got).to(truth).where(moves < least * truth.abs(), truth)
         return not self.compare((Part.GRADIENT, name), rest, truth).is_wrong
 
     def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> list[Mismatch]:

@@ -58,10 +58,10 @@ def unmarked_inputs(
             runner.log.unreached.append(
                 f"the gradient of `{name}`, which the example leaves unmarked"
             )
-        elif _gets_gradient(runner, base.choosing({role.name: axes.VARIABLE}), name):
+            continue
+        is_given = _gets_gradient(runner, base.choosing({role.name: axes.VARIABLE}), name)
+        if is_given or not runner.excuses(Failure("gradient", name, "", facts=Fact.UNMARKED)):
             marked[role.name] = axes.VARIABLE
-        else:
-            runner.excuses(Failure("gradient", name, "It is missing", facts=Fact.UNMARKED))
     for choices in [{}, *variations] if marked else ():
         yield Proposal({**choices, **marked})
 

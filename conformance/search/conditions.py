@@ -103,6 +103,11 @@ class Conditions:
     def _sizes(self, found: Counterexample) -> Iterator[Described]:
         sizes = sizes_of(found, self._extents)
         names = [k for k in sizes if k in found.trigger or k in self._clues.has_right_sizes]
+        if found.evaluation.case.call.largest > self._runner.element_limit:
+            # Each experiment near this size would take seconds.
+            for name in (e for e in names if sizes[e] > 1 and self._is_needed(found, e)):
+                yield Described(f"{name} is as large as {sizes[name]}", [name])
+            return
         if not names and self._depends_on_size(found):
             names = list(sizes)
         failure, recipe = found.failure, found.evaluation.case.recipe

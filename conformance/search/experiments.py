@@ -21,19 +21,15 @@ class Experiments:
     def __init__(self, runner: CaseRunner, targets: Iterable[str], limit: float) -> None:
         self.runner, self._targets, self._limit = runner, frozenset(targets), limit
         self._done: dict[str, Evaluation | None] = {}
-        self._spent = 0.0  # a case above the profile's size counts as several
 
     @property
     def is_spent(self) -> bool:
-        return self._spent >= _MOST_EXPERIMENTS or self.runner.clock.is_over()
+        return len(self._done) >= _MOST_EXPERIMENTS or self.runner.clock.is_over()
 
     def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
         if recipe.id not in self._done and not self.is_spent:
             found = self.runner.attempt_for(failure, recipe, self._targets, self._limit)
             self._done[recipe.id] = found
-            self._spent += (
-                max(found.case.call.largest / self.runner.element_limit, 1) if found else 1
-            )
         return self._done.get(recipe.id)
 
     def fails(self, failure: Failure, recipe: Recipe) -> bool | None:

@@ -78,7 +78,8 @@ class FailureLog:
                     if found.trigger != suspected:
                         self._find_declarations(found, extents)
                     found = replace(found, others=other_cases(self._runner, extents, found))
-                    if found.conditions or found.trigger:
+                    is_example = found.evaluation.case.call.draw.wants_example
+                    if found.conditions or found.trigger or is_example:
                         found = replace(
                             found, control=control_for(found, experiments, extents, base)
                         )

@@ -32,7 +32,7 @@ _SHORT = 4  # the other extents, while one grows
 _FIRST_STEP = 12  # so that a steep cost shows before the long ones
 _LONGEST_LEAP = 16
 # A wrong index into a grid may show only if its two sides have equally many blocks, or only if not.
-_PAIRED_LENGTHS = ((129, 131), (259, 130), (130, 259))
+_PAIRED_LENGTHS = ((129, 131), (259, 130))
 _MOST_PAIRS = 6
 # The work that one such case may take, in the profile's limits.
 _PAIRED_WORK, _NAMED_WORK = 4, 256
@@ -49,7 +49,10 @@ class Step:
 
 def _measure(runner: CaseRunner, extent: int, found: Evaluation) -> Step:
     costs = [found.poison.cost]
-    if found.is_compared:
+    is_fused = any("scaled_dot_product" in each for each in found.poison.primitives)
+    if found.is_compared and found.problem.is_own and not is_fused:
+        costs.append(found.poison.cost)  # the model is the kernel, which has just been counted
+    elif found.is_compared:
         meter = Interceptor()
         # The rounding samples run attention unfused, where it is quadratic.
         with suppress(Raised), sdpa_kernel(SDPBackend.MATH), meter.active():

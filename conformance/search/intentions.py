@@ -18,7 +18,7 @@ from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration, can_write, stated_entries
 from conformance.generator import axes
 from conformance.generator.call import CallSpec
-from conformance.generator.floats import ZERO_PATTERNS
+from conformance.generator.floats import EITHER_SIGN, ZERO_PATTERNS
 from conformance.inference.callables import keyword_parameters
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import step_scales, unflat
@@ -208,7 +208,8 @@ def _narrower_domains(
     signs = {name: sign for name, each in named.items() if (sign := _sign_of(each))}
     if signs and any(each in ZERO_PATTERNS for each in patterns.values()):
         yield Declaration(domain=dict.fromkeys(signs, Floats(zeros=False)))
-    if signs and (patterns or not found.trigger):
+    is_by_size = any(str(each).endswith(f", {EITHER_SIGN}") for each in patterns.values())
+    if signs and not is_by_size and (patterns or not found.trigger):
         yield Declaration(domain=signs)
 
 

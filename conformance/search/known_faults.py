@@ -78,20 +78,23 @@ class KnownFaults:
     ) -> Counterexample | None:
         """Return the failure as it shows without the known triggers, or None if that cures it."""
         case, failure = found.evaluation.case, found.failure
-        recipe, is_changed = case.recipe.without(*EXAMPLE), False
-        for fault in self._faults.get(failure.key, ()):
+        if failure.key not in self._faults:
+            return found
+        recipe, call, is_changed = case.recipe, case.call, False
+        if call.draw.wants_example:  # only a generated call can be changed
+            recipe = base.without(*extents.axes)
+            call = self._runner.specify(recipe) or call
+        for fault in self._faults[failure.key]:
             if not fault.is_studied:
                 fault.trigger = _Study(self._runner, fault, extents, base).trigger()
                 fault.is_studied = True
             trigger = fault.trigger
             if trigger and not (trigger.families or trigger.sizes or trigger.cures):
                 return None  # it has no trigger, and so every case has it
-            if trigger and (without := trigger.removed(case, recipe)):
+            if trigger and (without := trigger.removed(case, call.draw, recipe)):
                 recipe, is_changed = without, True
         if not is_changed:
             return found
-        if case.call.draw.wants_example:  # what the search has learnt makes its twin a valid call
-            recipe = Recipe(recipe.seed, {**base.without(*extents.axes).choices, **recipe.choices})
         evaluation = self._runner.attempt_for(failure, recipe, limit=math.inf)
         return Counterexample.find(evaluation, failure.key)
 
@@ -139,8 +142,7 @@ class _Study:
         self._runner, self._extents, self._base = runner, extents, base
         self._pin, self._found, self._case = fault.pin, fault.found, fault.found.evaluation.case
         self._experiments = Experiments(runner, [], math.inf)
-        draw = self._case.call.draw
-        self._sizes = {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+        self._sizes = self._case.call.draw.extents
         setting = {**base.without(*extents.axes).choices, **_setting(self._case), **EXAMPLE}
         self._choices = {
             name: label
@@ -163,12 +165,12 @@ class _Study:
         plain = self._extents_of(self._base)
         is_sized = any(n == 0 or n > max(plain.get(k, 0), _SHORT) for k, n in self._sizes.items())
         chosen = [k for k, v in self._choices.items() if k != axes.USED and v != "duplicated"]
-        return not self._case.call.draw.wants_example and bool(is_sized or chosen)
+        if self._case.call.draw.wants_example:  # an audit leaves most of its calls unshrunk
+            return not self._case.call.operator.recorded
+        return bool(is_sized or chosen)
 
     def _extents_of(self, recipe: Recipe) -> dict[str, int]:
-        call = self._runner.specify(recipe)
-        draw = call.draw if call else self._case.call.draw
-        return {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+        return (self._runner.specify(recipe) or self._case.call).draw.extents
 
     def _fails_in(self, recipe: Recipe) -> bool | None:
         return self._experiments.fails(self._found.failure, recipe)
@@ -186,7 +188,7 @@ class _Study:
             if name in control.choices:
                 trigger.cures |= {**right, name: control.choices[name]}
             elif self._fails({}, name) is not True:
-                trigger.families.add(family_of(self._case, name, label))
+                trigger.families.add(family_of(self._case.call.draw, name, label))
         # Shrinking has shortened the extents whether they matter or not.
         if trigger.cures or not right or self._fails(right):
             return trigger

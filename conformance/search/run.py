@@ -340,7 +340,8 @@ class Search:
         kinds = {axes.axis_kind(case.call.draw.axes, name) for name in choices}
         is_sampled = not choices or case.recipe.seed % profile.rerun_every == 0
         is_full = is_sampled or (
-            profile.reruns_options and bool(kinds & {Kind.OPTION, Kind.SUBSET})
+            profile.reruns_options
+            and (bool(kinds & {Kind.OPTION, Kind.SUBSET}) or axes.USED in choices)
         )
         # A contract covers every dtype, and the formula shows best in the widest.
         is_wide = not self.trial.operator.contract or self.trial.dtype == torch.float64

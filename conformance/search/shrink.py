@@ -8,7 +8,7 @@ from conformance.declaration.draw import BLOCKS, EXAMPLE, Kind
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
-from conformance.generator.floats import ZERO_PATTERNS
+from conformance.generator.floats import EITHER_SIGN, SIGNED_PATTERNS, ZERO_PATTERNS
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.oracles.comparison import THOROUGH_SAMPLES
@@ -193,6 +193,8 @@ class Shrinker:
             has_zeros = label in (*ZERO_PATTERNS[1:], "whole-numbered")
             if has_zeros and name != axes.values_axis(axes.EVERY_COTANGENT):
                 self._try(self._recipe.choosing({name: ZERO_PATTERNS[0]}))
+            elif label in SIGNED_PATTERNS[1:]:
+                self._try(self._recipe.choosing({name: EITHER_SIGN}))
             elif axis and axis.kind == Kind.RANK and label in axis.others:
                 lower = axis.others[: axis.others.index(label)]
                 any(self._try(self._recipe.choosing({name: each})) for each in lower)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from math import prod
 from typing import NamedTuple
 
-from conformance.declaration.draw import Kind, Label
+from conformance.declaration.draw import Draw, Kind, Label
 from conformance.generator import axes
 from conformance.generator.case import Case, Origin
 from conformance.generator.floats import ZERO_PATTERNS
@@ -18,22 +18,22 @@ _COINCIDING = (*ZERO_PATTERNS, "tied", "whole-numbered", "all equal", axes.EQUAL
 _BY_KIND = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.RANK, Kind.BROADCAST, Kind.VALUES)
 
 
-def family_of(case: Case, name: str, label: Label) -> str:
+def family_of(draw: Draw, name: str, label: Label) -> str:
     """Return a word that the choices share which one fault is likely to show under.
 
     A kernel that ignores strides is wrong in most layouts, and one that divides by its input
     wherever there are zeros. Each option stands alone.
     """
-    kind = axes.axis_kind(case.call.draw.axes, name)
+    kind = axes.axis_kind(draw.axes, name)
     if kind == Kind.VALUES and label in _COINCIDING:
         return _COINCIDENCES
     return kind if kind in _BY_KIND else name
 
 
-def _families(case: Case, name: str, label: Label) -> set[str]:
+def _families(draw: Draw, name: str, label: Label) -> set[str]:
     """Return the choice's family, and that of the equal values which it may bring about."""
-    kind = axes.axis_kind(case.call.draw.axes, name)
-    families = {family_of(case, name, label)}
+    kind = axes.axis_kind(draw.axes, name)
+    families = {family_of(draw, name, label)}
     if kind in (Kind.ALIASING, Kind.BROADCAST) or (
         kind == Kind.LAYOUT and label in SELF_OVERLAPPING
     ):
@@ -46,15 +46,15 @@ def may_crash_too(case: Case, pin: Pin) -> bool:
 
     No experiment can narrow that down, since each would end the process.
     """
-    known = case.call.draw.axes
+    draw = case.call.draw
     choices = Recipe.from_id(pin.case_id).choices.items()
     fatal = {
-        family_of(case, k, v) for k, v in choices if axes.axis_kind(known, k) != Kind.ASSUMPTION
+        family_of(draw, k, v) for k, v in choices if axes.axis_kind(draw.axes, k) != Kind.ASSUMPTION
     }
     if any(isinstance(label, int) for _, label in choices):
         fatal.add(Kind.RANK)  # another rank has other sizes too
     return any(
-        fatal & _families(case, name, label)
+        fatal & _families(draw, name, label)
         for name, label in (case.effective | _late(case)).items()
     )
 
@@ -87,22 +87,24 @@ class Trigger:
     # What a case must be given to lose the trigger, where the plain case has it too.
     cures: dict[str, Label] = field(default_factory=dict)
 
-    def removed(self, case: Case, recipe: Recipe) -> Recipe | None:
-        """Return the recipe without this trigger, or None if its case does not have all of it."""
+    def removed(self, case: Case, draw: Draw, recipe: Recipe) -> Recipe | None:
+        """Return the recipe without this trigger, or None if the case does not have all of it.
+
+        `draw` is the case's, or for the example that of a generated call with its shapes.
+        """
         for family in self.families:
-            names = [k for k, v in recipe.choices.items() if family in _families(case, k, v)]
+            names = [k for k, v in recipe.choices.items() if family in _families(draw, k, v)]
             if not names and not _example_has(case, family):
                 return None
             recipe = recipe.without(*names)
         for size in self.sizes:
-            if (choices := self._other_size(case, size)) is None:
+            if (choices := self._other_size(draw, size)) is None:
                 return None
             recipe = recipe.choosing(choices)
         return recipe.choosing(self.cures)
 
-    def _other_size(self, case: Case, size: SizeTrigger) -> Choices | None:
-        draw = case.call.draw
-        extents = {k: int(v) for k, v in draw.taken.items() if draw.axes[k].kind == Kind.EXTENT}
+    def _other_size(self, draw: Draw, size: SizeTrigger) -> Choices | None:
+        extents = draw.extents
         # At another rank, any axis may have taken this one's place.
         names = (
             extents.keys() if draw.has_other_rank else extents.keys() & {size.name, *size.factors}

@@ -112,7 +112,6 @@ DELIBERATE = {
     'surrogate=["x"]': (straight_through, [X], None),
     'surrogate=["w", "x"]': (lambda x, w: spike(x * w) + x * w, [X, W], None),
     'surrogate=["x"] ': (lambda x: skew(x, -0.5), [X], None),
-    'surrogate=["x"]  ': (straight_through, [X], torch.round),
     'surrogate=["x"]   ': (lambda x: spike(gate(x)), [X], None),
     'surrogate=["x"]    ': (lambda x: through_packed(x), [X], None),
     'surrogate=["x"]     ': (lambda x: recomputed(x), [X], None),
@@ -127,9 +126,9 @@ DELIBERATE = {
     'domain=Domain(**{"x.shape[1]": Extent(multiple_of=2)})': (swap, [EVEN], roll),
     'domain=Domain(**{"arg0.shape[0]": Extent(low=2)})': (sine(needs_two_rows), [X], None),
     "domain=Domain(dim=[1])": (lambda x, dim: x.cumsum(max(dim, 0)), [X, 1], torch.cumsum),
-    "domain=Domain(x=Floats(low=-3.0, high=2.0))": (
-        lambda x: x.clamp(-9, 9) * 2,
-        [X],
+    "domain=Domain(x=Floats(low=0.0))": (
+        lambda x: x.clamp(min=0) * 2,
+        [X.sigmoid()],
         lambda x: 2 * x,
     ),
 }
@@ -181,6 +180,16 @@ FAULTS = {
         [X],
         None,
     ),
+    "a surrogate against a reference": (straight_through, [X], torch.round),
+    "a detached output against a reference": (
+        lambda x: (x.sin(), x.detach().sum()),
+        [X],
+        lambda x: (x.sin(), x.sum()),
+    ),
+    "a limit on the magnitude": (lambda x: x.clamp(-9, 9) * 2, [X], lambda x: 2 * x),
+    "a limit on a positive magnitude": (lambda x: x.clamp(0, 9), [X.sigmoid()], torch.relu),
+    "a limit on the size": (lambda x: x * (torch.arange(x.shape[-1]) < 32), [X], torch.clone),
+    "a wrong formula below zero": (kernel(torch.abs, lambda g, x: g), [X.sigmoid()], torch.abs),
     "a wrong forward": (torch.cos, [X], torch.sin),
     "a layout": (lambda x: x.as_strided(x.shape, torch.empty(x.shape).stride()), [X], torch.clone),
 }

@@ -83,8 +83,7 @@ def test_a_weight_of_ones_takes_both_signs():
     assert checks_failed(quick(unsigned, X, torch.ones(5), reference=torch.mul)) == {"gradient"}
 
 
-def test_positive_and_normalised_examples_stay_so():
-    assert all((x > 0).all() for (x,) in calls_of(torch.log, X.abs() + 2))
+def test_a_normalised_example_stays_so():
     calls = calls_of(lambda x, p: x * p, X.clone().requires_grad_(), X.softmax(-1))
     assert all((p.sum(-1) - 1).abs().lt(1e-5).all() for _, p in calls if p.numel() and p.ndim)
 

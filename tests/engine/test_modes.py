@@ -10,7 +10,7 @@ from cases.faults.modes import Gate, scaled_sine
 from conformance.api import check_operator
 from conformance.catalogue import find_operator
 from conformance.oracles import margins
-from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine, spy
+from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
 from tests.reproducer.conftest import fork_server, run_script  # noqa: F401
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
@@ -30,11 +30,9 @@ def test_a_named_mode_that_judges_nothing_is_inconclusive():
         quick(torch.sin, X, modes=["vjp"])
 
 
-def test_a_kernel_with_no_rule_of_its_own_runs_in_no_mode():
-    (watched, calls), (other, without) = spy(sine()), spy(sine())
-    assert not quick(watched, X).results[0].modes
-    quick(other, X, modes=())
-    assert len(calls) == len(without)
+def test_a_kernel_with_no_rule_of_its_own_runs_only_under_autocast():
+    assert quick(sine(), X).results[0].modes == {"autocast": 1}
+    assert not quick(sine(), X, modes=()).results[0].modes
 
 
 @pytest.mark.parametrize(

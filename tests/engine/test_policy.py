@@ -1,6 +1,8 @@
 """Each rule excuses a right kernel that fails without it, and the result counts it."""
 
 import itertools
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -73,8 +75,52 @@ def rotated(x, cos, sin):
     return x * cos.detach() + x.flip(-1) * sin.detach()
 
 
-def rows_only(x):
+def last_axis(x):
+    return x.softmax(-1)
+
+
+def second_axis(x):
     return x.softmax(1 if x.ndim > 1 else 0)
+
+
+def short_sine(x):
+    return x.sin() + (torch.nan if x.shape[-1] > 32 else 0.0)
+
+
+def refusing_contract():
+    contract = Contract(refuses=lambda x: x.numel() > 20)
+    picky = only_if(lambda x: x.numel() <= 20)
+    operator = Operator("sine", picky, domain=Domain(x="a"), framework=torch.sin, contract=contract)
+    return conformance.check_operator(operator, dtypes="float32", profile="quick")
+
+
+def as_float32(x):
+    """Reads and writes its memory as float32, as code with raw pointers may."""
+    y = torch.zeros_like(x, memory_format=torch.contiguous_format)
+    values = x.contiguous().view(-1).view(torch.float32)[: x.numel()]
+    y.view(-1).view(torch.float32)[: x.numel()] = values.sin()
+    return y
+
+
+def recomputing(x, w):
+    def backward(g, x, w):
+        g = g.to(x.dtype) * (x @ w).cos()
+        return g @ w.mT, x.mT @ g
+
+    return kernel(lambda x, w: (x @ w).sin(), backward)(x, w)
+
+
+def guarded(x):
+    return x / (x.square().mean(-1, keepdim=True) + 100 * torch.finfo(x.dtype).eps).sqrt()
+
+
+def vectors(x):
+    return torch.linalg.eigh(x + x.mT, "U" if x.dtype == torch.float32 else "L")[1]
+
+
+def bent(x):
+    share = x.float() * x.float().abs() / (x.float().abs() + 1e-7)
+    return (share**2 + share.abs() * x.sign()).to(x.dtype)
 
 
 def entropy(p):
@@ -141,22 +187,64 @@ RIGHT_KERNELS = {
     "waived_overwrite": lambda: quick(sine(spent), X, allow="mutation"),
     "asked_to_overwrite": lambda: quick(frugal, X),
     "constant_table": lambda: quick(rotated, X, ANGLES.cos(), ANGLES.sin()),
-    "other_rank": lambda: conformance.check(rows_only, X, reference=lambda x: x.softmax(-1)),
+    "other_function": lambda: conformance.check(last_axis, X, reference=second_axis),
+    "refused_by_contract": refusing_contract,
+    "no_oracle": lambda: quick(torch.sin, X, reference=only_if(lambda x: x.numel() < 99)),
+    "outside_reference": lambda: quick(
+        lambda x: x.log(), X.sigmoid(), reference=torch.log, strict=True
+    ),
+    "outside_example": lambda: quick(torch.log, X.sigmoid(), strict=True),
+    "refused_range": lambda: quick(only_if(lambda x: (x >= 0).all()), X.sigmoid(), strict=True),
+    "not_finite": lambda: quick(short_sine, X),
+    "ignored_dtype": lambda: quick(kernel(as_float32, lambda g, x: g * x.cos()), X),
+    "unasked_mode": lambda: quick(
+        kernel(torch.mm, lambda g, x, w: (g @ w.mT, x.mT @ g)), X, ANGLES.T
+    ),
+    "unasked_recomputation": lambda: quick(recomputing, X, ANGLES.T, domain=Domain(x="a b")),
+    "bend_at_zero": lambda: at({"values of x": "zero in one place"}, bent, X),
+    "half_inside": lambda: quick(
+        lambda x: x.bfloat16().sin().to(x.dtype), X.bfloat16(), reference=torch.sin
+    ),
+    "unmarked_input": lambda: quick(
+        lambda x, w: x * w.detach(), X.clone().requires_grad_(), ANGLES
+    ),
+    "free_choice": lambda: quick(vectors, randn(4, 4)),
+    "dtype_constant": lambda: quick(guarded, X),
+    "narrow_output": lambda: quick(lambda x: x.sin().bfloat16(), X),
 }
 IN_THE_DROP_IN = {
     "float32_backward": lambda: drop_in(sine(lambda g, x: (g.float() * x.float().cos()).double())),
     "callers_tolerance": lambda: drop_in(sine(lambda g, x: g * x.cos() * 1.001), rtol=0.01),
 }
-# These need a second device or bad luck, so they are tried on their facts alone.
+# These need a device, a crash, a step or bad luck, so here they are tried on their facts alone.
 BY_FACTS = {
     "refused_device": Fact.RAISES | Fact.OTHER_DEVICE | Fact.EXAMPLE,
     "refused_mode": Fact.MODE_RAISES,
     "refused_fake": Fact.FAKE_RAISES,
     "refused_rank": Fact.RAISES | Fact.BACKWARD | Fact.OTHER_RANK | Fact.RECORDED,
+    "withheld": Fact.UNSAFE,
+    "crashed_before": Fact.HAS_CRASHED,
+    "out_of_memory": Fact.NO_MEMORY,
+    "unreached_backward": Fact.UNREACHED_BACKWARD,
+    "fatal_guess": Fact.KILLS_CHILD,
+    "other_step": Fact.OTHER_STEP,
+    "recorded_autocast": Fact.UNDER_AUTOCAST,
+    "tail": Fact.IN_A_TAIL,
+    "coarse_differences": Fact.COARSE_FORWARD,
+    "half_overflow": Fact.HALF_OVERFLOW,
+    "no_tangent_rule": Fact.NO_TANGENT_RULE,
+    "stacked_activations": Fact.AFTER_STACKING,
+    "unrepeatable_call": Fact.NOT_REPEATABLE,
+    "further_call": Fact.RESOLVED_ELSEWHERE,
+    "unjudged_module": Fact.UNJUDGED_MODULE,
+    "stock_module": Fact.BESIDE_GRADIENT,
     "few_samples": Fact.FEW_SAMPLES,
     "varying_order": Fact.MARGINAL | Fact.ONCE,
     "unlucky_values": Fact.MARGINAL | Fact.ONE_SEED,
 }
+
+
+MORE_GENERAL = {"repaired_broadcast": ["repaired_by_autograd"], "unasked_mode": ["refused_mode"]}
 
 
 def without(monkeypatch, *names):
@@ -174,7 +262,7 @@ def test_a_rule_is_needed_and_counted(name, monkeypatch):
     result = getattr(outcome, "results", [outcome])[0]
     assert result.rules.get(name) and not result.findings, str(result)
     # A more general rule would stand in for this one, with a note.
-    without(monkeypatch, name, *["repaired_by_autograd"] * (name == "repaired_broadcast"))
+    without(monkeypatch, name, *MORE_GENERAL.get(name, ()))
     assert RIGHT_KERNELS[name]().findings
 
 
@@ -223,21 +311,45 @@ def test_a_constant_table_hides_no_other_fault():
     assert checks_failed(quick(narrow, X.double(), *tables)) == {"precision"}
 
 
-@pytest.mark.parametrize("name", ["constant_table", "other_rank"])
-def test_a_convention_is_listed_as_unreached(name):
-    (unreached,) = RIGHT_KERNELS[name]().results[0].unreached[:1]
-    assert "constant table" in unreached or "other ranks" in unreached
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("constant_table", "constant table"),
+        ("other_function", "the reference is another function"),
+        ("unmarked_input", "the gradient of `w`"),
+        ("unasked_mode", "autocast"),
+        ("ignored_dtype", "wider dtypes"),
+    ],
+)
+def test_what_a_rule_leaves_out_is_listed(name, words):
+    assert any(words in each for each in RIGHT_KERNELS[name]().results[0].unreached)
 
 
-def test_the_conventions_fail_under_strict():
+def test_the_convention_and_the_kernels_refusals_fail_under_strict():
     assert checks_failed(quick(rotated, X, ANGLES.cos(), ANGLES.sin(), strict=True)) == {"gradient"}
-    outcome = conformance.check(rows_only, X, reference=lambda x: x.softmax(-1), strict=True)
+    outcome = conformance.check(last_axis, X, reference=second_axis, strict=True)
     assert "has rank" in outcome.findings[0].message
+    assert "is not finite" in str(quick(short_sine, X, strict=True).findings[0])
+    raw = kernel(as_float32, lambda g, x: g * x.cos())
+    assert checks_failed(quick(raw, X, strict=True)) == {"forward"}
 
 
-def test_assert_conforms_warns_of_other_ranks():
-    with pytest.warns(UserWarning, match="other ranks"):
-        conformance.assert_conforms(rows_only, X, reference=lambda x: x.softmax(-1))
+def test_only_the_policy_refuses_a_case():
+    root = Path(conformance.__file__).parent
+    makers = [
+        e.name
+        for e in root.rglob("*.py")
+        if re.search(r"(?<!class )\bRefused\([^)]", e.read_text())
+    ]
+    assert makers == ["case_result.py"]
+
+
+def test_strict_lets_stand_only_the_refusals_that_are_not_the_kernels():
+    kept = {e.name for e in policy.RULES if e.refusal and Fact.STRICT not in e.unless}
+    no_right_answer = {"refused_by_contract", "no_oracle", "outside_reference", "overlapping_write"}
+    undefined = {"outside_example", "refused_range", "unreached_backward"}
+    never_run = {"withheld", "crashed_before", "out_of_memory"}
+    assert kept == no_right_answer | undefined | never_run
 
 
 @pytest.mark.parametrize(

@@ -381,25 +381,27 @@ def test_a_backward_that_is_right_only_for_signs_fails():
     assert checks_failed(conformance.check(divides, *example)) == {"gradient"}
 
 
+def eigh(x):
+    """In float32 it reads the other triangle, and LAPACK then turns some vectors round."""
+    return torch.linalg.eigh(x, "U" if x.dtype == torch.float32 else "L")
+
+
 def eigenvectors(x, slope=1.0):
-    vectors = torch.linalg.eigh(kernel(torch.clone, lambda g, x: g * slope)(x + x.mT))[1]
-    is_flipped = x.dtype == torch.float32 and x.shape[-1] == 5  # as LAPACK now and then does
-    return vectors * (1 - 2 * is_flipped * (torch.arange(x.shape[-1]) % 2))
+    return eigh(kernel(torch.clone, lambda g, x: g * slope)(x + x.mT))[1]
 
 
 def test_an_eigenvector_may_point_either_way():
     x = randn(4, 4)
     (result,) = quick(lambda x: eigenvectors(x), x).results
-    assert result.verdict == "pass" and "jump" not in result.rules
+    assert result.verdict == "pass" and result.rules["free_choice"] and "jump" not in result.rules
     assert checks_failed(quick(lambda x: eigenvectors(x, 1.01), x)) == {"gradient"}
 
 
-@pytest.mark.parametrize(("slope", "verdict"), [(1.0, "pass"), (1.01, "fail")])
-def test_an_eigenvector_that_always_points_the_other_way_is_judged(slope, verdict):
+def test_a_sign_that_is_changed_after_the_factorisation_is_not_free():
     def first(x):
-        return eigenvectors(x, slope)[..., 0] * (-1 if x.dtype == torch.float32 else 1)
+        return eigenvectors(x)[..., 0] * (-1 if x.dtype == torch.float32 else 1)
 
-    assert quick(first, randn(4, 4)).verdict == verdict
+    assert checks_failed(quick(first, randn(4, 4))) == {"forward"}
 
 
 def test_counts_that_a_kernel_adds_up_in_place_are_added_once():
@@ -539,8 +541,7 @@ def test_a_tangent_turns_with_its_eigenvector_and_no_further(factor):
         jvp = staticmethod(lambda ctx, t: t * (factor if t.dtype == torch.float32 else 1))
 
     def first(x):
-        vector = torch.linalg.eigh(Scaled.apply(x + x.mT))[1][..., 0]
-        return vector * vector[..., :1].detach().sign() * (-1 if x.dtype == torch.float32 else 1)
+        return eigh(Scaled.apply(x + x.mT))[1]
 
     outcome = quick(first, randn(4, 4))
     assert [each.check for each in outcome.findings] == ["jvp"] * (factor < 0), str(outcome)

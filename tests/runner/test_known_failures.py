@@ -44,6 +44,12 @@ def test_a_failure_without_a_case_is_not_accepted(file, capsys):
     assert not file.exists()
 
 
+@pytest.mark.parametrize("device", ["cuda:1", "npu", "vulkan"])
+def test_an_entry_may_be_for_a_device_that_is_absent(file, device):
+    file.write_text(f'{ENTRY}device = "{device}"\n')
+    assert read_known(file) == [replace(MINE, device=device)]
+
+
 def test_a_file_saved_on_windows_reads_the_same(file):
     file.write_bytes(ENTRY.replace("\n", "\r\n").encode("utf-8-sig"))
     assert read_known(file) == [MINE]
@@ -72,6 +78,9 @@ def test_an_entry_applies_only_to_its_versions_of_torch(file, monkeypatch, insta
         ('"c1"', "1", "entry 1: case should be text"),
         ('"layout"', '"layuot"', "did you mean 'layout'?"),
         ("op =", 'dtype = "half"\nop =', "unknown dtype 'half'"),
+        ("op =", 'device = "cdua"\nop =', "unknown device 'cdua'; did you mean 'cuda'?"),
+        ("op =", 'device = "gpu"\nop =', "unknown device 'gpu'"),
+        ("op =", 'device = "cuda:first"\nop =', "device should be as"),
         ("op =", 'torch = "2.13"\nop =', "torch should be as"),
         ("[[known]]", "[known]", "double brackets"),
         ("[[known]]", "[[failure]]", "unknown key 'failure'"),

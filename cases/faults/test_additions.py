@@ -1,0 +1,26 @@
+"""No excuse hides a fault: each stays caught when something unrelated is added to its kernel."""
+
+import random
+
+import pytest
+
+from cases.faults.additions import ADDITIONS, with_addition
+from cases.faults.corpus import PAIRS
+
+
+def _cases():
+    """Yield each fault with each addition. CI takes one addition for each, by a seeded draw."""
+    generator = random.Random(0)
+    for pair in PAIRS:
+        drawn = int(generator.random() * len(ADDITIONS))
+        for number, addition in enumerate(ADDITIONS):
+            marks = () if number == drawn else pytest.mark.slow
+            yield pytest.param(pair, addition, id=f"{pair.name} and {addition}", marks=marks)
+
+
+@pytest.mark.parametrize(("pair", "addition"), list(_cases()))
+def test_a_fault_stays_caught(pair, addition, stop_at):
+    stop_at(pair.check)
+    pair = with_addition(pair, addition)
+    outcome = pair.run(pair.faulty)
+    assert pair.check in {finding.check for finding in outcome.findings}, str(outcome)

@@ -1,0 +1,115 @@
+"""A known failure covers its own fault, and no other."""
+
+import pytest
+import torch
+
+from conformance.generator.recipe import Recipe
+from conformance.inference.declare import declare
+from conformance.search.run import run_trial
+from conformance.trial import Pin, Trial
+from tests.engine.kernels import randn, sine
+
+CONDITIONS = {
+    "always": lambda x, flag: True,
+    "a tail": lambda x, flag: x.shape[-1] > 32 and x.shape[-1] % 32,
+    "odd widths": lambda x, flag: x.shape[-1] % 2,
+    "one row": lambda x, flag: x.ndim == 2 and len(x) == 1,
+    "many rows": lambda x, flag: x.shape[:-1].numel() > 1024,
+    "some rows": lambda x, flag: x.shape[:-1].numel() > 64,
+    "wide rows": lambda x, flag: x.shape[-1] > 1000,
+    "many elements": lambda x, flag: x.numel() > 2000,
+    "unequal extents": lambda x, flag: x.ndim > 1 and x.shape[-1] != x.shape[-2],
+    "zeros": lambda x, flag: (x == 0).any(),
+    "large values": lambda x, flag: (x.abs() > 8).any(),
+    "a flag": lambda x, flag: flag,
+    "rank 3": lambda x, flag: x.ndim > 2,
+}
+
+
+def search(*faults, pins=(), example=None, dtype=torch.float32, size=0.5):
+    def wave(x, flag=False):
+        is_wrong = any(CONDITIONS[each](x.detach(), flag) for each in faults)
+        return sine(lambda g, x: g * x.cos() * (1 + size * is_wrong))(x)
+
+    x = (randn(4, 16) if example is None else example).to(dtype)
+    operator = declare(wave, (x,), {}, lambda x, flag=False: x.sin())
+    return run_trial(Trial(operator, "cpu", dtype, pins=tuple(pins), seed=len(pins)))
+
+
+def pins_of(result, with_control=True):
+    assert result.findings
+    return [
+        Pin(each.check, each.target, each.case_id, "known", each.control_id * with_control)
+        for each in result.findings
+    ]
+
+
+@pytest.mark.parametrize("with_control", [True, False], ids=["new entry", "stored entry"])
+@pytest.mark.parametrize(
+    "fault", [each for each in CONDITIONS if each not in ("some rows", "wide rows")]
+)
+def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
+    result = search(fault, pins=pins_of(search(fault), with_control))
+    assert result.verdict == "known", str(result)
+    assert result.judged > 100  # the search has gone on past it
+
+
+@pytest.mark.parametrize("with_control", [True, False], ids=["new entry", "stored entry"])
+@pytest.mark.parametrize(
+    ("known", "new"),
+    [
+        ("many rows", "always"),
+        ("a flag", "always"),
+        ("zeros", "always"),
+        ("many rows", "some rows"),
+        ("many rows", "wide rows"),
+        ("a tail", "wide rows"),
+        ("odd widths", "wide rows"),
+        ("one row", "many rows"),
+        ("zeros", "large values"),
+        ("a flag", "a tail"),
+        ("rank 3", "a flag"),
+    ],
+)
+def test_a_fault_with_another_trigger_fails(known, new, with_control):
+    result = search(known, new, pins=pins_of(search(known), with_control))
+    assert result.verdict == "fail" and result.known
+
+
+@pytest.mark.parametrize("known", ["odd widths", "one row"])
+def test_the_control_tells_a_short_trigger_from_none(known):
+    assert search("always", pins=pins_of(search(known))).verdict == "fail"
+
+
+@pytest.mark.parametrize(
+    ("fault", "example"),
+    [("a tail", randn(4, 100)), ("odd widths", randn(4, 5)), ("zeros", randn(4, 16).relu())],
+)
+def test_an_example_that_has_the_trigger_is_covered(fault, example):
+    pins = pins_of(search(fault, example=example))
+    assert search(fault, pins=pins, example=example).verdict == "known"
+    assert search("always", pins=pins, example=example).verdict == "fail"
+
+
+def test_two_known_faults_are_each_taken_away():
+    pins = pins_of(search("a tail")) + pins_of(search("a flag"))
+    assert search("a tail", "a flag", pins=pins).verdict == "known"
+
+
+def test_a_mended_fault_covers_nothing():
+    result = search("a flag", pins=pins_of(search("a tail")))
+    assert result.fixed and result.findings
+
+
+@pytest.mark.parametrize("size", [0.5, 0.002], ids=["in half precision", "in float32 alone"])
+def test_one_entry_covers_both_parts_of_a_half_precision_check(size):
+    options = {"dtype": torch.bfloat16, "size": size}
+    pins = pins_of(search("a flag", **options))
+    result = search("a flag", pins=pins, **options)
+    assert (result.verdict, len(result.known), result.fixed) == ("known", 1, [])
+
+
+def test_the_search_keeps_away_from_a_known_crash_and_goes_on():
+    crash = [Pin("crash", "", Recipe(0, {"flag": "True"}).id, "known")]
+    assert search("a flag", pins=crash).rules["crashed_before"]
+    assert search("a flag", "a tail", pins=crash).findings
