@@ -57,7 +57,10 @@ class Fact(Flag):
     STAIR = auto()  # it is a quantiser's gradient, and right on the stair that the point is on
     OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
     BESIDE_JUMP = auto()  # it is an output that jumps somewhere, or a gradient through one
-    IMPRECISE = auto()  # the formula is right, and only the rounding is too coarse
+    FITS_EXAMPLE = auto()  # it is as accurate as the example's half precision would be
+    ROUNDED = (
+        auto()
+    )  # the formula is right in a wider dtype, or the kernel is seen to round coarsely
     UNMARKED = auto()  # it is a missing gradient, for which the example does not ask
     READS_BITS = auto()  # given a wider dtype, the kernel reads its memory as the tested one
     FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be

@@ -239,7 +239,7 @@ RULES = (
     Rule(
         "half_inside",
         "A kernel that was shown in half precision need be no more precise than that in float32.",
-        Fact.IMPRECISE | Fact.WIDENED,
+        Fact.WIDENED | Fact.FITS_EXAMPLE | Fact.ROUNDED,
     ),
     Rule(
         "two_approximations",

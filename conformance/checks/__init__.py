@@ -25,6 +25,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
         "contract",
     ),
     "other_dtype": ("forward",),
+    "leaves": ("gradient",),
     "replicas": ("replicas",),
     "other_oracles": ("gradient",),
     "contract": ("contract",),

@@ -82,8 +82,10 @@ def _differing_types(got: Tensors, eager: Tensors) -> list[Failure]:
                 shown = subject((Part.OUTPUT, name))
                 claim = f"{shown} has {attribute} {ours}, the reference's {theirs}"
                 is_wider = attribute == "dtype" and ours.itemsize > theirs.itemsize
-                is_narrower = attribute == "dtype" and ours.itemsize < theirs.itemsize
-                facts = Fact.of(WIDER_OUTPUT=is_wider, IMPRECISE=is_narrower)
+                is_narrower = ours in (torch.float16, torch.bfloat16) and not is_wider
+                facts = Fact.of(
+                    WIDER_OUTPUT=is_wider, FITS_EXAMPLE=is_narrower, ROUNDED=is_narrower
+                )
                 failures.append(_failure(name, claim, facts))
     return failures
 

@@ -8,7 +8,7 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.checks.contract import holds
-from conformance.dtypes import SINGLE_ROUNDOFF
+from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.observation import rerun
 from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
@@ -49,6 +49,14 @@ def run(evaluation: Evaluation) -> CaseResult:
         if not single.wrong:
             best, least = single, SINGLE_ROUNDOFF
             facts = Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
+    elif (
+        values.wrong
+        and (example := evaluation.context.operator.example)
+        and evaluation.context.is_widened
+    ):
+        half = _assess(evaluation, problem.at_roundoff(roundoff(example[0])))
+        if not half.wrong:
+            best, least, facts = half, roundoff(example[0]), Fact.FITS_EXAMPLE
     for right in (best.outputs, best.gradients):
         for name in [k for k, v in right.items() if v.needs and not evaluation.allows(v.needs)]:
             del right[name]  # it then counts as unjudged
@@ -229,7 +237,7 @@ def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts
         facts
         | Fact.of(
             FORWARD=failure.check == "forward",
-            IMPRECISE=failure.check == "precision",
+            ROUNDED=failure.check == "precision" or evaluation.context.is_narrow,
             UNMARKED=is_missing and mismatch.name in evaluation.case.unmarked,
             BESIDE_JUMP=Fact.UNSEEN_ZERO in evaluation.facts and _is_beside_jump(problem, mismatch),
         )

@@ -10,6 +10,7 @@ import torch
 
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
+from conformance.devices import has_tf32
 from conformance.dtypes import dtype_name, roundoff
 from conformance.execution.constants import Substitutes, with_constants
 from conformance.execution.function import Function
@@ -102,7 +103,9 @@ class Context:
     @cached_property
     def arithmetic(self) -> Arithmetic:
         contract = (self.operator.lender or self.operator).contract or Contract()
-        is_tf32 = self.operator.tf32 and self.dtype.to_real() == torch.float32
+        # A kernel that is written for half precision has had no reason to turn TF32 off.
+        may_use_tf32 = self.operator.tf32 or (self.is_widened and has_tf32(self.device))
+        is_tf32 = may_use_tf32 and self.dtype.to_real() == torch.float32
         least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
         accuracy = self.operator.approximate or 0.0
         if self.operator.recorded and self.operator.recorded.autocast and not self.is_double:

@@ -196,6 +196,13 @@ def test_a_kernel_that_takes_only_half_precision_passes_even_under_strict():
     assert_passes(quick(halves, X.bfloat16(), reference=torch.sin, strict=True))
 
 
+def test_half_precision_excuses_no_larger_error_in_float32():
+    def waves(x):
+        return x.sin() * (1.2 if x.dtype == torch.float32 else 1)
+
+    assert quick(waves, X.bfloat16(), reference=torch.sin).verdict == "fail"
+
+
 def test_float32_is_not_searched_twice():
     half, _ = quick(SLIGHT, X.bfloat16(), dtypes=["bfloat16", "float32"]).results
     assert half.verdict == "pass"
@@ -331,6 +338,25 @@ def test_an_unmarked_input_may_lack_a_gradient_but_not_have_a_wrong_one(referenc
 def test_the_gradient_of_an_unmarked_input_is_checked_at_other_sizes():
     tail = scaling(lambda each: each * (torch.arange(each.shape[-1]) < 32))
     assert checks_failed(conformance.check(tail, X.clone().requires_grad_(), W)) == {"gradient"}
+
+
+@pytest.mark.parametrize("returns_it_too", [False, True])
+def test_a_gradient_that_is_written_and_returned_counts_twice(returns_it_too, tmp_path):
+    class Writing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.x = x
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            gradient = g * ctx.x.detach().cos()
+            ctx.x.grad = gradient.clone() + (0 if ctx.x.grad is None else ctx.x.grad)
+            return gradient if returns_it_too else None
+
+    findings = quick(Writing.apply, X).findings
+    assert ["counted twice" in each.message for each in findings] == [True] * returns_it_too
+    assert all(reproduces(each, tmp_path) for each in findings)
 
 
 # Autocast

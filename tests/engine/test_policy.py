@@ -244,7 +244,11 @@ BY_FACTS = {
 }
 
 
-MORE_GENERAL = {"repaired_broadcast": ["repaired_by_autograd"], "unasked_mode": ["refused_mode"]}
+MORE_GENERAL = {
+    "outside_reference": ["outside_example"],
+    "repaired_broadcast": ["repaired_by_autograd"],
+    "unasked_mode": ["refused_mode"],
+}
 
 
 def without(monkeypatch, *names):
