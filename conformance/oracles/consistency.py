@@ -204,7 +204,8 @@ def _is_kinked(problem: Problem, slope: Slope) -> bool:
     if not nearby.isfinite().all():
         return False
     change = (nearby - flat(widen(problem.true_gradients[name]))).abs().amax(0)
-    if slope.factor is None:  # otherwise it is the whole tensor that is refuted
+    # A factor refutes the whole tensor, and a NaN may have spread from another entry.
+    if slope.factor is None and change[slope.position].isfinite():
         sizes = flat(widen(problem.point.inputs[name])).abs().to(change.device)
         change = change[(sizes == sizes[slope.position]) | sizes.isnan()]
     return not change.max() <= _coarse(problem) * nearby.abs().max()

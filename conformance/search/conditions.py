@@ -21,6 +21,7 @@ _LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
 _KEEPS_VALUES = (*_LAYOUT_KINDS, Kind.OPTION, Kind.SUBSET)  # so one seed makes a fair comparison
 _STRIDED = ("transposed", "stepped", "padded", "expanded")
 _ROUND_ELEMENTS = 2**13
+_LONG = 2048
 _BY_VALUES = Described(remark="It depends on the values: most others of this shape are right.")
 
 
@@ -103,8 +104,7 @@ class Conditions:
     def _sizes(self, found: Counterexample) -> Iterator[Described]:
         sizes = sizes_of(found, self._extents)
         names = [k for k in sizes if k in found.trigger or k in self._clues.has_right_sizes]
-        if found.evaluation.case.call.largest > self._runner.element_limit:
-            # Each experiment near this size would take seconds.
+        if self._is_costly(found):
             for name in (e for e in names if sizes[e] > 1 and self._is_needed(found, e)):
                 yield Described(f"{name} is as large as {sizes[name]}", [name])
             return
@@ -127,6 +127,12 @@ class Conditions:
             elif (listing := sweep.listing()) and self._is_needed(found, name):
                 if self._experiments.recurs(failure, recipe):
                     yield Described(f"{name} is {sizes[name]}", [name], listing)
+
+    def _is_costly(self, found: Counterexample) -> bool:
+        """Return whether a size in the source has led past the profile, where a case takes seconds."""
+        call, primitives = found.evaluation.case.call, found.evaluation.poison.cost.calls
+        is_long_loop = call.longest > _LONG and primitives > call.longest
+        return is_long_loop or call.largest > self._runner.element_limit
 
     def _depends_on_size(self, found: Counterexample) -> bool:
         """Whether it is right with every extent at one round length."""

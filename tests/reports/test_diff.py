@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from conformance.cli import main
@@ -50,6 +52,17 @@ def test_each_change_of_verdict_has_its_kind(old, new, expected):
 def test_a_second_fault_in_a_failing_result_is_new():
     worse = result(verdict="fail", findings=[finding(), finding("mutation")])
     assert kinds(result(verdict="fail"), worse) == ["new_failures"]
+
+
+@pytest.mark.parametrize(
+    ("trigger", "kind"),
+    [([], "new_failures"), (["causal is True"], "new_failures"), (["rows is 9"], "still_failing")],
+)
+def test_a_fault_with_another_trigger_is_new(trigger, kind):
+    def failing(trigger):
+        return result(verdict="fail", findings=[replace(finding(), trigger=trigger)])
+
+    assert kinds(failing(["rows is greater than 8"]), failing(trigger)) == [kind]
 
 
 def test_waiving_a_failure_is_no_fix():

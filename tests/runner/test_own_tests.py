@@ -106,3 +106,28 @@ def test_known_failures_hold_under_another_seed_and_stale_ones_are_reported(firs
     assert "gone" in unmatched
     assert "matches nothing" in unmatched
     assert fixed in stdout
+
+
+CRASHES_WHEN_WIDE = """
+import os, torch, conformance
+
+def wave(x):
+    if x.shape[-1] > 32:
+        os.abort()
+    return x.sin() + float(os.environ["SLOPE"]) * (x - x.detach())
+
+def test_wave():
+    conformance.assert_conforms(wave, torch.linspace(-1, 1, 12).view(3, 4), profile="quick")
+"""
+
+
+def test_a_known_crash_hides_no_wrong_gradient(tmp_path):
+    project, command = Project(tmp_path), "gradconform run test_wave.py --jobs 1"
+    project.write("test_wave.py", CRASHES_WHEN_WIDE)
+    project.run(command, status=1, SLOPE="0")
+    project.run("gradconform known", status=0)
+    project.run(f"{command} --strict --out accepted", status=0, SLOPE="0")
+    (result,) = project.stored("accepted").results
+    assert result.verdict == "known" and result.judged > 5
+    project.run(command, status=1, SLOPE="1")
+    assert "1 new failure" in project.run("gradconform diff accepted reports", status=1).stdout
