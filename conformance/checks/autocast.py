@@ -1,6 +1,5 @@
 """`autocast`: right to bfloat16's precision, with the backward outside it as in training."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -9,19 +8,17 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.devices import kind_of
-from conformance.dtypes import roundoff, widen
+from conformance.dtypes import roundoff
 from conformance.execution.dispatch import Interceptor, is_plain, tensors_in
-from conformance.execution.function import Function
 from conformance.execution.graph import running_node
-from conformance.execution.observation import rerun, same_values
+from conformance.execution.observation import rerun
 from conformance.execution.wrapping import Wrapping, under_autocast
 from conformance.facts import Fact
-from conformance.generator.case import Case
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed
 from conformance.judging.evaluation import Evaluation
 from conformance.judging.modes import compare_with_plain, facts_of_mode, is_due, wrapped
 from conformance.oracles.choices import FreeChoices
-from conformance.oracles.distribution import Draws
+from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Part
 from conformance.oracles.problem import Problem
 
@@ -68,35 +65,13 @@ def _with_its_choices(
         if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
             return followed
     functions = wrapped(evaluation, wrapping), context.kernel(evaluation.case)
-    if context.is_random and is_forward and _draw_differently(functions, evaluation.case):
+    if context.is_random and is_forward and draw_differently(functions, evaluation.case.inputs):
         samples = Draws(functions, evaluation.case.inputs, evaluation.seen.answer.outputs)
         allowed = dict.fromkeys(problem.truth.outputs, 2 * max(e.allowed for e in mismatches))
         is_constant = any(samples.are_constant([each.name]) for each in mismatches)
         if not (is_constant or samples.difference(allowed)):
             return Failed([each.having(Fact.OTHER_DRAWS) for each in result.failures])
     return result
-
-
-def _draw_differently(functions: Sequence[Function], case: Case) -> bool:
-    """Return whether their random primitives give other numbers, as they may in another dtype."""
-    watchers = [_Drawn() for _ in functions]
-    for function, watcher in zip(functions, watchers, strict=True):
-        with watcher.active():
-            function.outputs(case.inputs)
-    first, second = (each.numbers for each in watchers)
-    return len(first) != len(second) or not all(map(same_values, first, second))
-
-
-class _Drawn(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.numbers: list[torch.Tensor] = []
-
-    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.run(primitive, *args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in primitive.tags:
-            self.numbers += [widen(each).clone() for each in tensors_in(result)]
-        return result
 
 
 class _Recomputation(Interceptor):

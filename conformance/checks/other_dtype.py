@@ -16,7 +16,7 @@ from conformance.judging.calibration import resembles
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, subject
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.choices import FreeChoices
-from conformance.oracles.distribution import Draws
+from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Part
 from conformance.oracles.problem import Problem
 
@@ -46,13 +46,17 @@ def _differing_output(evaluation: Evaluation, problem: Problem) -> str:
         problem = choices.followed_in(problem)
     if not (wrong := problem.assess_outputs(outputs).wrong):
         return ""
-    if not (context.is_random or context.is_unrepeatable):
-        return wrong[0].name
-    if not evaluation.options.state:  # distributions take hundreds of calls
-        return ""
-    allowed = dict.fromkeys(outputs, 2 * max(each.allowed for each in wrong))
-    difference = Draws((kernel, problem.model), case.inputs, outputs).difference(allowed)
-    return difference.name if difference else ""
+    functions, name = (kernel, problem.model), wrong[0].name
+    has_other_draws = draw_differently(functions, case.inputs)
+    if not (has_other_draws or context.is_random or context.is_unrepeatable):
+        return name
+    samples = Draws(functions, case.inputs, outputs)
+    if samples.are_constant([name]):
+        is_chance = has_other_draws  # it sets a seed of its own
+    else:  # distributions take hundreds of calls, so only some cases compare them
+        allowed = dict.fromkeys(outputs, 2 * max(each.allowed for each in wrong))
+        is_chance = not (evaluation.options.state and samples.difference(allowed))
+    return "" if is_chance and evaluation.allows(Fact.OTHER_DRAWS) else name
 
 
 def _reads_bits(evaluation: Evaluation, wide: torch.dtype) -> bool:

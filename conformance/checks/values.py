@@ -94,11 +94,19 @@ def _assess_beside_jumps(evaluation: Evaluation, values: _Values) -> _Values:
     doubted = [each for _, each in at_jumps]
     doubted += values.wrong if Fact.UNSEEN_ZERO in evaluation.facts else []
     is_other = any(each.part is Part.OUTPUT for each in values.wrong)
-    if doubted and not is_other and _is_differentiable(evaluation):
-        if step_around_jumps(evaluation, doubted):
-            values = _assess(evaluation, evaluation.problem)
-            values.mismatches += at_jumps
-    return values
+    if is_other or not (doubted and _is_differentiable(evaluation)):
+        return values
+    if not step_around_jumps(evaluation, doubted):
+        return values
+    problem, wrong = evaluation.problem, {each.name for each in values.wrong}
+    beside = _assess(evaluation, problem)
+    # A cotangent of zero does not stop an infinite slope from spreading as NaN.
+    may_spread = bool(problem.neighbourhood.jumps_behind(is_finite=False))
+    for position, (own, each) in enumerate(beside.mismatches):
+        if may_spread and not each.is_finite and each.name not in wrong:
+            beside.mismatches[position] = own, replace(each, singularity=Fact.JUMP)
+    beside.mismatches += at_jumps
+    return beside
 
 
 def _is_differentiable(evaluation: Evaluation) -> bool:

@@ -2,11 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
+from conformance.dtypes import widen
+from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.function import Function, require_outputs
+from conformance.execution.observation import same_values
 from conformance.oracles.differences import flat
 from conformance.oracles.samples import as_wide_float
 from conformance.trees import Tensors
@@ -67,6 +70,28 @@ class Draws:
                 rows = [flat(as_wide_float(each[name].detach()))[places] for each in outputs]
                 self._rows[name].append(torch.stack(rows).nan_to_num(1e100, 1e100, -1e100))
         return {name: torch.stack(rows, 1) for name, rows in self._rows.items()}
+
+
+def draw_differently(functions: Sequence[Function], inputs: Tensors) -> bool:
+    """Return whether their random primitives give other numbers, as they may in another dtype."""
+    watchers = [_Drawn() for _ in functions]
+    for function, watcher in zip(functions, watchers, strict=True):
+        with watcher.active():
+            function.outputs(inputs)
+    first, second = (each.numbers for each in watchers)
+    return len(first) != len(second) or not all(map(same_values, first, second))
+
+
+class _Drawn(Interceptor):
+    def __init__(self) -> None:
+        super().__init__()
+        self.numbers: list[torch.Tensor] = []
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.run(primitive, *args, **kwargs)
+        if torch.Tag.nondeterministic_seeded in primitive.tags:
+            self.numbers += [widen(each).clone() for each in tensors_in(result)]
+        return result
 
 
 def _places(size: int) -> torch.Tensor:

@@ -123,11 +123,21 @@ class Neighbourhood:
         }
         return {name: each for name, each in behind.items() if each.any()}
 
-    def _moves_a_jump(self, pushed: list[Answer], is_finite: bool) -> bool:
-        """Return whether pushing one input entry both ways has moved an entry that jumps."""
-        for name, jumps in self.jumps_behind(is_finite).items():
-            centre = self._centre.outputs[name]
-            outputs = [each.outputs.get(name) for each in pushed]
+    def _passes_a_jump(self, name: str, position: int, is_finite: bool) -> bool:
+        """Return whether an entry of a gradient may have come through an entry that jumps.
+
+        A finite one has, if pushing its input and those equal to it moves such an entry. A NaN
+        may have spread from any of them.
+        """
+        behind = self.jumps_behind(is_finite)
+        if not (behind and is_finite):
+            return bool(behind)
+        values = flat(self._point[name])
+        push = step_scales(self._point[name]) * (values == values[position])
+        pushed = self._either_way({name: push}, self._distance)
+        for output, jumps in behind.items():
+            centre = self._centre.outputs[output]
+            outputs = [each.outputs.get(output) for each in pushed]
             if len(outputs) < 2 or any(e is None or e.shape != centre.shape for e in outputs):
                 return True
             if any(((each != centre) & jumps).any() for each in outputs):
@@ -235,12 +245,9 @@ class Neighbourhood:
         scales = step_scales(self._point[name])
         push = torch.zeros_like(scales)
         push[position] = scales[position]
-        # An infinite slope in one entry may turn others into NaN.
-        may_spread = bool(_is_pole(near, far).any()) and not got[position].isfinite()
-        pushed = self._both_sides({name: push})
         near, far = (
             torch.cat([known[:, position], self._gradients(answers, name)[:, position]])
-            for known, answers in zip((near, far), pushed, strict=True)
+            for known, answers in zip((near, far), self._both_sides({name: push}), strict=True)
         )
         low, high, value = near.min().item(), near.max().item(), got[position].item()
         width, slack = high - low, allowed[position].item()
@@ -255,8 +262,7 @@ class Neighbourhood:
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
         if _is_pole(near, far) or gap <= slack + 4 * drift:
             return at_kink
-        is_finite = math.isfinite(value)
-        if self._moves_a_jump(pushed[0], is_finite) or (may_spread and self.jumps_behind(False)):
+        if self._passes_a_jump(name, position, math.isfinite(value)):
             return replace(found, singularity=Fact.JUMP)
         if width > 4 * far_width:
             # Sides that meet farther out are no kink's, but those of an `eps`.

@@ -129,7 +129,7 @@ class Conditions:
                     yield Described(f"{name} is {sizes[name]}", [name], listing)
 
     def _is_costly(self, found: Counterexample) -> bool:
-        """Return whether a size in the source has led past the profile, where a case takes seconds."""
+        """Return whether a size in the source has led so far that one case takes seconds."""
         call, primitives = found.evaluation.case.call, found.evaluation.poison.cost.calls
         is_long_loop = call.longest > _LONG and primitives > call.longest
         return is_long_loop or call.largest > self._runner.element_limit

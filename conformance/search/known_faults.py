@@ -89,14 +89,22 @@ class KnownFaults:
                 fault.trigger = _Study(self._runner, fault, extents, base).trigger()
                 fault.is_studied = True
             trigger = fault.trigger
-            if trigger and not (trigger.families or trigger.sizes or trigger.cures):
-                return None  # it has no trigger, and so every case has it
-            if trigger and (without := trigger.removed(case, call.draw, recipe)):
+            if trigger and trigger.is_everywhere:
+                return None
+            without = trigger.removed(case, call.draw, recipe) if trigger else None
+            if without and without != case.recipe:
                 recipe, is_changed = without, True
-        if not is_changed:
-            return found
-        evaluation = self._runner.attempt_for(failure, recipe, limit=math.inf)
-        return Counterexample.find(evaluation, failure.key)
+        experiments = Experiments(self._runner, [], math.inf)
+        left = (
+            Counterexample.find(experiments.run(failure, recipe), failure.key)
+            if is_changed
+            else found
+        )
+        if left and any(
+            each.trigger and each.trigger.by_chance for each in self._faults[failure.key]
+        ):
+            return None if experiments.is_rare(failure, left.evaluation.case.recipe) else left
+        return left
 
 
 def control_for(
@@ -189,6 +197,9 @@ class _Study:
                 trigger.cures |= {**right, name: control.choices[name]}
             elif self._fails({}, name) is not True:
                 trigger.families.add(family_of(self._case.call.draw, name, label))
+        is_rare = self._experiments.is_rare(self._found.failure, self._case.recipe)
+        trigger.by_chance = is_rare or Kind.VALUES in trigger.families
+        trigger.cures |= right if is_rare else {}  # a larger case is merely likelier to draw it
         # Shrinking has shortened the extents whether they matter or not.
         if trigger.cures or not right or self._fails(right):
             return trigger

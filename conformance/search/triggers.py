@@ -87,6 +87,12 @@ class Trigger:
     # What a case must be given to lose the trigger, where the plain case has it too.
     cures: dict[str, Label] = field(default_factory=dict)
 
+    by_chance: bool = False  # it lies in the values, so any case may happen to draw it
+
+    @property
+    def is_everywhere(self) -> bool:
+        return not (self.families or self.sizes or self.cures or self.by_chance)
+
     def removed(self, case: Case, draw: Draw, recipe: Recipe) -> Recipe | None:
         """Return the recipe without this trigger, or None if the case does not have all of it.
 

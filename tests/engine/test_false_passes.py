@@ -167,6 +167,13 @@ def test_a_random_forward_that_is_another_function_in_one_dtype_fails():
     assert_passes(quick(lambda x: noisy(x, 1), X))
 
 
+def test_a_generator_of_its_own_may_give_other_numbers_in_another_dtype():
+    def noisy(x):
+        return x + torch.normal(0 * x.detach(), 1, generator=torch.Generator().manual_seed(0))
+
+    assert_passes(quick(noisy, X))
+
+
 @pytest.mark.parametrize("order", [0, 1])
 def test_a_check_that_could_not_have_seen_a_quarter_is_no_pass(order):
     outcome = quick(sine(), X, reference=torch.sin, approximate=0.3, order=order)

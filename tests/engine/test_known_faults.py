@@ -21,6 +21,7 @@ CONDITIONS = {
     "unequal extents": lambda x, flag: x.ndim > 1 and x.shape[-1] != x.shape[-2],
     "zeros": lambda x, flag: (x == 0).any(),
     "large values": lambda x, flag: (x.abs() > 8).any(),
+    "rare values": lambda x, flag: ((x - 0.3).abs() < 0.002).any(),
     "a flag": lambda x, flag: flag,
     "rank 3": lambda x, flag: x.ndim > 2,
 }
@@ -61,6 +62,7 @@ def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
         ("many rows", "always"),
         ("a flag", "always"),
         ("zeros", "always"),
+        ("large values", "a tail"),
         ("many rows", "some rows"),
         ("many rows", "wide rows"),
         ("a tail", "wide rows"),
