@@ -21,7 +21,7 @@ from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
 from conformance.search.experiments import Experiments
 from conformance.search.extents import Extents
-from conformance.search.triggers import SizeTrigger, Trigger, family_of
+from conformance.search.triggers import DISTINCT, SizeTrigger, Trigger, family_of
 from conformance.trial import Pin
 
 MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
@@ -29,6 +29,7 @@ _ROUND_LENGTHS = (16, 64, 4)
 _ROUND_ELEMENTS = 2**13
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SHORT = 16  # up to here, an extent of a shrunk case may be what shrinking happened to leave
+_EDGE_SEEDS = 8  # on which a pinned case must fail, for its size to be where the fault begins
 _SHRUNK_WITHIN = 15 / 16  # shrinking comes this close to the size at which a fault begins
 
 
@@ -120,7 +121,7 @@ def _controls(case: Case, runner: CaseRunner, extents: Extents, base: Recipe) ->
     choices = case.recipe.choices
     plain = Recipe(case.recipe.seed, {**base.choices, **_setting(case)})
     yield plain
-    cures: dict[str, Label] = {k: "distinct" for k, v in choices.items() if v == "duplicated"}
+    cures: dict[str, Label] = {k: DISTINCT for k, v in choices.items() if v == "duplicated"}
     if axes.USED in choices:
         cures[axes.USED] = "only output[0]"
     if cures:
@@ -211,15 +212,23 @@ class _Study:
         return trigger
 
     def _size_trigger(self, name: str, right: dict[str, int]) -> list[SizeTrigger]:
+        """Return the sizes at which one extent fails, or nothing if that depends on another."""
         size, others = self._sizes[name], [each for each in right if each != name]
-        # Rounding errors grow with no edge.
+        if not size:  # a tensor is as empty along any other axis
+            return [SizeTrigger(name, below=1, factors=tuple(others))]
+        # Rounding errors grow with no edge, and so do the odds of an unlucky value.
         has_edge = size > _SHORT and self._pin.check != "precision"
+        has_edge = has_edge and all(
+            self._fails_in(self._case.recipe.reseeded(n)) for n in range(_EDGE_SEEDS)
+        )
         least = int(size * _SHRUNK_WITHIN) - 1 if has_edge else 0
         if period := self._period(name, size):
             return [SizeTrigger(name, least, period=period)]
         if size < right[name]:
-            is_relative = self._fails({k: v + _SHORT for k, v in self._sizes.items()}) and size
+            is_relative = self._fails({k: v + _SHORT for k, v in self._sizes.items()})
             return [] if is_relative else [SizeTrigger(name, below=right[name])]
+        if size <= _SHORT and any(self._fails({each: 4 * size}) is False for each in others):
+            return []  # it is long only beside that other one
         factors = tuple(
             other
             for other in others

@@ -13,9 +13,10 @@ from conformance.generator.recipe import Choices, Recipe
 from conformance.oracles.consistency import has_coincidences
 from conformance.trial import Pin
 
+DISTINCT = "distinct"
 _COINCIDENCES = "zeros or ties"
-_COINCIDING = (*ZERO_PATTERNS, "tied", "whole-numbered", "all equal", axes.EQUAL)
-_BY_KIND = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.RANK, Kind.BROADCAST, Kind.VALUES)
+_COINCIDING = (*ZERO_PATTERNS, "tied", "whole-numbered", "all equal", "duplicated", axes.EQUAL)
+_BY_KIND = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.RANK, Kind.VALUES)
 
 
 def family_of(draw: Draw, name: str, label: Label) -> str:
@@ -27,6 +28,8 @@ def family_of(draw: Draw, name: str, label: Label) -> str:
     kind = axes.axis_kind(draw.axes, name)
     if kind == Kind.VALUES and label in _COINCIDING:
         return _COINCIDENCES
+    if kind == Kind.BROADCAST:  # another rank in one input broadcasts the others
+        return Kind.RANK
     return kind if kind in _BY_KIND else name
 
 
@@ -81,10 +84,10 @@ class SizeTrigger(NamedTuple):
 class Trigger:
     """What sets a pinned case apart from its control, which is right."""
 
-    control: Choices  # with every extent
+    control: dict[str, int]  # its extents
     families: set[str] = field(default_factory=set)
     sizes: list[SizeTrigger] = field(default_factory=list)
-    # What a case must be given to lose the trigger, where the plain case has it too.
+    # What a case must be given to lose a trigger that no one choice holds, with every extent.
     cures: dict[str, Label] = field(default_factory=dict)
 
     by_chance: bool = False  # it lies in the values, so any case may happen to draw it
@@ -107,7 +110,12 @@ class Trigger:
             if (choices := self._other_size(draw, size)) is None:
                 return None
             recipe = recipe.choosing(choices)
-        return recipe.choosing(self.cures)
+        if DISTINCT in self.cures.values():  # a layout may repeat indices too
+            repeating = [
+                k for k, v in recipe.choices.items() if _COINCIDENCES in _families(draw, k, v)
+            ]
+            recipe = recipe.without(*repeating)
+        return recipe.without(*draw.extents).choosing(self.cures) if self.cures else recipe
 
     def _other_size(self, draw: Draw, size: SizeTrigger) -> Choices | None:
         extents = draw.extents
@@ -119,7 +127,10 @@ class Trigger:
         if extent < size.least:
             return None
         if draw.has_other_rank:
-            return {name: self.control.get(name, draw.axes[name].plain) for name in names}
+            right = self.control[size.name]
+            if size.period or size.below is not None:
+                return {name: self.control.get(name, draw.axes[name].plain) for name in names}
+            return {name: min(self.control.get(name, 1), right) for name in names}
         if size.period:
             return {size.name: extent + -extent % size.period} if extent % size.period else None
         is_short = size.below is None or extent < size.below
