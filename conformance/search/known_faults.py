@@ -9,19 +9,19 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from conformance.declaration.draw import EXAMPLE, Kind, Label
+from conformance.declaration.draw import BLOCKS, EXAMPLE, Kind, Label
 from conformance.errors import UsageError
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.wording import make_finding
 from conformance.generator import axes
-from conformance.generator.case import Case
+from conformance.generator.case import Case, Origin
 from conformance.generator.recipe import Choices, Recipe
 from conformance.judging.case_result import FailureKey
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
 from conformance.search.experiments import Experiments
 from conformance.search.extents import Extents
-from conformance.search.triggers import DISTINCT, SizeTrigger, Trigger, family_of
+from conformance.search.triggers import DISTINCT, OF_AN_EXAMPLE, SizeTrigger, Trigger, family_of
 from conformance.trial import Pin
 
 MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
@@ -29,16 +29,15 @@ _ROUND_LENGTHS = (16, 64, 4)
 _ROUND_ELEMENTS = 2**13
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SHORT = 16  # up to here, an extent of a shrunk case may be what shrinking happened to leave
-_EDGE_SEEDS = 8  # on which a pinned case must fail, for its size to be where the fault begins
-_SHRUNK_WITHIN = 15 / 16  # shrinking comes this close to the size at which a fault begins
+_EDGE_SEEDS = 4  # on which a pinned case must fail, for its size to be where the fault begins
+_SHRUNK_WITHIN = 3 / 4  # shrinking comes this close to where a fault begins, and at a block exactly
 
 
 @dataclass
 class _Fault:
     pin: Pin
     found: Counterexample
-    trigger: Trigger | None = None  # None once it is studied means that it covers nothing
-    is_studied: bool = False
+    triggers: list[Trigger] | None = None  # found when they are first needed
 
 
 class KnownFaults:
@@ -58,6 +57,8 @@ class KnownFaults:
             runner = CaseRunner(replace(trial, pins=()))
             try:
                 evaluation = runner.attempt(runner.stored(pin.case_id), limit=math.inf)
+                if pin.control_id:
+                    runner.stored(pin.control_id)
             except UsageError:
                 if trial.operator.recorded:  # the pin is of another call of this kernel
                     continue
@@ -81,31 +82,31 @@ class KnownFaults:
         case, failure = found.evaluation.case, found.failure
         if failure.key not in self._faults:
             return found
-        recipe, call, is_changed = case.recipe, case.call, False
-        if call.draw.wants_example:  # only a generated call can be changed
-            recipe = base.without(*extents.axes)
-            call = self._runner.specify(recipe) or call
+        triggers = []
         for fault in self._faults[failure.key]:
-            if not fault.is_studied:
-                fault.trigger = _Study(self._runner, fault, extents, base).trigger()
-                fault.is_studied = True
-            trigger = fault.trigger
-            if trigger and trigger.is_everywhere:
+            if fault.triggers is None:
+                fault.triggers = _Study(self._runner, fault, extents, base).triggers()
+            is_pinned = case.origin is fault.found.evaluation.case.origin is Origin.EXAMPLE
+            if (is_pinned and fault.triggers) or any(each.is_everywhere for each in fault.triggers):
                 return None
-            without = trigger.removed(case, call.draw, recipe) if trigger else None
-            if without and without != case.recipe:
-                recipe, is_changed = without, True
-        experiments = Experiments(self._runner, [], math.inf)
-        left = (
-            Counterexample.find(experiments.run(failure, recipe), failure.key)
-            if is_changed
-            else found
+            triggers += fault.triggers
+        # Only a generated call can be changed, so one with the example's shapes stands in for it.
+        start = base.without(*extents.axes) if case.origin is Origin.EXAMPLE else case.recipe
+        call, recipe, has_trigger = self._runner.specify(start) or case.call, start, False
+        for trigger in triggers:
+            if without := trigger.removed(case, call.draw, recipe):
+                recipe, has_trigger = without, True
+        experiments, left = Experiments(self._runner, [], math.inf), found
+        if has_trigger:
+            if not (still := Counterexample.find(experiments.run(failure, recipe), failure.key)):
+                return None
+            left = still
+        by_chance = any(each.by_chance for each in triggers)
+        return (
+            None
+            if by_chance and experiments.is_rare(failure, left.evaluation.case.recipe)
+            else left
         )
-        if left and any(
-            each.trigger and each.trigger.by_chance for each in self._faults[failure.key]
-        ):
-            return None if experiments.is_rare(failure, left.evaluation.case.recipe) else left
-        return left
 
 
 def control_for(
@@ -159,15 +160,15 @@ class _Study:
             if setting.get(name) != label and not isinstance(label, int)
         }
 
-    def trigger(self) -> Trigger | None:
-        """Return None if the fault has outgrown its trigger, so that it is not the known one."""
+    def triggers(self) -> list[Trigger]:
+        """Return none if the fault has outgrown its trigger, so that it is not the known one."""
         if self._pin.control_id:
             control = Recipe.from_id(self._pin.control_id)
-            return None if self._fails_in(control) else self._against(control)
+            return [] if self._fails_in(control) else self._against(control)
         # An entry has no control if its fault had no trigger, or if it is older than controls.
         if found := control_for(self._found, self._experiments, self._extents, self._base):
             return self._against(found)
-        return None if self._departs_visibly() else Trigger({})
+        return [] if self._departs_visibly() else [Trigger({})]
 
     def _departs_visibly(self) -> bool:
         """Return whether the pinned case has something that shrinking keeps only for a reason."""
@@ -188,11 +189,15 @@ class _Study:
         """Return whether the pinned case fails with these changes."""
         return self._fails_in(self._case.recipe.without(*without).choosing(choices))
 
-    def _against(self, control: Recipe) -> Trigger:
+    def _against(self, control: Recipe) -> list[Trigger]:
         right = self._extents_of(control)
+        if self._case.call.draw.wants_example:  # a plain call of its shapes did not show it
+            return [Trigger(right, {each}, by_chance=True) for each in OF_AN_EXAMPLE]
+        return [self._difference(control, right)]
+
+    def _difference(self, control: Recipe, right: dict[str, int]) -> Trigger:
+        """Return the choices and sizes that the pinned case needs, and its control lacks."""
         trigger = Trigger(right)
-        if self._case.call.draw.wants_example:
-            return trigger  # no generated case showed it, so only the control can tell of another
         for name, label in self._choices.items():
             if name in control.choices:
                 trigger.cures |= {**right, name: control.choices[name]}
@@ -221,7 +226,8 @@ class _Study:
         has_edge = has_edge and all(
             self._fails_in(self._case.recipe.reseeded(n)) for n in range(_EDGE_SEEDS)
         )
-        least = int(size * _SHRUNK_WITHIN) - 1 if has_edge else 0
+        edge = size if size - 1 in BLOCKS else int(size * _SHRUNK_WITHIN)
+        least = edge if has_edge else 0
         if period := self._period(name, size):
             return [SizeTrigger(name, least, period=period)]
         if size < right[name]:

@@ -17,6 +17,8 @@ DISTINCT = "distinct"
 _COINCIDENCES = "zeros or ties"
 _COINCIDING = (*ZERO_PATTERNS, "tied", "whole-numbered", "all equal", "duplicated", axes.EQUAL)
 _BY_KIND = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.RANK, Kind.VALUES)
+# What an example may have that a generated call of its shapes has not.
+OF_AN_EXAMPLE = (_COINCIDENCES, Kind.VALUES, Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
 
 
 def family_of(draw: Draw, name: str, label: Label) -> str:

@@ -15,7 +15,7 @@ CONDITIONS = {
     "odd widths": lambda x, flag: x.shape[-1] % 2,
     "one row": lambda x, flag: x.ndim == 2 and len(x) == 1,
     "many rows": lambda x, flag: x.shape[:-1].numel() > 1024,
-    "some rows": lambda x, flag: x.shape[:-1].numel() > 64,
+    "some rows": lambda x, flag: x.shape[:-1].numel() > 500,
     "wide rows": lambda x, flag: x.shape[-1] > 1000,
     "many elements": lambda x, flag: x.numel() > 2000,
     "unequal extents": lambda x, flag: x.ndim > 1 and x.shape[-1] != x.shape[-2],
@@ -91,6 +91,7 @@ def test_an_example_that_has_the_trigger_is_covered(fault, example):
     pins = pins_of(search(fault, example=example))
     assert search(fault, pins=pins, example=example).verdict == "known"
     assert search("always", pins=pins, example=example).verdict == "fail"
+    assert search(fault, "a flag", pins=pins, example=example).verdict == "fail"
 
 
 def test_two_known_faults_are_each_taken_away():
