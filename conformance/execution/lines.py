@@ -1,6 +1,7 @@
 """Which lines of the kernel's own Python have run."""
 
 import sys
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FrameType
@@ -13,7 +14,7 @@ class Lines:
     def __init__(self, is_own: Callable[[FrameType], bool]) -> None:
         self._is_own, self._foreign = is_own, set[CodeType]()
         self.missing: dict[CodeType, set[int]] = {}  # of each function that was entered
-        self.scopes: dict[CodeType, Mapping[str, Any]] = {}
+        self.scopes: dict[CodeType, Mapping[str, Any]] = {}  # its closure and its globals
         self.count = 0  # of the functions entered and the lines run
 
     @contextmanager
@@ -37,7 +38,8 @@ class Lines:
                 return None
             lines = {line for _, _, line in code.co_lines() if line}
             self.missing[code] = lines - {code.co_firstlineno}
-            self.scopes[code] = frame.f_globals
+            named = frame.f_locals.keys() & {*code.co_freevars, "self", "cls"}
+            self.scopes[code] = ChainMap({k: frame.f_locals[k] for k in named}, frame.f_globals)
             self.count += 1
         return self._on_line if self.missing[code] else None
 

@@ -6,6 +6,7 @@ import linecache
 import operator
 import re
 import sys
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
 from types import CodeType, FunctionType
@@ -81,7 +82,8 @@ def _parts(part: Any) -> list[Any]:
 
 
 def comparisons(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Comparison]:
-    """`scope` holds the globals, among which a constant may have a name."""
+    """Yield each comparison with a constant, which may have a name in the code or in `scope`."""
+    scope = _with_local_constants(code, scope)
     for node in _nodes(code, ast.Compare | ast.Match):
         if isinstance(node, ast.Match):
             values = (e.value for e in ast.walk(node) if isinstance(e, ast.MatchValue))
@@ -98,6 +100,7 @@ def comparisons(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Comparison
 def bounds(code: CodeType, scope: Mapping[str, Any]) -> list[float]:
     """Return the numbers that values are clamped to, and the real ones they are compared with."""
     found = [each.constant for each in comparisons(code, scope) if type(each.constant) is float]
+    scope = _with_local_constants(code, scope)
     for call in _nodes(code, ast.Call):
         if _LIMITING.search(getattr(call.func, "attr", "") or getattr(call.func, "id", "")):
             given = [*call.args, *(each.value for each in call.keywords)]
@@ -117,6 +120,28 @@ def refusing_lines(code: CodeType) -> set[int]:
     return {line for each in nodes for line in range(each.lineno, each.end_lineno + 1)}
 
 
+def _with_local_constants(code: CodeType, scope: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return the scope, with the numbers that the code assigns to its own variables."""
+    assigned = {}
+    for node in _nodes(code, ast.Assign):
+        match node.targets, _constants(node.value, scope):
+            case [ast.Name(name)], [int(value) | float(value)]:
+                assigned[name] = value
+    return ChainMap(assigned, scope)  # type: ignore[arg-type]
+
+
+def _value_of(node: ast.expr, scope: Mapping[str, Any]) -> Any:
+    """Return what a literal, a name or an attribute stands for, without running any code."""
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name):
+            return scope.get(name)
+        case ast.Attribute(owner, name):
+            return inspect.getattr_static(_value_of(owner, scope), name, None)
+    return None
+
+
 def _constants(node: ast.expr, scope: Mapping[str, Any]) -> list[Any]:
     if isinstance(node, ast.Tuple | ast.List | ast.Set):
         return [each for item in node.elts for each in _constants(item, scope)]
@@ -126,8 +151,7 @@ def _constants(node: ast.expr, scope: Mapping[str, Any]) -> list[Any]:
         match _constants(node.left, scope), _constants(node.right, scope):
             case [int(left)], [int(right)] if fold is operator.mul or 0 <= right <= 64:
                 return [fold(left, right)]
-    value: Any = scope.get(node.id) if isinstance(node, ast.Name) else None
-    value = node.value if isinstance(node, ast.Constant) else value
+    value = _value_of(node, scope)
     values = sorted(value, key=repr) if type(value) in (tuple, list, set, dict) else [value]
     return [each for each in values if type(each) in (int, float, str)]
 
@@ -144,5 +168,5 @@ def _parsed(text: str) -> list[Any]:
         nodes = ast.walk(ast.parse(text))
     except SyntaxError:  # the file has changed since it was imported
         return []
-    kinds = ast.Compare | ast.Match | ast.Raise | ast.Assert | ast.Call
+    kinds = ast.Compare | ast.Match | ast.Raise | ast.Assert | ast.Call | ast.Assign
     return [each for each in nodes if isinstance(each, kinds)]

@@ -253,8 +253,10 @@ class Neighbourhood:
         width, slack = high - low, allowed[position].item()
         far_width = (far.max() - far.min()).item()
         found = _between(name, position, low, high)
+        at_jump = replace(found, singularity=Fact.JUMP)
         if is_trusted and width <= max(far_width / 4, slack):
-            return found  # smooth here, so the mismatch stands
+            # The slope is smooth here, so the mismatch stands, unless it is a NaN from a jump.
+            return at_jump if math.isnan(value) and self.jumps_behind(is_finite=False) else found
         at_kink = replace(found, singularity=Fact.KINK)
         if not math.isfinite(width + far.sum().item()):
             return at_kink
@@ -263,7 +265,7 @@ class Neighbourhood:
         if _is_pole(near, far) or gap <= slack + 4 * drift:
             return at_kink
         if self._passes_a_jump(name, position, math.isfinite(value)):
-            return replace(found, singularity=Fact.JUMP)
+            return at_jump
         if width > 4 * far_width:
             # Sides that meet farther out are no kink's, but those of an `eps`.
             return _between(name, position, far.mean().item(), far.mean().item())

@@ -71,6 +71,14 @@ def test_the_gradient_is_judged_where_an_output_takes_the_other_side_of_a_jump()
     assert at(ZEROS, gated(magnitude(0.0), torch.ge), X, reference=reference).judged
 
 
+def test_a_nan_at_a_jump_is_no_fault_where_the_slope_around_it_is_flat():
+    def backward(g, x):
+        return g * (x - x) / (x * x)
+
+    angle = kernel(lambda x: torch.atan2(x, x), backward)
+    assert not at(ZEROS, angle, X, reference=lambda x: torch.atan2(x, x)).findings
+
+
 def test_a_small_kink_excuses_no_large_error():
     def products(x):
         return x.cumprod(-1), x.abs() / 64
@@ -267,6 +275,29 @@ def test_a_size_in_the_source_lifts_the_profiles_limit_as_far_as_the_budget_goes
     assert "is as large as 524289" in finding.message
     (result,) = conformance.check(chunked, X, reference=torch.clone, memory_budget=2**24).results
     assert "a size of 524,289, which the source suggests" in result.unreached
+
+
+class Chunked(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.limit = 77
+
+    def forward(self, x):
+        return wrong_if(x.shape[-1] == self.limit, x)
+
+
+def by_closure(limit=77):
+    return lambda x: wrong_if(x.shape[-1] == limit, x)
+
+
+def by_variable(x):
+    limit = 7 * 11
+    return wrong_if(x.shape[-1] == limit, x)
+
+
+@pytest.mark.parametrize("fn", [Chunked(), by_closure(), by_variable])
+def test_a_size_may_be_named_by_an_attribute_a_closure_or_a_variable(fn):
+    assert quick(fn, X).findings[0].trigger == ["x.shape[1] is 77"]
 
 
 LIMIT = 3000.0
