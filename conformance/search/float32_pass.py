@@ -13,11 +13,12 @@ from conformance import policy
 from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.recipe import Recipe
 from conformance.results import Finding, Result
+from conformance.search.clock import Clock
 from conformance.search.offers import Searched
 from conformance.trial import Trial
 
 
-def with_float32(trial: Trial, search: Callable[[Trial], Searched]) -> Searched:
+def with_float32(trial: Trial, search: Callable[[Trial], Searched], clock: Clock) -> Searched:
     """Return the search of a trial, and if that finds nothing in half precision, of float32 too."""
     example = trial.operator.example
     if not (example and example[0] == trial.dtype and trial.dtype.itemsize == 2):
@@ -33,7 +34,10 @@ def with_float32(trial: Trial, search: Callable[[Trial], Searched]) -> Searched:
         return first
     # A fault that is known in half precision is known here too, so this part gets every pin.
     second = search(wide)
-    return Searched(_joined(first.result, second.result), second.candidates, True)
+    result = _joined(first.result, second.result)
+    if clock.has_cut:
+        result.unreached.append("the rest of the cases in float32, as the time budget ran out")
+    return Searched(result, second.candidates, True)
 
 
 def _is_of_float32(case_id: str) -> bool:

@@ -96,7 +96,7 @@ def _unsearched(trial: Trial, verdict: Verdict, why: str) -> Result:
 
 
 def _search(trial: Trial, clock: Clock) -> Searched:
-    return with_float32(trial, partial(_search_one_dtype, clock=clock))
+    return with_float32(trial, partial(_search_one_dtype, clock=clock), clock)
 
 
 def _search_one_dtype(trial: Trial, clock: Clock) -> Searched:

@@ -25,6 +25,8 @@ CONDITIONS = {
     "a flag": lambda x, flag: flag,
     "rank 3": lambda x, flag: x.ndim > 2,
 }
+# An entry that was stored before there were controls has to do without one.
+ENTRIES = [pytest.param(True, id="new", marks=pytest.mark.slow), pytest.param(False, id="stored")]
 
 
 def search(*faults, pins=(), example=None, dtype=torch.float32, size=0.5):
@@ -45,7 +47,7 @@ def pins_of(result, with_control=True):
     ]
 
 
-@pytest.mark.parametrize("with_control", [True, False], ids=["new entry", "stored entry"])
+@pytest.mark.parametrize("with_control", ENTRIES)
 @pytest.mark.parametrize(
     "fault", [each for each in CONDITIONS if each not in ("some rows", "wide rows")]
 )
@@ -55,7 +57,7 @@ def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
     assert result.judged > 100  # the search has gone on past it
 
 
-@pytest.mark.parametrize("with_control", [True, False], ids=["new entry", "stored entry"])
+@pytest.mark.parametrize("with_control", ENTRIES)
 @pytest.mark.parametrize(
     ("known", "new"),
     [
