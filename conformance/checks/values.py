@@ -9,7 +9,7 @@ import torch
 from conformance.boundary import Raised
 from conformance.checks.contract import holds
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
-from conformance.execution.observation import rerun
+from conformance.execution.observation import rerun, same_values
 from conformance.facts import Fact
 from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.judging.diagnosis import diagnose
@@ -43,20 +43,16 @@ class _Values:
 
 def run(evaluation: Evaluation) -> CaseResult:
     values = best = _assess_beside_jumps(evaluation, _assess_with_choices(evaluation))
-    problem, facts, least = evaluation.problem, Fact.NONE, 0.0
+    context, problem, facts, least = evaluation.context, evaluation.problem, Fact.NONE, 0.0
     if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
         single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
         if not single.wrong:
             best, least = single, SINGLE_ROUNDOFF
             facts = Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
-    elif (
-        values.wrong
-        and (example := evaluation.context.operator.example)
-        and evaluation.context.is_widened
-    ):
-        half = _assess(evaluation, problem.at_roundoff(roundoff(example[0])))
-        if not half.wrong:
-            best, least, facts = half, roundoff(example[0]), Fact.FITS_EXAMPLE
+    elif values.wrong and context.is_widened and context.operator.example:
+        unit = roundoff(context.operator.example[0])
+        if not (half := _assess(evaluation, problem.at_roundoff(unit))).wrong:
+            best, least, facts = half, unit, Fact.FITS_EXAMPLE
     for right in (best.outputs, best.gradients):
         for name in [k for k, v in right.items() if v.needs and not evaluation.allows(v.needs)]:
             del right[name]  # it then counts as unjudged
@@ -74,16 +70,17 @@ def run(evaluation: Evaluation) -> CaseResult:
 
 
 def _assess_with_choices(evaluation: Evaluation) -> _Values:
-    """Return the assessment, by an oracle that makes the kernel's free choices if that helps."""
+    """Return the assessment, by an oracle that makes the kernel's free choices if they matter."""
     problem, case = evaluation.problem, evaluation.case
     values = _assess(evaluation, problem)
     if all(each.is_of_wide_run for each in values.wrong) or problem.oracle is not problem.model:
         return values
     with suppress(Raised):
         if choices := FreeChoices.of(partial(rerun, evaluation.context.kernel(case), case)):
-            followed = _assess(evaluation, problem := choices.followed_in(problem))
-            helps = not followed.wrong or values.is_final > followed.is_final
-            if helps and evaluation.allows(Fact.FREE_CHOICE):
+            own, problem = problem.truth.outputs, choices.followed_in(problem)
+            followed = _assess(evaluation, problem)
+            is_other = not all(same_values(own[k], v) for k, v in problem.truth.outputs.items())
+            if (is_other or not followed.wrong) and evaluation.allows(Fact.FREE_CHOICE):
                 evaluation.problem, evaluation.choices, values = problem, choices, followed
     return values
 

@@ -31,13 +31,10 @@ class Comparison(NamedTuple):
     is_equality: bool
 
     @property
-    def names_a_size(self) -> bool:
-        return any(word in name.lower() for name in self.names for word in _SIZE_WORDS)
-
-    @property
     def may_be_of_a_size(self) -> bool:
         """A size is often unpacked into a short name, such as `n` or `d`."""
-        return type(self.constant) is int and (self.names_a_size or self.constant >= 16)
+        is_named = any(w in name.lower() for name in self.names for w in _SIZE_WORDS)
+        return type(self.constant) is int and (is_named or self.constant >= 16)
 
 
 def package_of(scope: Mapping[str, Any]) -> str:

@@ -19,10 +19,11 @@ from conformance.oracles.mismatch import parts
 from conformance.results import Result
 from conformance.search.case_runner import CaseRunner, Finished
 from conformance.search.conditions import Conditions
+from conformance.search.controls import control_for
 from conformance.search.experiments import Experiments, other_cases
 from conformance.search.extents import Extents
 from conformance.search.intentions import declarations_for
-from conformance.search.known_faults import MOST_ALIKE, KnownFaults, control_for
+from conformance.search.known_faults import MOST_ALIKE, KnownFaults
 from conformance.search.shrink import Clues, Shrinker
 
 _MOST_FINDINGS = 8

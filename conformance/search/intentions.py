@@ -90,10 +90,13 @@ def declarations_for(
 
 def _narrows_stated(declaration: Declaration, stated: dict[str, Any]) -> bool:
     """Return whether it would take back a limit or a range that the user has stated."""
-    given = [stated[name] for name in declaration.domain.keys() & stated.keys()]
-    return any(getattr(each, key, None) for each in given for key in ("high", "like")) or any(
-        isinstance(each, Floats) and each.low is not None for each in given
-    )
+    for name in declaration.domain.keys() & stated.keys():
+        given = stated[name]
+        if isinstance(given, Floats) and (given.low, given.high) != (None, None):
+            return True
+        if isinstance(given, Extent) and (given.high or given.like):
+            return True
+    return False
 
 
 def _is_barely_wrong(found: Counterexample) -> bool:
@@ -217,9 +220,9 @@ def _sign_of(example: torch.Tensor) -> Floats | None:
     """Return the bound that keeps the one sign of an example, if it has only one."""
     if example.is_complex() or not example.any():
         return None
-    return (
-        Floats(low=0.0) if example.min() >= 0 else Floats(high=0.0) if example.max() <= 0 else None
-    )
+    if example.min() >= 0:
+        return Floats(low=0.0)
+    return Floats(high=0.0) if example.max() <= 0 else None
 
 
 def _generated(call: CallSpec) -> Tensors:

@@ -6,31 +6,23 @@ entry was written. If the control fails now, that is another fault, whatever the
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from conformance.declaration.draw import BLOCKS, EXAMPLE, Kind, Label
 from conformance.errors import UsageError
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.wording import make_finding
-from conformance.generator import axes
-from conformance.generator.case import Case, Origin
-from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.case import Origin
+from conformance.generator.recipe import Recipe
 from conformance.judging.case_result import FailureKey
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
+from conformance.search.controls import TriggerStudy
 from conformance.search.experiments import Experiments
 from conformance.search.extents import Extents
-from conformance.search.triggers import DISTINCT, OF_AN_EXAMPLE, SizeTrigger, Trigger, family_of
+from conformance.search.triggers import Trigger
 from conformance.trial import Pin
 
 MOST_ALIKE = 3  # findings of one check in one case; further targets are only named
-_ROUND_LENGTHS = (16, 64, 4)
-_ROUND_ELEMENTS = 2**13
-_PERIODS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
-_SHORT = 16  # up to here, an extent of a shrunk case may be what shrinking happened to leave
-_EDGE_SEEDS = 4  # on which a pinned case must fail, for its size to be where the fault begins
-_SHRUNK_WITHIN = 3 / 4  # shrinking comes this close to where a fault begins, and at a block exactly
 
 
 @dataclass
@@ -85,7 +77,9 @@ class KnownFaults:
         triggers = []
         for fault in self._faults[failure.key]:
             if fault.triggers is None:
-                fault.triggers = _Study(self._runner, fault, extents, base).triggers()
+                fault.triggers = TriggerStudy(
+                    self._runner, fault.pin, fault.found, extents, base
+                ).triggers()
             is_pinned = case.origin is fault.found.evaluation.case.origin is Origin.EXAMPLE
             if (is_pinned and fault.triggers) or any(each.is_everywhere for each in fault.triggers):
                 return None
@@ -107,152 +101,3 @@ class KnownFaults:
             if by_chance and experiments.is_rare(failure, left.evaluation.case.recipe)
             else left
         )
-
-
-def control_for(
-    found: Counterexample, experiments: Experiments, extents: Extents, base: Recipe
-) -> Recipe | None:
-    """Return a plain case in which this failure does not show, if there is one."""
-    candidates = _controls(found.evaluation.case, experiments.runner, extents, base)
-    return next((each for each in candidates if experiments.is_right(found.failure, each)), None)
-
-
-def _controls(case: Case, runner: CaseRunner, extents: Extents, base: Recipe) -> Iterator[Recipe]:
-    """Yield the plain case, and then without what it has too: repeats, outputs and odd sizes."""
-    choices = case.recipe.choices
-    plain = Recipe(case.recipe.seed, {**base.choices, **_setting(case)})
-    yield plain
-    cures: dict[str, Label] = {k: DISTINCT for k, v in choices.items() if v == "duplicated"}
-    if axes.USED in choices:
-        cures[axes.USED] = "only output[0]"
-    if cures:
-        yield plain.choosing(cures)
-    for length in _ROUND_LENGTHS:
-        recipe = plain
-        for name in extents.free:
-            recipe = recipe.choosing(extents.resized(name, length))
-        if extents.free and (call := runner.specify(recipe)) and call.largest <= _ROUND_ELEMENTS:
-            yield recipe
-
-
-def _setting(case: Case) -> dict[str, Label]:
-    """Return the choices that say what is being checked, and so are no trigger."""
-    known = case.call.draw.axes
-    return {
-        name: label
-        for name, label in case.recipe.choices.items()
-        if name in (axes.MODE, *axes.IN_FLOAT32) or axes.axis_kind(known, name) == Kind.ASSUMPTION
-    }
-
-
-class _Study:
-    """Experiments on one pinned case, which find its trigger."""
-
-    def __init__(self, runner: CaseRunner, fault: _Fault, extents: Extents, base: Recipe) -> None:
-        self._runner, self._extents, self._base = runner, extents, base
-        self._pin, self._found, self._case = fault.pin, fault.found, fault.found.evaluation.case
-        self._experiments = Experiments(runner, [], math.inf)
-        self._sizes = self._case.call.draw.extents
-        setting = {**base.without(*extents.axes).choices, **_setting(self._case), **EXAMPLE}
-        self._choices = {
-            name: label
-            for name, label in self._case.recipe.choices.items()
-            if setting.get(name) != label and not isinstance(label, int)
-        }
-
-    def triggers(self) -> list[Trigger]:
-        """Return none if the fault has outgrown its trigger, so that it is not the known one."""
-        if self._pin.control_id:
-            control = Recipe.from_id(self._pin.control_id)
-            return [] if self._fails_in(control) else self._against(control)
-        # An entry has no control if its fault had no trigger, or if it is older than controls.
-        if found := control_for(self._found, self._experiments, self._extents, self._base):
-            return self._against(found)
-        return [] if self._departs_visibly() else [Trigger({})]
-
-    def _departs_visibly(self) -> bool:
-        """Return whether the pinned case has something that shrinking keeps only for a reason."""
-        plain = self._extents_of(self._base)
-        is_sized = any(n == 0 or n > max(plain.get(k, 0), _SHORT) for k, n in self._sizes.items())
-        chosen = [k for k, v in self._choices.items() if k != axes.USED and v != "duplicated"]
-        if self._case.call.draw.wants_example:  # an audit leaves most of its calls unshrunk
-            return not self._case.call.operator.recorded
-        return bool(is_sized or chosen)
-
-    def _extents_of(self, recipe: Recipe) -> dict[str, int]:
-        return (self._runner.specify(recipe) or self._case.call).draw.extents
-
-    def _fails_in(self, recipe: Recipe) -> bool | None:
-        return self._experiments.fails(self._found.failure, recipe)
-
-    def _fails(self, choices: Choices, *without: str) -> bool | None:
-        """Return whether the pinned case fails with these changes."""
-        return self._fails_in(self._case.recipe.without(*without).choosing(choices))
-
-    def _against(self, control: Recipe) -> list[Trigger]:
-        right = self._extents_of(control)
-        if self._case.call.draw.wants_example:  # a plain call of its shapes did not show it
-            return [Trigger(right, {each}, by_chance=True) for each in OF_AN_EXAMPLE]
-        return [self._difference(control, right)]
-
-    def _difference(self, control: Recipe, right: dict[str, int]) -> Trigger:
-        """Return the choices and sizes that the pinned case needs, and its control lacks."""
-        trigger = Trigger(right)
-        for name, label in self._choices.items():
-            if name in control.choices:
-                trigger.cures |= {**right, name: control.choices[name]}
-            elif self._fails({}, name) is not True:
-                trigger.families.add(family_of(self._case.call.draw, name, label))
-        is_rare = self._experiments.is_rare(self._found.failure, self._case.recipe)
-        trigger.by_chance = is_rare or Kind.VALUES in trigger.families
-        trigger.cures |= right if is_rare else {}  # a larger case is merely likelier to draw it
-        # Shrinking has shortened the extents whether they matter or not.
-        if trigger.cures or not right or self._fails(right):
-            return trigger
-        for name in (each for each in right if self._sizes.get(each, right[each]) != right[each]):
-            if self._fails({name: right[name]}) is False:
-                trigger.sizes += self._size_trigger(name, right)
-        if not trigger.sizes:  # it lies in how the extents compare with one another
-            trigger.cures |= right
-        return trigger
-
-    def _size_trigger(self, name: str, right: dict[str, int]) -> list[SizeTrigger]:
-        """Return the sizes at which one extent fails, or nothing if that depends on another."""
-        size, others = self._sizes[name], [each for each in right if each != name]
-        if not size:  # a tensor is as empty along any other axis
-            return [SizeTrigger(name, below=1, factors=tuple(others))]
-        # Rounding errors grow with no edge, and so do the odds of an unlucky value.
-        has_edge = size > _SHORT and self._pin.check != "precision"
-        has_edge = has_edge and all(
-            self._fails_in(self._case.recipe.reseeded(n)) for n in range(_EDGE_SEEDS)
-        )
-        edge = size if size - 1 in BLOCKS else int(size * _SHRUNK_WITHIN)
-        least = edge if has_edge else 0
-        if period := self._period(name, size):
-            return [SizeTrigger(name, least, period=period)]
-        if size < right[name]:
-            is_relative = self._fails({k: v + _SHORT for k, v in self._sizes.items()})
-            return [] if is_relative else [SizeTrigger(name, below=right[name])]
-        if size <= _SHORT and any(self._fails({each: 4 * size}) is False for each in others):
-            return []  # it is long only beside that other one
-        factors = tuple(
-            other
-            for other in others
-            if size > _SHORT and other in self._sizes
-            if self._fails({name: size // 2 + 1, other: 2 * self._sizes[other]})
-            if self._fails({name: size // 2 + 1}) is False
-        )
-        least *= math.prod(self._sizes[each] for each in factors)
-        return [SizeTrigger(name, max(least, right[name] + 1), factors=factors)]
-
-    def _period(self, name: str, size: int) -> int | None:
-        """Return the block whose multiples are right, if it is a partial block that fails."""
-        step = self._extents.rules[name].step if name in self._extents.rules else 1
-        for period in (each for each in _PERIODS if size % each and each <= max(size, 128)):
-            if self._fails({name: (multiple := size + -size % period)}) is False:
-                farther = multiple + 2 * period
-                is_periodic = self._fails({name: farther + step}) and not self._fails(
-                    {name: farther}
-                )
-                return period if is_periodic else None
-        return None

@@ -1,11 +1,9 @@
 """The cases of one domain as a stream, most telling first, so that any beginning is of use."""
 
-import math
 from collections.abc import Sequence
 
 from conformance.boundary import Stage
 from conformance.declaration.draw import Axis, Kind
-from conformance.execution.lines import Lines
 from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.random_pass import draw_choices
@@ -25,16 +23,14 @@ from conformance.search.failure_log import FailureLog
 from conformance.search.fixed_pass import FixedPass
 from conformance.search.growth import (
     Growth,
-    capped,
     grow,
     is_affordable,
-    long_pairs,
-    past_the_profile,
 )
+from conformance.search.long_cases import LongCases
 from conformance.search.mode_pass import first_cases, mode_cases
 from conformance.search.proposal import Proposal, Returned, Stream
 from conformance.search.rations import Rations
-from conformance.search.reach import named_blocks, named_bounds, named_sizes
+from conformance.search.reach import named_bounds
 
 _RANDOM_ELEMENTS = 2**14
 _FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
@@ -87,11 +83,10 @@ def plan(
         steps = grow(runner, failures, extents, name, base.choices)
         share = 1 / 2 / len(extents.free)
         growths[name] = yield from rations.limited(steps, share, _FEWEST_STEPS, "sizes")
-    yield from rations.limited(
-        long_pairs(runner, extents, growths, base.choices), 1 / 2, 1, "sizes"
-    )
+    long_cases = LongCases(runner, extents, growths, base.choices)
+    yield from rations.limited(long_cases.pairs(), 1 / 2, 1, "sizes")
     if lines:
-        yield from _noting_openers(_named_sizes(runner, extents, growths, base, lines), openers)
+        yield from _noting_openers(long_cases.named(lines), openers)
         again = _follow_ups(extents, growths, variations[: count // 16], openers)
         yield from rations.limited(again, 1 / 4, 0, "cases")
     if runner.trial.huge_offsets:
@@ -182,23 +177,6 @@ def _noting_openers(stream: Stream[Returned], openers: list[Choices]) -> Stream[
         evaluation = yield proposal
         if evaluation and evaluation.opens_lines and evaluation.is_clean:
             openers.append(proposal.choices)
-
-
-def _named_sizes(
-    runner: CaseRunner, extents: Extents, growths: dict[str, Growth], base: Recipe, lines: Lines
-) -> Stream[None]:
-    sizes, profile = named_sizes(lines), runner.profile
-    for size in sizes:
-        for name in (each for each in extents.free if size <= 2 * growths[each].reached):
-            yield Proposal({**capped(extents, base.choices), **extents.resized(name, size)})
-    farthest = 2 * max((each.reached for each in growths.values()), default=math.inf)
-    # Of a threshold and the size just past it, only the second is worth a large case.
-    for size in [each for each in sizes if each + 1 not in sizes] + named_blocks(lines)[:2]:
-        fits = profile.passes_named_sizes and (
-            yield from past_the_profile(runner, extents, growths, base.choices, size)
-        )
-        if not fits and size in sizes and size > farthest:
-            runner.log.unreached.append(f"a size of {size:,}, which the source suggests")
 
 
 def _follow_ups(

@@ -13,6 +13,6 @@ def read_json(path):
     return json.loads(path.read_bytes())
 
 
-def users_project(folder):
-    shutil.copytree(RELEASE, folder, dirs_exist_ok=True)
+def users_project(folder, release=RELEASE):
+    shutil.copytree(release, folder, dirs_exist_ok=True)
     return Project(folder)

@@ -34,6 +34,12 @@ def test_the_program_passes_with_its_three_failures_known_and_none_stale(project
     assert sorted(known) == sorted(stored)
 
 
+def test_the_known_failures_of_the_later_release_cover_their_faults_unedited(tmp_path):
+    project = users_project(tmp_path, RELEASE.with_name("b9c758b"))
+    command = "gradconform run test_program.py --known-failures known.toml --strict --jobs 1"
+    assert "5 known, 4 pass" in project.run(command, status=0).stdout
+
+
 @pytest.mark.parametrize("op", FINDINGS)
 def test_a_stored_command_replays_the_same_check_target_and_case(project, op):
     stored = FINDINGS[op]
