@@ -1,5 +1,7 @@
 """A known failure covers its own fault, and no other."""
 
+from functools import cache
+
 import pytest
 import torch
 
@@ -29,6 +31,11 @@ CONDITIONS = {
 ENTRIES = [pytest.param(True, id="new", marks=pytest.mark.slow), pytest.param(False, id="stored")]
 
 
+@cache
+def found(fault):
+    return search(fault)
+
+
 def search(*faults, pins=(), example=None, dtype=torch.float32, size=0.5):
     def wave(x, flag=False):
         is_wrong = any(CONDITIONS[each](x.detach(), flag) for each in faults)
@@ -52,7 +59,7 @@ def pins_of(result, with_control=True):
     "fault", [each for each in CONDITIONS if each not in ("some rows", "wide rows")]
 )
 def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
-    result = search(fault, pins=pins_of(search(fault), with_control))
+    result = search(fault, pins=pins_of(found(fault), with_control))
     assert result.verdict == "known", str(result)
     assert result.judged > 100  # the search has gone on past it
 
@@ -76,13 +83,13 @@ def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
     ],
 )
 def test_a_fault_with_another_trigger_fails(known, new, with_control):
-    result = search(known, new, pins=pins_of(search(known), with_control))
+    result = search(known, new, pins=pins_of(found(known), with_control))
     assert result.verdict == "fail" and result.known
 
 
 @pytest.mark.parametrize("known", ["odd widths", "one row"])
 def test_the_control_tells_a_short_trigger_from_none(known):
-    assert search("always", pins=pins_of(search(known))).verdict == "fail"
+    assert search("always", pins=pins_of(found(known))).verdict == "fail"
 
 
 @pytest.mark.parametrize(
@@ -97,12 +104,12 @@ def test_an_example_that_has_the_trigger_is_covered(fault, example):
 
 
 def test_two_known_faults_are_each_taken_away():
-    pins = pins_of(search("a tail")) + pins_of(search("a flag"))
+    pins = pins_of(found("a tail")) + pins_of(found("a flag"))
     assert search("a tail", "a flag", pins=pins).verdict == "known"
 
 
 def test_a_mended_fault_covers_nothing():
-    result = search("a flag", pins=pins_of(search("a tail")))
+    result = search("a flag", pins=pins_of(found("a tail")))
     assert result.fixed and result.findings
 
 

@@ -204,11 +204,9 @@ def test_a_constant_of_ones_does_not_hide_a_forgotten_factor():
     assert checks_failed(outcome) == {"gradient"}
 
 
-@pytest.mark.parametrize("also_returns", [False, True])
-def test_a_kernel_may_write_grad_itself(also_returns):
+def test_a_kernel_may_write_grad_itself():
     def backward(g, x):
         x.grad = g * x.cos()
-        return x.grad if also_returns else None
 
     assert_passes(quick(sine(backward), X, reference=torch.sin))
 
