@@ -12,6 +12,7 @@ from conformance.declaration.operator import Operator
 from conformance.devices import parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
+from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.frameworks.examples import Example, in_torch
 from conformance.frameworks.ranks.whole import with_one_driver
 from conformance.inference.declare import declare
@@ -45,7 +46,7 @@ def check(
     approximate: float | torch.dtype | None = None,
     strict: bool = False,
     time_budget: float | None = None,
-    isolate: bool = False,
+    isolate: bool | None = None,
     modes: Iterable[str] | str | None = None,
 ) -> Outcome:
     """Check a kernel's gradients on its example call and on calls generated from it.
@@ -71,7 +72,8 @@ def check(
         approximate: The relative accuracy that a solver claims, or the dtype that it rounds to.
         strict: Any refusal fails, and no convention applies.
         time_budget: Seconds after which no further case starts. What was found is kept.
-        isolate: Run in a child process, so that a crash costs one case and is named.
+        isolate: Run in a child process, so that a crash costs one case and is named. By default
+            that is done on the CPU for a kernel that may corrupt memory.
         modes: "all", or some of jvp, vmap, fake, compile, autocast and checkpoint. By default,
             those for which the kernel has a rule of its own.
     """
@@ -99,7 +101,8 @@ def check(
             modes=modes,
         )
 
-    return with_one_driver(search)
+    with ONE_AT_A_TIME:
+        return with_one_driver(search)
 
 
 def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: Any) -> Outcome:
@@ -124,7 +127,7 @@ def check_operator(
     huge_offsets: bool = False,
     strict: bool = False,
     time_budget: float | None = None,
-    isolate: bool = False,
+    isolate: bool | None = None,
     modes: Iterable[str] | str | None = None,
 ) -> Outcome:
     """Check a declared operator: by default in each of its dtypes, on the CPU."""

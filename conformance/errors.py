@@ -1,6 +1,5 @@
 """The errors that users see."""
 
-import signal
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -34,13 +33,6 @@ class InternalError(RuntimeError):
         if isinstance(cause, BaseException):
             cause = f"this is a bug in gradconform, not in your kernel: {one_line(cause)}"
         super().__init__(cause)
-
-
-def cause_of_death(exit_code: int) -> str:
-    """A clause that follows the name of the process."""
-    if exit_code >= 0:
-        return f"exited with status {exit_code}"
-    return f"crashed: {signal.strsignal(-exit_code)}"
 
 
 def one_line(error: BaseException) -> str:

@@ -16,8 +16,10 @@ class Fact(Flag):
     OTHER_DEVICE = auto()  # the same for the kind of device
     DOUBLE_EXAMPLE = auto()  # the example and the tested dtype are both float64
     RECORDED = auto()  # the example is a call that a step made
+    RAW = auto()  # the kernel takes raw pointers, or calls a primitive that checks nothing
     EXAMPLE = auto()  # the case is the user's own call
     WIDENED = auto()  # float32 is tested unasked, beside the example's half precision
+    GUESSED = auto()  # it is a guessed call, as `draw.Guess` lists them
     OTHER_RANK = auto()  # it has another rank or broadcast than the example
     OUT_OF_RANGE = auto()  # it has values of a sign, or past 1, that the example does not show
     UNSEEN_ZERO = auto()  # it has a zero in an input that is one-signed in the example
@@ -42,7 +44,8 @@ class Fact(Flag):
     ORACLE_RAISES = auto()  # the reference does, or the kernel in a wider dtype
     NOT_FINITE = auto()  # the oracle's output is NaN or infinite
     OTHER_FUNCTION = auto()  # the reference does not treat the other rank as more of the same
-    KILLS_CHILD = auto()  # a forked process has died or hung on this guess
+    KILLS_CHILD = auto()  # a child process has died or hung on this guess
+    NOT_MADE = auto()  # a kind of guessed call is left out of the search
     HAS_CRASHED = auto()  # a crash on a case like it is on the record already
     UNSAFE = auto()  # the call might corrupt memory through no fault of the kernel's
     NO_MEMORY = auto()  # the device ran out

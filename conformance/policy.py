@@ -76,6 +76,23 @@ RULES = (
         refusal="{claim}",
     ),
     Rule(
+        "recorded_shapes",
+        "An audit knows which kinds of call a model makes, and makes no others.",
+        Fact.NOT_MADE | Fact.RECORDED,
+    ),
+    Rule(
+        "stated_shapes",
+        "A domain that states every shape has said which tensors there are.",
+        Fact.NOT_MADE | Fact.PROMISED,
+        unreached="{claim}, which the domain does not state",
+    ),
+    Rule(
+        "unchecked_shapes",
+        "Code that does not check its shapes would corrupt memory on a call that is not meant.",
+        Fact.NOT_MADE | Fact.RAW,
+        unreached="{claim}, since the kernel may not check its shapes; a `Domain` can state them",
+    ),
+    Rule(
         "crashed_before",
         "A crash is reported once, and the search goes on without the cases like it.",
         Fact.HAS_CRASHED,
@@ -144,9 +161,9 @@ RULES = (
         refusal="the {stage} raises {error}",
     ),
     Rule(
-        "refused_rank",
-        "An audit knows which ranks a model uses, and a backward may refuse the others.",
-        Fact.RAISES | Fact.OTHER_RANK | Fact.RECORDED,
+        "refused_guess",
+        "A backward that raises on a guessed call is loud, and nobody has promised that call.",
+        Fact.RAISES | Fact.GUESSED,
         unless=Fact.STRICT,
         refusal="the {stage} raises {error}",
     ),

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     import torch
 
     from conformance.declaration.operator import Operator
+    from conformance.execution.function import Answer
     from conformance.generator.recipe import Recipe
 
 
@@ -27,6 +28,21 @@ class Pin:
     case_id: str
     reason: str
     control_id: str = ""  # a case without the trigger, which was right when the pin was made
+
+
+@dataclass(frozen=True)
+class FirstCall:
+    """What one forward and backward of the example have shown, before the search."""
+
+    answer: Answer | None = None  # none if it raised
+    seed: int | None = None  # of its cotangents
+    is_raw: bool = False  # these three are as in `Operator`
+    has_raw_reference: bool = False
+    has_margins: bool = False
+
+    @property
+    def may_corrupt_memory(self) -> bool:
+        return self.is_raw or self.has_raw_reference
 
 
 @dataclass(frozen=True)
@@ -47,7 +63,10 @@ class Trial:
     strict: bool = False
     time_budget: float | None = None  # seconds
     is_tentative: bool = False  # it only tries a declaration, so failures are not shrunk
-    isolate: bool = False
+    isolate: bool | None = None  # None: only a kernel that may corrupt memory, on the CPU
+    timeout: float | None = None  # seconds that one call may take in a child process
+    first_call: FirstCall | None = None
+    fatal_guesses: tuple[Recipe, ...] = ()  # the guessed cases that have killed a child
     fatal: tuple[Recipe, ...] = ()  # the cases that have killed an isolated run
     ends_at_fatal: bool = False  # the last of them ends the search
     modes: Modes = None

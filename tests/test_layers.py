@@ -10,10 +10,10 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    errors facts policy lambdas modes profiles dtypes devices declaration trees boundary wrappers
-    catalogue generator execution frameworks oracles inference judging checks judge results trial
-    reproducer findings search dropin api strategies storage reports runner audit bench timing cli
-    __main__
+    errors crashes facts policy lambdas modes profiles dtypes devices declaration trees boundary
+    subclasses catalogue generator execution frameworks oracles inference judging checks judge
+    results trial reproducer findings search dropin api strategies storage reports runner audit
+    bench timing cli __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}
@@ -62,14 +62,14 @@ def test_few_places_catch_every_exception():
         "catalogue",
         "cli.audit",  # around the user's script
         "devices",
+        "execution.child",
         "execution.dispatch",
+        "execution.pickling",
         "frameworks.ranks.rank",
         "frameworks.ranks.given_group",
         "frameworks.ranks.whole",
-        "frameworks.ranks.workers",
         "reproducer.contracts",  # in the text of a script
         "reproducer.copies",
         "runner.supervisor",
         "runner.timings",
-        "search.child_process",
     }

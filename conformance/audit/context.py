@@ -21,7 +21,7 @@ from conformance.generator.recipe import Recipe
 from conformance.judging.calibration import fit_style
 from conformance.judging.context import Context
 from conformance.results import CONTEXT, Finding
-from conformance.search.run import prepared
+from conformance.search.preparation import prepared
 from conformance.trees import leaves, tensors_among
 from conformance.trial import Trial
 

@@ -21,7 +21,7 @@ from conformance.audit.recorder import Recorder
 from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
 from conformance.errors import one_line
-from conformance.execution.collectives import calls_collective
+from conformance.execution.collectives import largest_group
 from conformance.execution.isolation import training_as
 from conformance.results import CONTEXT, Result
 from conformance.trees import tensors_among
@@ -69,7 +69,7 @@ class Examination:
 
     def _kernel(self, cell: Cell, kernel: Kernel) -> list[Result]:
         calls = [e for group in kernel.groups.values() for e in group.kept if e.is_complete]
-        if any(calls_collective(partial(each.repeat, cell.device)) for each in calls):
+        if any(largest_group(partial(each.repeat, cell.device)) > 1 for each in calls):
             locations = [self._locate(each, kernel.place) for each in kernel.callers]
             return self._listed(cell, _COLLECTIVE, locations)
         judge = partial(judge_kernel, kernel, self._declaration(cell.name), self._locate)

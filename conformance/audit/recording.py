@@ -15,6 +15,7 @@ from conformance.audit.declarations import parse_declaration
 from conformance.audit.examination import Examination
 from conformance.audit.recorder import Recorder
 from conformance.errors import UsageError
+from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import AUDIT, Outcome, Result
@@ -47,7 +48,7 @@ class Recording:
         huge_offsets: bool = False,
         strict: bool = False,
         time_budget: float | None = None,
-        isolate: bool = False,
+        isolate: bool | None = None,
         modes: Iterable[str] | str | None = None,
     ) -> Outcome:
         """Judge each recorded kernel. The project's known failures and declarations apply.
@@ -81,7 +82,8 @@ class Recording:
             options,
             {"order": order, "tf32": tf32},
         )
-        return Outcome(completed(list(examination.results())))
+        with ONE_AT_A_TIME:
+            return Outcome(completed(list(examination.results())))
 
 
 @contextmanager

@@ -26,6 +26,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
     ),
     "other_dtype": ("forward",),
     "leaves": ("gradient",),
+    "without_gradients": ("subset",),
     "replicas": ("replicas",),
     "other_oracles": ("gradient",),
     "contract": ("contract",),

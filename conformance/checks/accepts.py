@@ -4,13 +4,18 @@ from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
 from conformance.checks.contract import holds
+from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
+from conformance.execution.observation import observe
 from conformance.facts import Fact
 from conformance.frameworks.ranks.errors import OutputMisplaced, RankFailed
-from conformance.generator.axes import ALIASING
+from conformance.generator.axes import ALIASING, FIXED, link_axis
+from conformance.generator.call import specify_call
+from conformance.generator.case import build_case
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom
+from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import Evaluation
 
 
@@ -29,6 +34,8 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Failed([Failure("contract", "", claim, Symptom.ACCEPTED)], is_final=True)
     if seen.raised and seen.raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
         return _unanswered(f"in the reference too, {seen.raised}", Fact.ORACLE_RAISES, seen.raised)
+    if seen.raised and seen.raised.stage is Stage.BACKWARD and _raises_when_linked(evaluation):
+        evaluation.facts &= ~Fact.GUESSED
     if seen.raised:
         return Failed([_raising(evaluation, seen.raised)], is_final=True)
     for name in seen.written_in_forward:
@@ -57,6 +64,28 @@ def _reference_raises(evaluation: Evaluation) -> bool:
         context.reference(case).answer(case.inputs, case.cotangents, case.wrt)
         return False
     return True
+
+
+def _raises_when_linked(evaluation: Evaluation) -> bool:
+    """Return whether the backward raises without the guess that equal extents may differ.
+
+    That guess may be in every case of a search, and must not excuse what has another cause.
+    """
+    context, call = evaluation.context, evaluation.case.call
+    if call.guesses != {Guess.APART}:
+        return False
+    recipe, draw = call.recipe, call.draw
+    for name in (each for each in draw.axes if each.startswith(link_axis(""))):
+        recipe, leader = recipe.without(name), str(draw.axes[name].plain)
+        if leader != FIXED:
+            lengths = (draw.extents.get(str(each), 1) for each in (leader, draw.taken[name]))
+            recipe = recipe.choosing({leader: max(*lengths, int(recipe.choices.get(leader, 0)))})
+    with suppress(OutsideDomain):
+        if specify_call(call.operator, recipe, draw.dtype, draw.device).largest <= MEDIUM:
+            linked = build_case(call.operator, recipe, draw.dtype, draw.device)
+            raised = observe(context.kernel(linked), linked).raised
+            return raised is not None and raised.stage is Stage.BACKWARD
+    return False
 
 
 def _raising(evaluation: Evaluation, raised: Raised) -> Failure:

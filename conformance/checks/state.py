@@ -15,7 +15,7 @@ from conformance.execution.observation import (
 from conformance.facts import Fact
 from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of, subject
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import parts
 from conformance.trees import Tensors
@@ -25,12 +25,10 @@ Step = tuple[Answer, Symptom, str]  # what the first call had given, and what ca
 
 
 def run(evaluation: Evaluation) -> CaseResult:
-    if not (evaluation.options.state and evaluation.can_repeat):
-        return Passed()
-    steps: list[Step] = []
-    failures = []
+    steps, failures = list(_very_first(evaluation)), []
     try:
-        steps.extend(_interleave(evaluation))
+        if evaluation.options.state and evaluation.can_repeat:
+            steps.extend(_interleave(evaluation))
     except Raised as raised:
         claim = "A repeated call raises"
         failures.append(Failure("state", "", claim, facts=Fact.REPEAT_RAISES, raised=raised))
@@ -52,6 +50,18 @@ def other_case(case: Case, number: int = 1) -> Case:
     return replace(other, inputs=other.inputs | pinned) if shapes[0] == shapes[1] else case
 
 
+def _very_first(evaluation: Evaluation) -> Iterator[Step]:
+    """Yield what the kernel's very first call gave, if this case is that call again."""
+    context, first = evaluation.context, evaluation.context.first_answer
+    if first and evaluation.is_first and Fact.EXAMPLE in evaluation.facts:
+        outputs = evaluation.seen.answer.outputs
+        is_alike = all(same_values(outputs.get(k), v) for k, v in first.outputs.items())
+        if is_alike or not context.is_random:
+            # Beside a jump the case has other cotangents by now.
+            first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
+            yield first, Symptom.TWICE, "differs on the very first call"
+
+
 def _interleave(evaluation: Evaluation) -> Iterator[Step]:
     """Forward A, forward B, backward A, backward B, backward A."""
     context, case, filled = evaluation.context, evaluation.case, evaluation.problem.filled
@@ -61,9 +71,6 @@ def _interleave(evaluation: Evaluation) -> Iterator[Step]:
         scaled = {k: v if factor == 1 else v * factor for k, v in case.cotangents.items()}
         return filled(Answer({}, pullback(tensors_of(place_cotangents(case, scaled)), retain)))
 
-    if context.first_outputs and evaluation.is_first and Fact.EXAMPLE in evaluation.facts:
-        if not context.is_random:
-            yield Answer(context.first_outputs, {}), Symptom.TWICE, "differs on the very first call"
     outputs, first = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
     require_outputs(outputs, evaluation.seen.answer.outputs)
     yield Answer(snapshot(outputs), {}), Symptom.TWICE, "changes from one call to the next"

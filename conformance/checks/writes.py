@@ -18,6 +18,10 @@ def run(evaluation: Evaluation) -> CaseResult:
         Failure("memory", name, f"Memory next to `{name}` is overwritten", Symptom.MARGIN)
         for name in dict.fromkeys(seen.written_around)
     ]
+    for side, target, shape in {each.target: each for each in seen.overruns}.values():
+        tensor = f"the gradient of `{target}`" if target in slots else f"`{target}`"
+        tensor = tensor if target else f"a tensor of shape {shape} that the kernel allocates"
+        failures.append(Failure("memory", target, f"Memory {side} {tensor} is overwritten"))
     asked = Fact.of(ASKED_TO_OVERWRITE=evaluation.case.call.asks_to_overwrite)
     is_in_place = operator.contract and operator.contract.in_place is operator.implementation
     for name in seen.written_in_forward:

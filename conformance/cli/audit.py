@@ -48,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--steps", type=int, default=1, metavar="N", help="how many backwards to record")
     for name in _OPTIONS:
         add(f"--{name}", **OPTIONS[name])
-    add("--isolate", action="store_true", help="check in child processes, and outlive a crash")
+    add("--isolate", action="store_true", help="check every kernel in a child process")
     add("script", type=Path, metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
 
@@ -75,7 +75,7 @@ def run(arguments: argparse.Namespace) -> int:
             audit.complete, audit.warnings = False, [trouble]
         if os.environ.get("RANK", "0") != "0":  # under torchrun, one rank speaks for all
             return int(bool(trouble))
-        options = {"isolate": arguments.isolate}
+        options = {"isolate": arguments.isolate or None}
         try:
             for each in Examination(
                 recorder, partial(run_here, plan), declarations, options

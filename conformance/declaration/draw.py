@@ -50,6 +50,17 @@ class Kind(StrEnum):
 ASSUMPTION = Kind.ASSUMPTION
 
 
+class Guess(StrEnum):
+    """How a call may differ from the example in a way that its author never had in mind."""
+
+    RANK = "other ranks"
+    BROADCAST = "broadcasts"
+    EMPTY_BATCH = "empty batches"
+    EMPTY_ROWS = "rows of no entries"
+    APART = "unequal extents where the example's are equal"
+    INVENTED = "optional tensors that the example leaves out"
+
+
 @dataclass(frozen=True)
 class Axis:
     """One named choice, with its plain value and the others."""
@@ -82,11 +93,19 @@ class Draw:
         self.taken: dict[str, Label] = {}
         self.cotangent_extremes: tuple[str, ...] = ()
         self.wants_example = EXAMPLE.items() <= choices.items()
-        # Set by a domain that tries another rank or broadcast than the example's.
-        self.has_other_rank = False
+        self.guesses: set[Guess] = set()  # those of a domain that is inferred from an example
         # The options that it gives values of its own invention, each with the example's value.
         self.guessed_options: dict[str, object] = {}
         self._choices = choices
+
+    @property
+    def has_other_rank(self) -> bool:
+        """Return whether the tensors line up in another way than the example's do."""
+        return not self.guesses.isdisjoint((Guess.RANK, Guess.BROADCAST, Guess.INVENTED))
+
+    def note_guess(self, guess: Guess, is_made: object = True) -> None:
+        if is_made:
+            self.guesses.add(guess)
 
     @property
     def extents(self) -> dict[str, int]:

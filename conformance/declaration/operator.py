@@ -93,6 +93,15 @@ class Operator:
     updated: tuple[str, ...] = ()  # inputs that count as outputs too, as the call leaves them
     differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
     supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
+    # It takes raw pointers, or calls a primitive that does not check its arguments.
+    is_raw: bool = False
+    has_raw_reference: bool = False  # then the reference cannot say which calls are valid
+    has_margins: bool = False  # what it allocates gets them, so that a stray store does no harm
+    calls_collectives: bool = False  # in a group of one, which no child process would have
+    # Tensors of a subclass whose values cannot be varied, by name. The call gets them as they are.
+    opaque: Mapping[str, torch.Tensor] = field(default_factory=dict)
+    # For each argument of another subclass, what makes such a tensor from plain values.
+    wraps: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
     drops_tangents: bool = False
     takes_func_transforms: bool = True
     redeclare: "partial[Operator] | None" = None  # with other arguments of `check`

@@ -15,6 +15,7 @@ from conformance.dropin.checks import Options
 from conformance.dropin.jacobian import Limits
 from conformance.dropin.subject import Subject, as_tuple
 from conformance.dtypes import roundoff
+from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.execution.on_device import on_device
 from conformance.trees import leaves
 
@@ -114,7 +115,7 @@ def _hand_over_other_modes(subject: Subject, flags: dict[str, Any]) -> None:
         torch.autograd.gradcheck(subject.func, subject.inputs, **flags | forward_only)
     if flags["check_batched_grad"]:
         # The values are judged already, so torch's own comparison of them is made to pass.
-        with warnings.catch_warnings():
+        with ONE_AT_A_TIME, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Input #\d+ requires gradient and is not a double")
             torch.autograd.gradcheck(
                 subject.func,

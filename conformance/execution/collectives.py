@@ -3,14 +3,13 @@
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor, modes_set_aside
+from conformance.execution.dispatch import Interceptor, is_collective
 
 NEEDS_RANKS = (
     "the kernel calls a collective, which needs the other ranks; "
@@ -18,31 +17,35 @@ NEEDS_RANKS = (
 )
 
 
-def _is_collective(primitive: Any) -> bool:
-    return "c10d" in primitive.namespace
-
-
 class _Refusing(Interceptor):
-    stays_local, has_refused = True, False
+    """Lets a collective run only in a group of one, where it waits for nobody."""
+
+    stays_local = sees_collectives = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.largest_group = 0
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        return self.run(self._refuse if _is_collective(primitive) else primitive, *args, **kwargs)
+        size = _group_size(primitive, args, kwargs) if is_collective(primitive) else 0
+        self.largest_group = max(self.largest_group, size)
+        return self.run(self._refuse if size > 1 else primitive, *args, **kwargs)
 
     def _refuse(self, *_: Any, **__: Any) -> None:
-        self.has_refused = True
         raise RuntimeError("it calls a collective, which needs the other ranks")
 
 
-class CollectivesUntouched(TorchDispatchMode):
-    """Hides them from the interceptors beneath, since their results are still being written."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with modes_set_aside() if _is_collective(func) else nullcontext():
-            return func(*args, **kwargs or {})
+def _group_size(primitive: Any, args: Any, kwargs: dict[str, Any]) -> int:
+    """Return the number of ranks in a collective's group, or 0 if it only awaits a result."""
+    names = (each.name for each in primitive._schema.arguments)
+    given = dict(zip(names, args, strict=False)) | kwargs
+    if "process_group" in given:
+        return dist.ProcessGroup.unbox(given["process_group"]).size()
+    if isinstance(group := given.get("group_name"), str):
+        group = dist.distributed_c10d._resolve_process_group(cast(Any, group))
+    elif isinstance(group, torch.ScriptObject):
+        group = dist.ProcessGroup.unbox(group)
+    return 0 if group is None else group.size()
 
 
 def has_ranks() -> bool:
@@ -53,14 +56,17 @@ def without_collectives() -> AbstractContextManager[None]:
     return _Refusing().active() if has_ranks() else nullcontext()
 
 
-def calls_collective(run: Callable[[], object]) -> bool:
-    """It is run only where there is a process group, and stopped at the first collective."""
+def largest_group(run: Callable[[], object]) -> int:
+    """Return the most ranks that a collective of this call has, or 0 if it calls none.
+
+    It is run only where there is a process group, and stopped where it would need another rank.
+    """
     if not has_ranks():
-        return False
+        return 0
     refusing = _Refusing()
     with suppress(Raised), refusing.active():
         run()
-    return refusing.has_refused
+    return refusing.largest_group
 
 
 def wants_group(error: BaseException) -> bool:

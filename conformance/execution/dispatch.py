@@ -3,19 +3,28 @@
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import Any, TypeVar
 
 import torch
 from torch._decomp import decomposition_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _pop_mode,
+    _push_mode,
+)
+from torch.utils._pytree import tree_leaves
 
 from conformance.dtypes import is_inexact
-from conformance.errors import InternalError
+from conformance.errors import InternalError, UsageError
+from conformance.subclasses import has_own_dispatch, values_of
 
 Code = TypeVar("Code", bound=Callable[..., Any])
-_ALLOCATORS = frozenset(
+ALLOCATORS = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
 
@@ -38,6 +47,7 @@ class Interceptor(TorchDispatchMode):
 
     patience = math.inf  # primitives, after which the call is broken off
     is_counting = True  # off in those that wrap every call of an oracle
+    sees_collectives = False
     stays_local = False  # otherwise a copy of it goes with each call to every rank
 
     def __init__(self) -> None:
@@ -84,6 +94,11 @@ class Interceptor(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
+        # A collective's results are still being written when it returns.
+        if is_faking() or (is_collective(func) and not self.sees_collectives):
+            return func(*args, **kwargs or {})
+        if any(map(has_own_dispatch, types)):  # it will come back with plain tensors
+            return NotImplemented
         if self.is_exhausted:
             raise Exhausted("the call runs far more primitives than it does undisturbed")
         if name == "_efficientzerotensor":  # it has no memory, and reading it in here would crash
@@ -128,7 +143,7 @@ class Poison(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
-        if name in _ALLOCATORS and is_inexact(result.dtype) and is_plain(result) and result.numel():
+        if name in ALLOCATORS and is_inexact(result.dtype) and is_plain(result) and result.numel():
             self.was_used = True
             result.fill_(self.fill)
         return result
@@ -174,8 +189,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     """Plain, and no subclass or wrapper of a tracer, a transform or a distributed layout."""
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     is_wrapped |= torch._C._functorch.is_legacy_batchedtensor(tensor)
-    is_subclass = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    return not (is_wrapped or is_subclass or tensor.is_quantized) and is_plain(tensor)
+    return not (is_wrapped or tensor.is_quantized) and is_plain(tensor)
 
 
 def compiled_or_refused() -> AbstractContextManager[Any]:
@@ -192,6 +206,8 @@ def tensors_in(values: Any) -> list[torch.Tensor]:
 
 def is_plain(tensor: torch.Tensor) -> bool:
     """Whether its values lie in ordinary strided memory."""
+    if has_own_dispatch(type(tensor)):
+        return False
     has_none = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
     return tensor.layout == torch.strided and not has_none
 
@@ -215,7 +231,10 @@ def flags_unfrozen() -> AbstractContextManager[Any]:
 
 
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if is_plain(tensor) else tensor.to_dense().clone()
+    """Return its values as a dense tensor of no subclass. Raises UsageError if it hides them."""
+    if (values := values_of(tensor)) is None:
+        raise UsageError(f"the kernel gives a {type(tensor).__name__}, whose values cannot be read")
+    return values if is_plain(values) else values.to_dense().clone()
 
 
 def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
@@ -223,7 +242,45 @@ def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
 
 
 def is_custom_operator(primitive: Any) -> bool:
-    return primitive.namespace not in ("aten", "prim", "prims", "profiler")
+    is_stock = primitive.namespace in ("aten", "prim", "prims", "profiler")
+    return not (is_stock or is_collective(primitive))
+
+
+def is_collective(primitive: Any) -> bool:
+    return "c10d" in primitive.namespace
+
+
+def is_written_in_python(operator: Any) -> bool:
+    """Return whether `torch.library.custom_op` has defined this operator."""
+    return operator._schema.name in torch._library.custom_ops.OPDEFS
+
+
+def run_under(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Return what a custom operator gives, and let the mode see the primitives inside it."""
+    tensors = tensors_in(tree_leaves((args, kwargs)))
+    if not tensors:
+        return operator(*args, **kwargs)
+    keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
+    below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+    with mode:
+        return operator.redispatch(keys & below_modes, *args, **kwargs)
+
+
+@contextmanager
+def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
+    """Activate a mode so that the active ones see its results, and not how it makes them."""
+    with ExitStack() as stack:
+        others = stack.enter_context(_disable_current_modes())
+        stack.enter_context(mode)
+        for each in reversed(others):
+            _push_mode(each)
+            stack.callback(_pop_mode, getattr(each, "_mode_key", None))
+        yield
+
+
+def is_faking() -> bool:
+    """Return whether tensors have no values for now, as when DTensor works out its shapes."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 def is_mutating(primitive: Any) -> bool:

@@ -10,6 +10,7 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
 from conformance.execution.dispatch import as_plain
+from conformance.execution.margins import Allocation
 from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
@@ -84,6 +85,7 @@ class Function(ABC):
 
     device = "cpu"
     seed = 0  # of the random numbers that it draws
+    on_allocation: Callable[[Allocation], None] | None = None  # told of each that has margins
     precision = torch.bfloat16  # narrower inputs are widened to this, so by default none are
 
     @abstractmethod

@@ -11,6 +11,7 @@ import torch
 from torch.autograd.function import BackwardCFunction
 
 from conformance.execution.dispatch import never_compiled
+from conformance.subclasses import is_opaque
 from conformance.trees import Tensors, map_leaves, tensors_among
 
 
@@ -141,7 +142,7 @@ def function_calls() -> Iterator[list[FunctionCall]]:
     calls: list[FunctionCall] = []
 
     def copied(_: str, leaf: Any) -> Any:
-        is_tensor = isinstance(leaf, torch.Tensor)
+        is_tensor = isinstance(leaf, torch.Tensor) and not is_opaque(leaf)
         return leaf.detach().clone().requires_grad_(leaf.requires_grad) if is_tensor else leaf
 
     def record(call: Forward) -> Any:

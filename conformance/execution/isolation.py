@@ -2,6 +2,7 @@
 
 import copy
 import random
+import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -14,6 +15,9 @@ from conformance.devices import made_current, random_states, random_states_kept,
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
 from conformance.execution.generators import copied, held_generators
 from conformance.trees import leaves
+
+# Held by each check. It sets random states, warning filters and parameters that all threads share.
+ONE_AT_A_TIME = threading.RLock()
 
 
 def seed_generators(seed: int, device: str) -> None:

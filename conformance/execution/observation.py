@@ -4,6 +4,7 @@ import math
 import time
 from contextlib import nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 
@@ -12,11 +13,18 @@ from conformance.devices import wait_for
 from conformance.dtypes import widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, Function, floating, require_outputs, snapshot
+from conformance.execution.margins import Allocation
 from conformance.execution.raw_backward import RawBackward
 from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
 from conformance.generator.layouts import Placed
 from conformance.trees import Tensors
+
+
+class Overrun(NamedTuple):
+    side: str  # "before" or "after"
+    target: str  # the output, or the input whose gradient it is; empty for any other tensor
+    shape: tuple[int, ...]
 
 
 @dataclass
@@ -29,6 +37,7 @@ class Observation:
     written_in_forward: list[str] = field(default_factory=list)
     written_in_backward: list[str] = field(default_factory=list)
     written_around: list[str] = field(default_factory=list)
+    overruns: list[Overrun] = field(default_factory=list)  # of what the kernel has allocated
     freed: list[str] = field(default_factory=list)
     aliases: dict[str, list[str]] = field(default_factory=dict)  # outputs in an input's storage
     returned: list[str] = field(default_factory=list)  # inputs returned with a bumped version
@@ -54,17 +63,19 @@ def tensors_of(placed: dict[str, Placed]) -> Tensors:
 
 
 def observe(function: Function, case: Case) -> Observation:
-    observation = Observation(case)
+    observation, allocations = Observation(case), list[Allocation]()
+    function.on_allocation = allocations.append
     try:
-        _watch(function, observation)
+        _watch(function, observation, allocations)
     except Raised as raised:
         observation.raised = raised
     finally:
+        function.on_allocation = None
         observation.raw.release()
     return observation
 
 
-def _watch(function: Function, seen: Observation) -> None:
+def _watch(function: Function, seen: Observation, allocations: list[Allocation]) -> None:
     case, device = seen.case, function.device
     placed = place_inputs(case)
     versions = {name: each.tensor._version for name, each in placed.items()}
@@ -97,6 +108,11 @@ def _watch(function: Function, seen: Observation) -> None:
     placed |= {cotangent_of(name): each for name, each in cotangents.items()}
     intact = {name: each for name, each in placed.items() if name not in seen.freed}
     _note_writes(intact, seen.written_in_backward, seen.written_around)
+    results = outputs | seen.answer.gradients
+    for each in allocations:
+        if side := each.overwritten_side():
+            target = next((name for name, tensor in results.items() if each.holds(tensor)), "")
+            seen.overruns.append(Overrun(side, target, each.shape))
     seen.written_in_backward += [
         name
         for name in seen.tracked

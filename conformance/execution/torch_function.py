@@ -1,7 +1,7 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,8 +16,10 @@ from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
 from conformance.execution.generators import reseed
 from conformance.execution.isolation import in_mode, seed_generators
+from conformance.execution.margins import Margins
 from conformance.generator.call import CallSpec
 from conformance.generator.sampling import Constraint, project
+from conformance.subclasses import values_of
 from conformance.trees import Tensors, output_tensors
 
 
@@ -28,7 +30,7 @@ class Style:
     leaves: bool = False  # in-place kernels refuse leaves, so by default arguments are not
     backward: bool = False  # `.backward()`, for kernels that refuse `autograd.grad`
     writes_grad: bool = True  # whether to look in its arguments' `.grad`, which is slow
-    needs_graph: bool = False  # its forward raises unless the inputs require a gradient
+    needs_graph: bool = False  # its forward raises, or differs, unless inputs require a gradient
 
 
 STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
@@ -55,6 +57,10 @@ class TorchFunction(Function):
     def __init__(self, fn: Callable[..., Any], call: CallSpec, style: Style = STYLES[0]) -> None:
         self.fn, self.call, self.style = fn, call, style
         self.device, self.seed = call.draw.device, call.recipe.seed
+        self._has_margins = call.operator.has_margins and (
+            fn is not call.operator.framework or call.operator.has_raw_reference
+        )
+        self.opaque_outputs: list[str] = []  # of the latest call, which leaves them out
         self._state: list[Any] = []  # the modules' tensors, as the latest call left them
         # Each call starts from the same buffers, so it must from the flags that describe them.
         self._flags: list[dict[str, Any]] = []
@@ -76,6 +82,8 @@ class TorchFunction(Function):
         # Some kernels read their parameters again in the backward.
         if self._state or self._free or self.call.training is not None:
             pullback.scopes = (self._swapped,)
+        if self._has_margins:
+            pullback.scopes += (self._margins,)
         return pullback.outputs, pullback
 
     def project(self, tensors: Tensors) -> Tensors:
@@ -103,6 +111,8 @@ class TorchFunction(Function):
     def bind(self, tensors: Tensors, seed: int | None = None) -> Callable[[], Any]:
         for name, attributes in self.call.attributes.items():
             vars(tensors[name]).update({k: _copied(v) for k, v in attributes.items()})
+        wrapped = self.call.operator.wraps.keys() & tensors.keys()
+        tensors = tensors | {name: self.call.wrapped(name, tensors[name]) for name in wrapped}
         keywords = self.call.arguments(tensors, seed)
         for name, each in keywords.items():
             if isinstance(each, Sparse):
@@ -114,7 +124,7 @@ class TorchFunction(Function):
     @contextmanager
     def installed(self, tensors: Tensors, seed: int | None = None) -> Iterator[None]:
         """Put these tensors in place of the user's parameters, and seed the generators."""
-        self._state = [tensors[name] for _, _, name in self.call.homes]
+        self._state = [self.call.wrapped(name, tensors[name]) for _, _, name in self.call.homes]
         self._flags = [dict(vars(each)) for each in self.call.buffered]
         self._free = [(v, tensors[k]) for k, v in self.call.operator.free_tensors.items()]
         seed = self.seed if seed is None else seed
@@ -147,6 +157,9 @@ class TorchFunction(Function):
             swap_contents(*pair)
         return before
 
+    def _margins(self) -> AbstractContextManager[object]:
+        return Margins(self.on_allocation).active() if self._has_margins else nullcontext()
+
     def _autocast(self) -> AbstractContextManager[object]:
         recorded = self.call.operator.recorded
         return autocast_to(recorded.autocast if recorded else None, self.device)
@@ -155,9 +168,11 @@ class TorchFunction(Function):
         bound = self.bind(tensors, seed)
         histories = {k: tensors[k].grad_fn for k in self.call.operator.updated if k in tensors}
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
-            with native_unless_wide(tensors), self._autocast():
+            with native_unless_wide(tensors), self._autocast(), self._margins():
                 result = bound()
-            outputs = {name: as_plain(each) for name, each in output_tensors(result).items()}
+            values = {name: values_of(each) for name, each in output_tensors(result).items()}
+            outputs = {name: as_plain(each) for name, each in values.items() if each is not None}
+        self.opaque_outputs = [name for name in values if name not in outputs]
         stand_ins = {id(own): stand_in for own, stand_in in self._free}
         outputs = {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
         return outputs | self._updates(tensors, histories) if histories else outputs
@@ -165,7 +180,8 @@ class TorchFunction(Function):
     def _updates(self, tensors: Tensors, histories: dict[str, Any]) -> Tensors:
         """Return what the call has left in these inputs. A module may have replaced a buffer."""
         names = [name for _, _, name in self.call.homes]
-        latest = tensors | {k: v for k, v in zip(names, self._state, strict=True) if v is not None}
+        state = zip(names, self._state, strict=True)
+        latest = tensors | {k: as_plain(v) for k, v in state if v is not None}
         updates = {}
         for name, history in histories.items():
             is_recorded = name not in names and latest[name].grad_fn is not history

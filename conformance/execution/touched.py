@@ -14,8 +14,8 @@ from conformance.execution.graph import leaves_behind, nodes_behind
 from conformance.execution.isolation import attributes_kept, restore_values
 from conformance.execution.observation import same_values
 from conformance.execution.torch_function import NonLeaf
+from conformance.subclasses import has_own_dispatch, is_opaque
 from conformance.trees import Tensors, leaves
-from conformance.wrappers import is_wrapper
 
 
 @dataclass
@@ -23,6 +23,8 @@ class Touched:
     outputs: Tensors = field(default_factory=dict)  # none if the call raised
     modules: list[torch.nn.Module] = field(default_factory=list)  # the outermost that ran
     tensors: dict[int, torch.Tensor] = field(default_factory=dict)  # older than the call, by id
+    opaque: list[torch.Tensor] = field(default_factory=list)  # subclasses that take a gradient
+    opaque_outputs: list[str] = field(default_factory=list)  # those whose values are hidden
     written: set[int] = field(default_factory=set)
     used: set[str] = field(default_factory=set)  # the arguments that primitives were given
     marked: set[str] = field(default_factory=set)  # outputs given to `mark_non_differentiable`
@@ -104,6 +106,8 @@ def touched_by(
     # A kernel that takes raw pointers shows its parameters only in the graph.
     behind = filter(watcher.is_old, leaves_behind(touched.outputs.values()))
     touched.tensors = {id(each): each for each in [*(t for t, _ in watcher.old.values()), *behind]}
+    sources = leaves_behind(touched.outputs.values())
+    touched.opaque = [each for each in sources if has_own_dispatch(type(each))]
     touched.modules = [each for each in touched.modules if all(map(watcher.is_old, state_of(each)))]
     return touched
 
@@ -111,7 +115,7 @@ def touched_by(
 def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
     # A module may have an attribute of its own called `buffers`.
     state = [*torch.nn.Module.parameters(module), *torch.nn.Module.buffers(module)]
-    return [each for each in state if not is_wrapper(each)]
+    return [each for each in state if not is_opaque(each)]
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from conformance.dtypes import dtype_name, roundoff
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.forms import FORMLESS, describe_entry, describe_form, number
 from conformance.findings.location import code_of, exception_text, raising_line
+from conformance.findings.stock import stock_fault
 from conformance.findings.witness import Witness, relative_error, second_opinions, witness_of
 from conformance.judging.case_result import Failure, Symptom
 from conformance.judging.evaluation import Evaluation
@@ -42,6 +43,7 @@ def make_finding(
         sentences.append("The first derivative is right.")
     if failure.mismatch:
         sentences += _of_values(found, failure.mismatch, finding, may_call)
+        sentences.append(stock_fault(evaluation, failure) if may_call else "")
     if example and failure.key in example.keys and example.case.recipe != case.recipe:
         finding.example = example.case.describe()
     if may_call and not evaluation.context.operator.recorded:  # an audit has its `locations`

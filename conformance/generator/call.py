@@ -10,15 +10,15 @@ from typing import Any, Literal
 import torch
 
 from conformance.boundary import Stage, users_code
-from conformance.declaration.draw import TRAINING, Draw
+from conformance.declaration.draw import TRAINING, Draw, Guess
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Initial, Mask, Offsets, Spec
 from conformance.dtypes import is_float8, is_inexact, roundoff, with_precision
 from conformance.errors import UsageError
 from conformance.generator.offsets import with_offsets
 from conformance.generator.recipe import Recipe
+from conformance.subclasses import Wrap, example_values, is_opaque, wrap_of
 from conformance.trees import leaves, map_leaves
-from conformance.wrappers import is_wrapper
 
 # Copies of each input that are alive at once while a case is judged, each 8 bytes an element.
 _WORKING_COPIES = 12
@@ -50,6 +50,7 @@ class CallSpec:
     slot_of: dict[str, str] = field(default_factory=dict)  # by each place where a tensor appears
     # Where parameters and buffers live: the module's own table, the key in it, and the slot.
     homes: list[tuple[dict[str, Any], str, str]] = field(default_factory=list)
+    wraps: dict[str, Wrap] = field(default_factory=dict)  # for the slots that are of a subclass
     buffered: list[torch.nn.Module] = field(default_factory=list)  # the modules that have buffers
 
     @cached_property
@@ -60,6 +61,17 @@ class CallSpec:
     def differentiable(self) -> tuple[str, ...]:
         slots = self.slots.values() if self.operator.order else ()
         return tuple(slot.name for slot in slots if slot.is_differentiable)
+
+    @cached_property
+    def guesses(self) -> frozenset[Guess]:
+        """Return what makes this a guessed call. An ordinary call has none of them."""
+        guesses = set(self.draw.guesses)
+        is_inferred = self.operator.example and not self.operator.promised
+        for slot in self.slots.values() if is_inferred else ():
+            if 0 in slot.shape and (slot.spec.example is None or slot.spec.example.numel()):
+                has_no_width = len(slot.shape) > 1 and not slot.shape[-1]
+                guesses.add(Guess.EMPTY_ROWS if has_no_width else Guess.EMPTY_BATCH)
+        return frozenset(guesses)
 
     @property
     def longest(self) -> int:
@@ -105,6 +117,13 @@ class CallSpec:
         example, place = self.slots[name].spec.example, self.operator.example
         stays = example is not None and example.is_cpu and place is not None and place[1] != "cpu"
         return "cpu" if stays else self.draw.device
+
+    def wrapped(self, name: str, values: torch.Tensor) -> torch.Tensor:
+        """Return a slot's values in the kind of tensor that its example has."""
+        if (wrap := self.wraps.get(name) or self.operator.wraps.get(name)) is None:
+            return values
+        with users_code(Stage.FORWARD):
+            return wrap(values)
 
     def arguments(self, tensors: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
         """With a `seed`, the call's own generators and seeds give other numbers than usual."""
@@ -153,7 +172,9 @@ def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device:
         elif isinstance(leaf, torch.nn.Module):
             call.buffered += [m for m in leaf.modules() if m._buffers and m not in call.buffered]
             for path, table, key, role in _module_state(name, leaf):
-                spec = _state_spec(operator, path, table[key], role)
+                spec = _state_spec(operator, path, example_values(table[key]), role)
+                if wrap := wrap_of(table[key]):
+                    call.wraps[path] = wrap
                 if (slot := add(path, table[key], spec, role)) not in operator.free_tensors:
                     call.homes.append((table, key, slot))
     for name, tensor in operator.free_tensors.items():
@@ -167,7 +188,7 @@ def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, 
         for role, table in (("parameter", module._parameters), ("buffer", module._buffers)):
             for key, tensor in table.items():
                 # A sparse matrix has no strides to copy, and stays where it is.
-                if tensor is not None and not is_wrapper(tensor) and tensor.layout == torch.strided:
+                if tensor is not None and not is_opaque(tensor) and tensor.layout == torch.strided:
                     yield f"{prefix or 'self'}.{key}", table, key, role
 
 

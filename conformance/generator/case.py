@@ -64,8 +64,9 @@ class Case:
 
     @property
     def unmarked(self) -> list[str]:
-        """Return the inputs that require a gradient here, though the example marks others."""
-        return [k for k in self.wrt if self.effective.get(axes.role_axis(k)) == axes.VARIABLE]
+        """Return the inputs with a gradient here that are unmarked or absent in the example."""
+        marked = [k for k in self.wrt if self.effective.get(axes.role_axis(k)) == axes.VARIABLE]
+        return marked + [k for k in self.wrt if k in self.call.draw.guessed_options]
 
     @property
     def mode(self) -> str:

@@ -50,6 +50,8 @@ COTANGENT_PATTERNS = (
     "small",
     LOSS_SCALED,
 )
+_MASKED = -9.9e3  # -1e4 is the least that masks use, and half precision rounds it
+_MOST_PARAMETER = 4  # times a large entry of the example
 # Above this many elements, values are drawn on the device, and so differ between devices.
 _ON_DEVICE = 2**20
 
@@ -122,6 +124,8 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
     centre, spread, low, high = distribution(spec, pattern)
     drawn_as = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
     values = _shape_values(source.normal(drawn_as), centre, spread, pattern, source)
+    if isinstance(spec.example, torch.nn.Parameter) and (low, high) == (None, None):
+        values = _within(values, _MOST_PARAMETER * (abs(centre) + 2 * spread))
     if pattern == LOSS_SCALED:  # a scaler backs off until float16 has room
         values = values * min(2.0**16, torch.finfo(dtype).max / 2**7)
     if not dtype.is_complex:
@@ -138,12 +142,19 @@ def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) 
     return values.to(dtype).contiguous()
 
 
+def masked_entries(values: torch.Tensor) -> torch.Tensor:
+    """Return where real values stand for minus infinity, far below all the others."""
+    masked = values <= _MASKED
+    is_apart = masked.any() and not masked.all() and values[~masked].abs().max() < -_MASKED / 10
+    return masked & is_apart
+
+
 def distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None, float | None]:
     """Centre, spread and bounds of the plain values."""
     low, high = spec.low, spec.high
     if spec.example is not None and spec.example.numel():
         sample = widen(spec.example.detach().flatten()[:65536]).real
-        sample = sample[sample.isfinite()]
+        sample = sample[sample.isfinite() & ~masked_entries(sample)]
         if len(sample):
             least, most = sample.min().item(), sample.max().item()
             if pattern == EXAMPLE_RANGE and least < most:
@@ -188,6 +199,12 @@ def _shape_values(
         case "all equal":
             return values.flatten()[0].expand(source.shape)
     return values
+
+
+def _within(values: torch.Tensor, limit: float) -> torch.Tensor:
+    """Return the values, scaled to the limit if they pass it. A power of two keeps them exact."""
+    excess = values.abs().max().item() / limit
+    return values / 2 ** math.ceil(math.log2(excess)) if excess > 1 else values
 
 
 def _keep_inside(

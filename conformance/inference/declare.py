@@ -17,7 +17,7 @@ from conformance.declaration.specs import Floats, Offsets
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
-from conformance.execution.collectives import NEEDS_RANKS, calls_collective
+from conformance.execution.collectives import NEEDS_RANKS, largest_group
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.on_device import on_device
 from conformance.execution.touched import Touched
@@ -38,6 +38,7 @@ from conformance.inference.first_call import both_ways_once, forward_once, initi
 from conformance.inference.named_reference import NamedReference
 from conformance.inference.options import Options, guess_options, reads_training
 from conformance.inference.probes import refine_domain
+from conformance.subclasses import is_opaque, is_wrapper
 from conformance.trees import tensors_among
 
 _DESCRIPTION = ("formula", "family", "framework_caveat")
@@ -83,12 +84,13 @@ def declare(
     with isolated("cpu"):
         stated = domain if isinstance(domain, Domain) else Domain()
         inferred = ExampleDomain(arguments, modules, stated, bool(recorded))
-    inferred.placed = placed_tensors(fn, args, inferred.tensors)
+    inferred.placed |= placed_tensors(fn, args, inferred.tensors)
     if domain is None or isinstance(domain, Domain):
         other = named.operator.implementation if named else reference
         inferred.options = _options(fn, other, inferred)
     dtype, device = _whereabouts(inferred, partial(forward_once, fn, args, kwargs))
-    if not recorded and calls_collective(partial(both_ways_once, fn, args, kwargs)):
+    ranks = largest_group(partial(both_ways_once, fn, args, kwargs))
+    if ranks > 1:
         raise UsageError(NEEDS_RANKS)
     operator = Operator(
         name or name_of(fn),
@@ -99,6 +101,9 @@ def declare(
         promised=inferred.stated.is_complete,
         example=(dtype, device),
         modules=modules,
+        opaque={k: v for k, v in inferred.opaque.items() if not is_wrapper(v)},
+        wraps=inferred.wraps,
+        calls_collectives=bool(ranks),
         bystanders=(*inferred.held, *modules_of(reference).values()),
         captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
         unvaried=tuple(inferred.options.unvaried),
@@ -131,10 +136,12 @@ def declare(
 
 def _with_sparse_values(arguments: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
     """A sparse constant is passed on as it is."""
-    is_marked = is_recorded or any(each.requires_grad for each in tensors_among(arguments))
+    tensors = [each for each in tensors_among(arguments) if not is_opaque(each)]
+    is_marked = is_recorded or any(each.requires_grad for each in tensors)
     return {
         name: Sparse.of(each)
         if torch.is_tensor(each)
+        and not is_opaque(each)
         and each.layout in LAYOUTS
         and (each.requires_grad or not is_marked)
         else each
@@ -207,6 +214,12 @@ def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[tor
         raise UsageError(
             f"the example holds arrays of {min(foreign)}, which has no autograd; "
             "give check the very function that conformance.from_pair returns"
+        )
+    if not tensors and domain.opaque:
+        name, tensor = next(iter(domain.opaque.items()))
+        raise UsageError(
+            f"`{name}` is a {type(tensor).__name__}, whose values cannot be varied, and there is "
+            "no other tensor; check a function that makes it from a plain one"
         )
     if not tensors:
         raise UsageError(

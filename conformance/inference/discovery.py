@@ -53,12 +53,15 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     # A stand-in has taken its place in the module, so the call has reached it by another way.
     homes = {name: table[key] for table, key, name in example.call.homes}
     free |= {name: each for name, each in homes.items() if id(each) in ours.tensors}
+    known_opaque = set(map(id, operator.opaque.values()))
+    opaque = {name_for(e, "captured"): e for e in ours.opaque if id(e) not in known_opaque}
     read = [*(ours.tensors | theirs.tensors).values()]
     operator = replace(
         operator,
         modules={**operator.modules, **modules},
         bystanders=tuple(dict.fromkeys(given)),
         free_tensors=free,
+        opaque={**operator.opaque, **opaque},
         generators=tuple(held_generators(dict.fromkeys(given))),
         captured=(*operator.captured, *(each for each in read if id(each) not in owned)),
         supplied_modes=supplied_modes(ours),
@@ -110,6 +113,7 @@ def _run(fn: Callable[..., Any], case: Case) -> Touched:
         function = TorchFunction(fn, case.call, style)
         forward = partial(_outputs, function, inputs, case.wrt)
         touched = touched_by(forward, inputs, case.call.operator.held_modules)
+        touched.opaque_outputs = function.opaque_outputs
         if touched.outputs:
             break
     return touched

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from conformance.boundary import Raised, Stage, our_code, users_code
+from conformance.boundary import our_code
 from conformance.declaration.domain import Domain
-from conformance.declaration.draw import Draw, Kind
+from conformance.declaration.draw import Draw, Guess, Kind
 from conformance.declaration.sparse import Sparse
 from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec
 from conformance.dtypes import is_float8, is_inexact
-from conformance.errors import UsageError, one_line
+from conformance.errors import UsageError
+from conformance.execution.dispatch import is_ordinary
 from conformance.generator.axes import (
     ADDED_AXIS,
     BATCH_AXES,
@@ -31,8 +32,8 @@ from conformance.inference.options import MARKER, Options
 from conformance.inference.stated import StatedDomain
 from conformance.inference.structure import infer_floats, infer_mask
 from conformance.inference.tables import is_additive_mask, rotation_tables
+from conformance.subclasses import Wrap, example_values, has_own_dispatch, is_opaque, wrap_of
 from conformance.trees import leaves, map_leaves
-from conformance.wrappers import is_wrapper
 
 _SHAPED_LIKE_EXAMPLE = "as in the example"
 # The extents of added batch axes, and whether only the first tensor gets them.
@@ -43,16 +44,6 @@ _RANKS = {
     "one lower": (-1, False),
     "one higher in the first input": (1, True),
 }
-
-
-def _require_ordinary(tensor: torch.Tensor) -> None:
-    try:
-        with users_code(Stage.DECLARATION):
-            tensor.is_complex()
-    except Raised as raised:
-        kind, error = type(tensor).__name__, one_line(raised.error)
-        message = f"the call holds a {kind}, which refuses torch's functions: {error}"
-        raise UsageError(message) from raised.error
 
 
 class ExampleDomain:
@@ -67,28 +58,27 @@ class ExampleDomain:
         self.tensors: dict[str, torch.Tensor] = {}
         self._name_of: dict[str, str] = {}  # by each place where a tensor appears
         self.held = held = list(modules.values())
-        self.is_marked = any(getattr(e, "requires_grad", 0) is True for _, e in leaves(arguments))
-        self.is_marked |= is_recorded
-        for name, leaf in leaves(arguments):
-            if isinstance(leaf, torch.Tensor) and not self._is_sparse_constant(leaf):
-                if (
-                    leaf.layout != torch.strided
-                    or leaf.is_nested
-                    or leaf.is_quantized
-                    or leaf.is_meta
-                ):
-                    raise UsageError(f"`{name}` is not a dense tensor with values")
-                self._name_of[name] = next((k for k, v in self.tensors.items() if v is leaf), name)
-                self.tensors[self._name_of[name]] = leaf
-            elif isinstance(leaf, torch.nn.Module):
-                held.append(leaf)
-        parameters = (each for module in held for each in torch.nn.Module.parameters(module))
-        self.parameters = [each for each in parameters if not is_wrapper(each)]
-        for each in self.tensors.values():
-            _require_ordinary(each)
+        self.opaque: dict[str, torch.Tensor] = {}  # passed on as they are
+        self.wraps: dict[str, Wrap] = {}
+        given = {k: v for k, v in leaves(arguments) if isinstance(v, torch.Tensor)}
+        self.is_marked = is_recorded or any(
+            not is_opaque(each) and each.requires_grad for each in given.values()
+        )
+        for name, tensor in given.items():
+            self._take(name, tensor, next(k for k, v in given.items() if v is tensor))
+        named = {k: v for k, v in leaves(arguments) if isinstance(v, torch.nn.Module)}
+        held += named.values()
+        self.parameters: list[torch.Tensor] = []
+        for prefix, module in (dict(modules) | named).items():
+            for name, each in torch.nn.Module.named_parameters(module, prefix or "self"):
+                if is_opaque(each):
+                    self.opaque[name] = each
+                else:
+                    self.parameters.append(example_values(each))
         self.stated = StatedDomain(stated, arguments, self.tensors)
         self.links = Links(self.tensors, stated)
-        self.placed: set[str] = set()  # the tensors whose axes a placement on ranks names
+        # The tensors whose axes a placement on ranks names, or that are jagged along one.
+        self.placed = {name for name in self.wraps if has_own_dispatch(type(given[name]))}
         self.options = Options()  # set by `declare`, which knows the signatures
         self.extents = {
             n for each in (*self.tensors.values(), *self.parameters) for n in each.shape
@@ -100,6 +90,9 @@ class ExampleDomain:
         self._tables: list[str] = []
         sparse = (each for each in arguments.values() if isinstance(each, Sparse))
         self._sparse_extents = {n for e in sparse for n in (*e.pattern.size, *e.values.shape)}
+        for name in (each for each in self.wraps if given[each].is_nested):
+            ragged = [type(extent) is not int for extent in given[name].shape].index(True)
+            self._sparse_extents.add(self.tensors[name].shape[ragged - 1])
         self._infer_specs()
         # The floating inputs that take no gradient in the example, though they could.
         self.unmarked: set[str] = set()
@@ -107,6 +100,19 @@ class ExampleDomain:
             self._pin_settings()
         else:
             self._look_beyond_example()
+
+    def _take(self, name: str, tensor: torch.Tensor, first_name: str) -> None:
+        """Note a tensor among the arguments, under the name of the first place that it has."""
+        if is_opaque(tensor):
+            self.opaque[first_name] = tensor
+            return
+        if wrap := wrap_of(tensor):
+            self.wraps[first_name], tensor = wrap, example_values(tensor)
+        if self._is_sparse_constant(tensor):
+            return
+        if not is_ordinary(tensor):
+            raise UsageError(f"`{name}` is not a dense tensor with values")
+        self._name_of[name], self.tensors[first_name] = first_name, tensor
 
     def _is_sparse_constant(self, tensor: torch.Tensor) -> bool:
         """Such as an adjacency matrix. It is passed on as it is."""
@@ -185,6 +191,8 @@ class ExampleDomain:
     @our_code()  # it is called as any domain is, which is to say as the user's
     def __call__(self, draw: Draw) -> dict[str, Any]:
         shapes = {name: self._shape(draw, name) for name in self.tensors}
+        if not draw.wants_example and not self.stated.is_complete:
+            draw.note_guess(Guess.APART, self.links.are_apart(draw))
         if not draw.wants_example and not self.stated.has_shapes:
             self._vary_rank(draw, shapes)
             self._vary_rank_after_parameters(draw, shapes)
@@ -233,7 +241,8 @@ class ExampleDomain:
             and not (alone and len(batched) == 1)
         }
         added, alone = draw.option("the rank", ranks, kind=Kind.RANK)
-        draw.has_other_rank |= added != 0
+        draw.note_guess(Guess.RANK, added)
+        draw.note_guess(Guess.BROADCAST, alone)
         least = self.stated.domain.least_batch
         batch = tuple(draw.extent(f"{ADDED_AXIS} {i}", 2 + i, low=least) for i in range(added))
         for name in [first_name] if alone else batched:
@@ -248,7 +257,7 @@ class ExampleDomain:
         if draw.option(
             f"the rank of {name}", {_SHAPED_LIKE_EXAMPLE: 0, "one higher": 1}, kind=Kind.RANK
         ):
-            draw.has_other_rank = True
+            draw.note_guess(Guess.RANK)
             extent = draw.extent(f"{ADDED_AXIS} 0", 2, low=self.stated.domain.least_batch)
             rows = shapes[name][:1]
             for each in shapes.keys() & self.arguments.keys():
@@ -271,7 +280,7 @@ class ExampleDomain:
             if len(whole) > kept or kind is True:
                 batch, matrix = whole[: len(whole) - kept], whole[len(whole) - kept :]
                 shapes[name] = draw.broadcastable(name, batch) + matrix
-                draw.has_other_rank |= whole != shapes[name]
+                draw.note_guess(Guess.BROADCAST, whole != shapes[name])
 
     def _spec(self, draw: Draw, name: str, shape: tuple[int, ...], guesses: dict[str, Any]) -> Spec:
         spec: Spec

@@ -15,11 +15,13 @@ from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import isolated, seed_generators
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.inference.callables import modules_of
+from conformance.subclasses import is_opaque, is_wrapper
 from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
 
 
 def device_of(fn: Any, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> str:
     given = [each for _, each in leaves((args, kwargs, modules_of(fn)))]
+    given = [each for each in given if not (torch.is_tensor(each) and is_wrapper(each))]
     given += [v for each in given if isinstance(each, torch.nn.Module) for v in state_of(each)]
     return device_among(each for each in given if not getattr(each, "is_meta", False))
 
@@ -67,10 +69,10 @@ def _call(
     kwargs: Mapping[str, Any],
     is_tracked: bool = False,
 ) -> Tensors:
-    is_marked = any(each.requires_grad for each in tensors_among((args, kwargs)))
+    is_marked = any(not is_opaque(e) and e.requires_grad for e in tensors_among((args, kwargs)))
 
     def copied(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
+        if not isinstance(leaf, torch.Tensor) or is_opaque(leaf):
             return leaf
         is_variable = leaf.requires_grad if is_marked else is_inexact(leaf.dtype)
         return leaf.detach().requires_grad_(is_tracked and is_variable).clone()

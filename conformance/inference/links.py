@@ -44,6 +44,15 @@ class Links:
             label = draw.option(link_axis(axis), labels, kind=Kind.ASSUMPTION)
         return None if label == FIXED else label
 
+    @staticmethod
+    def are_apart(draw: Draw) -> bool:
+        """Return whether two axes that are equally long in the example differ in this call."""
+        return any(
+            draw.taken.get(str(label), 1) != draw.taken.get(str(draw.axes[name].plain), 1)
+            for name, label in draw.taken.items()
+            if name.startswith(link_axis(""))
+        )
+
 
 def _is_batch_of_one(tensor: torch.Tensor, axis: int, first: torch.Tensor) -> bool:
     is_batch = axis == 0 and first.shape[:1] == (1,) and tensor.ndim >= min(first.ndim, 2)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.draw import BORROWED, DOMAIN, Draw, Kind
+from conformance.declaration.draw import BORROWED, DOMAIN, Draw, Guess, Kind
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
@@ -107,11 +107,11 @@ class NamedReference:
         def fit(name: str, leaf: Any) -> Any:
             example = inferred.tensors.get(name)
             if not isinstance(leaf, Spec) or example is None:
-                draw.has_other_rank |= example is not None
+                draw.note_guess(Guess.BROADCAST, example is not None)
                 return leaf
             kind = spec_kind(example)
             draw.require(isinstance(leaf, kind))
-            draw.has_other_rank |= len(leaf.shape or ()) != example.ndim
+            draw.note_guess(Guess.RANK, len(leaf.shape or ()) != example.ndim)
             if isinstance(leaf, Floats):
                 frozen = inferred.is_marked and not example.requires_grad
                 return replace(leaf, constant=leaf.constant or frozen)
@@ -128,5 +128,10 @@ class NamedReference:
             for name, example in inferred.tensors.items()
             if isinstance(call.get(name), Spec)
         ]
-        draw.has_other_rank |= any((a == widths[0][0]) != (b == widths[0][1]) for a, b in widths)
+        differs = any((a == widths[0][0]) != (b == widths[0][1]) for a, b in widths)
+        is_broadcast = any(
+            axis.kind == Kind.BROADCAST and draw.taken[name] != axis.plain
+            for name, axis in draw.axes.items()
+        )
+        draw.note_guess(Guess.BROADCAST, differs or is_broadcast)
         return call

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from itertools import product
 
-from conformance.declaration.draw import Draw, Kind
+from conformance.declaration.draw import Draw, Guess, Kind
 from conformance.declaration.specs import Floats, Mask, Spec
 from conformance.generator.axes import CONSTANT, GIVEN, VARIABLE, form_axis, role_axis
 
@@ -16,7 +16,8 @@ def optional_tensor(draw: Draw, name: str, examples: Shapes, shapes: Shapes) -> 
     role = draw.option(role_axis(name), [VARIABLE, CONSTANT], kind=Kind.ASSUMPTION)
     if shape is None or not draw.option(name, {"None": False, GIVEN: True}):
         return None
-    draw.guessed_options[name], draw.has_other_rank = None, True
+    draw.guessed_options[name] = None
+    draw.note_guess(Guess.INVENTED)
     if "mask" in name:
         return Mask(shape)
     # A weight or a scale may have to be positive, and nothing minds if it is.

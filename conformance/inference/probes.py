@@ -10,6 +10,7 @@ from conformance.declaration.draw import EXAMPLE
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Spec
 from conformance.execution.function import Answer, Function, floating
+from conformance.execution.raw_access import RawAccess
 from conformance.execution.torch_function import TorchFunction
 from conformance.execution.touched import touched_by
 from conformance.execution.transforms import Widened
@@ -65,7 +66,11 @@ class Prober:
         self._reference: Function | None = None
         for precision in (torch.float64, operator.example[0]):
             self._reference = Widened(function, precision)
-            if self._answer("", 0) is not None:
+            with (watcher := RawAccess()).active():
+                answer = self._answer("", 0)
+            if watcher.is_seen:  # it would not raise on a bad index, but use it
+                break
+            if answer is not None:
                 return
         self._reference = None
 

@@ -9,6 +9,7 @@ import torch
 from conformance.declaration.draw import OutsideDomain
 from conformance.declaration.specs import Floats, Mask
 from conformance.dtypes import roundoff, widen
+from conformance.generator.floats import masked_entries
 from conformance.generator.sampling import Constraint
 
 Transform = Callable[[torch.Tensor], torch.Tensor]
@@ -33,6 +34,9 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
         return plain()  # one number does not show a domain
     if transform := _triangular(values):
         return plain(transform=transform)
+    masking = None if values.is_complex() else _masking(values)
+    if masking and not values[~masked_entries(values)].any():
+        return plain(transform=masking)
     if not values.isfinite().all():
         return plain(pinned=True)
     tolerance = max(1e-5, 4 * roundoff(example.dtype))
@@ -48,6 +52,8 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
     least, most = values.min().item(), values.max().item()
     for transform, low in _normalisations(values, tolerance):
         return plain(transform=transform, low=low, zeros=False)
+    if masking:  # such as a position bias with a mask in it
+        return plain(transform=masking)
     if constant and least < most and ((values == 0) | (values == 1)).all():
         return plain(transform=lambda drawn: (drawn > 0.5).to(drawn.dtype))
     if constant and least < most and (values.abs() == 1).all():
@@ -64,6 +70,25 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
 
 def infer_mask(example: torch.Tensor) -> Mask:
     return Mask(example=example, transform=_triangular(example))
+
+
+def _masking(example: torch.Tensor) -> Transform | None:
+    """Return what makes other additive masks like this one, if it has masked entries."""
+    masked = masked_entries(example)
+    if not (example.ndim and masked.any()):
+        return None
+    is_causal = _is_square(example) and bool((masked | ~torch.ones_like(masked).triu(1)).all())
+    return partial(_masked, example[masked].max().item(), bool(example[~masked].any()), is_causal)
+
+
+def _masked(filler: float, has_bias: bool, is_causal: bool, drawn: torch.Tensor) -> torch.Tensor:
+    """Return a mask that leaves some entry of every row open."""
+    if not drawn.ndim:
+        raise OutsideDomain
+    masked = drawn < drawn.mean(-1, keepdim=True).minimum(drawn.amax(-1, keepdim=True))
+    if is_causal and drawn.ndim > 1:
+        masked = masked.tril(-1) | torch.ones_like(masked).triu(1)
+    return (drawn if has_bias else torch.zeros_like(drawn)).masked_fill(masked, filler)
 
 
 def _mostly_signs(values: torch.Tensor) -> torch.Tensor:

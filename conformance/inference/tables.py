@@ -8,10 +8,10 @@ import torch
 
 from conformance.declaration.draw import OutsideDomain
 from conformance.dtypes import roundoff
+from conformance.generator.floats import masked_entries
 from conformance.inference.structure import Transform, inspected
 from conformance.trees import Tensors
 
-_MASKED = -1e4  # or less; it stands for minus infinity
 # How a table may hold each angle twice along its last axis.
 _REPEATS: tuple[Transform, ...] = (
     lambda angles: angles[..., : angles.shape[-1] // 2].tile(2),
@@ -23,7 +23,7 @@ def is_additive_mask(example: torch.Tensor) -> bool:
     if example.is_complex():
         return False
     values = inspected(example)
-    return bool(((values == 0) | (values <= _MASKED * 0.99)).all() and values.any())
+    return bool(((values == 0) | masked_entries(values)).all() and values.any())
 
 
 def rotation_tables(examples: Tensors) -> dict[str, Transform]:

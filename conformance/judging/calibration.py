@@ -12,17 +12,15 @@ from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
 from conformance.execution.constants import dtype_constants
 from conformance.execution.dispatch import is_ordinary
-from conformance.execution.footprint import footprint_of
 from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.noise import draws_in
-from conformance.execution.observation import Observation, observe
+from conformance.execution.observation import Observation, observe, same_values
 from conformance.execution.torch_function import STYLES
 from conformance.generator.case import Case
 from conformance.judging.context import Context
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.consistency import measured_roundoff
-from conformance.oracles.primitives import UNCHECKED
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
@@ -73,9 +71,7 @@ def calibrate(context: Context, seen: Observation) -> Context:
     )
     if seen.written_gradients:  # `autograd.grad` skips a node that it sees no way from to them
         context = replace(context, style=replace(context.style, backward=True))
-    try:
-        context.kernel(case).outputs(case.inputs)
-    except Raised:
+    if _reads_requires_grad(context, case, plain):
         context = replace(context, style=replace(context.style, needs_graph=True))
     context = _fit_indices(context, case)
     context = _fit_draws(context, case)  # also a kernel that seeds a generator of its own
@@ -86,6 +82,14 @@ def calibrate(context: Context, seen: Observation) -> Context:
         is_repeatable = any(not each or resembles(each, plain) for each in repeats)
         context = replace(context, is_unrepeatable=not is_repeatable)
     return _fit_reference_constants(_fit_kernel_precision(context, case, plain), case)
+
+
+def _reads_requires_grad(context: Context, case: Case, plain: Tensors) -> bool:
+    """Return whether the forward raises, or gives other outputs, if no input needs a gradient."""
+    with suppress(Raised):
+        outputs = context.kernel(case).outputs(case.inputs)
+        return not all(same_values(outputs.get(name), each) for name, each in plain.items())
+    return True
 
 
 def _precisions(context: Context) -> Iterator[torch.dtype]:
@@ -116,11 +120,9 @@ def _fit_indices(context: Context, case: Case) -> Context:
         if each.dtype in (torch.int32, torch.int64) and is_ordinary(each)
         if each.ndim and each.numel()
     ]
-    if not (held and operator.example):
-        return context
-    found = footprint_of(context.kernel(case), case.inputs, case.wrt, with_backward=False)
     # A reference runs first, and refuses what is out of range.
-    if UNCHECKED.isdisjoint(found.primitives) and (context.has_reference or not found.is_opaque):
+    is_checked = not operator.is_raw or (context.has_reference and not operator.has_raw_reference)
+    if is_checked or not (held and operator.example):
         return context
     return replace(context, unchecked_indices=tuple(int(each.max()) for each in held))
 

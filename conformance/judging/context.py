@@ -13,7 +13,7 @@ from conformance.declaration.operator import Contract, Operator
 from conformance.devices import has_tf32
 from conformance.dtypes import dtype_name, roundoff
 from conformance.execution.constants import Substitutes, with_constants
-from conformance.execution.function import Function
+from conformance.execution.function import Answer, Function
 from conformance.execution.lines import Lines
 from conformance.execution.noise import with_draws_in
 from conformance.execution.promotion import Promoting
@@ -26,7 +26,6 @@ from conformance.modes import MODES, Modes
 from conformance.oracles.problem import Problem
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import ClosedForm, Oracle, Point
-from conformance.trees import Tensors
 
 TF32_ROUNDOFF = 2.0**-11
 # Elements above which a case is there for its size, and the checks that rerun it are left out.
@@ -43,7 +42,7 @@ class Context:
     asked_modes: Modes = None
     is_widened: bool = False  # float32 is tested unasked, beside the example's half precision
     compiled: list[Any] = field(default_factory=list)  # the kernel, once a case has compiled it
-    first_outputs: Tensors | None = None  # of the kernel's very first call, on the example
+    first_answer: Answer | None = None  # of the kernel's very first call, on the example
     lines: Lines | None = None  # notes which of the kernel's own have run
     most_primitives: float = math.inf  # in one call of a generated case that is to be judged
 
@@ -128,6 +127,7 @@ class Context:
             STRICT=self.strict,
             WIDENED=self.is_widened,
             RECORDED=operator.recorded,
+            RAW=operator.is_raw,
             HAS_REFERENCE=self.has_reference,
             OTHER_DTYPE=dtype != self.dtype,
             OTHER_DEVICE=torch.device(device).type != torch.device(self.device).type,

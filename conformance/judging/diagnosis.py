@@ -71,7 +71,7 @@ def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tupl
 
     def cures(run: Callable[[], Answer]) -> bool:
         with suppress(Raised):  # a circumstance that the kernel refuses cures nothing
-            return _is_right(problem, run(), mismatch)
+            return is_right(problem, run(), mismatch)
         return False
 
     narrow = _passes_through(evaluation, mismatch)
@@ -114,7 +114,7 @@ def _passes_through(evaluation: Evaluation, mismatch: Mismatch) -> torch.dtype |
     return None
 
 
-def _is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
+def is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
     name = mismatch.name
     again = parts(answer).get((mismatch.part, name))
     if same_values(again, mismatch.got) and not mismatch.is_finite:
@@ -165,7 +165,7 @@ def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatc
     is_single = evaluation.context.dtype.to_real() == torch.float32
     if not is_single or error < TF32_ROUNDOFF / 8 * mismatch.truth.abs().max().item():
         return False
-    return _is_right(problem.at_roundoff(TF32_ROUNDOFF), evaluation.seen.answer, mismatch)
+    return is_right(problem.at_roundoff(TF32_ROUNDOFF), evaluation.seen.answer, mismatch)
 
 
 def _is_scattered(got: torch.Tensor, truth: torch.Tensor) -> bool:

@@ -128,6 +128,7 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     promise = Fact.of(PROMISED=case.call.draw.guessed_options or case.leaves_range)
     facts = (context.facts & ~promise) | Fact.of(
         EXAMPLE=case.origin is Origin.EXAMPLE,
+        GUESSED=case.call.guesses,
         OTHER_RANK=case.call.draw.has_other_rank,
         OUT_OF_RANGE=case.leaves_range,
         UNSEEN_ZERO=case.has_unseen_zeros,

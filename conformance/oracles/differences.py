@@ -9,6 +9,7 @@ import torch
 from conformance.boundary import Raised
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import require_outputs
+from conformance.generator.floats import masked_entries
 from conformance.trees import Tensors
 
 # May overwrite the tensors that it is given.
@@ -42,7 +43,8 @@ def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
         return size.clamp_min_(least)
     if size.all():
         return size
-    return size.masked_fill_(size == 0, size.mean().item() / 4 or 0.25)
+    typical = size.masked_fill(masked_entries(flat(tensor)), 0).mean().item()
+    return size.masked_fill_(size == 0, typical / 4 or 0.25)
 
 
 def moved(point: Tensors, direction: Tensors, step: float) -> Tensors:

@@ -62,10 +62,3 @@ SELECTING: dict[str, tuple[int, int | None]] = {
     **dict.fromkeys(["max", "median", "min", "sort"], (1, -1)),
     **dict.fromkeys(["kthvalue", "topk"], (2, -1)),
 }
-# They use an index without checking it, and may write out of bounds.
-UNCHECKED = frozenset(
-    """
-    _ctc_loss _sparse_coo_tensor_with_dims_and_tensors _unsafe_index _unsafe_index_put
-    sparse_compressed_tensor
-    """.split()
-)

@@ -22,6 +22,8 @@ def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding)
     words = ["#", *comment(f"{context.operator.name}  {where}  {finding.check}")]
     words += comment(finding.message)
     try:
+        if context.operator.opaque or context.operator.wraps or evaluation.case.call.wraps:
+            raise Unwritable("the call holds a tensor subclass")
         with in_mode(context.operator.held_modules, evaluation.case.call.training):
             write_scenario(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding

@@ -7,7 +7,7 @@ from functools import wraps
 from typing import Any
 
 from conformance.errors import DebuggerQuit
-from conformance.trial import Trial
+from conformance.trial import FirstCall, Trial
 
 _HINT = (
     "The case is in `inputs` and `options`. `step` enters `kernel`; to stop in its backward, "
@@ -42,4 +42,4 @@ def stopping_before(trial: Trial) -> Trial:
     if contract and contract.in_place is kernel:
         contract = replace(contract, in_place=before_kernel)
     operator = replace(trial.operator, implementation=before_kernel, contract=contract)
-    return replace(trial, operator=operator)
+    return replace(trial, operator=operator, isolate=False, first_call=FirstCall())

@@ -11,6 +11,7 @@ from typing import Any
 import pytest
 
 from conformance import policy
+from conformance.crashes import cause_of_death
 from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.reports.summary import summarise
@@ -23,7 +24,6 @@ from conformance.runner.plan import Plan, calling_test
 from conformance.runner.stale import Scope, stale_entries
 from conformance.runner.summary import closing_words
 from conformance.runner.supervisor import ASSERTED, supervise
-from conformance.runner.watchdog import cause_of_death
 from pytest_gradconform import RECORDER
 
 MOST_RERUNS = 24  # of one test, whose checks may differ each time

@@ -10,6 +10,7 @@ from dataclasses import replace
 import pytest
 
 from conformance import trial as trials
+from conformance.crashes import lost_device
 from conformance.errors import DeviceLost, UsageError, one_line
 from conformance.lambdas import anonymous
 from conformance.results import AUDIT, Finding, Result, Verdict
@@ -18,7 +19,7 @@ from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running
 from conformance.runner.plan import Plan, Replay, path_from, replay_command, source_name
-from conformance.runner.watchdog import Watchdog, lost_device
+from conformance.runner.watchdog import Watchdog
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
 
@@ -198,7 +199,7 @@ class Supervisor:
         result = self._blank(trial, "known")
         recipes = [Recipe.from_id(pin.case_id) for pin in crashes]
         if all(each.choices and not EXAMPLE.items() <= each.choices.items() for each in recipes):
-            result = self._watch(replace(trial, isolate=trial.isolate or not self._worker))
+            result = self._watch(replace(trial, isolate=trial.isolate if self._worker else True))
             result.source = self._source(trial)
         if result.findings:
             return result
@@ -230,7 +231,7 @@ class Supervisor:
         on_case("", "")
         boundary.listeners.append(self._watchdog.note_call)
         try:
-            return run_trial(replace(trial, on_case=on_case))
+            return run_trial(replace(trial, on_case=on_case, timeout=self.settings.timeout))
         finally:
             boundary.listeners.pop()
 

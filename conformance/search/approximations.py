@@ -9,10 +9,12 @@ import torch
 
 from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor, tensors_in
-from conformance.execution.footprint import footprint_of
+from conformance.execution.observation import observe
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.declaration import Declaration
+from conformance.generator.case import Case
+from conformance.judging.context import Context
 from conformance.oracles.consistency import differences_of
 from conformance.oracles.differences import flat
 from conformance.oracles.mismatch import Part, is_factor
@@ -45,13 +47,21 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
     stretches = watcher.untaped if is_gradient else [watcher.primitives]
     limit = _COARSEST_ACCURACY if any(map(_iterates, stretches)) else 0.0
     if failure.check == "gradient" and not limit:
-        if watcher.has_imported or footprint_of(kernel, case.inputs, case.wrt, False).is_opaque:
+        if watcher.has_imported or context.operator.is_raw:
             limit = _COARSEST_UNSEEN
-    if limit and (error := _scattered_error(found)) < limit:
+    if limit and (error := scattered_error(found)) < limit:
         given = context.arithmetic.accuracy
         accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
         if accuracy <= _COARSEST_ACCURACY:
             yield Declaration(approximate=float(f"{accuracy:.0e}"))
+
+
+def computed_dtypes(context: Context, case: Case) -> set[torch.dtype]:
+    """Return those of all that the kernel computes in a forward and a backward."""
+    seen = observe(context.kernel(case), case)
+    with (watcher := Interceptor()).active():
+        context.kernel(case).answer(case.inputs, seen.case.cotangents, case.wrt)
+    return watcher.dtypes
 
 
 class _TapeWatcher(Interceptor):
@@ -75,7 +85,7 @@ def _iterates(primitives: list[str]) -> bool:
     return any(count >= _LOOP and len(set(run)) > 1 for run, count in runs.items())
 
 
-def _scattered_error(found: Counterexample) -> float:
+def scattered_error(found: Counterexample) -> float:
     """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
     mismatch, problem = found.failure.mismatch, found.failure.problem
     assert mismatch and problem

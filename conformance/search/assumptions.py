@@ -3,7 +3,7 @@
 import torch
 
 from conformance.boundary import Raised
-from conformance.declaration.draw import Label
+from conformance.declaration.draw import Guess, Label
 from conformance.facts import Fact
 from conformance.generator.axes import (
     BATCH_AXES,
@@ -42,6 +42,8 @@ def pointwise(plain: Evaluation | None) -> Choices:
     """
     if plain is None or not plain.is_compared or POINTWISE not in plain.case.call.draw.axes:
         return {}
+    if any(slot.role == "parameter" for slot in plain.case.call.slots.values()):
+        return {}  # an input that broadcasts would disagree with them
     if _is_pointwise(plain):
         return {POINTWISE: repr(True)}
     has_batch = any(each.ndim > 2 for each in [*plain.case.inputs.values()][1:])
@@ -76,12 +78,15 @@ def optional_forms(runner: CaseRunner, base: Recipe) -> Choices:
         name = axis.name.removeprefix(form_axis(""))
         if name == axis.name:
             continue
+        if Guess.INVENTED in runner.withheld:
+            runner.log.allows(runner.context.facts | Fact.NOT_MADE, f"calls with `{name}`")
+            continue
         forms = ({axis.name: each, role_axis(name): r} for each in axis.others for r in _ROLES)
         form = next((each for each in forms if _takes(runner, base.choosing(each), name)), None)
         if form is None:
             runner.log.unreached.append(f"`{name}`, for which no shape was found")
         elif form[role_axis(name)] == CONSTANT:
-            runner.log.unreached.append(f"the gradient of `{name}`, which the kernel refuses")
+            runner.excuses(Failure("gradient", name, "It is missing", facts=Fact.UNMARKED))
         found |= form or {}
     return found
 
@@ -92,6 +97,10 @@ def _takes(runner: CaseRunner, recipe: Recipe, name: str) -> bool:
         return False
     evaluation = runner.judge(case, CheckOptions(poison=False, state=False, differences=False))
     is_finite = all(each.mismatch.is_finite for each in evaluation.failures if each.mismatch)
+    if name in case.wrt and evaluation.has_run:
+        gradient = evaluation.seen.answer.gradients[name]
+        if gradient is None or not gradient.any():  # it is then tried as a constant
+            return False
     return evaluation.has_run and is_finite
 
 

@@ -7,10 +7,10 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Stage
-from conformance.declaration.draw import Kind, Label, OutsideDomain
+from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
 from conformance.execution.isolation import Leftovers
 from conformance.facts import Fact
-from conformance.generator.axes import IN_FLOAT32
+from conformance.generator.axes import IN_FLOAT32, axis_kind
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
 from conformance.generator.recipe import Choices, Recipe
@@ -28,12 +28,15 @@ from conformance.judging.evaluation import (
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock
+from conformance.search.guesses import may_be_invalid
 from conformance.search.memory import MemoryModel
 from conformance.search.triggers import may_crash_too
-from conformance.search.vouching import Voucher
 from conformance.trial import Trial
 
 _OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
+_MOST_FATAL_GUESSES = 4  # each has cost a restart of the search
+_GUESSED_KINDS = (Kind.RANK, Kind.BROADCAST, Kind.OPTION, Kind.ASSUMPTION)
+_FATAL = Failure("forward", "", "The kernel crashes or hangs", facts=Fact.KILLS_CHILD)
 _CRASHED = Failure("forward", "", "The kernel has crashed", facts=Fact.HAS_CRASHED)
 
 
@@ -64,7 +67,8 @@ class CaseRunner:
         self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
         self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
         self.unbuilt: dict[str, Refused] = {}  # the cases that the device had no room for, by id
-        self.voucher: Voucher | None = None  # set if the kernel runs code that a guess may crash
+        self.withheld: frozenset[Guess] = frozenset()  # calls that guess these are not built
+        self.left_out: set[Guess] = set()  # those of them that the search has asked for
         self.memory, self.leftovers = MemoryModel(), Leftovers(())
         self.base: Choices = {}  # those of the plain case
         self.lengths: set[tuple[str, Label]] = set()  # each length that an axis has had
@@ -86,6 +90,9 @@ class CaseRunner:
         call = self.specify(recipe)
         if call is None or call.largest > (limit or self.element_limit):
             return None
+        if unwanted := call.guesses & self.withheld:
+            self.left_out |= unwanted
+            return None
         if self.memory.need(call) > self.trial.memory_budget:
             budget = f"{self.trial.memory_budget / 2**20:,.0f} MiB"
             self.log.note(f"Cases that would need more than the budget of {budget} were left out.")
@@ -99,7 +106,7 @@ class CaseRunner:
                 self.unbuilt[recipe.id] = refusal
             return None
 
-    def admit(self, case: Case, is_guess: bool = False) -> Failure | None:
+    def admit(self, case: Case) -> Failure | None:
         """Note that the kernel is about to get this case, or say why it must not."""
         trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
         self.clock.tick()
@@ -112,17 +119,26 @@ class CaseRunner:
                 return _CRASHED
         if any(may_crash_too(case, each) for each in trial.pins if each.check == "crash"):
             return _CRASHED
+        if self._repeats_fatal_guess(case):
+            return _FATAL
         if trial.on_case:
             trial.on_case(case.recipe.id, case.describe())
-        is_guessed = is_guess or draw.has_other_rank or draw.guessed_options
-        if not (self.voucher and is_guessed) or trial.isolate:
-            return None
-        guess = frozenset(
-            (name, label)
-            for name, label in draw.taken.items()
-            if is_guess or draw.axes[name].kind != Kind.EXTENT
-        )
-        return self.voucher.doubt(self.context, case, guess)
+        return None
+
+    def _repeats_fatal_guess(self, case: Case) -> bool:
+        """Return whether a child has died on this guess, or on too many to risk a further one."""
+        fatal, call = self.trial.fatal_guesses, case.call
+        if not (fatal and may_be_invalid(call)):
+            return False
+        for recipe in fatal:
+            guessed = {
+                (name, label)
+                for name, label in recipe.choices.items() - self.base.items()
+                if label == 0 or axis_kind(call.draw.axes, name) in _GUESSED_KINDS
+            }
+            if case.recipe == recipe or (guessed and guessed <= case.recipe.choices.items()):
+                return True
+        return len(fatal) >= _MOST_FATAL_GUESSES
 
     def judge(self, case: Case, options: CheckOptions) -> Evaluation:
         """Off the record."""

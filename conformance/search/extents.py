@@ -1,14 +1,16 @@
 """Learning how a kernel lets its extents change: freely, in steps, together, or not at all."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
 from conformance.declaration.draw import Axis, Kind, Label
+from conformance.generator.call import CallSpec
 from conformance.generator.recipe import Choices, Recipe
 from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
+from conformance.search.guesses import has_safe_reference
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
 _SMALL = 16
@@ -68,9 +70,12 @@ class Extents:
     def learn(self, runner: CaseRunner, base: Recipe, example: Evaluation) -> Recipe:
         """Probe each extent. Returns the base with its large extents made small, for speed."""
         largest_first = sorted(self.axes.values(), key=lambda axis: -int(axis.plain))
+        held = _held_by_parameters(example.case.call, self.axes)
         for position, axis in enumerate(largest_first):
             shrinks = int(axis.plain) > _SMALL and runner.profile.shrinks_example
             self.frozen.add(axis.name)
+            if axis.name in held and not _is_free_of_parameters(runner, base, self, axis):
+                continue
             for rule, extent in self._probes(axis, _SMALL_EXTENTS[position % 3]):
                 recipe = base.choosing(self.resized(axis.name, extent, rule))
                 found = runner.probe(recipe, limit=2 * runner.element_limit)
@@ -107,3 +112,31 @@ class Extents:
             if partners:
                 rules += [ExtentRule(least * step, partners) for step in (1, 2, 8)]
         return rules
+
+
+def _held_by_parameters(example: CallSpec, axes: Mapping[str, Axis]) -> set[str]:
+    """Return the inferred extents that equal one of a parameter's, apart from a batch."""
+    shapes = [slot.shape for slot in example.slots.values() if slot.role == "parameter"]
+    shapes += [tuple(e.shape) for e in example.operator.opaque.values() if not e.is_nested]
+    lengths = {extent for shape in shapes for extent in shape if extent > 1}
+    return {
+        name
+        for tensor, slot in example.slots.items()
+        for position, extent in enumerate(slot.shape)
+        if (name := f"{tensor}.shape[{position}]") in axes and extent in lengths
+        if position or len(slot.shape) == 1
+    }
+
+
+def _is_free_of_parameters(runner: CaseRunner, base: Recipe, extents: Extents, axis: Axis) -> bool:
+    """Return whether an extent equals a parameter's only by chance.
+
+    Then torch's operators take it one step longer. A shorter one shows nothing, as it may be
+    broadcast or cut to fit, and so does any answer from code that does not check its shapes.
+    """
+    operator = runner.context.operator
+    if operator.is_raw and not has_safe_reference(operator):
+        return False
+    longer = base.choosing(extents.resized(axis.name, int(axis.plain) + 1))
+    found = runner.probe(longer, limit=2 * runner.element_limit)
+    return found is not None and not found.refusal

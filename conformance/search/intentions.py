@@ -12,6 +12,7 @@ from conformance.boundary import Raised
 from conformance.declaration.domain import Extent
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
+from conformance.dtypes import roundoff
 from conformance.execution.observation import same_values
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
@@ -24,7 +25,7 @@ from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import step_scales, unflat
 from conformance.oracles.mismatch import Mismatch
 from conformance.oracles.nodes import behind_other_formulas
-from conformance.search.approximations import approximations
+from conformance.search.approximations import approximations, computed_dtypes, scattered_error
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 from conformance.trees import Tensors
@@ -32,6 +33,7 @@ from conformance.trees import Tensors
 _PROBED_EXTENTS = (*range(13), 16, 17, 24, 32, 33, 48, 64, 65)
 _NEVER_MEANT = {Kind.RANK, Kind.BROADCAST, Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET}
 _GROSS, _VISIBLE, _BARELY = 0.01, 1e-3, 1e-4  # relative errors
+_INTEGER_ROUNDOFF = 1 / 16  # of the largest entry, since a byte may hold two codes
 _LEAST_SIZE = 16  # the highest lower limit that is offered
 _GUARD = 1e-3  # the largest number that is taken for an `eps`
 
@@ -47,9 +49,6 @@ def declarations_for(
         return []
     is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
     is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts
-    empty = [name for name, label in found.trigger.items() if label == 0]
-    if is_guess and is_backward_raising and any(e.startswith(axes.ADDED_AXIS) for e in empty):
-        return [Declaration(domain={"batch": Extent(low=1)})]
     # A solver's error varies from case to case, so what seems to trigger it is often luck.
     is_solver = bool(runner.context.arithmetic.accuracy and failure.mismatch)
     if kinds & _NEVER_MEANT and not is_solver:
@@ -74,6 +73,9 @@ def declarations_for(
     is_missing = failure.check == "gradient" and failure.mismatch and failure.mismatch.got is None
     is_meant = is_other_function or is_missing or any(each.surrogate for each in declarations)
     is_meant = is_meant or _sets_a_gradient_knob(found)
+    if Kind.OPTION in kinds and not is_meant:
+        options = [k for k in found.trigger if axes.axis_kind(call.draw.axes, k) == Kind.OPTION]
+        is_meant = failure.check == "precision" or _rounds_more_with(options, found, runner)
     if is_meant and not fails_on_example and stated_entries(operator) is not None:
         declarations = [*_pinned_options(found, runner), *declarations]
     if is_guess and failure.check == "gradient" and not runner.context.has_reference:
@@ -140,6 +142,24 @@ def _is_gross(mismatch: Mismatch, point: torch.Tensor) -> bool:
     effect = mismatch.error * moves[mismatch.index].item()
     is_seen = effect > _VISIBLE * (mismatch.got * moves).nan_to_num().norm().item()
     return is_seen and mismatch.error > _GROSS * abs(mismatch.got[mismatch.index].item())
+
+
+def _rounds_more_with(options: list[str], found: Counterexample, runner: CaseRunner) -> bool:
+    """Return whether these options bring in a narrower dtype, whose rounding is all the error."""
+    found = found.original or found
+    context, case, failure = found.evaluation.context, found.evaluation.case, found.failure
+    usual = runner.build(case.recipe.without(*options), math.inf)
+    if not (usual and failure.mismatch and failure.problem):
+        return False
+    with suppress(Raised):
+        added = computed_dtypes(context, case) - computed_dtypes(context, usual) - {torch.bool}
+        units = [
+            roundoff(each) if each.is_floating_point else _INTEGER_ROUNDOFF
+            for each in added
+            if each.itemsize < context.dtype.itemsize
+        ]
+        return bool(units) and scattered_error(found) <= 2 * max(units)
+    return False
 
 
 def _sets_a_gradient_knob(found: Counterexample) -> bool:

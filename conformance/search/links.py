@@ -11,7 +11,6 @@ from conformance.boundary import Raised
 from conformance.declaration.draw import Label
 from conformance.dtypes import widen
 from conformance.execution.function import floating
-from conformance.execution.observation import observe
 from conformance.generator.axes import FIXED, link_axis
 from conformance.generator.recipe import Choices, Recipe
 from conformance.search.case_runner import CaseRunner
@@ -36,11 +35,7 @@ def separate_extents(runner: CaseRunner, base: Recipe) -> Choices:
                 continue
             recipe = base.choosing(links | apart)
             tries = (recipe.choosing({k: longer}) for k in (group[0], leader) if k != FIXED)
-            # Compiled code reads as many entries as it likes, so it must take both.
-            # So must a kernel in whose recorded call they are equal, or it merely truncates.
-            is_wary = runner.voucher or runner.trial.operator.recorded
-            quorum = all if is_wary and not runner.context.has_reference else any
-            if quorum(_is_accepted(runner, each) for each in tries):
+            if any(_is_accepted(runner, each) for each in tries):
                 links |= apart
     return links
 
@@ -62,13 +57,8 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
         if context.has_reference:
             context.reference(case).outputs(case.inputs)
             return True
-        if runner.admit(case, is_guess=True):
+        if runner.admit(case):
             return False
-        if not runner.voucher:
-            outputs = context.kernel(case).outputs(case.inputs)
-        elif (seen := observe(context.kernel(case), case)).raised or seen.written_around:
-            return False
-        else:
-            outputs = seen.answer.outputs
+        outputs = context.kernel(case).outputs(case.inputs)
         return not any(widen(each).isnan().any() for each in floating(outputs).values())
     return False

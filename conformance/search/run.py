@@ -1,8 +1,7 @@
 """One trial from start to finish: the example, the plain case, then the plan."""
 
 import math
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -10,21 +9,21 @@ import torch
 
 from conformance.boundary import our_code
 from conformance.checks.cost import counted
-from conformance.declaration.draw import DOMAIN, EXAMPLE, Kind
-from conformance.devices import has_float64, is_available, was_available, without_tf32
-from conformance.errors import DeviceLost
+from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind
+from conformance.devices import has_float64, is_available, was_available
+from conformance.errors import DeviceLost, UsageError
+from conformance.execution.child import CannotStart
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.isolation import (
+    ONE_AT_A_TIME,
     Leftovers,
-    bindings_kept,
-    isolated,
-    modules_kept,
-    tensors_kept,
 )
 from conformance.execution.lines import Lines
 from conformance.execution.on_device import on_device
+from conformance.execution.raw_access import BrokenOff, RawAccess
 from conformance.execution.touched import Touched
+from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
@@ -32,9 +31,7 @@ from conformance.generator.floats import EITHER_SIGN
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
-from conformance.inference.callables import holders_of
-from conformance.inference.discovery import discover, with_backward_reads
-from conformance.inference.updates import with_updates
+from conformance.inference.discovery import with_backward_reads
 from conformance.judging.case_result import Reason
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import CheckOptions, Evaluation
@@ -42,20 +39,21 @@ from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Result, Verdict
 from conformance.search.assumptions import constant_inputs, optional_forms, pointwise, value_limits
 from conformance.search.case_runner import CaseRunner, Finished
-from conformance.search.child_process import run_isolated
+from conformance.search.child_process import run_in_child
 from conformance.search.clock import Clock
 from conformance.search.explored import Explored
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog
 from conformance.search.float32_pass import with_float32
+from conformance.search.guesses import withheld_guesses
 from conformance.search.links import separate_extents
 from conformance.search.memory import MemoryModel
 from conformance.search.offers import Searched, offer_declarations
 from conformance.search.plan import plan
+from conformance.search.preparation import first_call, prepared, with_first_call
 from conformance.search.proposal import Proposal, Stream
 from conformance.search.reach import lines_of, never_run
 from conformance.search.statistics import Statistics
-from conformance.search.vouching import Voucher
 from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
@@ -67,8 +65,41 @@ _COTANGENT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
 def run_trial(trial: Trial) -> Result:
     if trial.run:
         return trial.run(replace(trial, run=None))
-    is_isolated = trial.isolate and not trial.operator.runs_elsewhere
-    return run_isolated(trial, _run_here) if is_isolated else _run_here(trial)
+    with ONE_AT_A_TIME:
+        if trial.operator.runs_elsewhere:
+            return _run_here(trial)
+        if trial.isolate is None and trial.device == "cpu":
+            trial, may_corrupt_memory = _assessed(trial)
+        else:
+            may_corrupt_memory = False
+        return _run_isolated(trial) if trial.isolate or may_corrupt_memory else _run_here(trial)
+
+
+def _assessed(trial: Trial) -> tuple[Trial, bool]:
+    """Return the trial, and whether it may corrupt memory. The call is broken off before it can."""
+    try:
+        with our_code(), RawAccess(breaks_off=True).active():
+            first = first_call(trial)
+    except BrokenOff:
+        return trial, True
+    except torch.OutOfMemoryError:  # the search will say so
+        return trial, False
+    return replace(trial, first_call=first), first.may_corrupt_memory
+
+
+def _run_isolated(trial: Trial) -> Result:
+    if trial.operator.calls_collectives:
+        why = "a child would not have its process group"
+    else:
+        try:
+            return run_in_child(trial, _run_here)
+        except CannotStart as error:
+            if trial.isolate:
+                raise UsageError(f"isolate=True cannot take this kernel: {error}") from error
+            why = str(error)
+    result = _run_here(trial)
+    result.notes.append(f"The kernel ran in the caller's own process, since {why}.")
+    return result
 
 
 def _run_here(trial: Trial) -> Result:
@@ -81,6 +112,7 @@ def _run_here(trial: Trial) -> Result:
     clock = Clock(trial)
     with closing(clock), our_code(), on_device(trial.device):
         try:
+            trial = with_first_call(trial)
             searched = _search(trial, clock)
         except torch.OutOfMemoryError:
             return _unsearched(trial, "unsupported", "The device is out of memory for the example.")
@@ -109,49 +141,26 @@ def _search_one_dtype(trial: Trial, clock: Clock) -> Searched:
         return Searched(result, search.failures.candidates, takes_wider)
 
 
-@contextmanager
-def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
-    """The trial with what its kernel touches, all of which is afterwards as it was."""
-    operator, first = trial.operator, Touched()
-    with ExitStack() as stack:
-        stack.enter_context(isolated(trial.device, operator.held_modules))
-        if operator.contract:  # it promises full precision; a user's kernel has the user's settings
-            stack.enter_context(without_tf32(trial.device))
-        stack.enter_context(bindings_kept(holders_of(operator.implementation, operator.framework)))
-        if example := _first_case(trial):
-            if trial.on_case:
-                trial.on_case(example.recipe.id, example.describe())
-            operator, first = discover(operator, example)
-            stack.enter_context(modules_kept(operator.held_modules))
-            operator = with_updates(operator, example, bool(first.outputs))
-            if (trial.only_case or trial.pins) and trial.only_case != example.recipe.id:
-                example = _first_case(replace(trial, operator=operator)) or example
-                operator = with_backward_reads(operator, example)
-        stack.enter_context(tensors_kept(operator.captured))
-        yield replace(trial, operator=operator), first
-
-
-def _first_case(trial: Trial) -> Case | None:
-    """The example. If it is pinned or replayed, then under that id, since it may crash at once."""
-    stored = filter(None, [trial.only_case, *(pin.case_id for pin in trial.pins)])
-    runner = CaseRunner(trial)
-    own = Recipe.seeded(trial.seed, runner.constant_choices).choosing(EXAMPLE)
-    recipe = next(
-        (each for each in map(Recipe.from_id, stored) if each.choices == own.choices), own
-    )
-    return runner.build(recipe, math.inf) if trial.operator.example else None
-
-
 class Search:
     def __init__(self, trial: Trial, first: Touched, clock: Clock) -> None:
         self.trial, self.runner = trial, CaseRunner(trial, clock)
-        outputs = {name: each.detach() for name, each in first.outputs.items()}
+        self._outputs = outputs = {name: each.detach() for name, each in first.outputs.items()}
         lines = lines_of(trial.operator) if trial.operator.example and not trial.only_case else None
-        self.runner.context = replace(self.runner.context, first_outputs=outputs, lines=lines)
+        self.runner.context = replace(self.runner.context, lines=lines)
+        if not trial.only_case:
+            self.runner.withheld = withheld_guesses(trial.operator)
         self.explored = Explored()
         self.runner.log.unreached += [
             f"the gradient through `{name}`, which is marked non-differentiable"
             for name in sorted(first.marked & floating(outputs).keys())
+        ]
+        self.runner.log.unreached += [
+            *(
+                f"other values and the gradient of `{name}`, a {type(each).__name__} that was "
+                "passed on as a constant"
+                for name, each in trial.operator.opaque.items()
+            ),
+            *(f"`{name}`, a subclass whose values cannot be read" for name in first.opaque_outputs),
         ]
         self.result = trial.blank_result("inconclusive")
         self.statistics = Statistics(self.result)
@@ -195,6 +204,8 @@ class Search:
         for name, slot in call.slots.items() if call and self.result.judged else ():
             if EITHER_SIGN in patterns_of(slot.spec) and name not in self._signed:
                 unreached.append(f"negative values of `{name}`, as no case with them was taken")
+        if guesses := ", ".join(each for each in Guess if each in self.runner.left_out):
+            self.runner.log.allows(self.runner.context.facts | Fact.NOT_MADE, guesses)
         unreached += never_run(operator, lines)
         if not operator.promised and DOMAIN not in self.base.choices and self.result.judged:
             self.result.domain = self.explored.text(self.runner, self.extents, self.base)
@@ -238,8 +249,11 @@ class Search:
         runner = self.runner
         case = runner.build(self.base.choosing(EXAMPLE), math.inf)
         if case:
-            runner.memory = MemoryModel.of(case.call, runner.context.first_outputs or {})
-            self._measure_footprint(case, with_backward=False)  # the first backward is to be judged
+            runner.memory = MemoryModel.of(case.call, self._outputs)
+            self._measure_footprint(case, with_backward=False)
+            first = self.trial.first_call
+            if first and first.seed == case.recipe.seed and runner.context.is_own_dtype:
+                runner.context = replace(runner.context, first_answer=first.answer)
         if (case := runner.build(self.base.choosing(EXAMPLE), math.inf)) is None:
             return None
         # The resolution is as well measured on the small cases to come.
@@ -269,7 +283,6 @@ class Search:
             kernel = runner.context.kernel(example)
             found = footprint_of(kernel, example.inputs, example.wrt, with_backward)
             runner.memory = runner.memory.with_peak(example.call, found.peak)
-            runner.voucher = Voucher(example) if found.is_opaque else None
 
     def _fit_base(self, example: Evaluation | None) -> None:
         """Learn the plain case from the example."""

@@ -18,7 +18,8 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.errors import UsageError, cause_of_death
+from conformance.crashes import exit_clause
+from conformance.errors import UsageError
 from conformance.frameworks.ranks.messages import Answered
 from conformance.frameworks.ranks.process import BEAT, Setup, serve
 
@@ -129,7 +130,7 @@ class _Ranks:
 
     def _death(self, rank: int) -> str:
         self._processes[rank].join(1)
-        return f"rank {rank} {cause_of_death(self._processes[rank].exitcode or 0)}"
+        return f"rank {rank} {exit_clause(self._processes[rank].exitcode or 0)}"
 
     def _hang(
         self, replies: dict[int, Any], waiting: dict[int, tuple[float, str]], timeout: float

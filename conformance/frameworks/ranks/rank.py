@@ -13,7 +13,6 @@ import torch
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import autocast_to
 from conformance.errors import UsageError, one_line
-from conformance.execution.collectives import CollectivesUntouched
 from conformance.execution.dispatch import as_plain, storage_of
 from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import seed_generators
@@ -134,8 +133,6 @@ class Rank:
             stack.enter_context(autocast_to(*request.autocast))
             for each in request.interceptors:
                 stack.enter_context(each.active())
-            if request.interceptors:
-                stack.enter_context(CollectivesUntouched())
             yield
         if (state := torch.get_rng_state()).numpy().tobytes() != request.random_state:
             reply.random_state = state

@@ -1,7 +1,5 @@
 """Ranks of our own, as the driver sees them: the pool, a process, behind a pipe."""
 
-import inspect
-import io
 import os
 import signal
 import subprocess
@@ -9,14 +7,14 @@ import sys
 import tempfile
 import weakref
 from contextlib import ExitStack, suppress
-from importlib.machinery import PathFinder
 from multiprocessing import Pipe
+from pickle import PicklingError
 from typing import Any
 
-import cloudpickle
 import torch
 
-from conformance.errors import UsageError, one_line
+from conformance.errors import UsageError
+from conformance.execution.pickling import pickled
 from conformance.frameworks.ranks import pool
 from conformance.frameworks.ranks.messages import Answered
 from conformance.frameworks.ranks.process import Setup
@@ -37,7 +35,10 @@ class Workers:
             raise UsageError(
                 "the kernel's module calls on_ranks as it is imported; move that into a function"
             )
-        pickled, self._has_hung = _pickled(fn), False
+        try:
+            function, self._has_hung = pickled(fn), False
+        except PicklingError as error:
+            raise UsageError(f"the function cannot be sent to its ranks: {error}") from error
         with ExitStack() as stack:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gradconform-"))
             self._pipe, theirs = Pipe()
@@ -52,7 +53,7 @@ class Workers:
                 )
             stack.callback(_end, process)
             stack.callback(self._pipe.close)
-            self._pipe.send(Setup(pickled, count, timeout, folder, torch.cuda.device_count()))
+            self._pipe.send(Setup(function, count, timeout, folder, torch.cuda.device_count()))
             self._finalizer = weakref.finalize(self, stack.pop_all().close)
 
     def exchange(self, requests: list[bytes]) -> Answered:
@@ -80,38 +81,3 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-
-
-class _Pickler(cloudpickle.Pickler):
-    """A module that was loaded from its path, as pytest may load a test, travels as a copy."""
-
-    def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
-        super().__init__(file)
-        self._undo = undo
-
-    def reducer_override(self, value: Any) -> Any:
-        if inspect.isfunction(value) or inspect.isclass(value):
-            name = value.__module__ or ""
-            module, package = sys.modules.get(name), name.partition(".")[0]
-            is_copied = name in cloudpickle.list_registry_pickle_by_value()
-            if getattr(module, "__file__", None) and not is_copied and not _can_import(package):
-                cloudpickle.register_pickle_by_value(module)
-                self._undo.callback(cloudpickle.unregister_pickle_by_value, module)
-        return super().reducer_override(value)
-
-
-def _can_import(package: str) -> bool:
-    # pytest's own finder would answer for any test file.
-    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if isinstance(each, type))]
-    return any(each.find_spec(package, None) for each in finders)
-
-
-def _pickled(fn: Any) -> bytes:
-    file = io.BytesIO()
-    with ExitStack() as undo:
-        try:
-            _Pickler(file, undo).dump(fn)
-        except Exception as error:  # pickling runs the user's code
-            message = f"the function cannot be sent to its ranks: {one_line(error)}"
-            raise UsageError(message) from error
-    return file.getvalue()

@@ -1,0 +1,48 @@
+"""Saying how a process ended, from its exit status and the traceback that faulthandler left."""
+
+import re
+import signal
+from pathlib import Path
+
+LOST = "Device lost: "  # begins the last words of a process that gives up its device
+
+
+def cause_of_death(last_words: str, exit_code: int | None = None) -> str:
+    """Return a sentence on how a process ended, and in which line of the user's own code."""
+    if lost := re.search(f"^{LOST}(.*)", last_words, re.MULTILINE):
+        return lost_device(lost[1])
+    if fatal := re.search(r"^(?:Fatal Python error|Windows fatal exception): (.*)", last_words):
+        # The faulting thread is marked.
+        stack = last_words.partition("Current thread")[2] or last_words
+        return f"The process crashed{_place(stack)}: {fatal[1]}."
+    if timeout := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", last_words):
+        return hang(last_words, 3600 * int(timeout[1]) + 60 * int(timeout[2]) + float(timeout[3]))
+    if exit_code is not None:
+        return f"The process {exit_clause(exit_code)}."
+    return "The process ended abruptly: it exited, or was killed, perhaps for lack of memory."
+
+
+def hang(last_words: str, seconds: float) -> str:
+    return f"The process hung{_place(last_words)}, and was stopped after {seconds:g} s."
+
+
+def lost_device(reason: object) -> str:
+    return f"The kernel left its device unusable: {reason}"
+
+
+def exit_clause(exit_code: int) -> str:
+    """Return a clause that follows the name of the process."""
+    if exit_code >= 0:
+        return f"exited with status {exit_code}"
+    return f"crashed: {signal.strsignal(-exit_code)}"
+
+
+def _place(stacks: str) -> str:
+    """Return words on the first of the user's own frames. A stack starts at its innermost."""
+    engine = Path(__file__).parent
+    for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', stacks):
+        path = Path(file)
+        is_library = "site-packages" in path.parts or path.is_relative_to(engine)
+        if path.is_relative_to(Path.cwd()) and not is_library:
+            return f" in `{function}` ({path.relative_to(Path.cwd()).as_posix()}:{line})"
+    return ""

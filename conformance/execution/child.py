@@ -1,0 +1,246 @@
+"""Running a function in a child process, which reports to its parent until it ends or dies."""
+
+import faulthandler
+import os
+import pickle
+import queue
+import runpy
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import IO, Any, NamedTuple, NoReturn
+
+import cloudpickle
+import torch
+
+from conformance import boundary
+from conformance.devices import autocast_dtype, autocast_to
+from conformance.errors import one_line
+from conformance.execution.pickling import pickled
+
+Send = Callable[[Any], None]
+Work = Callable[[Send], Any]
+
+# Not `multiprocessing`, which would run the user's script again.
+_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
+_STACK = 2**26  # bytes, for the thread that does the work
+is_child = False
+
+
+class CannotStart(Exception):
+    """This kind of child cannot do the work. It has not begun it."""
+
+
+class Ended(NamedTuple):
+    """The last message. Without a `value`, the child has died."""
+
+    value: Any = None  # what the work has returned or raised
+    exit_code: int = 0
+
+
+class _Settings(NamedTuple):
+    """Those of torch that a new thread, or a new interpreter, would not have."""
+
+    threads: int
+    dtype: torch.dtype
+    device: torch.device
+    autocast: dict[str, torch.dtype | None]
+    matmul: str
+    is_deterministic: bool
+
+    @classmethod
+    def current(cls, device: str) -> "_Settings":
+        return cls(
+            torch.get_num_threads(),
+            torch.get_default_dtype(),
+            torch.get_default_device(),
+            {each: autocast_dtype(each) for each in ("cpu", device)},
+            torch.backends.cuda.matmul.fp32_precision,
+            torch.are_deterministic_algorithms_enabled(),
+        )
+
+    def apply(self) -> None:
+        torch.set_num_threads(self.threads)
+        torch.set_default_dtype(self.dtype)
+        if self.device.type != "cpu":
+            torch.set_default_device(self.device)
+        for device, dtype in self.autocast.items():
+            autocast_to(dtype, device).__enter__()
+        if self.matmul != torch.backends.cuda.matmul.fp32_precision:
+            torch.backends.cuda.matmul.fp32_precision = self.matmul
+        if self.is_deterministic != torch.are_deterministic_algorithms_enabled():
+            torch.use_deterministic_algorithms(self.is_deterministic)
+
+
+class Child:
+    """A fork takes any kernel along. A new interpreter gets it pickled, and `script` imported."""
+
+    def __init__(self, work: Work, device: str, is_forked: bool, script: str = "") -> None:
+        self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._exit_code: int | None = None
+        self._process: subprocess.Popen[bytes] | None = None
+        settings = _Settings.current(device)
+        try:
+            payload = b"" if is_forked else pickled(work)
+        except pickle.PicklingError as error:
+            raise CannotStart(f"it cannot be pickled: {error}") from error
+        self._stack = ExitStack()
+        folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="gradconform-"))
+        self._last_words = Path(folder, "traceback")
+        self._last_words.touch()
+        if is_forked:
+            reader = self._fork(work, settings)
+        else:
+            reader = self._spawn((settings, self._last_words, script, payload))
+        threading.Thread(target=self._read, args=(reader,), daemon=True).start()
+
+    def _fork(self, work: Work, settings: _Settings) -> IO[bytes]:
+        (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
+        _flush()  # or both processes would write what is buffered
+        self._pid = os.fork()
+        if not self._pid:
+            os.close(from_child)
+            os.close(to_child)
+            streams = os.fdopen(from_parent, "rb"), os.fdopen(to_parent, "wb")
+            _serve(lambda: _if_autograd_works(work), settings, self._last_words, *streams)
+        os.close(to_parent)
+        os.close(from_parent)
+        self._stack.callback(os.close, to_child)
+        return os.fdopen(from_child, "rb")
+
+    def _spawn(self, setup: tuple[Any, ...]) -> IO[bytes]:
+        command = [sys.executable, "-c", _MAIN, *map(str, sys.path)]
+        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._pid, stdin, stdout = self._process.pid, self._process.stdin, self._process.stdout
+        assert stdin and stdout
+        self._stack.enter_context(suppress(BrokenPipeError))
+        self._stack.callback(stdin.close)
+        with suppress(BrokenPipeError):  # then its exit status says why
+            pickle.dump(setup, stdin)
+            stdin.flush()
+        return stdout
+
+    def _read(self, reader: IO[bytes]) -> None:
+        with reader, suppress(EOFError, pickle.UnpicklingError):
+            while True:
+                self._messages.put(pickle.load(reader))
+        self._messages.put(None)
+
+    def receive(self, seconds: float) -> Any:
+        """Return the next message, of which the last is an `Ended`, or raise `queue.Empty`."""
+        try:
+            message = self._messages.get(timeout=seconds)
+        except queue.Empty:
+            # A process that it has forked itself may keep the pipe open after its death.
+            if self._exit_code is not None:
+                return Ended(exit_code=self._exit_code)
+            self._wait(blocks=False)
+            raise
+        return Ended(exit_code=self._wait()) if message is None else pickle.loads(message)
+
+    def _wait(self, blocks: bool = True) -> int:
+        if self._process:
+            self._exit_code = self._process.wait() if blocks else self._process.poll()
+        elif self._exit_code is None:
+            pid, status = os.waitpid(self._pid, 0 if blocks else os.WNOHANG)
+            self._exit_code = os.waitstatus_to_exitcode(status) if pid else None
+        return self._exit_code or 0
+
+    def last_words(self) -> str:
+        """Return the traceback of its death. If it lives, it is aborted in order to leave one."""
+        if self._exit_code is None:
+            os.kill(self._pid, signal.SIGABRT)
+            with suppress(queue.Empty):
+                self._messages.get(timeout=5)
+        return self._last_words.read_text("utf-8", "replace")
+
+    def close(self) -> None:
+        if self._exit_code is None:
+            os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            self._wait()
+        self._stack.close()
+
+
+def guarded_script() -> str:
+    """Return the path of the running script, if importing it would not run its main part."""
+    path = getattr(sys.modules["__main__"], "__file__", "")
+    is_guarded = os.path.isfile(path) and b"__main__" in Path(path).read_bytes()
+    return path if is_guarded else ""
+
+
+def main() -> None:
+    """Serve as a new interpreter. What the kernel prints goes to the standard error."""
+    writer = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    settings, last_words, script, payload = pickle.load(sys.stdin.buffer)
+
+    def load() -> Work:
+        if script:  # for what no pickle holds, such as the operators that it registers
+            runpy.run_path(script, run_name="__mp_main__")
+        return pickle.loads(payload)
+
+    _serve(load, settings, last_words, sys.stdin.buffer, writer)
+
+
+def _if_autograd_works(work: Work) -> Work:
+    """Return the work. Once autograd has started a device's threads, it raises in every fork."""
+    with torch.enable_grad():
+        leaf = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
+        torch.autograd.grad(-leaf, leaf)
+    return work
+
+
+def _serve(
+    load: Callable[[], Work],
+    settings: _Settings,
+    last_words: Path,
+    reader: IO[bytes],
+    writer: IO[bytes],
+) -> NoReturn:
+    def send(message: Any) -> None:
+        pickle.dump(cloudpickle.dumps(message), writer)
+        writer.flush()
+
+    def run() -> None:
+        try:
+            send(Ended(_outcome(load, settings, send)))
+            _flush()
+        finally:
+            os._exit(0)
+
+    global is_child
+    is_child = True
+    try:
+        boundary.listeners.clear()
+        faulthandler.enable(os.open(last_words, os.O_WRONLY))
+        # OpenMP's threads do not survive a fork, but each new thread gets a pool of its own.
+        threading.stack_size(_STACK)
+        threading.Thread(target=run, daemon=True).start()
+        os.read(reader.fileno(), 1)  # it returns when the parent has gone
+    finally:
+        os._exit(1)
+
+
+def _outcome(load: Callable[[], Work], settings: _Settings, send: Send) -> Any:
+    """Return what the work returns, or the exception that the parent is to raise."""
+    try:
+        work = load()
+        settings.apply()
+    except (Exception, SystemExit) as error:
+        return CannotStart(f"a child process raises {one_line(error)}")
+    try:
+        return work(send)
+    except Exception as error:
+        error.add_note(traceback.format_exc())
+        return error
+
+
+def _flush() -> None:
+    for stream in filter(None, [sys.stdout, sys.stderr]):
+        stream.flush()

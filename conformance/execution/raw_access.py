@@ -1,0 +1,88 @@
+"""Whether a call runs code that may read or write past its tensors, given other shapes."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+from conformance.execution.dispatch import (
+    Interceptor,
+    is_custom_operator,
+    is_plain,
+    is_written_in_python,
+    run_under,
+    storage_of,
+    tensors_in,
+)
+
+_BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
+# Torch's own primitives that take some shape or index on trust.
+UNCHECKED = frozenset(
+    """
+    _ctc_loss _sparse_coo_tensor_with_dims_and_tensors _unsafe_index _unsafe_index_put
+    _weight_norm_interface sparse_compressed_tensor
+    """.split()
+)
+
+
+class BrokenOff(BaseException):
+    """The call was about to run such code. No `Exception`, after which a kernel may fall back."""
+
+
+class RawAccess(Interceptor):
+    """Notes a pointer that is taken, a compiled operator, or a primitive that checks nothing."""
+
+    stays_local = sees_collectives = True
+    is_counting = False
+
+    def __init__(self, breaks_off: bool = False) -> None:
+        super().__init__()
+        self.is_seen, self._breaks_off = False, breaks_off
+        # An extension takes its pointers out of sight. It shows by what it writes into storages
+        # that hold zeros and that no primitive has been given. They are held, to keep their ids.
+        self._blank: dict[int, torch.UntypedStorage] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        take = torch.Tensor.data_ptr
+
+        def watched(tensor: torch.Tensor) -> int:
+            package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+            if package not in ("torch", "conformance"):
+                for mode in _get_current_dispatch_mode_stack():  # none on an unrelated thread
+                    if isinstance(mode, RawAccess):
+                        mode._note()
+            return take(tensor)
+
+        with mock.patch.object(torch.Tensor, "data_ptr", watched), super().active():
+            yield
+
+    def _note(self) -> None:
+        self.is_seen = True
+        if self._breaks_off:
+            raise BrokenOff
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        is_custom = is_custom_operator(primitive)
+        if name in UNCHECKED or (is_custom and not is_written_in_python(primitive)):
+            self._note()
+        elif is_custom:
+            return self.run(run_under, self, primitive, args, kwargs)
+        if self._breaks_off:
+            return self.run(primitive, *args, **kwargs)
+        if not primitive.is_view and not name.startswith(_BLANKS):
+            given = tensors_in(torch.utils._pytree.tree_leaves((args, kwargs)))
+            self._inspect(given)
+        result = self.run(primitive, *args, **kwargs)
+        if name.startswith(_BLANKS) and is_plain(result):
+            self._blank[storage_of(result)] = result.zero_().untyped_storage()
+        return result
+
+    def _inspect(self, tensors: Sequence[torch.Tensor]) -> None:
+        for each in filter(is_plain, tensors):
+            if self._blank.pop(storage_of(each), None) is not None:
+                self.is_seen |= bool(each.detach().ne(0).any())

@@ -1,0 +1,67 @@
+"""Whether a wrong value comes from one of torch's own operators, which the reference uses too."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+from conformance.boundary import Raised
+from conformance.dtypes import ALL, widen
+from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, tensors_in
+from conformance.execution.observation import rerun
+from conformance.judging.case_result import Failure
+from conformance.judging.diagnosis import is_right
+from conformance.judging.evaluation import Evaluation
+
+_MOST_SUSPECTS = 32
+
+
+class _Corrected(Interceptor):
+    """Gives one primitive the result that it has on contiguous tensors in float64."""
+
+    def __init__(self, suspect: str) -> None:
+        super().__init__()
+        self._suspect = suspect
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name != self._suspect or is_custom_operator(primitive):
+            return self.run(primitive, *args, **kwargs)
+        wide_args, wide_kwargs = tree_map(_wide_copy, (args, kwargs))
+        result = self.run(primitive, *args, **kwargs)
+        exact = self.run(primitive, *wide_args, **wide_kwargs)
+        for ours, theirs in zip(tensors_in(result), tensors_in(exact), strict=False):
+            if ours.dtype in ALL and ours.shape == theirs.shape:
+                self.run(ours.copy_, theirs)
+        return result
+
+
+def _wide_copy(value: Any) -> Any:
+    if not (isinstance(value, torch.Tensor) and is_plain(value)):
+        return value
+    wide = widen(value) if value.dtype in ALL else value
+    return wide.clone(memory_format=torch.contiguous_format)
+
+
+def stock_fault(evaluation: Evaluation, failure: Failure) -> str:
+    """Return a sentence that blames torch, if the reference fails alike and one operator is why."""
+    context, case = evaluation.context, evaluation.case
+    problem, mismatch = failure.problem, failure.mismatch
+    if not (context.operator.framework and problem and mismatch) or mismatch.is_of_wide_run:
+        return ""
+    theirs, ours = Interceptor(), Interceptor()
+    with suppress(Raised):
+        if is_right(problem, rerun(context.eager(case), case, mode=theirs), mismatch):
+            return ""
+        if is_right(problem, rerun(context.kernel(case), case, mode=ours), mismatch):
+            return ""  # watching it has cured it already
+    shared = [name for name in dict.fromkeys(ours.primitives) if name in theirs.primitives]
+    for name in shared[:_MOST_SUSPECTS]:
+        with suppress(Raised):
+            answer = rerun(context.kernel(case), case, mode=_Corrected(name))
+            if is_right(problem, answer, mismatch):
+                return (
+                    f"This is torch's fault: the wrong value comes from its `aten.{name}`, "
+                    "which the reference uses too, and fails with in the same call."
+                )
+    return ""
