@@ -1,6 +1,7 @@
 """Leaving the caller's random state, modules and torch settings as they were."""
 
 import copy
+import logging
 import random
 import threading
 import warnings
@@ -48,6 +49,10 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
         stack.enter_context(flags_unfrozen())
         # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
+        # DTensor logs a whole traceback for each shape that it refuses.
+        logger = logging.getLogger("torch._subclasses.fake_tensor")
+        stack.callback(setattr, logger, "disabled", logger.disabled)
+        logger.disabled = True
         stack.enter_context(np.errstate(all="ignore"))
         yield
 

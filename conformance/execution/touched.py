@@ -35,7 +35,7 @@ class Touched:
 class _Watcher(Interceptor):
     """Tells the tensors that were there before the call from those that it makes."""
 
-    stays_local = True
+    stays_local = sees_collectives = True
 
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()

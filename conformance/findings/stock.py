@@ -62,6 +62,6 @@ def stock_fault(evaluation: Evaluation, failure: Failure) -> str:
             if is_right(problem, answer, mismatch):
                 return (
                     f"This is torch's fault: the wrong value comes from its `aten.{name}`, "
-                    "which the reference uses too, and fails with in the same call."
+                    "and the reference, which uses that too, is as wrong in this call."
                 )
     return ""

@@ -78,7 +78,13 @@ def _masking(example: torch.Tensor) -> Transform | None:
     if not (example.ndim and masked.any()):
         return None
     is_causal = _is_square(example) and bool((masked | ~torch.ones_like(masked).triu(1)).all())
-    return partial(_masked, example[masked].max().item(), bool(example[~masked].any()), is_causal)
+    filler, has_bias = example[masked].max().item(), bool(example[~masked].any())
+    return Constraint(partial(_masked, filler, has_bias, is_causal), partial(_refill, filler))
+
+
+def _refill(filler: float, values: torch.Tensor) -> torch.Tensor:
+    """Return the mask with its masked entries constant. In a row of them, rounding is all."""
+    return values.masked_fill(masked_entries(values.detach()), filler)
 
 
 def _masked(filler: float, has_bias: bool, is_causal: bool, drawn: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from conformance.trees import Tensors
 
 # May overwrite the tensors that it is given.
 Forward = Callable[[Tensors], Tensors]
+_ABSORBING = 1e12  # a mask of this size rounds away whatever is added to it, in float64 too
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -38,12 +39,15 @@ def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
 
     With `least`, steps may cross it, and tiny entries count as much as any.
     """
-    size = flat(widen(tensor)).abs().nan_to_num_(0, 0, 0)
+    values = flat(widen(tensor))
+    size = values.abs().nan_to_num_(0, 0, 0)
+    if size.numel() and size.max() > _ABSORBING:
+        size.masked_fill_(masked_entries(values), 0)  # as for minus infinity
     if least:
         return size.clamp_min_(least)
     if size.all():
         return size
-    typical = size.masked_fill(masked_entries(flat(tensor)), 0).mean().item()
+    typical = size.masked_fill(masked_entries(values), 0).mean().item()
     return size.masked_fill_(size == 0, typical / 4 or 0.25)
 
 

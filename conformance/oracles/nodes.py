@@ -1,7 +1,7 @@
 """Each hand-written backward of a call, held alone against its own forward."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import is_inexact, roundoff, widen
+from conformance.execution.dispatch import Interceptor, as_plain
 from conformance.execution.function import Function
 from conformance.execution.graph import FunctionCall, function_calls, node_name, nodes_behind
 from conformance.execution.isolation import seed_generators
@@ -19,8 +20,10 @@ from conformance.execution.torch_function import NonLeaf
 from conformance.frameworks.adapter import Bridge
 from conformance.oracles.differences import flat, step_scales, unflat
 from conformance.oracles.numerical import signed_noise
+from conformance.oracles.primitives import STEPPING
 from conformance.oracles.sources import Point
-from conformance.trees import Tensors, leaves, map_leaves
+from conformance.subclasses import example_values, is_opaque, wrap_of
+from conformance.trees import Tensors, leaves, map_leaves, tensors_among
 
 _MOST_CALLS = 3  # of one Function
 _COARSEST = 1e-3  # relative error of a backward that is still taken for the derivative
@@ -79,7 +82,9 @@ def _is_handwritten(call: FunctionCall) -> bool:
 
 
 def _kind(call: FunctionCall, device: str) -> _Kind:
-    with suppress(Raised):
+    # A subclass may refuse any of our own arithmetic on it.
+    has_opaque = any(map(is_opaque, tensors_among(call.arguments)))
+    with suppress(Raised), users_code(Stage.FORWARD) if has_opaque else nullcontext():
         kinds = set(_kinds_by_input(call, device))
         # A learnt step size has a surrogate too, though the output does move with it.
         return _Kind.SURROGATE if _Kind.SURROGATE in kinds else max(kinds, key=lambda k: k.value)
@@ -90,8 +95,31 @@ def _kinds_by_input(call: FunctionCall, device: str) -> Iterator[_Kind]:
     yield _Kind.DERIVATIVE
     for name, tensor in leaves(call.arguments):
         if isinstance(tensor, torch.Tensor) and tensor.requires_grad and tensor.numel():
-            is_dense = tensor.layout == torch.strided
-            yield _along(call, name, tensor.detach(), device) if is_dense else _Kind.OTHER
+            point = (tensor if is_opaque(tensor) else example_values(tensor)).detach()
+            if point.layout != torch.strided:
+                yield _Kind.OTHER
+                continue
+            watcher = _Quantising()
+            with nullcontext() if is_opaque(tensor) else watcher.active():
+                kind = _along(call, name, point, device)
+            # The largest entries set a quantiser's scale, so it is flat only in the others.
+            if kind is _Kind.OTHER and watcher.is_seen:
+                is_flat = _along(call, name, point, device, is_small_only=True) is _Kind.SURROGATE
+                kind = _Kind.SURROGATE if is_flat else kind
+            yield kind
+
+
+class _Quantising(Interceptor):
+    """Notes whether real numbers are rounded to whole ones, or to a single byte."""
+
+    is_counting, stays_local, is_seen = False, True, False
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = self.run(primitive, *args, **kwargs)
+        if name == "_to_copy" and torch.is_tensor(args[0]) and args[0].is_floating_point():
+            self.is_seen |= result.itemsize == 1 and result.dtype != torch.bool
+        self.is_seen |= name.rstrip("_") in STEPPING
+        return result
 
 
 def _is_packed(tensor: torch.Tensor) -> bool:
@@ -103,10 +131,13 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if _is_packed(tensor) else tensor.clone()
 
 
-def _line_through(point: Any, step: float) -> tuple[torch.Tensor, Callable[[float], torch.Tensor]]:
+def _line_through(
+    point: Any, step: float, is_small_only: bool
+) -> tuple[torch.Tensor, Callable[[float], torch.Tensor]]:
     """A flat direction, and the points along it. A packed tensor moves by its floating parts."""
     if not _is_packed(point):
         scales = step_scales(point)
+        scales = scales.where(scales <= scales.median(), 0) if is_small_only else scales
         direction = scales * signed_noise(scales, 1)
         return direction, lambda far: (point + far * unflat(direction, point)).to(point.dtype)
 
@@ -121,21 +152,27 @@ def _line_through(point: Any, step: float) -> tuple[torch.Tensor, Callable[[floa
         return flat(widen(moved(step) - moved(-step))) / (2 * step), moved
 
 
-def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _Kind:
+def _along(
+    call: FunctionCall, name: str, point: torch.Tensor, device: str, is_small_only: bool = False
+) -> _Kind:
     """One central difference, along a random direction of one argument."""
     own = call.function.apply
 
     def run(value: torch.Tensor, apply: Callable[..., Any]) -> torch.Tensor:
         def fresh(key: str, leaf: Any) -> Any:
-            leaf = value if key == name else leaf
-            return _copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
+            if key != name:
+                return _copy(leaf) if isinstance(leaf, torch.Tensor) else leaf
+            wrap = wrap_of(leaf)
+            return wrap(_copy(value)) if wrap else _copy(value)
 
         arguments = map_leaves(fresh, call.arguments)
         seed_generators(0, device)
         with users_code(Stage.FORWARD, device):
             result = apply(*arguments)
         outputs = [each for _, each in leaves(result) if isinstance(each, torch.Tensor)]
-        vectors = [flat(widen(each)) for each in outputs if each.requires_grad]
+        with users_code(Stage.FORWARD, device):
+            tracked = [each for each in outputs if each.requires_grad]
+            vectors = [flat(widen(as_plain(e) if wrap_of(e) else e)) for e in tracked]
         return torch.cat([flat(widen(value))[:0], *vectors])
 
     def gradient(at: torch.Tensor, cotangent: torch.Tensor, apply: Any = own) -> torch.Tensor:
@@ -149,7 +186,7 @@ def _along(call: FunctionCall, name: str, point: torch.Tensor, device: str) -> _
         return (gradient(point, cotangent) @ direction).item()
 
     step = roundoff(point.dtype) ** (1 / 3)
-    direction, moved = _line_through(point, step)
+    direction, moved = _line_through(point, step, is_small_only)
     ahead, centre, behind, *close = (
         run(moved(way * step).requires_grad_(), own).detach()
         for way in (1, 0, -1, step**0.5, -(step**0.5))
