@@ -16,6 +16,7 @@ from conformance.boundary import Stage, users_code
 from conformance.devices import device_among
 from conformance.dtypes import ALL, REAL, roundoff
 from conformance.execution.isolation import isolated
+from conformance.subclasses import is_opaque
 from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
@@ -65,8 +66,11 @@ class Call:
 
     def cloned_arguments(self) -> Any:
         """`args` and `kwargs` for a run that may write to them."""
-        arguments = self.args, self.kwargs
-        return map_leaves(lambda _, e: e.clone() if torch.is_tensor(e) else e, arguments)
+
+        def cloned(_: str, leaf: Any) -> Any:
+            return leaf.clone() if torch.is_tensor(leaf) and not is_opaque(leaf) else leaf
+
+        return map_leaves(cloned, (self.args, self.kwargs))
 
     def repeat(self, device: str) -> None:
         """Its forward and backward, on copies."""

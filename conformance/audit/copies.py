@@ -8,6 +8,7 @@ import torch
 from conformance.dtypes import ALL, roundoff, widen
 from conformance.execution.dispatch import is_ordinary
 from conformance.generator.layouts import memory_of, span_of
+from conformance.subclasses import is_opaque
 from conformance.trees import map_leaves, tensors_among
 
 SAMPLED = 512  # entries
@@ -61,7 +62,7 @@ def copied(tree: Any) -> Any:
     copies: dict[int, torch.Tensor] = {}
 
     def copy(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor):
+        if not isinstance(leaf, torch.Tensor) or is_opaque(leaf):
             return leaf
         if id(leaf) not in copies:
             copies[id(leaf)] = _copy(leaf.detach()).requires_grad_(leaf.requires_grad)

@@ -20,6 +20,7 @@ from conformance.audit.shield import Shield
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
 from conformance.execution.dispatch import is_ordinary, is_tracing
+from conformance.subclasses import is_opaque
 from conformance.trees import tensors_among
 
 _MOST_ROOTS = 32
@@ -96,7 +97,9 @@ class Recorder:
         if (made := kernel_call(forward)) is None:
             return None
         cell = Cell.of(self.name_for(made.identity, made.name), inputs)
-        is_plain = all(is_ordinary(each) or each.layout in _SPARSE for each in inputs)
+        is_plain = all(
+            is_ordinary(e) or e.layout in _SPARSE or _is_frozen_weight(e) for e in inputs
+        )
         if not is_plain or is_capturing(cell.device):
             self._list(cell, Unseen(_WRAPPED, made.place), caller)
             return None
@@ -161,3 +164,8 @@ class Recorder:
         if is_outermost and (accumulates or not self._grads % _GRADS_A_STEP):
             self.on_step()
         return result
+
+
+def _is_frozen_weight(tensor: torch.Tensor) -> bool:
+    """Return whether it is such as a quantised weight, which a repeated call gets as it is."""
+    return is_opaque(tensor) and not tensor.requires_grad

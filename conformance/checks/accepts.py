@@ -1,5 +1,7 @@
 """Whether the kernel ran at all, and whether it should have."""
 
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
@@ -11,9 +13,10 @@ from conformance.execution.observation import observe
 from conformance.facts import Fact
 from conformance.frameworks.ranks.errors import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
-from conformance.generator.call import specify_call
-from conformance.generator.case import build_case
+from conformance.generator.call import CallSpec, specify_call
+from conformance.generator.case import case_of
 from conformance.generator.layouts import SELF_OVERLAPPING
+from conformance.generator.recipe import Recipe
 from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom
 from conformance.judging.context import MEDIUM
 from conformance.judging.evaluation import Evaluation
@@ -74,18 +77,27 @@ def _raises_when_linked(evaluation: Evaluation) -> bool:
     context, call = evaluation.context, evaluation.case.call
     if call.guesses != {Guess.APART}:
         return False
-    recipe, draw = call.recipe, call.draw
-    for name in (each for each in draw.axes if each.startswith(link_axis(""))):
-        recipe, leader = recipe.without(name), str(draw.axes[name].plain)
-        if leader != FIXED:
-            lengths = (draw.extents.get(str(each), 1) for each in (leader, draw.taken[name]))
-            recipe = recipe.choosing({leader: max(*lengths, int(recipe.choices.get(leader, 0)))})
-    with suppress(OutsideDomain):
-        if specify_call(call.operator, recipe, draw.dtype, draw.device).largest <= MEDIUM:
-            linked = build_case(call.operator, recipe, draw.dtype, draw.device)
-            raised = observe(context.kernel(linked), linked).raised
-            return raised is not None and raised.stage is Stage.BACKWARD
+    for choose in (max, min):
+        recipe, draw = _linked(call, choose), call.draw
+        with suppress(OutsideDomain):
+            linked = specify_call(call.operator, recipe, draw.dtype, draw.device)
+            if linked.largest <= MEDIUM:
+                case = case_of(linked)
+                raised = observe(context.kernel(case), case).raised
+                if raised and raised.stage is Stage.BACKWARD:
+                    return True
     return False
+
+
+def _linked(call: CallSpec, choose: Callable[[list[int]], int]) -> Recipe:
+    """Return the recipe in which the example's equal extents all have one of their lengths."""
+    draw, links = call.draw, [each for each in call.draw.axes if each.startswith(link_axis(""))]
+    lengths: dict[str, list[int]] = defaultdict(list)
+    for name in links:
+        leader = str(draw.axes[name].plain)
+        lengths[leader] += [draw.extents.get(str(each), 1) for each in (leader, draw.taken[name])]
+    chosen = {leader: choose(each) for leader, each in lengths.items() if leader != FIXED}
+    return call.recipe.without(*links).choosing(chosen)
 
 
 def _raising(evaluation: Evaluation, raised: Raised) -> Failure:

@@ -3,6 +3,8 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -20,13 +22,18 @@ from conformance.execution.dispatch import (
 )
 
 _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
-# Torch's own primitives that take some shape or index on trust.
-UNCHECKED = frozenset(
+# Torch's own primitives that take some shape or index on trust, however they are reached.
+_UNCHECKED = frozenset(
     """
-    _ctc_loss _sparse_coo_tensor_with_dims_and_tensors _unsafe_index _unsafe_index_put
-    _weight_norm_interface sparse_compressed_tensor
+    _ctc_loss _embedding_bag _pdist_forward _sparse_coo_tensor_with_dims_and_tensors _unsafe_index
+    _unsafe_index_put _weight_norm_interface segment_reduce sparse_compressed_tensor
     """.split()
 )
+# These leave it to a function such as `F.batch_norm`, and so are unchecked if called by name.
+_INTERNAL = ("native_", "_native_", "_batch_norm", "_scaled_dot_product", "lu_unpack", "lstm")
+_CALLED_AS = {"mkldnn_rnn_layer": "lstm"}
+# The modules whose frames lie between the caller of a primitive and an interceptor.
+_DISPATCHING = ("conformance.execution.", "torch._ops", "torch._library", "torch.utils._")
 
 
 class BrokenOff(BaseException):
@@ -51,8 +58,7 @@ class RawAccess(Interceptor):
         take = torch.Tensor.data_ptr
 
         def watched(tensor: torch.Tensor) -> int:
-            package = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
-            if package not in ("torch", "conformance"):
+            if _is_users(sys._getframe(1)):
                 for mode in _get_current_dispatch_mode_stack():  # none on an unrelated thread
                     if isinstance(mode, RawAccess):
                         mode._note()
@@ -68,7 +74,7 @@ class RawAccess(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         is_custom = is_custom_operator(primitive)
-        if name in UNCHECKED or (is_custom and not is_written_in_python(primitive)):
+        if _is_unchecked(name) or (is_custom and not is_written_in_python(primitive)):
             self._note()
         elif is_custom:
             return self.run(run_under, self, primitive, args, kwargs)
@@ -86,3 +92,34 @@ class RawAccess(Interceptor):
         for each in filter(is_plain, tensors):
             if self._blank.pop(storage_of(each), None) is not None:
                 self.is_seen |= bool(each.detach().ne(0).any())
+
+
+class CheckedAttention(Interceptor):
+    """Refuses keys and values of unequal lengths, which fused attention would read past."""
+
+    stays_local, is_counting = True, False
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name.startswith("_scaled_dot_product") and not name.endswith("backward"):
+            lengths = [each.shape[-2] for each in args[1:3]]
+            self.run(torch._check, lengths[0] == lengths[1], lambda: "keys and values differ")
+        return self.run(primitive, *args, **kwargs)
+
+
+def _is_unchecked(name: str) -> bool:
+    if name in _UNCHECKED:
+        return True
+    name = _CALLED_AS.get(name, name)
+    if not name.startswith(_INTERNAL):
+        return False
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    caller = next((e for e in frames if not _module_of(e).startswith(_DISPATCHING)), None)
+    return caller is not None and _is_users(caller) and name in caller.f_code.co_names
+
+
+def _is_users(frame: FrameType) -> bool:
+    return _module_of(frame).partition(".")[0] not in ("torch", "conformance")
+
+
+def _module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from conformance.dtypes import is_inexact
+from conformance.dtypes import is_float8, is_inexact
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Function
 from conformance.execution.transforms import Intercepted
@@ -27,6 +27,8 @@ class _Replaying(Interceptor):
         # Torch may also cast a plain number.
         is_cast = name == "_to_copy" and torch.is_tensor(args[0])
         truncates = is_cast and is_inexact(args[0].dtype) > is_inexact(result.dtype)
+        # Autograd takes a cast to float8 for the identity, but does not see one in a Function.
+        truncates |= is_cast and is_float8(result.dtype) and not torch.is_grad_enabled()
         if truncates or name.rstrip("_") in STEPPING or kwargs.get("rounding_mode"):
             if self._is_first:
                 self._steps.append(result.clone())

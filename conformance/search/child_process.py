@@ -102,7 +102,7 @@ def _attempt(trial: Trial, run: Run, is_forked: bool) -> Result | _Death:
     script = guarded_script() if trial.isolate and not is_forked else ""
     work = partial(_work, replace(trial, on_case=None), run, is_forked)
     with closing(Child(work, trial.device, is_forked, script)) as child:
-        running, ended = _follow(child, trial)
+        running, ended = _follow(child, trial, is_forked)
         finding = Finding("crash", "", case=running.case, case_id=running.case_id)
         if isinstance(ended, float):
             return _Death(replace(finding, message=crashes.hang(child.last_words(), ended)), True)
@@ -118,9 +118,10 @@ def _attempt(trial: Trial, run: Run, is_forked: bool) -> Result | _Death:
         return _Death(replace(finding, message=message))
 
 
-def _follow(child: Child, trial: Trial) -> tuple[_Starting, Ended | float]:
+def _follow(child: Child, trial: Trial, is_forked: bool) -> tuple[_Starting, Ended | float]:
     """Return the last case that began, and the end, or the seconds for which a call has hung."""
     running, heard = _Starting(), math.inf  # starting may take long, as a module is imported
+    seen: set[str] = set()
     patience = trial.timeout or math.inf
     if trial.isolate and trial.time_budget:
         patience = min(patience, max(trial.time_budget, _LEAST_PATIENCE))
@@ -134,12 +135,16 @@ def _follow(child: Child, trial: Trial) -> tuple[_Starting, Ended | float]:
                 return running, float(patience)
             if silence > _PATIENCE_FOR_A_GUESS and _is_refusal(trial, running.case_id):
                 return running, _PATIENCE_FOR_A_GUESS
+            is_first = is_forked and len(seen) <= 1 and not trial.isolate
+            if silence > _PATIENCE_FOR_A_GUESS and is_first:
+                raise CannotStart("it may be waiting for threads that a fork has not") from None
             continue
         heard = time.monotonic()
         if isinstance(message, Ended):
             return running, message
         if isinstance(message, _Starting):
             running = message
+            seen.add(running.case_id)
             if trial.on_case:
                 trial.on_case(*running)
 

@@ -11,6 +11,7 @@ from conformance.boundary import Raised
 from conformance.declaration.draw import Label
 from conformance.dtypes import widen
 from conformance.execution.function import floating
+from conformance.execution.raw_access import CheckedAttention
 from conformance.generator.axes import FIXED, link_axis
 from conformance.generator.recipe import Choices, Recipe
 from conformance.search.case_runner import CaseRunner
@@ -53,7 +54,7 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
     context, case = runner.context, runner.build(recipe, 8 * runner.element_limit)
     if case is None or runner.clock.is_over():
         return False
-    with suppress(Raised, torch.OutOfMemoryError):
+    with suppress(Raised, torch.OutOfMemoryError), CheckedAttention().active():
         if context.has_reference:
             context.reference(case).outputs(case.inputs)
             return True

@@ -1,6 +1,5 @@
 """The branches that Windows and macOS take, as far as they can be tried elsewhere."""
 
-import multiprocessing
 import ntpath
 import os
 from types import SimpleNamespace
@@ -21,15 +20,13 @@ def test_a_path_on_another_drive_stays_whole(monkeypatch):
     assert plan.relative(r"--out=Q:\reports") == "--out=Q:/reports"
 
 
-@pytest.mark.parametrize(
-    ("platform", "method"), [("linux", "fork"), ("darwin", "spawn"), ("win32", "spawn")]
-)
-def test_an_isolated_check_forks_only_on_linux(monkeypatch, platform, method):
-    def refuse(asked):
-        raise LookupError(asked)
+@pytest.mark.parametrize(("platform", "forks"), [("linux", 1), ("darwin", 0), ("win32", 0)])
+def test_an_isolated_check_forks_only_on_linux(monkeypatch, platform, forks):
+    def refuse(work, device, is_forked, script):
+        raise LookupError(int(is_forked))
 
     monkeypatch.setattr(child_process, "sys", SimpleNamespace(platform=platform))
-    monkeypatch.setattr(multiprocessing, "get_context", refuse)
+    monkeypatch.setattr(child_process, "Child", refuse)
     trial = Trial(Operator("sin", torch.sin, domain=Domain(input="n")), "cpu", torch.float32)
-    with pytest.raises(LookupError, match=method):
-        child_process.run_isolated(trial, print)
+    with pytest.raises(LookupError, match=str(forks)):
+        child_process.run_in_child(trial, print)
