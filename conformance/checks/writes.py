@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from conformance.boundary import Raised
+from conformance.boundary import Raised, Stage
 from conformance.dtypes import is_inexact
 from conformance.execution.observation import same_values
 from conformance.facts import Fact
@@ -18,10 +18,12 @@ def run(evaluation: Evaluation) -> CaseResult:
         Failure("memory", name, f"Memory next to `{name}` is overwritten", Symptom.MARGIN)
         for name in dict.fromkeys(seen.written_around)
     ]
-    for side, target, shape in {each.target: each for each in seen.overruns}.values():
+    for stage, side, target, shape in {each.target: each for each in seen.overruns}.values():
         tensor = f"the gradient of `{target}`" if target in slots else f"`{target}`"
-        tensor = tensor if target else f"a tensor of shape {shape} that the kernel allocates"
-        failures.append(Failure("memory", target, f"Memory {side} {tensor} is overwritten"))
+        tensor = tensor if target else f"a tensor of shape {shape} that it allocates"
+        symptom = Symptom.FORWARD_OVERRUN if stage is Stage.FORWARD else Symptom.OTHER
+        claim = f"The {stage} overwrites memory {side} {tensor}"
+        failures.append(Failure("memory", target, claim, symptom))
     asked = Fact.of(ASKED_TO_OVERWRITE=evaluation.case.call.asks_to_overwrite)
     is_in_place = operator.contract and operator.contract.in_place is operator.implementation
     for name in seen.written_in_forward:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import threading
 import traceback
+import warnings
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -103,7 +104,8 @@ class Child:
     def _fork(self, work: Work, settings: _Settings) -> IO[bytes]:
         (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
         _flush()  # or both processes would write what is buffered
-        self._pid = os.fork()
+        with warnings.catch_warnings(action="ignore"):  # of other threads, which it does not use
+            self._pid = os.fork()
         if not self._pid:
             os.close(from_child)
             os.close(to_child)

@@ -32,7 +32,7 @@ _ELEMENTS = 1024  # on each side, which also keeps the alignment
 _PATTERN = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Allocation:
     """One tensor's memory, between its two margins."""
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -22,6 +23,7 @@ from conformance.trees import Tensors
 
 
 class Overrun(NamedTuple):
+    stage: Stage
     side: str  # "before" or "after"
     target: str  # the output, or the input whose gradient it is; empty for any other tensor
     shape: tuple[int, ...]
@@ -97,6 +99,7 @@ def _watch(function: Function, seen: Observation, allocations: list[Allocation])
     _note_aliases(seen, outputs, versions)
     seen.freed = [name for name, each in placed.items() if each.is_resized]
     _note_writes(placed, seen.written_in_forward, seen.written_around)
+    seen.overruns += _overruns(Stage.FORWARD, allocations, outputs)
 
     cotangents = place_cotangents(case, case.cotangents)
     seen.raw.watch(outputs.values())
@@ -108,11 +111,7 @@ def _watch(function: Function, seen: Observation, allocations: list[Allocation])
     placed |= {cotangent_of(name): each for name, each in cotangents.items()}
     intact = {name: each for name, each in placed.items() if name not in seen.freed}
     _note_writes(intact, seen.written_in_backward, seen.written_around)
-    results = outputs | seen.answer.gradients
-    for each in allocations:
-        if side := each.overwritten_side():
-            target = next((name for name, tensor in results.items() if each.holds(tensor)), "")
-            seen.overruns.append(Overrun(side, target, each.shape))
+    seen.overruns += _overruns(Stage.BACKWARD, allocations, seen.answer.gradients)
     seen.written_in_backward += [
         name
         for name in seen.tracked
@@ -150,6 +149,17 @@ def _note_writes(placed: dict[str, Placed], inside: list[str], around: list[str]
         for changed, names in zip(each.changes(), (inside, around), strict=True):
             if changed:
                 names.append(name)
+
+
+def _overruns(
+    stage: Stage, allocations: list[Allocation], results: Mapping[str, torch.Tensor | None]
+) -> Iterator[Overrun]:
+    """Yield those whose margins have changed, and take them off the list."""
+    for each in list(allocations):
+        if side := each.overwritten_side():
+            allocations.remove(each)
+            target = next((name for name, tensor in results.items() if each.holds(tensor)), "")
+            yield Overrun(stage, side, target, each.shape)
 
 
 def _note_aliases(seen: Observation, outputs: Tensors, versions: dict[str, int]) -> None:

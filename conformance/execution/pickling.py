@@ -3,8 +3,8 @@
 import inspect
 import io
 import linecache
+import marshal
 import sys
-import threading
 from contextlib import ExitStack
 from importlib.machinery import PathFinder
 from pickle import PicklingError
@@ -13,8 +13,6 @@ from typing import Any
 import cloudpickle
 
 from conformance.errors import one_line
-
-_LOCKS = {type(threading.Lock()): threading.Lock, type(threading.RLock()): threading.RLock}
 
 
 def pickled(value: Any) -> bytes:
@@ -36,8 +34,8 @@ class _Pickler(cloudpickle.Pickler):
         self._undo = undo
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in _LOCKS:
-            return _LOCKS[type(value)], ()
+        if inspect.iscode(value):  # cloudpickle may drop the name of its file
+            return marshal.loads, (marshal.dumps(value),)
         if (triton := sys.modules.get("triton")) and isinstance(value, triton.JITFunction):
             return _jit_recipe(triton, value)
         if inspect.isfunction(value) or inspect.isclass(value):
@@ -59,7 +57,7 @@ def _can_import(package: str) -> bool:
 
 
 def _jit_recipe(triton: Any, kernel: Any) -> tuple[Any, ...]:
-    """Return how to make a Triton kernel anew. It holds compiled code, and all of its globals."""
+    """Return how to make a Triton kernel anew, since it holds a lock and compiled code."""
     function = kernel.fn
     if function.__module__ != "__main__" and _can_import(function.__module__.partition(".")[0]):
         module = sys.modules[function.__module__]

@@ -21,7 +21,7 @@ from conformance.oracles.mismatch import Part
 _MOST_PLACES = 3
 _MOST_FRAMES = 8
 _CALLERS = (Pullback.__call__.__code__, TorchFunction._forward.__code__)
-_IN_FORWARD = (Symptom.FORWARD_WRITES, Symptom.STRUCTURE, Symptom.COARSE)
+_IN_FORWARD = (Symptom.FORWARD_WRITES, Symptom.FORWARD_OVERRUN, Symptom.STRUCTURE, Symptom.COARSE)
 
 
 def place_of(function: Any) -> str:

@@ -88,7 +88,9 @@ def _reads_requires_grad(context: Context, case: Case, plain: Tensors) -> bool:
     """Return whether the forward raises, or gives other outputs, if no input needs a gradient."""
     with suppress(Raised):
         outputs = context.kernel(case).outputs(case.inputs)
-        return not all(same_values(outputs.get(name), each) for name, each in plain.items())
+        # An adapter holds its plain calls against its differentiated ones itself.
+        is_same = all(same_values(outputs.get(name), each) for name, each in plain.items())
+        return not (is_same or context.operator.adapters)
     return True
 
 

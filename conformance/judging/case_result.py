@@ -26,6 +26,7 @@ class Symptom(Enum):
     FORWARD_WRITES = auto()  # to the target
     BACKWARD_WRITES = auto()
     MARGIN = auto()  # memory around the target is overwritten
+    FORWARD_OVERRUN = auto()  # the same around what the forward allocates; it has no script
     POISONED = auto()  # `torch.empty`, or the memory around the inputs, reaches the target
     TWICE = auto()  # a second call or backward differs from the first
     INTERLEAVED = auto()  # another forward comes between the forward and its backward

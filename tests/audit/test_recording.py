@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils.checkpoint import checkpoint
 
 import conformance
@@ -207,7 +208,8 @@ def test_a_call_under_a_transform_is_listed():
     assert recording.check().verdict == "inconclusive"
 
 
-def test_under_ddp_paths_are_the_models_and_a_collective_is_listed(tmp_path):
+@pytest.mark.parametrize(("ranks", "verdict"), [(1, "pass"), (2, "skipped")])
+def test_under_ddp_paths_are_the_models_and_a_collective_of_several_is_listed(ranks, verdict):
     class Summed(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -218,15 +220,20 @@ def test_under_ddp_paths_are_the_models_and_a_collective_is_listed(tmp_path):
             torch.distributed.all_reduce(g := g.clone())
             return g
 
-    store = torch.distributed.FileStore(str(tmp_path / "store"), 1)
-    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    backend, store = (
+        ("gloo", torch.distributed.HashStore()) if ranks == 1 else ("fake", FakeStore())
+    )
+    torch.distributed.init_process_group(backend, store=store, rank=0, world_size=ranks)
     try:
         model = model_of(Summed.apply, bad_sine)
-        results = audit(nn.parallel.DistributedDataParallel(model, find_unused_parameters=True))
+        if ranks == 1:  # it cannot reduce over ranks that are faked
+            model = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+        results = audit(model)
     finally:
         torch.distributed.destroy_process_group()
-    assert verdicts(results) == {"BadSine": "fail", "Summed": "skipped"}
-    assert modules(results["BadSine"]) == ["1"] and "collective" in str(results["Summed"])
+    assert verdicts(results) == {"BadSine": "fail", "Summed": verdict}
+    assert modules(results["BadSine"]) == ["1"]
+    assert ("collective" in str(results["Summed"])) == (ranks > 1)
 
 
 def test_a_check_inside_a_recording_is_no_part_of_the_step():

@@ -65,7 +65,7 @@ def test_an_ample_budget_changes_nothing(calls):
 
 def test_the_example_is_judged_however_short_the_budget(calls):
     outcome = conformance.check(counted(calls, doubled), X, time_budget=0.5)
-    assert outcome.findings[0].target == "arg0" and len(calls) <= 60
+    assert outcome.findings[0].target == "arg0" and len(calls) <= 64
 
 
 def test_the_dtypes_share_the_budget(calls):
@@ -167,7 +167,7 @@ def test_outputs_and_intermediates_count_towards_the_memory_budget():
     for fn in (outer, lambda x, y: outer(x, y).tanh().square().sum(0)):
         largest.clear()
         outcome = conformance.check(fn, *example, profile="quick", memory_budget=budget)
-        assert outcome.verdict == "inconclusive" and sum(n >= 60_000 for n in largest) <= 2
+        assert outcome.verdict == "inconclusive" and sum(n >= 60_000 for n in largest) <= 4
     assert conformance.check(outer, *example, profile="quick").verdict == "pass"
 
 

@@ -151,7 +151,7 @@ def test_a_store_beside_what_the_kernel_allocates_is_named(side):
     }
     for words, fn in kernels.items():
         (finding,) = quick(fn, X).findings
-        assert finding.check == "memory" and f"Memory {side} {words}" in finding.message
+        assert finding.check == "memory" and f"overwrites memory {side} {words}" in finding.message
 
 
 def test_margins_leave_offsets_and_resizing_as_they_were():

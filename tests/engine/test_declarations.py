@@ -331,11 +331,6 @@ def test_a_solver_may_converge_only_for_its_own_weights():
     assert pasted(outcome)["domain"].arguments["self.weight"].pinned, str(outcome)
 
 
-def test_a_backward_that_raises_on_nothing_is_offered_every_extent_from_one():
-    outcome = conformance.check(kernel(torch.sin, lambda g, x: g * x.cos() + 0 * x.max()), randn(5))
-    assert "batch=Extent(low=1)" in outcome.declaration
-
-
 @pytest.mark.parametrize(("loses_the_tail", "offered"), [(False, {"approximate"}), (True, set())])
 def test_a_solver_whose_error_first_shows_at_some_size(loses_the_tail, offered):
     def solve(a):

@@ -203,13 +203,6 @@ def test_an_optional_tensor_is_given_a_shape_and_judged():
     assert (finding.target, finding.trigger) == ("bias", ["bias is given"])
 
 
-def test_an_optional_tensor_with_no_gradient_fails_and_is_offered_to_be_left_out():
-    def fn(x, weight: torch.Tensor | None = None):
-        return x.sin() * (1 if weight is None else weight.detach())
-
-    assert quick(fn, X).declaration == "domain=Domain(weight=[None])"
-
-
 def test_an_optional_tensor_with_a_refused_gradient_or_no_shape_is_listed():
     def fn(x, weight: torch.Tensor | None = None, table: torch.Tensor | None = None):
         assert table is None or table.ndim == 5

@@ -454,7 +454,7 @@ def test_a_tensor_that_refuses_torchs_functions_is_a_usage_error():
                 raise TypeError("use `.tensor`")
             return super().__torch_function__(func, types, args, kwargs)
 
-    with pytest.raises(conformance.UsageError, match="Guarded, which refuses"):
+    with pytest.raises(conformance.UsageError, match="Guarded, whose values cannot be varied"):
         quick(torch.sin, randn(3).as_subclass(Guarded))
 
 

@@ -292,7 +292,7 @@ def test_an_axis_keeps_room_for_a_held_index_that_torch_does_not_check():
         assert scores.shape[-1] > 2  # or torch would corrupt the heap
         return wrong_if(True, F.ctc_loss(scores.log_softmax(-1), labels, [len(scores)], [1]))
 
-    assert checks_failed(quick(loss, randn(6, 1, 5))) == {"gradient"}
+    assert checks_failed(quick(loss, randn(6, 1, 5), isolate=False)) == {"gradient"}
     assert min(classes) == 3
 
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from conformance import Domain, Extent, Floats, UsageError, check, on_ranks
 from tests.frameworks import kernels
@@ -240,7 +241,7 @@ def test_under_torchrun_one_rank_searches_and_all_get_its_outcome():
 @pytest.mark.parametrize("kernel", [around(summed), around(backward=lambda g, x: summed(g))])
 def test_a_plain_check_of_a_collective_points_to_on_ranks(kernel, has_group, request):
     if has_group:
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
         request.addfinalizer(dist.destroy_process_group)
         assert quick(around(), normal(4)).verdict == "pass"
     with pytest.raises(UsageError, match="on_ranks"):
