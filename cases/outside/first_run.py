@@ -3,10 +3,10 @@
 python -m cases.outside.first_run cases.outside.held_out.set_1
 """
 
+import os
 import resource
 import signal
 import sys
-import time
 from importlib import import_module
 from subprocess import run
 
@@ -18,15 +18,20 @@ PATIENCE = 240  # seconds of processor time, so that a busy machine changes no c
 MEMORY = 8 * 2**30
 
 
+def processor_time():
+    """Of this process and its children, in which a raw kernel is checked."""
+    return sum(os.times()[:4])
+
+
 def check_one(module, name):
     (call,) = [each for each in import_module(module).CALLS if each.name == name]
     resource.setrlimit(resource.RLIMIT_CPU, (PATIENCE, PATIENCE + 1))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    example, started = call.build(), time.process_time()
+    example, started = call.build(), processor_time()
     outcome = conformance.check(*example, kwargs=call.kwargs)
-    print(f"{outcome.verdict} in {time.process_time() - started:.1f} s {outcome.declaration}")
+    print(f"{outcome.verdict} in {processor_time() - started:.1f} s {outcome.declaration}")
     if outcome.verdict != "pass":
         print(outcome)
 
