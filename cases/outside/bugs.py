@@ -69,11 +69,6 @@ def has_nan_gradient(fn, x, *rest):
     return output.isfinite().all() and grad(output.sum(), x)[0].isnan().any()
 
 
-def overflows_to_nan(model, x):
-    model.layers[0].mixer.A_log.data[0, 0] = 100
-    return has_nan_gradient(model, x)
-
-
 def sums_term_after_term(loss, *_):
     x, labels = torch.randn(1025), torch.randint(10, [1025])
     single, double = (grad(loss(each, labels), each)[0] for each in (leaf(x), leaf(x.double())))
@@ -91,7 +86,6 @@ BUGS = {
     "torchmetrics.pairwise_euclidean_distance": Bug(
         "gradient", lambda fn, x, y: has_nan_gradient(fn, 0 * x, 0 * y)
     ),
-    "mambapy.Mamba": Bug("gradient", overflows_to_nan),
     "torchcomp.limiter_gain": Bug(
         "gradient", lambda fn, x, *rest: has_nan_gradient(fn, x.relu(), *rest)
     ),

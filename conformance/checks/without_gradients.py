@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from conformance.boundary import Raised
 from conformance.execution.function import Function, require_outputs
+from conformance.generator.axes import values_axis
 from conformance.judging.case_result import CaseResult, Failure, Passed, result_of, subject
 from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch
@@ -15,7 +16,9 @@ _CAUSE = "When every input requires a gradient, it is right."
 def run(evaluation: Evaluation) -> CaseResult:
     context, case = evaluation.context, evaluation.case
     is_due = evaluation.options.state and evaluation.can_repeat and evaluation.is_sound
-    if not (context.style.needs_graph and is_due):
+    # The two paths are two formulas, which may part at a zero or at a tie.
+    is_plain = not any(name.startswith(values_axis("")) for name in case.effective)
+    if not (context.style.needs_graph and is_due and is_plain):
         return Passed()
     untracked = replace(context, style=replace(context.style, needs_graph=False))
     wrong = _wrong_outputs(evaluation, untracked.kernel(case))

@@ -22,7 +22,7 @@ from conformance.trees import Tensors
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
 _SHARP = 1e-6
 _LONGEST_STEP = 0.25
-_CONFIRMED = 1 / 64
+_CONFIRMED, _COARSEST_CONFIRMED = 1 / 64, 1 / 8
 _BESIDE_ZERO = 1e-15  # below any `eps`, with a square that float32 still holds
 
 
@@ -120,9 +120,14 @@ def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | N
         return None
     direction = signed_direction(differences.point, [name], problem.model.seed)
     terms = flat(widen(problem.model.project({name: got})[name])) * direction[name]
-    slope = differences.slope(direction, differences.step)
-    doubt = abs(slope.value - terms.sum().item()) + margins.DIFFERENCE_ERRORS * slope.error
-    return _CONFIRMED if doubt < _CONFIRMED / 16 * min(abs(slope.value), terms.norm()) else None
+    # A gradient that is small beside the output needs a longer step, to rise above its rounding.
+    for step in (differences.step, 8 * differences.step):
+        slope = differences.slope(direction, step)
+        doubt = abs(slope.value - terms.sum().item()) + margins.DIFFERENCE_ERRORS * slope.error
+        size = min(abs(slope.value), terms.norm().item())
+        if 16 * doubt < _COARSEST_CONFIRMED * size:
+            return max(16 * doubt / size, _CONFIRMED)
+    return None
 
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:

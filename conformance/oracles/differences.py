@@ -88,6 +88,7 @@ class Differences:
         require_outputs(outputs, cotangents)
         self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
         self._centre = self._join(outputs).clone()
+        self._sizes = [outputs[k].numel() * (1 + outputs[k].is_complex()) for k in cotangents]
         # Reused: for large tensors, fresh memory costs more than the arithmetic.
         self._changes = [torch.empty_like(self._centre) for _ in _STENCIL]
         self._weights = self._join({k: v.to(widen(outputs[k])) for k, v in cotangents.items()})
@@ -182,19 +183,32 @@ class Differences:
                 break  # every entry resolves the shortest step
             if (large := quotient(coarse + 1)) is None:
                 continue
-            moving = (large != 0) & large.isfinite()
-            if not moving.any():
-                continue
-            places = moving.nonzero().flatten()
-            places = places[:: len(places) // 2**16 | 1]  # a median needs no more
-            size, lost, drift, level = (
-                each[places].abs().nanmedian().item()
-                for each in (large, small - middle, middle - large, self._centre)
-            )
-            if narrow.itemsize == 2 and not shows_half and small[places].abs().nanmedian():
-                continue
-            # At a jump, not even the larger steps agree.
-            least = max(1e-3 * size, 4 * drift, 64 * self.unit * level / 2.0**fine)
-            if lost > least and drift < size / 2:
-                unit = roundoff(narrow)
+            # One output may pass through a narrower dtype than another.
+            vectors = (each.split(self._sizes) for each in (small, middle, large, self._centre))
+            for each in zip(*vectors, strict=True):
+                if self._loses_steps(*each, 2.0**fine, narrow.itemsize == 2 and not shows_half):
+                    unit = roundoff(narrow)
         return unit
+
+    def _loses_steps(
+        self,
+        small: torch.Tensor,
+        middle: torch.Tensor,
+        large: torch.Tensor,
+        centre: torch.Tensor,
+        step: float,
+        must_vanish: bool,
+    ) -> bool:
+        """Return whether one output's quotients at the small `step` are spoilt by rounding."""
+        places = ((large != 0) & large.isfinite()).nonzero().flatten()
+        places = places[:: len(places) // 2**16 | 1]  # a median needs no more
+        if not len(places) or (must_vanish and small[places].abs().nanmedian()):
+            return False
+        size, lost, drift, level = (
+            each[places].abs().nanmedian().item()
+            for each in (large, small - middle, middle - large, centre)
+        )
+        # At a jump, not even the larger steps agree.
+        return (
+            lost > max(1e-3 * size, 4 * drift, 64 * self.unit * level / step) and drift < size / 2
+        )

@@ -35,6 +35,7 @@ class _Kind(Enum):
     DERIVATIVE = auto()
     SURROGATE = auto()  # it passes a gradient where the forward is flat, or alters an identity's
     STOPPED = auto()  # it is what autograd makes of the forward, in which a gradient is stopped
+    ATTACHED = auto()  # it gives a fixed gradient to an input that the forward ignores, as a loss
     OTHER = auto()
 
 
@@ -59,7 +60,7 @@ def behind_other_formulas(function: Function, point: Point, is_gross: bool) -> s
             for scope in pullback.scopes:  # it may read parameters that it is not given
                 stack.enter_context(scope())
             kinds = {_kind(each, function.device) for each in own[-_MOST_CALLS:]}
-        if _Kind.OTHER in kinds or not (is_gross or kinds & {_Kind.SURROGATE, _Kind.STOPPED}):
+        if _Kind.OTHER in kinds or not (is_gross or kinds - {_Kind.DERIVATIVE}):
             reached |= {id(source) for each in own for source in each.sources}
     return {name for name, source in pullback.sources.items() if id(source) in reached}
 
@@ -198,6 +199,8 @@ def _along(
     is_flat = (torch.stack([ahead, behind, *close]) == centre).any(0)
     slopes = (ahead - behind) / (2 * step)
     noise = signed_noise(slopes, 2).double()
+    if is_flat.all() and claimed(0 * noise):
+        return _Kind.ATTACHED
     moving = noise * (is_smooth & ~is_flat)
     true, got = (moving @ slopes.nan_to_num()).item(), claimed(moving)
     size = (moving * slopes).nan_to_num().norm().item()

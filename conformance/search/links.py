@@ -10,11 +10,14 @@ import torch
 from conformance.boundary import Raised
 from conformance.declaration.draw import Label
 from conformance.dtypes import widen
-from conformance.execution.function import floating
+from conformance.execution.function import Function, floating
+from conformance.execution.observation import same_values
 from conformance.execution.raw_access import CheckedAttention
 from conformance.generator.axes import FIXED, link_axis
+from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
 from conformance.search.case_runner import CaseRunner
+from conformance.trees import Tensors
 
 _MOST_GROUPS = 16  # that are tried, for one extent of the example
 _GROWN_ONE = 7  # unlikely to match another extent by chance
@@ -61,5 +64,25 @@ def _is_accepted(runner: CaseRunner, recipe: Recipe) -> bool:
         if runner.admit(case):
             return False
         outputs = context.kernel(case).outputs(case.inputs)
-        return not any(widen(each).isnan().any() for each in floating(outputs).values())
+        if any(widen(each).isnan().any() for each in floating(outputs).values()):
+            return False
+        return not _is_cut_off(context.kernel(case), case, outputs)
     return False
+
+
+def _is_cut_off(kernel: Function, case: Case, outputs: Tensors) -> bool:
+    """Return whether the kernel ignores what the longer axes have gained.
+
+    Then it has only cut them to fit, and they are linked all the same.
+    """
+    inputs = dict(case.inputs)
+    for name, slot in case.call.slots.items():
+        example = slot.spec.example
+        for axis, extent in enumerate(example.shape if example is not None else ()):
+            if slot.shape[axis:] and slot.shape[axis] > extent:
+                again = torch.arange(slot.shape[axis], device=inputs[name].device) % extent
+                inputs[name] = inputs[name].index_select(axis, again)
+    if all(same_values(inputs[name], each) for name, each in case.inputs.items()):
+        return False
+    others = kernel.outputs(inputs)
+    return all(same_values(others.get(name), each) for name, each in outputs.items())

@@ -282,3 +282,38 @@ def test_a_formula_that_both_share_and_a_fault_of_the_kernels_own_are_not():
     shared = conformance.check(lambda x: 1 * softplus(x), X, reference=softplus)
     own = quick(lambda x: wrong_if(True, x).sin(), X, reference=torch.sin)
     assert own.findings and "torch's fault" not in f"{shared}{own}"
+
+
+# What building blocks of large models do
+
+
+def test_an_axis_that_the_kernel_only_cuts_to_fit_stays_linked():
+    def picked(x, index):
+        return x.gather(1, index[: len(x), None].expand(len(x), 1))
+
+    def backward(g, x, index):
+        rows = torch.arange(len(index[: len(x)]))
+        return torch.zeros_like(x).index_put((rows, index[: len(x)]), g[rows, 0]), None
+
+    def wrong(g, x, index):
+        return backward(g, x, index)[0] * (2 if len(x) > 32 else 1), None
+
+    example = randn(6, 8), torch.tensor([1, 7, 0, 3, 3, 5])
+    assert_passes(conformance.check(kernel(picked, backward), *example))
+    assert checks_failed(quick(kernel(picked, wrong), *example)) == {"gradient"}
+
+
+def test_one_output_may_have_less_precision_than_another():
+    def router(logits):
+        return logits[..., :2].float().sigmoid().to(logits.dtype), 1 * logits
+
+    assert_passes(conformance.check(router, X))
+    assert checks_failed(quick(lambda x: router(wrong_if(True, x)), X)) == {"gradient"}
+
+
+def test_a_loss_that_is_attached_to_an_activation_is_offered_a_surrogate():
+    def attach(factor):
+        return kernel(lambda x, _: x.clone(), lambda g, _, loss: (factor * g, loss.new_ones(())))
+
+    assert quick(attach(1), X, torch.tensor(0.5)).declaration == 'surrogate=["arg1"]'
+    assert not quick(attach(2), X, torch.tensor(0.5)).declaration
