@@ -1,5 +1,6 @@
 """What only the simulated device can be made to do: lack memory or float64, and get lost."""
 
+import ctypes
 import subprocess
 import sys
 
@@ -12,6 +13,7 @@ import conformance
 from conformance.api import check_operator
 from conformance.catalogue import find_operator
 from conformance.errors import DeviceLost
+from tests.engine import kernels
 from tests.engine.kernels import assert_passes, checks_failed, quick, randn, sine, wrong_if
 from tests.runner.project import Project
 
@@ -140,3 +142,18 @@ def test_a_lost_device_costs_an_isolated_check_one_case():
     (result,) = quick(kernel, randn(3, 5).to("sim"), domain=domain, isolate=True).results
     assert result.verdict == "crash" and result.judged > 10
     assert "unusable" in result.findings[0].message
+
+
+def test_after_a_backward_beside_a_device_a_child_still_takes_a_cpu_kernel():
+    assert_passes(quick(torch.sin, randn(3, 5).to("sim")))  # autograd now refuses every fork
+    assert_passes(quick(torch.sin, randn(3, 5), isolate=True))
+
+
+def test_a_store_past_an_output_on_a_device_is_seen():
+    def copy(x):
+        out = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
+        ctypes.memset(out.data_ptr() + out.nbytes, 0, 4)  # this device's memory is the host's
+        return out
+
+    x = randn(3, 5).to("sim")
+    assert checks_failed(quick(kernels.kernel(copy, lambda g, _: g), x)) == {"memory"}

@@ -1,3 +1,3 @@
 from importlib.util import find_spec
 
-collect_ignore = [] if find_spec("triton") else ["test_triton_kernels.py"]
+collect_ignore_glob = [] if find_spec("triton") else ["test_*.py"]

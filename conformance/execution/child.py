@@ -220,6 +220,7 @@ def _serve(
     is_child = True
     try:
         boundary.listeners.clear()
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         faulthandler.enable(os.open(last_words, os.O_WRONLY))
         # OpenMP's threads do not survive a fork, but each new thread gets a pool of its own.
         threading.stack_size(_STACK)
