@@ -185,8 +185,9 @@ class Differences:
                 continue
             # One output may pass through a narrower dtype than another.
             vectors = (each.split(self._sizes) for each in (small, middle, large, self._centre))
-            for each in zip(*vectors, strict=True):
-                if self._loses_steps(*each, 2.0**fine, narrow.itemsize == 2 and not shows_half):
+            must_vanish = narrow.itemsize == 2 and not shows_half
+            for at_small, at_middle, at_large, centre in zip(*vectors, strict=True):
+                if self._loses_steps(at_small, at_middle, at_large, centre, 2.0**fine, must_vanish):
                     unit = roundoff(narrow)
         return unit
 
