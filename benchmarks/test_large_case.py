@@ -11,11 +11,11 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from conformance.checks.evaluation import CheckOptions
 from conformance.declaration.draw import EXAMPLE
 from conformance.execution.isolation import isolated
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.judging.evaluation import CheckOptions
 from conformance.search.case_runner import CaseRunner
 from conformance.trial import Trial
 from reference_impls.transformer import rms_norm

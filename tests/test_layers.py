@@ -11,9 +11,9 @@ ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
     errors crashes facts policy lambdas modes profiles dtypes devices declaration trees boundary
-    subclasses catalogue generator execution frameworks oracles inference judging checks judge
-    results trial reproducer findings search dropin api strategies storage reports runner audit
-    bench timing cli __main__
+    subclasses catalogue generator execution frameworks oracles inference checks results trial
+    reproducer findings search dropin api strategies storage reports runner audit bench timing cli
+    __main__
 """.split()
 # A run ends by timing what it checked.
 LATE_IMPORTS = {("runner.timings", "timing")}

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from benchmarks.calibration.kernels import FAMILIES
+from conformance.checks.context import Context
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
 from conformance.dtypes import dtype_name, roundoff
@@ -19,7 +20,6 @@ from conformance.generator.case import build_case
 from conformance.generator.floats import COTANGENT_PATTERNS
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.judging.context import Context
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, THOROUGH_SAMPLES
 from conformance.search.run import run_trial
 from conformance.trial import Trial

@@ -10,6 +10,8 @@ import torch
 from conformance.audit.calls import Call, Caller, Group, Kernel
 from conformance.audit.copies import differ, distance, is_readable, sample
 from conformance.boundary import Raised
+from conformance.checks.calibration import fit_style
+from conformance.checks.context import Context
 from conformance.declaration.draw import EXAMPLE
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.function import Gradients
@@ -18,8 +20,6 @@ from conformance.execution.observation import place_cotangents, place_inputs, te
 from conformance.execution.on_device import on_device
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
-from conformance.judging.calibration import fit_style
-from conformance.judging.context import Context
 from conformance.results import CONTEXT, Finding
 from conformance.search.preparation import prepared
 from conformance.trees import leaves, tensors_among
@@ -73,7 +73,7 @@ class _Alone:
                     "it. Look for a later kernel, or a use of `.data`, that writes in place."
                 )
                 faults.append(Fault(Finding(CONTEXT, message, name, case_id=_ID), callers))
-        recorded = self._case.call.operator.recorded
+        recorded = self._case.call.operator.discovered.recorded
         if any(self._call.caller in each.callers for each in faults) or not (
             recorded and recorded.cotangents
         ):

@@ -10,7 +10,7 @@ from conformance import policy
 from conformance.audit.calls import MOST_GROUPS, Call, Caller, Group, Kernel, generality, variables
 from conformance.audit.context import Fault, compare_with_step, spoilt_gradients
 from conformance.audit.rulings import ruled
-from conformance.declaration.operator import Recorded
+from conformance.declaration.discovered import Recorded
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
 from conformance.facts import Fact

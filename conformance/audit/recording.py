@@ -11,7 +11,7 @@ from torch import nn
 
 from conformance import trial as trials
 from conformance.api import listed, validate_options
-from conformance.audit.declarations import parse_declaration
+from conformance.audit.declaration_text import parse_declaration
 from conformance.audit.examination import Examination
 from conformance.audit.recorder import Recorder
 from conformance.errors import UsageError

@@ -12,7 +12,7 @@ REGISTRY: dict[str, tuple[str, ...]] = {
     "writes": ("mutation", "memory"),
     "cost": (),
     "uninitialised": ("memory",),
-    "structure": ("forward",),
+    "outputs": ("forward",),
     "draws": ("forward",),
     "values": (
         "forward",

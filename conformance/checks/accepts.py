@@ -5,21 +5,21 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
+from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, Symptom
+from conformance.checks.context import MEDIUM
 from conformance.checks.contract import holds
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.observation import observe
 from conformance.facts import Fact
-from conformance.frameworks.ranks.errors import OutputMisplaced, RankFailed
+from conformance.frameworks.ranks.failures import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import case_of
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom
-from conformance.judging.context import MEDIUM
-from conformance.judging.evaluation import Evaluation
 
 
 def run(evaluation: Evaluation) -> CaseResult:

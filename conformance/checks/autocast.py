@@ -7,6 +7,9 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failed, Failure, Passed
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import compare_with_plain, facts_of_mode, is_due, wrapped
 from conformance.devices import kind_of
 from conformance.dtypes import roundoff
 from conformance.execution.dispatch import Interceptor, is_plain, tensors_in
@@ -14,9 +17,6 @@ from conformance.execution.graph import running_node
 from conformance.execution.observation import rerun
 from conformance.execution.wrapping import Wrapping, under_autocast
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failed, Failure, Passed
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import compare_with_plain, facts_of_mode, is_due, wrapped
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Part

@@ -1,9 +1,9 @@
 """`checkpoint`: the same answer when the forward is run again for the backward."""
 
+from conformance.checks.case_result import CaseResult, Passed
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import compare_with_plain, is_due
 from conformance.execution.wrapping import Wrapping, checkpointed
-from conformance.judging.case_result import CaseResult, Passed
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import compare_with_plain, is_due
 
 
 def run(evaluation: Evaluation) -> CaseResult:

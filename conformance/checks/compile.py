@@ -1,10 +1,9 @@
 """`compile`: the same answer from inductor, with dynamic shapes."""
 
-from conformance.execution.compiling import compiling_apart
-from conformance.execution.wrapping import Wrapping, compiled
-from conformance.judging.case_result import CaseResult, Passed
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import compare_with_plain, is_due, wrapped
+from conformance.checks.case_result import CaseResult, Passed
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import compare_with_plain, is_due, wrapped
+from conformance.execution.wrapping import Wrapping, compiled, compiling_apart
 
 
 def run(evaluation: Evaluation) -> CaseResult:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 
 from conformance.boundary import Stage, users_code
+from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.operator import Contract
 from conformance.execution.function import floating
 from conformance.execution.observation import Observation, observe, place_inputs, tensors_of
@@ -13,8 +15,6 @@ from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.generator.case import Case
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of
-from conformance.judging.evaluation import Evaluation
 
 # Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
 _REFILL_ERROR = 2**-16

@@ -6,11 +6,11 @@ A solver may not converge on them, or a grid may grow with them.
 from contextlib import suppress
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Passed, Reason, Unjudged
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
 from conformance.execution.observation import rerun
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Passed, Reason, Unjudged
-from conformance.judging.evaluation import Evaluation
 
 _FASTEST_PRIMITIVE = 1e-6  # seconds; the clock only says when a count is worth taking
 _ELEMENTS = 1000  # that take as long as calling a primitive does

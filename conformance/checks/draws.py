@@ -4,12 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
-from conformance.dtypes import roundoff
-from conformance.execution.function import floating
-from conformance.execution.transforms import LaidOut
-from conformance.facts import Fact
-from conformance.judging.calibration import draws
-from conformance.judging.case_result import (
+from conformance.checks.calibration import draws
+from conformance.checks.case_result import (
     CaseResult,
     Failed,
     Failure,
@@ -18,7 +14,11 @@ from conformance.judging.case_result import (
     Unjudged,
     subject,
 )
-from conformance.judging.evaluation import Evaluation
+from conformance.checks.evaluation import Evaluation
+from conformance.dtypes import roundoff
+from conformance.execution.function import floating
+from conformance.execution.transforms import LaidOut
+from conformance.facts import Fact
 from conformance.oracles.distribution import SEEDS, Difference, Draws
 from conformance.oracles.mismatch import Part, index_of
 from conformance.oracles.problem import Problem

@@ -1,13 +1,13 @@
 """`fake`: each custom operator that a case runs does what its fake kernel and its schema say."""
 
 from conformance.boundary import Raised, Stage
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of
+from conformance.checks.context import MEDIUM
+from conformance.checks.evaluation import Evaluation
 from conformance.errors import one_line
 from conformance.execution.fakes import FakeComparison
 from conformance.execution.observation import rerun
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of
-from conformance.judging.context import MEDIUM
-from conformance.judging.evaluation import Evaluation
 
 
 def run(evaluation: Evaluation) -> CaseResult:

@@ -4,6 +4,9 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import by_position, is_due, raising
 from conformance.checks.second_order import derivative_problem
 from conformance.dtypes import roundoff
 from conformance.execution.forward_mode import Tangent
@@ -13,9 +16,6 @@ from conformance.execution.transforms import Widened
 from conformance.execution.wrapping import Wrapping, in_forward_mode
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import by_position, is_due, raising
 from conformance.oracles.adjoint import against_reverse, draw_tangents, named
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import Mismatch, unexplained
@@ -29,7 +29,9 @@ def run(evaluation: Evaluation) -> CaseResult:
     if not is_due(evaluation, "jvp") or not evaluation.seen.tracked:
         return Passed()
     promise = Fact.of(MODE_PROMISED="jvp" in context.promised_modes)
-    if context.operator.drops_tangents and evaluation.allows(Fact.NO_TANGENT_RULE | promise):
+    if context.operator.discovered.drops_tangents and evaluation.allows(
+        Fact.NO_TANGENT_RULE | promise
+    ):
         return Passed()
     if any(case.layouts[name].name in SELF_OVERLAPPING for name in case.wrt):
         return Passed()  # torch lays a tangent out as its tensor, and so has no room for one

@@ -7,9 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.observation import rerun
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
-from conformance.judging.evaluation import Evaluation
 
 _CAUSE = "The backward both writes its `.grad` and returns the gradient, so it is counted twice."
 

@@ -8,13 +8,13 @@ from functools import partial
 
 import torch
 
-from conformance.checks.structure import differing_shapes
+from conformance.checks.calibration import resembles
+from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, subject
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.outputs import differing_shapes
 from conformance.dtypes import dtype_name, roundoff
 from conformance.execution.function import promote
 from conformance.facts import Fact
-from conformance.judging.calibration import resembles
-from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, subject
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Part

@@ -5,14 +5,14 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.structure import differing_shapes
+from conformance.checks.case_result import CaseResult, Failed, Passed
+from conformance.checks.context import MEDIUM
+from conformance.checks.diagnosis import diagnose
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.outputs import differing_shapes
 from conformance.errors import one_line
 from conformance.execution.function import Answer
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failed, Passed
-from conformance.judging.context import MEDIUM
-from conformance.judging.diagnosis import diagnose
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.consistency import by_differences
 from conformance.oracles.mismatch import parts, unexplained
 from conformance.oracles.problem import Problem

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
+from conformance.checks.copies_on_ranks import Replica, other_replicas
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.function import Answer
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of, subject
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.replicas import Replica, other_replicas
 from conformance.oracles.mismatch import Part, parts
 
 
@@ -16,7 +16,7 @@ def run(evaluation: Evaluation) -> CaseResult:
     for replica in other_replicas(evaluation):
         for failure in _departures(evaluation, replica):
             failures.setdefault(failure.target, failure)
-    for adapter in evaluation.context.operator.adapters:
+    for adapter in evaluation.context.operator.discovered.adapters:
         adapter.differing.clear()
     return result_of([each for name, each in failures.items() if name not in evaluation.wrong])
 

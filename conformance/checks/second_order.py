@@ -4,6 +4,8 @@ from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, Symptom, result_of
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
 from conformance.errors import one_line
@@ -14,8 +16,6 @@ from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
 from conformance.generator.floats import NORMAL, Source, make_floats
 from conformance.generator.recipe import derive_seed
-from conformance.judging.case_result import CaseResult, Failed, Failure, Passed, Symptom, result_of
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import Mismatch, unexplained
 from conformance.oracles.problem import Problem
@@ -29,7 +29,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Passed()
     if operator.order < 2:
         is_telling = evaluation.is_first and operator.order and not operator.contract
-        if is_telling and not operator.adapters and not _exists(evaluation):
+        if is_telling and not operator.discovered.adapters and not _exists(evaluation):
             evaluation.note(
                 "There is no second derivative. None was asked for; `order=2` would ask."
             )

@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import EXAMPLE, OutsideDomain
 from conformance.execution.function import Answer, Pullback, require_outputs, snapshot
 from conformance.execution.observation import (
@@ -15,8 +17,6 @@ from conformance.execution.observation import (
 from conformance.facts import Fact
 from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of, subject
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import parts
 from conformance.trees import Tensors
 

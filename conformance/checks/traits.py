@@ -1,8 +1,8 @@
 """What calibration learnt of the kernel, where that is a failure or worth a note."""
 
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of
+from conformance.checks.evaluation import Evaluation
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of
-from conformance.judging.evaluation import Evaluation
 
 
 def run(evaluation: Evaluation) -> CaseResult:
@@ -15,7 +15,11 @@ def run(evaluation: Evaluation) -> CaseResult:
     for constants in filter(None, [context.kernel_constants, context.reference_constants]):
         shown = ", ".join(dict.fromkeys(f"{each:.3g}" for each in constants.values()))
         failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
-    if context.operator.recorded and context.operator.recorded.autocast and not context.is_double:
+    if (
+        context.operator.discovered.recorded
+        and context.operator.discovered.recorded.autocast
+        and not context.is_double
+    ):
         claim = "The call has the precision of autocast"
         failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
     if context.is_unrepeatable:

@@ -4,11 +4,11 @@ import math
 
 import torch
 
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.checks.context import MEDIUM
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.dispatch import Poison
 from conformance.execution.observation import rerun
-from conformance.judging.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
-from conformance.judging.context import MEDIUM
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch, index_of, parts
 
 _CAUSE = "Some entries come from a `torch.empty` that is never written there."

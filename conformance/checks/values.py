@@ -7,15 +7,15 @@ from functools import partial
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
 from conformance.checks.contract import holds
+from conformance.checks.copies_on_ranks import whereabouts
+from conformance.checks.diagnosis import diagnose
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.jumps import step_around_jumps
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.observation import rerun, same_values
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
-from conformance.judging.diagnosis import diagnose
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.jumps import step_around_jumps
-from conformance.judging.replicas import whereabouts
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
@@ -138,7 +138,11 @@ def _against_reference(
     context, answer, truth = evaluation.context, evaluation.seen.answer, problem.truth.gradients
     operator = context.operator
     is_forward_only = not operator.contract and all(each is None for each in truth.values())
-    own = [k for k in names if is_forward_only or k in operator.unshared or context.is_surrogate(k)]
+    own = [
+        k
+        for k in names
+        if is_forward_only or k in operator.discovered.unshared or context.is_surrogate(k)
+    ]
     # Nobody has asked the reference for the gradient of an unmarked input, so it may have none.
     own += [k for k in names if k in evaluation.case.unmarked and truth[k] is None and k not in own]
     rest = [name for name in names if name not in own]

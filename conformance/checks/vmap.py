@@ -1,13 +1,13 @@
 """`vmap`: as one member of a batch, a call gives what it gives alone."""
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Passed
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import by_position, compare_with_plain, is_due
 from conformance.checks.state import other_case
 from conformance.execution.function import Answer
 from conformance.execution.wrapping import Wrapping, in_a_batch, per_sample
 from conformance.generator import axes
-from conformance.judging.case_result import CaseResult, Passed
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import by_position, compare_with_plain, is_due
 from conformance.trees import Tensors
 
 _MEMBERS = 3

@@ -4,10 +4,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failure, Passed, result_of, subject
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.function import Function, require_outputs
 from conformance.generator.axes import values_axis
-from conformance.judging.case_result import CaseResult, Failure, Passed, result_of, subject
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch
 
 _CAUSE = "When every input requires a gradient, it is right."

@@ -3,11 +3,11 @@
 from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
+from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of
+from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import is_inexact
 from conformance.execution.observation import same_values
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseResult, Failure, Symptom, result_of
-from conformance.judging.evaluation import Evaluation
 
 _CONSEQUENCE = "Whatever else uses that tensor, such as a skip connection, then goes wrong."
 
@@ -48,7 +48,7 @@ def _role(evaluation: Evaluation, name: str) -> Fact:
         return Fact.BUFFER
     if name in evaluation.seen.aliases:
         return Fact.IN_PLACE
-    if name in context.operator.updated:
+    if name in context.operator.discovered.updated:
         return Fact.STATE
     if not context.operator.framework:
         is_counter = is_inexact(slot.dtype) or not slot.shape

@@ -1,14 +1,13 @@
 """One operator, declared once."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from functools import partial
+from dataclasses import KW_ONLY, dataclass, field, replace
 from typing import Any, Literal
 
 import torch
 
+from conformance.declaration.discovered import Discovered
 from conformance.declaration.domain import DomainFunction
-from conformance.declaration.specs import Spec
 from conformance.dtypes import ALL
 
 # Takes the call's arguments with float64 or complex128 arrays for tensors, and returns the outputs
@@ -38,14 +37,6 @@ class Contract:
 
 
 @dataclass(frozen=True)
-class Recorded:
-    """The circumstances of a call that a training step made."""
-
-    cotangents: Mapping[str, torch.Tensor] = field(default_factory=dict)  # by output
-    autocast: torch.dtype | None = None  # around the forward alone, as in training
-
-
-@dataclass(frozen=True)
 class Operator:
     name: str
     implementation: Callable[..., Any]
@@ -70,49 +61,26 @@ class Operator:
     example: tuple[torch.dtype, str] | None = None
     # Modules that the implementation is, or closes over, by the prefix of their parameters' names.
     modules: Mapping[str, torch.nn.Module] = field(default_factory=dict)
-    bystanders: tuple[torch.nn.Module, ...] = ()  # other modules of the caller's that get to run
-    captured: tuple[torch.Tensor, ...] = ()  # the caller's, whose values and `.grad` are put back
     tf32: bool = False  # float32 products are rounded to TF32 by design
-    # The catalogue operator whose oracles, and promises of accuracy, this one borrows.
-    lender: "Operator | None" = None
     notes: tuple[str, ...] = ()
     # Inputs whose gradient is by design not the derivative, or outputs that carry none; or all.
     surrogate: tuple[str, ...] | Literal[True] = ()
     # The relative accuracy that a solver claims, or the dtype that the kernel rounds to.
     approximate: float | torch.dtype | None = None
-
     lacks: tuple[str, ...] = ()  # the modes that it is never run in
+    # The engine fills this in. A catalogue leaves it out.
+    discovered: Discovered = field(default_factory=Discovered)
 
-    # The rest is what `check` knows of an example. Its `Domain` may describe parameters too.
-    parameter_specs: Mapping[str, Spec] = field(default_factory=dict)
-    # Parameters and state that the call reaches through no module.
-    free_tensors: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    generators: tuple[tuple[dict[Any, Any], Any], ...] = ()  # its modules' own: a table and a key
-    unshared: frozenset[str] = frozenset()  # parameters and buffers that the reference does not use
-    unvaried: tuple[str, ...] = ()  # options that are left alone, or have no value to guess
-    updated: tuple[str, ...] = ()  # inputs that count as outputs too, as the call leaves them
-    differentiable_outputs: frozenset[str] = frozenset()  # they get a cotangent even if detached
-    supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
-    # It takes raw pointers, or calls a primitive that does not check its arguments.
-    is_raw: bool = False
-    has_raw_reference: bool = False  # then the reference cannot say which calls are valid
-    has_margins: bool = False  # what it allocates gets them, so that a stray store does no harm
-    calls_collectives: bool = False  # in a group of one, which no child process would have
-    # Tensors of a subclass whose values cannot be varied, by name. The call gets them as they are.
-    opaque: Mapping[str, torch.Tensor] = field(default_factory=dict)
-    # For each argument of another subclass, what makes such a tensor from plain values.
-    wraps: Mapping[str, Callable[[torch.Tensor], torch.Tensor]] = field(default_factory=dict)
-    drops_tangents: bool = False
-    takes_func_transforms: bool = True
-    redeclare: "partial[Operator] | None" = None  # with other arguments of `check`
-    adapters: tuple[Any, ...] = ()  # `frameworks.adapter.Adapter`s that the kernel is, or calls
-    recorded: "Recorded | None" = None  # set if the example is a call that a step made
+    def with_discovered(self, **findings: Any) -> "Operator":
+        """Return this operator with further fields of `Discovered` set."""
+        return replace(self, discovered=replace(self.discovered, **findings))
 
     @property
     def runs_elsewhere(self) -> bool:
-        return any(each.runs_elsewhere for each in self.adapters)
+        """Return whether the kernel runs in other processes, as it does on several ranks."""
+        return any(adapter.runs_elsewhere for adapter in self.discovered.adapters)
 
     @property
     def held_modules(self) -> list[torch.nn.Module]:
-        """The caller's own modules, which a check must leave as it found them."""
-        return [*self.modules.values(), *self.bystanders]
+        """Return the caller's own modules, which a check must leave as it found them."""
+        return [*self.modules.values(), *self.discovered.other_modules]

@@ -7,10 +7,10 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
+from conformance.checks.judge import Check, judge
 from conformance.dropin.checks import OF_EACH_OUTPUT, OF_THE_CALL, Options, OutputCase
 from conformance.dropin.subject import Subject, as_tuple, floating_outputs, zeros_for
 from conformance.facts import Fact
-from conformance.judge import Check, judge
 from conformance.oracles.differences import flat, unflat
 from conformance.oracles.numerical import signed_noise
 from conformance.trees import leaves

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseLog, CaseResult, Failed, Failure, Passed
 from conformance.dropin.derivative import DerivativeSearch
 from conformance.dropin.jacobian import Limits, describe, worst_entry
 from conformance.dropin.subject import Subject
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.function import snapshot
 from conformance.facts import Fact
-from conformance.judging.case_result import CaseLog, CaseResult, Failed, Failure, Passed
 from conformance.oracles.differences import flat
 from conformance.oracles.mismatch import Slope, index_of
 from conformance.trees import Tensors

@@ -11,7 +11,7 @@ from conformance.dropin.subject import InPlaceDifferences, InPlaceFunction, Subj
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.differences import flat, moved
 from conformance.oracles.kinks import Neighbourhood
 from conformance.oracles.mismatch import Slope
@@ -175,7 +175,9 @@ class DerivativeSearch:
 
     def along(self, name: str, gradient: torch.Tensor, direction: torch.Tensor) -> float:
         rounding = torch.linalg.vector_norm(self.scatter(name) * direction).item()
-        return rounding + margins.SPELT_CONSTANTS * (gradient * direction).abs().sum().item()
+        return (
+            rounding + allowance_terms.SPELT_CONSTANTS * (gradient * direction).abs().sum().item()
+        )
 
 
 def _vector(answer: Answer, name: str) -> torch.Tensor:

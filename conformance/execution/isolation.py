@@ -14,8 +14,32 @@ import torch
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
-from conformance.execution.generators import copied, held_generators
 from conformance.trees import leaves
+
+_KINDS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+
+
+def held_generators(roots: Iterable[torch.nn.Module]) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """The table that holds each, and its key there. One for each device is often in a dict."""
+    for attributes in (vars(each) for root in roots for each in root.modules()):
+        for table in (attributes, *(each for each in attributes.values() if type(each) is dict)):
+            yield from ((table, key) for key, each in table.items() if type(each) in _KINDS)
+
+
+def copied(generator: Any) -> Any:
+    is_torch = isinstance(generator, torch.Generator)
+    return generator.clone_state() if is_torch else copy.deepcopy(generator)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        bits: Any = generator.bit_generator
+        bits.state = type(bits)(seed).state
+    else:
+        generator.seed(seed)
+
 
 # Held by each check. It sets random states, warning filters and parameters that all threads share.
 ONE_AT_A_TIME = threading.RLock()

@@ -89,10 +89,10 @@ def _watch(function: Function, seen: Observation, allocations: list[Allocation])
     seen.answer.outputs = kept = snapshot(outputs)
     seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
     # A side output may take no gradient. A contract says so itself.
-    updated = set(case.call.operator.updated).difference(seen.tracked)
+    updated = set(case.call.operator.discovered.updated).difference(seen.tracked)
     wanted = {name: each for name, each in floating(kept).items() if name not in updated}
     if seen.tracked and not case.call.operator.contract:
-        names = {*seen.tracked, *case.call.operator.differentiable_outputs}
+        names = {*seen.tracked, *case.call.operator.discovered.differentiable_outputs}
         wanted = {name: each for name, each in wanted.items() if name in names}
     seen.case = case = case.with_cotangents(wanted)
     seen.arguments, seen.written_gradients = pullback.arguments, pullback.written

@@ -12,11 +12,10 @@ from conformance.boundary import Stage, users_code
 from conformance.declaration.sparse import Sparse, assembled
 from conformance.devices import autocast_to
 from conformance.execution.dispatch import as_plain, swap_contents
-from conformance.execution.float64 import native_unless_wide, placed_for
 from conformance.execution.function import Function, Pullback
-from conformance.execution.generators import reseed
-from conformance.execution.isolation import in_mode, seed_generators
+from conformance.execution.isolation import in_mode, reseed, seed_generators
 from conformance.execution.margins import Margins
+from conformance.execution.on_device import native_unless_wide, placed_for
 from conformance.generator.call import CallSpec
 from conformance.generator.sampling import Constraint, project
 from conformance.subclasses import values_of
@@ -57,8 +56,8 @@ class TorchFunction(Function):
     def __init__(self, fn: Callable[..., Any], call: CallSpec, style: Style = STYLES[0]) -> None:
         self.fn, self.call, self.style = fn, call, style
         self.device, self.seed = call.draw.device, call.recipe.seed
-        self._has_margins = call.operator.has_margins and (
-            fn is not call.operator.framework or call.operator.has_raw_reference
+        self._has_margins = call.operator.discovered.has_margins and (
+            fn is not call.operator.framework or call.operator.discovered.has_raw_reference
         )
         self.opaque_outputs: list[str] = []  # of the latest call, which leaves them out
         self._state: list[Any] = []  # the modules' tensors, as the latest call left them
@@ -102,7 +101,7 @@ class TorchFunction(Function):
         pullback.holders += sources.items()
         for name, source in sources.items():
             is_argument = not self.style.leaves and self.call.slots[name].role == "argument"
-            if is_argument or name in self.call.operator.free_tensors:
+            if is_argument or name in self.call.operator.discovered.free_tensors:
                 pullback.arguments[name] = NonLeaf.apply(source)
                 if self.style.writes_grad:
                     pullback.holders.append((name, pullback.arguments[name]))
@@ -111,7 +110,7 @@ class TorchFunction(Function):
     def bind(self, tensors: Tensors, seed: int | None = None) -> Callable[[], Any]:
         for name, attributes in self.call.attributes.items():
             vars(tensors[name]).update({k: _copied(v) for k, v in attributes.items()})
-        wrapped = self.call.operator.wraps.keys() & tensors.keys()
+        wrapped = self.call.operator.discovered.wraps.keys() & tensors.keys()
         tensors = tensors | {name: self.call.wrapped(name, tensors[name]) for name in wrapped}
         keywords = self.call.arguments(tensors, seed)
         for name, each in keywords.items():
@@ -126,10 +125,12 @@ class TorchFunction(Function):
         """Put these tensors in place of the user's parameters, and seed the generators."""
         self._state = [self.call.wrapped(name, tensors[name]) for _, _, name in self.call.homes]
         self._flags = [dict(vars(each)) for each in self.call.buffered]
-        self._free = [(v, tensors[k]) for k, v in self.call.operator.free_tensors.items()]
+        self._free = [
+            (v, tensors[k]) for k, v in self.call.operator.discovered.free_tensors.items()
+        ]
         seed = self.seed if seed is None else seed
         seed_generators(seed, self.device)
-        for place, (table, key) in enumerate(self.call.operator.generators):
+        for place, (table, key) in enumerate(self.call.operator.discovered.generators):
             reseed(table[key], (seed + 1 + place) % 2**32)
         with self._swapped():
             yield
@@ -161,12 +162,14 @@ class TorchFunction(Function):
         return Margins(self.on_allocation).active() if self._has_margins else nullcontext()
 
     def _autocast(self) -> AbstractContextManager[object]:
-        recorded = self.call.operator.recorded
+        recorded = self.call.operator.discovered.recorded
         return autocast_to(recorded.autocast if recorded else None, self.device)
 
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         bound = self.bind(tensors, seed)
-        histories = {k: tensors[k].grad_fn for k in self.call.operator.updated if k in tensors}
+        histories = {
+            k: tensors[k].grad_fn for k in self.call.operator.discovered.updated if k in tensors
+        }
         with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
             with native_unless_wide(tensors), self._autocast(), self._margins():
                 result = bound()

@@ -3,10 +3,36 @@
 Reproducers hold the source of these functions, so each uses only torch and `on_tensors`.
 """
 
-from collections.abc import Callable
+import logging
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
+
+from conformance.execution.dispatch import compiled_or_refused
+
+
+@contextmanager
+def compiling_apart() -> Iterator[None]:
+    """No graph is taken from disk, where it would outlive the repair of a backward.
+
+    Built code is named by its content, so it is kept, beside torch's default folder.
+    """
+    from torch._functorch import config  # these take seconds to import
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    folder = {"TORCHINDUCTOR_CACHE_DIR": f"{default_cache_dir()}_gradconform"}
+    with ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, folder))
+        stack.enter_context(config.patch(enable_autograd_cache=False))
+        stack.enter_context(compiled_or_refused())
+        stack.callback(logging.disable, logging.root.manager.disable)
+        logging.disable(logging.ERROR)
+        yield
+
 
 Kernel = Any
 

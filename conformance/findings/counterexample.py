@@ -3,10 +3,10 @@
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, field
 
+from conformance.checks.case_result import Failure, FailureKey
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Label
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import Failure, FailureKey
-from conformance.judging.evaluation import Evaluation
 
 
 @dataclass(frozen=True)

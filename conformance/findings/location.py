@@ -10,12 +10,12 @@ from types import CodeType, FrameType
 from typing import Any
 
 from conformance.boundary import Raised, Stage
+from conformance.checks.case_result import Failure, Symptom
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.function import Pullback
 from conformance.execution.graph import nodes_behind
 from conformance.execution.torch_function import TorchFunction
 from conformance.inference.source import package_of
-from conformance.judging.case_result import Failure, Symptom
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Part
 
 _MOST_PLACES = 3

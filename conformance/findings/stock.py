@@ -7,12 +7,12 @@ import torch
 from torch.utils._pytree import tree_map
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import Failure
+from conformance.checks.diagnosis import is_right
+from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import ALL, widen
 from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, tensors_in
 from conformance.execution.observation import rerun
-from conformance.judging.case_result import Failure
-from conformance.judging.diagnosis import is_right
-from conformance.judging.evaluation import Evaluation
 
 _MOST_SUSPECTS = 32
 

@@ -10,11 +10,11 @@ from typing import NamedTuple
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.function import Answer, Function
 from conformance.generator.case import Case
-from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.consistency import differences_of
 from conformance.oracles.differences import Differences, flat, step_scales
 from conformance.oracles.entrywise import MOST_ENTRIES, Entrywise

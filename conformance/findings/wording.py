@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import torch
 
+from conformance.checks.case_result import Failure, Symptom
+from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name, roundoff
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.forms import FORMLESS, describe_entry, describe_form, number
 from conformance.findings.location import code_of, exception_text, raising_line
 from conformance.findings.stock import stock_fault
 from conformance.findings.witness import Witness, relative_error, second_opinions, witness_of
-from conformance.judging.case_result import Failure, Symptom
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch
 from conformance.reproducer import write_reproducer
 from conformance.results import Entry, Finding, HeatMap
@@ -46,7 +46,9 @@ def make_finding(
         sentences.append(stock_fault(evaluation, failure) if may_call else "")
     if example and failure.key in example.keys and example.case.recipe != case.recipe:
         finding.example = example.case.describe()
-    if may_call and not evaluation.context.operator.recorded:  # an audit has its `locations`
+    if (
+        may_call and not evaluation.context.operator.discovered.recorded
+    ):  # an audit has its `locations`
         finding.code = code_of(evaluation, failure)
     ended = (each if each.endswith((".", "!", "?")) else f"{each}." for each in sentences if each)
     finding.message = " ".join(ended)
@@ -58,7 +60,7 @@ def _of_example(found: Counterexample, example: Evaluation | None, may_call: boo
     """What an author asks first."""
     if example is None or found.evaluation.case.mode:
         return ""
-    is_recorded = example.context.operator.recorded
+    is_recorded = example.context.operator.discovered.recorded
     if (same := Counterexample.find(example, found.failure.key)) is None:
         if is_recorded:  # an audit says whether the step is affected
             return ""

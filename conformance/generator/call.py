@@ -101,7 +101,7 @@ class CallSpec:
     def takes_seed(self) -> bool:
         given = self.template.items()
         is_given = any(isinstance(v, torch.Generator) or _is_seed(k, v) for k, v in given)
-        return is_given or bool(self.operator.generators)
+        return is_given or bool(self.operator.discovered.generators)
 
     @cached_property
     def _nested(self) -> list[str]:
@@ -120,7 +120,7 @@ class CallSpec:
 
     def wrapped(self, name: str, values: torch.Tensor) -> torch.Tensor:
         """Return a slot's values in the kind of tensor that its example has."""
-        if (wrap := self.wraps.get(name) or self.operator.wraps.get(name)) is None:
+        if (wrap := self.wraps.get(name) or self.operator.discovered.wraps.get(name)) is None:
             return values
         with users_code(Stage.FORWARD):
             return wrap(values)
@@ -175,9 +175,11 @@ def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device:
                 spec = _state_spec(operator, path, example_values(table[key]), role)
                 if wrap := wrap_of(table[key]):
                     call.wraps[path] = wrap
-                if (slot := add(path, table[key], spec, role)) not in operator.free_tensors:
+                if (
+                    slot := add(path, table[key], spec, role)
+                ) not in operator.discovered.free_tensors:
                     call.homes.append((table, key, slot))
-    for name, tensor in operator.free_tensors.items():
+    for name, tensor in operator.discovered.free_tensors.items():
         role = "parameter" if tensor.requires_grad else "buffer"
         add(name, tensor, _state_spec(operator, name, tensor, role), role)
     return call
@@ -196,14 +198,20 @@ def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) 
     if not is_inexact(tensor.dtype) or is_float8(tensor.dtype):
         return Spec(example=tensor, pinned=True, layouts=())
     frozen = role == "buffer" or not tensor.requires_grad
-    stated = operator.parameter_specs.get(name)
+    stated = operator.discovered.parameter_specs.get(name)
     if not isinstance(stated, Floats):
-        if frozen and name not in operator.unshared and _is_initial(tensor):
+        if frozen and name not in operator.discovered.unshared and _is_initial(tensor):
             return Initial(example=tensor, pinned=True, constant=True, layouts=())
         return Floats(
-            example=tensor, pinned=frozen or name in operator.unshared, constant=frozen, layouts=()
+            example=tensor,
+            pinned=frozen or name in operator.discovered.unshared,
+            constant=frozen,
+            layouts=(),
         )
-    constant, pinned = stated.constant or frozen, stated.pinned or name in operator.unshared
+    constant, pinned = (
+        stated.constant or frozen,
+        stated.pinned or name in operator.discovered.unshared,
+    )
     return replace(stated, shape=None, example=tensor, constant=constant, pinned=pinned, layouts=())
 
 

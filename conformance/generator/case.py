@@ -191,7 +191,7 @@ class _Builder:
         return cotangents
 
     def _recorded_cotangents(self, outputs: Tensors) -> Tensors:
-        recorded, cotangents = self.call.operator.recorded, {}
+        recorded, cotangents = self.call.operator.discovered.recorded, {}
         for name, each in recorded.cotangents.items() if recorded else ():
             if self.call.draw.wants_example and name in outputs:
                 if each.shape != outputs[name].shape:  # a random kernel may return another

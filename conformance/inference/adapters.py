@@ -5,7 +5,7 @@ from typing import Any
 
 from conformance.errors import UsageError
 from conformance.frameworks.adapter import Adapter, adapter_of
-from conformance.frameworks.ranks.errors import Misplaced
+from conformance.frameworks.ranks.failures import Misplaced
 from conformance.frameworks.ranks.whole import OnRanks, running
 from conformance.inference.callables import referred_to
 from conformance.trees import Tensors, leaves, tensors_among

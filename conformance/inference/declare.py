@@ -9,9 +9,10 @@ import torch
 
 from conformance.boundary import our_code
 from conformance.catalogue import find_operator
+from conformance.declaration.discovered import Discovered, Recorded
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import TRAINING, Draw
-from conformance.declaration.operator import Operator, Recorded
+from conformance.declaration.operator import Operator
 from conformance.declaration.sparse import LAYOUTS, Sparse
 from conformance.declaration.specs import Floats, Offsets
 from conformance.devices import device_among
@@ -34,10 +35,10 @@ from conformance.inference.callables import (
     name_of,
 )
 from conformance.inference.example import ExampleDomain
-from conformance.inference.first_call import both_ways_once, forward_once, initialised
 from conformance.inference.named_reference import NamedReference
 from conformance.inference.options import Options, guess_options, reads_training
 from conformance.inference.probes import refine_domain
+from conformance.inference.trial_call import both_ways_once, forward_once, initialised
 from conformance.subclasses import is_opaque, is_wrapper
 from conformance.trees import tensors_among
 
@@ -69,7 +70,6 @@ def declare(
         "tf32": tf32,
         "surrogate": surrogates,
         "approximate": _accuracy(approximate),
-        "recorded": recorded,
     }
     fn = initialised(fn, args, kwargs)
     reference = initialised(reference, args, kwargs) if callable(reference) else reference
@@ -92,6 +92,29 @@ def declare(
     ranks = largest_group(partial(both_ways_once, fn, args, kwargs))
     if ranks > 1:
         raise UsageError(NEEDS_RANKS)
+    discovered = Discovered(
+        recorded=recorded,
+        named_reference=named.operator if named else None,
+        opaque={k: v for k, v in inferred.opaque.items() if not is_wrapper(v)},
+        wraps=inferred.wraps,
+        calls_collectives=bool(ranks),
+        other_modules=(*inferred.held, *modules_of(reference).values()),
+        captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
+        unvaried=tuple(inferred.options.unvaried),
+        parameter_specs=inferred.stated.parameter_specs,
+        adapters=adapters_of(fn, partial(forward_once, fn, args, kwargs)),
+        redeclare=partial(
+            declare,
+            fn,
+            args,
+            kwargs,
+            reference,
+            domain=domain,
+            name=name,
+            recorded=recorded,
+            **options,
+        ),
+    )
     operator = Operator(
         name or name_of(fn),
         fn,
@@ -101,22 +124,12 @@ def declare(
         promised=inferred.stated.is_complete,
         example=(dtype, device),
         modules=modules,
-        opaque={k: v for k, v in inferred.opaque.items() if not is_wrapper(v)},
-        wraps=inferred.wraps,
-        calls_collectives=bool(ranks),
-        bystanders=(*inferred.held, *modules_of(reference).values()),
-        captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
-        unvaried=tuple(inferred.options.unvaried),
-        parameter_specs=inferred.stated.parameter_specs,
-        adapters=adapters_of(fn, partial(forward_once, fn, args, kwargs)),
-        redeclare=partial(
-            declare, fn, args, kwargs, reference, domain=domain, name=name, **options
-        ),
+        discovered=discovered,
         **options,
     )
     if named:
         described = {key: getattr(named.operator, key) for key in _DESCRIPTION}
-        operator = replace(operator, lender=named.operator, **described, **named.oracles())
+        operator = replace(operator, **described, **named.oracles())
     elif callable(reference) and reference != fn:
         operator = replace(operator, framework=mirror(reference, modules))
     with (

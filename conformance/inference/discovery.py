@@ -11,7 +11,7 @@ from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
 from conformance.execution.function import floating, snapshot
-from conformance.execution.generators import held_generators
+from conformance.execution.isolation import held_generators
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.generator.call import specify_call
@@ -53,17 +53,15 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     # A stand-in has taken its place in the module, so the call has reached it by another way.
     homes = {name: table[key] for table, key, name in example.call.homes}
     free |= {name: each for name, each in homes.items() if id(each) in ours.tensors}
-    known_opaque = set(map(id, operator.opaque.values()))
+    known_opaque = set(map(id, operator.discovered.opaque.values()))
     opaque = {name_for(e, "captured"): e for e in ours.opaque if id(e) not in known_opaque}
     read = [*(ours.tensors | theirs.tensors).values()]
-    operator = replace(
-        operator,
-        modules={**operator.modules, **modules},
-        bystanders=tuple(dict.fromkeys(given)),
+    operator = replace(operator, modules={**operator.modules, **modules}).with_discovered(
+        other_modules=tuple(dict.fromkeys(given)),
         free_tensors=free,
-        opaque={**operator.opaque, **opaque},
+        opaque={**operator.discovered.opaque, **opaque},
         generators=tuple(held_generators(dict.fromkeys(given))),
-        captured=(*operator.captured, *(each for each in read if id(each) not in owned)),
+        captured=(*operator.discovered.captured, *(each for each in read if id(each) not in owned)),
         supplied_modes=supplied_modes(ours),
         drops_tangents=drops_tangents(ours),
         takes_func_transforms=takes_func_transforms(ours),
@@ -81,7 +79,7 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     if operator.framework and theirs.outputs:
         constants = (k for k, v in example.call.slots.items() if isinstance(v.spec, Initial))
         unshared += [name for name in constants if name not in theirs.used]
-    return replace(operator, unshared=frozenset(unshared)), ours
+    return operator.with_discovered(unshared=frozenset(unshared)), ours
 
 
 def with_backward_reads(operator: Operator, example: Case) -> Operator:
@@ -104,7 +102,11 @@ def with_backward_reads(operator: Operator, example: Case) -> Operator:
 
     read = touched_by(both_ways, inputs, operator.held_modules).tensors
     free = {name: each for name, each in homes.items() if id(each) in read}
-    return replace(operator, free_tensors={**operator.free_tensors, **free}) if free else operator
+    return (
+        operator.with_discovered(free_tensors={**operator.discovered.free_tensors, **free})
+        if free
+        else operator
+    )
 
 
 def _run(fn: Callable[..., Any], case: Case) -> Touched:
@@ -132,7 +134,7 @@ def _differentiable(operator: Operator, ours: Touched, theirs: Touched) -> froze
     """The outputs that must carry a gradient, even if the kernel detaches them."""
     if operator.framework:
         names = {name for name, each in theirs.outputs.items() if each.requires_grad}
-    elif operator.recorded:  # a model returns detached values for its logs
+    elif operator.discovered.recorded:  # a model returns detached values for its logs
         names = {name for name, each in ours.outputs.items() if each.requires_grad}
     else:
         finite = {k for k, v in floating(ours.outputs).items() if widen(v).isfinite().all()}
@@ -143,7 +145,7 @@ def _differentiable(operator: Operator, ours: Touched, theirs: Touched) -> froze
 
 def _validate(operator: Operator, inputs: set[str], outputs: set[str]) -> None:
     shown = ", ".join(sorted(inputs))
-    for name in operator.parameter_specs.keys() - inputs:
+    for name in operator.discovered.parameter_specs.keys() - inputs:
         raise UsageError(
             f"the domain describes a tensor `{name}`, but the example's are {shown}. "
             f"For a string option, write {name}=[...]"

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 from conformance.boundary import Raised
@@ -22,7 +21,7 @@ def with_updates(operator: Operator, example: Case, has_outputs: bool) -> Operat
     may overwrite an argument out of mere convenience, so there the kernel must write it too.
     """
     reference, draw = operator.framework, example.call.draw
-    if reference is None or operator.lender or operator.adapters:
+    if reference is None or operator.discovered.named_reference or operator.discovered.adapters:
         return operator
     slots = specify_call(operator, example.recipe, draw.dtype, draw.device).slots
     buffers = {name for name, slot in slots.items() if slot.role == "buffer"}
@@ -31,7 +30,7 @@ def with_updates(operator: Operator, example: Case, has_outputs: bool) -> Operat
     due = buffers if has_outputs else buffers | arguments
     if not (due or constants):
         return operator
-    watched = replace(operator, updated=tuple(due | constants))
+    watched = operator.with_discovered(updated=tuple(due | constants))
     example = build_case(watched, example.recipe, draw.dtype, draw.device)
     written = _written(reference, example)
     updated = written & due
@@ -39,7 +38,7 @@ def with_updates(operator: Operator, example: Case, has_outputs: bool) -> Operat
         updated |= written & _written(operator.implementation, example)
     for case in _with_other_options(example) if due else ():
         updated |= _written(reference, case) & due
-    return replace(operator, updated=tuple(name for name in slots if name in updated))
+    return operator.with_discovered(updated=tuple(name for name in slots if name in updated))
 
 
 def _written(fn: Callable[..., Any], case: Case) -> set[str]:

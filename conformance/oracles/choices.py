@@ -16,7 +16,7 @@ import torch
 from conformance.boundary import Raised
 from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.transforms import Intercepted, Widened
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.primitives import FREE_SIGNS, SELECTING
 from conformance.oracles.problem import Problem
 
@@ -41,8 +41,8 @@ class FreeChoices:
         """Return the problem with an oracle that makes these choices wherever they are valid."""
         model = problem.model
         assert isinstance(model, Widened)
-        slack = margins.ENTRY_FLOOR * problem.arithmetic.roundoff
-        slack += problem.is_own * margins.HIDDEN_ROUNDINGS * problem.arithmetic.sum_roundoff
+        slack = allowance_terms.ENTRY_FLOOR * problem.arithmetic.roundoff
+        slack += problem.is_own * allowance_terms.HIDDEN_ROUNDINGS * problem.arithmetic.sum_roundoff
         following = Intercepted(model.function, partial(_Following, self, slack))
         model = Widened(following, model.precision)
         return replace(problem, oracle=model, model=model)

@@ -7,10 +7,10 @@ import torch
 
 from conformance.dtypes import is_inexact
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
+from conformance.oracles.allowance import Allowance, Unsampled
 from conformance.oracles.mismatch import Key
 from conformance.oracles.samples import FIRST_SAMPLES, Spread, as_wide_float, slope_of
-from conformance.oracles.tolerance import Tolerance, Unsampled
 
 # Samples before a mismatch is believed, and before it is reported.
 CONFIRMING_SAMPLES, THOROUGH_SAMPLES = 12, 48
@@ -38,7 +38,7 @@ def compare(
     got: torch.Tensor,
     truth: torch.Tensor,
     key: Key,
-    tolerance: Tolerance,
+    allowance: Allowance,
     terms: Unsampled,
     samples: int,
     measure: bool,
@@ -49,23 +49,30 @@ def compare(
     """
     if not truth.numel():
         return Comparison(0.0, False, is_zero=True)
-    unit, tiny = tolerance.floor(got.dtype)
+    unit, tiny = allowance.floor(got.dtype)
     limit = torch.finfo(got.dtype).max if is_inexact(got.dtype) else math.inf
     got, truth = as_wide_float(got), as_wide_float(truth).to(got.device)
     error, size = (got - truth).abs(), truth.abs()
     hidden, noise = terms.relative if unit else 0.0, terms.zero_below
     worst, peak = torch.stack([error.max(), size.max()]).tolist()
-    per_entry = tolerance.arithmetic.per_entry
+    per_entry = allowance.arithmetic.per_entry
     if not measure and math.isfinite(worst) and (peak > noise or not worst):
         if per_entry:
-            share = (error / (margins.ENTRY_FLOOR * unit * size + tiny)).nan_to_num_(0).max().item()
+            share = (
+                (error / (allowance_terms.ENTRY_FLOOR * unit * size + tiny))
+                .nan_to_num_(0)
+                .max()
+                .item()
+            )
         else:
-            share = worst and worst / (margins.ENTRY_FLOOR * unit * peak + tiny or math.ulp(0))
+            share = worst and worst / (
+                allowance_terms.ENTRY_FLOOR * unit * peak + tiny or math.ulp(0)
+            )
         if share > 1 and hidden and not per_entry:  # samples could only allow more
             bias = abs(slope_of(got - truth, truth).item())
             share = max(worst / (hidden * peak + tiny), bias / hidden)
         # In float8 the floor is half of the largest entry, which says too little.
-        if share <= 1 and (tolerance.arithmetic.rounds_constants or share < 1 / 8):
+        if share <= 1 and (allowance.arithmetic.rounds_constants or share < 1 / 8):
             is_zero = peak <= max(noise, 2 * tiny)
             return Comparison(share, not is_zero, is_zero=is_zero)
 
@@ -76,18 +83,18 @@ def compare(
     is_zero = not is_partial and peak <= max(noise, 2 * tiny)
     if not per_entry:
         tiny += terms.around_zero if peak <= noise else terms.absolute
-    floor = (margins.ENTRY_FLOOR * unit + hidden) * (size if per_entry else peak) + tiny
+    floor = (allowance_terms.ENTRY_FLOOR * unit + hidden) * (size if per_entry else peak) + tiny
     for count in sorted({FIRST_SAMPLES, CONFIRMING_SAMPLES, samples}):
-        spread = tolerance.samples.spread(key, count)
+        spread = allowance.samples.spread(key, count)
         if spread is not None and spread.centre.shape != truth.shape:
             spread = None
-        if spread is not None and not tolerance.arithmetic.wide_range:
-            if margins.OVERFLOW_IS_UNJUDGED and spread.largest.isinf().any():
+        if spread is not None and not allowance.arithmetic.wide_range:
+            if allowance_terms.OVERFLOW_IS_UNJUDGED and spread.largest.isinf().any():
                 return Comparison(0.0, False, overflows=True, is_partial=is_partial)
         reach, squaring = _reach(spread, count, unit, peak, per_entry)
         reach = reach * torch.ones_like(size)
         if count > FIRST_SAMPLES:
-            reach = reach.where(reach <= size + floor, reach * margins.NO_DIGITS_LEFT)
+            reach = reach.where(reach <= size + floor, reach * allowance_terms.NO_DIGITS_LEFT)
         allowed = reach + floor
         judged = valid & ((size + allowed < limit) | error.isfinite())
         shares = (error / allowed).masked_fill_((error == 0) | ~judged | allowed.isinf(), 0)
@@ -99,9 +106,13 @@ def compare(
         if unit and peak > max(noise, tiny):
             sampled = spread.typical_slope if spread else 0.0
             sampled = max(sampled, min(sampled * squaring, 2**-10))
-            rounds_constants = tolerance.arithmetic.rounds_constants
-            lean = margins.BIAS_FLOOR if rounds_constants else margins.FLOAT8_BIAS_FLOOR
-            least = margins.BIAS_DEVIATIONS * sampled + lean * unit
+            rounds_constants = allowance.arithmetic.rounds_constants
+            lean = (
+                allowance_terms.BIAS_FLOOR
+                if rounds_constants
+                else allowance_terms.FLOAT8_BIAS_FLOOR
+            )
+            least = allowance_terms.BIAS_DEVIATIONS * sampled + lean * unit
             least = least + hidden + tiny / peak
             bias = slope_of((got - truth).where(judged & error.isfinite(), 0), truth).item()
             if not result.is_wrong and abs(bias) > least:
@@ -121,13 +132,17 @@ def _reach(
     if spread is None:
         return 0.0, 1.0
     if not unit:
-        flips = (spread.largest > 0) & margins.INTEGERS_MAY_FLIP
+        flips = (spread.largest > 0) & allowance_terms.INTEGERS_MAY_FLIP
         return torch.zeros_like(spread.largest).masked_fill_(flips, math.inf), 1.0
     typical = spread.typical
     # The first samples only let a plainly right answer pass early.
-    reach = 8 * typical if count == FIRST_SAMPLES else margins.SAMPLED_REACH * spread.largest
+    reach = (
+        8 * typical if count == FIRST_SAMPLES else allowance_terms.SAMPLED_REACH * spread.largest
+    )
     if per_entry or not peak:
         return reach, 1.0
-    reach = reach + margins.SHARED_SPREAD * typical.nan_to_num(0, 0).mean()
-    squaring = min(max(typical.max().item() / peak / (4 * unit), 1.0), margins.SQUARED_CONDITION)
+    reach = reach + allowance_terms.SHARED_SPREAD * typical.nan_to_num(0, 0).mean()
+    squaring = min(
+        max(typical.max().item() / peak / (4 * unit), 1.0), allowance_terms.SQUARED_CONDITION
+    )
     return torch.maximum(reach, (reach * squaring).clamp_max(peak / 128)), squaring

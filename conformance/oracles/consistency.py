@@ -10,7 +10,7 @@ from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.differences import Differences, Forward, flat, moved
 from conformance.oracles.mismatch import Mismatch, Part, Slope, unexplained
 from conformance.oracles.nodes import is_stock
@@ -123,7 +123,9 @@ def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | N
     # A gradient that is small beside the output needs a longer step, to rise above its rounding.
     for step in (differences.step, 8 * differences.step):
         slope = differences.slope(direction, step)
-        doubt = abs(slope.value - terms.sum().item()) + margins.DIFFERENCE_ERRORS * slope.error
+        doubt = (
+            abs(slope.value - terms.sum().item()) + allowance_terms.DIFFERENCE_ERRORS * slope.error
+        )
         size = min(abs(slope.value), terms.norm().item())
         if 16 * doubt < _COARSEST_CONFIRMED * size:
             return max(16 * doubt / size, _CONFIRMED)
@@ -135,11 +137,11 @@ def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
 
     This sees what differences cannot: a bad choice at a kink, or a fault at one exact value.
     """
-    tolerance, mismatches, allowed = problem.tolerance, [], {}
+    allowance, mismatches, allowed = problem.allowance, [], {}
     for name in names:
-        floor = tolerance.unsampled((Part.GRADIENT, name)).around_zero / 16
+        floor = allowance.unsampled((Part.GRADIENT, name)).around_zero / 16
         got = flat(widen(problem.true_gradients[name]))
-        if doubt := problem.neighbourhood.doubt(name, got, _coarse(problem), floor, tolerance):
+        if doubt := problem.neighbourhood.doubt(name, got, _coarse(problem), floor, allowance):
             wrong, allowed[name] = doubt
             slope = problem.neighbourhood.unsupported(name, got, wrong, allowed[name], None)
             value = got[slope.position].item()
@@ -248,7 +250,7 @@ def _on_one_stair(
 
 def _test(problem: Problem, differences: Differences, gradients: Tensors, seed: int) -> VjpResult:
     unit, accuracy = problem.arithmetic.roundoff, problem.arithmetic.accuracy
-    return VjpCheck(differences, gradients, problem.tolerance, unit, accuracy).run(seed)
+    return VjpCheck(differences, gradients, problem.allowance, unit, accuracy).run(seed)
 
 
 def _forward(function: Function) -> Forward:

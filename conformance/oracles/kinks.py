@@ -11,7 +11,7 @@ from conformance.boundary import Raised
 from conformance.dtypes import widen
 from conformance.execution.function import Answer, promote
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.differences import flat, moved, step_scales
 from conformance.oracles.mismatch import Slope
 from conformance.oracles.numerical import Noise, signed_direction, tie_keeping_direction
@@ -273,7 +273,7 @@ class Neighbourhood:
         # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
         between = torch.minimum(near - low, high - near) > width / 64 + slack
         has_many_sides = between.sum() > (1 if is_trusted else 0)
-        if has_many_sides and gap < margins.MANY_SIDES * width:
+        if has_many_sides and gap < allowance_terms.MANY_SIDES * width:
             return at_kink
         # Rounding crosses the kinks too, and so the slack may be wider than the sides that show.
         is_kink = width > min(slack, max(far_width / 4, slack / 16)) and math.isfinite(value)
@@ -299,7 +299,7 @@ class Neighbourhood:
         """Return answers in which each computed entry is moved by so many near distances."""
         if noise not in self._apart:
             self._apart[noise] = answers = []
-            for seed in range(margins.INNER_KINK_SAMPLES):
+            for seed in range(allowance_terms.INNER_KINK_SAMPLES):
                 direction = signed_direction(self._point, list(self._wrt), 1000 * seed)
                 point = moved(self._point, direction, self._distance)
                 with suppress(Raised), TieBreaking(seed, noise * self._distance).active():

@@ -9,7 +9,7 @@ import torch
 
 from conformance.dtypes import widen
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.differences import UNKNOWN, Differences, Estimate, flat, step_scales
 from conformance.oracles.mismatch import Slope
 from conformance.oracles.rounding import value_noise
@@ -179,7 +179,9 @@ class VjpCheck:
         claimed, size = self._claim(direction)
         signal = max(size, abs(claimed), abs(estimate.value))
         unit = self._differences.unit
-        tolerance = margins.DIFFERENCE_ERRORS * estimate.error + size * max(8 * unit, 2**-34)
+        tolerance = allowance_terms.DIFFERENCE_ERRORS * estimate.error + size * max(
+            8 * unit, 2**-34
+        )
         is_sharp = tolerance <= signal * min(256 * unit**0.5, 0.25)
         probe = _Probe([], is_sharp, is_sharp or self._differences.is_only_rounding(estimate, step))
         probe.sees_factor = is_sharp and tolerance < 2**-25 * abs(claimed)
@@ -189,7 +191,9 @@ class VjpCheck:
                 estimate = self._differences.slope({name: each}, step)
                 claimed, size = self._claim({name: each})
             gap = estimate.value - claimed
-            allowed = margins.DIFFERENCE_ERRORS * estimate.error + size * min(self._unit, 2**-24)
+            allowed = allowance_terms.DIFFERENCE_ERRORS * estimate.error + size * min(
+                self._unit, 2**-24
+            )
             if self._accuracy:
                 allowed += self._accuracy * _full_error(self._gradients[name], each) / 4
             if abs(gap) > allowed and (slope := self._locate(name, each, gap, step, grouped)):
@@ -273,7 +277,7 @@ class VjpCheck:
         rung = min(range(len(ladder)), key=lambda each: ladder[each].error)
         best = ladder[rung]
         gap = abs(best.value - claimed)
-        allowed = margins.DIFFERENCE_ERRORS * best.error + rounding
+        allowed = allowance_terms.DIFFERENCE_ERRORS * best.error + rounding
         if not gap > allowed:
             return None
         neighbours = [*ladder[max(rung - 1, 0) : rung], *ladder[rung + 1 : rung + 2]]

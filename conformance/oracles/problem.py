@@ -9,7 +9,8 @@ import torch
 from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
+from conformance.oracles.allowance import Allowance
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
 from conformance.oracles.differences import flat, per_real, unflat
 from conformance.oracles.kinks import Neighbourhood
@@ -17,7 +18,6 @@ from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, index_of, u
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.samples import RoundingSamples, as_wide_float
 from conformance.oracles.sources import Oracle, Point
-from conformance.oracles.tolerance import Tolerance
 from conformance.trees import Tensors
 
 
@@ -56,10 +56,10 @@ class Problem:
         return self.filled(self.truth)
 
     @cached_property
-    def tolerance(self) -> Tolerance:
+    def allowance(self) -> Allowance:
         centre = self.truth if self.oracle is self.model else None
         samples = RoundingSamples(self.model, self.arithmetic, self.point, centre)
-        return Tolerance(samples, self.oracle, self.oracle_roundoff, self.truth.outputs)
+        return Allowance(samples, self.oracle, self.oracle_roundoff, self.truth.outputs)
 
     @cached_property
     def neighbourhood(self) -> Neighbourhood:
@@ -83,10 +83,10 @@ class Problem:
     def compare(
         self, key: Key, got: torch.Tensor, truth: torch.Tensor, measure: bool = False
     ) -> Comparison:
-        tolerance = self.tolerance
-        found = compare(got, truth, key, tolerance, tolerance.unsampled(key), self.samples, measure)
-        if found.is_wrong and (wider := tolerance.in_a_tail(key)):
-            found = compare(got, truth, key, tolerance, wider, self.samples, measure)
+        allowance = self.allowance
+        found = compare(got, truth, key, allowance, allowance.unsampled(key), self.samples, measure)
+        if found.is_wrong and (wider := allowance.in_a_tail(key)):
+            found = compare(got, truth, key, allowance, wider, self.samples, measure)
             found.needs = Fact.IN_A_TAIL
         return found
 
@@ -137,7 +137,9 @@ class Problem:
         name, truth = mismatch.name, mismatch.truth
         assert truth is not None and mismatch.shares is not None
         if mismatch.bias is not None:
-            is_kink = margins.BIAS_AT_A_KINK and self._leans_at_kinks(name, got, mismatch.bias)
+            is_kink = allowance_terms.BIAS_AT_A_KINK and self._leans_at_kinks(
+                name, got, mismatch.bias
+            )
             return replace(mismatch, singularity=Fact.KINK) if is_kink else mismatch
         wrong = per_real(mismatch.shares > 1, truth)
         slope = self.neighbourhood.unsupported(

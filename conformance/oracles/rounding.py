@@ -25,9 +25,9 @@ from conformance.execution.dispatch import (
     storage_of,
     tensors_in,
 )
-from conformance.execution.float64 import lacks_float64
+from conformance.execution.on_device import lacks_float64
 from conformance.generator.recipe import derive_seed
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.primitives import (
     CLAMPS,
     EXACT,
@@ -118,7 +118,7 @@ class Rounding(Interceptor):
         self.arithmetic, self.gain = arithmetic, gain
         self._random = random.Random(seed)
         self._input_key = self._key()
-        self._input_bias = self._random.uniform(-1, 1) * margins.INPUT_BIAS
+        self._input_bias = self._random.uniform(-1, 1) * allowance_terms.INPUT_BIAS
         self._input_bias *= arithmetic.rounds_constants
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
@@ -181,9 +181,9 @@ class Rounding(Interceptor):
                 size += self._opaque_error(output, args)
                 if output.ndim:
                     lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8)
-                    lean *= margins.FACTORISATION_LEAN
+                    lean *= allowance_terms.FACTORISATION_LEAN
                     output.mul_(1 + lean * self.arithmetic.sum_roundoff * self.gain)
-            self._round(output, size, margins.STEEPER_DERIVATIVE.get(name, 1))
+            self._round(output, size, allowance_terms.STEEPER_DERIVATIVE.get(name, 1))
         return result
 
     def _key(self) -> int:
@@ -217,15 +217,15 @@ class Rounding(Interceptor):
             return shares
         top = scores.amax(dim, keepdim=True).nan_to_num(0, 0, 0)
         error = value_noise(top, self._key()) * top * (self.arithmetic.sum_roundoff * self.gain)
-        return shares.mul_(1 + error * margins.LOG_SUM_EXP)
+        return shares.mul_(1 + error * allowance_terms.LOG_SUM_EXP)
 
     def _opaque_error(self, output: torch.Tensor, args: Any) -> torch.Tensor:
         """A primitive of unknown structure may sum its inputs, and err in norm, not by entry."""
         terms = max((each.numel() for each in tensors_in(args)), default=1) / output.numel()
         magnitude = output.abs().nan_to_num_(0, 0, 0)
-        error = magnitude * (terms * margins.OPAQUE_SUM)
+        error = magnitude * (terms * allowance_terms.OPAQUE_SUM)
         if not self.arithmetic.per_entry:
-            error += margins.OPAQUE_NORM * magnitude.mean()
+            error += allowance_terms.OPAQUE_NORM * magnitude.mean()
         return error.mul_(self.arithmetic.sum_roundoff)
 
     def _sum_errors(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -252,7 +252,10 @@ class Rounding(Interceptor):
             total = totals[position]
             terms = largest / output.numel() if counts is None else counts[position]
             coherence = (output.abs() / total).nan_to_num_(0).square_()
-            drift, wander = coherence * terms * margins.SUM_DRIFT, terms**0.5 * margins.SUM_WANDER
+            drift, wander = (
+                coherence * terms * allowance_terms.SUM_DRIFT,
+                terms**0.5 * allowance_terms.SUM_WANDER,
+            )
             return total * (drift + wander) * relative
 
         return error

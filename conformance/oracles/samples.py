@@ -12,7 +12,7 @@ from conformance.boundary import Raised
 from conformance.dtypes import REAL, widen
 from conformance.execution.dispatch import Exhausted, Interceptor
 from conformance.execution.function import Answer, Function, promote
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.mismatch import Key, parts
 from conformance.oracles.rounding import Arithmetic, Nearest, Rounding, Settling
 from conformance.oracles.sources import Point
@@ -123,11 +123,11 @@ class RoundingSamples:
                 self._finite[key] = tensor.isfinite()
 
     def _sample(self) -> None:
-        gain = 1.0 if self.count < FIRST_SAMPLES else margins.LATER_GAIN
+        gain = 1.0 if self.count < FIRST_SAMPLES else allowance_terms.LATER_GAIN
         self.count += 1
         rounding = Rounding(self.arithmetic, self.count, gain)
         is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
-        if is_half and margins.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
+        if is_half and allowance_terms.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
             rounding, gain = Nearest(self.arithmetic, self.count), 1.0
         precision = self._model.precision
         inputs = {

@@ -6,23 +6,30 @@ import io
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name
 from conformance.execution.isolation import in_mode
-from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import Evaluation
 from conformance.reproducer.scenarios import write_scenario
 from conformance.reproducer.script import Script, Unwritable, comment
 from conformance.results import Finding
 
 
 def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding) -> str:
-    context, script = evaluation.context, Script(bool(evaluation.context.operator.recorded))
+    context, script = (
+        evaluation.context,
+        Script(bool(evaluation.context.operator.discovered.recorded)),
+    )
     where = f"{context.device} {dtype_name(context.dtype)}"
     # Python looks for an encoding in the first two lines, so users' words start on the third.
     words = ["#", *comment(f"{context.operator.name}  {where}  {finding.check}")]
     words += comment(finding.message)
     try:
-        if context.operator.opaque or context.operator.wraps or evaluation.case.call.wraps:
+        if (
+            context.operator.discovered.opaque
+            or context.operator.discovered.wraps
+            or evaluation.case.call.wraps
+        ):
             raise Unwritable("the call holds a tensor subclass")
         with in_mode(context.operator.held_modules, evaluation.case.call.training):
             write_scenario(script, evaluation, failure)

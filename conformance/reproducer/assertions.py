@@ -4,9 +4,9 @@ import math
 
 import torch
 
+from conformance.checks.case_result import Failure, Symptom
 from conformance.dtypes import widen
 from conformance.execution.function import Answer
-from conformance.judging.case_result import Failure, Symptom
 from conformance.reproducer.calls import Variables, Writer
 from conformance.reproducer.literals import number, tensor_source
 from conformance.reproducer.script import Script

@@ -7,17 +7,17 @@ from typing import Any
 
 import torch
 
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.sparse import Sparse, assembled
 from conformance.declaration.specs import Floats
 from conformance.devices import autocast_dtype, has_float64, has_tf32, kind_of
 from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
 from conformance.execution.isolation import generator_state, seed_generators
-from conformance.execution.promotion import promoted
+from conformance.execution.wide_run import promoted
 from conformance.execution.wrapping import Wrapping, on_tensors
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR
 from conformance.generator.recipe import derive_seed
-from conformance.judging.evaluation import Evaluation
 from conformance.reproducer import helpers
 from conformance.reproducer.literals import tensor_source
 from conformance.reproducer.script import Script
@@ -127,7 +127,7 @@ class Writer:
     def _write_state(self) -> None:
         """The case's parameters and buffers stand in for the modules' own."""
         held = [(name, table[key]) for table, key, name in self.case.call.homes]
-        for name, tensor in [*held, *self.context.operator.free_tensors.items()]:
+        for name, tensor in [*held, *self.context.operator.discovered.free_tensors.items()]:
             if name not in self.state:
                 text = self.placed(name, self.case.inputs[name])
                 if self.case.call.slots[name].role == "parameter":
@@ -189,7 +189,7 @@ class Writer:
         self.script.step(*self._seeding if seeds else ())
         text, recorded = (
             self.values.call(kernel, positional, keywords),
-            self.context.operator.recorded,
+            self.context.operator.discovered.recorded,
         )
         cast = recorded and recorded.autocast
         opening = f"with torch.autocast({kind_of(self.context.device)!r}, {cast}):"
@@ -198,7 +198,7 @@ class Writer:
         return call
 
     def output(self, call: Variables, name: str) -> str:
-        if name in self.context.operator.updated:
+        if name in self.context.operator.discovered.updated:
             return self._updated(call, name)
         path = name.removeprefix("output")
         if "." not in path:
@@ -209,7 +209,7 @@ class Writer:
         """Return an expression for an input after the call. A module may have replaced it."""
         prefix, _, path = name.partition(".")
         root = self.context.operator.modules.get("" if prefix == "self" else prefix)
-        if root is None or name in self.context.operator.free_tensors:
+        if root is None or name in self.context.operator.discovered.free_tensors:
             return call.arguments[name]
         return f"{self.values.source(root, 'module')}.get_buffer({path!r})"
 

@@ -1,7 +1,7 @@
 """Scripts for breaches of a contract."""
 
+from conformance.checks.case_result import Failure, Symptom
 from conformance.generator.axes import cotangent_of
-from conformance.judging.case_result import Failure, Symptom
 from conformance.reproducer import helpers
 from conformance.reproducer.calls import Variables, Writer
 

@@ -4,14 +4,14 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 
+from conformance.checks.case_result import Failure, Symptom
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.outputs import eager_outputs
 from conformance.checks.second_order import outer_cotangents
 from conformance.checks.state import other_case
-from conformance.checks.structure import eager_outputs
 from conformance.execution.fakes import fake_fault, schema_fault
 from conformance.execution.transforms import gradient_of
 from conformance.generator.axes import cotangent_of
-from conformance.judging.case_result import Failure, Symptom
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Part
 from conformance.reproducer import contracts, helpers
 from conformance.reproducer.assertions import require_close, require_right, require_shared

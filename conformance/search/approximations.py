@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from conformance.checks.context import Context
 from conformance.dtypes import is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.observation import observe
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.declaration import Declaration
+from conformance.findings.declarations import Declaration
 from conformance.generator.case import Case
-from conformance.judging.context import Context
 from conformance.oracles.consistency import differences_of
 from conformance.oracles.differences import flat
 from conformance.oracles.mismatch import Part, is_factor
@@ -47,7 +47,7 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
     stretches = watcher.untaped if is_gradient else [watcher.primitives]
     limit = _COARSEST_ACCURACY if any(map(_iterates, stretches)) else 0.0
     if failure.check == "gradient" and not limit:
-        if watcher.has_imported or context.operator.is_raw:
+        if watcher.has_imported or context.operator.discovered.is_raw:
             limit = _COARSEST_UNSEEN
     if limit and (error := scattered_error(found)) < limit:
         given = context.arithmetic.accuracy

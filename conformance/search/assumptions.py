@@ -3,6 +3,8 @@
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.declaration.draw import Guess, Label
 from conformance.facts import Fact
 from conformance.generator.axes import (
@@ -17,8 +19,6 @@ from conformance.generator.axes import (
 )
 from conformance.generator.floats import EXAMPLE_RANGE, EXAMPLE_ROWS
 from conformance.generator.recipe import Choices, Recipe
-from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.search.case_runner import CaseRunner
 
 _ROLES = (VARIABLE, CONSTANT)

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import torch
 
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats, Positive
 from conformance.devices import kind_of
 from conformance.facts import Fact
 from conformance.generator import axes, floats
 from conformance.generator.recipe import Choices, Recipe
-from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.fixed_pass import FixedPass
 from conformance.search.proposal import Proposal, Stream
@@ -76,7 +76,11 @@ def _gets_gradient(runner: CaseRunner, recipe: Recipe, name: str) -> bool:
 def under_autocast(runner: CaseRunner, fixed: FixedPass) -> Stream[None]:
     """Yield a few cases under autocast, unless the modes have been chosen."""
     context, operator = runner.context, runner.context.operator
-    if context.asked_modes is not None or operator.recorded or operator.adapters:
+    if (
+        context.asked_modes is not None
+        or operator.discovered.recorded
+        or operator.discovered.adapters
+    ):
         return
     is_cast = context.dtype in (torch.float32, torch.bfloat16)
     if not (is_cast and torch.amp.is_autocast_available(kind_of(context.device))):

@@ -7,6 +7,16 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Stage
+from conformance.checks.case_result import CaseLog, Failed, Failure, Refused
+from conformance.checks.context import Context
+from conformance.checks.evaluation import (
+    OUT_OF_MEMORY,
+    CheckOptions,
+    Evaluation,
+    evaluate,
+    unanswered,
+)
+from conformance.checks.judge import judge_case
 from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
 from conformance.execution.isolation import Leftovers
 from conformance.facts import Fact
@@ -15,16 +25,6 @@ from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.vocabulary import require_known
-from conformance.judge import judge_case
-from conformance.judging.case_result import CaseLog, Failed, Failure, Refused
-from conformance.judging.context import Context
-from conformance.judging.evaluation import (
-    OUT_OF_MEMORY,
-    CheckOptions,
-    Evaluation,
-    evaluate,
-    unanswered,
-)
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
 from conformance.search.clock import Clock

@@ -49,7 +49,7 @@ def run_in_child(trial: Trial, run: Run) -> Result:
         raise CannotStart("its module makes a check as it is imported")
     # No device survives a fork. Windows has none, and on macOS system libraries may crash in one.
     may_fork = trial.device == "cpu" and sys.platform == "linux"
-    if may_fork and all(each.survives_fork for each in trial.operator.adapters):
+    if may_fork and all(each.survives_fork for each in trial.operator.discovered.adapters):
         # The first backward imports this, which would otherwise cost each fork half a second.
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
         try:

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from conformance.checks.case_result import Symptom
 from conformance.declaration.draw import Kind, Label
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import Symptom
 from conformance.search.experiments import Experiments, sizes_of
 from conformance.search.extents import Extents
 from conformance.search.first_call import is_of_first_calls

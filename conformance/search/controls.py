@@ -91,7 +91,7 @@ class TriggerStudy:
         is_sized = any(n == 0 or n > max(plain.get(k, 0), _SHORT) for k, n in self._sizes.items())
         chosen = [k for k, v in self._choices.items() if k != axes.USED and v != "duplicated"]
         if self._case.call.draw.wants_example:  # an audit leaves most of its calls unshrunk
-            return not self._case.call.operator.recorded
+            return not self._case.call.operator.discovered.recorded
         return bool(is_sized or chosen)
 
     def _extents_of(self, recipe: Recipe) -> dict[str, int]:

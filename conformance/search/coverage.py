@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from conformance.judging.case_result import Measurement
+from conformance.checks.case_result import Measurement
 from conformance.policy import COARSEST_RESOLUTION
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.forms import FORMLESS
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import Failure
-from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 
@@ -63,7 +63,7 @@ def other_cases(runner: CaseRunner, extents: Extents, found: Counterexample) -> 
         return []
     if failure.check in (*FORMLESS, "compile"):
         return []
-    if case.call.draw.wants_example and case.call.operator.recorded:
+    if case.call.draw.wants_example and case.call.operator.discovered.recorded:
         return []  # its cotangents are fixed too, so another seed would change nothing
     longer = case.recipe
     for name, extent in sizes_of(found, extents).items():

@@ -6,13 +6,13 @@ from collections import defaultdict
 from dataclasses import replace
 from typing import Any
 
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.domain import Domain, Extent
 from conformance.declaration.draw import Kind, Label
 from conformance.declaration.specs import Floats, Indices, Mask, Positive, Spec
-from conformance.findings.declaration import can_write, source
+from conformance.findings.declarations import can_write, source
 from conformance.generator.call import CallSpec
 from conformance.generator.recipe import Recipe
-from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 

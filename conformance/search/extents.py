@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Axis, Kind, Label
 from conformance.generator.call import CallSpec
 from conformance.generator.recipe import Choices, Recipe
-from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.guesses import has_safe_reference
 
@@ -117,7 +117,9 @@ class Extents:
 def _held_by_parameters(example: CallSpec, axes: Mapping[str, Axis]) -> set[str]:
     """Return the inferred extents that equal one of a parameter's, apart from a batch."""
     shapes = [slot.shape for slot in example.slots.values() if slot.role == "parameter"]
-    shapes += [tuple(e.shape) for e in example.operator.opaque.values() if not e.is_nested]
+    shapes += [
+        tuple(e.shape) for e in example.operator.discovered.opaque.values() if not e.is_nested
+    ]
     lengths = {extent for shape in shapes for extent in shape if extent > 1}
     return {
         name
@@ -135,7 +137,7 @@ def _is_free_of_parameters(runner: CaseRunner, base: Recipe, extents: Extents, a
     broadcast or cut to fit, and so does any answer from code that does not check its shapes.
     """
     operator = runner.context.operator
-    if operator.is_raw and not has_safe_reference(operator):
+    if operator.discovered.is_raw and not has_safe_reference(operator):
         return False
     longer = base.choosing(extents.resized(axis.name, int(axis.plain) + 1))
     found = runner.probe(longer, limit=2 * runner.element_limit)

@@ -5,14 +5,14 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from conformance.checks.case_result import Failure, FailureKey
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.observation import same_values
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.declaration import Declaration
+from conformance.findings.declarations import Declaration
 from conformance.findings.wording import make_finding
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import Failure, FailureKey
-from conformance.judging.evaluation import Evaluation
 from conformance.modes import MODES
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.oracles.mismatch import parts
@@ -92,7 +92,7 @@ class FailureLog:
 
     def record(self, found: Counterexample, alike: Sequence[str] = ()) -> None:
         finding = make_finding(found, self.example, may_call=not self._runner.clock.is_over())
-        if self._trial.operator.recorded:
+        if self._trial.operator.discovered.recorded:
             finding.in_step = self.example is None or found.failure.key in self.of_example
         if alike:
             finding.message += f" The check also fails for {', '.join(f'`{e}`' for e in alike)}."

@@ -9,13 +9,13 @@ from operator import attrgetter
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import Reason
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.observation import observe
 from conformance.generator.axes import EVERY_COTANGENT, values_axis
 from conformance.generator.floats import SAME_SIGNED
 from conformance.generator.recipe import Choices
-from conformance.judging.case_result import Reason
-from conformance.judging.evaluation import Evaluation
 from conformance.search.case_runner import CaseRunner
 from conformance.search.extents import Extents
 from conformance.search.failure_log import FailureLog

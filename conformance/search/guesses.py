@@ -15,15 +15,17 @@ def withheld_guesses(operator: Operator) -> frozenset[Guess]:
         return frozenset()
     if operator.promised:
         return frozenset({Guess.INVENTED})
-    if operator.recorded or operator.is_raw:
-        is_shown = has_safe_reference(operator) and not operator.recorded
+    if operator.discovered.recorded or operator.discovered.is_raw:
+        is_shown = has_safe_reference(operator) and not operator.discovered.recorded
         return frozenset(Guess) - (_SHOWN_BY_A_REFERENCE if is_shown else frozenset())
     return frozenset()
 
 
 def has_safe_reference(operator: Operator) -> bool:
     """Return whether there is a reference, and it raises on a call that is not valid."""
-    return bool(operator.framework or operator.analytic) and not operator.has_raw_reference
+    return (
+        bool(operator.framework or operator.analytic) and not operator.discovered.has_raw_reference
+    )
 
 
 def may_be_invalid(call: CallSpec) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.domain import Extent
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
@@ -16,12 +17,11 @@ from conformance.dtypes import roundoff
 from conformance.execution.observation import same_values
 from conformance.facts import Fact
 from conformance.findings.counterexample import Counterexample
-from conformance.findings.declaration import Declaration, can_write, stated_entries
+from conformance.findings.declarations import Declaration, can_write, stated_entries
 from conformance.generator import axes
 from conformance.generator.call import CallSpec
 from conformance.generator.floats import EITHER_SIGN, ZERO_PATTERNS
 from conformance.inference.callables import keyword_parameters
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.differences import step_scales, unflat
 from conformance.oracles.mismatch import Mismatch
 from conformance.oracles.nodes import behind_other_formulas
@@ -45,7 +45,11 @@ def declarations_for(
     failure, operator = found.failure, runner.context.operator
     call = found.evaluation.case.call
     kinds = {axes.axis_kind(call.draw.axes, name) for name in found.trigger}
-    if operator.redeclare is None or failure.check not in ("forward", "gradient", "precision"):
+    if operator.discovered.redeclare is None or failure.check not in (
+        "forward",
+        "gradient",
+        "precision",
+    ):
         return []
     is_guess = not (fails_on_example or operator.promised) and stated_entries(operator) is not None
     is_backward_raising = Fact.RAISES | Fact.BACKWARD in failure.facts

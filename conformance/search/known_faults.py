@@ -8,12 +8,12 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
+from conformance.checks.case_result import FailureKey
 from conformance.errors import UsageError
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.wording import make_finding
 from conformance.generator.case import Origin
 from conformance.generator.recipe import Recipe
-from conformance.judging.case_result import FailureKey
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
 from conformance.search.controls import TriggerStudy
@@ -52,7 +52,7 @@ class KnownFaults:
                 if pin.control_id:
                     runner.stored(pin.control_id)
             except UsageError:
-                if trial.operator.recorded:  # the pin is of another call of this kernel
+                if trial.operator.discovered.recorded:  # the pin is of another call of this kernel
                     continue
                 raise
             if found := Counterexample.find(evaluation, (pin.check, pin.target)):

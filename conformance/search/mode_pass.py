@@ -57,7 +57,7 @@ def _of_vmap(runner: CaseRunner, base: Recipe) -> list[Choices]:
     own: list[Choices] = [{axes.BATCHED: each} for each in subsets]
     places: list[Choices] = [{axes.BATCH_AXIS: each} for each in axes.BATCH_POSITIONS]
     gradient: list[Choices] = [{axes.MAPPED: axes.THE_GRADIENT}]
-    gradient *= runner.trial.operator.takes_func_transforms
+    gradient *= runner.trial.operator.discovered.takes_func_transforms
     pairs = [{**first, **second} for second in (*gradient, *places[-1:]) for first in own]
     return [*gradient, *places, *own, *pairs]
 

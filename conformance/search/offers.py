@@ -7,8 +7,8 @@ from operator import or_
 from typing import NamedTuple
 
 from conformance import policy
-from conformance.findings.declaration import Declaration
-from conformance.judging.case_result import FailureKey
+from conformance.checks.case_result import FailureKey
+from conformance.findings.declarations import Declaration
 from conformance.results import Finding, Result
 from conformance.search.clock import Clock
 from conformance.trial import Trial
@@ -33,11 +33,16 @@ def offer_declarations(
     for _ in range(_MOST_RERUNS):
         lists = latest.candidates.values()
         untried = ([e for e in each if e.text(operator) not in tried] for each in lists)
-        if not (additions := [each[0] for each in untried if each]) or not operator.redeclare:
+        if (
+            not (additions := [each[0] for each in untried if each])
+            or not operator.discovered.redeclare
+        ):
             break
         tried |= {each.text(operator) for each in additions}
         attempt = reduce(or_, sorted(additions, key=_accuracy), declaration)  # the last one rules
-        declared = replace(trial, operator=operator.redeclare(**attempt.arguments(operator)))
+        declared = replace(
+            trial, operator=operator.discovered.redeclare(**attempt.arguments(operator))
+        )
         if isinstance(attempt.approximate, float):  # a solver is slow, and fails again and again
             declared = replace(declared, is_tentative=True, until=lambda e: _key(e) not in sure)
         rerun = search(declared)

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from conformance.boundary import Stage
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Axis, Kind
 from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.random_pass import draw_choices
 from conformance.generator.recipe import Choices, Recipe
-from conformance.judging.evaluation import Evaluation
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.search.beyond_example import (
     around_bounds,

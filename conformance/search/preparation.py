@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.calibration import fit_style
 from conformance.declaration.draw import EXAMPLE
 from conformance.devices import without_tf32
 from conformance.execution import child
@@ -18,7 +19,6 @@ from conformance.generator.recipe import Recipe
 from conformance.inference.callables import holders_of
 from conformance.inference.discovery import discover, with_backward_reads
 from conformance.inference.updates import with_updates
-from conformance.judging.calibration import fit_style
 from conformance.search.case_runner import CaseRunner
 from conformance.trial import FirstCall, Trial
 
@@ -70,8 +70,7 @@ def with_first_call(trial: Trial) -> Trial:
 def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
     """Give the trial with what its kernel touches, all of which is afterwards as it was."""
     first, touched = trial.first_call or FirstCall(), Touched()
-    operator = replace(
-        trial.operator,
+    operator = trial.operator.with_discovered(
         is_raw=first.is_raw,
         has_raw_reference=first.has_raw_reference,
         has_margins=first.has_margins,
@@ -91,7 +90,9 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
             if (trial.only_case or trial.pins) and trial.only_case != example.recipe.id:
                 example = _example_case(replace(trial, operator=operator)) or example
                 operator = with_backward_reads(operator, example)
-        stack.enter_context(tensors_kept([*operator.captured, *operator.opaque.values()]))
+        stack.enter_context(
+            tensors_kept([*operator.discovered.captured, *operator.discovered.opaque.values()])
+        )
         yield replace(trial, operator=operator), touched
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Generator
 from typing import NamedTuple, TypeVar
 
+from conformance.checks.evaluation import Evaluation
 from conformance.generator.recipe import Choices
-from conformance.judging.evaluation import Evaluation
 
 
 class Proposal(NamedTuple):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.operator import Operator
 from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.function import Function
@@ -23,7 +24,6 @@ from conformance.inference.source import (
     powers_of_two,
     refusing_lines,
 )
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.primitives import BOUNDED
 
 _MOST_SIZES, _MOST_BOUNDS = 12, 3

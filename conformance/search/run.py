@@ -8,7 +8,10 @@ from functools import partial
 import torch
 
 from conformance.boundary import our_code
+from conformance.checks.case_result import Reason
+from conformance.checks.context import MEDIUM
 from conformance.checks.cost import counted
+from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind
 from conformance.devices import has_float64, is_available, was_available
 from conformance.errors import DeviceLost, UsageError
@@ -32,9 +35,6 @@ from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.inference.discovery import with_backward_reads
-from conformance.judging.case_result import Reason
-from conformance.judging.context import MEDIUM
-from conformance.judging.evaluation import CheckOptions, Evaluation
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Result, Verdict
 from conformance.search.assumptions import constant_inputs, optional_forms, pointwise, value_limits
@@ -88,7 +88,7 @@ def _assessed(trial: Trial) -> tuple[Trial, bool]:
 
 
 def _run_isolated(trial: Trial) -> Result:
-    if trial.operator.calls_collectives:
+    if trial.operator.discovered.calls_collectives:
         why = "a child would not have its process group"
     else:
         try:
@@ -158,7 +158,7 @@ class Search:
             *(
                 f"other values and the gradient of `{name}`, a {type(each).__name__} that was "
                 "passed on as a constant"
-                for name, each in trial.operator.opaque.items()
+                for name, each in trial.operator.discovered.opaque.items()
             ),
             *(f"`{name}`, a subclass whose values cannot be read" for name in first.opaque_outputs),
         ]
@@ -198,8 +198,10 @@ class Search:
 
     def _note_reach(self, lines: Lines) -> None:
         operator, unreached = self.trial.operator, self.runner.log.unreached
-        if operator.unvaried:
-            unreached.append(f"other values of {', '.join(f'`{e}`' for e in operator.unvaried)}")
+        if operator.discovered.unvaried:
+            unreached.append(
+                f"other values of {', '.join(f'`{e}`' for e in operator.discovered.unvaried)}"
+            )
         call = self.runner.specify(self.base)
         for name, slot in call.slots.items() if call and self.result.judged else ():
             if EITHER_SIGN in patterns_of(slot.spec) and name not in self._signed:

@@ -9,14 +9,14 @@ import torch
 
 from conformance import policy
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseLog, Measurement, Reason, Refused
+from conformance.checks.context import Context
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
 from conformance.dtypes import roundoff, widen
 from conformance.execution.function import Answer
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Origin
-from conformance.judging.case_result import CaseLog, Measurement, Reason, Refused
-from conformance.judging.context import Context
-from conformance.judging.evaluation import Evaluation
 from conformance.modes import MODES
 from conformance.oracles.problem import Problem
 from conformance.results import Agreement, Refusal, Result
@@ -155,7 +155,9 @@ class Statistics:
         if not self._right and not context.operator.order:
             return "In no case could the output be told from an all-zero one."
         if not self._right and not self._has_gradient:
-            hint = " `order=0` checks the forward alone." * bool(context.operator.updated)
+            hint = " `order=0` checks the forward alone." * bool(
+                context.operator.discovered.updated
+            )
             return (
                 f"The kernel has no differentiable output, so there is no gradient to check.{hint}"
             )

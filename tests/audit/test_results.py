@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 import conformance
-from conformance.audit.declarations import parse_declaration
-from conformance.findings.declaration import source
+from conformance.audit.declaration_text import parse_declaration
+from conformance.findings.declarations import source
 from tests.audit.steps import (
     Layer,
     Round,

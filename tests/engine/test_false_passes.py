@@ -10,11 +10,11 @@ from torch import nn
 
 import conformance
 from conformance import Domain, Floats
+from conformance.checks.context import Context
 from conformance.declaration.draw import EXAMPLE
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.judging.context import Context
 from conformance.oracles.choices import FreeChoices
 from conformance.search.run import run_trial
 from conformance.trial import Trial

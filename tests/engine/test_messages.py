@@ -13,8 +13,8 @@ import torch.nn.functional as F
 
 import conformance
 from conformance import Domain, Floats
+from conformance.checks import diagnosis
 from conformance.inference.callables import name_of
-from conformance.judging import diagnosis
 from tests.engine.kernels import kernel, quick, randn, sine, wrong_if
 
 X, Y = randn(4, 6), randn(4, 6, seed=1)

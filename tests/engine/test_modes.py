@@ -9,7 +9,7 @@ import conformance
 from cases.faults.modes import Gate, scaled_sine
 from conformance.api import check_operator
 from conformance.catalogue import find_operator
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
 from tests.reproducer.conftest import fork_server, run_script  # noqa: F401
 
@@ -184,7 +184,7 @@ def test_a_product_may_round_to_float8_but_not_lean(monkeypatch):
     assert_passes(fp8_product(scaled_to_fp8))
     assert_passes(fp8_product(truncated_to_fp8))
     assert [each.target for each in fp8_product(scaled_to_fp8, 0.8).findings] == ["x"]
-    monkeypatch.setattr(margins, "FLOAT8_BIAS_FLOOR", 0)
+    monkeypatch.setattr(allowance_terms, "FLOAT8_BIAS_FLOOR", 0)
     assert fp8_product(truncated_to_fp8).verdict == "fail"
 
 

@@ -559,8 +559,8 @@ def test_a_quantiser_is_judged_though_its_largest_entry_lies_on_a_step(slope):
 
 
 def test_a_second_derivative_that_no_case_could_afford_is_inconclusive(monkeypatch):
-    monkeypatch.setattr("conformance.judging.evaluation.MEDIUM", 0)
-    monkeypatch.setattr("conformance.judging.evaluation.SMALL", 0)
+    monkeypatch.setattr("conformance.checks.evaluation.MEDIUM", 0)
+    monkeypatch.setattr("conformance.checks.evaluation.SMALL", 0)
     outcome = quick(sine(lambda g, x: (g * x.cos()).detach()), X, order=2)
     assert outcome.verdict == "inconclusive" and "small enough for a second" in str(outcome)
     assert "interleaved calls" in outcome.results[0].unreached[0]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import conformance
+from conformance.checks.context import Context
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
@@ -14,8 +15,7 @@ from conformance.execution.function import Answer
 from conformance.execution.torch_function import Style
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
-from conformance.judging.context import Context
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import unexplained
@@ -96,14 +96,14 @@ def raises_alarm(subject):
 
 def test_every_term_has_a_kernel_that_needs_it():
     elsewhere = {"FLOAT8_BIAS_FLOOR"}  # in tests/engine/test_modes.py
-    assert set(NEEDED) | elsewhere == {name for name in vars(margins) if name.isupper()}
+    assert set(NEEDED) | elsewhere == {name for name in vars(allowance_terms) if name.isupper()}
 
 
 @pytest.mark.parametrize("term", NEEDED)
 def test_a_right_kernel_passes_with_the_term_and_fails_without(term, monkeypatch):
     neutral, subject = NEEDED[term]
     assert not raises_alarm(subject())
-    monkeypatch.setattr(margins, term, neutral)
+    monkeypatch.setattr(allowance_terms, term, neutral)
     assert raises_alarm(subject())
 
 

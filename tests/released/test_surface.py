@@ -27,6 +27,8 @@ POSITIONAL = {
     "gradcheck": 2,
     "gradgradcheck": 3,
 }
+# The manual never showed these. The engine finds them out, so they are no part of a declaration.
+UNDOCUMENTED = {"Operator": {"bystanders", "captured", "lender"}}
 DECLARATION = {
     "domain": "Domain DomainFunction Extent",
     "draw": "ASSUMPTION Axis BLOCKS Draw EXAMPLE EXTENTS Label OutsideDomain Value",
@@ -43,7 +45,7 @@ def test_a_name_is_exported_with_its_parameters(name):
         assert issubclass(exported, Exception)
         return
     parameters = inspect.signature(exported).parameters
-    assert [each for each in SURFACE[name] if each not in parameters] == []
+    assert set(SURFACE[name]) - set(parameters) == UNDOCUMENTED.get(name, set())
     required = [
         each.name
         for each in parameters.values()

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from conformance.judging.case_result import Reason
+from conformance.checks.case_result import Reason
 from conformance.reports.glossary import WHY_UNJUDGED
 from conformance.reports.merge import merge_runs
 from conformance.results import HeatMap, Refusal

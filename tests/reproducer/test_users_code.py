@@ -17,7 +17,7 @@ import pytest
 import torch
 
 from conformance.catalogue import find_operator
-from conformance.judging.case_result import Symptom
+from conformance.checks.case_result import Symptom
 from conformance.reproducer import scenarios
 from conformance.reproducer.literals import tensor_source
 from conformance.reproducer.script import Script

@@ -13,7 +13,7 @@ from conformance.execution.dispatch import Interceptor, modes_set_aside
 from conformance.execution.observation import same_values
 from conformance.frameworks.adapter import Adapter, Arguments, Forward, Maybe, filled
 from conformance.frameworks.ranks import placements
-from conformance.frameworks.ranks.errors import Misplaced, OutputMisplaced, RankFailed, RankRaised
+from conformance.frameworks.ranks.failures import Misplaced, OutputMisplaced, RankFailed, RankRaised
 from conformance.frameworks.ranks.given_group import GivenGroup, is_given
 from conformance.frameworks.ranks.messages import Reply, Request, Searched, Transport, packed
 from conformance.frameworks.ranks.placements import Placement

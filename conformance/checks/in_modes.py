@@ -8,6 +8,8 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failed, Failure, Symptom, result_of, subject
+from conformance.checks.evaluation import Evaluation
 from conformance.errors import one_line
 from conformance.execution.function import Answer
 from conformance.execution.observation import rerun
@@ -15,8 +17,6 @@ from conformance.execution.torch_function import TorchFunction
 from conformance.execution.wrapping import Wrapping
 from conformance.facts import Fact
 from conformance.generator.case import Case
-from conformance.judging.case_result import CaseResult, Failed, Failure, Symptom, result_of, subject
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch, Part, parts
 from conformance.oracles.problem import Problem
 

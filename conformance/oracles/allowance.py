@@ -9,7 +9,7 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, roundoff, smallest_subnormal, widen
-from conformance.oracles import margins
+from conformance.oracles import allowance_terms
 from conformance.oracles.differences import flat, per_real
 from conformance.oracles.mismatch import Key, Part, parts
 from conformance.oracles.samples import FIRST_SAMPLES, RoundingSamples
@@ -29,7 +29,7 @@ class Unsampled:
     around_zero: float = 0.0  # and then this much is left of what cancelled
 
 
-class Tolerance:
+class Allowance:
     """At one point. `outputs` are the oracle's there, and `oracle_roundoff` is as measured."""
 
     def __init__(
@@ -45,7 +45,9 @@ class Tolerance:
         tested = self.arithmetic.dtype
         tiny = max(smallest_subnormal(dtype), smallest_subnormal(tested))
         if not self.arithmetic.per_entry:
-            tiny = max(tiny, min(torch.finfo(tested).smallest_normal, margins.FLUSHED_BELOW))
+            tiny = max(
+                tiny, min(torch.finfo(tested).smallest_normal, allowance_terms.FLUSHED_BELOW)
+            )
         return max(self.arithmetic.roundoff, roundoff(dtype)), 2 * tiny
 
     def unsampled(self, key: Key) -> Unsampled:
@@ -56,23 +58,29 @@ class Tolerance:
         relative = accuracy
         if is_hidden:
             longest = max((extent for each in inputs.values() for extent in each.shape), default=0)
-            relative += unit * (margins.HIDDEN_ROUNDINGS + margins.HIDDEN_SUM * longest)
+            relative += unit * (
+                allowance_terms.HIDDEN_ROUNDINGS + allowance_terms.HIDDEN_SUM * longest
+            )
         if part is Part.OUTPUT:
             scale = self._largest_input if is_hidden else 0.0
-            return Unsampled(relative, 0.0, 2**-44 * scale, margins.ZERO_OUTPUT * unit * scale)
+            return Unsampled(
+                relative, 0.0, 2**-44 * scale, allowance_terms.ZERO_OUTPUT * unit * scale
+            )
         scale = self._largest_cotangent
         if is_hidden and (mass := _mass(inputs[name])):
             # By dimensional analysis, the terms of a gradient are about this large.
-            absolute = margins.HIDDEN_CANCELLATION * unit * min(self._energy / mass, 2**8 * scale)
+            absolute = (
+                allowance_terms.HIDDEN_CANCELLATION * unit * min(self._energy / mass, 2**8 * scale)
+            )
         zero_below = min(2**12 * self._oracle_roundoff, 2**-18) * scale
-        around_zero = (margins.ZERO_GRADIENT * unit + accuracy) * scale
+        around_zero = (allowance_terms.ZERO_GRADIENT * unit + accuracy) * scale
         return Unsampled(relative, absolute, zero_below, around_zero)
 
     def in_a_tail(self, key: Key) -> Unsampled | None:
         """Where inputs are large, a result may err as it would with them scaled down to about 1."""
         if not (peak := self._peaks_at_unit_scale.get(key)):
             return None
-        terms, spare = self.unsampled(key), margins.TAIL * self.arithmetic.roundoff * peak
+        terms, spare = self.unsampled(key), allowance_terms.TAIL * self.arithmetic.roundoff * peak
         return replace(
             terms, absolute=terms.absolute + spare, around_zero=terms.around_zero + spare
         )

@@ -9,16 +9,15 @@ import torch
 from torch.nn import Module
 
 from conformance.boundary import Raised
+from conformance.checks.context import Context
 from conformance.dtypes import roundoff, widen
-from conformance.execution.constants import dtype_constants
 from conformance.execution.dispatch import is_ordinary
 from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
-from conformance.execution.noise import draws_in
 from conformance.execution.observation import Observation, observe, same_values
 from conformance.execution.torch_function import STYLES
+from conformance.execution.wide_run import draws_in, dtype_constants
 from conformance.generator.case import Case
-from conformance.judging.context import Context
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.consistency import measured_roundoff
 from conformance.oracles.problem import Problem
@@ -90,7 +89,7 @@ def _reads_requires_grad(context: Context, case: Case, plain: Tensors) -> bool:
         outputs = context.kernel(case).outputs(case.inputs)
         # An adapter holds its plain calls against its differentiated ones itself.
         is_same = all(same_values(outputs.get(name), each) for name, each in plain.items())
-        return not (is_same or context.operator.adapters)
+        return not (is_same or context.operator.discovered.adapters)
     return True
 
 
@@ -118,12 +117,14 @@ def _fit_indices(context: Context, case: Case) -> Context:
     buffers = (each for module in operator.held_modules for each in Module.buffers(module))
     held = [
         each
-        for each in (*operator.captured, *buffers)
+        for each in (*operator.discovered.captured, *buffers)
         if each.dtype in (torch.int32, torch.int64) and is_ordinary(each)
         if each.ndim and each.numel()
     ]
     # A reference runs first, and refuses what is out of range.
-    is_checked = not operator.is_raw or (context.has_reference and not operator.has_raw_reference)
+    is_checked = not operator.discovered.is_raw or (
+        context.has_reference and not operator.discovered.has_raw_reference
+    )
     if is_checked or not (held and operator.example):
         return context
     return replace(context, unchecked_indices=tuple(int(each.max()) for each in held))

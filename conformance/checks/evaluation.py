@@ -8,6 +8,9 @@ from functools import cached_property
 from inspect import signature
 
 from conformance.boundary import Raised, Stage
+from conformance.checks.calibration import calibrate, fit_reference_precision, fit_style
+from conformance.checks.case_result import CaseLog, Failed, Failure, Refused
+from conformance.checks.context import MEDIUM, SMALL, Context
 from conformance.declaration.draw import Kind
 from conformance.errors import UsageError, one_line
 from conformance.execution.dispatch import Poison
@@ -16,9 +19,6 @@ from conformance.facts import Fact
 from conformance.generator.axes import ADDED_AXIS
 from conformance.generator.case import Case, Origin
 from conformance.generator.layouts import FAR
-from conformance.judging.calibration import calibrate, fit_reference_precision, fit_style
-from conformance.judging.case_result import CaseLog, Failed, Failure, Refused
-from conformance.judging.context import MEDIUM, SMALL, Context
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.oracles.problem import Problem
@@ -106,7 +106,7 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
         return unanswered(context, case, options, Failure("forward", "", claim, facts=Fact.UNSAFE))
     try:
         # Let the reference refuse first: it checks its indices, and a kernel may not.
-        if context.has_reference and (operator.lender or not operator.analytic):
+        if context.has_reference and (operator.discovered.named_reference or not operator.analytic):
             if not was_calibrated:
                 context = fit_reference_precision(context, case)
             elif case.call.largest <= MEDIUM:
@@ -163,7 +163,7 @@ def _loses_an_index(context: Context, case: Case) -> bool:
 def oracle_raising(context: Context, case: Case, raised: Raised) -> Failure:
     """Return why the case has no oracle. Raises UsageError if it is the example."""
     if context.has_reference and case.origin is Origin.EXAMPLE and context.is_own_dtype:
-        named = context.operator.lender
+        named = context.operator.discovered.named_reference
         names = ", ".join(signature(named.implementation).parameters) if named else ""
         takes = f" (it takes {names}, in that order)" if names else ""
         message = f"the reference raises on the example{takes}: {one_line(raised.error)}"

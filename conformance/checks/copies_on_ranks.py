@@ -7,14 +7,14 @@ from typing import NamedTuple
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.in_modes import wrapped
 from conformance.execution.function import Answer
 from conformance.execution.observation import rerun
 from conformance.execution.wrapping import Wrapping, reading_replica
 from conformance.frameworks.adapter import Adapter, adapter_of
 from conformance.frameworks.ranks.placements import Placement, shard_sizes
 from conformance.frameworks.ranks.whole import OnRanks
-from conformance.judging.evaluation import Evaluation
-from conformance.judging.modes import wrapped
 from conformance.oracles.mismatch import Mismatch, Part, parts
 from conformance.oracles.problem import Problem
 from conformance.trees import tensors_among
@@ -29,7 +29,7 @@ class Replica(NamedTuple):
 
 def other_replicas(evaluation: Evaluation) -> Iterator[Replica]:
     """The case's answer by each replica that a call has lately seen to differ."""
-    for adapter in evaluation.context.operator.adapters:
+    for adapter in evaluation.context.operator.discovered.adapters:
         for number in sorted(adapter.differing):
             wrapping = Wrapping(reading_replica, (adapter.function, number))
             answer = rerun(wrapped(evaluation, wrapping), evaluation.case)
@@ -39,7 +39,7 @@ def other_replicas(evaluation: Evaluation) -> Iterator[Replica]:
 def whereabouts(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> str:
     """Sentences that name the ranks on which a value is wrong."""
     operator = evaluation.context.operator
-    whole = next((each for each in operator.adapters if isinstance(each, OnRanks)), None)
+    whole = next((each for each in operator.discovered.adapters if isinstance(each, OnRanks)), None)
     if whole is None or mismatch.got is None:
         return ""
     with suppress(Raised):

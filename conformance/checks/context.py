@@ -12,13 +12,11 @@ from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
 from conformance.devices import has_tf32
 from conformance.dtypes import dtype_name, roundoff
-from conformance.execution.constants import Substitutes, with_constants
 from conformance.execution.function import Answer, Function
 from conformance.execution.lines import Lines
-from conformance.execution.noise import with_draws_in
-from conformance.execution.promotion import Promoting
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import Intercepted, LaidOut, Widened
+from conformance.execution.wide_run import Promoting, Substitutes, with_constants, with_draws_in
 from conformance.facts import Fact
 from conformance.frameworks.adapter import adapter_of
 from conformance.generator.case import Case, Origin
@@ -77,7 +75,7 @@ class Context:
     @cached_property
     def modes(self) -> tuple[str, ...]:
         asked = MODES if self.asked_modes == "all" else self.asked_modes
-        modes = self.operator.supplied_modes if asked is None else asked
+        modes = self.operator.discovered.supplied_modes if asked is None else asked
         return tuple(each for each in modes if each not in self.operator.lacks)
 
     @property
@@ -101,14 +99,20 @@ class Context:
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        contract = (self.operator.lender or self.operator).contract or Contract()
+        contract = (
+            self.operator.discovered.named_reference or self.operator
+        ).contract or Contract()
         # A kernel that is written for half precision has had no reason to turn TF32 off.
         may_use_tf32 = self.operator.tf32 or (self.is_widened and has_tf32(self.device))
         is_tf32 = may_use_tf32 and self.dtype.to_real() == torch.float32
         least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
         accuracy = self.operator.approximate or 0.0
-        if self.operator.recorded and self.operator.recorded.autocast and not self.is_double:
-            least = max(least, roundoff(self.operator.recorded.autocast))
+        if (
+            self.operator.discovered.recorded
+            and self.operator.discovered.recorded.autocast
+            and not self.is_double
+        ):
+            least = max(least, roundoff(self.operator.discovered.recorded.autocast))
         if isinstance(accuracy, torch.dtype):
             least, accuracy = max(least, roundoff(accuracy)), 0.0
         is_foreign = adapter_of(self.operator.framework) is not None
@@ -123,11 +127,11 @@ class Context:
         return Fact.of(
             CONTRACT=operator.contract,
             PROMISED=operator.promised,
-            NAMED_REFERENCE=operator.lender,
+            NAMED_REFERENCE=operator.discovered.named_reference,
             STRICT=self.strict,
             WIDENED=self.is_widened,
-            RECORDED=operator.recorded,
-            RAW=operator.is_raw,
+            RECORDED=operator.discovered.recorded,
+            RAW=operator.discovered.is_raw,
             HAS_REFERENCE=self.has_reference,
             OTHER_DTYPE=dtype != self.dtype,
             OTHER_DEVICE=torch.device(device).type != torch.device(self.device).type,
@@ -181,7 +185,7 @@ class Context:
 
     def _suits_closed_form(self, case: Case) -> bool:
         """A catalogue's was written for its own domain, not for all that an example suggests."""
-        operator, named = self.operator, self.operator.lender
+        operator, named = self.operator, self.operator.discovered.named_reference
         is_large = self.device != "cpu" and case.call.largest > MEDIUM
         if is_large and operator.framework and not operator.framework_caveat:
             return False  # NumPy would take a large case off its device

@@ -10,10 +10,7 @@ import torch
 
 from conformance.boundary import Raised, Stage
 from conformance.checks import REGISTRY
-from conformance.facts import Fact
-from conformance.frameworks.ranks.errors import RankFailed
-from conformance.generator.case import Case
-from conformance.judging.case_result import (
+from conformance.checks.case_result import (
     CaseLog,
     CaseResult,
     Failed,
@@ -22,15 +19,18 @@ from conformance.judging.case_result import (
     Refused,
     Unjudged,
 )
-from conformance.judging.context import Context
-from conformance.judging.evaluation import (
+from conformance.checks.context import Context
+from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
     CheckOptions,
     Evaluation,
     evaluate,
     unanswered,
 )
-from conformance.judging.other_ranks import is_other_function
+from conformance.checks.other_ranks import is_other_function
+from conformance.facts import Fact
+from conformance.frameworks.ranks.failures import RankFailed
+from conformance.generator.case import Case
 
 Log = TypeVar("Log", bound=CaseLog)
 Check = Callable[[Log], CaseResult]

@@ -11,12 +11,12 @@ from contextlib import suppress
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.context import Context
 from conformance.declaration.draw import EXAMPLE, Kind, OutsideDomain
 from conformance.dtypes import roundoff
 from conformance.generator.call import specify_call
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
-from conformance.judging.context import Context
 from conformance.oracles.samples import as_wide_float
 from conformance.trees import Tensors
 

@@ -49,7 +49,9 @@ class Declaration:
 
 def stated_entries(operator: Operator) -> dict[str, Any] | None:
     """Those of the user's `Domain`. None if it has a part that no text can stand for."""
-    domain = operator.redeclare.keywords["domain"] if operator.redeclare else None
+    domain = (
+        operator.discovered.redeclare.keywords["domain"] if operator.discovered.redeclare else None
+    )
     if not isinstance(domain, Domain):
         return {} if domain is None else None
     entries = domain.arguments | domain.limits

@@ -7,16 +7,16 @@ from functools import partial
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.calibration import draws
+from conformance.checks.case_result import Failure, Symptom, subject
+from conformance.checks.context import TF32_ROUNDOFF
+from conformance.checks.evaluation import Evaluation
 from conformance.devices import has_tf32
 from conformance.dtypes import REAL, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs
 from conformance.execution.observation import rerun, same_values
 from conformance.facts import Fact
-from conformance.judging.calibration import draws
-from conformance.judging.case_result import Failure, Symptom, subject
-from conformance.judging.context import TF32_ROUNDOFF
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch, Part, is_factor, parts
 from conformance.oracles.problem import Problem
 

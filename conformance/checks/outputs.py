@@ -5,11 +5,7 @@ from contextlib import suppress
 import torch
 
 from conformance.boundary import Raised
-from conformance.dtypes import is_inexact
-from conformance.execution.function import floating
-from conformance.facts import Fact
-from conformance.generator.case import Case
-from conformance.judging.case_result import (
+from conformance.checks.case_result import (
     CaseResult,
     Failed,
     Failure,
@@ -19,8 +15,12 @@ from conformance.judging.case_result import (
     result_of,
     subject,
 )
-from conformance.judging.context import MEDIUM, Context
-from conformance.judging.evaluation import Evaluation, oracle_raising
+from conformance.checks.context import MEDIUM, Context
+from conformance.checks.evaluation import Evaluation, oracle_raising
+from conformance.dtypes import is_inexact
+from conformance.execution.function import floating
+from conformance.facts import Fact
+from conformance.generator.case import Case
 from conformance.oracles.mismatch import Part
 from conformance.trees import Tensors
 
@@ -38,7 +38,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         with suppress(Raised):
             expected = evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
         if not differing_shapes(outputs, expected):
-            if operator.analytic and not operator.lender:
+            if operator.analytic and not operator.discovered.named_reference:
                 raise raised.error from None  # the closed form must take its own domain
             return Failed([oracle_raising(context, case, raised)], is_final=True)
     if failures := differing_shapes(outputs, expected):

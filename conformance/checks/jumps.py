@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from conformance.boundary import Raised
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.observation import rerun
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import layout_of
-from conformance.judging.evaluation import Evaluation
 from conformance.oracles.mismatch import Mismatch, Part
 
 
