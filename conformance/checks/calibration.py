@@ -10,6 +10,7 @@ from torch.nn import Module
 
 from conformance.boundary import Raised
 from conformance.checks.context import Context
+from conformance.checks.reuse import Memo
 from conformance.dtypes import roundoff, widen
 from conformance.execution.dispatch import is_ordinary
 from conformance.execution.function import Function, floating
@@ -51,7 +52,7 @@ def fit_style(context: Context, case: Case) -> tuple[Context, Observation]:
 
 def calibrate(context: Context, seen: Observation) -> Context:
     case, operator = seen.case, context.operator
-    context = replace(context, is_calibrated=True)
+    context = replace(context, is_calibrated=True, memo=Memo())
     if operator.contract:
         style = replace(context.style, writes_grad=False)
         context = replace(context, style=style, reference_style=style)

@@ -11,7 +11,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Passed()
     context, wrapping = evaluation.context, Wrapping(compiled)
     with compiling_apart():
-        if not context.compiled:
-            context.compiled.append(compiled(context.operator.implementation))
-        function = wrapped(evaluation, wrapping, context.compiled[0])
+        if context.memo.compiled_kernel is None:
+            context.memo.compiled_kernel = compiled(context.operator.implementation)
+        function = wrapped(evaluation, wrapping, context.memo.compiled_kernel)
         return compare_with_plain(evaluation, wrapping, "under `torch.compile`", function=function)

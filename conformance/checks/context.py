@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from conformance.checks.reuse import Memo
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
 from conformance.devices import has_tf32
@@ -39,7 +40,7 @@ class Context:
     strict: bool = False
     asked_modes: Modes = None
     is_widened: bool = False  # float32 is tested unasked, beside the example's half precision
-    compiled: list[Any] = field(default_factory=list)  # the kernel, once a case has compiled it
+    memo: Memo = field(default_factory=Memo)
     first_answer: Answer | None = None  # of the kernel's very first call, on the example
     lines: Lines | None = None  # notes which of the kernel's own have run
     most_primitives: float = math.inf  # in one call of a generated case that is to be judged
@@ -171,7 +172,7 @@ class Context:
         model = self.reference(case, self.operator.rounding_model)
         oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
         name = "framework"
-        if self.operator.analytic and self._suits_closed_form(case):
+        if self.operator.analytic and self.uses_closed_form(case):
             oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
         unit = roundoff(oracle.precision)
         return Problem(oracle, name, model, self.arithmetic, _point(case), unit, samples)
@@ -183,9 +184,11 @@ class Context:
         arithmetic = replace(self.arithmetic, least_roundoff=least, trusted=False)
         return Problem(model, name, model, arithmetic, _point(case), self.kernel_roundoff, samples)
 
-    def _suits_closed_form(self, case: Case) -> bool:
+    def uses_closed_form(self, case: Case) -> bool:
         """A catalogue's was written for its own domain, not for all that an example suggests."""
         operator, named = self.operator, self.operator.discovered.named_reference
+        if not operator.analytic:
+            return False
         is_large = self.device != "cpu" and case.call.largest > MEDIUM
         if is_large and operator.framework and not operator.framework_caveat:
             return False  # NumPy would take a large case off its device

@@ -52,9 +52,13 @@ def run(evaluation: Evaluation) -> CaseResult:
 
 def _differing(evaluation: Evaluation, problem: Problem) -> list[str]:
     outputs, truth = evaluation.seen.answer.outputs, problem.truth.outputs
-    return [
-        k for k, v in outputs.items() if problem.compare((Part.OUTPUT, k), v, truth[k]).is_wrong
-    ]
+    comparisons = {
+        name: problem.compare((Part.OUTPUT, name), outputs[name], truth[name]) for name in outputs
+    }
+    differing = [name for name in outputs if comparisons[name].is_wrong]
+    if not differing:
+        evaluation.right_outputs = problem, comparisons
+    return differing
 
 
 def _tolerances(evaluation: Evaluation, problem: Problem) -> dict[str, float] | None:

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from inspect import signature
@@ -11,16 +11,19 @@ from conformance.boundary import Raised, Stage
 from conformance.checks.calibration import calibrate, fit_reference_precision, fit_style
 from conformance.checks.case_result import CaseLog, Failed, Failure, Refused
 from conformance.checks.context import MEDIUM, SMALL, Context
+from conformance.checks.reuse import PausedRun, are_same
 from conformance.declaration.draw import Kind
 from conformance.errors import UsageError, one_line
 from conformance.execution.dispatch import Poison
+from conformance.execution.function import Answer
 from conformance.execution.observation import Observation, observe
 from conformance.facts import Fact
 from conformance.generator.axes import ADDED_AXIS
 from conformance.generator.case import Case, Origin
 from conformance.generator.layouts import FAR
 from conformance.oracles.choices import FreeChoices
-from conformance.oracles.comparison import CONFIRMING_SAMPLES
+from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison
+from conformance.oracles.mismatch import parts
 from conformance.oracles.problem import Problem
 
 OUT_OF_MEMORY = Failure("forward", "", "The device is out of memory", facts=Fact.NO_MEMORY)
@@ -51,6 +54,9 @@ class Evaluation(CaseLog):
         None  # the kernel's arbitrary ones, if its oracle has to follow them
     )
     avoids_jumps: bool = False  # the cotangents have been taken off the entries that jump
+    paused_reference: PausedRun | None = None  # its forward ran before the kernel
+    right_outputs: tuple[Problem, dict[str, Comparison]] | None = None  # if all were right in it
+    _reusing: Problem | None = None  # the problem whose truth did not come from a run of its own
 
     @property
     def case(self) -> Case:
@@ -72,7 +78,36 @@ class Evaluation(CaseLog):
 
     @cached_property
     def problem(self) -> Problem:
-        return self.context.problem(self.case, self.options.samples)
+        """Return the problem that the case poses, with its truth already set if that is known."""
+        problem = self.context.problem(self.case, self.options.samples)
+        if truth := self._reusable_truth():
+            vars(problem)["truth"] = truth
+            self._reusing = problem
+        return problem
+
+    def _reusable_truth(self) -> Answer | None:
+        paused, self.paused_reference = self.paused_reference, None
+        if paused:
+            return paused.finish(self.case.cotangents)
+        known = self.context.memo.answer_for(self.case)
+        return (
+            known.truth if known and are_same(known.case.cotangents, self.case.cotangents) else None
+        )
+
+    def renew_truth(self) -> bool:
+        """Replace a reused truth if a fresh run gives another, and return whether it did.
+
+        No failure may rest on reuse. A backward that draws random numbers, or keeps state outside
+        its graph, can be disturbed by the kernel's run between its forward and itself.
+        """
+        if self.problem is not self._reusing:
+            return False
+        fresh = self.context.problem(self.case, self.options.samples)
+        if are_same(parts(fresh.truth), parts(self.problem.truth)):
+            return False
+        self.problem = fresh
+        self.context.memo.keep_answer(self.case, fresh.truth)
+        return True
 
     @property
     def size(self) -> float:
@@ -104,13 +139,14 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     if _loses_an_index(context, case):
         claim = "an index that the kernel holds, and does not check, may be out of range"
         return unanswered(context, case, options, Failure("forward", "", claim, facts=Fact.UNSAFE))
+    paused = None
     try:
         # Let the reference refuse first: it checks its indices, and a kernel may not.
         if context.has_reference and (operator.discovered.named_reference or not operator.analytic):
             if not was_calibrated:
                 context = fit_reference_precision(context, case)
             elif case.call.largest <= MEDIUM:
-                context.reference(case).outputs(case.inputs)
+                paused = _start_reference(context, case)
     except Raised as raised:
         return unanswered(context, case, options, oracle_raising(context, case, raised))
     # A debugger or a coverage run keeps the judged call, and a device's backward its own thread.
@@ -135,7 +171,26 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
         STRIDED=not seen.case.is_contiguous,
     )
     is_first = context.is_calibrated and not was_calibrated
-    return Evaluation(facts, context=context, options=options, seen=seen, is_first=is_first)
+    return Evaluation(
+        facts,
+        context=context,
+        options=options,
+        seen=seen,
+        is_first=is_first,
+        paused_reference=paused,
+    )
+
+
+def _start_reference(context: Context, case: Case) -> PausedRun | None:
+    """Run the reference's forward, and return that run if its backward will give the truth."""
+    if context.memo.answer_for(case):
+        return None  # it has taken these inputs before
+    reference = context.reference(case)
+    if not context.uses_closed_form(case):
+        with suppress(Raised):  # it refuses the case only if it also raises with no graph
+            return PausedRun(reference, case)
+    reference.outputs(case.inputs)
+    return None
 
 
 def unanswered(context: Context, case: Case, options: CheckOptions, why: Failure) -> Evaluation:

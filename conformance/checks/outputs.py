@@ -17,6 +17,7 @@ from conformance.checks.case_result import (
 )
 from conformance.checks.context import MEDIUM, Context
 from conformance.checks.evaluation import Evaluation, oracle_raising
+from conformance.checks.reuse import types_of
 from conformance.dtypes import is_inexact
 from conformance.execution.function import floating
 from conformance.facts import Fact
@@ -32,6 +33,7 @@ def run(evaluation: Evaluation) -> CaseResult:
         return Unjudged(Reason.UNREPEATABLE, is_final=True)
     try:
         expected = evaluation.problem.truth.outputs
+        context.memo.keep_answer(case, evaluation.problem.truth)
     except Raised as raised:
         # The cotangents were cut to the kernel's outputs, which may be what does not fit.
         expected = outputs
@@ -44,7 +46,12 @@ def run(evaluation: Evaluation) -> CaseResult:
     if failures := differing_shapes(outputs, expected):
         return Failed(failures, is_final=True)
     if context.has_reference and case.call.largest <= MEDIUM:
-        failures = _differing_types(outputs, eager_outputs(context, case))
+        types = types_of(case, outputs, expected)
+        if types not in context.memo.right_types:
+            eager = eager_outputs(context, case)
+            failures = _differing_types(outputs, eager)
+            if eager and not failures:
+                context.memo.right_types.add(types)
     is_declared = operator.contract or case.is_extreme or Fact.EXAMPLE in evaluation.facts
     is_other = any(Fact.WIDER_OUTPUT not in each.facts for each in failures)
     if not (is_declared or is_other) and (name := _outside_the_domain(outputs, expected)):

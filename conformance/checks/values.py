@@ -20,7 +20,7 @@ from conformance.oracles.choices import FreeChoices
 from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
-from conformance.oracles.problem import Problem
+from conformance.oracles.problem import Assessment, Problem
 
 
 @dataclass
@@ -71,8 +71,10 @@ def run(evaluation: Evaluation) -> CaseResult:
 
 def _assess_with_choices(evaluation: Evaluation) -> _Values:
     """Return the assessment, by an oracle that makes the kernel's free choices if they matter."""
+    values = _assess(evaluation, evaluation.problem)
+    if values.mismatches and evaluation.renew_truth():
+        values = _assess(evaluation, evaluation.problem)
     problem, case = evaluation.problem, evaluation.case
-    values = _assess(evaluation, problem)
     if all(each.is_of_wide_run for each in values.wrong) or problem.oracle is not problem.model:
         return values
     with suppress(Raised):
@@ -116,7 +118,12 @@ def _is_differentiable(evaluation: Evaluation) -> bool:
 def _assess(evaluation: Evaluation, problem: Problem) -> _Values:
     context, answer, names = evaluation.context, evaluation.seen.answer, evaluation.names
     is_measured = evaluation.options.measure and not _is_differentiable(evaluation)
-    outputs = problem.assess_outputs(answer.outputs, bool(context.operator.contract), is_measured)
+    if evaluation.right_outputs and evaluation.right_outputs[0] is problem and not is_measured:
+        outputs = Assessment(dict(evaluation.right_outputs[1]))
+    else:
+        outputs = problem.assess_outputs(
+            answer.outputs, bool(context.operator.contract), is_measured
+        )
     is_waived = bool({"forward", "precision"} & set(context.allow))
     values = _Values(outputs=outputs.right)
     values.add(problem, outputs.mismatches)
