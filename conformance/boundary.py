@@ -1,4 +1,4 @@
-"""Whose error it is. The user's code may raise; ours must never pass for theirs."""
+"""The boundary between the user's code, which may raise, and ours, whose errors are bugs."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,6 +16,8 @@ _EXPLAINED = (torch.OutOfMemoryError, DeviceLost, InternalError, OutsideDomain, 
 
 
 class Stage(StrEnum):
+    """The part of the user's code that is running."""
+
     FORWARD = "forward"
     BACKWARD = "backward"
     DECLARATION = "declaration"  # a domain, a transform, a predicate or a closed form
@@ -29,29 +31,38 @@ class Raised(Exception):
         self.stage, self.error = stage, error
 
 
-listeners: list[Callable[[], None]] = []  # told of each call, so that a timeout can be for one
+# These are called before each call into the user's code, so that a timeout can apply to one call.
+listeners: list[Callable[[], None]] = []
 
 
 def tell_listeners() -> None:
-    for each in listeners:
-        each()
+    for listener in listeners:
+        listener()
 
 
-@contextmanager
-def users_code(stage: Stage, device: str = "cpu") -> Iterator[None]:
-    tell_listeners()
-    try:
-        yield
-    except (*_EXPLAINED, DebuggerQuit, Raised):
-        raise
-    except (Exception, SystemExit) as error:
-        raise_if_lost(device, error)
-        raise Raised(stage, error) from error
+class users_code:
+    """A context around a call into the user's code, which turns its errors into `Raised`.
+
+    It is a class because it wraps every call, and `contextmanager` costs several times as much.
+    """
+
+    def __init__(self, stage: Stage, device: str = "cpu") -> None:
+        self._stage, self._device = stage, device
+
+    def __enter__(self) -> None:
+        tell_listeners()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, (*_EXPLAINED, DebuggerQuit, Raised)):
+            return
+        if isinstance(error, Exception | SystemExit):
+            raise_if_lost(self._device, error)
+            raise Raised(self._stage, error) from error
 
 
 @contextmanager
 def our_code() -> Iterator[None]:
-    """An error of the user's that nothing dealt with goes on as it was. Any other is a bug."""
+    """Turn an error of ours into `InternalError`, and re-raise the user's own as it was."""
     try:
         yield
     except _EXPLAINED:

@@ -27,6 +27,9 @@ class Extent:
             raise UsageError(f"no extent satisfies {self}")
 
 
+_UNLIMITED = Extent()
+
+
 class Domain:
     """`Domain(x="... d", weight=Floats("d", low=0), eps=[1e-5, 1e-6])`.
 
@@ -92,14 +95,15 @@ class Domain:
         return value
 
     def extent(self, draw: Draw, name: str, plain: Mapping[str, int]) -> int:
-        of = self.limits.get(name, Extent())
+        """Return the length of a named extent, drawn within its limits."""
+        limit = self.limits.get(name, _UNLIMITED)
         return draw.extent(
-            name, plain.get(name), low=of.low, high=of.high, multiple_of=of.multiple_of
+            name, plain.get(name), low=limit.low, high=limit.high, multiple_of=limit.multiple_of
         )
 
     @property
     def least_batch(self) -> int:
-        return self.limits.get("batch", Extent()).low
+        return self.limits.get("batch", _UNLIMITED).low
 
 
 def _parse(pattern: str) -> list[tuple[int, str]]:

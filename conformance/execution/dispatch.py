@@ -27,6 +27,7 @@ Code = TypeVar("Code", bound=Callable[..., Any])
 ALLOCATORS = frozenset(
     ["empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"]
 )
+_FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
 @dataclass
@@ -93,33 +94,37 @@ class Interceptor(TorchDispatchMode):
         return False  # or the first use spends seconds on importing the compiler
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
         # A collective's results are still being written when it returns.
         if is_faking() or (is_collective(func) and not self.sees_collectives):
-            return func(*args, **kwargs or {})
-        if any(map(has_own_dispatch, types)):  # it will come back with plain tensors
+            return func(*args, **kwargs)
+        if types and any(map(has_own_dispatch, types)):  # it will come back with plain tensors
             return NotImplemented
         if self.is_exhausted:
             raise Exhausted("the call runs far more primitives than it does undisturbed")
         if name == "_efficientzerotensor":  # it has no memory, and reading it in here would crash
-            return torch.zeros(*args, **kwargs or {})
+            return torch.zeros(*args, **kwargs)
         try:
-            result = self.intercept(func, name, args, kwargs or {})
+            result = self.intercept(func, name, args, kwargs)
         except Exception as error:
             is_expected = isinstance(error, torch.OutOfMemoryError | Exhausted)
             if error is not self._primitive_error and not is_expected:
                 self._own_error = error
             raise
-        if not self.is_counting:
-            return result
-        self.cost.calls += 1
-        if not func.is_view:
-            self.primitives.append(name)
-            for tensor in tensors_in(result):
-                self.dtypes.add(tensor.dtype)
-                self.cost.elements += tensor.numel()
-                self.cost.largest = max(self.cost.largest, tensor.numel())
+        if self.is_counting:
+            self.cost.calls += 1
+            if not func.is_view:
+                self._record(name, result)
         return result
+
+    def _record(self, name: str, result: Any) -> None:
+        self.primitives.append(name)
+        for tensor in tensors_in(result):
+            elements = tensor.numel()
+            self.dtypes.add(tensor.dtype)
+            self.cost.elements += elements
+            if elements > self.cost.largest:
+                self.cost.largest = elements
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         return self.run(primitive, *args, **kwargs)
@@ -200,16 +205,20 @@ def compiled_or_refused() -> AbstractContextManager[Any]:
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
-    items = values if isinstance(values, list | tuple) else (values,)
-    return [item for item in items if isinstance(item, torch.Tensor)]
+    """Return the tensors in a flat sequence, or in a single value, such as a primitive's result."""
+    if isinstance(values, torch.Tensor):
+        return [values]
+    if isinstance(values, (list, tuple)):
+        return [item for item in values if isinstance(item, torch.Tensor)]
+    return []
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
-    """Whether its values lie in ordinary strided memory."""
-    if has_own_dispatch(type(tensor)):
+    """Return whether its values lie in ordinary strided memory."""
+    if type(tensor) is not torch.Tensor and has_own_dispatch(type(tensor)):
         return False
-    has_none = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
-    return tensor.layout == torch.strided and not has_none
+    has_no_memory = tensor.is_nested or tensor.is_meta or tensor._is_zerotensor()
+    return tensor.layout is torch.strided and not has_no_memory
 
 
 def storage_of(tensor: torch.Tensor) -> int:
@@ -280,7 +289,7 @@ def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
 
 def is_faking() -> bool:
     """Return whether tensors have no values for now, as when DTensor works out its shapes."""
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
 
 
 def is_mutating(primitive: Any) -> bool:

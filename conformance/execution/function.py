@@ -1,4 +1,4 @@
-"""The thing that is differentiated: named tensors in, named tensors out, and a pullback."""
+"""`Function`, the form in which kernels and oracles are run: named tensors in and out."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -8,24 +8,27 @@ from dataclasses import dataclass, field
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
+from conformance.dtypes import at_least, is_inexact
 from conformance.execution.dispatch import as_plain
 from conformance.execution.margins import Allocation
 from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
 Gradients = dict[str, torch.Tensor | None]
+Scope = Callable[[], AbstractContextManager[object]]
 
 
 @dataclass
 class Answer:
+    """The results of one forward and backward."""
+
     outputs: Tensors
     gradients: Gradients
 
 
 @dataclass
 class Pullback:
-    """From the cotangents of some outputs to the gradients of the sources, by autograd."""
+    """The backward of one forward, which maps cotangents to the gradients of `sources`."""
 
     sources: Tensors
     outputs: Tensors = field(default_factory=dict)
@@ -33,18 +36,21 @@ class Pullback:
     device: str = "cpu"
     uses_backward: bool = False  # for kernels that refuse `autograd.grad`
     keeps_layout: bool = False  # a sparse gradient is otherwise made dense
-    holders: list[tuple[str, torch.Tensor]] = field(default_factory=list)  # whose `.grad` counts
+    # The tensors whose `.grad` counts as the gradient of a source, each with the source's name.
+    holders: list[tuple[str, torch.Tensor]] = field(default_factory=list)
     written: set[str] = field(default_factory=set)  # the gradients that came through `.grad`
-    scopes: tuple[Callable[[], AbstractContextManager[object]], ...] = ()  # around each backward
+    scopes: tuple[Scope, ...] = ()  # the contexts that each backward runs in
 
     def __call__(
         self, cotangents: Tensors, retain: bool = False, create_graph: bool = False
     ) -> Gradients:
-        live = [name for name in cotangents if self.outputs[name].requires_grad]
+        """Return the gradient of each source, or None for one that the backward does not reach."""
+        tracked = [name for name in cotangents if self.outputs[name].requires_grad]
         gradients: Gradients = dict.fromkeys(self.sources)
-        if not live or not self.sources:
+        if not tracked or not self.sources:
             return gradients
-        roots, seeds = [self.outputs[name] for name in live], [cotangents[name] for name in live]
+        roots = [self.outputs[name] for name in tracked]
+        seeds = [cotangents[name] for name in tracked]
         sources, retain = list(self.sources.values()), retain or create_graph
         with ExitStack() as stack:
             for scope in self.scopes:
@@ -53,26 +59,26 @@ class Pullback:
                 if self.uses_backward:
                     torch.autograd.backward(roots, seeds, retain, create_graph)
                 else:
-                    found = torch.autograd.grad(
+                    returned = torch.autograd.grad(
                         roots, sources, seeds, retain, create_graph, allow_unused=True
                     )
-                    gradients.update(zip(self.sources, found, strict=True))
+                    gradients.update(zip(self.sources, returned, strict=True))
         self._collect_written(gradients)
-        for name, each in gradients.items():
-            if each is not None:
-                each = each if create_graph else each.detach()
-                gradients[name] = each if self.keeps_layout else as_plain(each)
+        for name, gradient in gradients.items():
+            if gradient is not None:
+                gradient = gradient if create_graph else gradient.detach()
+                gradients[name] = gradient if self.keeps_layout else as_plain(gradient)
         return gradients
 
     def _collect_written(self, gradients: Gradients) -> None:
-        """Some kernels write `.grad` themselves and return None."""
+        """Add what is in the holders' `.grad`, since some kernels write that and return None."""
         for name, holder in self.holders:
             if holder.grad is not None:
-                so_far = gradients[name]
-                if so_far is None:
+                returned = gradients[name]
+                if returned is None:
                     gradients[name] = holder.grad
                 elif holder.is_leaf:  # on a non-leaf, a copy of what was returned reaches nothing
-                    gradients[name] = so_far + holder.grad
+                    gradients[name] = returned + holder.grad
                 holder.grad = None
                 self.written.add(name)
 
@@ -92,60 +98,71 @@ class Function(ABC):
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
-        """The forward, on tensors that it may overwrite. `seed` asks for other random numbers."""
+        """Return the outputs and their pullback to the inputs named in `wrt`.
+
+        It may overwrite the inputs. With a `seed`, it draws other random numbers than usual.
+        """
 
     def __call__(self, inputs: Tensors) -> Tensors:
-        """The forward alone, on tensors that it may overwrite."""
-        return {name: each.detach() for name, each in self.vjp(inputs, ())[0].items()}
+        """Return the outputs, without a graph. It may overwrite the inputs."""
+        return {name: output.detach() for name, output in self.vjp(inputs, ())[0].items()}
 
     def project(self, tensors: Tensors) -> Tensors:
-        """The part of some inputs, or of their gradients, that lies within the domain."""
+        """Return the part of some inputs, or of their gradients, that lies within the domain."""
         return tensors
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
-        """Those that the example's inputs show, and that the function may rely on."""
+        """Return the constraints that the example's inputs show, which the function may rely on."""
         return {}
 
     def outputs(self, inputs: Tensors) -> Tensors:
-        """The forward alone, on copies."""
+        """Return the outputs, and leave the inputs as they are."""
         return self(self.copies(inputs))
 
     def answer(self, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str]) -> Answer:
-        """Forward and backward, on copies."""
+        """Return the outputs and gradients, and leave the inputs and cotangents as they are."""
         outputs, pullback = self.vjp(self.copies(inputs), wrt)
         require_outputs(outputs, cotangents)
-        kept = snapshot(outputs)
-        return Answer(kept, pullback({k: v.to(kept[k], copy=True) for k, v in cotangents.items()}))
+        outputs = snapshot(outputs)  # the backward may overwrite them
+        seeds = {name: seed.to(outputs[name], copy=True) for name, seed in cotangents.items()}
+        return Answer(outputs, pullback(seeds))
 
     def copies(self, inputs: Tensors) -> Tensors:
-        wide = promote(inputs, self.precision)
-        return {name: each.clone() if each is inputs[name] else each for name, each in wide.items()}
+        """Return copies of the inputs, in at least the function's precision."""
+        return {
+            name: tensor.clone() if tensor is inputs[name] else tensor
+            for name, tensor in promote(inputs, self.precision).items()
+        }
 
 
 def require_outputs(outputs: Tensors, like: Tensors) -> None:
-    """With other values, or in another dtype, a function may return other tensors."""
-    for name, each in like.items():
-        if name not in outputs or outputs[name].shape != each.shape:
-            error = ValueError(f"there is no `{name}` of shape {tuple(each.shape)}")
+    """Raise `Raised` unless each tensor in `like` has an output of its name and shape.
+
+    With other values, or in another dtype, a function may return other tensors.
+    """
+    for name, wanted in like.items():
+        if name not in outputs or outputs[name].shape != wanted.shape:
+            error = ValueError(f"there is no `{name}` of shape {tuple(wanted.shape)}")
             raise Raised(Stage.FORWARD, error)
-        if outputs[name].is_complex() and not each.is_complex():
+        if outputs[name].is_complex() and not wanted.is_complex():
             raise Raised(Stage.FORWARD, ValueError(f"`{name}` has turned complex"))
 
 
 def promote(tensors: Tensors, precision: torch.dtype) -> Tensors:
-    """At least this precision. The values stay exactly what they were."""
-    return {
-        name: tensor.to(with_precision(tensor.dtype, precision))
-        if tensor.dtype in ALL and roundoff(tensor.dtype) > roundoff(precision)
-        else tensor
-        for name, tensor in tensors.items()
-    }
+    """Return the same values in at least this precision. Only narrower tensors are copied."""
+    promoted = {}
+    for name, tensor in tensors.items():
+        dtype = at_least(tensor.dtype, precision)
+        promoted[name] = tensor if dtype == tensor.dtype else tensor.to(dtype=dtype)
+    return promoted
 
 
 def snapshot(tensors: Tensors) -> Tensors:
+    """Return detached copies."""
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
 
 
 def floating(tensors: Tensors) -> Tensors:
+    """Return those of the tensors that are real floating-point or complex."""
     return {name: tensor for name, tensor in tensors.items() if is_inexact(tensor.dtype)}

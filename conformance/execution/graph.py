@@ -20,6 +20,11 @@ def node_name(node: Any) -> str:
     return type(node).name(node)
 
 
+def function_of(node: Any) -> Any:
+    """Return the `autograd.Function` that made this node, or None if none did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
 def nodes_behind(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
     pending: list[Any] = [each.grad_fn for each in tensors]
     visited: set[Any] = {None}
@@ -99,7 +104,7 @@ def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
         def watched(*args: Any, **kwargs: Any) -> Any:
             unpatch()
             node, run = vars(made).pop("node", None), partial(forward, *args, **kwargs)
-            if getattr(type(node), "_forward_cls", None) is not function:
+            if function_of(node) is not function:
                 return run()  # another thread's call has met the patch
             given = args[1:] if args and args[0] is node else args
             return handle(Forward(node, function, given, kwargs, run))

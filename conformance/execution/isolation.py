@@ -1,6 +1,10 @@
-"""Leaving the caller's random state, modules and torch settings as they were."""
+"""Leaving the caller's objects, random state and torch settings as they were.
+
+`SavedState` restores objects and tensors. `isolated` adds the random state and the settings.
+"""
 
 import copy
+import inspect
 import logging
 import random
 import threading
@@ -11,61 +15,30 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn import Module
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
-from conformance.trees import leaves
+from conformance.generator.floats import examples_summarised_once
+from conformance.trees import tensors_among
 
-_KINDS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
-
-
-def held_generators(roots: Iterable[torch.nn.Module]) -> Iterator[tuple[dict[Any, Any], Any]]:
-    """The table that holds each, and its key there. One for each device is often in a dict."""
-    for attributes in (vars(each) for root in roots for each in root.modules()):
-        for table in (attributes, *(each for each in attributes.values() if type(each) is dict)):
-            yield from ((table, key) for key, each in table.items() if type(each) in _KINDS)
-
-
-def copied(generator: Any) -> Any:
-    is_torch = isinstance(generator, torch.Generator)
-    return generator.clone_state() if is_torch else copy.deepcopy(generator)
-
-
-def reseed(generator: Any, seed: int) -> None:
-    if isinstance(generator, torch.Generator):
-        generator.manual_seed(seed)
-    elif isinstance(generator, np.random.Generator):
-        bits: Any = generator.bit_generator
-        bits.state = type(bits)(seed).state
-    else:
-        generator.seed(seed)
-
-
-# Held by each check. It sets random states, warning filters and parameters that all threads share.
+# Each check holds this, since it sets random states, warning filters and parameters that all
+# threads share.
 ONE_AT_A_TIME = threading.RLock()
-
-
-def seed_generators(seed: int, device: str) -> None:
-    torch.default_generator.manual_seed(seed)
-    random.seed(seed)
-    np.random.seed(seed)
-    seed_device(seed, device)
-
-
-def generator_state(device: str) -> tuple[object, ...]:
-    """Equal before and after a call only if the call drew no random numbers."""
-    states = (each.tolist() for each in random_states(device))
-    return random.getstate(), repr(np.random.get_state()), *states
+_GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
+_DEPTH = 6  # of the attributes and containers in which objects are looked for
 
 
 @contextmanager
-def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[None]:
+def isolated(device: str, modules: Iterable[Module] = ()) -> Iterator[None]:
+    """Run the block under the settings that a check needs, and then restore the caller's state."""
     with ExitStack() as stack:
         stack.enter_context(random_states_kept(device))
         stack.enter_context(made_current(device))
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         stack.enter_context(modules_kept(modules))
+        stack.enter_context(examples_summarised_once())
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it turns NaN into a refusal
@@ -81,119 +54,202 @@ def isolated(device: str, modules: Iterable[torch.nn.Module] = ()) -> Iterator[N
         yield
 
 
-@contextmanager
-def modules_kept(roots: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Their forwards work on copies of their generators, and of their unregistered tensors."""
-    roots = list(roots)
-    modules = list(dict.fromkeys(each for root in roots for each in root.modules()))
-    with attributes_kept(modules):
-        for table, key in list(held_generators(roots)):
-            table[key] = copied(table[key])
-        for attributes in map(vars, modules):
-            for name, value in attributes.items():
-                if isinstance(value, torch.Tensor) and not value.requires_grad:
-                    attributes[name] = value.clone()
-        yield
+class SavedState:
+    """A snapshot of the user's state, which is restored at the end of a `with` block.
 
+    Of `objects` it saves every attribute, and the items of the lists, dicts and sets among them.
+    Of `holders` it saves only which tensors their attributes name, and leaves the rest to change.
+    Of `tensors` it saves the values, those of attributes such as `main_grad`, and `.grad`, which
+    is None inside the block.
+    """
 
-@contextmanager
-def training_as(flags: Mapping[torch.nn.Module, bool]) -> Iterator[None]:
-    """The flags alone are set, since a module's own `train` may change its weights for good."""
-    before = {module: module.training for module in flags}
-    try:
-        for module, flag in flags.items():
-            module.training = flag
-        yield
-    finally:
-        for module, flag in before.items():
-            module.training = flag
+    def __init__(
+        self,
+        objects: Iterable[object] = (),
+        *,
+        holders: Iterable[object] = (),
+        tensors: Sequence[torch.Tensor] = (),
+    ) -> None:
+        tables = [vars(owner) for owner in objects]
+        containers = [
+            value
+            for table in tables
+            for value in table.values()
+            if isinstance(value, list | dict | set)
+        ]
+        self._containers: list[Any] = [(live, copy.copy(live)) for live in (*tables, *containers)]
+        self._bindings = [(vars(holder), _tensor_attributes(holder)) for holder in holders]
+        attached = [value for tensor in tensors for value in _tensor_attributes(tensor).values()]
+        self._values = [
+            (tensor, tensor.detach().clone()) for tensor in filter(is_plain, [*tensors, *attached])
+        ]
+        self._gradients = {tensor: tensor.grad for tensor in tensors if tensor.is_leaf}
 
+    def __enter__(self) -> None:
+        for tensor in self._gradients:
+            tensor.grad = None
 
-def in_mode(
-    roots: Iterable[torch.nn.Module], training: bool | None
-) -> AbstractContextManager[None]:
-    roots = () if training is None else roots
-    return training_as({module: bool(training) for root in roots for module in root.modules()})
+    def __exit__(self, *error: object) -> None:
+        self.restore()
 
-
-@contextmanager
-def attributes_kept(modules: Iterable[object]) -> Iterator[None]:
-    """Undo what forwards do to the attributes of these modules, such as caching activations."""
-    saved = [(vars(module), dict(vars(module))) for module in modules]
-    containers: list[tuple[Any, Any]] = [
-        (value, copy.copy(value))
-        for _, attributes in saved
-        for value in attributes.values()
-        if isinstance(value, list | dict | set)
-    ]
-    try:
-        yield
-    finally:
-        for live, before in [*saved, *containers]:
+    def restore(self) -> None:
+        for live, saved in self._containers:
             live.clear()
-            (live.extend if isinstance(live, list) else live.update)(before)
+            (live.extend if isinstance(live, list) else live.update)(saved)
+        for attributes, saved in self._bindings:
+            attributes.update(saved)
+        restore_values(self._values)
+        for tensor, gradient in self._gradients.items():
+            tensor.grad = gradient
 
 
 def restore_values(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Give each tensor the values of its copy, unseen by autograd, if it has lost them."""
-    for tensor, before in pairs:
-        if not torch.equal(tensor, before):
-            tensor.data.resize_as_(before).copy_(before)
+    for tensor, saved in pairs:
+        if not torch.equal(tensor, saved):
+            tensor.data.resize_as_(saved).copy_(saved)
+
+
+def _tensor_attributes(owner: object) -> dict[str, torch.Tensor]:
+    return {name: value for name, value in vars(owner).items() if isinstance(value, torch.Tensor)}
+
+
+def _modules_within(roots: Iterable[Module]) -> list[Module]:
+    return list(dict.fromkeys(module for root in roots for module in root.modules()))
+
+
+def objects_within(value: Any, depth: int = _DEPTH) -> Iterator[object]:
+    """Yield the plain objects in a value, such as a cache of keys among a call's arguments."""
+    is_code = inspect.isroutine(value) or inspect.isclass(value) or inspect.ismodule(value)
+    if is_code or not depth or isinstance(value, torch.Tensor | Module):
+        return
+    parts: list[Any] = []
+    if getattr(value, "__dict__", None):
+        yield value
+        parts += vars(value).values()
+    if isinstance(value, Mapping):
+        parts += value.values()
+    elif isinstance(value, list | tuple):
+        parts += value
+    for part in parts:
+        yield from objects_within(part, depth - 1)
+
+
+def tensors_kept(tensors: Sequence[torch.Tensor]) -> SavedState:
+    return SavedState(tensors=tensors)
+
+
+def bindings_kept(holders: Iterable[object]) -> SavedState:
+    return SavedState(holders=holders)
 
 
 @contextmanager
-def tensors_kept(tensors: Sequence[torch.Tensor]) -> Iterator[None]:
-    """Put back their values and `.grad`, and the values of attributes such as `main_grad`."""
-    attributes = [v for each in tensors for v in vars(each).values() if isinstance(v, torch.Tensor)]
-    values = [(each, each.detach().clone()) for each in filter(is_plain, [*tensors, *attributes])]
-    gradients = {each: each.grad for each in tensors if each.is_leaf}
-    for tensor in gradients:
-        tensor.grad = None
-    try:
+def modules_kept(roots: Iterable[Module]) -> Iterator[None]:
+    """Undo what forwards do to these modules and their children, such as caching activations."""
+    modules = _modules_within(roots)
+    with SavedState(modules):
+        for module in modules:
+            _give_copies(module)
         yield
-    finally:
-        restore_values(values)
-        for tensor, gradient in gradients.items():
-            tensor.grad = gradient
 
 
-@contextmanager
-def bindings_kept(holders: Iterable[object]) -> Iterator[None]:
-    """Undo `self.mean = ...` on objects that are no modules."""
-    saved = [
-        (vars(holder), name, value)
-        for holder in holders
-        for name, value in vars(holder).items()
-        if isinstance(value, torch.Tensor)
-    ]
-    try:
-        yield
-    finally:
-        for attributes, name, value in saved:
-            attributes[name] = value
+def _give_copies(module: Module) -> None:
+    """Replace the generators and unregistered tensors of a module, which change in place."""
+    for table, key in list(_own_generators(module)):
+        generator = table[key]
+        is_torchs = isinstance(generator, torch.Generator)
+        table[key] = generator.clone_state() if is_torchs else copy.deepcopy(generator)
+    for name, tensor in _tensor_attributes(module).items():
+        if not tensor.requires_grad:
+            vars(module)[name] = tensor.clone()
 
 
-class Leftovers:
-    """What modules have stacked up for backwards that never came, since most of ours do not."""
+class StackedActivations:
+    """The tensors that modules push onto lists for a backward, which most of our forwards lack."""
 
-    def __init__(self, roots: Iterable[torch.nn.Module]) -> None:
+    def __init__(self, roots: Iterable[Module]) -> None:
         self._saved = [
-            (vars(m), _with_own_lists(vars(m))) for root in roots for m in root.modules()
+            (module, _count_listed_tensors(module), SavedState([module]))
+            for module in _modules_within(roots)
         ]
 
     def clear(self) -> bool:
-        """Put each module that has some back as it was. Returns whether one had."""
-        stacked = [(live, old) for live, old in self._saved if _listed(live) > _listed(old)]
-        for live, old in stacked:
-            live.clear()
-            live.update(_with_own_lists(old))
-        return bool(stacked)
+        """Restore each module whose lists have gained tensors, and return whether any had."""
+        has_cleared = False
+        for module, count, state in self._saved:
+            if _count_listed_tensors(module) > count:
+                state.restore()
+                _give_copies(module)
+                has_cleared = True
+        return has_cleared
 
 
-def _with_own_lists(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: each[:] if type(each) is list else each for name, each in attributes.items()}
+Leftovers = StackedActivations
 
 
-def _listed(attributes: dict[str, Any]) -> int:
-    lists = [each for each in attributes.values() if type(each) is list]
-    return sum(isinstance(leaf, torch.Tensor) for _, leaf in leaves(lists))
+def _count_listed_tensors(module: Module) -> int:
+    return len(tensors_among([value for value in vars(module).values() if type(value) is list]))
+
+
+def set_training(flags: Mapping[Module, bool]) -> dict[Module, bool]:
+    """Set each module's `training`, and return the earlier flags.
+
+    A module's own `train` is not called, since it may change the weights for good.
+    """
+    earlier = {module: module.training for module in flags}
+    for module, flag in flags.items():
+        if earlier[module] != flag:  # setting a module's attribute is slow
+            module.training = flag
+    return earlier
+
+
+@contextmanager
+def training_as(flags: Mapping[Module, bool]) -> Iterator[None]:
+    earlier = set_training(flags)
+    try:
+        yield
+    finally:
+        set_training(earlier)
+
+
+def in_mode(roots: Iterable[Module], training: bool | None) -> AbstractContextManager[None]:
+    """Return a context in which these modules are all in one mode. None leaves them as they are."""
+    return training_as({} if training is None else dict.fromkeys(_modules_within(roots), training))
+
+
+def seed_generators(seed: int, device: str) -> None:
+    """Seed the global generators of torch, Python, NumPy and the device."""
+    torch.default_generator.manual_seed(seed)
+    random.seed(seed)
+    np.random.seed(seed)
+    seed_device(seed, device)
+
+
+def generator_state(device: str) -> tuple[object, ...]:
+    """Return a value that changes whenever one of the global generators draws a number."""
+    torchs = (state.tolist() for state in random_states(device))
+    return random.getstate(), repr(np.random.get_state()), *torchs
+
+
+def held_generators(roots: Iterable[Module]) -> Iterator[tuple[dict[Any, Any], Any]]:
+    """Yield the table that holds each generator of these modules, and its key there."""
+    for module in _modules_within(roots):
+        yield from _own_generators(module)
+
+
+def _own_generators(module: Module) -> Iterator[tuple[dict[Any, Any], Any]]:
+    # A module often keeps one for each device, in a dict.
+    dicts = [value for value in vars(module).values() if type(value) is dict]
+    for table in (vars(module), *dicts):
+        yield from ((table, key) for key, value in table.items() if type(value) in _GENERATORS)
+
+
+def reseed(generator: Any, seed: int) -> None:
+    """Seed a generator of torch, NumPy or Python."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        bits: Any = generator.bit_generator
+        bits.state = type(bits)(seed).state
+    else:
+        generator.seed(seed)

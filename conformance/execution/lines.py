@@ -1,4 +1,4 @@
-"""Which lines of the kernel's own Python have run."""
+"""Tracing which lines of the kernel's own Python have run."""
 
 import sys
 from collections import ChainMap
@@ -11,40 +11,50 @@ import torch
 
 
 class Lines:
+    """The line coverage of those functions whose frames `is_own` accepts."""
+
     def __init__(self, is_own: Callable[[FrameType], bool]) -> None:
-        self._is_own, self._foreign = is_own, set[CodeType]()
-        self.missing: dict[CodeType, set[int]] = {}  # of each function that was entered
-        self.scopes: dict[CodeType, Mapping[str, Any]] = {}  # its closure and its globals
+        self.missing: dict[CodeType, set[int]] = {}  # the unrun lines of each function entered
+        self.scopes: dict[CodeType, Mapping[str, Any]] = {}  # the closure and globals of each
         self.count = 0  # of the functions entered and the lines run
+        self._is_own = is_own
+        # Other code goes by its id, since hashing it is slow. Holding it keeps the id unique.
+        self._foreign: dict[int, CodeType] = {}
 
     @contextmanager
     def tracing(self) -> Iterator[None]:
-        """Any other tracer is set aside meanwhile, and the backward stays on this thread."""
-        other = sys.gettrace()
+        """Trace the block. Any other tracer is set aside, and the backward stays on this thread."""
+        other_tracer = sys.gettrace()
         with torch.autograd.set_multithreading_enabled(False):
             sys.settrace(self._on_call)
             try:
                 yield
             finally:
-                sys.settrace(other)
+                sys.settrace(other_tracer)
 
-    def _on_call(self, frame: FrameType, *_: Any) -> Any:
+    def _on_call(self, frame: FrameType, event: str, argument: object) -> Any:
         code = frame.f_code
-        if code in self._foreign:
+        if id(code) in self._foreign:
             return None
         if code not in self.missing:
             if code.co_name == "<module>" or not self._is_own(frame):
-                self._foreign.add(code)
+                self._foreign[id(code)] = code
                 return None
-            lines = {line for _, _, line in code.co_lines() if line}
-            self.missing[code] = lines - {code.co_firstlineno}
-            named = frame.f_locals.keys() & {*code.co_freevars, "self", "cls"}
-            self.scopes[code] = ChainMap({k: frame.f_locals[k] for k in named}, frame.f_globals)
-            self.count += 1
+            self._note_entry(frame)
         return self._on_line if self.missing[code] else None
 
-    def _on_line(self, frame: FrameType, *_: Any) -> Any:
-        if frame.f_lineno in (missing := self.missing[frame.f_code]):
+    def _note_entry(self, frame: FrameType) -> None:
+        code = frame.f_code
+        lines = {line for _, _, line in code.co_lines() if line}
+        self.missing[code] = lines - {code.co_firstlineno}
+        names = frame.f_locals.keys() & {*code.co_freevars, "self", "cls"}
+        closure = {name: frame.f_locals[name] for name in names}
+        self.scopes[code] = ChainMap(closure, frame.f_globals)
+        self.count += 1
+
+    def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
+        missing = self.missing[frame.f_code]
+        if frame.f_lineno in missing:
             missing.remove(frame.f_lineno)
             self.count += 1
         return self._on_line

@@ -1,4 +1,4 @@
-"""One run of the kernel under watch, on tensors laid out as the recipe says."""
+"""One watched run of the kernel, on tensors that are laid out as the recipe says."""
 
 import math
 import time
@@ -13,16 +13,25 @@ from conformance.boundary import Raised, Stage, users_code
 from conformance.devices import wait_for
 from conformance.dtypes import widen
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.function import Answer, Function, floating, require_outputs, snapshot
+from conformance.execution.function import (
+    Answer,
+    Function,
+    Pullback,
+    floating,
+    require_outputs,
+    snapshot,
+)
 from conformance.execution.margins import Allocation
 from conformance.execution.raw_backward import RawBackward
 from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
-from conformance.generator.layouts import Placed
+from conformance.generator.layouts import Placed, place
 from conformance.trees import Tensors
 
 
 class Overrun(NamedTuple):
+    """A store just outside a tensor that the kernel allocated."""
+
     stage: Stage
     side: str  # "before" or "after"
     target: str  # the output, or the input whose gradient it is; empty for any other tensor
@@ -31,6 +40,8 @@ class Overrun(NamedTuple):
 
 @dataclass
 class Observation:
+    """The kernel's answer to one case, and what it did to memory on the way."""
+
     case: Case  # with its cotangents, once the forward has run
     raised: Raised | None = None  # then the rest is incomplete
     answer: Answer = field(default_factory=lambda: Answer({}, {}))
@@ -38,9 +49,9 @@ class Observation:
     # Tensors are named as in `Case.layouts`.
     written_in_forward: list[str] = field(default_factory=list)
     written_in_backward: list[str] = field(default_factory=list)
-    written_around: list[str] = field(default_factory=list)
-    overruns: list[Overrun] = field(default_factory=list)  # of what the kernel has allocated
-    freed: list[str] = field(default_factory=list)
+    written_around: list[str] = field(default_factory=list)  # in their gaps or margins
+    overruns: list[Overrun] = field(default_factory=list)
+    freed: list[str] = field(default_factory=list)  # the inputs whose storage was resized
     aliases: dict[str, list[str]] = field(default_factory=dict)  # outputs in an input's storage
     returned: list[str] = field(default_factory=list)  # inputs returned with a bumped version
     written_gradients: set[str] = field(default_factory=set)  # found in `.grad`, not returned
@@ -49,11 +60,129 @@ class Observation:
     seconds: float = 0.0
 
 
+def observe(function: Function, case: Case) -> Observation:
+    """Return what one forward and backward do. An error of the kernel's is recorded, not raised."""
+    run = _WatchedRun(function, case)
+    function.on_allocation = run.allocations.append
+    try:
+        run.backward(*run.forward())
+    except Raised as raised:
+        run.seen.raised = raised
+    finally:
+        function.on_allocation = None
+        run.seen.raw.release()
+    return run.seen
+
+
+class _WatchedRun:
+    """The two halves of `observe`, which fill in `seen`."""
+
+    def __init__(self, function: Function, case: Case) -> None:
+        self.function, self.seen = function, Observation(case)
+        self.inputs = place_inputs(case)
+        self.allocations: list[Allocation] = []  # those whose margins are still intact
+
+    def forward(self) -> tuple[Tensors, Pullback]:
+        seen, inputs = self.seen, tensors_of(self.inputs)
+        versions = {name: tensor._version for name, tensor in inputs.items()}
+        started = time.perf_counter()
+        outputs, pullback = self.function.vjp(inputs, seen.case.wrt)
+        self._stop_clock(Stage.FORWARD, started)
+        seen.answer.outputs = snapshot(outputs)
+        seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
+        seen.case = seen.case.with_cotangents(self._outputs_with_cotangents())
+        seen.arguments, seen.written_gradients = pullback.arguments, pullback.written
+        self._note_aliases(outputs, versions)
+        seen.freed = [name for name, placed in self.inputs.items() if placed.is_resized]
+        self._note_writes(self.inputs, seen.written_in_forward)
+        seen.overruns += self._overruns(Stage.FORWARD, outputs)
+        return outputs, pullback
+
+    def backward(self, outputs: Tensors, pullback: Pullback) -> None:
+        seen = self.seen
+        cotangents = place_cotangents(seen.case, seen.case.cotangents)
+        seen.raw.watch(outputs.values())
+        started = time.perf_counter()
+        seen.answer.gradients = pullback(tensors_of(cotangents))
+        self._stop_clock(Stage.BACKWARD, started)
+        watched = {name: placed for name, placed in self.inputs.items() if name not in seen.freed}
+        watched |= {cotangent_of(name): placed for name, placed in cotangents.items()}
+        self._note_writes(watched, seen.written_in_backward)
+        seen.overruns += self._overruns(Stage.BACKWARD, seen.answer.gradients)
+        if not seen.freed:  # or an output may have lost its memory
+            aliases = {name for names in seen.aliases.values() for name in names}
+            seen.written_in_backward += [
+                name
+                for name in seen.tracked
+                if name not in aliases
+                and not same_values(outputs[name].detach(), seen.answer.outputs[name])
+            ]
+
+    def _stop_clock(self, stage: Stage, started: float) -> None:
+        with users_code(stage, self.function.device):
+            wait_for(self.function.device)
+        self.seen.seconds += time.perf_counter() - started
+
+    def _outputs_with_cotangents(self) -> Tensors:
+        """Return the outputs that get a cotangent. Without a contract, a side output gets none."""
+        operator, tracked = self.seen.case.call.operator, self.seen.tracked
+        outputs = floating(self.seen.answer.outputs)
+        names = outputs.keys() - set(operator.discovered.updated).difference(tracked)
+        if tracked and not operator.contract:
+            names &= {*tracked, *operator.discovered.differentiable_outputs}
+        return {name: output for name, output in outputs.items() if name in names}
+
+    def _note_aliases(self, outputs: Tensors, versions: dict[str, int]) -> None:
+        storages = {name: output.untyped_storage() for name, output in outputs.items()}
+        for name, argument in self.seen.arguments.items():
+            own = argument.untyped_storage()
+            if sharing := [output for output, storage in storages.items() if storage is own]:
+                self.seen.aliases[name] = sharing
+                is_returned = any(outputs[output] is argument for output in sharing)
+                if is_returned and argument._version > versions[name]:
+                    self.seen.returned.append(name)
+
+    def _note_writes(self, watched: dict[str, Placed], written: list[str]) -> None:
+        for name, placed in watched.items():
+            has_changed_values, has_changed_gaps = placed.changes()
+            if has_changed_values:
+                written.append(name)
+            if has_changed_gaps:
+                self.seen.written_around.append(name)
+
+    def _overruns(
+        self, stage: Stage, results: Mapping[str, torch.Tensor | None]
+    ) -> Iterator[Overrun]:
+        """Yield one for each allocation whose margins have changed, and stop watching that."""
+        for allocation in list(self.allocations):
+            if side := allocation.overwritten_side():
+                self.allocations.remove(allocation)
+                targets = (name for name, tensor in results.items() if allocation.holds(tensor))
+                yield Overrun(stage, side, next(targets, ""), allocation.shape)
+
+
+def rerun(
+    function: Function, case: Case, *, gap: float = math.nan, mode: Interceptor | None = None
+) -> Answer:
+    """Return the answer of an unwatched run, with another value in the gaps or under a mode."""
+    inputs = {name: place(values, case.layouts[name], gap) for name, values in case.inputs.items()}
+    cotangents = {
+        name: place(values, case.layouts[cotangent_of(name)], gap)
+        for name, values in case.cotangents.items()
+    }
+    with mode.active() if mode else nullcontext():
+        outputs, pullback = function.vjp(inputs, case.wrt)
+        require_outputs(outputs, cotangents)
+        return Answer(snapshot(outputs), pullback(cotangents))
+
+
 def place_inputs(case: Case, gap: float = math.nan) -> dict[str, Placed]:
+    """Return copies of the case's inputs, in their layouts."""
     return {name: Placed(values, case.layouts[name], gap) for name, values in case.inputs.items()}
 
 
 def place_cotangents(case: Case, cotangents: Tensors, gap: float = math.nan) -> dict[str, Placed]:
+    """Return copies of these cotangents, in the layouts that the case gives its own."""
     return {
         name: Placed(values, case.layouts[cotangent_of(name)], gap)
         for name, values in cotangents.items()
@@ -61,78 +190,11 @@ def place_cotangents(case: Case, cotangents: Tensors, gap: float = math.nan) -> 
 
 
 def tensors_of(placed: dict[str, Placed]) -> Tensors:
-    return {name: each.tensor for name, each in placed.items()}
-
-
-def observe(function: Function, case: Case) -> Observation:
-    observation, allocations = Observation(case), list[Allocation]()
-    function.on_allocation = allocations.append
-    try:
-        _watch(function, observation, allocations)
-    except Raised as raised:
-        observation.raised = raised
-    finally:
-        function.on_allocation = None
-        observation.raw.release()
-    return observation
-
-
-def _watch(function: Function, seen: Observation, allocations: list[Allocation]) -> None:
-    case, device = seen.case, function.device
-    placed = place_inputs(case)
-    versions = {name: each.tensor._version for name, each in placed.items()}
-    started = time.perf_counter()
-    outputs, pullback = function.vjp(tensors_of(placed), case.wrt)
-    with users_code(Stage.FORWARD, device):
-        wait_for(device)
-    seen.seconds = time.perf_counter() - started
-    seen.answer.outputs = kept = snapshot(outputs)
-    seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
-    # A side output may take no gradient. A contract says so itself.
-    updated = set(case.call.operator.discovered.updated).difference(seen.tracked)
-    wanted = {name: each for name, each in floating(kept).items() if name not in updated}
-    if seen.tracked and not case.call.operator.contract:
-        names = {*seen.tracked, *case.call.operator.discovered.differentiable_outputs}
-        wanted = {name: each for name, each in wanted.items() if name in names}
-    seen.case = case = case.with_cotangents(wanted)
-    seen.arguments, seen.written_gradients = pullback.arguments, pullback.written
-    _note_aliases(seen, outputs, versions)
-    seen.freed = [name for name, each in placed.items() if each.is_resized]
-    _note_writes(placed, seen.written_in_forward, seen.written_around)
-    seen.overruns += _overruns(Stage.FORWARD, allocations, outputs)
-
-    cotangents = place_cotangents(case, case.cotangents)
-    seen.raw.watch(outputs.values())
-    started = time.perf_counter()
-    seen.answer.gradients = pullback(tensors_of(cotangents))
-    with users_code(Stage.BACKWARD, device):
-        wait_for(device)
-    seen.seconds += time.perf_counter() - started
-    placed |= {cotangent_of(name): each for name, each in cotangents.items()}
-    intact = {name: each for name, each in placed.items() if name not in seen.freed}
-    _note_writes(intact, seen.written_in_backward, seen.written_around)
-    seen.overruns += _overruns(Stage.BACKWARD, allocations, seen.answer.gradients)
-    seen.written_in_backward += [
-        name
-        for name in seen.tracked
-        if not seen.freed and not any(name in names for names in seen.aliases.values())
-        if not same_values(outputs[name].detach(), kept[name])
-    ]
-
-
-def rerun(
-    function: Function, case: Case, *, gap: float = math.nan, mode: Interceptor | None = None
-) -> Answer:
-    """The same call, unwatched, with one circumstance changed."""
-    inputs = tensors_of(place_inputs(case, gap))
-    cotangents = tensors_of(place_cotangents(case, case.cotangents, gap))
-    with mode.active() if mode else nullcontext():
-        outputs, pullback = function.vjp(inputs, case.wrt)
-        require_outputs(outputs, cotangents)
-        return Answer(snapshot(outputs), pullback(cotangents))
+    return {name: placement.tensor for name, placement in placed.items()}
 
 
 def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Return whether both have the same shape and entries. NaN equals NaN, and None only None."""
     if first is None or second is None:
         return first is second
     if first.shape != second.shape:
@@ -142,31 +204,3 @@ def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool
     if torch.equal(first, second):
         return True
     return bool(((first == second) | (first.isnan() & second.isnan())).all())
-
-
-def _note_writes(placed: dict[str, Placed], inside: list[str], around: list[str]) -> None:
-    for name, each in placed.items():
-        for changed, names in zip(each.changes(), (inside, around), strict=True):
-            if changed:
-                names.append(name)
-
-
-def _overruns(
-    stage: Stage, allocations: list[Allocation], results: Mapping[str, torch.Tensor | None]
-) -> Iterator[Overrun]:
-    """Yield those whose margins have changed, and take them off the list."""
-    for each in list(allocations):
-        if side := each.overwritten_side():
-            allocations.remove(each)
-            target = next((name for name, tensor in results.items() if each.holds(tensor)), "")
-            yield Overrun(stage, side, target, each.shape)
-
-
-def _note_aliases(seen: Observation, outputs: Tensors, versions: dict[str, int]) -> None:
-    for name, argument in seen.arguments.items():
-        storage = argument.untyped_storage()
-        sharing = [key for key, output in outputs.items() if output.untyped_storage() is storage]
-        if sharing:
-            seen.aliases[name] = sharing
-            if argument._version > versions[name] and any(outputs[k] is argument for k in sharing):
-                seen.returned.append(name)

@@ -1,4 +1,4 @@
-"""What each hand-written backward returned, before autograd silently repaired it."""
+"""What each hand-written backward returns, before autograd silently repairs it."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,14 +9,15 @@ from typing import Any
 import torch
 
 from conformance.boundary import our_code
-from conformance.execution.graph import node_name, nodes_behind
+from conformance.execution.graph import function_of, node_name, nodes_behind
+from conformance.execution.torch_function import NonLeaf
 
-_MOST_NODES = 200
+_MOST_NODES = 200  # only this many, nearest to the outputs, are watched
 
 
 @dataclass(frozen=True)
 class BadReturn:
-    """One gradient, as a backward returned it."""
+    """A gradient that a backward returned in the wrong shape or dtype, or without need."""
 
     node: str
     position: int
@@ -33,14 +34,17 @@ class BadReturn:
 
 
 class RawBackward:
+    """A record of the bad returns of the hand-written nodes that it watches."""
+
     def __init__(self) -> None:
         self.repaired: list[BadReturn] = []  # gradients of the wrong shape or dtype
         self.unneeded: list[BadReturn] = []  # gradients computed for inputs that require none
         self._nodes: list[Any] = []
 
     def watch(self, outputs: Iterable[torch.Tensor]) -> None:
+        """Watch the hand-written nodes behind these outputs, until `release` is called."""
         for node in islice(nodes_behind(outputs), _MOST_NODES):
-            if isinstance(node, torch.autograd.function.BackwardCFunction):
+            if function_of(node) not in (None, NonLeaf):
                 vars(node)["apply"] = partial(self._apply, node)
                 self._nodes.append(node)
 
@@ -61,10 +65,12 @@ class RawBackward:
             successor, number = next(edges, (None, 0)) if needed else (None, 0)
             if not isinstance(gradient, torch.Tensor):
                 continue
-            got = tuple(gradient.shape), gradient.dtype
+            actual = tuple(gradient.shape), gradient.dtype
             if successor is not None:
                 metadata = successor._input_metadata[number]
-                if got != (wanted := (tuple(metadata.shape), metadata.dtype)):
-                    self.repaired.append(BadReturn(node_name(node), position, *got, wanted))
-            elif not any(gradient is each for each in cotangents):  # passing one on costs nothing
-                self.unneeded.append(BadReturn(node_name(node), position, *got, None))
+                wanted = tuple(metadata.shape), metadata.dtype
+                if actual != wanted:
+                    self.repaired.append(BadReturn(node_name(node), position, *actual, wanted))
+            # Passing a cotangent on costs nothing.
+            elif not any(gradient is cotangent for cotangent in cotangents):
+                self.unneeded.append(BadReturn(node_name(node), position, *actual, None))

@@ -1,7 +1,7 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from conformance.declaration.sparse import Sparse, assembled
 from conformance.devices import autocast_to
 from conformance.execution.dispatch import as_plain, swap_contents
 from conformance.execution.function import Function, Pullback
-from conformance.execution.isolation import in_mode, reseed, seed_generators
+from conformance.execution.isolation import reseed, seed_generators, set_training
 from conformance.execution.margins import Margins
 from conformance.execution.on_device import native_unless_wide, placed_for
 from conformance.generator.call import CallSpec
@@ -24,11 +24,11 @@ from conformance.trees import Tensors, output_tensors
 
 @dataclass(frozen=True)
 class Style:
-    """How a kernel has to be driven."""
+    """How a kernel has to be called and differentiated."""
 
     leaves: bool = False  # in-place kernels refuse leaves, so by default arguments are not
-    backward: bool = False  # `.backward()`, for kernels that refuse `autograd.grad`
-    writes_grad: bool = True  # whether to look in its arguments' `.grad`, which is slow
+    backward: bool = False  # use `.backward()`, for kernels that refuse `autograd.grad`
+    writes_grad: bool = True  # look in its arguments' `.grad`, which is slow
     needs_graph: bool = False  # its forward raises, or differs, unless inputs require a gradient
 
 
@@ -52,146 +52,184 @@ class NonLeaf(torch.autograd.Function):
         return tangents[0]
 
 
+class StandIns:
+    """A context in which a case's tensors replace the user's parameters and buffers.
+
+    It is entered for a forward and again for its backward, which finds what the forward left.
+    """
+
+    def __init__(self, call: CallSpec, tensors: Tensors) -> None:
+        self._call = call
+        # These two hold whichever side is not installed at the moment.
+        self._tensors: list[Any] = [call.wrapped(name, tensors[name]) for _, _, name in call.homes]
+        # Each call starts from the same buffers, so it must from the attributes that describe them.
+        self._attributes = [dict(vars(module)) for module in call.buffered]
+        self._training: dict[torch.nn.Module, bool] = {}
+        # Each tensor that belongs to no module is paired with its stand-in.
+        free_tensors = call.operator.discovered.free_tensors
+        self.free_pairs = [(own, tensors[name]) for name, own in free_tensors.items()]
+
+    def __enter__(self) -> None:
+        self._exchange()
+        self._training = set_training(self._call.training_flags)
+
+    def __exit__(self, *error: object) -> None:
+        set_training(self._training)
+        self._exchange()
+
+    def _exchange(self) -> None:
+        installed = [table.get(key) for table, key, _ in self._call.homes]
+        for (table, key, _), tensor in zip(self._call.homes, self._tensors, strict=True):
+            table[key] = tensor
+        self._tensors = installed
+        for position, module in enumerate(self._call.buffered):
+            attributes = vars(module)
+            waiting, self._attributes[position] = self._attributes[position], dict(attributes)
+            attributes.clear()
+            attributes.update(waiting)
+        for own, stand_in in self.free_pairs:
+            swap_contents(own, stand_in)
+
+    def module_tensors(self) -> dict[str, torch.Tensor | None]:
+        """Return the modules' tensors as the call left them. It may have replaced a buffer."""
+        names = [name for _, _, name in self._call.homes]
+        return dict(zip(names, self._tensors, strict=True))
+
+
 class TorchFunction(Function):
+    """The user's kernel or reference, called with the options and modules of one `CallSpec`."""
+
     def __init__(self, fn: Callable[..., Any], call: CallSpec, style: Style = STYLES[0]) -> None:
         self.fn, self.call, self.style = fn, call, style
         self.device, self.seed = call.draw.device, call.recipe.seed
-        self._has_margins = call.operator.discovered.has_margins and (
-            fn is not call.operator.framework or call.operator.discovered.has_raw_reference
-        )
-        self.opaque_outputs: list[str] = []  # of the latest call, which leaves them out
-        self._state: list[Any] = []  # the modules' tensors, as the latest call left them
-        # Each call starts from the same buffers, so it must from the flags that describe them.
-        self._flags: list[dict[str, Any]] = []
-        self._free: list[tuple[torch.Tensor, torch.Tensor]] = []  # the user's, with its stand-in
+        self.opaque_outputs: list[str] = []  # the latest call left these out, as unreadable
+        self._stand_ins: StandIns  # every backward sees the modules as the latest forward left them
+        self._discovered = discovered = call.operator.discovered
+        is_raw = fn is not call.operator.framework or discovered.has_raw_reference
+        self._has_margins = discovered.has_margins and is_raw
 
     def __call__(self, inputs: Tensors) -> Tensors:
         if self.style.needs_graph:
-            outputs = self.vjp(inputs, ())[0]
-        else:
-            outputs = self._forward(placed_for(self.call, inputs), None)
-        return {name: each.detach() for name, each in outputs.items()}
+            return super().__call__(inputs)
+        outputs = self._forward(placed_for(self.call, inputs), None)
+        return {name: output.detach() for name, output in outputs.items()}
 
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
-        wrt = self.call.differentiable if self.style.needs_graph and not wrt else wrt
+        if self.style.needs_graph and not wrt:
+            wrt = self.call.differentiable
         pullback = self.prepare(placed_for(self.call, inputs), wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
         # Some kernels read their parameters again in the backward.
-        if self._state or self._free or self.call.training is not None:
-            pullback.scopes = (self._swapped,)
+        if self.call.homes or self._discovered.free_tensors or self.call.training is not None:
+            pullback.scopes = (lambda: self._stand_ins,)
         if self._has_margins:
             pullback.scopes += (self._margins,)
         return pullback.outputs, pullback
 
     def project(self, tensors: Tensors) -> Tensors:
         slots = self.call.slots
-        return {k: project(slots[k].spec, v) if k in slots else v for k, v in tensors.items()}
+        return {
+            name: project(slots[name].spec, tensor) if name in slots else tensor
+            for name, tensor in tensors.items()
+        }
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
-        transforms = {name: slot.spec.transform for name, slot in self.call.slots.items()}
-        return {name: each for name, each in transforms.items() if isinstance(each, Constraint)}
+        return {
+            name: slot.spec.transform
+            for name, slot in self.call.slots.items()
+            if isinstance(slot.spec.transform, Constraint)
+        }
 
     def prepare(self, inputs: Tensors, wrt: Sequence[str]) -> Pullback:
-        """A pullback that has its arguments, and awaits its outputs."""
+        """Return a pullback that has its sources and arguments, but no outputs yet."""
         sources = {name: inputs[name].requires_grad_() for name in wrt}
         pullback = Pullback(sources, {}, dict(inputs), self.device, self.style.backward)
         pullback.holders += sources.items()
         for name, source in sources.items():
             is_argument = not self.style.leaves and self.call.slots[name].role == "argument"
-            if is_argument or name in self.call.operator.discovered.free_tensors:
+            if is_argument or name in self._discovered.free_tensors:
                 pullback.arguments[name] = NonLeaf.apply(source)
                 if self.style.writes_grad:
                     pullback.holders.append((name, pullback.arguments[name]))
         return pullback
 
     def bind(self, tensors: Tensors, seed: int | None = None) -> Callable[[], Any]:
+        """Return the callable with all its arguments filled in."""
         for name, attributes in self.call.attributes.items():
-            vars(tensors[name]).update({k: _copied(v) for k, v in attributes.items()})
-        wrapped = self.call.operator.discovered.wraps.keys() & tensors.keys()
-        tensors = tensors | {name: self.call.wrapped(name, tensors[name]) for name in wrapped}
+            for key, value in attributes.items():
+                vars(tensors[name])[key] = _copied(value)
+        if wrapped := self._discovered.wraps.keys() & tensors.keys():
+            tensors = tensors | {name: self.call.wrapped(name, tensors[name]) for name in wrapped}
         keywords = self.call.arguments(tensors, seed)
-        for name, each in keywords.items():
-            if isinstance(each, Sparse):
+        for name, value in keywords.items():
+            if isinstance(value, Sparse):
+                pattern = value.pattern
                 with users_code(Stage.FORWARD):  # generated values may not fit the pattern
-                    keywords[name] = assembled(each.pattern.indices, each.values, each.pattern.size)
+                    keywords[name] = assembled(pattern.indices, value.values, pattern.size)
         positional = [keywords.pop(name) for name in self.call.operator.positional]
         return partial(self.fn, *positional, **keywords)
 
-    @contextmanager
-    def installed(self, tensors: Tensors, seed: int | None = None) -> Iterator[None]:
-        """Put these tensors in place of the user's parameters, and seed the generators."""
-        self._state = [self.call.wrapped(name, tensors[name]) for _, _, name in self.call.homes]
-        self._flags = [dict(vars(each)) for each in self.call.buffered]
-        self._free = [
-            (v, tensors[k]) for k, v in self.call.operator.discovered.free_tensors.items()
-        ]
+    def installed(self, tensors: Tensors, seed: int | None = None) -> StandIns:
+        """Seed the generators, and return the context that puts these tensors in the modules."""
+        self._stand_ins = StandIns(self.call, tensors)
         seed = self.seed if seed is None else seed
         seed_generators(seed, self.device)
-        for place, (table, key) in enumerate(self.call.operator.discovered.generators):
-            reseed(table[key], (seed + 1 + place) % 2**32)
-        with self._swapped():
-            yield
-
-    @contextmanager
-    def _swapped(self) -> Iterator[None]:
-        originals = self._exchange(self._state)
-        try:
-            with in_mode(self.call.operator.held_modules, self.call.training):
-                yield
-        finally:
-            self._state = self._exchange(originals)
-
-    def _exchange(self, tensors: list[Any]) -> list[Any]:
-        before = [table.get(key) for table, key, _ in self.call.homes]
-        for (table, key, _), tensor in zip(self.call.homes, tensors, strict=True):
-            table[key] = tensor
-        for attributes, flags in zip(map(vars, self.call.buffered), self._flags, strict=True):
-            others = dict(attributes)
-            attributes.clear()
-            attributes.update(flags)
-            flags.clear()
-            flags.update(others)
-        for pair in self._free:
-            swap_contents(*pair)
-        return before
+        for number, (table, key) in enumerate(self._discovered.generators, start=1):
+            reseed(table[key], (seed + number) % 2**32)
+        return self._stand_ins
 
     def _margins(self) -> AbstractContextManager[object]:
         return Margins(self.on_allocation).active() if self._has_margins else nullcontext()
 
     def _autocast(self) -> AbstractContextManager[object]:
-        recorded = self.call.operator.discovered.recorded
+        recorded = self._discovered.recorded
         return autocast_to(recorded.autocast if recorded else None, self.device)
 
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
+        """Return the outputs, and the inputs that the call updates, as plain tensors."""
         bound = self.bind(tensors, seed)
-        histories = {
-            k: tensors[k].grad_fn for k in self.call.operator.discovered.updated if k in tensors
-        }
-        with self.installed(tensors, seed), users_code(Stage.FORWARD, self.device):
+        updated = self._discovered.updated
+        histories = {name: tensors[name].grad_fn for name in updated if name in tensors}
+        stand_ins = self.installed(tensors, seed)
+        with stand_ins, users_code(Stage.FORWARD, self.device):
             with native_unless_wide(tensors), self._autocast(), self._margins():
                 result = bound()
-            values = {name: values_of(each) for name, each in output_tensors(result).items()}
-            outputs = {name: as_plain(each) for name, each in values.items() if each is not None}
-        self.opaque_outputs = [name for name in values if name not in outputs]
-        stand_ins = {id(own): stand_in for own, stand_in in self._free}
-        outputs = {name: stand_ins.get(id(each), each) for name, each in outputs.items()}
-        return outputs | self._updates(tensors, histories) if histories else outputs
+            outputs = self._readable_outputs(result)
+        if stand_ins.free_pairs:  # a free tensor that was returned has its own contents again
+            by_id = {id(own): stand_in for own, stand_in in stand_ins.free_pairs}
+            outputs = {name: by_id.get(id(output), output) for name, output in outputs.items()}
+        if histories:
+            outputs |= _updates(tensors, stand_ins, histories)
+        return outputs
 
-    def _updates(self, tensors: Tensors, histories: dict[str, Any]) -> Tensors:
-        """Return what the call has left in these inputs. A module may have replaced a buffer."""
-        names = [name for _, _, name in self.call.homes]
-        state = zip(names, self._state, strict=True)
-        latest = tensors | {k: as_plain(v) for k, v in state if v is not None}
-        updates = {}
-        for name, history in histories.items():
-            is_recorded = name not in names and latest[name].grad_fn is not history
-            updates[name] = (latest[name] if is_recorded else latest[name].detach()).clone()
-        return updates
+    def _readable_outputs(self, result: Any) -> Tensors:
+        outputs, self.opaque_outputs = {}, []
+        for name, output in output_tensors(result).items():
+            values = values_of(output)
+            if values is None:
+                self.opaque_outputs.append(name)
+            else:
+                outputs[name] = as_plain(values)
+        return outputs
+
+
+def _updates(tensors: Tensors, stand_ins: StandIns, histories: dict[str, Any]) -> Tensors:
+    """Return copies of what a call has left in the inputs that it updates.
+
+    `histories` has the `grad_fn` that each had before. Only one that changed keeps its graph.
+    """
+    in_modules, updates = stand_ins.module_tensors(), {}
+    for name, history in histories.items():
+        replaced = in_modules.get(name)
+        latest = tensors[name] if replaced is None else as_plain(replaced)
+        is_recorded = name not in in_modules and latest.grad_fn is not history
+        updates[name] = (latest if is_recorded else latest.detach()).clone()
+    return updates
 
 
 def _copied(value: Any) -> Any:
-    """A backward may add to an attribute such as `main_grad`, which is the user's."""
+    """Return a copy if it is a tensor, since a backward may add to the user's `main_grad`."""
     return value.detach().clone() if isinstance(value, torch.Tensor) else value

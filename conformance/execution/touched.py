@@ -11,7 +11,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from conformance.boundary import Raised
 from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, storage_of
 from conformance.execution.graph import leaves_behind, nodes_behind
-from conformance.execution.isolation import attributes_kept, restore_values
+from conformance.execution.isolation import SavedState, restore_values
 from conformance.execution.observation import same_values
 from conformance.execution.torch_function import NonLeaf
 from conformance.subclasses import has_own_dispatch, is_opaque
@@ -85,7 +85,7 @@ def touched_by(
             if module not in inside:
                 new = [each for each in module.modules() if each not in inside]
                 inside.update(new)
-                stack.enter_context(attributes_kept(new))
+                stack.enter_context(SavedState(new))
                 touched.modules.append(module)
 
         stack.enter_context(register_module_forward_pre_hook(on_module))

@@ -10,7 +10,7 @@ from conformance.devices import without_tf32
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Function, Pullback, promote, require_outputs
 from conformance.generator.axes import cotangent_of
-from conformance.generator.layouts import FAR, SELF_OVERLAPPING, Layout, Placed
+from conformance.generator.layouts import FAR, SELF_OVERLAPPING, Layout, place
 from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
@@ -80,9 +80,7 @@ class LaidOut(Transformed):
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
-        placed = {
-            k: Placed(v, self._layouts[k]).tensor for k, v in inputs.items() if k in self._layouts
-        }
+        placed = {k: place(v, self._layouts[k]) for k, v in inputs.items() if k in self._layouts}
         return self.function.vjp(inputs | placed, wrt, seed)
 
 

@@ -1,4 +1,4 @@
-"""A call before its tensors exist: enough to know its size and its axes."""
+"""A call before its tensors exist, which is enough to know its size and its choices."""
 
 import math
 import re
@@ -15,24 +15,25 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Initial, Mask, Offsets, Spec
 from conformance.dtypes import is_float8, is_inexact, roundoff, with_precision
 from conformance.errors import UsageError
-from conformance.generator.offsets import with_offsets
+from conformance.generator.integers import with_offsets
 from conformance.generator.recipe import Recipe
 from conformance.subclasses import Wrap, example_values, is_opaque, wrap_of
 from conformance.trees import leaves, map_leaves
 
-# Copies of each input that are alive at once while a case is judged, each 8 bytes an element.
+Role = Literal["argument", "parameter", "buffer"]
+# This many float64 copies of each input are alive at once while a case is judged.
 _WORKING_COPIES = 12
 
 
 @dataclass(frozen=True)
 class Slot:
-    """One tensor of a call."""
+    """The description of one tensor of a call."""
 
     name: str
     spec: Spec
     shape: tuple[int, ...]
     dtype: torch.dtype
-    role: Literal["argument", "parameter", "buffer"]
+    role: Role
 
     @property
     def is_differentiable(self) -> bool:
@@ -41,6 +42,8 @@ class Slot:
 
 @dataclass
 class CallSpec:
+    """The arguments that a domain gives for one recipe, with a `Slot` for each tensor."""
+
     operator: Operator
     recipe: Recipe
     draw: Draw
@@ -55,93 +58,120 @@ class CallSpec:
 
     @cached_property
     def largest(self) -> int:
+        """Return the number of elements in the largest tensor."""
         return max((math.prod(slot.shape) for slot in self.slots.values()), default=0)
+
+    @property
+    def longest(self) -> int:
+        """Return the longest extent of any tensor."""
+        return max((extent for slot in self.slots.values() for extent in slot.shape), default=0)
+
+    @property
+    def working_bytes(self) -> int:
+        """Return roughly how much memory the inputs take while the case is judged."""
+        return sum(working_bytes(math.prod(slot.shape), slot.dtype) for slot in self.slots.values())
 
     @cached_property
     def differentiable(self) -> tuple[str, ...]:
-        slots = self.slots.values() if self.operator.order else ()
-        return tuple(slot.name for slot in slots if slot.is_differentiable)
+        """Return the names of the tensors that can have a gradient."""
+        if not self.operator.order:
+            return ()
+        return tuple(name for name, slot in self.slots.items() if slot.is_differentiable)
 
     @cached_property
     def guesses(self) -> frozenset[Guess]:
         """Return what makes this a guessed call. An ordinary call has none of them."""
         guesses = set(self.draw.guesses)
-        is_inferred = self.operator.example and not self.operator.promised
-        for slot in self.slots.values() if is_inferred else ():
-            if 0 in slot.shape and (slot.spec.example is None or slot.spec.example.numel()):
-                has_no_width = len(slot.shape) > 1 and not slot.shape[-1]
-                guesses.add(Guess.EMPTY_ROWS if has_no_width else Guess.EMPTY_BATCH)
+        if self.operator.example and not self.operator.promised:
+            for slot in self.slots.values():
+                if 0 in slot.shape and (slot.spec.example is None or slot.spec.example.numel()):
+                    has_no_width = len(slot.shape) > 1 and not slot.shape[-1]
+                    guesses.add(Guess.EMPTY_ROWS if has_no_width else Guess.EMPTY_BATCH)
         return frozenset(guesses)
-
-    @property
-    def longest(self) -> int:
-        return max((extent for slot in self.slots.values() for extent in slot.shape), default=0)
-
-    @property
-    def working_bytes(self) -> int:
-        return sum(working_bytes(math.prod(each.shape), each.dtype) for each in self.slots.values())
 
     @cached_property
     def attributes(self) -> dict[str, dict[str, Any]]:
-        """Those of the example's tensors, which generated ones have too."""
-        found = {}
+        """Return the Python attributes of the example's tensors, which generated ones get too."""
+        by_slot = {}
         for name, slot in self.slots.items():
-            if (example := slot.spec.example) is not None:
+            example = slot.spec.example
+            if isinstance(example, torch.nn.Parameter):
                 # `isinstance` takes a tensor with this mark for a parameter.
-                mark = {"_is_param": True} if isinstance(example, torch.nn.Parameter) else {}
-                found[name] = vars(example) | mark
-        return {name: each for name, each in found.items() if each}
+                by_slot[name] = vars(example) | {"_is_param": True}
+            elif example is not None and vars(example):
+                by_slot[name] = dict(vars(example))
+        return by_slot
+
+    @cached_property
+    def training_flags(self) -> dict[torch.nn.Module, bool]:
+        """Return the value of `training` that the call gives each module, if it sets any."""
+        if self.training is None:
+            return {}
+        roots = self.operator.held_modules
+        return {module: bool(self.training) for root in roots for module in root.modules()}
 
     @property
     def asks_to_overwrite(self) -> bool:
-        guessed = (name for name in self.draw.guessed_options if self.template.get(name) is True)
-        return any(re.search("in_?place|overwrite", name.lower()) for name in guessed)
+        """Return whether a guessed option, such as `inplace=True`, permits writes to an input."""
+        turned_on = (name for name in self.draw.guessed_options if self.template.get(name) is True)
+        return any(re.search("in_?place|overwrite", name.lower()) for name in turned_on)
 
     @property
     def takes_seed(self) -> bool:
-        given = self.template.items()
-        is_given = any(isinstance(v, torch.Generator) or _is_seed(k, v) for k, v in given)
-        return is_given or bool(self.operator.discovered.generators)
+        """Return whether the call has a generator or a seed of its own."""
+        return bool(self.operator.discovered.generators) or any(
+            isinstance(value, torch.Generator) or _is_seed(name, value)
+            for name, value in self.template.items()
+        )
 
     @cached_property
-    def _nested(self) -> list[str]:
-        holders = {name for name, value in self.template.items() if not isinstance(value, Spec)}
+    def _containers(self) -> list[str]:
+        """Return the names of the arguments that have tensors nested in them."""
         return [
             name
-            for name in holders
-            if any(isinstance(leaf, Spec) for _, leaf in leaves(self.template[name]))
+            for name, value in self.template.items()
+            if not isinstance(value, Spec)
+            and any(isinstance(leaf, Spec) for _, leaf in leaves(value))
         ]
 
     def device_of(self, name: str) -> str:
-        """An example on an accelerator may have some tensors on the CPU, such as lengths."""
-        example, place = self.slots[name].spec.example, self.operator.example
-        stays = example is not None and example.is_cpu and place is not None and place[1] != "cpu"
+        """Return a slot's device. One that the example keeps on the CPU, such as lengths, stays."""
+        tensor, example = self.slots[name].spec.example, self.operator.example
+        is_on_accelerator = example is not None and example[1] != "cpu"
+        stays = is_on_accelerator and tensor is not None and tensor.is_cpu
         return "cpu" if stays else self.draw.device
 
     def wrapped(self, name: str, values: torch.Tensor) -> torch.Tensor:
         """Return a slot's values in the kind of tensor that its example has."""
-        if (wrap := self.wraps.get(name) or self.operator.discovered.wraps.get(name)) is None:
+        wrap = self.wraps.get(name) or self.operator.discovered.wraps.get(name)
+        if wrap is None:
             return values
         with users_code(Stage.FORWARD):
             return wrap(values)
 
     def arguments(self, tensors: dict[str, Any], seed: int | None = None) -> dict[str, Any]:
-        """With a `seed`, the call's own generators and seeds give other numbers than usual."""
+        """Return the template with these tensors filled in.
+
+        With a `seed`, the call's own generators and seeds give other numbers than usual.
+        """
 
         def fill(name: str, leaf: Any) -> Any:
+            if isinstance(leaf, Spec):
+                return tensors[self.slot_of[name]]
             if isinstance(leaf, torch.Generator):
                 copy = leaf.clone_state()  # each call draws the same, and leaves it as it is
                 return copy if seed is None else copy.manual_seed(seed)
-            if seed is not None and _is_seed(name, leaf):
-                return seed % 2**31
-            return tensors[self.slot_of[name]] if isinstance(leaf, Spec) else leaf
+            return seed % 2**31 if seed is not None and _is_seed(name, leaf) else leaf
 
         arguments = {name: fill(name, value) for name, value in self.template.items()}
-        return arguments | {name: map_leaves(fill, arguments[name], name) for name in self._nested}
+        for name in self._containers:
+            arguments[name] = map_leaves(fill, arguments[name], name)
+        return arguments
 
 
 def working_bytes(elements: int, dtype: torch.dtype) -> int:
-    return 8 * _WORKING_COPIES * elements * (1 + dtype.is_complex)
+    """Return roughly how much memory an input of this size takes while its case is judged."""
+    return _WORKING_COPIES * elements * (16 if dtype.is_complex else 8)
 
 
 def _is_seed(name: str, value: Any) -> bool:
@@ -149,74 +179,78 @@ def _is_seed(name: str, value: Any) -> bool:
 
 
 def specify_call(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> CallSpec:
-    """Run the domain. Raises OutsideDomain if the recipe makes no valid call."""
+    """Return the call that the domain makes of a recipe, or raise `OutsideDomain`."""
     draw = Draw(recipe.choices, dtype, device)
     torch.default_generator.manual_seed(recipe.seed)  # a domain may initialise modules
     with users_code(Stage.DECLARATION):
         template = dict(operator.domain(draw))
     training = template.pop(TRAINING, None)
     call = CallSpec(operator, recipe, draw, with_offsets(template, draw, recipe.seed), training)
-    first_name: dict[int, str] = {}
+    free_tensors = operator.discovered.free_tensors
+    first_names: dict[int, str] = {}  # by the id of a spec or a tensor, which may appear twice
 
-    def add(name: str, identity: object, spec: Spec, role: Any) -> str:
-        call.slot_of[name] = first = first_name.setdefault(id(identity), name)
-        if first == name:
-            call.slots[name] = Slot(
-                name, spec, _shape(name, spec), _dtype(operator, spec, dtype), role
-            )
-        return first
+    def add_slot(name: str, identity: object, spec: Spec, role: Role) -> str:
+        call.slot_of[name] = first_name = first_names.setdefault(id(identity), name)
+        if first_name == name:
+            shape, own_dtype = _shape(name, spec), _dtype(operator, spec, dtype)
+            call.slots[name] = Slot(name, spec, shape, own_dtype, role)
+        return first_name
+
+    def add_module(name: str, root: torch.nn.Module) -> None:
+        for prefix, module in root.named_modules(prefix=name, remove_duplicate=False):
+            if module._buffers and module not in call.buffered:
+                call.buffered.append(module)
+            for table, key, role in _own_state(module):
+                path, tensor = f"{prefix or 'self'}.{key}", table[key]
+                spec = _state_spec(operator, path, example_values(tensor), role)
+                if wrap := wrap_of(tensor):
+                    call.wraps[path] = wrap
+                slot_name = add_slot(path, tensor, spec, role)
+                if slot_name not in free_tensors:
+                    call.homes.append((table, key, slot_name))
 
     for name, leaf in [*leaves(call.template), *operator.modules.items()]:
         if isinstance(leaf, Spec):
-            add(name, leaf, leaf, "argument")
+            add_slot(name, leaf, leaf, "argument")
         elif isinstance(leaf, torch.nn.Module):
-            call.buffered += [m for m in leaf.modules() if m._buffers and m not in call.buffered]
-            for path, table, key, role in _module_state(name, leaf):
-                spec = _state_spec(operator, path, example_values(table[key]), role)
-                if wrap := wrap_of(table[key]):
-                    call.wraps[path] = wrap
-                if (
-                    slot := add(path, table[key], spec, role)
-                ) not in operator.discovered.free_tensors:
-                    call.homes.append((table, key, slot))
-    for name, tensor in operator.discovered.free_tensors.items():
-        role = "parameter" if tensor.requires_grad else "buffer"
-        add(name, tensor, _state_spec(operator, name, tensor, role), role)
+            add_module(name, leaf)
+    for name, tensor in free_tensors.items():
+        role: Role = "parameter" if tensor.requires_grad else "buffer"
+        add_slot(name, tensor, _state_spec(operator, name, tensor, role), role)
     return call
 
 
-def _module_state(name: str, root: torch.nn.Module) -> Iterator[tuple[str, Any, str, str]]:
-    for prefix, module in root.named_modules(prefix=name, remove_duplicate=False):
-        for role, table in (("parameter", module._parameters), ("buffer", module._buffers)):
-            for key, tensor in table.items():
-                # A sparse matrix has no strides to copy, and stays where it is.
-                if tensor is not None and not is_opaque(tensor) and tensor.layout == torch.strided:
-                    yield f"{prefix or 'self'}.{key}", table, key, role
+def _own_state(module: torch.nn.Module) -> Iterator[tuple[Any, str, Role]]:
+    """Yield the table, key and role of each parameter and buffer that a case can replace."""
+    tables: dict[Role, Any] = {"parameter": module._parameters, "buffer": module._buffers}
+    for role, table in tables.items():
+        for key, tensor in table.items():
+            # A sparse matrix has no strides to copy, and stays where it is.
+            if tensor is not None and not is_opaque(tensor) and tensor.layout == torch.strided:
+                yield table, key, role
 
 
-def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: str) -> Spec:
+def _state_spec(operator: Operator, name: str, tensor: torch.Tensor, role: Role) -> Spec:
+    """Return the spec of a parameter or a buffer, which always keeps its shape and layout."""
     if not is_inexact(tensor.dtype) or is_float8(tensor.dtype):
         return Spec(example=tensor, pinned=True, layouts=())
-    frozen = role == "buffer" or not tensor.requires_grad
+    is_frozen = role == "buffer" or not tensor.requires_grad
+    is_unshared = name in operator.discovered.unshared
     stated = operator.discovered.parameter_specs.get(name)
-    if not isinstance(stated, Floats):
-        if frozen and name not in operator.discovered.unshared and _is_initial(tensor):
-            return Initial(example=tensor, pinned=True, constant=True, layouts=())
-        return Floats(
-            example=tensor,
-            pinned=frozen or name in operator.discovered.unshared,
-            constant=frozen,
-            layouts=(),
+    if isinstance(stated, Floats):
+        constant, pinned = stated.constant or is_frozen, stated.pinned or is_unshared
+        return replace(
+            stated, shape=None, example=tensor, constant=constant, pinned=pinned, layouts=()
         )
-    constant, pinned = (
-        stated.constant or frozen,
-        stated.pinned or name in operator.discovered.unshared,
-    )
-    return replace(stated, shape=None, example=tensor, constant=constant, pinned=pinned, layouts=())
+    kind = Initial if is_frozen and not is_unshared and _is_initial(tensor) else Floats
+    return kind(example=tensor, pinned=is_frozen or is_unshared, constant=is_frozen, layouts=())
 
 
 def _is_initial(tensor: torch.Tensor) -> bool:
-    """A single zero is more often a flag, and a matrix of ones a mask."""
+    """Return whether it is a vector of ones or of zeros, as a new module's statistics are.
+
+    A single zero is more often a flag, and a matrix of ones a mask.
+    """
     if sum(extent > 1 for extent in tensor.shape) > 1:
         return False
     return bool((tensor == 1).all() or (tensor.numel() > 1 and not tensor.any()))
@@ -231,6 +265,7 @@ def _shape(name: str, spec: Spec) -> tuple[int, ...]:
 
 
 def _dtype(operator: Operator, spec: Spec, tested: torch.dtype) -> torch.dtype:
+    """Return the dtype that a tensor of this spec has when the call is tested in `tested`."""
     if isinstance(spec, Indices | Offsets):
         return spec.dtype
     if not isinstance(spec, Floats):

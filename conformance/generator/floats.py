@@ -1,10 +1,17 @@
-"""Floating values: drawn wide, shaped by a pattern, kept in their domain, then rounded."""
+"""Floating values, which are drawn in float64, shaped by a pattern, bounded and then rounded.
+
+Stored case ids depend on every number and every random draw here, so neither may change.
+"""
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import NamedTuple
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import OutsideDomain
@@ -36,10 +43,9 @@ PATTERNS = (
     "all equal",
     *ZERO_PATTERNS,
 )
-# For a positive example. `EITHER_SIGN` may also end another pattern, after a comma.
+# These are for a positive example. `EITHER_SIGN` may also end another pattern, after a comma.
 EITHER_SIGN, ABOVE_ONE = "of either sign", "above 1"
 SIGNED_PATTERNS = (EITHER_SIGN, f"large, {EITHER_SIGN}", f"very large, {EITHER_SIGN}")
-_AROUND = re.compile(rf"around (\d+(\.\d+)?)(, {EITHER_SIGN})?")
 MOVED, LOSS_SCALED = "off its initial value", "loss-scaled"
 COTANGENT_PATTERNS = (
     NORMAL,
@@ -50,41 +56,103 @@ COTANGENT_PATTERNS = (
     "small",
     LOSS_SCALED,
 )
-_MASKED = -9.9e3  # -1e4 is the least that masks use, and half precision rounds it
-_MOST_PARAMETER = 4  # times a large entry of the example
+_AROUND = re.compile(rf"around (\d+(\.\d+)?)(, {EITHER_SIGN})?")
+_MASKED = -9.9e3  # masks use -1e4 or less, and half precision rounds that
+_PARAMETER_LIMIT = 4  # a parameter's entries stay within this multiple of the example's large ones
+_LOSS_SCALE = 2.0**16  # a gradient scaler starts here
+_LOSS_SCALE_HEADROOM = 2**7  # and backs off until the dtype has this factor to spare
+_SHARE_OF_PLACES = 0.3
+_SAMPLED_ENTRIES = 65536  # this many entries of an example give its statistics
 # Above this many elements, values are drawn on the device, and so differ between devices.
-_ON_DEVICE = 2**20
+_DRAWN_ON_DEVICE = 2**20
 
 
 class Source:
-    """Seeded random tensors of one shape."""
+    """A seeded source of random tensors of one shape."""
 
     def __init__(self, shape: Sequence[int], seed: int, device: str) -> None:
         self.shape = tuple(shape)
         self.size = math.prod(shape)
-        self.device = device if self.size > _ON_DEVICE and has_float64(device) else "cpu"
+        self.device = device if self.size > _DRAWN_ON_DEVICE and has_float64(device) else "cpu"
         self.generator = torch.Generator(self.device).manual_seed(seed)
 
     def normal(self, dtype: torch.dtype) -> torch.Tensor:
+        """Return standard normal values, drawn in this dtype and then widened."""
         drawn = torch.randn(self.shape, dtype=dtype, device=self.device, generator=self.generator)
         return widen(drawn)
 
     def uniform(self) -> torch.Tensor:
+        """Return float64 values between 0 and 1."""
         return torch.rand(
             self.shape, dtype=torch.float32, device=self.device, generator=self.generator
         ).double()
 
     def one_place(self) -> torch.Tensor:
+        """Return a mask that is true in one random place."""
         ranks = self.uniform()
         return ranks == ranks.min()
 
     def some_places(self) -> torch.Tensor:
+        """Return a mask that is true in some random places, and in at least one."""
         ranks = self.uniform()
-        return ranks <= ranks.min().clamp_min(0.3)
+        return ranks <= ranks.min().clamp_min(_SHARE_OF_PLACES)
+
+
+def patterns_of(spec: Floats) -> tuple[str, ...]:
+    """Return the labels of the value patterns that this spec takes, with the plain one first."""
+    if spec.pinned:
+        return (NORMAL,)
+    takes_zeros = holds_zero(spec) if spec.zeros is None else spec.zeros
+    patterns = [pattern for pattern in PATTERNS if takes_zeros or pattern not in ZERO_PATTERNS]
+    return (*patterns, *spec.extremes)
+
+
+def holds_zero(spec: Floats) -> bool:
+    """Return whether zero lies strictly between the spec's bounds."""
+    return (spec.low is None or spec.low < 0) and (spec.high is None or spec.high > 0)
+
+
+def around(bound: float) -> str:
+    """Return the pattern whose values lie on both sides of a bound."""
+    return f"around {bound:g}"
+
+
+def bound_of(pattern: str) -> float | None:
+    """Return the bound that a pattern from `around` names, or None for any other pattern."""
+    match = _AROUND.fullmatch(pattern)
+    return float(match[1]) if match else None
+
+
+def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
+    """Return contiguous values that satisfy the spec and follow the pattern."""
+    if not source.size:
+        return torch.zeros(source.shape, dtype=dtype, device=source.device)
+    if spec.example is not None and (spec.pinned or pattern == EXAMPLE_ROWS):
+        return tile_rows(spec.example, source.shape).to(dtype)
+    centre, spread, low, high = distribution(spec, pattern)
+    drawn_as = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
+    values = _apply_pattern(source.normal(drawn_as), centre, spread, pattern, source)
+    if isinstance(spec.example, torch.nn.Parameter) and (low, high) == (None, None):
+        values = _scale_below(values, _PARAMETER_LIMIT * (abs(centre) + 2 * spread))
+    if pattern == LOSS_SCALED:
+        values = values * min(_LOSS_SCALE, torch.finfo(dtype).max / _LOSS_SCALE_HEADROOM)
+    if not dtype.is_complex:
+        values = _reflect_inside(values, low, high)
+        values = _clear_of_limits(values, low, high, dtype, keep_zeros=holds_zero(spec))
+    if pattern in EXTREMES:
+        values = _make_extreme(values, pattern, dtype, source)
+    if pattern in ZERO_PATTERNS or pattern == "one-hot":
+        values = values.masked_fill(_places_of_zeros(pattern, source), 0)
+    if spec.transform:
+        with users_code(Stage.DECLARATION):
+            values = spec.transform(values)
+    if spec.symmetric:
+        values = (values + values.mH) / 2
+    return values.to(dtype=dtype).contiguous()
 
 
 def tile_rows(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
-    """The example's rows, repeated or cut to fill `shape`. A row itself is never altered."""
+    """Return the example's rows, repeated or cut to fill `shape`. No row is itself altered."""
     if tuple(shape) == example.shape:
         return example.detach().resolve_conj().contiguous()
     if not example.numel() or example.shape[-1:] != tuple(shape[-1:]):
@@ -94,54 +162,6 @@ def tile_rows(example: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return rows[order].reshape(tuple(shape))
 
 
-def around(bound: float) -> str:
-    """Return the pattern whose values lie on both sides of a bound."""
-    return f"around {bound:g}"
-
-
-def bound_of(pattern: str) -> float | None:
-    """Return the bound that a pattern from `around` names."""
-    match = _AROUND.fullmatch(pattern)
-    return float(match[1]) if match else None
-
-
-def holds_zero(spec: Floats) -> bool:
-    return (spec.low is None or spec.low < 0) and (spec.high is None or spec.high > 0)
-
-
-def patterns_of(spec: Floats) -> tuple[str, ...]:
-    if spec.pinned:
-        return (NORMAL,)
-    zeros = holds_zero(spec) if spec.zeros is None else spec.zeros
-    return (*(p for p in PATTERNS if zeros or p not in ZERO_PATTERNS), *spec.extremes)
-
-
-def make_floats(spec: Floats, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
-    if not source.size:
-        return torch.zeros(source.shape, dtype=dtype, device=source.device)
-    if spec.example is not None and (spec.pinned or pattern == EXAMPLE_ROWS):
-        return tile_rows(spec.example, source.shape).to(dtype)
-    centre, spread, low, high = distribution(spec, pattern)
-    drawn_as = dtype if dtype.is_complex or dtype == torch.float64 else torch.float32
-    values = _shape_values(source.normal(drawn_as), centre, spread, pattern, source)
-    if isinstance(spec.example, torch.nn.Parameter) and (low, high) == (None, None):
-        values = _within(values, _MOST_PARAMETER * (abs(centre) + 2 * spread))
-    if pattern == LOSS_SCALED:  # a scaler backs off until float16 has room
-        values = values * min(2.0**16, torch.finfo(dtype).max / 2**7)
-    if not dtype.is_complex:
-        values = _keep_inside(values, low, high, dtype, keep_zeros=holds_zero(spec))
-    if pattern in EXTREMES:
-        values = _extreme(values, pattern, dtype, source)
-    if pattern in ZERO_PATTERNS or pattern == "one-hot":
-        values = values.masked_fill(_zeros(pattern, source), 0)
-    if spec.transform:
-        with users_code(Stage.DECLARATION):
-            values = spec.transform(values)
-    if spec.symmetric:
-        values = (values + values.mH) / 2
-    return values.to(dtype).contiguous()
-
-
 def masked_entries(values: torch.Tensor) -> torch.Tensor:
     """Return where real values stand for minus infinity, far below all the others."""
     masked = values <= _MASKED
@@ -149,43 +169,85 @@ def masked_entries(values: torch.Tensor) -> torch.Tensor:
     return masked & is_apart
 
 
+class _Summary(NamedTuple):
+    """The statistics of an example's finite, unmasked entries."""
+
+    least: float
+    most: float
+    mean: float
+    deviation: float
+
+
+_summaries = ContextVar[WeakIdKeyDictionary | None]("summaries", default=None)
+
+
+@contextmanager
+def examples_summarised_once() -> Iterator[None]:
+    """Remember each example's statistics until the block ends. The user may change it later."""
+    token = _summaries.set(WeakIdKeyDictionary())
+    try:
+        yield
+    finally:
+        _summaries.reset(token)
+
+
+def _summary_of(example: torch.Tensor) -> _Summary | None:
+    summaries = _summaries.get()
+    if summaries is None:
+        return _summarise(example)
+    try:
+        return summaries[example]
+    except KeyError:
+        return summaries.setdefault(example, _summarise(example))
+
+
+def _summarise(example: torch.Tensor) -> _Summary | None:
+    sample = widen(example.detach().flatten()[:_SAMPLED_ENTRIES]).real
+    sample = sample[sample.isfinite() & ~masked_entries(sample)]
+    if not len(sample):
+        return None
+    statistics = sample.min(), sample.max(), sample.mean(), sample.std(correction=0)
+    return _Summary(*(statistic.item() for statistic in statistics))
+
+
 def distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None, float | None]:
-    """Centre, spread and bounds of the plain values."""
+    """Return the centre, the spread and the two bounds of the spec's plain values."""
     low, high = spec.low, spec.high
-    if spec.example is not None and spec.example.numel():
-        sample = widen(spec.example.detach().flatten()[:65536]).real
-        sample = sample[sample.isfinite() & ~masked_entries(sample)]
-        if len(sample):
-            least, most = sample.min().item(), sample.max().item()
-            if pattern == EXAMPLE_RANGE and least < most:
-                low, high = least, most
-            centre = sample.mean().item()
-            # An example of ones or zeros hides faults, so it is no model for the spread.
-            spread = max(sample.std(correction=0).item(), abs(centre) / 4)
-            return centre, spread or 1.0, low, high
+    if spec.example is not None and (summary := _summary_of(spec.example)):
+        if pattern == EXAMPLE_RANGE and summary.least < summary.most:
+            low, high = summary.least, summary.most
+        # An example of ones or zeros hides faults, so it is no model for the spread.
+        spread = max(summary.deviation, abs(summary.mean) / 4)
+        return summary.mean, spread or 1.0, low, high
     if low is not None and high is not None:
         return (low + high) / 2, (high - low) / 4, low, high
-    centre = low + 1 if low is not None else high - 1 if high is not None else 0.0
-    return centre, 1.0, low, high
+    if low is not None:
+        return low + 1, 1.0, low, high
+    return (0.0 if high is None else high - 1), 1.0, low, high
 
 
-def _shape_values(
+def _apply_pattern(
     normal: torch.Tensor, centre: float, spread: float, pattern: str, source: Source
 ) -> torch.Tensor:
+    """Return the pattern's values, made from standard normal ones, which it overwrites."""
     if bound := bound_of(pattern):
-        return normal * (1.5 * bound)
-    values = normal * spread + centre
+        return normal.mul_(1.5 * bound)
+    match pattern:
+        case "large":
+            return normal.mul_(10)
+        case "very large":
+            return normal.mul_(100)
+        case "of either sign":
+            return normal.mul_(2 * (abs(centre) + spread))
+        case "whole-numbered":
+            whole = (1.5 * normal.real).round()
+            return torch.complex(whole, normal.imag.round()) if normal.is_complex() else whole
+    values = normal if (centre, spread) == (0, 1) else normal.mul_(spread).add_(centre)
     match pattern:
         case "small":
-            return values * 1e-3
-        case "large":
-            return normal * 10
-        case "very large":
-            return normal * 100
-        case "of either sign":
-            return normal * (2 * (abs(centre) + spread))
+            return values.mul_(1e-3)
         case "offset":
-            return values + 10 * spread
+            return values.add_(10 * spread)
         case "same-signed" | "one-hot":
             return values.abs().to(values.dtype) + spread / 2
         case "wide-ranging":
@@ -193,36 +255,38 @@ def _shape_values(
         case "tied":
             levels = values.flatten()[:3]
             return levels[(source.uniform() * len(levels)).long()]
-        case "whole-numbered":
-            whole = (1.5 * normal.real).round()
-            return torch.complex(whole, normal.imag.round()) if normal.is_complex() else whole
         case "all equal":
             return values.flatten()[0].expand(source.shape)
     return values
 
 
-def _within(values: torch.Tensor, limit: float) -> torch.Tensor:
+def _scale_below(values: torch.Tensor, limit: float) -> torch.Tensor:
     """Return the values, scaled to the limit if they pass it. A power of two keeps them exact."""
     excess = values.abs().max().item() / limit
     return values / 2 ** math.ceil(math.log2(excess)) if excess > 1 else values
 
 
-def _keep_inside(
+def _reflect_inside(values: torch.Tensor, low: float | None, high: float | None) -> torch.Tensor:
+    """Return the values, with those outside the bounds reflected at them."""
+    if low is not None and high is not None:
+        folded = high - ((values - low) % (2 * (high - low)) - (high - low)).abs()
+        return values.where((values > low) & (values < high), folded)
+    if low is not None:
+        return values.where(values > low, 2 * low - values)
+    if high is not None:
+        return values.where(values < high, 2 * high - values)
+    return values
+
+
+def _clear_of_limits(
     values: torch.Tensor,
     low: float | None,
     high: float | None,
     dtype: torch.dtype,
     keep_zeros: bool,
 ) -> torch.Tensor:
-    """Reflect at the bounds, and stay clear of them and of the dtype's limits after rounding."""
+    """Return values that rounding will take neither to a bound nor to a limit of the dtype."""
     info = torch.finfo(dtype)
-    if low is not None and high is not None:
-        folded = high - ((values - low) % (2 * (high - low)) - (high - low)).abs()
-        values = values.where((values > low) & (values < high), folded)
-    elif low is not None:
-        values = values.where(values > low, 2 * low - values)
-    elif high is not None:
-        values = values.where(values < high, 2 * high - values)
     if is_float8(dtype):
         values = values.clamp(info.min, info.max)
     if dtype == torch.float16:
@@ -239,7 +303,7 @@ def _keep_inside(
     )
 
 
-def _zeros(pattern: str, source: Source) -> torch.Tensor:
+def _places_of_zeros(pattern: str, source: Source) -> torch.Tensor:
     if pattern == "zero in places":
         return source.some_places()
     place = source.one_place()
@@ -251,22 +315,23 @@ def _zeros(pattern: str, source: Source) -> torch.Tensor:
     return place.any(axis, keepdim=True) if axis and place.ndim >= -axis else place
 
 
-def _extreme(
+def _make_extreme(
     values: torch.Tensor, pattern: str, dtype: torch.dtype, source: Source
 ) -> torch.Tensor:
+    """Return the values with a few entries replaced, or all of them scaled, as the pattern says."""
     info = torch.finfo(dtype)
-    single = {
+    special_entries = {
         "infinite": math.inf,
         "nan": math.nan,
         "subnormal": smallest_subnormal(dtype),
         "near overflow": info.max / 16,
     }
-    if pattern in single:
+    if pattern in special_entries:
         # What an extreme entry spoils depends on where it is, so both ends get one.
         places = source.one_place()
         if source.size >= 6:
             places.view(-1)[[0, -1]] = True
-        return values.masked_fill(places, single[pattern])
+        return values.masked_fill(places, special_entries[pattern])
     match pattern:
         case "tiny":
             return values * (info.smallest_normal / 16)

@@ -1,4 +1,4 @@
-"""Laying values out in memory, with NaN in every gap and margin."""
+"""The layouts that a tensor can have in memory, with NaN in every gap and margin."""
 
 import math
 from collections.abc import Sequence
@@ -24,30 +24,35 @@ LAYOUTS = (
     "a conjugate view",
     EXACT,
 )
-_MARGIN = 1024
+_MARGIN = 1024  # elements after the last one
+_ROW_PADDING = 8
+_ODD_OFFSET = 67  # it spoils every alignment
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 
 
 @dataclass(frozen=True)
 class Layout:
+    """Where a tensor's entries lie in its storage."""
+
     name: str
     strides: tuple[int, ...]
     offset: int = 0
     conjugate: bool = False
 
     def span(self, shape: Sequence[int]) -> int:
-        """How many elements lie from the first to the last."""
+        """Return how many elements lie from the first entry to the last."""
         reach = sum((extent - 1) * step for extent, step in zip(shape, self.strides, strict=True))
         return 0 if 0 in shape else reach + 1
 
     def storage_size(self, shape: Sequence[int]) -> int:
         if self.name == EXACT:
             return math.prod(shape)
-        # Room for a kernel that takes the tensor for dense, so that it reads NaN and lives.
+        # A kernel that takes the tensor for contiguous then reads NaN, and does not crash.
         return self.offset + max(self.span(shape), math.prod(shape)) + _MARGIN
 
 
 def _dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    """Strides without gaps, for axes listed from the slowest to the fastest."""
+    """Return strides without gaps, for axes listed from the slowest to the fastest."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
         strides[axis] = step
@@ -56,7 +61,7 @@ def _dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
 
 
 def find_layout(name: str, shape: Sequence[int], dtype: torch.dtype) -> Layout:
-    """The named layout, or the contiguous one where this shape or dtype cannot have it."""
+    """Return the named layout, or the contiguous one where this shape or dtype cannot have it."""
     rank = len(shape)
     axes = list(range(rank))
     plain = _dense(shape, axes)
@@ -70,9 +75,9 @@ def find_layout(name: str, shape: Sequence[int], dtype: torch.dtype) -> Layout:
         case "stepped" if rank >= 1:
             return Layout(name, tuple(2 * stride for stride in plain))
         case "padded" if rank >= 2:
-            return Layout(name, _dense([*shape[:-1], shape[-1] + 8], axes))
+            return Layout(name, _dense([*shape[:-1], shape[-1] + _ROW_PADDING], axes))
         case "offset":
-            return Layout(name, plain, offset=67)
+            return Layout(name, plain, offset=_ODD_OFFSET)
         case "expanded" if rank >= 1:
             return Layout(name, (0,) * rank)
         case "expanded over rows" if rank >= 2:
@@ -102,52 +107,63 @@ def span_of(tensor: torch.Tensor) -> int:
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
-    """All from its first entry to its last, gaps included."""
+    """Return a flat view from its first entry to its last, gaps included."""
     return tensor.as_strided([span_of(tensor)], [1])
 
 
 def fit_values(values: torch.Tensor, layout: Layout) -> torch.Tensor:
-    """Make equal the entries that will share an address."""
+    """Return the values, with the entries that will share an address made equal."""
     if layout.name not in SELF_OVERLAPPING or not values.numel():
         return values
     return values.flatten().as_strided(values.shape, layout.strides).contiguous()
 
 
+def place(values: torch.Tensor, layout: Layout, gap: float = math.nan) -> torch.Tensor:
+    """Return a copy of the values in this layout, with `gap` in the rest of its storage."""
+    return _view(_filled_buffer(values, layout, gap), values.shape, layout)
+
+
+def _filled_buffer(values: torch.Tensor, layout: Layout, gap: float) -> torch.Tensor:
+    buffer = values.new_empty(layout.storage_size(values.shape))
+    if layout.name != FAR:  # filling gigabytes of gaps would commit them
+        buffer.fill_(gap if is_inexact(values.dtype) else 0)
+    target = buffer.as_strided(values.shape, layout.strides, layout.offset)
+    stored = values.conj() if layout.conjugate else values
+    if 0 in layout.strides:  # torch refuses to write to an expanded tensor
+        distinct = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
+        target, stored = target[distinct], stored[distinct]
+    target.copy_(stored)
+    return buffer
+
+
+def _view(buffer: torch.Tensor, shape: Sequence[int], layout: Layout) -> torch.Tensor:
+    view = buffer.as_strided(shape, layout.strides, layout.offset)
+    return (view.conj() if layout.conjugate else view).detach()
+
+
 class Placed:
-    """A tensor in a buffer of its own, which remembers what was in it."""
+    """A tensor in a buffer of its own, which can tell afterwards what was written to it."""
 
     def __init__(self, values: torch.Tensor, layout: Layout, gap: float = math.nan) -> None:
         self._shape, self._layout = values.shape, layout
-        size = layout.storage_size(values.shape)
-        self._buffer = values.new_empty(size)
-        # Filling gigabytes of gaps would commit them, so a far-spread tensor goes unwatched.
-        watched = layout.name != FAR
-        if watched:
-            self._buffer.fill_(gap if is_inexact(values.dtype) else 0)
-        distinct = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
-        stored = values.conj() if layout.conjugate else values
-        self._view(self._buffer)[distinct] = stored[distinct]
-        self._before = self._buffer.clone() if watched else None
-        view = self._view(self._buffer)
-        self.tensor = (view.conj() if layout.conjugate else view).detach()
-        self._bytes = self._buffer.untyped_storage().nbytes()
-
-    def _view(self, buffer: torch.Tensor) -> torch.Tensor:
-        return buffer.as_strided(self._shape, self._layout.strides, self._layout.offset)
+        buffer = _filled_buffer(values, layout, gap)
+        self.tensor = _view(buffer, values.shape, layout)
+        self._length, self._bytes = buffer.numel(), buffer.nbytes
+        # Bits are compared, since NaN equals nothing. A far-spread tensor is too large to watch.
+        self._bits = buffer.view(_INTEGERS[min(buffer.itemsize, 8)])
+        self._before = None if layout.name == FAR else self._bits.clone()
 
     @property
     def is_resized(self) -> bool:
-        return self._buffer.untyped_storage().nbytes() != self._bytes
+        return self._bits.untyped_storage().nbytes() != self._bytes
 
     def changes(self) -> tuple[bool, bool]:
-        """Whether the values, and whether the gaps or margins, changed since the last call."""
-        if self._before is None or self.is_resized or not self._bytes:
+        """Return whether the values, and whether the gaps, have changed since the last call."""
+        if self._before is None or self.is_resized or torch.equal(self._bits, self._before):
             return False, False
-        now, before = self._buffer.view(torch.uint8), self._before.view(torch.uint8)
-        if torch.equal(now, before):
-            return False, False
-        changed = (now != before).view(self._buffer.numel(), -1).any(-1)
-        self._before = self._buffer.clone()
-        inside = bool(self._view(changed).any())
-        self._view(changed).fill_(False)
-        return inside, bool(changed.any())
+        changed = (self._bits != self._before).view(self._length, -1).any(-1)
+        self._before = self._bits.clone()
+        entries = changed.as_strided(self._shape, self._layout.strides, self._layout.offset)
+        has_changed_values = bool(entries.any())
+        entries.fill_(False)
+        return has_changed_values, bool(changed.any())
