@@ -4,7 +4,7 @@ import re
 import signal
 from pathlib import Path
 
-LOST = "Device lost: "  # begins the last words of a process that gives up its device
+LOST = "Device lost: "  # this begins the last output of a process that gives up its device
 
 
 def cause_of_death(last_words: str, exit_code: int | None = None) -> str:
@@ -16,29 +16,32 @@ def cause_of_death(last_words: str, exit_code: int | None = None) -> str:
         stack = last_words.partition("Current thread")[2] or last_words
         return f"The process crashed{_place(stack)}: {fatal[1]}."
     if timeout := re.match(r"Timeout \((\d+):(\d+):([\d.]+)\)", last_words):
-        return hang(last_words, 3600 * int(timeout[1]) + 60 * int(timeout[2]) + float(timeout[3]))
+        hours, minutes, seconds = map(float, timeout.groups())
+        return hang(last_words, 3600 * hours + 60 * minutes + seconds)
     if exit_code is not None:
         return f"The process {exit_clause(exit_code)}."
     return "The process ended abruptly: it exited, or was killed, perhaps for lack of memory."
 
 
 def hang(last_words: str, seconds: float) -> str:
+    """Return a sentence on a process that hung, and in which line of the user's own code."""
     return f"The process hung{_place(last_words)}, and was stopped after {seconds:g} s."
 
 
 def lost_device(reason: object) -> str:
+    """Return a sentence on a kernel that left its device unusable."""
     return f"The kernel left its device unusable: {reason}"
 
 
 def exit_clause(exit_code: int) -> str:
-    """Return a clause that follows the name of the process."""
+    """Return how a process ended, as a clause that can follow its name."""
     if exit_code >= 0:
         return f"exited with status {exit_code}"
     return f"crashed: {signal.strsignal(-exit_code)}"
 
 
 def _place(stacks: str) -> str:
-    """Return words on the first of the user's own frames. A stack starts at its innermost."""
+    """Return words that name the user's innermost frame, or nothing if there is none."""
     engine = Path(__file__).parent
     for file, line, function in re.findall(r'File "(.+)", line (\d+) in (.+)', stacks):
         path = Path(file)

@@ -8,10 +8,11 @@ import torch
 
 from conformance.errors import DeviceLost, UsageError, one_line
 
-_answered: set[str] = set()  # the kinds of device that have worked in this process
+_working_kinds: set[str] = set()  # the kinds of device that have worked in this process
 
 
 def parse_device(device: str | torch.device) -> str:
+    """Return the device's name in its usual form, or raise `UsageError`."""
     try:
         parsed = torch.device(device)
     except (RuntimeError, TypeError):
@@ -20,35 +21,40 @@ def parse_device(device: str | torch.device) -> str:
 
 
 def kind_of(device: str) -> str:
+    """Return the device's type, such as "cuda" for "cuda:1"."""
     return torch.device(device).type
 
 
 def device_among(values: Iterable[object]) -> str:
-    """The accelerator that holds any tensor among these, or else the CPU."""
-    tensors = (each for each in values if isinstance(each, torch.Tensor))
-    return next((str(each.device) for each in tensors if not each.is_cpu), "cpu")
+    """Return the accelerator that holds any tensor among these, or else the CPU."""
+    tensors = (value for value in values if isinstance(value, torch.Tensor))
+    return next((str(tensor.device) for tensor in tensors if not tensor.is_cpu), "cpu")
 
 
 def is_available(device: str) -> bool:
+    """Return whether a tensor can be made on the device and read back now."""
     try:
         with suppress(torch.OutOfMemoryError):  # it is full, but it is there
             torch.zeros(1, dtype=torch.float32, device=device).cpu()
     except Exception:  # each backend has its own way to say that it is absent
         return False
-    _answered.add(kind_of(device))
+    _working_kinds.add(kind_of(device))
     return True
 
 
 def was_available(device: str) -> bool:
-    """Whether this process has used the device."""
+    """Return whether this process has used the device."""
     accelerator, index = torch.accelerator.current_accelerator(), torch.device(device).index or 0
     if accelerator is None or accelerator.type != kind_of(device):
         return False
-    has_worked = accelerator.type in _answered or _ask(device, "max_memory_allocated", device)
+    has_worked = accelerator.type in _working_kinds or _call_backend(
+        device, "max_memory_allocated", device
+    )
     return index < torch.accelerator.device_count() and bool(has_worked)
 
 
 def require_device(device: str | torch.device) -> str:
+    """Return the device's name, or raise `UsageError` if it is not available."""
     name = parse_device(device)
     if not is_available(name):
         raise UsageError(f"device {name!r} is not available to torch {torch.__version__} here")
@@ -56,10 +62,10 @@ def require_device(device: str | torch.device) -> str:
 
 
 def hardware_name(device: str) -> str:
-    """Of an accelerator that is there."""
+    """Return an accelerator's model, or nothing for the CPU or a device that is absent."""
     if device == "cpu" or not is_available(device):
         return ""
-    return _ask(device, "get_device_name", device) or kind_of(device)
+    return _call_backend(device, "get_device_name", device) or kind_of(device)
 
 
 def has_float64(device: str) -> bool:
@@ -71,28 +77,33 @@ def has_float64(device: str) -> bool:
 
 
 def is_capturing(device: str) -> bool:
-    """Whether work is being recorded into a graph, when nothing may be read back."""
-    return bool(_ask(device, "is_current_stream_capturing"))
+    """Return whether work is being recorded into a graph, when nothing may be read back."""
+    return bool(_call_backend(device, "is_current_stream_capturing"))
 
 
 def autocast_dtype(device: str) -> torch.dtype | None:
+    """Return the dtype that autocast now uses on this device, or None if it is off."""
     kind = kind_of(device)
     is_on = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     return torch.get_autocast_dtype(kind) if is_on else None
 
 
 def autocast_to(dtype: torch.dtype | None, device: str) -> AbstractContextManager[object]:
+    """Return a context that autocasts to this dtype. With None it changes nothing."""
     return torch.autocast(kind_of(device), dtype) if dtype else nullcontext()
 
 
-def _ask(device: str, question: str, *args: Any) -> Any:
-    """None if this backend's module has no such function."""
-    function = getattr(torch.get_device_module(device), question, None)
+def _call_backend(device: str, name: str, *args: Any) -> Any:
+    """Return what this function of the backend's module returns, or None if it has none."""
+    function = getattr(torch.get_device_module(device), name, None)
     return function(*args) if function else None
 
 
 def made_current(device: str) -> AbstractContextManager[object]:
-    """Triton and most extensions launch on the current device, wherever the tensors are."""
+    """Return a context in which this device is the current one.
+
+    Triton and most extensions launch on the current device, wherever the tensors are.
+    """
     index = torch.device(device).index
     return nullcontext() if index is None else torch.accelerator.device_index(index)
 
@@ -104,11 +115,13 @@ def seed_device(seed: int, device: str) -> None:
 
 
 def random_states(device: str) -> list[torch.Tensor]:
+    """Return the states of torch's generators for the CPU and for this device."""
     own = [] if device == "cpu" else [torch.get_device_module(device).get_rng_state(device)]
     return [torch.get_rng_state(), *own]
 
 
 def random_states_kept(device: str) -> AbstractContextManager[object]:
+    """Return a context that restores the generators of the CPU and of all devices of this kind."""
     if device == "cpu":
         return torch.random.fork_rng([])
     indices = range(torch.get_device_module(device).device_count())
@@ -117,7 +130,7 @@ def random_states_kept(device: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def watching(device: str) -> Iterator[None]:
-    """Whichever call is the first to notice that the device is lost, raise DeviceLost."""
+    """Raise `DeviceLost` in place of any error of the block that leaves the device unusable."""
     try:
         yield
         wait_for(device)
@@ -128,13 +141,16 @@ def watching(device: str) -> Iterator[None]:
 
 
 def wait_for(device: str) -> None:
-    """An accelerator works, and fails, after the call that started it has returned."""
+    """Wait until the device has done its work, and so has raised that work's errors."""
     if device != "cpu":
         torch.accelerator.synchronize(device)
 
 
 def raise_if_lost(device: str, error: BaseException) -> None:
-    """After an illegal access every later call fails too, which must not pass for refusals."""
+    """Raise `DeviceLost` if the device no longer works after this error.
+
+    After an illegal access every later call fails too, which must not pass for refusals.
+    """
     if device != "cpu" and not is_available(device):
         raise DeviceLost(f"{device} is unusable after {one_line(error)}") from error
 
@@ -175,7 +191,7 @@ def without_tf32(device: str) -> Iterator[None]:
 
 
 def _restore(switch: Any, precision: str) -> None:
-    """A switch at "none" reads as its parent does, and must go on following it."""
+    """Set a precision switch back. One that followed its parent, at "none", goes on doing so."""
     switch.fp32_precision = "none"
     if switch.fp32_precision != precision:
         switch.fp32_precision = precision

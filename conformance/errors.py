@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from conformance.results import Outcome
 
+_LONGEST_MESSAGE = 300  # characters
+
 
 class UsageError(ValueError):
     """An argument, setting or file cannot be used. The message is one line that names the cause."""
@@ -36,7 +38,7 @@ class InternalError(RuntimeError):
 
 
 def one_line(error: BaseException) -> str:
-    """An exception's type and the first line of its message, with the one that it announces."""
-    lines = [each.strip() for each in str(error).splitlines() if each.strip()]
+    """Return an exception's type and first line, and its second if the first ends in a colon."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     text = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
-    return f"{type(error).__name__}: {text[:300]}" if text else type(error).__name__
+    return f"{type(error).__name__}: {text[:_LONGEST_MESSAGE]}" if text else type(error).__name__

@@ -13,7 +13,7 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 
-Wrap = Callable[[torch.Tensor], torch.Tensor]  # differentiable
+Wrap = Callable[[torch.Tensor], torch.Tensor]  # it makes a subclass from values, differentiably
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -44,11 +44,13 @@ def wrap_of(tensor: torch.Tensor) -> Wrap | None:
     """Return what makes a tensor of this one's kind from other values, if it is a subclass."""
     if not _is_subclass(tensor) or is_wrapper(tensor):
         return None
-    held: Any = tensor
+    untyped: Any = tensor
     if tensor.layout == torch.jagged:
-        return partial(_jagged, held.offsets(), held.lengths(), held._ragged_idx)
-    if _is_distributed(tensor) and held.device_mesh.size() == 1:
-        return partial(held.from_local, device_mesh=held.device_mesh, placements=held.placements)
+        return partial(_jagged, untyped.offsets(), untyped.lengths(), untyped._ragged_idx)
+    if _is_distributed(tensor) and untyped.device_mesh.size() == 1:
+        return partial(
+            untyped.from_local, device_mesh=untyped.device_mesh, placements=untyped.placements
+        )
     # A subclass of integers holds the codes of a quantised weight, which its attributes describe.
     is_floating = tensor.is_floating_point() or tensor.is_complex()
     if is_floating and not has_own_dispatch(type(tensor)):
@@ -62,15 +64,16 @@ def values_of(tensor: torch.Tensor) -> torch.Tensor | None:
         return tensor
     if is_wrapper(tensor):
         return None
-    held: Any = tensor
+    untyped: Any = tensor
     if tensor.layout == torch.jagged:
         return tensor.values()
     if _is_distributed(tensor):
-        return values_of(held.to_local())
+        return values_of(untyped.to_local())
     if not has_own_dispatch(type(tensor)):
         with torch._C.DisableTorchFunctionSubclass():
             return tensor.as_subclass(torch.Tensor)
-    with suppress(Raised), users_code(Stage.DECLARATION):  # as whatever uses it next would
+    # Adding it to a plain tensor reads its values as the next layer of a model would.
+    with suppress(Raised), users_code(Stage.DECLARATION):
         total = torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device) + tensor
         return None if _is_subclass(total) else total
     return None

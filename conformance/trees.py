@@ -1,4 +1,7 @@
-"""Nested arguments and outputs, whose leaves are named as in Python: `qkv[0]`, `output.lse`."""
+"""Nested arguments and outputs, whose leaves are named as in Python: `qkv[0]`, `output.lse`.
+
+Unlike torch's pytrees, these include any dataclass or mapping without its being registered.
+"""
 
 import copy
 import dataclasses
@@ -15,6 +18,7 @@ _LEAVES = (torch.Tensor, Spec, int, float, str, torch.Size, type, torch.nn.Modul
 
 
 def _children(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
+    """Return the name and the value of each child by its key, or None for a leaf."""
     if tree is None or isinstance(tree, _LEAVES):
         return None
     dot = f"{name}." if name else ""
@@ -23,12 +27,13 @@ def _children(tree: Any, name: str) -> dict[Any, tuple[str, Any]] | None:
     if isinstance(tree, Mapping):
         return {key: (f"{dot}{key}", item) for key, item in tree.items()}
     if dataclasses.is_dataclass(tree):
-        keys = [each.name for each in dataclasses.fields(tree) if hasattr(tree, each.name)]
+        keys = [field.name for field in dataclasses.fields(tree) if hasattr(tree, field.name)]
         return {key: (f"{dot}{key}", getattr(tree, key)) for key in keys}
     return None
 
 
 def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each leaf with its name, which begins with `name`."""
     children = _children(tree, name)
     if children is None:
         yield name, tree
@@ -38,7 +43,7 @@ def leaves(tree: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -> Any:
-    """A copy of the tree with each leaf replaced by `function(its name, leaf)`."""
+    """Return a copy of the tree with each leaf replaced by `function(its name, leaf)`."""
     children = _children(tree, name)
     if children is None:
         return function(name, tree)
@@ -60,10 +65,12 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
 
 
 def tensors_among(tree: Any) -> list[torch.Tensor]:
-    return [each for _, each in leaves(tree) if isinstance(each, torch.Tensor)]
+    """Return the leaves that are tensors."""
+    return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def output_tensors(output: Any) -> Tensors:
+    """Return the tensors in what a kernel returned, by names such as `output[0]`."""
     if isinstance(output, torch.Tensor):
         return {"output": output}
     return {name: leaf for name, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}

@@ -1,1 +1,1 @@
-"""What an operator is, and which inputs it takes."""
+"""The declaration of an operator: what it is, and which inputs it takes."""

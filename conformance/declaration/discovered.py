@@ -23,7 +23,7 @@ class Recorded:
 
 @dataclass(frozen=True, kw_only=True)
 class Discovered:
-    """The defaults describe a function that touches nothing besides its arguments."""
+    """What is discovered of a kernel. The defaults suit one that touches only its arguments."""
 
     # Where the example comes from
     redeclare: "partial[Operator] | None" = None  # declares it with other arguments of `check`
@@ -54,9 +54,9 @@ class Discovered:
     # Its use of memory
     is_raw: bool = False  # it takes raw pointers, or calls a primitive that checks no argument
     has_raw_reference: bool = False  # then the reference cannot say which calls are valid
-    has_margins: bool = False  # what it allocates gets them, so that a stray store does no harm
+    has_margins: bool = False  # its allocations are padded, so that a stray store does no harm
 
     # Its modes
     supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
-    drops_tangents: bool = False
-    takes_func_transforms: bool = True
+    drops_tangents: bool = False  # in forward mode, as a custom operator does without a word
+    takes_func_transforms: bool = True  # such as `torch.func.vjp`

@@ -8,7 +8,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.specs import Floats, Indices, Offsets, Spec
 from conformance.errors import UsageError
 
-# Builds one call's arguments by name: specs, modules and plain values, nested at will.
+# It returns one call's arguments by name: specs, modules and plain values, nested at will.
 DomainFunction = Callable[[Draw], dict[str, Any]]
 
 
@@ -31,7 +31,7 @@ _UNLIMITED = Extent()
 
 
 class Domain:
-    """`Domain(x="... d", weight=Floats("d", low=0), eps=[1e-5, 1e-6])`.
+    """A set of calls, such as `Domain(x="... d", w=Floats("d", low=0), eps=[1e-5, 1e-6])`.
 
     A string is the shape of a floating tensor, a list holds the values of an option, and anything
     else is passed as it is. In a shape, equal names are equal extents, a number is fixed, `2*d` is
@@ -41,25 +41,30 @@ class Domain:
     """
 
     def __init__(self, /, **arguments: Any) -> None:
-        self.limits = {name: each for name, each in arguments.items() if isinstance(each, Extent)}
+        self.limits = {
+            name: value for name, value in arguments.items() if isinstance(value, Extent)
+        }
         self.arguments = {
             name: Floats(value) if isinstance(value, str) else value
             for name, value in arguments.items()
             if name not in self.limits
         }
+        self._validate()
+
+    def _validate(self) -> None:
         for name, value in self.arguments.items():
             if isinstance(value, list) and not value:
                 raise UsageError(f"the list of values for `{name}` is empty")
         named = {extent for pattern in self.patterns().values() for _, extent in pattern}
-        bounds = [each.high for each in self.arguments.values() if isinstance(each, Indices)]
-        bounds += [each.total for each in self.arguments.values() if isinstance(each, Offsets)]
+        bounds = [spec.high for spec in self.arguments.values() if isinstance(spec, Indices)]
+        bounds += [spec.total for spec in self.arguments.values() if isinstance(spec, Offsets)]
         for used in [*self.limits, *bounds]:
             is_inferred = used in self.limits and ".shape[" in str(used)
             if isinstance(used, str) and used not in named | {"batch"} and not is_inferred:
                 raise UsageError(f"no shape in the domain has an extent named {used!r}")
 
     def patterns(self) -> dict[str, list[tuple[int, str]]]:
-        """Each stated shape as (factor, name) pairs. A fixed extent has the empty name."""
+        """Return each stated shape as (factor, name) pairs. A fixed extent has the empty name."""
         return {
             name: _parse(value.shape)
             for name, value in self.arguments.items()
@@ -70,17 +75,15 @@ class Domain:
         return {name: self.resolve(draw, name, {}) for name in self.arguments}
 
     def resolve(self, draw: Draw, name: str, plain: Mapping[str, int]) -> Any:
-        """One argument, with its option chosen and its extents drawn around the `plain` ones."""
+        """Return one argument, with its option chosen or its extents drawn around `plain`."""
         value = self.arguments[name]
         if isinstance(value, list):
             return draw.option(name, value)
-        if (
-            isinstance(value, Spec)
-            and value.optional
-            and draw.option(name, {"given": 0, "None": 1})
-        ):
+        if not isinstance(value, Spec):
+            return value
+        if value.optional and not draw.option(name, {"given": True, "None": False}):
             return None
-        if isinstance(value, Spec) and isinstance(value.shape, str):
+        if isinstance(value.shape, str):
             shape: list[int] = []
             for factor, extent in _parse(value.shape):
                 if extent == "...":
@@ -103,10 +106,12 @@ class Domain:
 
     @property
     def least_batch(self) -> int:
+        """Return the least length of a batch axis."""
         return self.limits.get("batch", _UNLIMITED).low
 
 
 def _parse(pattern: str) -> list[tuple[int, str]]:
+    """Return a shape pattern such as "... 2*d 3" as (factor, name) pairs."""
     terms = []
     for word in pattern.replace(",", " ").split():
         factor, _, name = word.rpartition("*")

@@ -16,13 +16,14 @@ import torch
 Value = TypeVar("Value")
 Label = int | str
 
+# Kernels work in blocks of these sizes, so extents are tried on each side of them.
 BLOCKS = (32, 64, 128, 1024, 4096, 65536)
 EXTENTS = (0, 1, 2, 3, 7, 13, *(block + side for block in BLOCKS for side in (-1, 0, 1)))
 EXAMPLE: dict[str, Label] = {"call": "the example"}
 TRAINING = "self.training"  # among a call's arguments, the mode of its modules
-# An assumption each of whose values is a whole domain, to be explored in its turn.
+# `DOMAIN` is an assumption whose values are whole domains, which are explored in turn.
 DOMAIN, BORROWED = "domain", "borrowed"
-# Unequal, so that an operator which mixes up two axes cannot get away with it.
+# These are unequal, so that an operator which mixes up two axes is caught.
 _PLAIN_EXTENTS = (3, 4, 5, 2)
 
 
@@ -73,6 +74,7 @@ class Axis:
 
 
 def _fit(low: int, high: int | None, multiple_of: int, extent: int) -> int:
+    """Return the nearest extent that keeps to the limits, rounding up where there is room."""
     rounded = -(-max(extent, low) // multiple_of) * multiple_of
     return rounded if high is None else min(rounded, high // multiple_of * multiple_of)
 
@@ -84,13 +86,13 @@ def _extent_axis(name: str, plain: int, low: int, high: int | None, multiple_of:
 
 
 class Draw:
-    """Handed to a domain function. Asking twice for one name gives the same answer."""
+    """The source of a domain function's choices. One name always gets the same answer."""
 
     def __init__(self, choices: Mapping[str, Label], dtype: torch.dtype, device: str) -> None:
         self.dtype = dtype
         self.device = device
-        self.axes: dict[str, Axis] = {}
-        self.taken: dict[str, Label] = {}
+        self.axes: dict[str, Axis] = {}  # the choices that the domain has asked for
+        self.taken: dict[str, Label] = {}  # and the label that each got
         self.cotangent_extremes: tuple[str, ...] = ()
         self.wants_example = EXAMPLE.items() <= choices.items()
         self.guesses: set[Guess] = set()  # those of a domain that is inferred from an example
@@ -104,13 +106,18 @@ class Draw:
         return not self.guesses.isdisjoint((Guess.RANK, Guess.BROADCAST, Guess.INVENTED))
 
     def note_guess(self, guess: Guess, is_made: object = True) -> None:
+        """Record that the call makes this guess, unless `is_made` is false."""
         if is_made:
             self.guesses.add(guess)
 
     @property
     def extents(self) -> dict[str, int]:
         """Return the length that each extent has been given so far."""
-        return {k: int(v) for k, v in self.taken.items() if self.axes[k].kind == Kind.EXTENT}
+        return {
+            name: int(label)
+            for name, label in self.taken.items()
+            if self.axes[name].kind == Kind.EXTENT
+        }
 
     @overload
     def option(self, name: str, values: Mapping[str, Value], kind: str = ...) -> Value: ...
@@ -121,7 +128,7 @@ class Draw:
     def option(
         self, name: str, values: Iterable[Value] | Mapping[str, Value], kind: str = Kind.OPTION
     ) -> Value:
-        """One of `values`, of which the first is plain.
+        """Return one of `values`, of which the first is the plain one.
 
         Give a mapping from short labels where the values depend on other choices or print badly.
         """
@@ -145,14 +152,13 @@ class Draw:
         high: int | None = None,
         multiple_of: int = 1,
     ) -> int:
-        """The length of an axis, from `low` to `high` inclusive."""
+        """Return the length of an axis, from `low` to `high` inclusive."""
         if name in self.taken:
             return int(self.taken[name])
 
         fit = partial(_fit, low, high, multiple_of)
         if plain is None:
-            earlier = sum(axis.kind == Kind.EXTENT for axis in self.axes.values())
-            plain = _PLAIN_EXTENTS[earlier % len(_PLAIN_EXTENTS)]
+            plain = _PLAIN_EXTENTS[len(self.extents) % len(_PLAIN_EXTENTS)]
         plain = fit(plain)
         self.require(plain >= low)
         self.axes[name] = _extent_axis(name, plain, low, high, multiple_of)
@@ -169,7 +175,7 @@ class Draw:
         low: int = 0,
         high: int | None = None,
     ) -> tuple[int, ...]:
-        """A shape of any rank in the range, with each extent drawn on its own."""
+        """Return a shape of any rank in the range, with each extent drawn on its own."""
         plain_rank = min(max(plain_rank, min_rank), max_rank)
         ranks = [plain_rank, *range(min_rank, max_rank + 1)]
         rank = self.option(f"rank of {name}", ranks, kind=Kind.RANK)
@@ -178,12 +184,12 @@ class Draw:
         )
 
     def dim(self, name: str, rank: int) -> int:
-        """An axis of a tensor of this rank, negative ones included. Rank 0 takes 0 and -1."""
+        """Return an axis of a tensor of this rank, which may be negative. Rank 0 takes 0 and -1."""
         rank = max(rank, 1)
         return self.option(name, [rank - 1, *range(-rank, rank)])
 
     def broadcastable(self, name: str, shape: Sequence[int]) -> tuple[int, ...]:
-        """A shape that broadcasts to `shape`. The plain one is `shape` itself."""
+        """Return a shape that broadcasts to `shape`. The plain one is `shape` itself."""
         full = tuple(shape)
         forms = {"whole": full}
         if full:
@@ -193,13 +199,13 @@ class Draw:
         return self.option(f"shape of {name}", forms, kind=Kind.BROADCAST)
 
     def holding(self, choices: Mapping[str, Label]) -> "Draw":
-        """A view of this draw in which some choices are made already."""
+        """Return a view of this draw in which these choices are made already."""
         view = copy.copy(self)
         view._choices = {**self._choices, **choices}
         return view
 
     def extreme_cotangents(self, patterns: Sequence[str]) -> None:
-        """Opt the cotangents in to these of `specs.EXTREMES`."""
+        """Let the cotangents follow these patterns of `specs.EXTREMES` too."""
         self.cotangent_extremes = tuple(patterns)
 
     def require(self, condition: bool) -> None:

@@ -1,4 +1,4 @@
-"""One operator, declared once."""
+"""The declaration of one operator, with its oracles and its promises."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -10,15 +10,15 @@ from conformance.declaration.discovered import Discovered
 from conformance.declaration.domain import DomainFunction
 from conformance.dtypes import ALL
 
-# Takes the call's arguments with float64 or complex128 arrays for tensors, and returns the outputs
-# and a function from their cotangents (one per floating output) to the gradients by argument name.
+# It takes the call's arguments, with float64 or complex128 arrays for tensors. It returns the
+# outputs, and a function from their cotangents (one per floating output) to the gradients by name.
 # A module arrives as itself, with float64 parameters; its gradient is a dict by parameter name.
 Analytic = Callable[..., tuple[Any, Callable[..., Mapping[str, Any]]]]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Contract:
-    """Promises beyond values. A predicate receives the call's arguments by name.
+    """An operator's promises beyond its values. A predicate receives the call's arguments by name.
 
     Having a contract also promises float64 arithmetic on float64 inputs, gradients of exactly
     their input's shape and dtype, and no gradient that nobody asked for.
@@ -38,6 +38,8 @@ class Contract:
 
 @dataclass(frozen=True)
 class Operator:
+    """A kernel, with its domain, its oracles and whatever else is declared about it."""
+
     name: str
     implementation: Callable[..., Any]
     _: KW_ONLY
@@ -46,9 +48,9 @@ class Operator:
     analytic: Analytic | None = None
     contract: Contract | None = None
     dtypes: tuple[torch.dtype, ...] = ALL
-    order: int = 1
+    order: int = 1  # of the highest derivative that is checked
     second_order_dtypes: tuple[torch.dtype, ...] = ALL  # where `order=2` applies
-    formula: str = ""
+    formula: str = ""  # this and `family` are for reports
     family: str = ""
     # Shown when `framework` is the odd one out: where torch is wrong or undefined.
     framework_caveat: str = ""

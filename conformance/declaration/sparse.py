@@ -9,7 +9,7 @@ LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
 
 class Pattern:
-    """Where the values lie. It is no container, so that nothing varies it."""
+    """The places of a sparse matrix's values. It is no container, so that nothing varies it."""
 
     def __init__(self, example: torch.Tensor) -> None:
         self.size, is_coo = list(example.shape), example.layout == torch.sparse_coo
@@ -20,6 +20,8 @@ class Pattern:
 
 @dataclass
 class Sparse:
+    """A sparse argument, taken apart into a dense vector of values and their places."""
+
     values: Any
     pattern: Pattern
 
@@ -31,7 +33,8 @@ class Sparse:
 
 
 def assembled(indices: Any, values: Any, size: Any) -> Any:
-    indices = [each.to(values.device) for each in indices]
+    """Return the sparse tensor of these parts, which is COO if it has one tensor of indices."""
+    indices = [index.to(values.device) for index in indices]
     if len(indices) == 1:
         return torch.sparse_coo_tensor(
             indices[0], values, size, is_coalesced=True, check_invariants=True

@@ -14,7 +14,7 @@ EXTREMES = ("infinite", "nan", "subnormal", "near overflow", "vast range", "tiny
 
 @dataclass(frozen=True, eq=False)
 class Spec:
-    """One object is one tensor: a spec that appears twice passes the same tensor twice."""
+    """The description of one tensor. A spec that appears twice passes the same tensor twice."""
 
     # Extents, or inside a `Domain` a pattern such as "... rows 3". None keeps the example's.
     shape: str | Sequence[int] | None = None
@@ -81,6 +81,7 @@ class Offsets(Spec):
 
     @property
     def longest_names(self) -> Sequence[str]:
+        """Return `longest` as a sequence of names."""
         return [self.longest] if isinstance(self.longest, str) else self.longest
 
 
@@ -95,6 +96,7 @@ class Positive(Floats):
 
 
 def spec_kind(tensor: torch.Tensor) -> type[Spec]:
+    """Return the kind of spec that describes tensors of this one's dtype."""
     if tensor.dtype == torch.bool:
         return Mask
     return Floats if is_inexact(tensor.dtype) else Indices

@@ -1,1 +1,1 @@
-"""Running a kernel, and recording what it did."""
+"""Running a kernel, and recording what it does."""

@@ -31,7 +31,8 @@ Work = Callable[[Send], Any]
 # Not `multiprocessing`, which would run the user's script again.
 _MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
 _STACK = 2**26  # bytes, for the thread that does the work
-is_child = False
+_SECONDS_TO_ABORT = 5
+is_child = False  # whether this process is one
 
 
 class CannotStart(Exception):
@@ -39,14 +40,14 @@ class CannotStart(Exception):
 
 
 class Ended(NamedTuple):
-    """The last message. Without a `value`, the child has died."""
+    """A child's last message. Without a `value`, the child has died."""
 
     value: Any = None  # what the work has returned or raised
     exit_code: int = 0
 
 
 class _Settings(NamedTuple):
-    """Those of torch that a new thread, or a new interpreter, would not have."""
+    """The settings of torch that a new thread, or a new interpreter, would not have."""
 
     threads: int
     dtype: torch.dtype
@@ -61,7 +62,7 @@ class _Settings(NamedTuple):
             torch.get_num_threads(),
             torch.get_default_dtype(),
             torch.get_default_device(),
-            {each: autocast_dtype(each) for each in ("cpu", device)},
+            {name: autocast_dtype(name) for name in ("cpu", device)},
             torch.backends.cuda.matmul.fp32_precision,
             torch.are_deterministic_algorithms_enabled(),
         )
@@ -80,7 +81,10 @@ class _Settings(NamedTuple):
 
 
 class Child:
-    """A fork takes any kernel along. A new interpreter gets it pickled, and `script` imported."""
+    """A process that does some work, and sends messages to its parent.
+
+    A fork takes any kernel along. A new interpreter gets the work pickled, and imports `script`.
+    """
 
     def __init__(self, work: Work, device: str, is_forked: bool, script: str = "") -> None:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -129,6 +133,7 @@ class Child:
         return stdout
 
     def _read(self, reader: IO[bytes]) -> None:
+        """Queue each message from the child, and then None when the pipe closes."""
         with reader, suppress(EOFError, pickle.UnpicklingError):
             while True:
                 self._messages.put(pickle.load(reader))
@@ -147,6 +152,7 @@ class Child:
         return Ended(exit_code=self._wait()) if message is None else pickle.loads(message)
 
     def _wait(self, blocks: bool = True) -> int:
+        """Record the child's exit status, and return it. It is 0 while the child still runs."""
         if self._process:
             self._exit_code = self._process.wait() if blocks else self._process.poll()
         elif self._exit_code is None:
@@ -159,10 +165,11 @@ class Child:
         if self._exit_code is None:
             os.kill(self._pid, signal.SIGABRT)
             with suppress(queue.Empty):
-                self._messages.get(timeout=5)
+                self._messages.get(timeout=_SECONDS_TO_ABORT)
         return self._last_words.read_text("utf-8", "replace")
 
     def close(self) -> None:
+        """Kill the child if it still runs, and release its files."""
         if self._exit_code is None:
             os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             self._wait()
@@ -191,7 +198,7 @@ def main() -> None:
 
 
 def _if_autograd_works(work: Work) -> Work:
-    """Return the work. Once autograd has started a device's threads, it raises in every fork."""
+    """Return the work, unless a backward raises, as it does in a fork once a GPU ran one."""
     with torch.enable_grad():
         leaf = torch.zeros((), dtype=torch.float32, device="cpu", requires_grad=True)
         torch.autograd.grad(-leaf, leaf)
@@ -205,6 +212,8 @@ def _serve(
     reader: IO[bytes],
     writer: IO[bytes],
 ) -> NoReturn:
+    """Do the work in this process, report its outcome, and exit. Exit too if the parent does."""
+
     def send(message: Any) -> None:
         pickle.dump(cloudpickle.dumps(message), writer)
         writer.flush()

@@ -1,4 +1,4 @@
-"""A kernel that talks to other ranks cannot be called alone: they would never answer."""
+"""Detecting collectives, which would wait for ever if the kernel were called on one rank alone."""
 
 import traceback
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ NEEDS_RANKS = (
 
 
 class _Refusing(Interceptor):
-    """Lets a collective run only in a group of one, where it waits for nobody."""
+    """An interceptor that lets a collective run only in a group of one, where it cannot wait."""
 
     stays_local = sees_collectives = True
 
@@ -37,11 +37,12 @@ class _Refusing(Interceptor):
 
 def _group_size(primitive: Any, args: Any, kwargs: dict[str, Any]) -> int:
     """Return the number of ranks in a collective's group, or 0 if it only awaits a result."""
-    names = (each.name for each in primitive._schema.arguments)
+    names = (argument.name for argument in primitive._schema.arguments)
     given = dict(zip(names, args, strict=False)) | kwargs
     if "process_group" in given:
         return dist.ProcessGroup.unbox(given["process_group"]).size()
-    if isinstance(group := given.get("group_name"), str):
+    group = given.get("group_name")
+    if isinstance(group, str):
         group = dist.distributed_c10d._resolve_process_group(cast(Any, group))
     elif isinstance(group, torch.ScriptObject):
         group = dist.ProcessGroup.unbox(group)
@@ -49,10 +50,12 @@ def _group_size(primitive: Any, args: Any, kwargs: dict[str, Any]) -> int:
 
 
 def has_ranks() -> bool:
+    """Return whether this process has a default process group."""
     return dist.is_available() and dist.is_initialized()
 
 
 def without_collectives() -> AbstractContextManager[None]:
+    """Return a context in which a collective that needs another rank raises."""
     return _Refusing().active() if has_ranks() else nullcontext()
 
 
@@ -70,13 +73,14 @@ def largest_group(run: Callable[[], object]) -> int:
 
 
 def wants_group(error: BaseException) -> bool:
-    """Whether it comes from a collective that found no process group."""
+    """Return whether the error comes from a collective that found no process group."""
     codes = [frame.f_code for frame, _ in traceback.walk_tb(error.__traceback__)]
     return dist.is_available() and dist.distributed_c10d._get_default_group.__code__ in codes[-1:]
 
 
 @contextmanager
 def default_group_as(group: Any) -> Iterator[None]:
+    """Make this the default process group within the block."""
     world = torch.distributed.distributed_c10d._world
     before, world.default_pg = world.default_pg, group
     try:

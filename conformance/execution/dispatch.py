@@ -1,4 +1,7 @@
-"""Watching and changing torch's primitives as they run, by its private dispatch machinery."""
+"""`Interceptor`, which watches or changes torch's primitives as they run.
+
+The functions after it wrap the other private interfaces of torch's dispatcher and compiler.
+"""
 
 import math
 import sys
@@ -17,11 +20,11 @@ from torch.utils._python_dispatch import (
     _pop_mode,
     _push_mode,
 )
-from torch.utils._pytree import tree_leaves
 
 from conformance.dtypes import is_inexact
 from conformance.errors import InternalError, UsageError
 from conformance.subclasses import has_own_dispatch, values_of
+from conformance.trees import tensors_among
 
 Code = TypeVar("Code", bound=Callable[..., Any])
 ALLOCATORS = frozenset(
@@ -34,21 +37,24 @@ _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 class Cost:
     """What a run cost, in counts that are the same on every machine."""
 
-    calls: int = 0
-    elements: int = 0
-    largest: int = 0
+    calls: int = 0  # of primitives
+    elements: int = 0  # in all their results, views apart
+    largest: int = 0  # elements in one result
 
 
 class Exhausted(RuntimeError):
-    """Raised into a call, to break it off."""
+    """An interceptor raises this inside a call that has run more primitives than it may."""
 
 
 class Interceptor(TorchDispatchMode):
-    """Sees every primitive that runs, in the backward too, and counts their cost."""
+    """A dispatch mode that sees every primitive, in the backward too, and counts their cost.
 
-    patience = math.inf  # primitives, after which the call is broken off
+    A subclass overrides `intercept`, and runs the primitive through `run`.
+    """
+
+    patience = math.inf  # the number of primitives after which `Exhausted` is raised
     is_counting = True  # off in those that wrap every call of an oracle
-    sees_collectives = False
+    sees_collectives = False  # otherwise they run without `intercept`
     stays_local = False  # otherwise a copy of it goes with each call to every rank
 
     def __init__(self) -> None:
@@ -61,7 +67,7 @@ class Interceptor(TorchDispatchMode):
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Compiled code runs eagerly meanwhile, or the compiler would trace this class."""
+        """Intercept the block. Compiled code runs eagerly, or the compiler would trace this too."""
         try:
             with run_eagerly(), self:
                 yield
@@ -75,19 +81,20 @@ class Interceptor(TorchDispatchMode):
         return self.cost.calls > self.patience
 
     def __getstate__(self) -> dict[str, Any]:
-        """What it has seen, without torch's record of where it is active."""
+        """Return what it has seen, without torch's record of where it is active."""
         torchs = vars(TorchDispatchMode())
-        state = {name: each for name, each in vars(self).items() if name not in torchs}
+        state = {name: value for name, value in vars(self).items() if name not in torchs}
         return state | {"_primitive_error": None, "_own_error": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(vars(TorchDispatchMode()), **state)
 
     def go_on_from(self, copies: "list[Interceptor]") -> None:
-        """Take up what its copies have seen: any flag that one has set, and else the first's."""
-        for each in reversed(copies):
-            state = each.__getstate__()
-            vars(self).update({k: v for k, v in state.items() if vars(self).get(k) is not True})
+        """Adopt the state of the first of its copies, and any flag that another has set."""
+        for copy in reversed(copies):
+            for name, value in copy.__getstate__().items():
+                if vars(self).get(name) is not True:
+                    vars(self)[name] = value
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -127,10 +134,11 @@ class Interceptor(TorchDispatchMode):
                 self.cost.largest = elements
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return the result of one primitive, whose `name` lacks namespace and overload."""
         return self.run(primitive, *args, **kwargs)
 
     def run(self, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """What torch raises on the kernel's arguments is the kernel's error, and not ours."""
+        """Return the primitive's result. An error in it counts as the kernel's, and not as ours."""
         try:
             return primitive(*args, **kwargs)
         except Exception as error:
@@ -139,7 +147,7 @@ class Interceptor(TorchDispatchMode):
 
 
 class Poison(Interceptor):
-    """Fills what `torch.empty` and its kin return."""
+    """An interceptor that fills what `torch.empty` and its kin return with one value."""
 
     def __init__(self, fill: float) -> None:
         super().__init__()
@@ -152,56 +160,6 @@ class Poison(Interceptor):
             self.was_used = True
             result.fill_(self.fill)
         return result
-
-
-def run_eagerly() -> AbstractContextManager[Any]:
-    is_compiling = "torch._dynamo" in sys.modules
-    return torch.compiler.set_stance("force_eager") if is_compiling else nullcontext()
-
-
-def never_compiled(function: Code, with_callees: bool = True) -> Code:
-    """At a graph break the compiler takes up every frame that starts. Not this one.
-
-    `torch.compiler.disable` does the same, but spends seconds on importing the compiler.
-    """
-    frames = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
-
-
-def is_tracing() -> bool:
-    """Whether the compiler, or an exporter, is running code to learn what it does."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
-
-
-@contextmanager
-def unobserved() -> Iterator[None]:
-    """Our own work inside the user's step: none of their modes sees it, and no graph."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
-        yield
-
-
-@contextmanager
-def modes_set_aside() -> Iterator[list[Interceptor]]:
-    """No dispatch mode is active meanwhile. Gives those that should follow a call elsewhere."""
-    with _disable_current_modes() as modes:
-        yield [e for e in reversed(modes) if isinstance(e, Interceptor) and not e.stays_local]
-
-
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Plain, and no subclass or wrapper of a tracer, a transform or a distributed layout."""
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    is_wrapped |= torch._C._functorch.is_legacy_batchedtensor(tensor)
-    return not (is_wrapped or tensor.is_quantized) and is_plain(tensor)
-
-
-def compiled_or_refused() -> AbstractContextManager[Any]:
-    """Past its recompile limit a compiled kernel would run eagerly, and pass for checked."""
-    if "torch._dynamo" not in sys.modules:
-        return nullcontext()
-    return torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True)
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:
@@ -221,33 +179,32 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return tensor.layout is torch.strided and not has_no_memory
 
 
-def storage_of(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share their memory, and for no others that are alive."""
-    return tensor.untyped_storage()._cdata
-
-
-def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
-    """Each Python object now stands for the other's tensor, wherever it is referred to.
-
-    `torch.utils.swap_tensors` does this too, but refuses a tensor that is in a graph.
-    """
-    torch._C._swap_tensor_impl(first, second)
-
-
-def flags_unfrozen() -> AbstractContextManager[Any]:
-    """Importing torch's test helpers forbids setting the flags of `torch.backends`."""
-    return torch.backends.__allow_nonbracketed_mutation()
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Return whether it is plain, and neither quantised nor wrapped by a transform like vmap."""
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_wrapped |= torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return not (is_wrapped or tensor.is_quantized) and is_plain(tensor)
 
 
 def as_plain(tensor: torch.Tensor) -> torch.Tensor:
-    """Return its values as a dense tensor of no subclass. Raises UsageError if it hides them."""
-    if (values := values_of(tensor)) is None:
+    """Return its values as a dense tensor of no subclass, or else raise `UsageError`."""
+    values = values_of(tensor)
+    if values is None:
         raise UsageError(f"the kernel gives a {type(tensor).__name__}, whose values cannot be read")
     return values if is_plain(values) else values.to_dense().clone()
 
 
-def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
-    return decomposition_table.get(primitive)
+def storage_of(tensor: torch.Tensor) -> int:
+    """Return a number that is equal for tensors that share memory, and for no other live ones."""
+    return tensor.untyped_storage()._cdata
+
+
+def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
+    """Make each Python object stand for the other's tensor, wherever it is referred to.
+
+    `torch.utils.swap_tensors` does this too, but refuses a tensor that is in a graph.
+    """
+    torch._C._swap_tensor_impl(first, second)
 
 
 def is_custom_operator(primitive: Any) -> bool:
@@ -255,18 +212,27 @@ def is_custom_operator(primitive: Any) -> bool:
     return not (is_stock or is_collective(primitive))
 
 
-def is_collective(primitive: Any) -> bool:
-    return "c10d" in primitive.namespace
-
-
 def is_written_in_python(operator: Any) -> bool:
     """Return whether `torch.library.custom_op` has defined this operator."""
     return operator._schema.name in torch._library.custom_ops.OPDEFS
 
 
+def is_collective(primitive: Any) -> bool:
+    return "c10d" in primitive.namespace
+
+
+def is_mutating(primitive: Any) -> bool:
+    return primitive._schema.is_mutable
+
+
+def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
+    """Return torch's own definition of a primitive by simpler ones, if it has one."""
+    return decomposition_table.get(primitive)
+
+
 def run_under(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """Return what a custom operator gives, and let the mode see the primitives inside it."""
-    tensors = tensors_in(tree_leaves((args, kwargs)))
+    tensors = tensors_among((args, kwargs))
     if not tensors:
         return operator(*args, **kwargs)
     keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
@@ -281,9 +247,24 @@ def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
     with ExitStack() as stack:
         others = stack.enter_context(_disable_current_modes())
         stack.enter_context(mode)
-        for each in reversed(others):
-            _push_mode(each)
-            stack.callback(_pop_mode, getattr(each, "_mode_key", None))
+        for other in reversed(others):
+            _push_mode(other)
+            stack.callback(_pop_mode, getattr(other, "_mode_key", None))
+        yield
+
+
+@contextmanager
+def modes_set_aside() -> Iterator[list[Interceptor]]:
+    """Suspend all dispatch modes, and yield the interceptors that follow a call to the ranks."""
+    with _disable_current_modes() as modes:
+        interceptors = [mode for mode in reversed(modes) if isinstance(mode, Interceptor)]
+        yield [mode for mode in interceptors if not mode.stays_local]
+
+
+@contextmanager
+def unobserved() -> Iterator[None]:
+    """Hide the block from the user's modes and from autograd, for our work inside their step."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
 
 
@@ -292,5 +273,39 @@ def is_faking() -> bool:
     return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
 
 
-def is_mutating(primitive: Any) -> bool:
-    return primitive._schema.is_mutable
+def run_eagerly() -> AbstractContextManager[Any]:
+    """Return a context in which compiled functions run uncompiled."""
+    is_compiling = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_compiling else nullcontext()
+
+
+def never_compiled(function: Code, with_callees: bool = True) -> Code:
+    """Mark a function for the compiler to skip, even at a graph break, and return it.
+
+    `torch.compiler.disable` does the same, but spends seconds on importing the compiler.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+def is_tracing() -> bool:
+    """Return whether the compiler, or an exporter, is running code to learn what it does."""
+    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+
+
+def compiled_or_refused() -> AbstractContextManager[Any]:
+    """Return a context in which a kernel raises when it passes its recompile limit.
+
+    It would otherwise run eagerly, and its compiled form would pass for checked.
+    """
+    if "torch._dynamo" not in sys.modules:
+        return nullcontext()
+    return torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True)
+
+
+def flags_unfrozen() -> AbstractContextManager[Any]:
+    """Return a context that permits setting `torch.backends`, which torch's test helpers forbid."""
+    return torch.backends.__allow_nonbracketed_mutation()

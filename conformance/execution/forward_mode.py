@@ -16,7 +16,10 @@ def tangent_of(name: str) -> str:
 
 
 class Tangent(Transformed):
-    """Each floating output is replaced by its tangent, under the same name."""
+    """A function in forward mode, which returns each floating output's tangent in its place.
+
+    The inputs in `names` have tangents, which are further inputs named by `tangent_of`.
+    """
 
     def __init__(
         self,
@@ -32,14 +35,16 @@ class Tangent(Transformed):
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
         sources = {name: inputs[name].requires_grad_() for name in wrt}
-        rest = inputs | {name: each.clone() for name, each in sources.items()}  # it may write them
+        # The function may overwrite its inputs, so it gets copies of the leaves.
+        rest = inputs | {name: source.clone() for name, source in sources.items()}
         primals = {name: rest.pop(name) for name in self.names}
-        tangents = {
-            name: self._fixed[name].to(each.dtype, copy=True)
-            if self._fixed
-            else rest.pop(tangent_of(name))
-            for name, each in primals.items()
-        }
+        if self._fixed:
+            tangents = {
+                name: self._fixed[name].to(primal.dtype, copy=True)
+                for name, primal in primals.items()
+            }
+        else:
+            tangents = {name: rest.pop(tangent_of(name)) for name in primals}
 
         def forward(duals: Tensors) -> Tensors:
             return floating(self.function.vjp(rest | duals, (), seed)[0])
@@ -49,9 +54,14 @@ class Tangent(Transformed):
                 outputs = torch.func.jvp(forward, (primals,), (tangents,))[1]
             else:
                 with forward_ad.dual_level():
-                    duals = {k: forward_ad.make_dual(v, tangents[k]) for k, v in primals.items()}
-                    pairs = {k: forward_ad.unpack_dual(v) for k, v in forward(duals).items()}
-                outputs = {
-                    k: torch.zeros_like(y) if dy is None else dy for k, (y, dy) in pairs.items()
-                }
+                    duals = {
+                        name: forward_ad.make_dual(primals[name], tangents[name])
+                        for name in primals
+                    }
+                    outputs = {name: _tangent(dual) for name, dual in forward(duals).items()}
         return outputs, Pullback(sources, outputs, device=self.device)
+
+
+def _tangent(dual: torch.Tensor) -> torch.Tensor:
+    primal, tangent = forward_ad.unpack_dual(dual)
+    return torch.zeros_like(primal) if tangent is None else tangent

@@ -16,7 +16,7 @@ from conformance.trees import Tensors, map_leaves, tensors_among
 
 
 def node_name(node: Any) -> str:
-    """A hand-written node is the user's `ctx`, on which any attribute may have been set."""
+    """Return a node's name. It asks the class, since the user may have set `ctx.name`."""
     return type(node).name(node)
 
 
@@ -26,43 +26,48 @@ def function_of(node: Any) -> Any:
 
 
 def nodes_behind(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
-    pending: list[Any] = [each.grad_fn for each in tensors]
+    """Yield once each node of the graph that leads to these tensors."""
+    pending: list[Any] = [tensor.grad_fn for tensor in tensors]
     visited: set[Any] = {None}
     while pending:
-        if (node := pending.pop()) not in visited:
+        node = pending.pop()
+        if node not in visited:
             visited.add(node)
             pending += [successor for successor, _ in node.next_functions]
             yield node
 
 
 def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    """The tensors in which their gradients would accumulate."""
+    """Return the leaves in which the gradients of these tensors would accumulate."""
     tensors = list(tensors)
-    own = [each for each in tensors if each.requires_grad and each.is_leaf]
-    nodes = (each for each in nodes_behind(tensors) if node_name(each).endswith("AccumulateGrad"))
-    return own + [each.variable for each in nodes]
+    own = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+    nodes = (node for node in nodes_behind(tensors) if node_name(node).endswith("AccumulateGrad"))
+    return own + [node.variable for node in nodes]
 
 
 def saved_by(node: Any) -> Tensors:
-    """What a hand-written node holds for its backward, apart from what hooks have packed away."""
-    saved = enumerate(node._raw_saved_tensors)
-    held = {f"ctx.saved_tensors[{i}]": each.data for i, each in saved if each.unpack_hook is None}
-    held |= {f"ctx.{name}": each for name, each in vars(node).items()}
-    return {name: each for name, each in held.items() if isinstance(each, torch.Tensor)}
+    """Return what a hand-written node holds for its backward, unless hooks have packed it."""
+    held = {
+        f"ctx.saved_tensors[{index}]": saved.data
+        for index, saved in enumerate(node._raw_saved_tensors)
+        if saved.unpack_hook is None
+    }
+    held |= {f"ctx.{name}": value for name, value in vars(node).items()}
+    return {name: value for name, value in held.items() if isinstance(value, torch.Tensor)}
 
 
 def has_packed(node: Any) -> bool:
-    """Whether hooks have stored any of its saved tensors in a form of their own."""
-    return any(each.unpack_hook is not None for each in node._raw_saved_tensors)
+    """Return whether hooks have stored any of a node's saved tensors in a form of their own."""
+    return any(saved.unpack_hook is not None for saved in node._raw_saved_tensors)
 
 
 def is_native(node: Any) -> bool:
-    """Whether it is written in C++, and is none of torch's generated nodes."""
+    """Return whether a node is written in C++, and is none of torch's generated ones."""
     return type(node).__name__ == "CppFunction"
 
 
 def running_node() -> Any:
-    """The node whose backward, or whose hook, is running. None outside a backward."""
+    """Return the node whose backward or hook is running, or None outside a backward."""
     return torch._C._current_autograd_node()
 
 
@@ -78,7 +83,9 @@ class Forward(NamedTuple):
 
 @contextmanager
 def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
-    """In grad mode, `handle` makes each call. A nested use sets an outer one aside.
+    """Let `handle` make each call of a Function's `forward` in grad mode, within the block.
+
+    A nested use sets an outer one aside.
 
     From torch 2.14 `apply` is C code, and an alias of it cannot be patched. But every call, of a
     custom operator too, makes its node and then looks up `forward`. The patch lasts only from the
@@ -125,7 +132,7 @@ def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
 
 @contextmanager
 def around_backwards(handle: Callable[..., Any]) -> Iterator[None]:
-    """`handle(run, roots, accumulates)` makes each `backward` and `grad`, however it was named."""
+    """Let `handle(run, roots, accumulates)` make each `backward` and `grad` in the block."""
     engine = vars(torch.autograd)["_engine_run_backward"]
 
     def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
@@ -136,6 +143,8 @@ def around_backwards(handle: Callable[..., Any]) -> Iterator[None]:
 
 
 class FunctionCall(NamedTuple):
+    """One recorded call of an `autograd.Function`."""
+
     function: Any  # an `autograd.Function`
     arguments: tuple[Any, ...]  # copies, from before the call
     sources: list[torch.Tensor]  # the leaves that its backward reaches
@@ -143,7 +152,7 @@ class FunctionCall(NamedTuple):
 
 @contextmanager
 def function_calls() -> Iterator[list[FunctionCall]]:
-    """Records each call that is given a tensor with a gradient."""
+    """Yield a list that records each call of a Function on a tensor that requires a gradient."""
     calls: list[FunctionCall] = []
 
     def copied(_: str, leaf: Any) -> Any:

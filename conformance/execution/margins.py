@@ -21,7 +21,7 @@ from conformance.execution.dispatch import (
 )
 from conformance.subclasses import has_own_dispatch
 
-# Those whose results a kernel commonly goes on to write through a pointer.
+# A kernel commonly goes on to write the results of these primitives through a pointer.
 _FILLED = frozenset(
     """
     _to_copy clone full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like
@@ -47,11 +47,12 @@ class Allocation:
         return next((side for side, margin in sides.items() if (margin != _PATTERN).any()), "")
 
     def holds(self, tensor: torch.Tensor | None) -> bool:
+        """Return whether the tensor lies in this memory."""
         return tensor is not None and is_plain(tensor) and storage_of(tensor) == self.storage._cdata
 
 
 class Margins(TorchDispatchMode):
-    """`on_allocation` is told of each tensor that gets margins."""
+    """A dispatch mode that puts margins around allocations, and tells `on_allocation`."""
 
     def __init__(self, on_allocation: Callable[[Allocation], None] | None = None) -> None:
         super().__init__()

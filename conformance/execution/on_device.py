@@ -1,4 +1,8 @@
-"""What must be in place while generated inputs reach a device."""
+"""The two safeguards that a check needs on an accelerator, both of which `on_device` sets up.
+
+A device without float64 has that arithmetic done on the CPU. And a primitive that would assert on
+the device, which leaves it unusable, is first run on the CPU, where it merely raises.
+"""
 
 import warnings
 from collections.abc import Iterator
@@ -18,10 +22,29 @@ from conformance.trees import Tensors
 _WIDE = (torch.float64, torch.complex128)
 _WIDENING = ("double", "cdouble")
 _AS_THEY_ARE = (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+# These primitives assert on the values of their indices, and the others on their floats too.
+_CHECK_INDICES = """
+    index _index_put_impl_ index_select index_add index_add_ index_copy index_copy_ index_fill_
+    index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce
+    scatter_reduce_ masked_scatter_ take put_ repeat_interleave max_unpool2d max_unpool3d
+    embedding_renorm_ _embedding_bag _embedding_bag_forward_only nll_loss_forward
+    nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward
+""".split()
+_CHECK_FLOATS = "binary_cross_entropy bernoulli_ multinomial poisson _assert_async".split()
+
+
+@contextmanager
+def on_device(device: str) -> Iterator[None]:
+    """Set up both safeguards, and raise `DeviceLost` if the block leaves the device unusable."""
+    with watching(device), assertions_on_cpu(device), float64_on_cpu(device):
+        yield
 
 
 class _Float64OnCpu(TorchFunctionMode):
-    """It lies above autograd, so gradients follow each move back."""
+    """A mode that moves each call that involves float64 to the CPU.
+
+    It lies above autograd, so gradients follow each move back.
+    """
 
     active: "_Float64OnCpu | None" = None
 
@@ -31,18 +54,7 @@ class _Float64OnCpu(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_paused or func in _AS_THEY_ARE:
-            return func(*args, **kwargs)
-        given = tree_leaves((args, kwargs))
-        tensors = [each for each in given if isinstance(each, torch.Tensor)]
-        dtypes = [each for each in given if isinstance(each, torch.dtype)]
-        if func is torch.Tensor.to:
-            is_wide = (dtypes[0] if dtypes else tensors[-1].dtype) in _WIDE
-        else:
-            is_wide = func.__name__ in _WIDENING or any(e in _WIDE for e in dtypes)
-            is_wide |= any(each.dtype in _WIDE for each in tensors)
-            is_wide |= len({each.is_cpu for each in tensors}) > 1  # one was derived from float64
-        if not is_wide:
+        if self.is_paused or func in _AS_THEY_ARE or not _involves_float64(func, args, kwargs):
             return func(*args, **kwargs)
         moved, moved_kwargs = tree_map(self._on_cpu, (args, kwargs))
         is_copied = bool(args) and isinstance(args[0], torch.Tensor) and moved[0] is not args[0]
@@ -59,8 +71,20 @@ class _Float64OnCpu(TorchFunctionMode):
         return "cpu" if is_place else value
 
 
+def _involves_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    given = tree_leaves((args, kwargs))
+    tensors = [value for value in given if isinstance(value, torch.Tensor)]
+    dtypes = [value for value in given if isinstance(value, torch.dtype)]
+    if func is torch.Tensor.to:
+        return (dtypes[0] if dtypes else tensors[-1].dtype) in _WIDE
+    dtypes += [tensor.dtype for tensor in tensors]
+    is_split = len({tensor.is_cpu for tensor in tensors}) > 1  # one was derived from float64
+    return func.__name__ in _WIDENING or is_split or any(dtype in _WIDE for dtype in dtypes)
+
+
 @contextmanager
 def float64_on_cpu(device: str) -> Iterator[None]:
+    """Do float64 arithmetic on the CPU within the block, if the device has none."""
     if has_float64(device):
         yield
         return
@@ -73,27 +97,33 @@ def float64_on_cpu(device: str) -> Iterator[None]:
 
 
 def lacks_float64() -> bool:
-    """Whether the device on trial does."""
+    """Return whether the device that is being checked has no float64."""
     return _Float64OnCpu.active is not None
 
 
 def placed_for(call: CallSpec, inputs: Tensors) -> Tensors:
-    """All on the CPU for a wide run, and each on its own device for any other."""
+    """Return the inputs on the devices where they can be used.
+
+    Where float64 is lacking, that is the CPU for a wide run, and each one's own for any other.
+    """
     if not lacks_float64():
         return inputs
     if _are_wide(inputs):
-        return {name: each.cpu() for name, each in inputs.items()}
-    return {k: v.to(call.device_of(k)) if k in call.slots else v for k, v in inputs.items()}
+        return {name: tensor.cpu() for name, tensor in inputs.items()}
+    return {
+        name: tensor.to(call.device_of(name)) if name in call.slots else tensor
+        for name, tensor in inputs.items()
+    }
 
 
 def native_unless_wide(inputs: Tensors) -> AbstractContextManager[None]:
-    """The kernel on trial meets the device as it is."""
+    """Return a context in which nothing is moved to the CPU, unless some input is in float64."""
     mode = _Float64OnCpu.active
     return _paused(mode) if mode and not _are_wide(inputs) else nullcontext()
 
 
 def _are_wide(inputs: Tensors) -> bool:
-    return any(each.dtype in _WIDE for each in inputs.values())
+    return any(tensor.dtype in _WIDE for tensor in inputs.values())
 
 
 @contextmanager
@@ -105,18 +135,9 @@ def _paused(mode: _Float64OnCpu) -> Iterator[None]:
         mode.is_paused = before
 
 
-_CHECK_INDICES = """
-    index _index_put_impl_ index_select index_add index_add_ index_copy index_copy_ index_fill_
-    index_reduce index_reduce_ gather scatter scatter_ scatter_add scatter_add_ scatter_reduce
-    scatter_reduce_ masked_scatter_ take put_ repeat_interleave max_unpool2d max_unpool3d
-    embedding_renorm_ _embedding_bag _embedding_bag_forward_only nll_loss_forward
-    nll_loss2d_forward multi_margin_loss multilabel_margin_loss_forward
-""".split()
-_CHECK_FLOATS = "binary_cross_entropy bernoulli_ multinomial poisson _assert_async".split()
-
-
 @contextmanager
 def assertions_on_cpu(device: str) -> Iterator[None]:
+    """Make each primitive that asserts on its arguments run on the CPU first, within the block."""
     if device == "cpu":
         yield
         return
@@ -132,38 +153,33 @@ def assertions_on_cpu(device: str) -> Iterator[None]:
 
 
 def _overloads(name: str, key: str) -> Iterator[Any]:
+    """Yield the overloads of a primitive that have kernels both for the CPU and for this key."""
     packet = getattr(torch.ops.aten, name)
-    for primitive in (getattr(packet, each) for each in packet.overloads()):
+    keys = [torch.DispatchKey.CPU, getattr(torch.DispatchKey, key)]
+    for overload in packet.overloads():
+        primitive = getattr(packet, overload)
         is_dispatched = torch._C._dispatch_has_kernel(primitive.name())
-        if is_dispatched and all(map(primitive.has_kernel_for_dispatch_key, _keys("CPU", key))):
+        if is_dispatched and all(map(primitive.has_kernel_for_dispatch_key, keys)):
             yield primitive
-
-
-def _keys(*names: str) -> list[Any]:
-    return [getattr(torch.DispatchKey, each) for each in names]
 
 
 def _guarded(
     primitive: Any, own: Any, reads_floats: bool, device: str, keys: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    """Return the result of the device's `own` kernel, once the CPU's has taken the arguments."""
     if not is_capturing(device):
-        on_cpu = tree_map(partial(_stand_in, reads_floats), (args, kwargs))
+        cpu_args, cpu_kwargs = tree_map(partial(_stand_in, reads_floats), (args, kwargs))
         state = torch.get_rng_state()
         with suppress(NotImplementedError):  # the CPU lacks this dtype
-            primitive(*on_cpu[0], **on_cpu[1])
+            primitive(*cpu_args, **cpu_kwargs)
         torch.set_rng_state(state)
     return own.call_boxed(keys, *args, **kwargs)
 
 
 def _stand_in(reads_floats: bool, value: Any) -> Any:
+    """Return a CPU argument that passes or fails a primitive's checks as this one would."""
     if not isinstance(value, torch.Tensor):
         return None if isinstance(value, torch.Generator) else value
     if is_inexact(value.dtype) and not reads_floats:  # so a large table is never copied
         return torch.empty(value.shape, dtype=value.dtype, device="cpu")
     return value.to("cpu", copy=True)
-
-
-@contextmanager
-def on_device(device: str) -> Iterator[None]:
-    with watching(device), assertions_on_cpu(device), float64_on_cpu(device):
-        yield

@@ -16,7 +16,7 @@ from conformance.errors import one_line
 
 
 def pickled(value: Any) -> bytes:
-    """Return the bytes of a value. Raises PicklingError, whatever stood in the way."""
+    """Return the bytes of a value, or raise `PicklingError`, whatever stood in the way."""
     file = io.BytesIO()
     with ExitStack() as undo:
         try:
@@ -27,7 +27,7 @@ def pickled(value: Any) -> bytes:
 
 
 class _Pickler(cloudpickle.Pickler):
-    """A module that was loaded from its path, as pytest may load a test, travels as a copy."""
+    """A pickler that copies any module that was loaded by its path, as pytest may load a test."""
 
     def __init__(self, file: io.BytesIO, undo: ExitStack) -> None:
         super().__init__(file)
@@ -36,7 +36,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if inspect.iscode(value):  # cloudpickle may drop the name of its file
             return marshal.loads, (marshal.dumps(value),)
-        if (triton := sys.modules.get("triton")) and isinstance(value, triton.JITFunction):
+        triton = sys.modules.get("triton")
+        if triton and isinstance(value, triton.JITFunction):
             return _jit_recipe(triton, value)
         if inspect.isfunction(value) or inspect.isclass(value):
             name = value.__module__ or ""
@@ -49,11 +50,12 @@ class _Pickler(cloudpickle.Pickler):
 
 
 def _can_import(package: str) -> bool:
+    """Return whether a new interpreter would find this package by its name."""
     if package == "__main__":
         return True  # cloudpickle copies what a script defines anyway
     # pytest's own finder would answer for any test file.
-    finders: list[Any] = [PathFinder, *(each for each in sys.meta_path if isinstance(each, type))]
-    return any(each.find_spec(package, None) for each in finders)
+    finders: list[Any] = [finder for finder in sys.meta_path if isinstance(finder, type)]
+    return any(finder.find_spec(package, None) for finder in (PathFinder, *finders))
 
 
 def _jit_recipe(triton: Any, kernel: Any) -> tuple[Any, ...]:
@@ -70,7 +72,7 @@ def _jit_recipe(triton: Any, kernel: Any) -> tuple[Any, ...]:
 
 
 def _jit(kind: Any, function: Any, lines: list[str], options: dict[str, Any]) -> Any:
-    """Triton compiles from the source, which for a notebook's cell is in no file."""
+    """Return a new Triton kernel. It is compiled from `lines`, since a notebook has no file."""
     file = function.__code__.co_filename
     linecache.cache[file] = sum(map(len, lines)), None, lines, file
     return kind(function, **options)

@@ -1,4 +1,4 @@
-"""Whether a call runs code that may read or write past its tensors, given other shapes."""
+"""Finding whether a call runs code that may read or write past its tensors, given other shapes."""
 
 import sys
 from collections.abc import Iterator, Sequence
@@ -18,8 +18,8 @@ from conformance.execution.dispatch import (
     is_written_in_python,
     run_under,
     storage_of,
-    tensors_in,
 )
+from conformance.trees import tensors_among
 
 _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
 # Torch's own primitives that take some shape or index on trust, however they are reached.
@@ -29,7 +29,7 @@ _UNCHECKED = frozenset(
     _unsafe_index_put _weight_norm_interface segment_reduce sparse_compressed_tensor
     """.split()
 )
-# These leave it to a function such as `F.batch_norm`, and so are unchecked if called by name.
+# These leave checks to a function such as `F.batch_norm`, and so are unchecked if called by name.
 _INTERNAL = ("native_", "_native_", "_batch_norm", "_scaled_dot_product", "lu_unpack", "lstm")
 _CALLED_AS = {"mkldnn_rnn_layer": "lstm"}
 # The modules whose frames lie between the caller of a primitive and an interceptor.
@@ -37,11 +37,14 @@ _DISPATCHING = ("conformance.execution.", "torch._ops", "torch._library", "torch
 
 
 class BrokenOff(BaseException):
-    """The call was about to run such code. No `Exception`, after which a kernel may fall back."""
+    """The call was about to run raw code. This is no `Exception`, which a kernel may catch."""
 
 
 class RawAccess(Interceptor):
-    """Notes a pointer that is taken, a compiled operator, or a primitive that checks nothing."""
+    """An interceptor that notes raw pointers, compiled operators and unchecked primitives.
+
+    With `breaks_off`, it raises `BrokenOff` before the first of them runs.
+    """
 
     stays_local = sees_collectives = True
     is_counting = False
@@ -81,39 +84,46 @@ class RawAccess(Interceptor):
         if self._breaks_off:
             return self.run(primitive, *args, **kwargs)
         if not primitive.is_view and not name.startswith(_BLANKS):
-            given = tensors_in(torch.utils._pytree.tree_leaves((args, kwargs)))
-            self._inspect(given)
+            self._inspect(tensors_among((args, kwargs)))
         result = self.run(primitive, *args, **kwargs)
         if name.startswith(_BLANKS) and is_plain(result):
             self._blank[storage_of(result)] = result.zero_().untyped_storage()
         return result
 
     def _inspect(self, tensors: Sequence[torch.Tensor]) -> None:
-        for each in filter(is_plain, tensors):
-            if self._blank.pop(storage_of(each), None) is not None:
-                self.is_seen |= bool(each.detach().ne(0).any())
+        """Note any of these that was left blank, and now holds what no primitive wrote."""
+        for tensor in filter(is_plain, tensors):
+            if self._blank.pop(storage_of(tensor), None) is not None:
+                self.is_seen |= bool(tensor.detach().ne(0).any())
 
 
 class CheckedAttention(Interceptor):
-    """Refuses keys and values of unequal lengths, which fused attention would read past."""
+    """An interceptor that refuses keys and values of unequal lengths.
+
+    Fused attention would read past the shorter.
+    """
 
     stays_local, is_counting = True, False
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name.startswith("_scaled_dot_product") and not name.endswith("backward"):
-            lengths = [each.shape[-2] for each in args[1:3]]
-            self.run(torch._check, lengths[0] == lengths[1], lambda: "keys and values differ")
+            keys, values = args[1:3]
+            self.run(
+                torch._check, keys.shape[-2] == values.shape[-2], lambda: "keys and values differ"
+            )
         return self.run(primitive, *args, **kwargs)
 
 
 def _is_unchecked(name: str) -> bool:
+    """Return whether the running primitive, as it was called, trusts its arguments."""
     if name in _UNCHECKED:
         return True
     name = _CALLED_AS.get(name, name)
     if not name.startswith(_INTERNAL):
         return False
     frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    caller = next((e for e in frames if not _module_of(e).startswith(_DISPATCHING)), None)
+    callers = (frame for frame in frames if not _module_of(frame).startswith(_DISPATCHING))
+    caller = next(callers, None)
     return caller is not None and _is_users(caller) and name in caller.f_code.co_names
 
 

@@ -19,7 +19,7 @@ _on_this_thread = partial(torch.autograd.set_multithreading_enabled, False)
 
 
 class Transformed(Function):
-    """What a transform does not override stays as it is in the function underneath."""
+    """A function made from another, which is like that one in all that it does not override."""
 
     def __init__(self, function: Function) -> None:
         self.function = function
@@ -34,7 +34,7 @@ class Transformed(Function):
 
 
 class Widened(Transformed):
-    """The same function as an oracle: in at least this precision, and never in TF32."""
+    """A function as an oracle runs it: in at least this precision, and never in TF32."""
 
     def __init__(self, function: Function, precision: torch.dtype) -> None:
         super().__init__(function)
@@ -54,7 +54,7 @@ class Widened(Transformed):
 
 
 class Intercepted(Transformed):
-    """With its primitives, forward and backward, run through a fresh interceptor."""
+    """A function whose primitives, forward and backward, run through a fresh interceptor."""
 
     def __init__(self, function: Function, make: Callable[[], Interceptor]) -> None:
         super().__init__(function)
@@ -71,21 +71,29 @@ class Intercepted(Transformed):
 
 
 class LaidOut(Transformed):
-    """With its inputs at these strides, on which the order of its random draws may depend."""
+    """A function whose inputs get these strides, on which its random draws may depend."""
 
     def __init__(self, function: Function, layouts: Mapping[str, Layout]) -> None:
         super().__init__(function)
-        self._layouts = {k: v for k, v in layouts.items() if v.name not in (*SELF_OVERLAPPING, FAR)}
+        self._layouts = {
+            name: layout
+            for name, layout in layouts.items()
+            if layout.name not in (*SELF_OVERLAPPING, FAR)
+        }
 
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
     ) -> tuple[Tensors, Pullback]:
-        placed = {k: place(v, self._layouts[k]) for k, v in inputs.items() if k in self._layouts}
+        placed = {
+            name: place(values, self._layouts[name])
+            for name, values in inputs.items()
+            if name in self._layouts
+        }
         return self.function.vjp(inputs | placed, wrt, seed)
 
 
 class Derivative(Transformed):
-    """A backward: from the inputs, and the cotangents of the `used` outputs, to gradients."""
+    """A function's backward, from its inputs and the `used` outputs' cotangents to gradients."""
 
     def __init__(self, function: Function, used: Sequence[str], wrt: Sequence[str]) -> None:
         super().__init__(function)
@@ -98,10 +106,10 @@ class Derivative(Transformed):
         outputs, pullback = self.function.vjp(inputs, self.wrt, seed)
         cotangents = {name: inputs[cotangent_of(name)] for name in self.used}
         require_outputs(outputs, cotangents)
-        found = pullback({k: v.to(outputs[k]) for k, v in cotangents.items()}, create_graph=True)
+        cotangents = {name: cotangent.to(outputs[name]) for name, cotangent in cotangents.items()}
         gradients = {
-            gradient_of(name): torch.zeros_like(inputs[name]) if each is None else each
-            for name, each in found.items()
+            gradient_of(name): torch.zeros_like(inputs[name]) if gradient is None else gradient
+            for name, gradient in pullback(cotangents, create_graph=True).items()
         }
         holders = list(sources.items())
         return gradients, replace(pullback, sources=sources, outputs=gradients, holders=holders)

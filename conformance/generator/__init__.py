@@ -1,1 +1,1 @@
-"""From a recipe to tensors."""
+"""The generator, which turns a recipe into a call and then into tensors."""

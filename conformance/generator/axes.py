@@ -1,4 +1,8 @@
-"""The axes that every operator has, whatever its domain: layouts, values, cotangents, subsets."""
+"""The choices that every operator has, whatever its domain, and the names of all choices.
+
+An `Axis` here is one choice of a recipe, such as the layout of an input, and no axis of a tensor.
+Case ids hold these names, so none may change.
+"""
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
@@ -25,23 +29,29 @@ MODE_AXES = (MODE, BATCHED, BATCH_AXIS, MAPPED)
 ALL = "all"
 IN_FLOAT32: dict[str, Label] = {"tested in": "float32"}  # beside the example's half precision
 EQUAL = "equal to one another"
-# Assumptions that an inferred domain offers, and the search makes.
+# These are the assumptions that an inferred domain offers, and that the search makes.
 POINTWISE = "pointwise"
 CONSTANT, VARIABLE = "constant", "variable"
 BATCH_AXES = "only batch axes broadcast"
 FIXED = "fixed"
 GIVEN = "given"
+MOST_VARIED_OUTPUTS = 6  # the subsets of used outputs are taken among this many
+_MOST_LAID_OUT_OUTPUTS = 3  # this many cotangents have a layout of their own
+_MOST_FOR_ALL_SUBSETS = 4
 
 
 def role_axis(tensor: str) -> str:
+    """Return the name of the choice between `CONSTANT` and `VARIABLE` for a tensor."""
     return f"role of {tensor}"
 
 
 def form_axis(tensor: str) -> str:
+    """Return the name of the choice of the form that an optional tensor takes."""
     return f"form of {tensor}"
 
 
 def link_axis(axis: str) -> str:
+    """Return the name of the choice of what a tensor's axis stays as long as."""
     return f"link of {axis}"
 
 
@@ -58,6 +68,7 @@ def cotangent_of(output: str) -> str:
 
 
 def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
+    """Return the `Kind` of a choice, be it one of the domain's or one of this module's."""
     if name in domain_axes:
         return domain_axes[name].kind
     if name.startswith(layout_axis("")):
@@ -71,6 +82,7 @@ def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
 
 
 def layouts_of(call: CallSpec, slot: Slot) -> Sequence[str]:
+    """Return the names of the layouts that a slot may be given."""
     spec, contract = slot.spec, call.operator.contract
     if spec.layouts is not None:
         return spec.layouts
@@ -87,12 +99,13 @@ def layouts_of(call: CallSpec, slot: Slot) -> Sequence[str]:
 
 
 def batchable(call: CallSpec) -> tuple[str, ...]:
+    """Return the names of the tensors that vmap may add a batch axis to."""
     return tuple(name for name, slot in call.slots.items() if slot.role == "argument")
 
 
 def subsets(names: Sequence[str]) -> dict[str, tuple[str, ...]]:
-    """Every proper subset of a few names. Of many, each alone and each left out."""
-    sizes = range(1, len(names)) if len(names) <= 4 else (1, len(names) - 1)
+    """Return by label each proper subset of a few names. Of many, take or leave out one."""
+    sizes = range(1, len(names)) if len(names) <= _MOST_FOR_ALL_SUBSETS else (1, len(names) - 1)
     groups = [group for size in sizes for group in combinations(names, size)]
     return {_subset_label(group, names): group for group in groups}
 
@@ -103,9 +116,26 @@ def _subset_label(group: Sequence[str], names: Sequence[str]) -> str:
     return "only " + ", ".join(group)
 
 
+def _shared_patterns(slots: Sequence[Slot]) -> list[str]:
+    """Return the patterns that are worth giving to all floating inputs at once."""
+    specs = [slot.spec for slot in slots if isinstance(slot.spec, Floats)]
+    if len(specs) < 2:
+        return []
+    patterns = [*floats.PATTERNS, EQUAL]
+    if any(isinstance(spec, Initial) for spec in specs):
+        patterns.append(floats.MOVED)
+    if len([spec for spec in specs if isinstance(spec, Positive)]) > 1:
+        patterns += floats.SIGNED_PATTERNS
+    return patterns
+
+
 def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
-    """Every axis of a call, given the names of its differentiable outputs."""
-    axes = {k: v for k, v in call.draw.axes.items() if v.others and v.kind != Kind.ASSUMPTION}
+    """Return every choice of a call by name, given the names of its differentiable outputs."""
+    axes = {
+        name: axis
+        for name, axis in call.draw.axes.items()
+        if axis.others and axis.kind != Kind.ASSUMPTION
+    }
 
     def add(name: str, plain: Label, labels: Sequence[Label]) -> None:
         if others := tuple(label for label in dict.fromkeys(labels) if label not in (plain, FAR)):
@@ -117,17 +147,13 @@ def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
         add(layout_axis(slot.name), CONTIGUOUS, layouts)
         add(values_axis(slot.name), floats.NORMAL, patterns_of(slot.spec))
     add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)
-    if sum(isinstance(slot.spec, Floats) for slot in slots) > 1:
-        moved = [floats.MOVED] * any(isinstance(slot.spec, Initial) for slot in slots)
-        has_positives = sum(isinstance(slot.spec, Positive) for slot in slots) > 1
-        signed = floats.SIGNED_PATTERNS * has_positives
-        add(values_axis(EVERY_INPUT), floats.NORMAL, [*floats.PATTERNS, EQUAL, *moved, *signed])
+    add(values_axis(EVERY_INPUT), floats.NORMAL, _shared_patterns(slots))
     add(SUBSET, ALL, list(subsets(call.differentiable)))
     if outputs:
         patterns = [*floats.COTANGENT_PATTERNS, *call.draw.cotangent_extremes]
         add(values_axis(EVERY_COTANGENT), floats.NORMAL, patterns)
-        add(USED, ALL, list(subsets(outputs[:6])))
-        separately = [cotangent_of(name) for name in outputs[:3]] if len(outputs) > 1 else []
-        for tensor in (EVERY_COTANGENT, *separately):
-            add(layout_axis(tensor), CONTIGUOUS, LAYOUTS[:-1])
+        add(USED, ALL, list(subsets(outputs[:MOST_VARIED_OUTPUTS])))
+        separately = outputs[:_MOST_LAID_OUT_OUTPUTS] if len(outputs) > 1 else []
+        for tensor in (EVERY_COTANGENT, *map(cotangent_of, separately)):
+            add(layout_axis(tensor), CONTIGUOUS, [name for name in LAYOUTS if name != EXACT])
     return axes

@@ -1,4 +1,4 @@
-"""A case: the tensors of one call, built from its recipe."""
+"""A case, which holds the tensors of one call, and how it is built from its recipe."""
 
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
@@ -34,8 +34,18 @@ from conformance.generator.recipe import Recipe, derive_seed
 from conformance.generator.sampling import leaves_range, patterns_of, sample
 from conformance.trees import Tensors
 
+_MOST_SHOWN = 8  # a description lists the values of integer tensors up to this size
+_MOST_BACK_OFF = 2.0**9
+_COTANGENT = Floats()
+_LAYOUT_OF_INPUTS = axes.layout_axis(axes.EVERY_INPUT)
+_VALUES_OF_INPUTS = axes.values_axis(axes.EVERY_INPUT)
+_LAYOUT_OF_COTANGENTS = axes.layout_axis(axes.EVERY_COTANGENT)
+_VALUES_OF_COTANGENTS = axes.values_axis(axes.EVERY_COTANGENT)
+
 
 class Origin(Enum):
+    """How far a case is from the user's example."""
+
     EXAMPLE = auto()
     GENERATED = auto()
     GUESSED = auto()  # with another rank, broadcast or option than the example, or values it lacks
@@ -43,13 +53,15 @@ class Origin(Enum):
 
 @dataclass(frozen=True)
 class Case:
+    """The inputs of one call, and the layouts in which the kernel is to get them."""
+
     call: CallSpec
     origin: Origin
     inputs: Tensors  # contiguous, and never handed to a kernel
     wrt: tuple[str, ...]  # the inputs that require a gradient
     layouts: dict[str, Layout]  # of the inputs and the cotangents
     effective: dict[str, Label]  # the choices that changed something; not all suit every shape
-    is_extreme: bool
+    is_extreme: bool  # some tensor follows one of `EXTREMES`
     has_unseen_zeros: bool  # in an input that is one-signed in the example
     leaves_range: frozenset[str]  # the inputs with a sign, or a size past 1, that it does not show
     cotangents: Tensors = field(default_factory=dict)  # drawn once the outputs are known
@@ -65,8 +77,9 @@ class Case:
     @property
     def unmarked(self) -> list[str]:
         """Return the inputs with a gradient here that are unmarked or absent in the example."""
-        marked = [k for k in self.wrt if self.effective.get(axes.role_axis(k)) == axes.VARIABLE]
-        return marked + [k for k in self.wrt if k in self.call.draw.guessed_options]
+        roles = {name: self.effective.get(axes.role_axis(name)) for name in self.wrt}
+        marked = [name for name, role in roles.items() if role == axes.VARIABLE]
+        return marked + [name for name in self.wrt if name in self.call.draw.guessed_options]
 
     @property
     def mode(self) -> str:
@@ -74,10 +87,13 @@ class Case:
 
     @property
     def is_contiguous(self) -> bool:
-        return all(each.name in (CONTIGUOUS, EXACT) for each in self.layouts.values())
+        return all(layout.name in (CONTIGUOUS, EXACT) for layout in self.layouts.values())
 
     def with_cotangents(self, outputs: Tensors) -> "Case":
-        """With one for each of these outputs that the recipe uses. Always the same ones."""
+        """Return the case with a cotangent for each of these outputs that the recipe uses.
+
+        The same outputs always get the same cotangents.
+        """
         builder = _Builder(self.call, dict(self.layouts), dict(self.effective), self.is_extreme)
         cotangents = builder.cotangents(outputs, self.inputs)
         return replace(
@@ -89,11 +105,12 @@ class Case:
         )
 
     def describe(self) -> str:
+        """Return one line with the case's shapes, unusual strides and options."""
         words = []
         for name, slot in self.call.slots.items():
             if slot.role == "argument":
                 tensor = self.inputs[name]
-                is_shown = not is_inexact(slot.dtype) and 0 < tensor.numel() <= 8
+                is_shown = not is_inexact(slot.dtype) and 0 < tensor.numel() <= _MOST_SHOWN
                 values = f" = {tensor.tolist()}" if is_shown else ""
                 words.append(f"{name} {slot.shape}{self._strides(name)}{values}")
         words += [
@@ -119,10 +136,13 @@ class Case:
 
 
 def case_of(call: CallSpec) -> Case:
-    """Raises OutsideDomain if no values satisfy the call's specs."""
+    """Return the case of a call, or raise `OutsideDomain` if no values satisfy its specs."""
     draw = call.draw
-    effective = {k: label for k, label in draw.taken.items() if label != draw.axes[k].plain}
-    effective |= {k: v for k, v in call.recipe.choices.items() if k in axes.MODE_AXES}
+    effective = {
+        axis: label for axis, label in draw.taken.items() if label != draw.axes[axis].plain
+    }
+    choices = call.recipe.choices
+    effective |= {axis: label for axis, label in choices.items() if axis in axes.MODE_AXES}
     builder = _Builder(call, {}, effective)
     inputs, wrt = builder.inputs(), builder.wrt()
     origin = Origin.GENERATED
@@ -135,17 +155,27 @@ def case_of(call: CallSpec) -> Case:
         or builder.leaves_range
     ):
         origin = Origin.GUESSED
-    flags = builder.is_extreme, builder.has_unseen_zeros, frozenset(builder.leaves_range)
-    return Case(call, origin, inputs, wrt, builder.layouts, effective, *flags)
+    return Case(
+        call,
+        origin,
+        inputs,
+        wrt,
+        builder.layouts,
+        effective,
+        is_extreme=builder.is_extreme,
+        has_unseen_zeros=builder.has_unseen_zeros,
+        leaves_range=frozenset(builder.leaves_range),
+    )
 
 
 def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Case:
+    """Return the case of a recipe, or raise `OutsideDomain` if it makes no valid call."""
     return case_of(specify_call(operator, recipe, dtype, device))
 
 
 @dataclass
 class _Builder:
-    """Draws tensors, and notes which of the recipe's choices took effect."""
+    """A case under construction, which notes which of the recipe's choices take effect."""
 
     call: CallSpec
     layouts: dict[str, Layout]
@@ -156,64 +186,73 @@ class _Builder:
 
     def inputs(self) -> Tensors:
         inputs = {name: self._input(slot) for name, slot in self.call.slots.items()}
-        if self._chosen(axes.values_axis(axes.EVERY_INPUT)) == axes.EQUAL:
+        if self._chosen(_VALUES_OF_INPUTS) == axes.EQUAL:
             self._equalise(inputs)
         return inputs
 
     def wrt(self) -> tuple[str, ...]:
+        """Return the names of the inputs that are to require a gradient."""
         everything = self.call.differentiable
         label = self._chosen(axes.SUBSET)
-        if not label or label not in (subsets := axes.subsets(everything)):
+        subsets = axes.subsets(everything) if label else {}
+        if label not in subsets:
             return everything
-        self._took(axes.SUBSET)
+        self._note_effect(axes.SUBSET)
         return subsets[label]
 
     def cotangents(self, outputs: Tensors, inputs: Tensors) -> Tensors:
         if recorded := self._recorded_cotangents(outputs):
             return recorded
         names = list(outputs)
-        used = axes.subsets(names[:6]).get(self._chosen(axes.USED), names)
+        used = axes.subsets(names[: axes.MOST_VARIED_OUTPUTS]).get(self._chosen(axes.USED), names)
         if len(used) < len(names):
-            self._took(axes.USED)
-        pattern = self._chosen(axes.values_axis(axes.EVERY_COTANGENT)) or NORMAL
-        self._took(axes.values_axis(axes.EVERY_COTANGENT))
+            self._note_effect(axes.USED)
+        pattern = self._chosen(_VALUES_OF_COTANGENTS) or NORMAL
+        self._note_effect(_VALUES_OF_COTANGENTS)
         self.is_extreme |= pattern in EXTREMES
         cotangents = {}
         for name in used:
             output, tensor = outputs[name], axes.cotangent_of(name)
             seed = derive_seed(self.call.recipe.seed, tensor)
             source = Source(output.shape, seed, str(output.device))
-            values = sample(Floats(), pattern, output.dtype, source).to(output.device)
+            values = sample(_COTANGENT, pattern, output.dtype, source).to(output.device)
             if pattern == LOSS_SCALED and output.dtype == torch.float16:
                 values = values / _back_off(inputs)
-            axis = self._first_chosen(*map(axes.layout_axis, (tensor, axes.EVERY_COTANGENT)))
+            axis = self._own_or_shared(axes.layout_axis(tensor), _LAYOUT_OF_COTANGENTS)
             cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
         return cotangents
 
     def _recorded_cotangents(self, outputs: Tensors) -> Tensors:
+        """Return the cotangents that a training step gave this very call, if there are any."""
         recorded, cotangents = self.call.operator.discovered.recorded, {}
-        for name, each in recorded.cotangents.items() if recorded else ():
-            if self.call.draw.wants_example and name in outputs:
-                if each.shape != outputs[name].shape:  # a random kernel may return another
+        if not (recorded and self.call.draw.wants_example):
+            return {}
+        for name, cotangent in recorded.cotangents.items():
+            if name in outputs:
+                if cotangent.shape != outputs[name].shape:  # a random kernel may return another
                     return {}
-                self.layouts[axes.cotangent_of(name)] = layout_of(each)
-                cotangents[name] = each.to(outputs[name]).resolve_conj().contiguous()
+                self.layouts[axes.cotangent_of(name)] = layout_of(cotangent)
+                cotangents[name] = cotangent.to(outputs[name]).resolve_conj().contiguous()
         return cotangents
 
     def _chosen(self, axis: str) -> str:
+        """Return the recipe's label for this axis, or an empty string if it has none."""
         return str(self.call.recipe.choices.get(axis, ""))
 
-    def _first_chosen(self, own: str, shared: str) -> str:
+    def _own_or_shared(self, own: str, shared: str) -> str:
+        """Return a tensor's own axis if the recipe sets it, and else the one that all share."""
         return own if own in self.call.recipe.choices else shared
 
-    def _took(self, axis: str) -> None:
+    def _note_effect(self, axis: str) -> None:
+        """Note that the recipe's choice on this axis, if it has one, has taken effect."""
         if axis in self.call.recipe.choices:
             self.effective[axis] = self.call.recipe.choices[axis]
 
     def _lay_out(self, name: str, values: torch.Tensor, axis: str, wanted: str) -> torch.Tensor:
+        """Record a tensor's layout, and return its values fitted to that layout."""
         self.layouts[name] = layout = find_layout(wanted, values.shape, values.dtype)
         if layout.name == self._chosen(axis):
-            self._took(axis)
+            self._note_effect(axis)
         return fit_values(values, layout)
 
     def _input(self, slot: Slot) -> torch.Tensor:
@@ -229,7 +268,7 @@ class _Builder:
             self.leaves_range.add(slot.name)
         if isinstance(slot.spec, Floats) and pattern in ZERO_PATTERNS:
             self.has_unseen_zeros |= example is not None and not holds_zero(slot.spec)
-        axis = self._first_chosen(*map(axes.layout_axis, (slot.name, axes.EVERY_INPUT)))
+        axis = self._own_or_shared(axes.layout_axis(slot.name), _LAYOUT_OF_INPUTS)
         wanted = self._chosen(axis)
         allowed = axes.layouts_of(self.call, slot)
         if wanted not in allowed or (pattern == EXAMPLE_ROWS and wanted in SELF_OVERLAPPING):
@@ -238,22 +277,28 @@ class _Builder:
         return self._lay_out(slot.name, values.to(device), axis, wanted)
 
     def _pattern(self, slot: Slot) -> tuple[str, int]:
+        """Return the pattern of a slot's values, and their seed."""
         seed = derive_seed(self.call.recipe.seed, slot.name)
-        own, shared = map(axes.values_axis, (slot.name, axes.EVERY_INPUT))
-        axis = self._first_chosen(own, shared) if isinstance(slot.spec, Floats) else own
+        own = axes.values_axis(slot.name)
+        axis = self._own_or_shared(own, _VALUES_OF_INPUTS) if isinstance(slot.spec, Floats) else own
         pattern = self._chosen(axis)
+        if not pattern:
+            return NORMAL, seed
         if pattern == axes.EQUAL:
-            self._took(axis)
+            self._note_effect(axis)
             return NORMAL, derive_seed(self.call.recipe.seed)
         is_of_example = slot.spec.example is not None and pattern in (EXAMPLE_RANGE, EXAMPLE_ROWS)
         is_free = isinstance(slot.spec, Floats) and not slot.spec.pinned
         if is_of_example or pattern in patterns_of(slot.spec) or (is_free and bound_of(pattern)):
-            self._took(axis)
+            self._note_effect(axis)
             return pattern, seed
         return NORMAL, seed
 
     def _equalise(self, inputs: Tensors) -> None:
-        """Tensors drawn alike still differ where they resemble different examples."""
+        """Give neighbouring inputs that are alike the very same values.
+
+        One seed is not enough, since each resembles its own example.
+        """
         slots = [slot for slot in self.call.slots.values() if slot.is_differentiable]
         for first, slot in zip(slots, slots[1:], strict=False):
             overlapping = self.layouts[slot.name].name in SELF_OVERLAPPING
@@ -266,7 +311,10 @@ class _Builder:
 
 
 def _back_off(inputs: Tensors) -> float:
-    """As a scaler does, until float16 has room for a cotangent times two of the inputs."""
-    sized = [each for each in inputs.values() if each.is_floating_point() and each.numel()]
-    peak = max((each.abs().nan_to_num(0, 0, 0).max().item() for each in sized), default=0.0)
-    return min(max(peak / 2, 1.0) ** 2, 2.0**9)
+    """Return the divisor that leaves float16 room for a cotangent times two of the inputs.
+
+    A gradient scaler backs off in the same way.
+    """
+    sized = [tensor for tensor in inputs.values() if tensor.is_floating_point() and tensor.numel()]
+    peak = max((tensor.abs().nan_to_num(0, 0, 0).max().item() for tensor in sized), default=0.0)
+    return min(max(peak / 2, 1.0) ** 2, _MOST_BACK_OFF)

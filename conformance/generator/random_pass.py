@@ -1,4 +1,4 @@
-"""The random pass: a few axes at a time."""
+"""Random combinations of a few choices."""
 
 import random
 from collections.abc import Sequence
@@ -11,7 +11,10 @@ Item = TypeVar("Item")
 
 
 def draw_choices(axes: Sequence[Axis], count: int, seed: int) -> list[Choices]:
-    """Two to four departures from the plain case. Each kind of axis is as likely as any other."""
+    """Return `count` sets of two to four departures from the plain case.
+
+    Each kind of axis is as likely as any other, however many axes it has.
+    """
     generator, kinds = random.Random(seed), sorted({axis.kind for axis in axes})
 
     def pick(items: Sequence[Item]) -> Item:

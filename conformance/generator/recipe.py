@@ -1,4 +1,4 @@
-"""A recipe: the few words from which one case is rebuilt."""
+"""A recipe, which is the seed and the few choices from which one case is rebuilt."""
 
 import base64
 import hashlib
@@ -14,17 +14,20 @@ _ID_PREFIX = "r1-"
 
 
 def derive_seed(*parts: object) -> int:
-    """A seed that depends on nothing but its parts, in any process."""
+    """Return a seed that depends on nothing but its parts, in any process."""
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=4).digest())
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """One case, as the choices in which it departs from the plain case."""
+
     seed: int  # of the tensors; it is kept while shrinking, so that the values stay put
     choices: Choices = field(default_factory=dict)  # only those that depart from the plain case
 
     @classmethod
     def seeded(cls, run_seed: int, choices: Choices) -> "Recipe":
+        """Return the recipe of these choices, with a seed that follows from them and the run's."""
         return cls(derive_seed(run_seed, sorted(choices.items())), choices)
 
     @classmethod
@@ -40,15 +43,20 @@ class Recipe:
 
     @property
     def id(self) -> str:
+        """Return the case id, which `from_id` turns back into this recipe."""
         text = json.dumps([self.seed, self.choices], separators=(",", ":"), sort_keys=True)
         return _ID_PREFIX + base64.urlsafe_b64encode(text.encode()).decode().rstrip("=")
 
     def reseeded(self, number: int) -> "Recipe":
-        """The same call with other values. The lowest bits are left to the `state` check."""
+        """Return the same call with other values."""
+        # The lowest three bits are left for the `state` check to vary.
         return Recipe(self.seed ^ (number << 3), self.choices)
 
     def choosing(self, choices: Choices) -> "Recipe":
+        """Return the recipe with these choices added or replaced."""
         return Recipe(self.seed, {**self.choices, **choices})
 
     def without(self, *names: str) -> "Recipe":
-        return Recipe(self.seed, {k: v for k, v in self.choices.items() if k not in names})
+        """Return the recipe with these choices back at their plain values."""
+        kept = {name: label for name, label in self.choices.items() if name not in names}
+        return Recipe(self.seed, kept)

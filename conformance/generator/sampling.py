@@ -1,4 +1,4 @@
-"""What the engine asks of a kind of input. A new kind of `Spec` registers its answers here."""
+"""The three things that the engine asks of a kind of input. A new `Spec` registers them here."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -24,19 +24,19 @@ class Constraint:
 
 @singledispatch
 def patterns_of(spec: Spec) -> tuple[str, ...]:
-    """The labels of its value patterns. The first is the plain one."""
+    """Return the labels of the spec's value patterns, with the plain one first."""
     return integers.patterns_of(spec)
 
 
 @singledispatch
 def sample(spec: Spec, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
-    """Contiguous values. Raises OutsideDomain if the source's shape can hold none."""
+    """Return contiguous values, or raise `OutsideDomain` if the source's shape can hold none."""
     return integers.make_integers(spec, pattern, source)
 
 
 @singledispatch
 def project(spec: Spec, tensor: torch.Tensor) -> torch.Tensor:
-    """The part of a point or a gradient along which finite differences stay in the domain."""
+    """Return the part of a point or a gradient along which differences stay in the domain."""
     return tensor
 
 
@@ -44,27 +44,38 @@ patterns_of.register(Floats, floats.patterns_of)
 sample.register(Floats, floats.make_floats)
 
 
+@project.register
+def _project_floats(spec: Floats, tensor: torch.Tensor) -> torch.Tensor:
+    return (tensor + tensor.mH) / 2 if spec.symmetric else tensor
+
+
 @patterns_of.register
-def _(spec: Initial) -> tuple[str, ...]:
+def _patterns_of_initial(spec: Initial) -> tuple[str, ...]:
     return floats.NORMAL, floats.MOVED
 
 
 @sample.register
-def _(spec: Initial, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
-    """Ones may be variances, and zeros may be counts, so both move up by less than one."""
+def _sample_initial(
+    spec: Initial, pattern: str, dtype: torch.dtype, source: Source
+) -> torch.Tensor:
     values = floats.make_floats(spec, floats.NORMAL, dtype, source)
-    shift = (0.25 + source.uniform() / 2).to(values.device) * (pattern == floats.MOVED)
-    return (values + shift).to(dtype)
+    if pattern != floats.MOVED:
+        return values.clone()
+    # Ones may be variances, and zeros may be counts, so both move up by less than one.
+    return (values + (0.25 + source.uniform() / 2).to(values.device)).to(dtype)
 
 
 @patterns_of.register
-def _(spec: Positive) -> tuple[str, ...]:
+def _patterns_of_positive(spec: Positive) -> tuple[str, ...]:
     signed = floats.SIGNED_PATTERNS if spec.low is not None else ()
-    return *floats.patterns_of(spec), *signed, *[floats.ABOVE_ONE] * (spec.high is not None)
+    above = (floats.ABOVE_ONE,) if spec.high is not None else ()
+    return *floats.patterns_of(spec), *signed, *above
 
 
 @sample.register
-def _(spec: Positive, pattern: str, dtype: torch.dtype, source: Source) -> torch.Tensor:
+def _sample_positive(
+    spec: Positive, pattern: str, dtype: torch.dtype, source: Source
+) -> torch.Tensor:
     if leaves_range(spec, pattern):
         spec = replace(spec, low=None if pattern.endswith(floats.EITHER_SIGN) else 0.0, high=None)
     pattern = "large" if pattern == floats.ABOVE_ONE else pattern
@@ -77,8 +88,3 @@ def leaves_range(spec: Spec, pattern: str) -> bool:
         return False
     is_large = pattern == floats.ABOVE_ONE or bool(floats.bound_of(pattern))
     return pattern.endswith(floats.EITHER_SIGN) or (is_large and spec.high is not None)
-
-
-@project.register
-def _(spec: Floats, tensor: torch.Tensor) -> torch.Tensor:
-    return (tensor + tensor.mH) / 2 if spec.symmetric else tensor

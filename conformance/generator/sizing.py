@@ -9,16 +9,19 @@ from conformance.generator.call import specify_call
 from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
 
+_MOST_DOUBLINGS = 24.0
+_BISECTIONS = 16
+
 
 def case_of_size(operator: Operator, device: str, dtype: torch.dtype, elements: int) -> Case | None:
-    """The plain case with all extents scaled alike, until its largest tensor has about this size.
+    """Return the plain case with all extents scaled alike, to about this many elements.
 
-    None if the domain has no call within a factor of two of it.
+    Return None if the domain has no call within a factor of two of it.
     """
     plain = best = specify_call(operator, Recipe(0), dtype, device)
     extents = [axis for axis in plain.draw.axes.values() if axis.kind == Kind.EXTENT]
-    low, high = -24.0, 24.0
-    for _ in range(16):
+    low, high = -_MOST_DOUBLINGS, _MOST_DOUBLINGS
+    for _ in range(_BISECTIONS):
         exponent = (low + high) / 2
         choices = {axis.name: max(1, round(int(axis.plain) * 2**exponent)) for axis in extents}
         try:

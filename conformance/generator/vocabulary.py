@@ -1,4 +1,4 @@
-"""Whether a stored recipe names only choices that exist. A misspelt one would be the plain case."""
+"""Checking that a stored recipe's choices exist. A misspelt one would pass for the plain case."""
 
 from collections.abc import Callable, Iterator
 
@@ -16,7 +16,10 @@ Specify = Callable[[Recipe], CallSpec | None]
 
 
 def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
-    """A recipe may hold a choice that only a neighbouring call offers, and that does nothing."""
+    """Raise `UsageError` if the recipe has a choice that the operator named `op` never offers.
+
+    A choice that only a neighbouring call offers is accepted, and has no effect.
+    """
     unknown = dict(recipe.choices.items() - (EXAMPLE | axes.IN_FLOAT32).items())
     for call in _calls_around(recipe, specify):
         unknown = {name: label for name, label in unknown.items() if not _offers(call, name, label)}
@@ -28,20 +31,24 @@ def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
 
 
 def _calls_around(recipe: Recipe, specify: Specify) -> Iterator[CallSpec]:
-    """The recipe's own call, the plain one, and those one choice away from either."""
+    """Yield the recipe's own call, the plain one, and those one choice away from either."""
     plain = specify(Recipe(recipe.seed))
-    extents = [k for k, v in plain.draw.axes.items() if v.kind == Kind.EXTENT] if plain else []
+    extents = list(plain.draw.extents) if plain else []
     extents += [name for name, label in recipe.choices.items() if isinstance(label, int)]
     for start in (recipe.without(*EXAMPLE, *extents), Recipe(recipe.seed)):
-        if (call := specify(start)) is None:
+        call = specify(start)
+        if call is None:
             continue
         yield call
-        for axis in [each for each in call.draw.axes.values() if each.kind != Kind.EXTENT]:
-            others = (start.choosing({axis.name: each}) for each in (axis.plain, *axis.others))
-            yield from filter(None, map(specify, others))
+        for axis in call.draw.axes.values():
+            if axis.kind != Kind.EXTENT:
+                labels = (axis.plain, *axis.others)
+                neighbours = (start.choosing({axis.name: label}) for label in labels)
+                yield from filter(None, map(specify, neighbours))
 
 
 def _offers(call: CallSpec, name: str, label: Label) -> bool:
+    """Return whether this call has a choice of this name that takes this label."""
     if axis := call.draw.axes.get(name):
         if axis.kind == Kind.EXTENT:
             return isinstance(label, int) and label >= 0
