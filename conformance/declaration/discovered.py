@@ -58,5 +58,5 @@ class Discovered:
 
     # Its modes
     supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
-    drops_tangents: bool = False  # in forward mode, as a custom operator does without a word
+    drops_tangents: bool = False  # torch gives a custom operator's outputs none, and no error
     takes_func_transforms: bool = True  # such as `torch.func.vjp`

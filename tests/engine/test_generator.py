@@ -1,4 +1,5 @@
 import math
+import weakref
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ from conformance import Domain, Extent, Floats, Indices, Mask, Operator, UsageEr
 from conformance.declaration.draw import EXTENTS, Axis
 from conformance.declaration.specs import EXTREMES
 from conformance.dtypes import ALL
+from conformance.execution.isolation import isolated
 from conformance.execution.observation import place_cotangents, place_inputs
 from conformance.generator import axes, floats, layouts
 from conformance.generator.case import build_case
@@ -124,6 +126,20 @@ def test_values_stay_strictly_inside_their_bounds(dtype):
             assert drawn.dtype == dtype and drawn.isfinite().all()
             assert drawn.min() > (-math.inf if low is None else low)
             assert drawn.max() < (math.inf if high is None else high)
+
+
+def test_an_example_is_summarised_once_and_only_for_the_length_of_a_check():
+    example = torch.randn(40, 5)
+    spec, unremembered = Floats(example=example), values("normal", Floats(example=example))
+    with isolated("cpu"):
+        assert torch.equal(values("normal", spec), unremembered)
+        example.data += 100  # as an optimiser does, without a new version
+        assert torch.equal(values("normal", spec), unremembered)
+    with isolated("cpu"):
+        assert values("normal", spec).mean() > 90
+        reference = weakref.ref(example)
+        del example, spec
+        assert reference() is None
 
 
 def test_indices_and_masks():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 import conformance
+from conformance.execution.isolation import SavedState, StackedActivations, isolated, objects_within
 from tests.engine.kernels import assert_passes, quick, randn, sine, spy
 
 X = randn(3, 5)
@@ -40,6 +42,36 @@ def test_a_generator_and_a_captured_tensor_are_untouched():
 
     assert_passes(quick(noisy, X, generator))
     assert torch.equal(generator.get_state(), state) and weight.grad is None
+
+
+def test_saved_state_restores_objects_bindings_and_tensors():
+    cache = SimpleNamespace(keys=[X], layer=SimpleNamespace(length=1))
+    holder, weight = SimpleNamespace(mean=X, calls=0), randn(5).requires_grad_()
+    weight.grad, weight.main_grad = torch.ones(5), torch.zeros(5)
+    keys, values, gradient = cache.keys, weight.detach().clone(), weight.grad
+    with SavedState(objects_within({"past": cache}), holders=[holder], tensors=[weight]):
+        assert weight.grad is None
+        cache.keys.append(2 * X)
+        cache.layer.length, cache.is_full = 2, True
+        holder.mean, holder.calls = 2 * X, 1
+        weight.data += 1
+        weight.main_grad += 1
+    assert cache.keys is keys and len(keys) == 1
+    assert cache.layer.length == 1 and not hasattr(cache, "is_full")
+    assert holder.mean is X and holder.calls == 1
+    assert torch.equal(weight, values) and weight.grad is gradient and not weight.main_grad.any()
+
+
+def test_clearing_stacked_activations_does_not_hand_back_the_callers_own_state():
+    module = torch.nn.Module()
+    module.stack, module.steps, module.generator = [], torch.zeros(()), torch.Generator()
+    steps, generator, stacked = module.steps, module.generator, StackedActivations([module])
+    with isolated("cpu", [module]):
+        assert not stacked.clear()
+        module.stack.append(X)
+        assert stacked.clear() and not module.stack
+        assert module.steps is not steps and module.generator is not generator
+    assert module.steps is steps and module.generator is generator
 
 
 def test_it_works_where_gradients_are_off():
