@@ -1,5 +1,5 @@
 """`gradcheck` and `gradgradcheck` with torch's signatures, on the numerical oracle."""
 
-from conformance.dropin.calls import gradcheck, gradgradcheck
+from conformance.dropin.torch_api import gradcheck, gradgradcheck
 
 __all__ = ["gradcheck", "gradgradcheck"]

@@ -1,25 +1,16 @@
-"""From a wrong entry of a gradient to the entry of the Jacobian behind it."""
+"""From a wrong entry of a gradient to the entry of the Jacobian behind it, and its message."""
 
 from dataclasses import dataclass
 
 import torch
 
-from conformance.dropin.derivative import LEAST_SCALE, DerivativeSearch
-from conformance.dtypes import widen
-from conformance.oracles.differences import flat, step_scales, unflat
-from conformance.oracles.mismatch import Slope, index_of
+from conformance.dropin.derivative import DerivativeSearch
+from conformance.oracles.differences import as_vector, bisect, flat, push, unflat
+from conformance.oracles.mismatch import Slope, entry_of
+from conformance.oracles.refutation import LEAST_SCALE
 
-
-@dataclass(frozen=True)
-class Limits:
-    """The caller's `eps`, `atol` and `rtol`."""
-
-    eps: float | None  # None leaves the step to the oracle
-    atol: float
-    rtol: float
-
-    def around(self, numerical: torch.Tensor) -> torch.Tensor:
-        return self.atol + self.rtol * numerical.abs()
+_LEAST_TOLERANCE = 1e-12  # the caller's may be zero, and is divided by
+_WORTH_SHOWING = 1 / 1024  # of the gradient's error: a smaller term does not explain it
 
 
 @dataclass
@@ -27,67 +18,69 @@ class JacobianEntry:
     row: int  # in the output's flat real vector
     analytical: float
     numerical: float
-    is_tolerated: bool
+    is_tolerated: bool  # by the caller's `atol` and `rtol`
 
 
-def worst_entry(search: DerivativeSearch, found: Slope, limits: Limits) -> JacobianEntry | None:
-    """Bisect the cotangent, weighting each output entry by the inverse of its tolerance."""
-    numerical = _column(search, found, limits.eps)
+def worst_entry(
+    search: DerivativeSearch, slope: Slope, eps: float | None, atol: float, rtol: float
+) -> JacobianEntry | None:
+    """Return the entry of a slope's column that is farthest outside the caller's tolerance.
+
+    The cotangent is bisected, with each output entry weighted by the inverse of its tolerance.
+    Returns None if the column has no finite differences. With no `eps`, the step is derived.
+    """
+    numerical = _column(search, slope, eps)
     if numerical is None:
         return None
-    subject, like = search.subject, search.cotangents[search.output]
-    subject.place(subject.point)
-    outputs = subject.call()
-    allowed = limits.around(numerical).clamp_min(1e-12)
-    weights = flat(widen(like)).sign() * allowed.min() / allowed
+    function, like = search.function, search.cotangents[search.output]
+    function.place(function.point)
+    outputs = function.call()
+    tolerance = (atol + rtol * numerical.abs()).clamp_min(_LEAST_TOLERANCE)
+    weights = as_vector(like).sign() * tolerance.min() / tolerance
 
     def analytical(cotangent: torch.Tensor) -> float:
-        gradients = subject.backward(
-            outputs, {search.output: unflat(cotangent, like).to(like.dtype)}
-        )
-        return flat(gradients[found.name])[found.position].item()
+        cotangents = {search.output: unflat(cotangent, like).to(like.dtype)}
+        return flat(function.backward(outputs, cotangents)[slope.name])[slope.position].item()
 
-    def gap(low: int, high: int) -> float:
-        part = torch.zeros_like(weights)
-        part[low:high] = weights[low:high]
-        expected = (part @ numerical).item()
-        return abs(analytical(part) - expected)
+    def gap(rows: slice) -> float:
+        cotangent = torch.zeros_like(weights)
+        cotangent[rows] = weights[rows]
+        expected = (cotangent @ numerical).item()
+        return abs(analytical(cotangent) - expected)
 
-    low, high = 0, len(weights)
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if gap(low, middle) <= gap(middle, high) else (low, middle)
-    row = torch.zeros_like(weights)
-    row[low] = 1
-    got, expected = analytical(row), numerical[low].item()
-    return JacobianEntry(low, got, expected, abs(got - expected) <= allowed[low].item())
+    row = bisect(len(weights), lambda lower, upper: not gap(lower) <= gap(upper))
+    cotangent = torch.zeros_like(weights)
+    cotangent[row] = 1
+    got, expected = analytical(cotangent), numerical[row].item()
+    return JacobianEntry(row, got, expected, abs(got - expected) <= tolerance[row].item())
 
 
-def _column(search: DerivativeSearch, found: Slope, eps: float | None) -> torch.Tensor | None:
-    differences = search.differences
+def _column(search: DerivativeSearch, slope: Slope, eps: float | None) -> torch.Tensor | None:
+    """Return the numerical derivative of each output entry by the slope's input entry."""
     for least in (LEAST_SCALE, 0.0):
-        push = step_scales(search.point[found.name], least)
-        step = eps or differences.step * push[found.position].item()
-        push.zero_()[found.position] = 1
-        ahead, behind = (differences.change({found.name: push}, way * step) for way in (1, -1))
-        if ahead is not None and behind is not None and (ahead - behind).isfinite().all():
-            return (ahead - behind) / (2 * step)
+        direction, length = push(search.point[slope.name], slope.position, least)
+        direction[slope.position] = 1
+        step = eps or search.differences.step * length
+        column = search.differences.quotients({slope.name: direction}, step)
+        if column is not None and column.isfinite().all():
+            return column
     return None
 
 
-def describe(search: DerivativeSearch, found: Slope, entry: JacobianEntry | None) -> str:
-    """It starts as torch's message does, for the callers that match on it."""
-    output, gradient = search.output, search.gradients[found.name]
-    got = flat(gradient)[found.position].item()
+def describe(search: DerivativeSearch, slope: Slope, entry: JacobianEntry | None) -> str:
+    """Return a mismatch's message. It starts as torch's does, for callers that match on it."""
+    output, gradient = search.output, search.gradients[slope.name]
+    got = flat(gradient)[slope.position].item()
     lines = [
-        f"Jacobian mismatch for {output} with respect to {found.name},",
-        f"at {_place(found.name, gradient, found.position)}, under a random grad_output:",
-        f"  analytical {got:.12g}   numerical {found.value:.12g}"
-        f"   allowed error {found.allowed:.2g}",
+        f"Jacobian mismatch for {output} with respect to {slope.name},",
+        f"at {_place(slope.name, gradient, slope.position)}, under a random grad_output:",
+        f"  analytical {got:.12g}   numerical {slope.value:.12g}"
+        f"   allowed error {slope.allowed:.2g}",
     ]
-    if found.factor is not None:
-        lines.append(f"The whole gradient is about {found.factor:.10g} times the numerical one.")
-    if entry and not abs(entry.analytical - entry.numerical) <= abs(got - found.value) / 1024:
+    if slope.factor is not None:
+        lines.append(f"The whole gradient is about {slope.factor:.10g} times the numerical one.")
+    negligible = _WORTH_SHOWING * abs(got - slope.value)
+    if entry and not abs(entry.analytical - entry.numerical) <= negligible:
         lines += [
             f"Its worst term comes from {_place(output, search.cotangents[output], entry.row)}:",
             f"  analytical {entry.analytical:.12g}   numerical {entry.numerical:.12g}",
@@ -96,7 +89,7 @@ def describe(search: DerivativeSearch, found: Slope, entry: JacobianEntry | None
 
 
 def _place(name: str, like: torch.Tensor, position: int) -> str:
+    entry = f"entry {list(entry_of(position, like))} of {name}"
     if not like.is_complex():
-        return f"entry {list(index_of(position, like.shape))} of {name}"
-    part = "imaginary" if position % 2 else "real"
-    return f"the {part} part of entry {list(index_of(position // 2, like.shape))} of {name}"
+        return entry
+    return f"the {'imaginary' if position % 2 else 'real'} part of {entry}"

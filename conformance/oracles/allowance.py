@@ -1,8 +1,10 @@
-"""How far honest rounding may move an answer: what samples show, and what they cannot."""
+"""How far rounding may move a right answer: what samples show, and what they cannot.
+
+`comparison.py` explains how these terms add up. u is the unit roundoff.
+"""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -10,168 +12,192 @@ import torch
 from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, roundoff, smallest_subnormal, widen
 from conformance.oracles import allowance_terms
-from conformance.oracles.differences import flat, per_real
+from conformance.oracles.differences import as_vector, finite_sizes, is_double, per_real
 from conformance.oracles.mismatch import Key, Part, parts
 from conformance.oracles.samples import FIRST_SAMPLES, RoundingSamples
 from conformance.oracles.sources import Oracle
 from conformance.trees import Tensors
 
-_COARSE = 1 / 16  # of a tensor's largest entry
+_ZERO_OUTPUT_BELOW = 2**-44  # of the largest input: what a float64 run leaves of a zero
+_ZERO_GRADIENT_ROUNDOFFS = 2**12  # the same of the largest cotangent, in the oracle's roundoffs,
+_ZERO_GRADIENT_AT_MOST = 2**-18  # and at most this share of it
+_LARGEST_TERMS = 2**8  # times the largest cotangent: a bound on the terms of a gradient
+_LARGE_INPUT = 4  # the root mean square above which an input may lie in a function's tail
 
-
-@dataclass(frozen=True)
-class Unsampled:
-    """The terms of one tensor's tolerance that are estimated from the sizes of things."""
-
-    relative: float = 0.0  # long sums
-    absolute: float = 0.0  # cancellation
-    zero_below: float = 0.0  # a truth this small is zero but for the oracle's own rounding,
-    around_zero: float = 0.0  # and then this much is left of what cancelled
+# A slope along a direction averages many entries, so it gets less than each entry does.
+_SLOPE_ZERO_SHARE = 1 / 16  # of `around_zero`
+_SLOPE_ABSOLUTE_SHARE = 1 / 32  # of `absolute`
+_SCATTER_DEVIATIONS = 16  # of an entry, in only the first samples
+_SLOPE_DEVIATIONS = 8  # of the samples' bias
+_OUTPUT_DEVIATIONS = 4
+_JUMPED = 1 / 16  # of a tensor's largest entry: samples that differ more took another branch
+_SCATTER_AFTER_JUMP = 8  # roots of u, of the largest entry
 
 
 class Allowance:
-    """At one point. `outputs` are the oracle's there, and `oracle_roundoff` is as measured."""
+    """The terms of the allowance at one point. `outputs` are the oracle's there."""
 
     def __init__(
         self, samples: RoundingSamples, oracle: Oracle, oracle_roundoff: float, outputs: Tensors
     ) -> None:
         self.samples, self.arithmetic, self.point = samples, samples.arithmetic, samples.point
         self._oracle, self._oracle_roundoff, self._outputs = oracle, oracle_roundoff, outputs
+        # Whether the model may have intermediates that no sample sees.
+        self._is_opaque = self.arithmetic.is_foreign or not self.arithmetic.trusted
 
-    def floor(self, dtype: torch.dtype) -> tuple[float, float]:
-        """The roundoff and the underflow threshold of a result of this dtype."""
+    def limits_of(self, dtype: torch.dtype) -> tuple[float, float]:
+        """Return the roundoff and the underflow threshold of a result of this dtype."""
         if not is_inexact(dtype):
             return 0.0, 0.0
         tested = self.arithmetic.dtype
         tiny = max(smallest_subnormal(dtype), smallest_subnormal(tested))
         if not self.arithmetic.per_entry:
-            tiny = max(
-                tiny, min(torch.finfo(tested).smallest_normal, allowance_terms.FLUSHED_BELOW)
-            )
+            flushed = min(torch.finfo(tested).smallest_normal, allowance_terms.FLUSHED_BELOW)
+            tiny = max(tiny, flushed)
         return max(self.arithmetic.roundoff, roundoff(dtype)), 2 * tiny
 
-    def unsampled(self, key: Key) -> Unsampled:
-        (part, name), inputs = key, self.point.inputs
-        unit = self.arithmetic.sum_roundoff
-        is_hidden = self.arithmetic.is_foreign or not self.arithmetic.trusted
-        accuracy, absolute = self.arithmetic.accuracy, 0.0
-        relative = accuracy
-        if is_hidden:
-            longest = max((extent for each in inputs.values() for extent in each.shape), default=0)
-            relative += unit * (
-                allowance_terms.HIDDEN_ROUNDINGS + allowance_terms.HIDDEN_SUM * longest
-            )
-        if part is Part.OUTPUT:
-            scale = self._largest_input if is_hidden else 0.0
-            return Unsampled(
-                relative, 0.0, 2**-44 * scale, allowance_terms.ZERO_OUTPUT * unit * scale
-            )
-        scale = self._largest_cotangent
-        if is_hidden and (mass := _mass(inputs[name])):
-            # By dimensional analysis, the terms of a gradient are about this large.
-            absolute = (
-                allowance_terms.HIDDEN_CANCELLATION * unit * min(self._energy / mass, 2**8 * scale)
-            )
-        zero_below = min(2**12 * self._oracle_roundoff, 2**-18) * scale
-        around_zero = (allowance_terms.ZERO_GRADIENT * unit + accuracy) * scale
-        return Unsampled(relative, absolute, zero_below, around_zero)
+    @cached_property
+    def hidden(self) -> float:
+        """The relative error of a solver, and of long formulas and sums that no sample sees."""
+        if not self._is_opaque:
+            return self.arithmetic.accuracy
+        extents = (extent for tensor in self.point.inputs.values() for extent in tensor.shape)
+        longest_sum = allowance_terms.HIDDEN_SUM * max(extents, default=0)
+        roundings = allowance_terms.HIDDEN_ROUNDINGS + longest_sum
+        return self.arithmetic.accuracy + self.arithmetic.sum_roundoff * roundings
 
-    def in_a_tail(self, key: Key) -> Unsampled | None:
-        """Where inputs are large, a result may err as it would with them scaled down to about 1."""
-        if not (peak := self._peaks_at_unit_scale.get(key)):
-            return None
-        terms, spare = self.unsampled(key), allowance_terms.TAIL * self.arithmetic.roundoff * peak
-        return replace(
-            terms, absolute=terms.absolute + spare, around_zero=terms.around_zero + spare
-        )
+    def absolute(self, key: Key) -> float:
+        """Return the absolute error that cancellation may leave where no sample sees it."""
+        part, name = key
+        if part is Part.OUTPUT or not self._is_opaque:
+            return 0.0
+        input_size = _total_size(self.point.inputs[name])
+        if not input_size:
+            return 0.0
+        # By dimensional analysis, the terms of a gradient are about this large.
+        terms = min(self._loss_size / input_size, _LARGEST_TERMS * self._largest_cotangent)
+        return allowance_terms.HIDDEN_CANCELLATION * self.arithmetic.sum_roundoff * terms
+
+    def zero_below(self, key: Key) -> float:
+        """Return the size up to which a true tensor is zero, but for the oracle's own rounding."""
+        if key[0] is Part.OUTPUT:
+            return _ZERO_OUTPUT_BELOW * self._largest_opaque_input
+        share = min(_ZERO_GRADIENT_ROUNDOFFS * self._oracle_roundoff, _ZERO_GRADIENT_AT_MOST)
+        return share * self._largest_cotangent
+
+    def around_zero(self, key: Key) -> float:
+        """Return what rounding may leave of a tensor whose terms cancel to zero."""
+        unit = self.arithmetic.sum_roundoff
+        if key[0] is Part.OUTPUT:
+            return allowance_terms.ZERO_OUTPUT * unit * self._largest_opaque_input
+        share = allowance_terms.ZERO_GRADIENT * unit + self.arithmetic.accuracy
+        return share * self._largest_cotangent
+
+    def tail(self, key: Key) -> float:
+        """Return the absolute error that a result would have if large inputs were about 1."""
+        peak = self._peaks_at_unit_scale.get(key, 0.0)
+        return allowance_terms.TAIL * self.arithmetic.roundoff * peak
+
+    def zero_slope(self, name: str) -> float:
+        """Return the size up to which a gradient may be nothing but rounding."""
+        return _SLOPE_ZERO_SHARE * self.around_zero((Part.GRADIENT, name))
 
     def scatter(self, name: str) -> torch.Tensor:
-        """How far a gradient's samples differ among themselves, as a flat real vector.
+        """Return how far a gradient's samples differ among themselves, as a flat real vector.
 
-        Their distance from the point's own answer would not do, when that is on trial.
+        Their distance from the point's own gradient would not do, since that may be wrong.
         """
         spread = self.samples.spread((Part.GRADIENT, name), FIRST_SAMPLES)
         like = self.point.inputs[name]
         if spread is None or not spread.slopes:
-            return torch.zeros_like(flat(widen(like)))
+            return torch.zeros_like(as_vector(like))
         mean = (spread.total / len(spread.slopes)).abs()
         variance = (spread.typical.square() - mean.square()).nan_to_num(math.inf, math.inf)
-        return per_real(16 * variance.clamp_min(0).sqrt(), like)
+        return per_real(_SCATTER_DEVIATIONS * variance.clamp_min(0).sqrt(), like)
 
     def along(self, name: str, gradient: torch.Tensor, direction: torch.Tensor) -> float:
-        """For the slope that a flat gradient gives along a direction."""
-        terms = self.unsampled((Part.GRADIENT, name))
-        is_noise = 0 < gradient.abs().max() <= terms.around_zero / 16
-        scatter, most = self.scatter(name), math.inf
-        if scatter.max() > _COARSE * gradient.abs().max() and self._samples_have_jumped:
-            most = self.arithmetic.roundoff**0.5
-            scatter = scatter.clamp_max(8 * most * gradient.abs().max().item())
-        each = scatter + (terms.around_zero / 16 if is_noise else terms.absolute / 32)
-        allowed = torch.linalg.vector_norm((each * direction).nan_to_num(0, math.inf)).item()
-        spread = self.samples.spread((Part.GRADIENT, name), FIRST_SAMPLES)
+        """Return the allowance for the slope that a flat gradient gives along a direction."""
+        key, peak = (Part.GRADIENT, name), gradient.abs().max().item()
+        scatter, most_bias = self.scatter(name), math.inf
+        if scatter.max() > _JUMPED * peak and self._samples_have_jumped:
+            most_bias = self.arithmetic.roundoff**0.5
+            scatter = scatter.clamp_max(_SCATTER_AFTER_JUMP * most_bias * peak)
+        if 0 < peak <= self.zero_slope(name):
+            per_entry = scatter + self.zero_slope(name)
+        else:
+            per_entry = scatter + _SLOPE_ABSOLUTE_SHARE * self.absolute(key)
+        allowed = torch.linalg.vector_norm((per_entry * direction).nan_to_num(0, math.inf)).item()
+        spread = self.samples.spread(key, FIRST_SAMPLES)
         if spread and len(spread.slopes) > 1:
-            bias = min(torch.stack(spread.slopes).std().item(), most)
-            allowed += 8 * bias * abs((gradient @ direction).item())
-        return (
-            allowed
-            + self.arithmetic.accuracy * (gradient.abs().max() * direction.abs().sum()).item()
-        )
+            bias = min(torch.stack(spread.slopes).std().item(), most_bias)
+            allowed += _SLOPE_DEVIATIONS * bias * abs((gradient @ direction).item())
+        return allowed + self.arithmetic.accuracy * (peak * direction.abs().sum().item())
 
     def output_noise(self, unit: float) -> Tensors:
-        """How much each output is rounded in a run whose roundoff is `unit`."""
-        noise = {}
+        """Return how far each output entry is rounded in a run whose roundoff is `unit`."""
+        noise, factor = {}, _OUTPUT_DEVIATIONS * unit / self.arithmetic.roundoff
         for name, cotangent in self.point.cotangents.items():
             output = widen(self._outputs[name]).to(cotangent.device)
             spread = self.samples.spread((Part.OUTPUT, name), FIRST_SAMPLES)
-            fits = spread is not None and spread.centre.shape == output.shape
-            typical = spread.typical if spread and fits else torch.zeros_like(output)
-            noise[name] = (typical * (4 * unit / self.arithmetic.roundoff)).to(output)
+            if spread and spread.centre.shape == output.shape:
+                noise[name] = (spread.typical * factor).to(output)
+            else:
+                noise[name] = torch.zeros_like(output)
         return noise
 
     @cached_property
     def _samples_have_jumped(self) -> bool:
-        """To another branch or sign. That says nothing of the gradient of a float64 run here."""
-        if self._oracle_roundoff > 2**-40:
+        """Whether samples took another branch or sign, which a float64 oracle here does not."""
+        if not is_double(self._oracle_roundoff):
             return False
         keys = ((Part.OUTPUT, name) for name in self.point.cotangents)
         spreads = filter(None, (self.samples.spread(key, FIRST_SAMPLES) for key in keys))
-        return any(each.typical.max() > _COARSE * each.scale for each in spreads)
+        return any(spread.typical.max() > _JUMPED * spread.scale for spread in spreads)
 
     @cached_property
     def _largest_cotangent(self) -> float:
         return _largest(self.point.cotangents.values())
 
     @cached_property
-    def _largest_input(self) -> float:
+    def _largest_opaque_input(self) -> float:
+        """The largest input entry, or zero if the samples see all that happens to the inputs."""
+        if not self._is_opaque:
+            return 0.0
         return _largest(self.point.inputs[name] for name in self.point.wrt)
 
     @cached_property
-    def _energy(self) -> float:
-        cotangents = self.point.cotangents.items()
-        return sum(_mass(each * self._outputs[name].to(each.device)) for name, each in cotangents)
+    def _loss_size(self) -> float:
+        """The sum of the absolute terms of <output, cotangent>."""
+        return sum(
+            _total_size(cotangent * self._outputs[name].to(cotangent.device))
+            for name, cotangent in self.point.cotangents.items()
+        )
 
     @cached_property
     def _peaks_at_unit_scale(self) -> dict[Key, float]:
+        """The largest entry of each result, once the large inputs are scaled down to about 1."""
         inputs, cotangents, wrt = self.point
         scales = {name: widen(inputs[name]).abs().square().mean().sqrt().item() for name in wrt}
-        scaled = {k: inputs[k] / scale for k, scale in scales.items() if 4 < scale < math.inf}
-        if not scaled or self.arithmetic.per_entry:
+        large = [name for name in wrt if _LARGE_INPUT < scales[name] < math.inf]
+        if not large or self.arithmetic.per_entry:
             return {}
+        scaled = {name: inputs[name] / scales[name] for name in large}
         try:
             answer = self._oracle.answer(inputs | scaled, cotangents, wrt)
         except Raised:  # the scaled inputs are outside the domain
             return {}
         return {
-            key: each.abs().nan_to_num(0, 0, 0).max().item()
-            for key, each in parts(answer).items()
-            if each.numel() and is_inexact(each.dtype)
+            key: finite_sizes(tensor).max().item()
+            for key, tensor in parts(answer).items()
+            if tensor.numel() and is_inexact(tensor.dtype)
         }
 
 
 def _largest(tensors: Iterable[torch.Tensor]) -> float:
-    sizes = [each.abs().max().item() for each in tensors if each.numel()]
-    return max(sizes, default=0.0) if math.isfinite(sum(sizes)) else 0.0
+    """Return the largest absolute entry, or zero if any is not finite."""
+    peaks = [tensor.abs().max().item() for tensor in tensors if tensor.numel()]
+    return max(peaks, default=0.0) if math.isfinite(sum(peaks)) else 0.0
 
 
-def _mass(tensor: torch.Tensor) -> float:
-    return widen(tensor).abs().nan_to_num(0, 0, 0).sum().item()
+def _total_size(tensor: torch.Tensor) -> float:
+    return finite_sizes(widen(tensor)).sum().item()

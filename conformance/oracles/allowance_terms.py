@@ -1,6 +1,7 @@
-"""Every term of the tolerance, with the honest arithmetic that needs it. u is the unit roundoff.
+"""The main terms of the allowance, each with the right arithmetic that needs it.
 
-tests/oracles/test_margins.py switches each off in turn, and shows a right kernel that then fails.
+u is the unit roundoff, and `comparison.py` shows how the terms add up. tests/oracles/test_terms.py
+switches each off in turn, and shows a right kernel that then fails.
 """
 
 # Without sampling
@@ -8,7 +9,7 @@ ENTRY_FLOOR = 8  # u of the largest entry: a few roundings in a row
 BIAS_FLOOR = 6  # u of a whole tensor: a few rounded constants, which scale all entries alike
 FLOAT8_BIAS_FLOOR = 2  # the same in float8: no constant is held in it, but operands are truncated
 FLUSHED_BELOW = 1.2e-38  # accelerators flush float32's subnormals to zero
-TAIL = 4  # u of the result at unit scale: `1 - sigmoid(x)` is honest where all of it is tiny
+TAIL = 4  # u of the result at unit scale: `1 - sigmoid(x)` is right even where all of it is tiny
 ZERO_GRADIENT = 2**12  # u of the cotangent: what is left where the terms of a gradient cancel
 ZERO_OUTPUT = 8  # u of the input: the same for an output, where there is no reference
 
@@ -36,7 +37,7 @@ OPAQUE_NORM = 2  # u of the mean entry: a solver or a transform errs in norm, no
 FACTORISATION_LEAN = 1 / 2  # u for each entry, up to 8: its vectors are off unit length alike
 LOG_SUM_EXP = 1.0  # u of the top score: fused kernels rebuild a softmax from its rounded logarithm
 STEEPER_DERIVATIVE = {"rsqrt": 3, "reciprocal": 2}  # a backward may overflow in these powers
-ROUNDS_TO_NEAREST = True  # once in half precision: saturated values all round the same way
+ROUNDS_TO_NEAREST = True  # one sample in half precision: saturated values all round the same way
 
 # Finite differences and kinks
 DIFFERENCE_ERRORS = 4  # times its estimated error, which is itself a noisy estimate

@@ -1,4 +1,8 @@
-"""Directional derivatives by central differences, each with an estimate of its own error."""
+"""Directional derivatives by central differences, each with an estimate of its own error.
+
+A gradient or a direction is a flat vector of real numbers, in which a complex entry takes two
+positions. `unit` is always a unit roundoff.
+"""
 
 import math
 from collections.abc import Callable
@@ -12,47 +16,87 @@ from conformance.execution.function import require_outputs
 from conformance.generator.floats import masked_entries
 from conformance.trees import Tensors
 
-# May overwrite the tensors that it is given.
-Forward = Callable[[Tensors], Tensors]
+Forward = Callable[[Tensors], Tensors]  # it may overwrite the tensors that it is given
+
+_DOUBLE_BELOW = 2.0**-40  # a roundoff between those of float32 and float64
 _ABSORBING = 1e12  # a mask of this size rounds away whatever is added to it, in float64 too
+_ZERO_SCALE = 1 / 4  # of the mean entry: how far an entry moves that is zero
+_STENCIL = (1, -1, 2, -2)  # in steps
+_STEP_OCTAVES = 0.7  # above the cube root of the roundoff, where truncation and rounding balance
+_ONLY_ROUNDING = 32  # times the outputs' rounding: an error up to this crossed no kink
+
+# For each narrow dtype, a step that it loses and one that it resolves, as powers of two.
+_LOST_AND_RESOLVED_STEPS = ((torch.float32, -28, -13), (torch.bfloat16, -14, -4))
+_RESOLVED_ROUNDOFFS = 64  # a relative change below this is lost in the function's own dtype too
+_SAME_QUOTIENT = 1e-3  # relative: two quotients that are closer than this agree
+_LOST_OVER_CURVATURE = 4  # rounding must part the quotients this much more than curvature does
+_MEDIAN_ENTRIES = 2**16  # a median needs no more
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
-    """As a vector of reals, in which the gradient of a complex tensor is an ordinary one."""
-    plain = tensor.resolve_conj().resolve_neg()
-    return (torch.view_as_real(plain) if plain.is_complex() else plain).reshape(-1)
+    """Return the tensor as a flat real vector of its own precision."""
+    if tensor.is_complex():
+        return torch.view_as_real(tensor.resolve_conj().resolve_neg()).reshape(-1)
+    return tensor.resolve_neg().reshape(-1)
+
+
+def as_vector(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor as a flat real vector in float64."""
+    return flat(widen(tensor))
 
 
 def unflat(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Return a flat real vector in the shape of `like`, and complex if that is."""
     if like.is_complex():
         return torch.view_as_complex(vector.view(*like.shape, 2))
     return vector.view(like.shape)
 
 
 def per_real(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """One value an entry, as one for each real number of a tensor such as `like`."""
+    """Return one value for each entry of `like` as one for each position of its flat vector."""
     return values.flatten().repeat_interleave(2) if like.is_complex() else values.flatten()
 
 
-def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
-    """A natural unit for moving each entry: its own size, so that no step crosses zero.
+def finite_sizes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the absolute values, with zero for those that are not finite."""
+    return tensor.abs().nan_to_num_(0, 0, 0)
 
-    With `least`, steps may cross it, and tiny entries count as much as any.
+
+def is_double(unit: float) -> bool:
+    """Return whether a roundoff is that of float64, or a small multiple of it."""
+    return unit < _DOUBLE_BELOW
+
+
+def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
+    """Return the scale by which each entry moves: its own size, so that no step crosses zero.
+
+    No scale is below `least`. With it steps may cross zero, and tiny entries count as much as any.
     """
-    values = flat(widen(tensor))
-    size = values.abs().nan_to_num_(0, 0, 0)
-    if size.numel() and size.max() > _ABSORBING:
-        size.masked_fill_(masked_entries(values), 0)  # as for minus infinity
+    values = as_vector(tensor)
+    sizes = finite_sizes(values)
+    if not len(sizes):
+        return sizes
+    smallest, largest = (bound.item() for bound in sizes.aminmax())
+    if largest > _ABSORBING:
+        smallest = sizes.masked_fill_(masked_entries(values), 0).min().item()
     if least:
-        return size.clamp_min_(least)
-    if size.all():
-        return size
-    typical = size.masked_fill(masked_entries(values), 0).mean().item()
-    return size.masked_fill_(size == 0, typical / 4 or 0.25)
+        return sizes.clamp_min_(least)
+    if smallest:
+        return sizes
+    typical = sizes.masked_fill(masked_entries(values), 0).mean().item() if largest else 0.0
+    return sizes.masked_fill_(sizes == 0, typical * _ZERO_SCALE or _ZERO_SCALE)
+
+
+def push(tensor: torch.Tensor, position: int, least: float = 0.0) -> tuple[torch.Tensor, float]:
+    """Return the direction that moves one entry alone by its scale, and that scale."""
+    direction = step_scales(tensor, least)
+    length = direction[position].item()
+    direction.zero_()[position] = length
+    return direction, length
 
 
 def moved(point: Tensors, direction: Tensors, step: float) -> Tensors:
-    """Fresh tensors at `point + step * direction`. A direction is a flat vector for some inputs."""
+    """Return fresh tensors at `point + step * direction`. The direction may leave inputs out."""
     return {
         name: torch.add(tensor, unflat(direction[name], tensor), alpha=step).to(tensor.dtype)
         if name in direction
@@ -61,18 +105,35 @@ def moved(point: Tensors, direction: Tensors, step: float) -> Tensors:
     }
 
 
+def bisect(count: int, is_in_lower: Callable[[slice, slice], bool]) -> int:
+    """Return the position below `count` that is left by always keeping one of two halves."""
+    low, high = 0, count
+    while high - low > 1:
+        middle = (low + high) // 2
+        if is_in_lower(slice(low, middle), slice(middle, high)):
+            high = middle
+        else:
+            low = middle
+    return low
+
+
 @dataclass(frozen=True)
 class Estimate:
+    """A slope by finite differences, and a bound on its error."""
+
     value: float
     error: float
 
+    def farthest_from(self, other: float) -> float:
+        """Return the largest distance that the true slope may have from a number."""
+        return abs(self.value - other) + self.error
+
 
 UNKNOWN = Estimate(0.0, math.inf)
-_STENCIL = (1, -1, 2, -2)
 
 
 class Differences:
-    """Slopes of the scalar <output, cotangent> around one point."""
+    """The finite differences of the scalar <output, cotangent> around one point."""
 
     def __init__(
         self,
@@ -87,33 +148,33 @@ class Differences:
         outputs = centre or self._outputs_at({}, 0)
         require_outputs(outputs, cotangents)
         self.unit = max([unit, *(roundoff(outputs[name].dtype) for name in cotangents)])
-        self._centre = self._join(outputs).clone()
-        self._sizes = [outputs[k].numel() * (1 + outputs[k].is_complex()) for k in cotangents]
-        # Reused: for large tensors, fresh memory costs more than the arithmetic.
-        self._changes = [torch.empty_like(self._centre) for _ in _STENCIL]
-        self._weights = self._join({k: v.to(widen(outputs[k])) for k, v in cotangents.items()})
-        terms = torch.mul(self._weights, self._centre, out=self._changes[0])
-        self._noise = self.unit * torch.linalg.vector_norm(terms).item()
-        # Balances truncation against rounding.
-        self.step = 2.0 ** round(math.log2(self.unit) / 3 + 0.7)
+        self.step = 2.0 ** round(math.log2(self.unit) / 3 + _STEP_OCTAVES)
+        wide = {name: widen(outputs[name]) for name in cotangents}
+        self._centre = self._join(wide).clone()
+        self._lengths = [len(flat(output)) for output in wide.values()]
+        self._weights = self._join({name: cotangents[name].to(wide[name]) for name in wide})
+        # They are reused, since for large tensors fresh memory costs more than the arithmetic.
+        self._buffers = [torch.empty_like(self._centre) for _ in _STENCIL]
+        terms = torch.mul(self._weights, self._centre, out=self._buffers[0])
+        self._rounding = self.unit * torch.linalg.vector_norm(terms).item()
 
     def is_only_rounding(self, estimate: Estimate, step: float) -> bool:
-        """Whether the outputs' own rounding explains the error, so that no kink was crossed."""
-        return estimate.error * step <= 32 * self._noise
+        """Return whether the outputs' rounding explains the error, so that no kink was crossed."""
+        return estimate.error * step <= _ONLY_ROUNDING * self._rounding
 
     def _outputs_at(self, direction: Tensors, step: float) -> Tensors:
         return self.forward(moved(self.point, direction, step))
 
     def _join(self, outputs: Tensors) -> torch.Tensor:
-        vectors = [flat(widen(outputs[name])) for name in self._cotangents]
+        vectors = [as_vector(outputs[name]) for name in self._cotangents]
         if len(vectors) == 1:
             return vectors[0]
-        return torch.cat([each.to(vectors[0].device) for each in vectors])
+        return torch.cat([vector.to(vectors[0].device) for vector in vectors])
 
     def change(
         self, direction: Tensors, step: float, out: torch.Tensor | None = None
     ) -> torch.Tensor | None:
-        """How each output entry moves. None where the function refuses, or changes shape."""
+        """Return how each output entry moves, or None if the function raises or changes shape."""
         try:
             outputs = self._outputs_at(direction, step)
             require_outputs(outputs, self._cotangents)
@@ -121,95 +182,102 @@ class Differences:
             return None
         return torch.sub(self._join(outputs), self._centre, out=out)
 
-    def quotient(self, direction: Tensors, step: float) -> float:
-        """One central difference, with no estimate of its error."""
-        ahead, behind = (self.change(direction, way * step) for way in (1, -1))
+    def quotients(self, direction: Tensors, step: float) -> torch.Tensor | None:
+        """Return each output entry's central difference quotient, or None as `change` does."""
+        ahead, behind = self.change(direction, step), self.change(direction, -step)
         if ahead is None or behind is None:
+            return None
+        return ahead.sub_(behind).div_(2 * step)
+
+    def quotient(self, direction: Tensors, step: float) -> float:
+        """Return the slope by one central difference, or zero if there is none."""
+        quotients = self.quotients(direction, step)
+        if quotients is None:
             return 0.0
-        return torch.dot(ahead.sub_(behind), self._weights).nan_to_num(0, 0, 0).item() / (2 * step)
+        return torch.dot(quotients, self._weights).nan_to_num(0, 0, 0).item()
 
     def slope(
         self, direction: Tensors, step: float, output_noise: Tensors | None = None
     ) -> Estimate:
-        """Richardson extrapolation from two central differences.
+        """Return the slope by Richardson extrapolation from two central differences.
 
-        The third and fourth differences bound the truncation, measure the kernel's real noise,
-        and are large at a kink or a jump. They add as independent errors, unless `output_noise`,
-        each output's rounding, is given: then they add up in full.
+        With d(k) the change after k steps of length h:
+
+            first  = d(1) - d(-1)                     which is 2h f' + h^3 f'''/3 + ...
+            third  = d(2) - d(-2) - 2 first           which is 2h^3 f''' + ...
+            fourth = d(2) + d(-2) - 4 (d(1) + d(-1))  which is h^4 f'''' + ...
+
+        The slope is (first/2 - third/12) / h. The third and fourth differences make the error:
+        they bound the truncation, carry the kernel's real noise, and are large at a kink or a jump.
+        Output entries add as independent errors. If `output_noise`, each entry's rounding, is
+        given, they add up in full.
         """
-        for times, buffer in zip(_STENCIL, self._changes, strict=True):
-            if self.change(direction, step * times, buffer) is None:
+        for steps, buffer in zip(_STENCIL, self._buffers, strict=True):
+            if self.change(direction, step * steps, buffer) is None:
                 return UNKNOWN
-        near, near_back, far, far_back = self._changes
-        noises = []
+        near, near_back, far, far_back = self._buffers
+        rounding, order = self._rounding, 2
         if output_noise is not None:
-            each = (self._join(output_noise).abs() + self.unit * self._centre.abs()) * self._weights
+            noise = self._join(output_noise).abs() + self.unit * self._centre.abs()
+            noise = (noise * self._weights).abs_()
             # An entry that did not move may be stuck in its rounding, but not many of them.
-            noises.append(each.abs_().where((far != 0) | (far_back != 0), 0).sum() + each.max())
+            has_moved = (far != 0) | (far_back != 0)
+            rounding, order = (noise.where(has_moved, 0).sum() + noise.max()).item(), 1
         # Each pair becomes its sum and its difference, in place.
         first = torch.add(near.add_(near_back), near_back, alpha=-2, out=near_back)
         third = torch.add(far.add_(far_back), far_back, alpha=-2, out=far_back)
         third.sub_(first, alpha=2).mul_(self._weights)
         fourth = far.sub_(near, alpha=4).mul_(self._weights)
-        sums = [torch.dot(first, self._weights), third.sum(), fourth.sum()]
-        order = 2 if output_noise is None else 1
-        sums += [torch.linalg.vector_norm(each, order) for each in (third, fourth)]
-        totals = torch.stack(sums + noises).tolist()
-        linear, third_sum, fourth_sum, third_norm, fourth_norm, *noise = totals
+        totals = [torch.dot(first, self._weights), third.sum(), fourth.sum()]
+        totals += [torch.linalg.vector_norm(terms, order) for terms in (third, fourth)]
+        first_sum, third_sum, fourth_sum, third_norm, fourth_norm = torch.stack(totals).tolist()
         error = max(third_norm, abs(third_sum)) / 4 + max(fourth_norm, abs(fourth_sum)) / 2
-        error += 2 * (noise[0] if noise else self._noise)
-        found = Estimate((linear / 2 - third_sum / 12) / step, error / step)
-        return found if math.isfinite(found.value + found.error) else UNKNOWN
+        slope = Estimate((first_sum / 2 - third_sum / 12) / step, (error + 2 * rounding) / step)
+        return slope if math.isfinite(slope.value + slope.error) else UNKNOWN
 
     def real_roundoff(self, direction: Tensors, shows_half: bool = True) -> float:
-        """The precision that the function has, which may be less than its dtype's.
+        """Return the roundoff that the function really has, which may be above its dtype's.
 
-        Rounding to a narrower type shows as small steps disagreeing with larger, consistent ones.
-        So does a strong curvature. Unless it `shows_half` precision, small steps must be lost.
+        If it rounds to a narrower dtype inside, the quotient of a short step disagrees with those
+        of two long ones, which agree with each other. A strong curvature looks alike. So unless
+        half precision was seen in the call (`shows_half`), it counts only if short steps vanish.
         """
-
-        def quotient(exponent: int) -> torch.Tensor | None:
-            ahead, behind = (self.change(direction, sign * 2.0**exponent) for sign in (1, -1))
-            return None if ahead is None or behind is None else (ahead - behind) / 2.0**exponent
-
         unit = self.unit
-        for narrow, fine, coarse in ((torch.float32, -28, -13), (torch.bfloat16, -14, -4)):
-            if 2.0**fine < 64 * self.unit:
+        for narrow, short_power, long_power in _LOST_AND_RESOLVED_STEPS:
+            step = 2.0**short_power
+            if step < _RESOLVED_ROUNDOFFS * self.unit:
                 continue
-            small, middle = quotient(fine), quotient(coarse)
-            if small is None or middle is None:
+            short = self.quotients(direction, step)
+            long = self.quotients(direction, 2.0**long_power)
+            if short is None or long is None:
                 continue
-            if small.any() and torch.allclose(small, middle, 1e-3, 0) and not shows_half:
+            if not shows_half and short.any() and torch.allclose(short, long, _SAME_QUOTIENT, 0):
                 break  # every entry resolves the shortest step
-            if (large := quotient(coarse + 1)) is None:
+            longer = self.quotients(direction, 2.0 ** (long_power + 1))
+            if longer is None:
                 continue
-            # One output may pass through a narrower dtype than another.
-            vectors = (each.split(self._sizes) for each in (small, middle, large, self._centre))
             must_vanish = narrow.itemsize == 2 and not shows_half
-            for at_small, at_middle, at_large, centre in zip(*vectors, strict=True):
-                if self._loses_steps(at_small, at_middle, at_large, centre, 2.0**fine, must_vanish):
+            # One output may pass through a narrower dtype than another.
+            rows = torch.stack([short, long, longer, self._centre])
+            for output in rows.split(self._lengths, dim=1):
+                if self._loses_step(output, step, must_vanish):
                     unit = roundoff(narrow)
         return unit
 
-    def _loses_steps(
-        self,
-        small: torch.Tensor,
-        middle: torch.Tensor,
-        large: torch.Tensor,
-        centre: torch.Tensor,
-        step: float,
-        must_vanish: bool,
-    ) -> bool:
-        """Return whether one output's quotients at the small `step` are spoilt by rounding."""
-        places = ((large != 0) & large.isfinite()).nonzero().flatten()
-        places = places[:: len(places) // 2**16 | 1]  # a median needs no more
-        if not len(places) or (must_vanish and small[places].abs().nanmedian()):
+    def _loses_step(self, output: torch.Tensor, step: float, must_vanish: bool) -> bool:
+        """Return whether rounding spoils an output's quotients at the short `step`.
+
+        Its rows are the quotients at the short, the long and the longer step, and its values.
+        """
+        places = ((output[2] != 0) & output[2].isfinite()).nonzero().flatten()
+        places = places[:: len(places) // _MEDIAN_ENTRIES | 1]
+        short, long, longer, values = output[:, places]
+        if not len(places) or (must_vanish and short.abs().nanmedian()):
             return False
-        size, lost, drift, level = (
-            each[places].abs().nanmedian().item()
-            for each in (large, small - middle, middle - large, centre)
+        size, lost, curvature, level = (
+            vector.abs().nanmedian().item()
+            for vector in (longer, short - long, long - longer, values)
         )
-        # At a jump, not even the larger steps agree.
-        return (
-            lost > max(1e-3 * size, 4 * drift, 64 * self.unit * level / step) and drift < size / 2
-        )
+        own_rounding = _RESOLVED_ROUNDOFFS * self.unit * level / (2 * step)
+        is_lost = lost > max(_SAME_QUOTIENT * size, _LOST_OVER_CURVATURE * curvature, own_rounding)
+        return is_lost and curvature < size / 2  # at a jump, not even the long steps agree

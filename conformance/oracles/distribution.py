@@ -16,25 +16,34 @@ from conformance.trees import Tensors
 
 SEEDS = 96
 _FIRST_SEEDS = 16  # after which two functions that have not varied count as deterministic
-_MOST_ENTRIES = 1024
+_MOST_ENTRIES = 1024  # of each output
 # Each test errs with a chance of 1e-10 at most, and a check makes about 1e5 of them.
 _LOG_ODDS = math.log(2 / 1e-10)
+_NOT_FINITE = 1e100  # stands for a NaN or an infinity, so that these can be sorted and compared
+_VARYING = 16  # allowances: an entry with a smaller deviation may only be rounded
+_SUMMARY_ALLOWANCES, _SUMMARY_ROUNDING = 4, 1e-9
 
 
 class Difference(NamedTuple):
+    """An output whose two distributions differ."""
+
     name: str
     position: int | None  # in the flat real vector; None if only all entries together show it
     means: tuple[float, float]  # there, of the two functions
 
 
 class Draws:
-    """Some entries of each output of two functions, a row for each seed."""
+    """The values that two functions give, under many seeds, for some entries of each output."""
 
     def __init__(
         self, functions: tuple[Function, Function], inputs: Tensors, like: Tensors
     ) -> None:
         self._functions, self._inputs, self._like = functions, inputs, like
-        self._places = {k: _places(len(flat(v))).to(v.device) for k, v in like.items() if v.numel()}
+        self._places = {
+            name: _places(len(flat(output))).to(output.device)
+            for name, output in like.items()
+            if output.numel()
+        }
         self._rows: dict[str, list[torch.Tensor]] = {name: [] for name in self._places}
         self._count = 0
 
@@ -44,7 +53,7 @@ class Draws:
         return all((samples[name] == samples[name][:, :1]).all() for name in names)
 
     def difference(self, allowed: dict[str, float]) -> Difference | None:
-        """Values that are within `allowed` of one another count as equal."""
+        """Return the first output that differs. Values within `allowed` count as equal."""
         for name, samples in self._samples(SEEDS).items():
             ours, theirs = samples
             excess = _excess(ours, theirs, allowed[name])
@@ -53,36 +62,38 @@ class Draws:
                 means = ours[:, worst].mean().item(), theirs[:, worst].mean().item()
                 return Difference(name, int(self._places[name][worst]), means)
             if _excess(*_summaries(samples, allowed[name])).max() > 1:
-                return Difference(
-                    name, None, (ours.abs().mean().item(), theirs.abs().mean().item())
-                )
+                sizes = ours.abs().mean().item(), theirs.abs().mean().item()
+                return Difference(name, None, sizes)
         return None
 
     def _samples(self, count: int) -> Tensors:
-        """By function, seed and entry."""
+        """Return each output's values under so many seeds, by function, seed and entry."""
         while self._count < count:
             seed = (self._functions[0].seed + self._count) % 2**32 if self._count else None
             self._count += 1
-            outputs = [each.vjp(each.copies(self._inputs), (), seed)[0] for each in self._functions]
-            for each in outputs:
-                require_outputs(each, self._like)
+            both = []
+            for function in self._functions:
+                outputs, _ = function.vjp(function.copies(self._inputs), (), seed)
+                require_outputs(outputs, self._like)
+                both.append(outputs)
             for name, places in self._places.items():
-                rows = [flat(as_wide_float(each[name].detach()))[places] for each in outputs]
-                self._rows[name].append(torch.stack(rows).nan_to_num(1e100, 1e100, -1e100))
+                rows = [flat(as_wide_float(outputs[name].detach()))[places] for outputs in both]
+                finite = torch.stack(rows).nan_to_num(_NOT_FINITE, _NOT_FINITE, -_NOT_FINITE)
+                self._rows[name].append(finite)
         return {name: torch.stack(rows, 1) for name, rows in self._rows.items()}
 
 
 def draw_differently(functions: Sequence[Function], inputs: Tensors) -> bool:
     """Return whether their random primitives give other numbers, as they may in another dtype."""
-    watchers = [_Drawn() for _ in functions]
+    watchers = [_DrawRecorder() for _ in functions]
     for function, watcher in zip(functions, watchers, strict=True):
         with watcher.active():
             function.outputs(inputs)
-    first, second = (each.numbers for each in watchers)
+    first, second = (watcher.numbers for watcher in watchers)
     return len(first) != len(second) or not all(map(same_values, first, second))
 
 
-class _Drawn(Interceptor):
+class _DrawRecorder(Interceptor):
     def __init__(self) -> None:
         super().__init__()
         self.numbers: list[torch.Tensor] = []
@@ -90,12 +101,12 @@ class _Drawn(Interceptor):
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
         if torch.Tag.nondeterministic_seeded in primitive.tags:
-            self.numbers += [widen(each).clone() for each in tensors_in(result)]
+            self.numbers += [widen(drawn).clone() for drawn in tensors_in(result)]
         return result
 
 
 def _places(size: int) -> torch.Tensor:
-    """Both ends, where faults gather, and an even spread between them."""
+    """Return the positions to watch: both ends, where faults gather, and others at random."""
     if size <= _MOST_ENTRIES:
         return torch.arange(size, device="cpu")
     ends = torch.arange(_MOST_ENTRIES // 4, device="cpu")
@@ -106,10 +117,10 @@ def _places(size: int) -> torch.Tensor:
 
 
 def _excess(ours: torch.Tensor, theirs: torch.Tensor, allowed: float) -> torch.Tensor:
-    """For each column, the larger of two test statistics over its bound."""
+    """Return, for each column, the larger of two test statistics, as a share of its bound."""
     count = len(ours)
     # Kolmogorov and Smirnov's: the largest gap between the two distribution functions.
-    first, second = (each.T.sort().values.contiguous() for each in (ours, theirs))
+    first, second = (values.T.sort().values.contiguous() for values in (ours, theirs))
     ranks = torch.arange(1, count + 1, device=ours.device)
     gaps = [
         (ranks - torch.searchsorted(other, own + allowed, right=True)).amax(1)
@@ -117,17 +128,20 @@ def _excess(ours: torch.Tensor, theirs: torch.Tensor, allowed: float) -> torch.T
     ]
     unpaired = torch.maximum(*gaps) / math.sqrt(count * _LOG_ODDS)
     # The sign test, which sees the smallest bias where both draw the same mask.
-    signs = (ours - theirs).sign() * ((ours - theirs).abs() > allowed)
+    signs = (ours - theirs).sign().where((ours - theirs).abs() > allowed, 0)
     paired = signs.sum(0).abs() / (2 * _LOG_ODDS * signs.abs().sum(0).clamp_min(1)).sqrt()
     return torch.maximum(unpaired, paired)
 
 
 def _summaries(samples: torch.Tensor, allowed: float) -> tuple[torch.Tensor, torch.Tensor, float]:
-    """For each seed, how its entries lean, scatter and move together. Seeds are independent."""
+    """Return three summaries of each seed's entries for each function, and their allowance.
+
+    They show a bias, another variance and another correlation that are too slight for one entry.
+    """
     mean, deviation = samples.mean((0, 1)), samples.std((0, 1))
-    varies = deviation > 16 * allowed
+    varies = deviation > _VARYING * allowed
     scores = ((samples - mean) / deviation).where(varies, 0)
-    leaning = scores * mean.sign()
-    both = torch.stack([leaning.mean(2), scores.square().mean(2), leaning.mean(2).square()], 2)
-    blur = 4 * (allowed / deviation).where(varies, 0).mean().item()
-    return both[0], both[1], blur + 1e-9
+    bias = (scores * mean.sign()).mean(2)
+    ours, theirs = torch.stack([bias, scores.square().mean(2), bias.square()], 2)
+    score_allowance = (allowed / deviation).where(varies, 0).mean().item()
+    return ours, theirs, _SUMMARY_ALLOWANCES * score_allowance + _SUMMARY_ROUNDING

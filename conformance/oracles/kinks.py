@@ -1,326 +1,232 @@
-"""Judging a gradient where the function may not be smooth, by the gradients all around it."""
+"""Judging a gradient where the function may not be smooth, by the gradients all around it.
+
+At a kink, such as `relu` at 0, there is no derivative, and any subgradient is right. Subgradients
+are the weighted means of the gradients at points arbitrarily near. So one entry of a right gradient
+lies within the range [low, high] that the entry takes at the near neighbours. The width of that
+range, near and far (see `neighbourhood.py`), says what kind of point this is:
+
+    smooth  The near range is `FARTHER` times narrower than the far one.
+    kink    Both are equally wide.
+    pole    The near slopes are larger than the far ones, as for `sqrt` at 0. Nothing is judged.
+    eps     The near range is wider than the far one. A tiny constant bends the function here, and
+            the far slope is the one that counts.
+
+A few neighbours show only part of the true range. A value outside it is still right in three cases:
+
+1. Entries are tied, as in the `max` of equal values. Any of them may take the slope of another, so
+   they pool their ranges, and more neighbours are drawn.
+2. Many kinks meet, as when a whole layer's units are at zero. The neighbours then show slopes
+   between the two ends, and the range counts `MANY_SIDES` times.
+3. One input decides several inner kinks at once. Autograd takes a side at each on its own, and adds
+   them up. Breaking the inner ties at random shows such sums.
+
+The ranges of single entries are not enough: two tied maxima may each take a slope of 1, but not
+both. Along a direction that keeps the ties, the function is smooth. There all subgradients give one
+slope, and `unshared_entry` compares with that.
+
+All gradients here are flat real vectors.
+"""
 
 import math
-from contextlib import suppress
-from dataclasses import replace
-from functools import cached_property
+from dataclasses import dataclass, replace
 
 import torch
 
-from conformance.boundary import Raised
-from conformance.dtypes import widen
-from conformance.execution.function import Answer, promote
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
-from conformance.oracles.differences import flat, moved, step_scales
+from conformance.oracles.differences import finite_sizes, flat, push
 from conformance.oracles.mismatch import Slope
-from conformance.oracles.numerical import Noise, signed_direction, tie_keeping_direction
-from conformance.oracles.rounding import TieBreaking
-from conformance.oracles.samples import as_wide_float
-from conformance.oracles.sources import Oracle, Point
+from conformance.oracles.neighbourhood import FARTHER, PAIRS, Neighbourhood, Slopes
+from conformance.oracles.numerical import tie_keeping_direction
+from conformance.oracles.refutation import Noise
 from conformance.trees import Tensors
 
-_FARTHER = 16
-_PAIRS = 8
+_NARROWER = 4  # times: between the ratio of the widths at a kink, 1, and at a smooth point, FARTHER
+_POLE_GROWTH = 2  # times the far slopes
+_DRIFTS = 4  # times the shift of the range from near to far, which is what curvature explains
+_INNER_SHARE = 1 / 64  # of the width: a slope this far from both ends lies between them
+_VISIBLE_KINK = 1 / 16  # of the allowance: the narrowest range that rounding may be hiding
+_MOST_SCATTER = 1 / 4  # of the largest entry: samples that differ more have crossed the kink
+_RIDGE_WIDTHS = 8  # times the range of the neighbours' slopes along the ties
+_MOST_SUSPECTS = 4  # entries that are examined closely
 _PAIRS_AT_A_TIE = 40
-_MOST_SUSPECTS = 4
+_LARGEST_FOR_MORE_PAIRS = 2**14  # entries
 
 
-def _between(name: str, position: int, low: float, high: float, is_shared: bool = False) -> Slope:
-    return Slope(name, position, (low + high) / 2, (high - low) / 2, None, (low, high), is_shared)
+def against_neighbours(
+    neighbourhood: Neighbourhood,
+    name: str,
+    got: torch.Tensor,
+    relative: float,
+    absolute: float,
+    noise: Noise,
+) -> tuple[Slope, torch.Tensor] | None:
+    """Return `unsupported_entry` and each entry's allowance, for a gradient with no reference.
 
-
-def _is_pole(near: torch.Tensor, far: torch.Tensor) -> torch.Tensor:
-    """Return where the neighbours' gradients, one in each row, grow towards the point."""
-    return near.abs().amax(0) > 2 * far.abs().amax(0)
-
-
-def _ramp(tensor: torch.Tensor, place: int) -> torch.Tensor:
-    """Rises along the entries, and from each input to the next, so that it breaks every tie."""
-    scales = step_scales(tensor)
-    rising = torch.linspace(0.25, 1, len(scales), dtype=scales.dtype, device=scales.device)
-    return scales * (rising + place)
-
-
-class Neighbourhood:
-    """An oracle's answers very near the point, at two distances.
-
-    What differs between neighbours and does not shrink with the distance is a kink if it is the
-    gradient, and a jump if it is the output.
+    Returns None if it is the same as one neighbour's, up to `absolute` plus `relative` times the
+    largest entry.
     """
+    if not len(got) or neighbourhood.one_neighbour is None:
+        return None
+    (nearby,) = neighbourhood.rows([neighbourhood.one_neighbour], name)
+    peak = finite_sizes(nearby).max().item()
+    limit, distance = relative * peak + absolute, (got - nearby).abs()
+    if distance.max().item() <= limit:
+        return None
+    wrong = ~(distance <= limit) & nearby.isfinite()
+    if not wrong.any():
+        return None
+    allowed = noise.scatter(name).nan_to_num(0, 0).clamp_max(_MOST_SCATTER * peak) + limit
+    return SuspectGradient(neighbourhood, name, got, allowed).unsupported_entry(wrong), allowed
 
-    def __init__(self, oracle: Oracle, point: Point, unit: float) -> None:
-        self._oracle, self._cotangents, self._wrt = oracle, point.cotangents, point.wrt
-        self._point = promote(point.inputs, oracle.precision)
-        self._distance = unit ** (9 / 16)
-        self._jumps: Tensors = {}
-        self._apart: dict[int, list[Answer]] = {}
-        self._rings: dict[int, list[list[Answer]]] = {1: [], _FARTHER: []}  # pairs, by distance
 
-    def _answer(self, direction: Tensors, distance: float) -> Answer | None:
-        point = moved(self._point, direction, distance)
-        try:
-            return self._oracle.answer(point, self._cotangents, self._wrt)
-        except Raised:  # the point is on the edge of the domain
-            return None
+@dataclass
+class SuspectGradient:
+    """A gradient that differs from the oracle's or from a neighbour's, perhaps only at kinks."""
 
-    def _either_way(self, direction: Tensors, distance: float) -> list[Answer]:
-        return [found for sign in (1, -1) if (found := self._answer(direction, sign * distance))]
+    neighbourhood: Neighbourhood
+    name: str
+    got: torch.Tensor
+    allowed: torch.Tensor
+    truth: torch.Tensor | None = None  # the gradient at the point itself, if it can be trusted
 
-    def _both_sides(self, direction: Tensors) -> tuple[list[Answer], list[Answer]]:
-        near, far = (self._either_way(direction, each * self._distance) for each in (1, _FARTHER))
-        return near, far
+    def unsupported_entry(self, wrong: torch.Tensor) -> Slope:
+        """Return one of the `wrong` entries. It has a singularity only if they all have one."""
+        groups = flat(self.neighbourhood.inputs[self.name]).unique(return_inverse=True)[1]
+        slopes, is_kinked = self._slopes(pairs=1)
+        if self.truth is None or is_kinked.any() or groups.max() + 1 < len(groups):
+            slopes, is_kinked = self._slopes(PAIRS)
+        # Equal inputs pool their ranges if any of them is on a kink.
+        is_pooled = _among_equals(is_kinked.long(), groups, "amax").bool()
+        low, high = slopes.near.amin(0), slopes.near.amax(0)
+        low = _among_equals(low, groups, "amin").where(is_pooled, low)
+        high = _among_equals(high, groups, "amax").where(is_pooled, high)
 
-    def _ring(self, pairs: int, farther: int) -> list[Answer]:
-        known = self._rings[farther]
-        while len(known) < pairs:
-            direction = signed_direction(self._point, list(self._wrt), 1000 * len(known))
-            if len(known) == _PAIRS - 1:
-                # Along a ramp the first of any tied entries wins, and against it the last.
-                direction = {k: _ramp(self._point[k], place) for place, k in enumerate(self._wrt)}
-            known.append(self._either_way(direction, farther * self._distance))
-        return [answer for pair in known[:pairs] for answer in pair]
-
-    def _random(self, pairs: int) -> tuple[list[Answer], list[Answer]]:
-        return self._ring(pairs, 1), self._ring(pairs, _FARTHER)
-
-    @cached_property
-    def _centre(self) -> Answer:
-        return self._oracle.answer(self._point, self._cotangents, self._wrt)
-
-    @cached_property
-    def one_neighbour(self) -> Answer | None:
-        return self._answer(signed_direction(self._point, list(self._wrt), 0), self._distance)
-
-    def jumps(self, name: str) -> torch.Tensor:
-        """Return which entries of an output jump, or stop being finite, next to the point."""
-        if name not in self._jumps:
-            self._jumps[name] = self._find_jumps(name)
-        return self._jumps[name]
-
-    def _find_jumps(self, name: str) -> torch.Tensor:
-        centre = as_wide_float(self._centre.outputs[name])
-        moves = []
-        for answers in self._random(_PAIRS):
-            outputs = [
-                as_wide_float(each.outputs[name]) for each in answers if name in each.outputs
-            ]
-            if len(outputs) < 2 * _PAIRS or any(each.shape != centre.shape for each in outputs):
-                return torch.ones_like(centre, dtype=torch.bool)
-            moves.append((torch.stack(outputs) - centre).abs().nan_to_num(math.inf).amax(0))
-        near, far = moves
-        noise = self._distance * centre.abs().nan_to_num(0, 0, 0).max() if centre.numel() else 0
-        return centre.isfinite() & (near >= far / 3) & (near > noise + 1e-12)
-
-    def jumps_behind(self, is_finite: bool) -> Tensors:
-        """Return the jumping entries that a gradient may have passed through, by output.
-
-        A finite gradient has not passed where the cotangent is zero, but a NaN may have.
-        """
-        behind = {
-            name: self.jumps(name) & ((cotangent != 0) | (not is_finite)).to(self.jumps(name))
-            for name, cotangent in self._cotangents.items()
-        }
-        return {name: each for name, each in behind.items() if each.any()}
-
-    def _passes_a_jump(self, name: str, position: int, is_finite: bool) -> bool:
-        """Return whether an entry of a gradient may have come through an entry that jumps.
-
-        A finite one has, if pushing its input and those equal to it moves such an entry. A NaN
-        may have spread from any of them.
-        """
-        behind = self.jumps_behind(is_finite)
-        if not (behind and is_finite):
-            return bool(behind)
-        values = flat(self._point[name])
-        push = step_scales(self._point[name]) * (values == values[position])
-        pushed = self._either_way({name: push}, self._distance)
-        for output, jumps in behind.items():
-            centre = self._centre.outputs[output]
-            outputs = [each.outputs.get(output) for each in pushed]
-            if len(outputs) < 2 or any(e is None or e.shape != centre.shape for e in outputs):
-                return True
-            if any(((each != centre) & jumps).any() for each in outputs):
-                return True
-        return False
-
-    def gradients(self, name: str, pairs: int) -> torch.Tensor:
-        """One flat real row for each of the near neighbours."""
-        return self._gradients(self._ring(pairs, 1), name)
-
-    def _gradients(self, answers: list[Answer], name: str) -> torch.Tensor:
-        like = widen(self._point[name])
-        found = [answer.gradients[name] for answer in answers] or [like * math.nan]
-        return torch.stack(
-            [flat(torch.zeros_like(like) if each is None else each.to(like)) for each in found]
-        )
-
-    def doubt(
-        self, name: str, got: torch.Tensor, relative: float, floor: float, noise: Noise
-    ) -> tuple[torch.Tensor, torch.Tensor] | None:
-        """Where a flat gradient differs from one neighbour's, and by how much rounding could."""
-        if not len(got) or self.one_neighbour is None:
-            return None
-        (nearby,) = self._gradients([self.one_neighbour], name)
-        peak = nearby.abs().nan_to_num(0, 0, 0).max().item()
-        allowed = relative * peak + floor
-        wrong = ~((got - nearby).abs() <= allowed) & nearby.isfinite()
-        if not wrong.any():
-            return None
-        return wrong, noise.scatter(name).nan_to_num(0, 0).clamp_max(peak / 4) + allowed
-
-    def unsupported(
-        self,
-        name: str,
-        got: torch.Tensor,
-        wrong: torch.Tensor,
-        allowed: torch.Tensor,
-        truth: torch.Tensor | None,
-    ) -> Slope:
-        """Return one of the `wrong` entries. It has a singularity only if they all have one.
-
-        All are flat real vectors. `truth` is the gradient at the point, if it can be trusted.
-        """
-        for pairs in (1, _PAIRS):
-            near, far = (self._gradients(answers, name) for answers in self._random(pairs))
-            if truth is not None:
-                near, far = torch.cat([near, truth[None]]), torch.cat([far, truth[None]])
-            low, high = near.amin(0), near.amax(0)
-            kinked = ~(high - low <= torch.maximum((far.amax(0) - far.amin(0)) / 4, allowed))
-            if truth is not None and not kinked.any() and not self._has_ties(name):
-                break
-        # Tied entries can trade places in more ways than a few neighbours show.
-        groups = flat(self._point[name]).unique(return_inverse=True)[1]
-        among = kinked.long().new_zeros(len(got)).scatter_reduce(0, groups, kinked.long(), "amax")
-        tied = among[groups].bool()
-        low = low.where(
-            ~tied, low.scatter_reduce(0, groups, low, "amin", include_self=False)[groups]
-        )
-        high = high.where(
-            ~tied, high.scatter_reduce(0, groups, high, "amax", include_self=False)[groups]
-        )
-        outside = (torch.maximum(low - got, got - high) / allowed).nan_to_num(math.inf, math.inf)
-        outside = outside.where(wrong & near.isfinite().all(0), -math.inf)
-        if truth is not None:
-            outside = outside.where(tied | ~wrong, math.inf)
-        first = int(wrong.nonzero()[0])
-        explained = replace(
-            _between(name, first, low[first].item(), high[first].item()), singularity=Fact.KINK
-        )
+        # How far each entry is outside its range, in allowances. Up to 1 is within.
+        excess = torch.maximum(low - self.got, self.got - high) / self.allowed
+        excess = excess.nan_to_num(math.inf, math.inf)
+        excess = excess.where(wrong & slopes.near.isfinite().all(0), -math.inf)
+        if self.truth is not None:  # off a kink, differing from the truth is enough
+            excess = excess.where(is_pooled | ~wrong, math.inf)
         # Only a few entries are examined, and poles must not take the place of the others.
-        outside = outside.where(~_is_pole(near, far), -math.inf)
-        for position in outside.topk(min(_MOST_SUSPECTS, len(got))).indices.tolist():
-            if outside[position] <= 1:
+        excess = excess.where(~_is_pole(slopes), -math.inf)
+
+        first = int(wrong.nonzero()[0])
+        explained = _between(self.name, first, low[first].item(), high[first].item(), Fact.KINK)
+        for position in excess.topk(min(_MOST_SUSPECTS, len(excess))).indices.tolist():
+            if excess[position] <= 1:
                 break
-            found = self._examine(name, position, got, allowed, near, far, truth is not None)
-            if not found.singularity and tied[position]:
+            slope = self._examine(position, slopes)
+            if not slope.singularity and is_pooled[position]:
                 # Of the ways to order several tied values, a few neighbours show only a few.
-                more = self._random(_PAIRS_AT_A_TIE if len(got) <= 2**14 else _PAIRS)
-                near, far = (
-                    torch.cat([known, self._gradients(answers, name)])
-                    for known, answers in zip((near, far), more, strict=True)
-                )
-                found = self._examine(name, position, got, allowed, near, far, truth is not None)
-            if not found.singularity:
-                return found
-            if found.singularity is Fact.JUMP:
-                explained = found
+                pairs = _PAIRS_AT_A_TIE if len(excess) <= _LARGEST_FOR_MORE_PAIRS else PAIRS
+                slopes = slopes.joined(self.neighbourhood.slopes(self.name, pairs))
+                slope = self._examine(position, slopes)
+            if not slope.singularity:
+                return slope
+            if slope.singularity is Fact.JUMP:
+                explained = slope
         return explained
 
-    def _has_ties(self, name: str) -> bool:
-        values = flat(self._point[name])
-        return len(values.unique()) < len(values)
+    def _slopes(self, pairs: int) -> tuple[Slopes, torch.Tensor]:
+        """Return the neighbours' gradients, with the truth among them, and where they kink."""
+        slopes = self.neighbourhood.slopes(self.name, pairs)
+        if self.truth is not None:
+            slopes = slopes.joined(Slopes(self.truth[None], self.truth[None]))
+        smooth_width = torch.maximum(_width(slopes.far) / _NARROWER, self.allowed)
+        return slopes, ~(_width(slopes.near) <= smooth_width)
 
-    def _examine(
-        self,
-        name: str,
-        position: int,
-        got: torch.Tensor,
-        allowed: torch.Tensor,
-        near: torch.Tensor,
-        far: torch.Tensor,
-        is_trusted: bool,
-    ) -> Slope:
-        """Return the range of one entry's slopes, with that entry also pushed each way alone."""
-        scales = step_scales(self._point[name])
-        push = torch.zeros_like(scales)
-        push[position] = scales[position]
-        near, far = (
-            torch.cat([known[:, position], self._gradients(answers, name)[:, position]])
-            for known, answers in zip((near, far), self._both_sides({name: push}), strict=True)
-        )
-        low, high, value = near.min().item(), near.max().item(), got[position].item()
-        width, slack = high - low, allowed[position].item()
-        far_width = (far.max() - far.min()).item()
-        found = _between(name, position, low, high)
-        at_jump = replace(found, singularity=Fact.JUMP)
-        if is_trusted and width <= max(far_width / 4, slack):
-            # The slope is smooth here, so the mismatch stands, unless it is a NaN from a jump.
-            return at_jump if math.isnan(value) and self.jumps_behind(is_finite=False) else found
-        at_kink = replace(found, singularity=Fact.KINK)
-        if not math.isfinite(width + far.sum().item()):
+    def _examine(self, position: int, known: Slopes) -> Slope:
+        """Return one entry's range, with the singularity that makes its value right, if any."""
+        name, neighbourhood, is_trusted = self.name, self.neighbourhood, self.truth is not None
+        alone, _ = push(neighbourhood.inputs[name], position)
+        slopes = known.at(position).joined(neighbourhood.slopes_along(name, alone).at(position))
+        near, far = slopes
+        low, high = near.min().item(), near.max().item()
+        width, far_width = high - low, _width(far).item()
+        value, allowed = self.got[position].item(), self.allowed[position].item()
+        unsupported = _between(name, position, low, high)
+        at_kink = replace(unsupported, singularity=Fact.KINK)
+        at_jump = replace(unsupported, singularity=Fact.JUMP)
+
+        if is_trusted and width <= max(far_width / _NARROWER, allowed):
+            # The point is smooth, so the mismatch stands, unless it is a NaN from a jump.
+            is_spread = math.isnan(value) and neighbourhood.jumps_behind(is_finite=False)
+            return at_jump if is_spread else unsupported
+        if not math.isfinite(width + far.sum().item()) or _is_pole(slopes):
             return at_kink
         drift = max(abs(far.min().item() - low), abs(far.max().item() - high))
         gap = max(low - value, value - high) if math.isfinite(value) else math.inf
-        if _is_pole(near, far) or gap <= slack + 4 * drift:
+        if gap <= allowed + _DRIFTS * drift:
             return at_kink
-        if self._passes_a_jump(name, position, math.isfinite(value)):
+        if neighbourhood.passes_a_jump(name, position, math.isfinite(value)):
             return at_jump
-        if width > 4 * far_width:
-            # Sides that meet farther out are no kink's, but those of an `eps`.
+        if width > _NARROWER * far_width:  # an `eps`
             return _between(name, position, far.mean().item(), far.mean().item())
-        # Where many kinks meet, the neighbours show only some of the valid values.
-        # The point's own gradient is no side: a convention, such as 0 for `abs`, lies between them.
-        between = torch.minimum(near - low, high - near) > width / 64 + slack
-        has_many_sides = between.sum() > (1 if is_trusted else 0)
+        # The truth is no side: a convention, such as 0 for `abs`, lies between the sides.
+        has_many_sides = _count_inner(near, allowed) > (1 if is_trusted else 0)
         if has_many_sides and gap < allowance_terms.MANY_SIDES * width:
             return at_kink
-        # Rounding crosses the kinks too, and so the slack may be wider than the sides that show.
-        is_kink = width > min(slack, max(far_width / 4, slack / 16)) and math.isfinite(value)
-        return at_kink if is_kink and self._is_a_sum(name, position, value, slack) else found
+        # Rounding crosses the kinks too, and so the allowance may be wider than the range.
+        is_kink = width > min(allowed, max(far_width / _NARROWER, _VISIBLE_KINK * allowed))
+        if is_kink and math.isfinite(value) and self._is_sum_of_sides(position, value, allowed):
+            return at_kink
+        return unsupported
 
-    def _is_a_sum(self, name: str, position: int, value: float, slack: float) -> bool:
-        """Whether inner kinks, each taking a side of its own, can add up to this value.
-
-        One input may decide many of them at once, and then its neighbours show only two sums.
-        """
-        if not (answers := self._with_sides_apart(_FARTHER)):
+    def _is_sum_of_sides(self, position: int, value: float, allowed: float) -> bool:
+        """Return whether inner kinks, each taking a side of its own, can add up to this value."""
+        neighbourhood = self.neighbourhood
+        answers = neighbourhood.with_ties_broken(FARTHER)
+        if not answers:
             return False
-        sums = self._gradients(answers, name)[:, position]
+        sums = neighbourhood.rows(answers, self.name)[:, position]
         low, high = sums.min().item(), sums.max().item()
-        between = torch.minimum(sums - low, high - sums) > (high - low) / 64 + slack
-        if not max(low - value, value - high) <= slack + (high - low) * bool(between.sum() > 1):
+        unseen = high - low if _count_inner(sums, allowed) > 1 else 0.0
+        if not max(low - value, value - high) <= allowed + unseen:
             return False
         # The sides of a kink stay put under stronger noise. A quotient of tiny numbers does not.
-        noisier = self._gradients(self._with_sides_apart(_FARTHER**2), name)[:, position]
-        return bool(noisier.max() - noisier.min() <= _FARTHER / 4 * (high - low) + slack)
+        noisier = neighbourhood.rows(neighbourhood.with_ties_broken(FARTHER**2), self.name)
+        return bool(_width(noisier[:, position]) <= FARTHER / _NARROWER * (high - low) + allowed)
 
-    def _with_sides_apart(self, noise: int) -> list[Answer]:
-        """Return answers in which each computed entry is moved by so many near distances."""
-        if noise not in self._apart:
-            self._apart[noise] = answers = []
-            for seed in range(allowance_terms.INNER_KINK_SAMPLES):
-                direction = signed_direction(self._point, list(self._wrt), 1000 * seed)
-                point = moved(self._point, direction, self._distance)
-                with suppress(Raised), TieBreaking(seed, noise * self._distance).active():
-                    answers.append(self._oracle.answer(point, self._cotangents, self._wrt))
-        return self._apart[noise]
 
-    def unshared(self, got: Tensors, allowed: Tensors) -> Slope | None:
-        """Along a ridge the function is smooth, so there all valid gradients have one slope."""
-        ridge = {name: tie_keeping_direction(self._point[name], 0) for name in got}
-        near, far = (
-            {name: self._gradients(answers, name) for name in got}
-            for answers in self._random(_PAIRS)
-        )
-        slopes = torch.cat([sum((side[k] @ ridge[k]).cpu() for k in got) for side in (near, far)])  # type: ignore[misc]
-        claimed = sum(got[name] @ ridge[name] for name in got)
-        slack = sum((allowed[name] * ridge[name]).abs().sum() for name in got)
-        if not abs(claimed - slopes.mean()) > 8 * (slopes.max() - slopes.min()) + slack:
-            return None
-        excess = {name: ((got[name] - near[name].mean(0)) * ridge[name]).abs() for name in got}
-        name = max(excess, key=lambda each: excess[each].max().item())
-        position = int(excess[name].argmax())
-        low, high = near[name][:, position].aminmax()
-        found = _between(name, position, low.item(), high.item(), is_shared=True)
-        return replace(found, singularity=Fact.of(JUMP=self.jumps_behind(is_finite=True)))
+def unshared_entry(neighbourhood: Neighbourhood, got: Tensors, allowed: Tensors) -> Slope | None:
+    """Return the entry that is most to blame, if the shares of tied entries do not add up."""
+    ridge = {name: tie_keeping_direction(neighbourhood.inputs[name], 0) for name in got}
+    slopes = {name: neighbourhood.slopes(name, PAIRS) for name in got}
+    along = torch.stack([(torch.cat(slopes[name]) @ ridge[name]).cpu() for name in got]).sum(0)
+    claimed = sum((got[name] @ ridge[name]).item() for name in got)
+    rounding = sum((allowed[name] * ridge[name]).abs().sum().item() for name in got)
+    if not abs(claimed - along.mean()) > _RIDGE_WIDTHS * _width(along) + rounding:
+        return None
+    excess = {name: ((got[name] - slopes[name].near.mean(0)) * ridge[name]).abs() for name in got}
+    worst = max(excess, key=lambda name: excess[name].max().item())
+    position = int(excess[worst].argmax())
+    low, high = slopes[worst].near[:, position].aminmax()
+    jump = Fact.of(JUMP=neighbourhood.jumps_behind(is_finite=True))
+    return replace(_between(worst, position, low.item(), high.item(), jump), is_shared=True)
+
+
+def _between(
+    name: str, position: int, low: float, high: float, singularity: Fact = Fact.NONE
+) -> Slope:
+    middle, radius = (low + high) / 2, (high - low) / 2
+    return Slope(name, position, middle, radius, sides=(low, high), singularity=singularity)
+
+
+def _width(rows: torch.Tensor) -> torch.Tensor:
+    return rows.amax(0) - rows.amin(0)
+
+
+def _is_pole(slopes: Slopes) -> torch.Tensor:
+    return slopes.near.abs().amax(0) > _POLE_GROWTH * slopes.far.abs().amax(0)
+
+
+def _count_inner(slopes: torch.Tensor, allowed: float) -> int:
+    """Return how many of one entry's slopes lie clearly between the lowest and the highest."""
+    depth = torch.minimum(slopes - slopes.min(), slopes.max() - slopes)
+    return int((depth > _INNER_SHARE * _width(slopes) + allowed).sum())
+
+
+def _among_equals(values: torch.Tensor, groups: torch.Tensor, reduction: str) -> torch.Tensor:
+    """Return, for each entry, the reduction of the values in its group."""
+    return values.scatter_reduce(0, groups, values, reduction, include_self=False)[groups]

@@ -1,4 +1,4 @@
-"""One tensor that differs from what an oracle says."""
+"""The records of a tensor, or of one entry, that differs from what an oracle says."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -10,7 +10,9 @@ from conformance.dtypes import is_inexact, widen
 from conformance.execution.function import Answer
 from conformance.facts import Fact
 
-_UNLUCKY = 64  # tolerances; rounding has long tails, but a percent in float32 is no bad luck
+_UNLUCKY = 64  # allowances; rounding has long tails, but a percent in float32 is no bad luck
+_SLIGHT_ALLOWANCES = 4
+_SLIGHT_SHARE = 1 / 32  # of the tensor's largest entry
 
 
 class Part(StrEnum):
@@ -22,13 +24,17 @@ Key = tuple[Part, str]  # with the name of the output or the input
 
 
 def parts(answer: Answer) -> dict[Key, torch.Tensor]:
-    gradients = {(Part.GRADIENT, k): v for k, v in answer.gradients.items() if v is not None}
-    return {(Part.OUTPUT, name): output for name, output in answer.outputs.items()} | gradients
+    """Return an answer's outputs, and the gradients that it has, by key."""
+    tensors = {(Part.OUTPUT, name): output for name, output in answer.outputs.items()}
+    for name, gradient in answer.gradients.items():
+        if gradient is not None:
+            tensors[Part.GRADIENT, name] = gradient
+    return tensors
 
 
 @dataclass(frozen=True)
 class Slope:
-    """What the function's neighbourhood says that one real number of a gradient should be."""
+    """The value that one real number of a gradient should have, judging by nearby points."""
 
     name: str
     position: int  # in the flat real vector
@@ -42,6 +48,8 @@ class Slope:
 
 @dataclass(frozen=True)
 class Mismatch:
+    """An output or a gradient that is outside its allowance, and its worst entry."""
+
     part: Part
     name: str
     got: torch.Tensor | None  # None is a missing gradient
@@ -49,13 +57,13 @@ class Mismatch:
     expected: Mapping[str, complex]  # at that entry, by oracle; the first one rules
     allowed: float
     truth: torch.Tensor | None = None  # where an oracle gave the whole tensor
-    shares: torch.Tensor | None = None  # each entry's error over its tolerance
+    shares: torch.Tensor | None = None  # each entry's error as a share of its allowance
     bias: float | None = None  # set when no entry is wrong alone, but all lean one way
-    tolerated_bias: float = 0.0
+    tolerated_bias: float = 0.0  # the allowance for that
     sides: tuple[float, float] | None = None  # as in `Slope`
     is_shared: bool = False
     is_of_wide_run: bool = False  # `got` is the kernel's own answer in the widest dtype it takes
-    singularity: Fact = Fact.NONE  # the kink, jump, stair or constraint that accounts for it
+    singularity: Fact = Fact.NONE  # the kink, jump, quantiser or constraint that accounts for it
 
     @property
     def is_finite(self) -> bool:
@@ -63,48 +71,59 @@ class Mismatch:
 
     @property
     def error(self) -> float:
-        """Of the worst entry."""
+        """The error of the worst entry."""
         got = 0 if self.got is None else self.got[self.index].item()
         return abs(got - next(iter(self.expected.values())))
 
     @property
     def true_size(self) -> float:
-        """Of the largest true entry that is known."""
+        """The size of the largest true entry that is known."""
         if self.truth is None or not is_inexact(self.truth.dtype):
             return abs(next(iter(self.expected.values())))
         return self.truth.abs().nan_to_num(0, 0, 0).max().item()
 
     @property
     def is_slight(self) -> bool:
-        """Beside the tensor, or beside the tolerance."""
+        """Whether the error is small beside the tensor, or beside its allowance."""
         if self.got is None or self.sides:
             return False
-        if self.bias is not None or (self.shares is not None and self.shares.max() < 4):
+        if self.bias is not None:
             return True
-        return self.got.dtype != torch.bool and self.error < self.got.abs().max().item() / 32
+        if self.shares is not None and self.shares.max() < _SLIGHT_ALLOWANCES:
+            return True
+        if self.got.dtype == torch.bool:
+            return False
+        return self.error < _SLIGHT_SHARE * self.got.abs().max().item()
 
     @property
     def is_marginal(self) -> bool:
-        """So near the tolerance that an unlucky draw of values might be all there is to it."""
+        """Whether the error is so near its allowance that unlucky values might explain it."""
         if self.bias is not None:
             return self.is_slight and abs(self.bias) < _UNLUCKY * self.tolerated_bias
         return self.is_slight and self.error < _UNLUCKY * self.allowed
 
 
 def unexplained(mismatches: Sequence[Mismatch]) -> list[Mismatch]:
-    return [each for each in mismatches if not each.singularity]
+    """Return the mismatches that no singularity accounts for."""
+    return [mismatch for mismatch in mismatches if not mismatch.singularity]
 
 
 def is_factor(got: torch.Tensor, truth: torch.Tensor, cosine: float = 0.999) -> bool:
-    """Whether the error is a multiple of the truth."""
+    """Return whether the error is a multiple of the truth."""
     got = widen(got).flatten()
     truth = truth.flatten().to(got)
     return bool(torch.vdot(got - truth, truth).abs() > cosine * (got - truth).norm() * truth.norm())
 
 
 def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:
+    """Return the index of the entry at this position of a flattened tensor."""
     index = []
     for extent in reversed(shape):
         position, coordinate = divmod(position, extent)
         index.append(coordinate)
     return tuple(reversed(index))
+
+
+def entry_of(position: int, like: torch.Tensor) -> tuple[int, ...]:
+    """Return the index of the entry that holds this position of a tensor's flat real vector."""
+    return index_of(position // 2 if like.is_complex() else position, like.shape)

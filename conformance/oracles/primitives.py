@@ -1,4 +1,4 @@
-"""How each of torch's primitives rounds. Anything unlisted rounds its result once."""
+"""Torch's primitives, grouped by how they round. Anything unlisted rounds its result once."""
 
 # They move, select or create values, and round nothing. Views are recognised by their schema.
 EXACT = frozenset(
@@ -41,6 +41,7 @@ FUSED = frozenset(
     """.split()
 )
 NORMALISING = frozenset(["_softmax", "_safe_softmax"])
+# They round to whole numbers.
 STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
 NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])
 CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
@@ -48,6 +49,7 @@ CLAMPS = frozenset(["clamp", "clamp_max", "clamp_min", "hardtanh"])
 BOUNDED = CLAMPS | frozenset(
     "ge gt hardshrink huber_loss le lt smooth_l1_loss softplus softshrink threshold".split()
 )
+# They round nothing if their results are small whole numbers.
 EXACT_ON_COUNTS = frozenset(["add", "cumsum", "mul", "rsub", "sub", "sum"])
 # The sign or phase of each vector that they return is arbitrary. With each, the position of the
 # result that has those vectors for columns, and of the one whose rows turn with them.

@@ -1,4 +1,4 @@
-"""One function at one point, with its oracle and its tolerance: is this answer right?"""
+"""One function at one point, with its oracle and its allowance. It says if an answer is right."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -6,24 +6,38 @@ from functools import cached_property
 
 import torch
 
-from conformance.dtypes import is_inexact, widen
+from conformance.dtypes import is_inexact
 from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
 from conformance.oracles.allowance import Allowance
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
-from conformance.oracles.differences import flat, per_real, unflat
-from conformance.oracles.kinks import Neighbourhood
-from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, index_of, unexplained
+from conformance.oracles.differences import as_vector, flat, per_real, unflat
+from conformance.oracles.kinks import SuspectGradient, unshared_entry
+from conformance.oracles.mismatch import (
+    Key,
+    Mismatch,
+    Part,
+    Slope,
+    entry_of,
+    index_of,
+    unexplained,
+)
+from conformance.oracles.neighbourhood import Neighbourhood
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.samples import RoundingSamples, as_wide_float
 from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
 
+_SIDE_ROUNDINGS = 64  # roundoffs by which a subgradient may lie outside the one-sided slopes
+_DISTINCT_SIDES = 1e-6  # relative: one-sided slopes that are closer than this are not shown
+_KINKED_SHARE = 1 / 4  # of a bias: entries that change by less between neighbours are not its cause
+_SMOOTH_CHANGE = 1e3  # roots of the oracle's roundoff: the most that a smooth gradient changes
+
 
 @dataclass
 class Assessment:
-    """Of several outputs, or of several gradients."""
+    """The judgement of several outputs, or of several gradients."""
 
     right: dict[str, Comparison] = field(default_factory=dict)
     mismatches: list[Mismatch] = field(default_factory=list)
@@ -34,14 +48,16 @@ class Assessment:
 
     @property
     def is_singular(self) -> bool:
-        return any(each.singularity for each in self.mismatches)
+        return any(mismatch.singularity for mismatch in self.mismatches)
 
 
 @dataclass(frozen=True)
 class Problem:
+    """A point, the oracle that knows the answer there, and the arithmetic that may round it."""
+
     oracle: Oracle
     oracle_name: str
-    model: Function  # whose rounding sets the tolerance
+    model: Function  # whose rounding sets the allowance
     arithmetic: Arithmetic
     point: Point
     oracle_roundoff: float  # as measured, which may be coarser than the oracle's dtype
@@ -71,28 +87,26 @@ class Problem:
         return not self.arithmetic.trusted
 
     def at_roundoff(self, least: float) -> "Problem":
+        """Return the same problem in an arithmetic whose roundoff is at least this."""
         return replace(self, arithmetic=replace(self.arithmetic, least_roundoff=least))
 
     def filled(self, answer: Answer) -> Tensors:
-        """The gradients, with zeros for the missing ones."""
+        """Return an answer's gradients, with zeros for the missing ones."""
         return {
-            name: torch.zeros_like(self.point.inputs[name]) if found is None else found
-            for name, found in answer.gradients.items()
+            name: torch.zeros_like(self.point.inputs[name]) if gradient is None else gradient
+            for name, gradient in answer.gradients.items()
         }
 
     def compare(
         self, key: Key, got: torch.Tensor, truth: torch.Tensor, measure: bool = False
     ) -> Comparison:
-        allowance = self.allowance
-        found = compare(got, truth, key, allowance, allowance.unsampled(key), self.samples, measure)
-        if found.is_wrong and (wider := allowance.in_a_tail(key)):
-            found = compare(got, truth, key, allowance, wider, self.samples, measure)
-            found.needs = Fact.IN_A_TAIL
-        return found
+        """Return the comparison of two tensors under this problem's allowance."""
+        return compare(got, truth, key, self.allowance, self.samples, measure)
 
     def assess_outputs(
         self, outputs: Tensors, exact_at_jumps: bool = False, measure: bool = False
     ) -> Assessment:
+        """Return which outputs are right. One that differs only where it jumps is marked so."""
         assessment = Assessment()
         for name, got in outputs.items():
             key, truth = (Part.OUTPUT, name), self.truth.outputs[name]
@@ -104,19 +118,18 @@ class Problem:
             if comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
                 assert comparison.shares is not None
                 jumps = self.neighbourhood.jumps(name).to(got.device)
-                rest = replace(comparison, shares=comparison.shares.masked_fill(jumps, 0))
-                is_jump = rest.shares is not None and rest.shares.max() <= 1
-                mismatch = (
-                    replace(mismatch, singularity=Fact.JUMP)
-                    if is_jump
-                    else self.mismatch(key, got, truth, rest)
-                )
+                shares = comparison.shares.masked_fill(jumps, 0)
+                if shares.max() <= 1:
+                    mismatch = replace(mismatch, singularity=Fact.JUMP)
+                else:
+                    mismatch = self.mismatch(key, got, truth, replace(comparison, shares=shares))
             assessment.mismatches.append(mismatch)
         return assessment
 
     def assess_gradients(
         self, answer: Answer, names: Sequence[str], measure: bool = False
     ) -> Assessment:
+        """Return which gradients are right. One that differs only at kinks is marked so."""
         assessment, filled, allowed = Assessment(), self.filled(answer), {}
         for name in names:
             key, truth = (Part.GRADIENT, name), self.true_gradients[name]
@@ -133,50 +146,53 @@ class Problem:
         return assessment
 
     def _at_kinks(self, mismatch: Mismatch, got: torch.Tensor, allowed: torch.Tensor) -> Mismatch:
-        """The same, as the gradients around the point see it."""
+        """Return the mismatch with the singularity that explains it, or the slopes it misses."""
         name, truth = mismatch.name, mismatch.truth
         assert truth is not None and mismatch.shares is not None
         if mismatch.bias is not None:
-            is_kink = allowance_terms.BIAS_AT_A_KINK and self._leans_at_kinks(
-                name, got, mismatch.bias
-            )
-            return replace(mismatch, singularity=Fact.KINK) if is_kink else mismatch
-        wrong = per_real(mismatch.shares > 1, truth)
-        slope = self.neighbourhood.unsupported(
-            name, flat(widen(got)), wrong, allowed, flat(widen(truth))
+            if allowance_terms.BIAS_AT_A_KINK and self._is_bias_at_kinks(name, got, mismatch.bias):
+                return replace(mismatch, singularity=Fact.KINK)
+            return mismatch
+        suspect = SuspectGradient(
+            self.neighbourhood, name, as_vector(got), allowed, as_vector(truth)
         )
+        slope = suspect.unsupported_entry(per_real(mismatch.shares > 1, truth))
         if slope.singularity:
             return replace(mismatch, singularity=slope.singularity)
         assert slope.sides
         low, high = slope.sides
-        if not high - low > abs(mismatch.allowed) + 1e-6 * abs(high):
+        if not high - low > abs(mismatch.allowed) + _DISTINCT_SIDES * abs(high):
             return mismatch
-        index = self._index(slope)
+        index = entry_of(slope.position, self.point.inputs[name])
         expected = {self.oracle_name: truth[index].item()}
         return replace(mismatch, index=index, expected=expected, sides=slope.sides)
 
-    def _leans_at_kinks(self, name: str, got: torch.Tensor, bias: float) -> bool:
+    def _is_bias_at_kinks(self, name: str, got: torch.Tensor, bias: float) -> bool:
         """Return whether a bias lies in the entries that change at the neighbouring points."""
         truth = as_wide_float(self.true_gradients[name])
-        least = max(abs(bias) / 4, 1e3 * self.oracle_roundoff**0.5)
+        least = max(_KINKED_SHARE * abs(bias), _SMOOTH_CHANGE * self.oracle_roundoff**0.5)
         nearby = self.neighbourhood.gradients(name, pairs=2)
-        moves = unflat((nearby - flat(truth)).abs().amax(0), truth).abs()
-        if moves.norm() < least * truth.norm():
+        changes = unflat((nearby - flat(truth)).abs().amax(0), truth).abs()
+        if changes.norm() < least * truth.norm():
             return False
-        rest = as_wide_float(got).to(truth).where(moves < least * truth.abs(), truth)
-        return not self.compare((Part.GRADIENT, name), rest, truth).is_wrong
+        off_kinks = as_wide_float(got).to(truth).where(changes < least * truth.abs(), truth)
+        return not self.compare((Part.GRADIENT, name), off_kinks, truth).is_wrong
 
     def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> list[Mismatch]:
-        """Tied entries whose shares do not add up. `allowed` holds flat real vectors."""
-        vectors = {name: flat(widen(got[name])) for name in names if got[name].numel()}
-        rounding = {k: 64 * self.arithmetic.roundoff * v.abs() for k, v in vectors.items()}
-        slope = self.neighbourhood.unshared(vectors, rounding | allowed)
+        """Return a mismatch if the gradients of tied entries do not add up, or else none.
+
+        `allowed` holds a flat allowance for each gradient that was found to differ.
+        """
+        vectors = {name: as_vector(got[name]) for name in names if got[name].numel()}
+        relative = _SIDE_ROUNDINGS * self.arithmetic.roundoff
+        rounding = {name: relative * vector.abs() for name, vector in vectors.items()}
+        slope = unshared_entry(self.neighbourhood, vectors, rounding | allowed)
         return [self.mismatch_at(slope, got[slope.name])] if slope else []
 
     def mismatch(
         self, key: Key, got: torch.Tensor | None, truth: torch.Tensor, comparison: Comparison
     ) -> Mismatch:
-        """At the worst entry of a comparison."""
+        """Return the mismatch at the worst entry of a comparison."""
         assert comparison.shares is not None and comparison.allowed is not None
         index = index_of(int(comparison.shares.argmax()), truth.shape)
         return Mismatch(
@@ -192,28 +208,27 @@ class Problem:
         )
 
     def mismatch_at(self, slope: Slope, got: torch.Tensor | None) -> Mismatch:
-        """At the entry whose slope is known. A complex one keeps the kernel's other part."""
-        index, expected = self._index(slope), complex(slope.value)
-        if self.point.inputs[slope.name].is_complex():
+        """Return the mismatch at the entry whose slope is known."""
+        like = self.point.inputs[slope.name]
+        index = entry_of(slope.position, like)
+        expected: complex = slope.value
+        if like.is_complex():  # the slope is of one part, and the other stays the kernel's
             entry = 0j if got is None else complex(got[index].item())
             pair = (entry.real, slope.value) if slope.position % 2 else (slope.value, entry.imag)
             expected = complex(*pair)
-        rounding = 64 * self.arithmetic.roundoff * abs(slope.value) if slope.sides else 0.0
-        is_real = not self.point.inputs[slope.name].is_complex()
+        allowed = slope.allowed
+        if slope.sides:
+            allowed += _SIDE_ROUNDINGS * self.arithmetic.roundoff * abs(slope.value)
         return Mismatch(
             Part.GRADIENT,
             slope.name,
             got,
             index,
-            {"either side" if slope.sides else "numerical": slope.value if is_real else expected},
-            slope.allowed + rounding,
+            {"either side" if slope.sides else "numerical": expected},
+            allowed,
             bias=None if slope.factor is None else slope.factor - 1,
             tolerated_bias=abs(slope.allowed / slope.value) if slope.value else 0.0,
             sides=slope.sides,
             is_shared=slope.is_shared,
             singularity=slope.singularity,
         )
-
-    def _index(self, slope: Slope) -> tuple[int, ...]:
-        tensor = self.point.inputs[slope.name]
-        return index_of(slope.position // (1 + tensor.is_complex()), tensor.shape)

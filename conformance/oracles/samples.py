@@ -1,9 +1,13 @@
-"""How far honest rounding can move each entry of an answer, measured by sampling it."""
+"""How far rounding can move each entry of an answer, measured by sampling it.
+
+A sample is one wide run of the model, with the errors of `rounding.py` added to each intermediate.
+"""
 
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -16,15 +20,18 @@ from conformance.oracles import allowance_terms
 from conformance.oracles.mismatch import Key, parts
 from conformance.oracles.rounding import Arithmetic, Nearest, Rounding, Settling
 from conformance.oracles.sources import Point
+from conformance.trees import Tensors
 
-FIRST_SAMPLES = 4
-_MOST_CALLS = 12_000  # a model that loops in Python gets fewer samples
+FIRST_SAMPLES = 4  # these have errors of their true size, and the later ones larger errors
+_FEWEST_SAMPLES = FIRST_SAMPLES + 2
+_MOST_CALLS = 12_000  # primitives in all samples, so a model that loops in Python gets fewer
 _LONG_RUN = 1_000  # primitives, after which the noise may be what keeps a loop going
+_LONGER_RUN = 1.5  # times the primitives of a run without noise
 
 
 @contextmanager
 def _unfused() -> Iterator[None]:
-    """Fused attention and cuDNN would hide their intermediates."""
+    """Turn off fused attention and cuDNN, which would hide their intermediates."""
     before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
     try:
         with sdpa_kernel(SDPBackend.MATH):
@@ -34,17 +41,18 @@ def _unfused() -> Iterator[None]:
 
 
 def as_wide_float(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor in float64 or complex128, even if it holds integers."""
     return widen(tensor) if tensor.is_complex() else tensor.double()
 
 
 def slope_of(error: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    """The least-squares factor by which `truth` explains `error`."""
+    """Return the least-squares factor by which `truth` explains `error`."""
     unit = (truth / truth.abs().max()).flatten()
     return torch.vdot(unit, error.flatten()).real / torch.vdot(unit, truth.flatten()).real
 
 
 def _are_labels(constant: torch.Tensor) -> bool:
-    """Whole numbers are exact, and a kernel may test them for equality."""
+    """Return whether all are whole numbers, which are exact and may be tested for equality."""
     return constant.dtype in REAL and torch.equal(constant, constant.round())
 
 
@@ -52,24 +60,32 @@ def _are_labels(constant: torch.Tensor) -> bool:
 class Spread:
     """Running statistics of one tensor's deviations. A sample that is not finite is infinite."""
 
-    centre: torch.Tensor
-    total: torch.Tensor
-    squares: torch.Tensor  # in units of `scale`, which keeps them in range
+    centre: torch.Tensor  # the tensor without added errors, and zero where that is not finite
+    is_finite: torch.Tensor
+    total: torch.Tensor  # the sum of each entry's deviations
+    squares: torch.Tensor  # of their squares, in units of `scale`, which keeps them in range
     largest: torch.Tensor
-    scale: torch.Tensor
-    slopes: list[torch.Tensor]
+    scale: torch.Tensor  # the largest entry of the centre
+    slopes: list[torch.Tensor]  # the bias of each sample
 
     @classmethod
     def around(cls, centre: torch.Tensor) -> "Spread":
+        """Return the statistics of no samples."""
         finite = as_wide_float(centre).nan_to_num(0, 0, 0)
-        zeros = torch.zeros_like(finite.real)
-        scale = finite.abs().max()
+        peak = finite.abs().max()
         return cls(
-            finite, torch.zeros_like(finite), zeros, zeros.clone(), scale.where(scale > 0, 1), []
+            finite,
+            centre.isfinite(),
+            total=torch.zeros_like(finite),
+            squares=torch.zeros_like(finite.real),
+            largest=torch.zeros_like(finite.real),
+            scale=peak.where(peak > 0, 1),
+            slopes=[],
         )
 
-    def add(self, sample: torch.Tensor, gain: float, was_finite: torch.Tensor) -> None:
-        deviation = (as_wide_float(sample) - self.centre).where(was_finite, 0)
+    def add(self, sample: torch.Tensor, gain: float) -> None:
+        """Record a sample whose errors were `gain` times their true size."""
+        deviation = (as_wide_float(sample) - self.centre).where(self.is_finite, 0)
         size = deviation.abs().nan_to_num_(math.inf, math.inf)
         torch.maximum(self.largest, size, out=self.largest)
         self.squares += size.div_(self.scale * gain).square_()
@@ -84,90 +100,91 @@ class Spread:
 
     @property
     def typical_slope(self) -> float:
+        """The root mean square of the samples' bias."""
         return torch.stack(self.slopes).square().mean().sqrt().item() if self.slopes else 0.0
 
 
 class RoundingSamples:
-    """They are drawn only when asked for: most right answers are close enough without."""
+    """The samples at one point. They are drawn on demand, since most right answers need none."""
 
     def __init__(
         self, model: Function, arithmetic: Arithmetic, point: Point, centre: Answer | None = None
     ) -> None:
         self.arithmetic, self.point = arithmetic, point
-        self.count = 0
-        self._model = model
-        self._centre = centre
-        self._spreads: dict[Key, Spread] = {}
-        self._finite: dict[Key, torch.Tensor] = {}
+        self._model, self._centre = model, centre
+        self._count, self._most = 0, math.inf
         self._can_intercept = True
-        self._affordable = math.inf
-        self._patience, self._settles = _LONG_RUN, True
+        self._patience = _LONG_RUN  # primitives, after which a sample is broken off
+        self._ends_in_noise = True  # false for a loop that converges only without added errors
 
     def spread(self, key: Key, samples: int) -> Spread | None:
-        """None where the model has no such tensor."""
-        if not self.count:
-            self._start()
-        while self.count < min(samples, self._affordable) and self._spreads:
+        """Return a tensor's statistics over so many samples, or None if the model lacks it."""
+        while self._spreads and self._count < min(samples, self._most):
             self._sample()
-        self.count = max(self.count, 1)
         return self._spreads.get(key)
 
-    def _start(self) -> None:
+    @cached_property
+    def _spreads(self) -> dict[Key, Spread]:
         try:
             centre = self._centre or self._model.answer(*self.point)
-        except Raised:  # torch is no oracle on every input that the closed form takes
-            return
-        for key, tensor in parts(centre).items():
-            if tensor.numel():
-                self._spreads[key] = Spread.around(tensor)
-                self._finite[key] = tensor.isfinite()
+        except Raised:  # torch may refuse an input that the closed form takes
+            return {}
+        return {key: Spread.around(part) for key, part in parts(centre).items() if part.numel()}
 
     def _sample(self) -> None:
-        gain = 1.0 if self.count < FIRST_SAMPLES else allowance_terms.LATER_GAIN
-        self.count += 1
-        rounding = Rounding(self.arithmetic, self.count, gain)
-        is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
-        if is_half and allowance_terms.ROUNDS_TO_NEAREST and self.count == FIRST_SAMPLES + 1:
-            rounding, gain = Nearest(self.arithmetic, self.count), 1.0
-        precision = self._model.precision
-        inputs = {
-            name: each
-            if name not in self.point.wrt and _are_labels(each)
-            else rounding.disturb(each)
-            for name, each in promote(self.point.inputs, precision).items()
-        }
-        cotangents = {
-            name: rounding.disturb(cotangent, biased=False)
-            for name, cotangent in promote(self.point.cotangents, precision).items()
-        }
-        mode = rounding if self._settles else Settling(self.arithmetic.dtype)
+        """Run the model once more, and add its answer to the statistics."""
+        self._count += 1
+        rounding = self._rounding(self._count)
+        inputs, cotangents = self._disturbed(rounding)
+        mode = rounding if self._ends_in_noise else Settling(self.arithmetic.dtype)
         mode.patience, sample = self._patience, None
-        # Patience may also run out in our own copies, between the forward and the backward.
         watching = mode.active() if self._can_intercept else nullcontext()
+        # Patience may also run out in our own copies, between the forward and the backward.
         with suppress(Raised, Exhausted), _unfused(), watching:
             sample = parts(self._model.answer(inputs, cotangents, self.point.wrt))
         if mode.is_exhausted:
-            self._wait_longer()
+            self._prepare_retry()
             return
         if sample is None:
-            # A model that cannot run under interception still shows how it takes to its inputs.
+            # A model that cannot run under interception still shows the effect of its inputs.
             self._can_intercept &= any(spread.slopes for spread in self._spreads.values())
             return
-        self._affordable = max(FIRST_SAMPLES + 2, _MOST_CALLS / max(mode.cost.calls, 1))
+        self._most = max(_FEWEST_SAMPLES, _MOST_CALLS / max(mode.cost.calls, 1))
         for key, spread in self._spreads.items():
             if key in sample and sample[key].shape == spread.centre.shape:
-                spread.add(sample[key], gain, self._finite[key])
+                spread.add(sample[key], rounding.gain)
 
-    def _wait_longer(self) -> None:
-        """Have the sample drawn again: with room for a long run, or else without noise."""
-        if not self._settles:  # a loop that waits for an exact value may miss it even so
-            self._affordable = min(self._affordable, FIRST_SAMPLES + 2)
+    def _rounding(self, number: int) -> Rounding:
+        """Return the errors of the sample with this number, counted from 1."""
+        if number <= FIRST_SAMPLES:
+            return Rounding(self.arithmetic, number)
+        is_half = self.arithmetic.dtype.itemsize == 2 and not self.arithmetic.wide_range
+        if is_half and allowance_terms.ROUNDS_TO_NEAREST and number == FIRST_SAMPLES + 1:
+            return Nearest(self.arithmetic, number)
+        return Rounding(self.arithmetic, number, allowance_terms.LATER_GAIN)
+
+    def _disturbed(self, rounding: Rounding) -> tuple[Tensors, Tensors]:
+        """Return the point's inputs and cotangents, each moved by one rounding."""
+        inputs = dict(promote(self.point.inputs, self._model.precision))
+        for name, tensor in inputs.items():
+            if name in self.point.wrt or not _are_labels(tensor):
+                inputs[name] = rounding.disturb(tensor)
+        cotangents = {
+            name: rounding.disturb(cotangent, biased=False)
+            for name, cotangent in promote(self.point.cotangents, self._model.precision).items()
+        }
+        return inputs, cotangents
+
+    def _prepare_retry(self) -> None:
+        """Have a broken-off sample drawn again: with more patience, or else without noise."""
+        if not self._ends_in_noise:  # a loop that waits for an exact value may miss it even so
+            self._most = min(self._most, _FEWEST_SAMPLES)
             return
-        self.count -= 1
+        self._count -= 1
         if self._patience > _LONG_RUN:
-            self._settles = False
+            self._ends_in_noise = False
             return
         meter = Interceptor()
         with suppress(Raised), _unfused(), meter.active():
             self._model.answer(*self.point)
-        self._patience += 1 + meter.cost.calls * 3 // 2
+        self._patience += 1 + int(_LONGER_RUN * meter.cost.calls)

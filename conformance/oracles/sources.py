@@ -1,4 +1,4 @@
-"""What gives a whole answer at a point: any `Function`, or a closed form."""
+"""The sources of a whole answer at a point: any `Function`, a closed form, or differences."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,12 +16,16 @@ from conformance.trees import Tensors, leaves
 
 
 class Point(NamedTuple):
+    """Where a function is differentiated, and with respect to which of its inputs."""
+
     inputs: Tensors
     cotangents: Tensors
     wrt: Sequence[str]
 
 
 class Oracle(Protocol):
+    """A source of the right outputs and gradients."""
+
     @property
     def precision(self) -> torch.dtype: ...
 
@@ -50,10 +54,12 @@ class ClosedForm:
                 for name, output in outputs.items()
                 if is_inexact(output.dtype)
             ]
-            found = pullback(*(seed.numpy().copy() for seed in seeds)) if wrt and cotangents else {}
+            returned: Any = {}
+            if wrt and cotangents:
+                returned = pullback(*(seed.numpy().copy() for seed in seeds))
         require_outputs(outputs, cotangents)
         gradients: Gradients = dict.fromkeys(wrt)
-        for place, leaf in leaves(found):
+        for place, leaf in leaves(returned):
             name = call.slot_of.get(place, place)
             if name in gradients and leaf is not None:
                 gradient, so_far = _tensor(leaf).to(inputs[name].device), gradients[name]

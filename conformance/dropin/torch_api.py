@@ -10,20 +10,20 @@ from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
 from conformance.devices import device_among
-from conformance.dropin.backward_mode import check_backward_mode, random_cotangent
-from conformance.dropin.checks import Options
-from conformance.dropin.jacobian import Limits
-from conformance.dropin.subject import Subject, as_tuple
+from conformance.dropin.backward_mode import GradcheckOptions, check_backward_mode, random_cotangent
+from conformance.dropin.in_place import InPlaceFunction, as_tuple
 from conformance.dtypes import roundoff
 from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.execution.on_device import on_device
 from conformance.trees import leaves
 
 _WHOLE_JACOBIAN = 2**20  # entries up to which torch can afford to look at each
+_LEAST_SIDE = 64  # a side of the Jacobian costs torch as much as if it were this long
+_GRAD_OUTPUT_SEED = 100  # apart from the seeds of the cotangents of `gradcheck`
 
 
 class _Default(float):
-    """Equal to torch's default, and yet told apart from the same number passed on purpose."""
+    """One of torch's defaults, which can be told from the same number passed on purpose."""
 
 
 _EPS, _ATOL, _RTOL = _Default(1e-6), _Default(1e-5), _Default(1e-3)
@@ -47,12 +47,12 @@ def gradcheck(
     fast_mode: bool = False,
     masked: bool | None = None,
 ) -> bool:
-    """`torch.autograd.gradcheck` at the cost of a few forward calls, in float32 too.
+    """Check gradients as `torch.autograd.gradcheck` does, in a few calls and in float32 too.
 
-    Unless `eps`, `atol`, `rtol` or `nondet_tol` is given, the tolerance is what finite differences
+    Unless `eps`, `atol`, `rtol` or `nondet_tol` is given, the allowance is what finite differences
     can resolve at these inputs. Otherwise a Jacobian within `atol + rtol * |numerical|` passes.
 
-    Returns True, or raises GradcheckError naming the guilty entry. With `raise_exception=False` it
+    Returns True, or raises GradcheckError naming the wrong entry. With `raise_exception=False` it
     returns False instead.
     """
     __tracebackhide__ = True
@@ -71,19 +71,21 @@ def gradcheck(
         "fast_mode": fast_mode,
         "masked": masked,
     }
-    is_lenient = bool(nondet_tol) or not all(isinstance(v, _Default) for v in (eps, atol, rtol))
-    limits = Limits(None if eps is _EPS else eps, atol, rtol)
-    options = Options(limits, is_lenient, nondet_tol, check_undefined_grad, check_grad_dtypes)
+    has_tolerance = bool(nondet_tol) or eps is not _EPS or atol is not _ATOL or rtol is not _RTOL
+    step = None if eps is _EPS else eps
+    options = GradcheckOptions(
+        step, atol, rtol, nondet_tol, has_tolerance, check_undefined_grad, check_grad_dtypes
+    )
     try:
         is_misused = check_batched_forward_grad and not check_forward_ad
         if is_misused or not check_backward_ad or not _is_dense(arguments):
             return torch.autograd.gradcheck(func, arguments, **flags)
-        subject = Subject(func, arguments)
-        with on_device(device_among(subject.point.values())):
-            is_settled = check_backward_mode(subject, options)
-        if not is_settled and _torch_can_decide(subject):
+        function = InPlaceFunction(func, arguments)
+        with on_device(device_among(function.point.values())):
+            is_exact = check_backward_mode(function, options)
+        if not is_exact and _torch_can_decide(function):
             return torch.autograd.gradcheck(func, arguments, **flags | {"fast_mode": False})
-        _hand_over_other_modes(subject, flags)
+        _hand_over_other_modes(function, flags)
     except GradcheckError:
         if raise_exception:
             raise
@@ -99,27 +101,29 @@ def _is_dense(arguments: tuple[Any, ...]) -> bool:
     )
 
 
-def _torch_can_decide(subject: Subject) -> bool:
-    """Whether every entry of the Jacobian can be held against the caller's tolerance."""
+def _torch_can_decide(function: InPlaceFunction) -> bool:
+    """Return whether torch can hold each entry of the Jacobian to the caller's tolerance."""
     with our_code():
-        outputs = subject.call().values()
-    rows, columns = (sum(t.numel() for t in each) for each in (outputs, subject.point.values()))
-    unit = max([subject.roundoff, *(roundoff(each.dtype) for each in outputs)])
-    is_small = max(rows, 64) * max(columns, 64) <= _WHOLE_JACOBIAN
+        outputs = function.call().values()
+    rows = sum(output.numel() for output in outputs)
+    columns = sum(tensor.numel() for tensor in function.point.values())
+    unit = max([function.roundoff, *(roundoff(output.dtype) for output in outputs)])
+    is_small = max(rows, _LEAST_SIDE) * max(columns, _LEAST_SIDE) <= _WHOLE_JACOBIAN
     return is_small and unit == roundoff(torch.float64)
 
 
-def _hand_over_other_modes(subject: Subject, flags: dict[str, Any]) -> None:
+def _hand_over_other_modes(function: InPlaceFunction, flags: dict[str, Any]) -> None:
+    """Let torch check forward mode and batched gradients, if they are asked for."""
     if flags["check_forward_ad"]:
         forward_only = {"check_backward_ad": False, "check_batched_grad": False}
-        torch.autograd.gradcheck(subject.func, subject.inputs, **flags | forward_only)
+        torch.autograd.gradcheck(function.func, function.inputs, **flags | forward_only)
     if flags["check_batched_grad"]:
         # The values are judged already, so torch's own comparison of them is made to pass.
         with ONE_AT_A_TIME, warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Input #\d+ requires gradient and is not a double")
             torch.autograd.gradcheck(
-                subject.func,
-                subject.inputs,
+                function.func,
+                function.inputs,
                 atol=math.inf,
                 nondet_tol=math.inf,
                 check_undefined_grad=False,
@@ -147,10 +151,10 @@ def gradgradcheck(
     fast_mode: bool = False,
     masked: bool = False,
 ) -> bool:
-    """`torch.autograd.gradgradcheck`: `gradcheck` of the backward, by inputs and `grad_outputs`.
+    """Check second derivatives as `torch.autograd.gradgradcheck` does.
 
-    In a message, the inputs after the function's own are the `grad_outputs`, and the outputs are
-    the gradients.
+    This is `gradcheck` of the backward. In a message, the inputs after the function's own are the
+    `grad_outputs`, and the outputs are the gradients.
     """
     __tracebackhide__ = True
     if not check_rev_over_rev:
@@ -164,23 +168,23 @@ def gradgradcheck(
     arguments = as_tuple(inputs)
     if grad_outputs is None:
         grad_outputs = [
-            _generated_cotangent(each, seed, gen_non_contig_grad_outputs)
-            for seed, each in enumerate(_tracked(func(*arguments)), 100)
+            _generated_cotangent(output, seed, gen_non_contig_grad_outputs)
+            for seed, output in enumerate(_tracked(func(*arguments)), _GRAD_OUTPUT_SEED)
         ]
     everything = arguments + as_tuple(grad_outputs)
     # Forward mode detaches its inputs, so this has to be remembered.
-    marks = [bool(getattr(each, "requires_grad", False)) for _, each in leaves(everything)]
+    were_tracked = [getattr(leaf, "requires_grad", False) for _, leaf in leaves(everything)]
 
     def backward(*values: Any) -> tuple[torch.Tensor, ...]:
-        for (_, each), is_marked in zip(leaves(values), marks, strict=True):
-            if is_marked:
-                each.requires_grad_()
+        for (_, leaf), was_tracked in zip(leaves(values), were_tracked, strict=True):
+            if was_tracked:
+                leaf.requires_grad_()
         own, cotangents = values[: len(arguments)], values[len(arguments) :]
         outputs, sources = _tracked(func(*own)), _tracked(own)
-        found = torch.autograd.grad(
+        gradients = torch.autograd.grad(
             outputs, sources, cotangents, create_graph=True, allow_unused=True
         )
-        return tuple(each for each in found if each is not None)
+        return tuple(gradient for gradient in gradients if gradient is not None)
 
     return gradcheck(
         backward,

@@ -1,4 +1,4 @@
-"""Each term of the tolerance is needed: without it alone, some right kernel fails."""
+"""Each term of the allowance is needed: without it alone, some right kernel fails."""
 
 import math
 from dataclasses import replace
@@ -117,7 +117,7 @@ def mismatches_after(plant):
     return problem.assess_gradients(answer, ["x0"], measure=True).mismatches
 
 
-def test_one_entry_is_wrong_just_beyond_its_tolerance():
+def test_one_entry_is_wrong_just_beyond_its_allowance():
     (gross,) = mismatches_after(lambda gradient: gradient[7].add_(1))
     assert gross.allowed < 40 * UNIT * 3
     assert mismatches_after(lambda gradient: gradient[7].add_(0.9 * gross.allowed)) == []
@@ -127,7 +127,7 @@ def test_one_entry_is_wrong_just_beyond_its_tolerance():
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_a_bias_is_wrong_though_each_entry_is_within_its_tolerance(sign):
+def test_a_bias_is_wrong_though_each_entry_is_within_its_allowance(sign):
     assert mismatches_after(lambda gradient: gradient.mul_(1 + sign * 5.5 * UNIT)) == []
     (found,) = mismatches_after(lambda gradient: gradient.mul_(1 + sign * 7 * UNIT))
     assert found.bias / UNIT == pytest.approx(sign * 7, abs=0.1)
