@@ -15,7 +15,7 @@ import pytest
 
 PREFIX = "--gradconform-"
 KNOWN_FAILURES_FILE = "gradconform-known.toml"
-RECORDER = "gradconform-recorder"
+CONTROLLER = "gradconform-controller"  # the name of the plugin that gathers the results
 
 
 def _option(setting: str, text: str, metavar: str = "", action: str = "store") -> dict[str, Any]:
@@ -53,7 +53,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def project_root(start: Path) -> Path:
-    """The nearest folder at or above `start` that has a pyproject.toml, or else `start`."""
+    """Return the nearest folder at or above `start` that has a pyproject.toml, or else `start`."""
     folders = (start, *start.parents)
     return next((folder for folder in folders if (folder / "pyproject.toml").is_file()), start)
 
@@ -79,11 +79,11 @@ def _has_settings(project: Path) -> bool:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    if config.pluginmanager.has_plugin(RECORDER) or not _is_wanted(config):
+    if config.pluginmanager.has_plugin(CONTROLLER) or not _is_wanted(config):
         return
-    found = find_spec("conformance")
-    assert found
-    place = next(iter(found.submodule_search_locations or [str(found.origin)]))
+    spec = find_spec("conformance")
+    assert spec
+    place = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
     if not Path(place, "runner", "activation.py").is_file():
         raise pytest.UsageError(f"{place} hides gradconform's `conformance` package; rename it")
     from conformance.runner.activation import activate
@@ -91,18 +91,11 @@ def pytest_configure(config: pytest.Config) -> None:
     activate(config)
 
 
-def pytest_sessionstart(session: pytest.Session) -> None:
-    if session.config.getoption("gradconform_audit"):
-        from conformance.audit.plugin import audit_suite
-
-        audit_suite(session.config)
-
-
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """`assert_conforms` on devices that are all absent skips its test."""
+    """Skip a test whose `assert_conforms` asks only for absent devices."""
     report = yield
     error_type = getattr(sys.modules.get("conformance.errors"), "ConformanceError", ())
     error: Any = call.excinfo and call.excinfo.value

@@ -30,7 +30,7 @@ def save_run(run: Run, path: StrPath) -> None:
 
 
 def results_path(path: Path) -> Path:
-    """Commands take a results file, or the folder that a run wrote it to."""
+    """Return the results file, given that file or the folder that a run wrote it to."""
     return path / RESULTS_FILE if path.is_dir() else path
 
 
@@ -56,7 +56,7 @@ def load_run(path: StrPath) -> Run:
 
 
 def write_atomically(path: StrPath, text: str) -> None:
-    """Whenever the process dies, `path` holds either all of its old text or all of the new."""
+    """Write a file so that it holds all of its old text or all of the new, even after a crash."""
     path = Path(path)
     draft = path.parent / f".{path.name}.{os.getpid()}.tmp"
     try:
@@ -85,16 +85,21 @@ def _rounded(number: float) -> float:
 
 @cache
 def _schema(kind: type) -> list[tuple[str, Any, bool]]:
-    """The name and type of each field of a dataclass, and whether it must be given."""
+    """Return the name and type of field stored field of a dataclass, and whether it is required."""
     hints = get_type_hints(kind)
     return [
-        (each.name, hints[each.name], each.default is MISSING and each.default_factory is MISSING)
-        for each in fields(kind)
-        if hints[each.name] is not bytes
+        (
+            field.name,
+            hints[field.name],
+            field.default is MISSING and field.default_factory is MISSING,
+        )
+        for field in fields(kind)
+        if hints[field.name] is not bytes
     ]
 
 
 def _encode(value: Any) -> Any:
+    """Return a value as JSON data. Empty fields that have a default are left out."""
     if isinstance(value, float):
         return _rounded(value) if math.isfinite(value) else json.dumps(value)
     if isinstance(value, list | tuple):
@@ -112,7 +117,7 @@ def _encode(value: Any) -> Any:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
-    """Build a `kind` from JSON data, or say `where` the data has another shape."""
+    """Return a `kind` built from JSON data. `where` names the data's place, for an error."""
 
     def expect(holds: bool, wanted: str) -> None:
         if not holds:
@@ -132,7 +137,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return value
     if origin is list:
         expect(isinstance(value, list), "a list")
-        return [_decode(inner[0], item, f"{where}[{at}]") for at, item in enumerate(value)]
+        return [_decode(inner[0], item, f"{where}[{index}]") for index, item in enumerate(value)]
     expect(isinstance(value, dict), "an object")
     if origin is dict:
         return {key: _decode(inner[1], item, f"{where}[{key!r}]") for key, item in value.items()}

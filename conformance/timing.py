@@ -1,16 +1,49 @@
 """The quick timing pass after a run. `gradconform bench` is the thorough one."""
 
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
-from conformance.bench.sizes import Sizer
-from conformance.bench.workload import NotTimed, Workload, workloads
+from conformance.bench.scaling import CaseScaler
+from conformance.bench.workload import NotTimed, time_rounds, workloads
+from conformance.catalogue import load_operators
 from conformance.declaration.operator import Operator
-from conformance.results import Timing
+from conformance.dtypes import dtype_name, parse_dtype
+from conformance.errors import one_line
+from conformance.results import Result, Timing
+from conformance.runner.watchdog import Watchdog
+from conformance.settings import Settings
 
-_FEWEST_ROUNDS, _MOST_ROUNDS = 5, 200
+NOT_TIMED = "Not timed"  # begins a note
+_QUICK_SIZES, _SIZES = (2**8, 2**12), (2**8, 2**12, 2**16)
+
+
+def time_results(
+    results: list[Result], settings: Settings, on_progress: Callable[[int, int], None]
+) -> None:
+    """Add timings to results of catalogue operators, in one dtype for each operator and device."""
+    operators = load_operators(settings.catalogues)
+    due = [
+        result for result in results if result.dtype == timed_dtype(operators[result.op], settings)
+    ]
+    sizes = _QUICK_SIZES if settings.profile == "quick" else _SIZES
+    watchdog = Watchdog(settings.timeout, None)
+    for done, result in enumerate(due, start=1):
+        watchdog.restart()
+        try:
+            dtype = parse_dtype(result.dtype)
+            result.timings = time_operator(operators[result.op], result.device, dtype, sizes)
+        except Exception as error:
+            result.notes.append(f"{NOT_TIMED}: {one_line(error)}")
+        finally:
+            watchdog.stop()
+        on_progress(done, len(due))
+
+
+def timed_dtype(operator: Operator, settings: Settings) -> str:
+    """Return the dtype in which to time an operator. Every shard gets the same answer."""
+    selected = [name for name in map(dtype_name, operator.dtypes) if settings.selects(dtype=name)]
+    return "float32" if "float32" in selected else selected[0]
 
 
 def time_operator(
@@ -20,31 +53,20 @@ def time_operator(
     sizes: Sequence[int],
     seconds: float = 0.012,
 ) -> list[Timing]:
-    """Time the kernel and its torch twin for about `seconds` at each size that it takes.
+    """Time the kernel and its reference for about `seconds` at each size that it takes.
 
     Raises NotTimed if it takes none of them.
     """
     timings: dict[tuple[int, str], Timing] = {}  # two sizes may lead to the same call
     refusals = []
-    sizer = Sizer(operator, device, dtype)
+    scaler = CaseScaler(operator, device, dtype)
     for elements in sizes:
         try:
-            with workloads(sizer, elements) as ready:
-                timings |= {(t.elements, t.subject): t for t in _take_turns(ready, seconds)}
+            with workloads(scaler, elements) as sides:
+                time_rounds(sides, seconds)
+                timings |= {(side.elements, side.subject): side.timing() for side in sides}
         except NotTimed as refusal:
             refusals.append(refusal)
     if refusals and not timings:
         raise refusals[0]
     return list(timings.values())
-
-
-def _take_turns(ready: list[Workload], seconds: float) -> list[Timing]:
-    """Rounds alternate, so that a busy moment on the machine slows both sides alike."""
-    deadline = time.perf_counter() + seconds
-    rounds: list[list[tuple[float, float]]] = []
-    while len(rounds) < (_MOST_ROUNDS if time.perf_counter() < deadline else _FEWEST_ROUNDS):
-        rounds.append([workload.time_round() for workload in ready])
-    return [
-        workload.timing([each[at][0] for each in rounds], [each[at][1] for each in rounds])
-        for at, workload in enumerate(ready)
-    ]

@@ -1,14 +1,20 @@
 """Recording the backward of one call."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from conformance.audit.calls import Call, Caller, Group, Kernel, Store
-from conformance.audit.copies import is_readable, sample
 from conformance.audit.kernels import KernelCall
-from conformance.audit.overwrites import Saved, Waiting
+from conformance.audit.overwrites import PendingGradients, SavedSamples
+from conformance.audit.recorded_calls import (
+    Caller,
+    CallGroup,
+    CopyBudget,
+    RecordedCall,
+    RecordedKernel,
+)
+from conformance.audit.tensor_copies import is_readable, sample
 from conformance.execution.dispatch import never_compiled
 from conformance.execution.graph import Forward, has_packed, running_node
 from conformance.trees import output_tensors, tensors_among
@@ -16,65 +22,75 @@ from conformance.trees import output_tensors, tensors_among
 
 @dataclass
 class BackwardHooks:
-    """They hold no tensor of the step, and not their node, so nothing outlives its graph."""
+    """The hooks of one node. They hold neither it nor its tensors, so its graph can be freed."""
 
-    kernel: Kernel
-    group: Group
+    kernel: RecordedKernel
+    group: CallGroup
     caller: Caller
-    call: Call | None  # if it is kept
-    store: Store
-    waiting: Waiting
-    _inputs: list[int] = field(default_factory=list)  # each edge's place among the call's tensors
-    _outputs: list[str] = field(default_factory=list)
+    call: RecordedCall | None  # if it is kept
+    budget: CopyBudget
+    pending: PendingGradients
 
-    def attach(self, forward: Forward, made: KernelCall, result: Any) -> None:
+    def attach(self, forward: Forward, live: KernelCall, result: Any) -> None:
+        """Record what the forward has returned and saved, and register the hooks on its node."""
         node = forward.node
-        self._saved = Saved(
-            node, [*forward.arguments, *(result if isinstance(result, tuple) else [result])]
-        )
+        outputs = result if isinstance(result, tuple) else [result]
+        self._saved = SavedSamples(node, [*forward.arguments, *outputs])
         if self.call:
-            order = [id(each) for each in tensors_among((made.args, made.kwargs))]
-            edges = (each for each in forward.arguments if isinstance(each, torch.Tensor))
-            self._inputs = [order.index(id(each)) for each in edges]
-            places = [f"[{i}]" for i in range(len(result))] if isinstance(result, tuple) else [""]
-            self._outputs = [f"output{each}" for each in places]
-            outputs = output_tensors(result)
-            self.call.outputs = {k: sample(v) for k, v in outputs.items() if is_readable(v)}
+            # The node's inputs may be in another order than the tensors of the call.
+            ids = [id(tensor) for tensor in tensors_among((live.args, live.kwargs))]
+            inputs = filter(torch.is_tensor, forward.arguments)
+            self._input_positions = [ids.index(id(tensor)) for tensor in inputs]
+            self._output_names = ["output"]
+            if isinstance(result, tuple):
+                self._output_names = [f"output[{index}]" for index in range(len(result))]
+            for name, output in output_tensors(result).items():
+                if is_readable(output):
+                    self.call.output_samples[name] = sample(output)
         # The node is the user's `ctx`, whose attributes may have any name.
-        type(node).register_prehook(node, self._before)
-        type(node).register_hook(node, self._after)
+        type(node).register_prehook(node, self._before_backward)
+        type(node).register_hook(node, self._after_backward)
 
     @never_compiled
-    def _before(self, cotangents: Any) -> None:
-        self.kernel.builds_graph |= torch.is_grad_enabled()
-        with self.waiting.shield():
-            self.kernel.backwards += 1
-            self.waiting.take_overwritten()  # by whatever ran before this kernel
+    def _before_backward(self, cotangents: Any) -> None:
+        self.kernel.is_differentiated_twice |= torch.is_grad_enabled()
+        with self.pending.errors.caught():
+            self.kernel.has_run_backward = True
+            self.pending.take_overwritten()  # what has changed so far is not this kernel's doing
             for name in self._saved.overwritten(running_node()):
-                self.group.overwritten.setdefault(name, []).append(self.caller)
-            if (copies := self._kept(cotangents)) and self.call:
+                self.group.overwritten_saves.setdefault(name, []).append(self.caller)
+            copies = self._copies(cotangents)
+            if copies and self.call:
                 self.call.is_packed = has_packed(running_node())
-                pairs = zip(self._outputs, copies, strict=False)
-                self.call.cotangents = {k: v.detach() for k, v in pairs if v is not None}
+                named = zip(self._output_names, copies, strict=False)
+                self.call.cotangents = {
+                    name: copy.detach() for name, copy in named if copy is not None
+                }
 
     @never_compiled
-    def _after(self, gradients: Any, _: Any) -> None:
-        with self.waiting.shield():
-            for consumer in self.waiting.take_overwritten():
-                self.kernel.spoilt.setdefault(consumer, []).append(self.caller)
-            if (copies := self._kept(gradients)) and self.call:
-                self.call.node, sums = None, self.call.gradients
-                for place, each in zip(self._inputs, copies, strict=False):
-                    if each is not None and is_readable(each):
-                        sums[place] = sums[place] + each if place in sums else each.detach()
-        self.waiting.add(gradients)
+    def _after_backward(self, gradients: Any, _: Any) -> None:
+        with self.pending.errors.caught():
+            for consumer in self.pending.take_overwritten():
+                self.kernel.overwritten_gradients.setdefault(consumer, []).append(self.caller)
+            copies = self._copies(gradients)
+            if copies and self.call:
+                self.call.node = None
+                sums = self.call.gradients  # a tensor that is passed twice gets two gradients
+                for position, copy in zip(self._input_positions, copies, strict=False):
+                    if copy is not None and is_readable(copy):
+                        sums[position] = (
+                            sums[position] + copy if position in sums else copy.detach()
+                        )
+        self.pending.add(gradients)
 
-    def _kept(self, tensors: Any) -> Any:
-        """Copies, for the first backward of a kept call. A batched backward does not count."""
-        dense = [each for each in tensors_among(tensors) if each.layout == torch.strided]
+    def _copies(self, tensors: Any) -> Any:
+        """Return copies in the first unbatched backward of a kept call, and otherwise None."""
+        dense = [tensor for tensor in tensors_among(tensors) if tensor.layout == torch.strided]
         if not self.call or self.call.is_complete or not all(map(is_readable, dense)):
             return None
-        if (copies := self.store.copy(self.call, tensors)) is None:
-            self.store.drop(self.group, self.call)
-            self.kernel.unaffordable, self.call = self.kernel.unaffordable + 1, None
+        copies = self.budget.copy(self.call, tensors)
+        if copies is None:
+            self.budget.drop(self.group, self.call)
+            self.kernel.calls_over_budget += 1
+            self.call = None
         return copies

@@ -9,16 +9,27 @@ import torch
 from conformance.declaration.domain import Domain, Extent
 from conformance.declaration.specs import Floats, Indices, Mask, Offsets
 from conformance.errors import UsageError, one_line
-from conformance.runner.toml_file import one_of
+from conformance.settings import Settings, one_of
 
-KEYWORDS = ("surrogate", "approximate", "tf32", "domain", "allow")
-_CONSTRUCTORS = {each.__name__: each for each in (Domain, Extent, Floats, Indices, Mask, Offsets)}
+_KEYWORDS = ("surrogate", "approximate", "tf32", "domain", "allow")
+_CONSTRUCTORS = {kind.__name__: kind for kind in (Domain, Extent, Floats, Indices, Mask, Offsets)}
+
+GivenDeclarations = Mapping[str, str | Mapping[str, Any]]  # texts or arguments, by kernel name
+
+
+def read_declarations(settings: Settings, given: GivenDeclarations) -> dict[str, dict[str, Any]]:
+    """Return the arguments that are declared for each kernel. `given` overrides the project's."""
+    try:
+        stored = {name: parse_declaration(name, text) for name, text in settings.declarations}
+    except UsageError as error:
+        raise settings.error_in("declarations", error) from None
+    return stored | {name: parse_declaration(name, value) for name, value in given.items()}
 
 
 def parse_declaration(name: str, given: str | Mapping[str, Any]) -> dict[str, Any]:
     try:
         arguments = _arguments(given) if isinstance(given, str) else dict(given)
-        return {one_of(key, KEYWORDS, "argument"): value for key, value in arguments.items()}
+        return {one_of(key, _KEYWORDS, "argument"): value for key, value in arguments.items()}
     except (SyntaxError, ValueError, TypeError, RecursionError) as error:
         cause = error if isinstance(error, UsageError) else one_line(error)
         raise UsageError(f"the declaration of {name}: {cause}") from None
@@ -32,10 +43,11 @@ def _arguments(text: str) -> dict[str, Any]:
 
 
 def _keywords(call: ast.Call) -> dict[str, Any]:
-    pairs = [(each.arg, _value(each.value)) for each in call.keywords]
-    return {
-        k: v for name, value in pairs for k, v in ({name: value} if name else dict(value)).items()
-    }
+    arguments: dict[str, Any] = {}
+    for keyword in call.keywords:
+        value = _value(keyword.value)
+        arguments |= {keyword.arg: value} if keyword.arg else dict(value)  # the latter for `**`
+    return arguments
 
 
 def _value(node: ast.expr | None) -> Any:

@@ -19,8 +19,8 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from conformance.audit.calls import kind_of_argument
-from conformance.audit.copies import copied
+from conformance.audit.recorded_calls import kind_of_argument
+from conformance.audit.tensor_copies import copied
 from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import unobserved
 from conformance.execution.graph import Forward, around_forwards, is_native
@@ -32,7 +32,7 @@ _SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "ra
 
 
 @dataclass
-class Visit:
+class ModuleCall:
     """One call of a module."""
 
     module: nn.Module
@@ -41,28 +41,32 @@ class Visit:
 
     @property
     def kind(self) -> tuple[Any, ...]:
-        """Modules of one kind differ in their weights, and in integers such as their position."""
-        settings = vars(self.module).values()
-        telling = (e for e in settings if isinstance(e, float | bool | str) or inspect.isroutine(e))
-        return type(self.module), *self.escapes, *map(kind_of_argument, telling)
+        """Return what equivalent modules share. They may differ in weights and in integers."""
+        settings = [
+            kind_of_argument(value)
+            for value in vars(self.module).values()
+            if isinstance(value, float | bool | str) or inspect.isroutine(value)
+        ]
+        return type(self.module), *self.escapes, *settings
 
 
-class Escapes(TorchFunctionMode):
+class EscapeFinder(TorchFunctionMode):
+    """The watcher of one forward, which notes tensor place where a value leaves autograd."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.found: dict[Any, list[Visit]] = {}  # by kind; a module comes after those inside it
-        self._visits: list[Visit] = []
+        self.by_kind: dict[Any, list[ModuleCall]] = {}  # a module comes after those inside it
+        self._stack: list[ModuleCall] = []
         self._is_in_kernel = False
 
     @contextmanager
     def watching(self, root: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
-            for each in root.modules():
-                if not isinstance(each, torch.jit.ScriptModule):
-                    stack.enter_context(
-                        each.register_forward_pre_hook(self._enter, with_kwargs=True)
-                    )
-                    stack.enter_context(each.register_forward_hook(self._leave, always_call=True))
+            for module in root.modules():
+                if not isinstance(module, torch.jit.ScriptModule):
+                    before = module.register_forward_pre_hook(self._enter, with_kwargs=True)
+                    stack.enter_context(before)
+                    stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             stack.enter_context(around_forwards(self._run_kernel))
             stack.enter_context(self)
             stack.callback(sys.setprofile, sys.getprofile())
@@ -70,23 +74,24 @@ class Escapes(TorchFunctionMode):
             yield
 
     def _enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
-        self._visits.append(Visit(module, (args, kwargs)))
+        self._stack.append(ModuleCall(module, (args, kwargs)))
 
     def _leave(self, *_: Any) -> None:
-        visit = self._visits.pop()
-        if visit.escapes:
-            alike = self.found.setdefault(visit.kind, [])
+        call = self._stack.pop()
+        if call.escapes:
+            alike = self.by_kind.setdefault(call.kind, [])
             with unobserved():
-                visit.arguments = alike[0].arguments if alike else copied(visit.arguments)
-            alike.append(visit)
+                call.arguments = alike[0].arguments if alike else copied(call.arguments)
+            alike.append(call)
 
     def _run_kernel(self, forward: Forward) -> Any:
+        """Run a Function's forward without looking inside, since it has a result of its own."""
         if issubclass(forward.function, CheckpointFunction):  # or its layers would have no graph
             layers, _, *args = forward.arguments
             with torch.enable_grad():
                 outputs = layers(*args)
             with unobserved():
-                return map_leaves(lambda _, e: e.detach() if torch.is_tensor(e) else e, outputs)
+                return map_leaves(_detached, outputs)
         before, self._is_in_kernel = self._is_in_kernel, True
         try:
             return forward.run()
@@ -100,30 +105,37 @@ class Escapes(TorchFunctionMode):
         return result
 
     def _on_event(self, frame: FrameType, event: str, function: Any) -> None:
-        """A compiled extension takes tensors without a word to torch."""
+        """Note a call of a compiled extension, which takes tensors without torch seeing it."""
         if event == "c_call" and not self._is_in_kernel:
             if package_of({"__name__": function.__module__ or ""}):
                 self._note(frame)
 
     def _note(self, innermost: FrameType) -> None:
+        """Note the innermost line of the user's code as an escape of the running module."""
         for frame, line in walk_stack(innermost):
             if frame.f_code is nn.Module._call_impl.__code__:
                 return  # the module's code is torch's
-            if package_of(frame.f_globals) and self._visits:
-                self._visits[-1].escapes[f"{Path(frame.f_code.co_filename).name}:{line}"] = None
+            if package_of(frame.f_globals) and self._stack:
+                self._stack[-1].escapes[f"{Path(frame.f_code.co_filename).name}:{line}"] = None
                 return
 
 
+def _detached(_: str, leaf: Any) -> Any:
+    return leaf.detach() if torch.is_tensor(leaf) else leaf
+
+
 def _escapes(function: Any, arguments: Any, result: Any) -> bool:
+    """Return whether a call of torch reads a value that needs a gradient, unseen by autograd."""
     name = getattr(function, "__name__", "")
-    if name.startswith(_SHAPE_ONLY) or not any(e.requires_grad for e in tensors_among(arguments)):
+    needs_gradient = any(tensor.requires_grad for tensor in tensors_among(arguments))
+    if name.startswith(_SHAPE_ONLY) or not needs_gradient:
         return False
-    values = [each for _, each in leaves(result)]
-    tensors = [e for e in values if isinstance(e, torch.Tensor) and is_inexact(e.dtype)]
+    values = [value for _, value in leaves(result)]
+    tensors = [value for value in values if torch.is_tensor(value) and is_inexact(value.dtype)]
     if isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket) and not tensors:
         return True  # it writes its answer into an argument
     if not torch.is_grad_enabled() and (tensors or name == "__setitem__"):
         return True
-    is_lost = bool(tensors) and not any(each.requires_grad for each in tensors)
-    is_read = name in _POINTERS or any(isinstance(each, float | complex) for each in values)
-    return is_lost or is_read or any(is_native(each.grad_fn) for each in tensors)
+    is_detached = bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
+    is_read = name in _POINTERS or any(isinstance(value, float | complex) for value in values)
+    return is_detached or is_read or any(is_native(tensor.grad_fn) for tensor in tensors)

@@ -13,6 +13,8 @@ _COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 
 
 class KernelCall(NamedTuple):
+    """A call that is about to run, with the step's own tensors."""
+
     identity: Hashable  # the same for classes that one function defines anew on each call
     name: str
     place: str
@@ -26,25 +28,24 @@ def is_compiled(forward: Forward) -> bool:
 
 
 def kernel_call(forward: Forward) -> KernelCall | None:
-    """None for torch's own plumbing, such as a checkpoint."""
+    """Return the call behind a forward, or None for torch's own Functions, as a checkpoint."""
     function = forward.function
     if function.__name__.startswith("GeneratedBackwardFor_"):
         return _operator_call(function)
     if function.__module__.partition(".")[0] == "torch":
         return None
-    place = place_of(function.backward if "vjp" not in vars(function) else function.vjp)
+    place = place_of(function.vjp if "vjp" in vars(function) else function.backward)
     identity = function.__module__, function.__qualname__, place
     arguments = forward.arguments, forward.keywords
     return KernelCall(identity, function.__name__, place, function.apply, *arguments)
 
 
 def _operator_call(function: Any) -> KernelCall:
-    """`torch.library` flattens the arguments for its Function, so they are read from its caller."""
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    """Return the call of a `torch.library` operator from the stack, where it is not flattened."""
     caller = next(
-        each.f_locals
-        for each in frames
-        if each.f_code.co_name == "autograd_impl" and each.f_globals["__name__"] == _OPERATORS
+        frame.f_locals
+        for frame, _ in walk_stack(sys._getframe())
+        if frame.f_code.co_name == "autograd_impl" and frame.f_globals["__name__"] == _OPERATORS
     )
     scope = registered_with(function)
     operator, place = scope["op"], place_of(scope["info"]._backward_fn)

@@ -10,91 +10,98 @@ from typing import Any
 
 import torch
 
-from conformance.audit.copies import differ, is_readable, sample
-from conformance.audit.shield import Shield
+from conformance.audit.recorded_calls import RecordingErrors
+from conformance.audit.tensor_copies import differ, is_readable, sample
 from conformance.execution.dispatch import never_compiled, storage_of
 from conformance.execution.graph import node_name, running_node, saved_by
 
 SHARING_NODE = "AddBackward0"  # the stock node that hands one tensor to two others
 
 
-class Saved:
+class SavedSamples:
     """Samples of what a node saves. It holds no tensor, so a checkpoint still frees them."""
 
     def __init__(self, node: Any, arguments_and_outputs: Any) -> None:
         # A separate `setup_context` has yet to choose among the arguments and outputs.
-        candidates = filter(
-            torch.is_tensor, [*(node.to_save or arguments_and_outputs), *vars(node).values()]
-        )
-        self._samples = {_view(each): sample(each) for each in filter(is_readable, candidates)}
+        candidates = [*(node.to_save or arguments_and_outputs), *vars(node).values()]
+        tensors = filter(is_readable, filter(torch.is_tensor, candidates))
+        self._samples = {_view_key(tensor): sample(tensor) for tensor in tensors}
 
     def overwritten(self, node: Any) -> list[str]:
-        saved = {name: each for name, each in saved_by(node).items() if is_readable(each)}
-        before = {name: self._samples.get(_view(each)) for name, each in saved.items()}
-        return [k for k, v in before.items() if v is not None and differ(v, sample(saved[k]))]
+        """Return the names of the saved tensors that have changed since the forward."""
+        names = []
+        for name, tensor in saved_by(node).items():
+            before = self._samples.get(_view_key(tensor)) if is_readable(tensor) else None
+            if before is not None and differ(before, sample(tensor)):
+                names.append(name)
+        return names
 
 
-def _view(tensor: torch.Tensor) -> Hashable:
+def _view_key(tensor: torch.Tensor) -> Hashable:
     return storage_of(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 @dataclass(eq=False)
-class _Gradient:
+class _PendingGradient:
     storage: int
     sample: torch.Tensor
     consumer: Any
     hook: Any = None
 
 
-class Waiting:
+class PendingGradients:
     """The gradients that one node has returned, and that the next has not yet taken."""
 
-    def __init__(self, shield: Shield) -> None:
-        self.shield = shield
-        self._gradients: dict[_Gradient, torch.Tensor] = {}  # held, so that autograd adds to a copy
+    def __init__(self, errors: RecordingErrors) -> None:
+        self.errors = errors
+        # Each tensor is held, so that autograd accumulates into a copy and not into it.
+        self._gradients: dict[_PendingGradient, torch.Tensor] = {}
 
     @never_compiled
     def add(self, gradients: Iterable[torch.Tensor | None], _: Any = None) -> None:
-        """A hook for the node that returns them."""
-        with self.shield():
-            for (consumer, _), tensor in zip(
-                running_node().next_functions, gradients, strict=False
-            ):
+        """Watch the gradients that the running node returns. This can serve as its hook."""
+        with self.errors.caught():
+            edges = running_node().next_functions
+            for (consumer, _), tensor in zip(edges, gradients, strict=False):
                 if consumer is not None and tensor is not None and is_readable(tensor):
                     self._hold(tensor, consumer)
 
     def _hold(self, tensor: torch.Tensor, consumer: Any) -> None:
-        gradient = _Gradient(storage_of(tensor), sample(tensor), consumer)
+        gradient = _PendingGradient(storage_of(tensor), sample(tensor), consumer)
         gradient.hook = type(consumer).register_prehook(consumer, partial(self._follow, gradient))
         self._gradients[gradient] = tensor
 
     @never_compiled
-    def _follow(self, gradient: _Gradient, _: Any) -> None:
-        """Its consumer is about to run, and may pass it on as a view."""
+    def _follow(self, gradient: _PendingGradient, _: Any) -> None:
+        """Release a gradient that its consumer is about to take, and watch any view it returns."""
         storage = gradient.storage
 
-        @never_compiled
-        def passed_on(results: Iterable[torch.Tensor | None], _: Any) -> None:
-            hook.remove()
-            readable = [e if e is not None and is_readable(e) else None for e in results]
-            self.add(e if e is not None and storage_of(e) == storage else None for e in readable)
+        def is_view(tensor: torch.Tensor | None) -> bool:
+            return tensor is not None and is_readable(tensor) and storage_of(tensor) == storage
 
-        hook = type(gradient.consumer).register_hook(gradient.consumer, passed_on)
+        @never_compiled
+        def watch_views(results: Iterable[torch.Tensor | None], _: Any) -> None:
+            hook.remove()
+            self.add([tensor if is_view(tensor) else None for tensor in results])
+
+        hook = type(gradient.consumer).register_hook(gradient.consumer, watch_views)
         self._release(gradient)
 
-    def _release(self, gradient: _Gradient) -> None:
+    def _release(self, gradient: _PendingGradient) -> None:
         gradient.hook.remove()
         self._gradients.pop(gradient, None)  # a leaf takes over a gradient that nobody else holds
 
     def take_overwritten(self) -> list[str]:
-        """The nodes whose gradients have changed since the last time of asking."""
-        node = running_node()  # its own are no longer waiting, whichever hook is the first to run
-        held = [(k, v) for k, v in list(self._gradients.items()) if k.consumer is not node]
-        changed = [k for k, v in held if is_readable(v) and differ(k.sample, sample(v))]
-        for each in changed:
-            self._release(each)
-        return [node_name(each.consumer).rpartition("::")[2] for each in changed]
+        """Release the gradients that have changed, and return the names of their consumers."""
+        node = running_node()  # its own are no longer pending, whichever hook is the first to run
+        consumers = []
+        for gradient, tensor in list(self._gradients.items()):
+            is_pending = gradient.consumer is not node and is_readable(tensor)
+            if is_pending and differ(gradient.sample, sample(tensor)):
+                self._release(gradient)
+                consumers.append(node_name(gradient.consumer).rpartition("::")[2])
+        return consumers
 
     def clear(self) -> None:
-        for each in list(self._gradients):
-            self._release(each)
+        for gradient in list(self._gradients):
+            self._release(gradient)

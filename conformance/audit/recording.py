@@ -1,44 +1,90 @@
-"""`conformance.record`."""
+"""The ways into an audit: `conformance.record`, and `Audit` for the command and the plugin."""
 
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from conformance import trial as trials
+from conformance import trial as trial_module
 from conformance.api import listed, validate_options
-from conformance.audit.declaration_text import parse_declaration
+from conformance.audit.combining import in_report_order
+from conformance.audit.declaration_text import GivenDeclarations, read_declarations
 from conformance.audit.examination import Examination
-from conformance.audit.recorder import Recorder
+from conformance.audit.step_recorder import StepRecorder
 from conformance.errors import UsageError
 from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import AUDIT, Outcome, Result
-from conformance.runner.audits import completed
-from conformance.runner.plan import Plan
-from conformance.runner.settings import Settings, load_settings
+from conformance.runner.known import KnownFailure, known_failures_of, with_known_failures
 from conformance.search.run import run_trial
-from conformance.trial import Trial
+from conformance.settings import Settings, load_settings
+from conformance.trial import Supervisor, Trial
 
 
-class Recording:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder, self._is_open = recorder, True
+class Audit:
+    """One audit, which first records a step and then judges what that called."""
+
+    def __init__(
+        self, memory_budget: int | None, model: nn.Module | None = None, checks_modules: bool = True
+    ) -> None:
+        self._recorder = StepRecorder(model, memory_budget or DEFAULT_MEMORY_BUDGET, checks_modules)
 
     @property
     def memory(self) -> int:
-        """The bytes of the tensors that it has copied."""
-        return self._recorder.store.held
+        return self._recorder.budget.used
+
+    def recording(self, on_step: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+        """Record the calls in a `with` block, and call `on_step` after each outermost backward."""
+        return self._recorder.active(on_step)
+
+    def results(
+        self,
+        settings: Settings,
+        supervisor: Supervisor | None = None,
+        declarations: GivenDeclarations | None = None,
+        common_declaration: Mapping[str, Any] | None = None,
+        **trial_options: Any,
+    ) -> Iterator[Result]:
+        """Read the project's files, and return an iterator that judges one kernel at a time."""
+        return Examination(
+            self._recorder,
+            supervisor or partial(_run_without_pytest, settings, known_failures_of(settings)),
+            read_declarations(settings, declarations or {}),
+            common_declaration or {},
+            trial_options,
+        ).results()
+
+
+def _run_without_pytest(
+    settings: Settings, known: list[KnownFailure], trials: list[Trial]
+) -> list[Result]:
+    """Run the selected trials under the project's settings, as the pytest plugin would."""
+    selected = [settings.applied_to(trial) for trial in trials if settings.selects(*trial.cell[1:])]
+    results = [run_trial(with_known_failures(trial, known, AUDIT)) for trial in selected]
+    for result in results:
+        result.source = AUDIT
+    return results
+
+
+class Recording:
+    """The calls that `record` has seen."""
+
+    def __init__(self, audit: Audit) -> None:
+        self._audit, self._is_open = audit, True
+
+    @property
+    def memory(self) -> int:
+        """Return the bytes of the tensors that it has copied."""
+        return self._audit.memory
 
     def check(
         self,
         *,
-        declarations: Mapping[str, str | Mapping[str, Any]] | None = None,
+        declarations: GivenDeclarations | None = None,
         order: int = 1,
         tf32: bool = False,
         allow: Iterable[str] | str = (),
@@ -61,29 +107,25 @@ class Recording:
             raise UsageError("call `check` after the `with` block of the recording")
         if order not in (1, 2):
             raise UsageError(f"order must be 1 or 2, not {order!r}")
-        validate_options(listed(allow), profile, seed, memory_budget, time_budget)
-        settings = load_settings(Namespace(), Path.cwd(), Path.cwd())
-        plan = Plan.of(settings, catalogue=False, dedicated=False)
-        options = {
-            "allow": tuple(listed(allow)),
-            "profile": profile,
-            "seed": seed,
-            "memory_budget": memory_budget,
-            "huge_offsets": huge_offsets,
-            "strict": strict,
-            "time_budget": time_budget,
-            "isolate": isolate,
-            "modes": parse_modes(modes),
-        }
-        examination = Examination(
-            self._recorder,
-            trials.supervisor or partial(run_here, plan),
-            declarations_of(settings, declarations or {}),
-            options,
+        allow = tuple(listed(allow))
+        validate_options(allow, profile, seed, memory_budget, time_budget)
+        results = self._audit.results(
+            load_settings(Namespace()),
+            trial_module.supervisor,
+            declarations,
             {"order": order, "tf32": tf32},
+            allow=allow,
+            profile=profile,
+            seed=seed,
+            memory_budget=memory_budget,
+            huge_offsets=huge_offsets,
+            strict=strict,
+            time_budget=time_budget,
+            isolate=isolate,
+            modes=parse_modes(modes),
         )
         with ONE_AT_A_TIME:
-            return Outcome(completed(list(examination.results())))
+            return Outcome(in_report_order(list(results)))
 
 
 @contextmanager
@@ -99,29 +141,10 @@ def record(
     if not (model is None or isinstance(model, nn.Module)):
         raise UsageError(f"the model must be an nn.Module, not {type(model).__name__}")
     validate_options((), "default", 0, memory_budget, None)
-    recorder = Recorder(model, memory_budget, keeps_roots=True)
-    recording = Recording(recorder)
+    audit = Audit(memory_budget, model)
+    recording = Recording(audit)
     try:
-        with recorder.active():
+        with audit.recording():
             yield recording
     finally:
         recording._is_open = False
-
-
-def declarations_of(
-    settings: Settings, given: Mapping[str, str | Mapping[str, Any]]
-) -> dict[str, Mapping[str, Any]]:
-    try:
-        stored = {name: parse_declaration(name, text) for name, text in settings.declarations}
-    except UsageError as error:
-        raise settings.blame("declarations", error) from None
-    return stored | {name: parse_declaration(name, each) for name, each in given.items()}
-
-
-def run_here(plan: Plan, offered: list[Trial]) -> list[Result]:
-    """What the pytest plugin does for a test's checks, where there is no pytest."""
-    selected = [each for each in offered if plan.settings.selects(*each.cell[1:])]
-    results = [run_trial(plan.amended(each, AUDIT)) for each in selected]
-    for result in results:
-        result.source = AUDIT
-    return results

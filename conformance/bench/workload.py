@@ -1,5 +1,6 @@
-"""One kernel on one case, cut into the steps that a timer needs."""
+"""Timing the forward and the backward of one kernel on one case."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 import torch
 
-from conformance.bench.sizes import Sizer
+from conformance.bench.scaling import CaseScaler
 from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import one_line
 from conformance.execution.function import snapshot
@@ -19,11 +20,14 @@ from conformance.generator.case import Case
 from conformance.results import Timing
 from conformance.trees import Tensors, output_tensors
 
+_WARM_UP_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 500
+
 
 class Workload:
-    """Every round gets fresh copies, since a kernel may overwrite or free what it is given.
+    """One kernel on one case, and the times that its rounds have taken.
 
-    Only `forward` and `backward` are meant to be timed. Both wait for the device.
+    Every round gets fresh copies, since a kernel may overwrite or free what it is given. Only
+    `forward` and `backward` are timed. Both wait for the device.
     """
 
     def __init__(self, subject: str, function: TorchFunction, case: Case, stack: ExitStack) -> None:
@@ -38,18 +42,15 @@ class Workload:
         with users_code(Stage.FORWARD, self.device):
             self.forward()
         outputs = output_tensors(self._returned)
-        self.elements = max([case.call.largest, *(each.numel() for each in outputs.values())])
-        tracked = {name: each for name, each in outputs.items() if each.requires_grad}
+        self.elements = max([case.call.largest, *(output.numel() for output in outputs.values())])
+        tracked = {name: output for name, output in outputs.items() if output.requires_grad}
         self._cotangents = case.with_cotangents(tracked).cotangents
-        self.time_round()
-
-    @property
-    def has_backward(self) -> bool:
-        return bool(self._cotangents)
+        self.samples: dict[str, list[float]] = {}  # seconds, for "forward" and any "backward"
+        self.run_round()
 
     def prepare_forward(self) -> None:
         self.release()
-        self._seeds = snapshot(self._cotangents)
+        self._cotangent_copies = snapshot(self._cotangents)
         self._pullback = self._function.prepare(snapshot(self._case.inputs), self._case.wrt)
         self._round.enter_context(self._function.installed(self._pullback.arguments))
         self._call = self._function.bind(self._pullback.arguments)
@@ -59,16 +60,13 @@ class Workload:
         self._returned: Any = self._call()
         self._synchronize()
 
-    def prepare_backward(self) -> None:
-        self.prepare_forward()
-        self.forward()
-        self.collect_outputs()
-
     def collect_outputs(self) -> None:
         self._pullback.outputs = output_tensors(self._returned)
 
     def backward(self) -> None:
-        self._gradients: Any = self._pullback(self._seeds)  # kept, so freeing is not timed
+        self._gradients: Any = self._pullback(
+            self._cotangent_copies
+        )  # kept, so freeing is not timed
         self._synchronize()
 
     def release(self) -> None:
@@ -76,34 +74,49 @@ class Workload:
         self._round.close()
         self._returned = self._gradients = None
 
-    def time_round(self) -> tuple[float, float]:
+    def run_round(self, is_timed: bool = False) -> None:
         self.prepare_forward()
-        forward = _seconds(self.forward)
+        forward_seconds = _seconds(self.forward)
         self.collect_outputs()
-        backward = _seconds(self.backward)
+        backward_seconds = _seconds(self.backward)
         self.release()
-        return forward, backward
+        if is_timed:
+            self.samples.setdefault("forward", []).append(forward_seconds)
+            if self._cotangents:
+                self.samples.setdefault("backward", []).append(backward_seconds)
 
-    def timing(
-        self, forward: Sequence[float], backward: Sequence[float], peak_bytes: int | None = None
-    ) -> Timing:
-        """The medians of these samples, and the larger of their spreads."""
-        phases = [forward, backward] if self.has_backward else [forward]
-        quartiles = [statistics.quantiles(samples, method="inclusive") for samples in phases]
-        return Timing(
-            self.subject,
-            self.elements,
-            forward_seconds=quartiles[0][1],
-            backward_seconds=quartiles[1][1] if self.has_backward else None,
-            spread=max((high - low) / median for low, median, high in quartiles),
-            peak_bytes=peak_bytes,
-        )
+    def timing(self) -> Timing:
+        """Return the medians of the samples, and the larger of their spreads."""
+        medians, spreads = {}, []
+        for phase, seconds in self.samples.items():
+            low, medians[phase], high = statistics.quantiles(seconds, method="inclusive")
+            spreads.append((high - low) / medians[phase])
+        forward, backward = medians["forward"], medians.get("backward")
+        return Timing(self.subject, self.elements, forward, backward, max(spreads))
+
+
+def time_rounds(sides: Sequence[Workload], seconds: float) -> None:
+    """Take samples for about `seconds`, in turns, so that a busy moment slows all sides alike."""
+    for side in [*sides] * _WARM_UP_ROUNDS:
+        side.run_round()
+    deadline = time.perf_counter() + seconds
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() >= deadline:
+            break
+        for side in sides:
+            side.run_round(is_timed=True)
 
 
 def _seconds(step: Callable[[], None]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        start = time.perf_counter()
+        step()
+        return time.perf_counter() - start
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 class NotTimed(Exception):
@@ -111,21 +124,22 @@ class NotTimed(Exception):
 
 
 @contextmanager
-def workloads(sizer: Sizer, elements: int) -> Iterator[list[Workload]]:
-    """The warmed-up kernel, and then its stock torch twin if it has one that takes this call."""
-    operator = sizer.operator
-    with isolated(sizer.device, operator.modules.values()), ExitStack() as stack:
-        case = sizer.case(elements)
+def workloads(scaler: CaseScaler, elements: int) -> Iterator[list[Workload]]:
+    """Yield a list of the kernel's workload, and its reference's if that takes the call."""
+    operator = scaler.operator
+    with isolated(scaler.device, operator.modules.values()), ExitStack() as stack:
+        case = scaler.case(elements)
         if case is None:
             raise NotTimed("the domain has no call of about this size")
-        ready = [_warm_up("kernel", operator.implementation, case, stack)]
+        sides = [_warm_up("kernel", operator.implementation, case, stack)]
         if operator.framework:
             with suppress(NotTimed):  # torch lacks some dtypes; the kernel's own time still stands
-                ready.append(_warm_up("torch", operator.framework, case, stack))
-        yield ready
+                sides.append(_warm_up("torch", operator.framework, case, stack))
+        yield sides
 
 
 def _warm_up(subject: str, fn: Callable[..., Any], case: Case, stack: ExitStack) -> Workload:
+    """Return a workload in the first calling style that the function accepts."""
     errors = []
     # Leaves come first: making an argument writable adds a step to the backward.
     for style in sorted(STYLES, key=lambda style: not style.leaves):

@@ -6,41 +6,31 @@ The script needs no edit. Options go before its name; all that follows it is the
 import argparse
 import os
 import runpy
-import shlex
 import sys
 import traceback
-from contextlib import suppress
-from dataclasses import replace
-from functools import partial
+from contextlib import AbstractContextManager, suppress
 from itertools import count
 from pathlib import Path
-from typing import TYPE_CHECKING
 
+from conformance.audit.combining import in_report_order
 from conformance.cli import INTERRUPTED
-from conformance.cli.run import DEFAULT_OUT
 from conformance.errors import UsageError, one_line
-from conformance.profiles import DEFAULT_MEMORY_BUDGET
-from conformance.reports import write_reports
+from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import summarise
 from conformance.results import Run
-from conformance.runner.activation import require_writable
-from conformance.runner.audits import completed, failures_in_words, progress_line
-from conformance.runner.environment import describe_machine
+from conformance.runner.commands import command_line, option_words
+from conformance.runner.environment import accelerator, describe_run, hardware
 from conformance.runner.launch import termination_as_interrupt
-from conformance.runner.plan import Plan, relative
-from conformance.runner.settings import load_settings
 from conformance.runner.stale import fixed_entries
-from conformance.runner.summary import closing_words
+from conformance.runner.terminal import audit_failures_text, audit_progress_line, summary_text
+from conformance.settings import load_settings
 from pytest_gradconform import OPTIONS
-
-if TYPE_CHECKING:
-    from conformance.audit.recorder import Recorder
 
 _OPTIONS = ("out", "profile", "seed", "time-budget", "memory-budget", "known-failures", "mode")
 
 
-class _Recorded(BaseException):
-    """Ends the script. It is no `Exception`, which a training loop might retry after."""
+class _StopScript(BaseException):
+    """The signal that ends the script. A training loop might catch an `Exception` and retry."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,62 +44,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
-    out = settings.out or DEFAULT_OUT
+    settings = load_settings(arguments)
+    out = settings.out_or_default
     if arguments.steps < 1:
         raise UsageError(f"--steps must be at least 1, not {arguments.steps}")
     if not arguments.script.is_file():
         raise UsageError(f"{arguments.script}: no such file")
     require_writable(out)
-    plan = Plan.of(settings, catalogue=False, dedicated=True)
-    # Importing torch takes seconds, which `--help` should not.
-    from conformance.audit.examination import Examination
-    from conformance.audit.recorder import Recorder
-    from conformance.audit.recording import declarations_of, run_here
+    from conformance.audit.recording import Audit  # it imports torch, which `--help` should not
 
-    declarations = declarations_of(settings, {})
-    recorder = Recorder(None, settings.memory_budget or DEFAULT_MEMORY_BUDGET, keeps_roots=True)
-    audit, is_interrupted = Run(describe_machine(), []), False
-    with termination_as_interrupt():
-        if trouble := _record(arguments, recorder):
-            audit.complete, audit.warnings = False, [trouble]
-        if os.environ.get("RANK", "0") != "0":  # under torchrun, one rank speaks for all
-            return int(bool(trouble))
-        options = {"isolate": arguments.isolate or None}
-        try:
-            for each in Examination(
-                recorder, partial(run_here, plan), declarations, options
-            ).results():
-                print(progress_line(each), flush=True)
-                audit.results.append(each)
-        except KeyboardInterrupt:
-            audit.complete, is_interrupted = False, True
-    audit = replace(audit, results=audit.results if is_interrupted else completed(audit.results))
-    audit.warnings += fixed_entries(audit.results)
-    audit.environment = describe_machine(each.device for each in audit.results) | {
-        "started": audit.environment["started"],
-        "profile": settings.profile or "default",
-        "seed": str(settings.seed),
-        "command": _command(arguments),
-    }
-    write_reports(audit, out)
-    print(f"{failures_in_words(audit.results)}\n{closing_words(audit, out)}")
-    return INTERRUPTED if is_interrupted else 0 if summarise(audit).success else 1
+    audit, steps = Audit(settings.memory_budget), count(1)
+    # This raises now for a mistake in the project's files, and judges only when it is iterated.
+    results = audit.results(settings, isolate=arguments.isolate or None)
 
-
-def _record(arguments: argparse.Namespace, recorder: "Recorder") -> str:
-    """What went wrong, if the script ended in an error."""
-    steps, script, here = count(1), arguments.script.absolute(), Path.cwd()
-
-    def on_step() -> None:
+    def stop_after_last_step() -> None:
         if next(steps) >= arguments.steps:
-            raise _Recorded
+            raise _StopScript
 
-    recorder.on_step, streams = on_step, (sys.stdout, sys.stderr)
+    report, is_interrupted = Run(describe_run(settings, _command(arguments)), []), False
+    with termination_as_interrupt():
+        if script_error := _run_script(arguments, audit.recording(stop_after_last_step)):
+            report.complete, report.warnings = False, [script_error]
+        if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first rank reports
+            return 1 if script_error else 0
+        try:
+            for result in results:
+                print(audit_progress_line(result), flush=True)
+                report.results.append(result)
+            report.results = in_report_order(report.results)
+        except KeyboardInterrupt:
+            report.complete, is_interrupted = False, True
+    report.warnings += fixed_entries(report.results)
+    accelerators = (accelerator(result.device) for result in report.results)
+    report.environment["hardware"] = hardware(accelerators)
+    write_reports(report, out)
+    print(f"{audit_failures_text(report.results)}\n{summary_text(report, out)}")
+    if is_interrupted:
+        return INTERRUPTED
+    return 0 if summarise(report).success else 1
+
+
+def _run_script(arguments: argparse.Namespace, recording: AbstractContextManager[None]) -> str:
+    """Run the script while recording. Return a sentence on its error, or "" if it had none."""
+    script, here, streams = arguments.script.absolute(), Path.cwd(), (sys.stdout, sys.stderr)
     sys.argv = [str(script), *arguments.arguments]
     sys.path.insert(0, str(script.parent))
     try:
-        with suppress(_Recorded), recorder.active():
+        with suppress(_StopScript), recording:
             runpy.run_path(str(script), run_name="__main__")
     except SystemExit as stop:
         return f"The script exited with {stop.code!r}." if stop.code else ""
@@ -123,8 +104,8 @@ def _record(arguments: argparse.Namespace, recorder: "Recorder") -> str:
 
 
 def _command(arguments: argparse.Namespace) -> str:
-    words = ["gradconform", "audit", *[f"--steps={arguments.steps}"] * (arguments.steps > 1)]
-    for name in _OPTIONS[1:]:
-        if (value := getattr(arguments, OPTIONS[name]["dest"])) is not None:
-            words += [f"--{name}={each}" for each in (value if name == "mode" else [value])]
-    return shlex.join(map(relative, [*words, str(arguments.script), *arguments.arguments]))
+    options = {"--steps": arguments.steps if arguments.steps > 1 else None}
+    for name in _OPTIONS:
+        if name != "out":
+            options[f"--{name}"] = getattr(arguments, OPTIONS[name]["dest"])
+    return command_line("audit", *option_words(options), arguments.script, *arguments.arguments)

@@ -5,30 +5,25 @@ call in those tests, and checks nothing. Verdicts already in results.json are ke
 """
 
 import argparse
-import json
 import re
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from tabulate import tabulate
 
-from conformance.bench.log import log_timings
-from conformance.bench.sampler import Sampler
 from conformance.cli import INTERRUPTED
-from conformance.cli.run import DEFAULT_OUT
 from conformance.errors import UsageError
-from conformance.reports import write_reports
-from conformance.reports.matrix import by_cell
+from conformance.reports import require_writable, write_reports
+from conformance.reports.matrix import by_key
 from conformance.reports.summary import plural
 from conformance.reports.timings import pair_up, timing_table
 from conformance.results import Result, Run
-from conformance.runner.activation import require_writable
+from conformance.runner.commands import command_line, option_words
+from conformance.runner.controller import Controller
 from conformance.runner.environment import describe_machine
-from conformance.runner.launch import launch, termination_as_interrupt
-from conformance.runner.plan import Plan, relative
-from conformance.runner.recorder import Recorder
-from conformance.runner.settings import Settings, load_settings
+from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
+from conformance.runner.run_config import RunConfig
+from conformance.settings import Settings, load_settings
 from conformance.storage import RESULTS_FILE, load_run, write_atomically
 from pytest_gradconform import OPTIONS
 
@@ -57,7 +52,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="about how long to spend on each measurement (default: %(default)s)",
     )
-    add("--benchmark-json", metavar="FILE", help="also write pytest-benchmark's own JSON")
+    add(
+        "--benchmark-json", metavar="FILE", help="also save every round, as pytest-benchmark's JSON"
+    )
 
 
 def _size(text: str) -> int:
@@ -70,13 +67,11 @@ def _size(text: str) -> int:
 def run(arguments: argparse.Namespace) -> int:
     if not 0 <= arguments.seconds <= LONGEST_SECONDS:
         raise UsageError(f"--seconds is from 0 to {LONGEST_SECONDS}, not {arguments.seconds}")
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
-    out = settings.out or DEFAULT_OUT
+    settings = load_settings(arguments)
+    out = settings.out_or_default
     require_writable(out)
     _earlier_run(out)  # a file that cannot be added to is refused before the work
-    catalogue = not arguments.paths or "catalogues" in settings.options
-    if settings.operators and not catalogue:
-        raise UsageError("--op selects catalogue operators; to select your own tests, use -k")
+    has_catalogue = wants_catalogue(arguments.paths, settings)
     words = ["-p", "benchmark"]  # the user's tests may ask for its fixture
     words += [f"-k={arguments.keyword}"] if arguments.keyword else []
     if arguments.benchmark_json:
@@ -85,27 +80,28 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"{arguments.benchmark_json}: is a folder; name a file")
 
     # Imported before pytest starts, which would hold torch to one thread.
-    from conformance.bench.plugin import Benchmark
+    from conformance.bench.benchmark import Benchmark
 
-    sampler = Sampler(describes_machine=bool(arguments.benchmark_json))
-    bench = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, sampler, _show)
-    # The recorder only selects and runs the tests here, so it gets no folder to write to.
-    plan = Plan(replace(settings, out=None, timeout=None), catalogue=catalogue, dedicated=True)
+    benchmark = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, _show)
+    # The controller only selects and runs the tests here, so it gets no folder to write to.
+    run_config = RunConfig(replace(settings, out=None, timeout=None), has_catalogue=has_catalogue)
     command = _command(arguments, settings)
-    recorder = Recorder(plan, command)
+    controller = Controller(run_config, command)
     with termination_as_interrupt():
-        launch(recorder, arguments.paths, jobs=0, arguments=words, plugins=[bench])
-    for test, text in recorder.errors.items():
+        launch(controller, arguments.paths, jobs=0, arguments=words, plugins=[benchmark])
+    for test, text in controller.errors.items():
         print(f"ERROR {test}\n{text.strip()}\n")
-    timed = [result for result in bench.results if result.timings]
+    timed = [result for result in benchmark.results if result.timings]
+    closing_line = f"Timed {plural(len(timed), 'kernel')}"
     if timed:
-        _log(timed, command, out)
+        _add_to_reports(timed, command, out)
+        closing_line += f"; see {out / 'report.html'}"
         if arguments.benchmark_json:
-            write_atomically(arguments.benchmark_json, json.dumps(sampler.document, indent=4))
-    print(f"Timed {plural(len(timed), 'kernel')}" + (f"; see {out / 'report.html'}" * bool(timed)))
-    if recorder.interrupted:
+            write_atomically(arguments.benchmark_json, benchmark.rounds_as_json())
+    print(closing_line)
+    if controller.interrupted:
         return INTERRUPTED
-    return 0 if timed and recorder.run.complete else 1
+    return 0 if timed and controller.run.complete else 1
 
 
 def _earlier_run(out: Path) -> Run | None:
@@ -113,30 +109,33 @@ def _earlier_run(out: Path) -> Run | None:
 
 
 def _show(result: Result) -> None:
-    print(*by_cell([result]))
+    print(*by_key([result]))
     if result.timings:
         headers, rows = timing_table(pair_up(result.timings))
         print(tabulate(rows, headers, stralign="right", disable_numparse=True))
     print(*result.notes, "", sep="\n", flush=True)
 
 
-def _log(timed: list[Result], command: str, out: Path) -> None:
+def _add_to_reports(timed: list[Result], command: str, out: Path) -> None:
     import torch
+
+    from conformance.bench.benchmark import add_timings
 
     machine = describe_machine({result.device for result in timed})
     setup = f"torch {machine['torch']}, {machine['hardware']}"
     threads = plural(torch.get_num_threads(), "thread")
-    logged = _earlier_run(out) or Run(machine | {"command": command}, [])
-    log_timings(logged, timed, f"`{command}`, with {setup}, {threads}")
-    write_reports(logged, out)
+    report = _earlier_run(out) or Run(machine | {"command": command}, [])
+    add_timings(report, timed, f"`{command}`, with {setup}, {threads}")
+    write_reports(report, out)
 
 
 def _command(arguments: argparse.Namespace, settings: Settings) -> str:
-    given = [("-k", arguments.keyword)] if arguments.keyword else []
-    given += [("--catalogue", name) for name in settings.catalogues]
-    given += [("--op", name) for name in settings.operators]
-    given += [("--device", name) for name in settings.devices]
-    given += [("--dtype", name) for name in settings.dtypes]
-    given += [("--size", str(size)) for size in arguments.sizes or ()]
-    words = [*map(relative, arguments.paths), *(word for pair in given for word in pair)]
-    return shlex.join(["gradconform", "bench", *words])
+    options = {
+        "-k": arguments.keyword,
+        "--catalogue": settings.catalogues,
+        "--op": settings.operators,
+        "--device": settings.devices,
+        "--dtype": settings.dtypes,
+        "--size": arguments.sizes,
+    }
+    return command_line("bench", *arguments.paths, *option_words(options))

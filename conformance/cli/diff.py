@@ -1,6 +1,6 @@
 """List the new failures, fixes, vanished results and slowdowns between two runs.
 
-Exits with 1 on a new failure, and when NEW cannot vouch that there is none: it is incomplete, or
+Exits with 1 on a new failure, and when NEW cannot show that there is none: it is incomplete, or
 checked nothing.
 """
 
@@ -53,24 +53,27 @@ def run(arguments: Namespace) -> int:
     for title, lines in sections.items():
         if lines:
             print(f"{title} ({len(lines)})", *(indent(line, "  ") for line in lines), "", sep="\n")
-    doubt = _doubt(old, new)
-    if doubt:
-        print(f"warning: {arguments.new} {doubt}, so it may hide a failure")
+    gap = _why_unreliable(old, new)
+    if gap:
+        print(f"warning: {arguments.new} {gap}, so it may hide a failure")
     print(
         f"{plural(len(changes.new_failures), 'new failure')}, {changes.still_failing} still "
         f"failing, {len(changes.fixes)} fixed, {len(changes.vanished)} vanished, "
         f"{len(changes.weakened)} weakened, {changes.added} added, "
         f"{plural(len(changes.slowdowns), 'slowdown')}"
     )
-    lesser = changes.vanished or changes.weakened or changes.slowdowns
-    return 1 if changes.new_failures or doubt or (arguments.strict and lesser) else 0
+    lesser_changes = changes.vanished or changes.weakened or changes.slowdowns
+    return 1 if changes.new_failures or gap or (arguments.strict and lesser_changes) else 0
 
 
 def _name_lambdas(old: Run, new: Run) -> None:
-    """An older run has one name for them all, and tells them apart by their source."""
-    names = {(anonymous(e.op), e.device, e.dtype, e.source): e.op for e in new.results}
-    for each in old.results:
-        each.op = names.get((each.op, each.device, each.dtype, each.source), each.op)
+    """Give the results that an old file calls `<lambda>` the names that they have now."""
+    names = {
+        (anonymous(result.op), result.device, result.dtype, result.source): result.op
+        for result in new.results
+    }
+    for result in old.results:
+        result.op = names.get((result.op, result.device, result.dtype, result.source), result.op)
 
 
 def _environment_changes(old: Run, new: Run) -> list[str]:
@@ -81,7 +84,8 @@ def _environment_changes(old: Run, new: Run) -> list[str]:
     ]
 
 
-def _doubt(old: Run, new: Run) -> str:
+def _why_unreliable(old: Run, new: Run) -> str:
+    """Return why the new run may hide a failure, or "" if it cannot."""
     if not new.complete:
         return "is incomplete"
     only_benchmarks = not summarise(old).checked and any(result.timings for result in new.results)

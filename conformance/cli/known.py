@@ -3,12 +3,11 @@
 import argparse
 from pathlib import Path
 
-from conformance.cli.run import DEFAULT_OUT
 from conformance.errors import UsageError
 from conformance.results import Finding, Result
 from conformance.runner.known import KnownFailure, add_known, read_known
-from conformance.runner.settings import load_settings
-from conformance.storage import load_run
+from conformance.settings import load_settings
+from conformance.storage import RESULTS_FILE, load_run, results_path
 from pytest_gradconform import KNOWN_FAILURES_FILE
 
 
@@ -21,10 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
+    settings = load_settings(arguments)
     file = settings.known_failures or settings.project_file.with_name(KNOWN_FAILURES_FILE)
-    source = arguments.results or settings.out or DEFAULT_OUT
-    source = source / "results.json" if source.is_dir() or not arguments.results else source
+    last_run = settings.out_or_default / RESULTS_FILE
+    source = results_path(arguments.results) if arguments.results else last_run
     results = load_run(source).results
     for op in arguments.op or ():
         if not any(result.op == op for result in results):
@@ -33,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise UsageError("--reason is empty")
     listed = read_known(file) if file.exists() else []
     added: list[KnownFailure] = []
-    unpinned = 0
+    status = 0
     for result in results:
         if arguments.op and result.op not in arguments.op:
             continue
@@ -41,18 +40,22 @@ def run(arguments: argparse.Namespace) -> int:
             entry = KnownFailure.of(result, finding, arguments.reason or finding.message)
             if not finding.case_id:
                 print(f"not added: {entry} has no case to pin")
-                unpinned += 1
-            elif not any(_covers(other, result, finding) for other in listed + added):
+                status = 1
+            elif not any(_lists(other, result, finding) for other in listed + added):
                 added.append(entry)
     if added:
         add_known(file, added)
     for entry in added:
         print(f"added: {entry}")
     print(f"{file}: {len(added)} added, {len(listed)} already listed")
-    return 1 if unpinned else 0
+    return status
 
 
-def _covers(entry: KnownFailure, result: Result, finding: Finding) -> bool:
-    same_fault = (entry.check, entry.target) == (finding.check, finding.target)
-    in_cell = entry.matches(result.op, result.device, result.dtype, result.source)
-    return in_cell and same_fault and entry.case == finding.case_id
+def _lists(entry: KnownFailure, result: Result, finding: Finding) -> bool:
+    """Return whether the entry already lists this very finding."""
+    is_same = (entry.check, entry.target, entry.case) == (
+        finding.check,
+        finding.target,
+        finding.case_id,
+    )
+    return is_same and entry.matches(result.op, result.device, result.dtype, result.source)

@@ -2,13 +2,11 @@
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from tabulate import tabulate
 
-from conformance.runner.settings import load_settings
-from conformance.runner.toml_file import DTYPES
+from conformance.settings import DTYPES, load_settings
 from pytest_gradconform import OPTIONS
 
 
@@ -18,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
+    settings = load_settings(arguments)
     from conformance.dtypes import dtype_name
     from conformance.runner.cells import installed_operators
 
@@ -35,11 +33,12 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         print(json.dumps(operators, indent=2))
     else:
-        rows = [[o["name"], o["family"], _brief(o["dtypes"]), o["order"]] for o in operators]
+        rows = [[op["name"], op["family"], _brief(op["dtypes"]), op["order"]] for op in operators]
         print(tabulate(rows, ["operator", "family", "dtypes", "order"], disable_numparse=True))
     return 0
 
 
 def _brief(dtypes: list[str]) -> str:
-    names = {frozenset(DTYPES): "all", frozenset(DTYPES[:4]): "real"}
+    real = frozenset(name for name in DTYPES if "complex" not in name)
+    names = {frozenset(DTYPES): "all", real: "real"}
     return names.get(frozenset(dtypes), " ".join(dtypes))

@@ -2,23 +2,21 @@
 
 import argparse
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
 from conformance import policy
 from conformance.cli import INTERRUPTED
-from conformance.cli.run import DEFAULT_TIMEOUT
 from conformance.errors import UsageError
+from conformance.runner.controller import Controller
 from conformance.runner.launch import launch
-from conformance.runner.plan import Plan, Replay
-from conformance.runner.recorder import Recorder
-from conformance.runner.settings import load_settings
+from conformance.runner.run_config import Replay, RunConfig
+from conformance.settings import load_settings
 from pytest_gradconform import OPTIONS
 
 
 class _KernelOutput:
-    """What a kernel prints is often the reason for replaying it."""
+    """The plugin that keeps what a kernel prints, which is often the reason for a replay."""
 
     def __init__(self) -> None:
         self.text = ""
@@ -45,26 +43,27 @@ def run(arguments: argparse.Namespace) -> int:
     arguments.gradconform_devices = arguments.device
     arguments.gradconform_dtypes = arguments.dtype
     arguments.gradconform_operators = arguments.op
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
-    timeout = DEFAULT_TIMEOUT if settings.timeout is None else settings.timeout
-    settings = replace(settings, out=None, timeout=0 if arguments.pdb else timeout)
+    settings = load_settings(arguments)
+    settings = replace(
+        settings, out=None, timeout=0 if arguments.pdb else settings.timeout_or_default
+    )
     replay = Replay(arguments.op, arguments.case, arguments.call, arguments.pdb)
-    plan = Plan(settings, catalogue=not arguments.test, dedicated=True, replay=replay)
-    recorder, output = Recorder(plan, ""), _KernelOutput()
+    run_config = RunConfig(settings, has_catalogue=not arguments.test, replay=replay)
+    controller, output = Controller(run_config, ""), _KernelOutput()
     paths = [arguments.test] if arguments.test else []
-    launch(recorder, paths, jobs=0 if arguments.pdb else 1, plugins=[output])
+    launch(controller, paths, jobs=0 if arguments.pdb else 1, plugins=[output])
     print(output.text, end="")
-    if recorder.interrupted:
+    if controller.interrupted:
         return INTERRUPTED
-    results = recorder.run.results
+    results = controller.run.results
     for result in results:
         print(result)
     if not results:
-        if arguments.pdb and any("DebuggerQuit" in text for text in recorder.errors.values()):
+        if arguments.pdb and any("DebuggerQuit" in text for text in controller.errors.values()):
             return 1  # the user quit the debugger
-        for text in recorder.errors.values():
+        for text in controller.errors.values():
             print(text)
-        cell = f"{arguments.op!r} on {arguments.device} in {arguments.dtype}"
+        wanted = f"{arguments.op!r} on {arguments.device} in {arguments.dtype}"
         call = f" {arguments.call} times" if arguments.call != 1 else ""
-        raise UsageError(f"{arguments.test or 'the catalogue'} did not check {cell}{call}")
+        raise UsageError(f"{arguments.test or 'the catalogue'} did not check {wanted}{call}")
     return 0 if policy.succeeds([result.verdict for result in results], strict=True) else 1

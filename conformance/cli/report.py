@@ -9,10 +9,9 @@ from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
 from conformance import policy
-from conformance.reports import write_reports
+from conformance.reports import require_writable, write_reports
 from conformance.reports.merge import merge_runs
 from conformance.reports.summary import summarise
-from conformance.runner.activation import require_writable
 from conformance.storage import RESULTS_FILE, load_run, results_path
 
 
@@ -42,7 +41,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def _device(text: str) -> str:
-    """Only its form can be checked: the merging machine need not have the device."""
+    """Return the name if it has a device's form. The merging machine need not have the device."""
     if not re.fullmatch(r"[a-z]\w*(:\d+)?", text):
         raise ArgumentTypeError(f"expected a device such as cuda or cuda:1, not {text!r}")
     return text
@@ -58,5 +57,5 @@ def run(arguments: Namespace) -> int:
     for alert in summary.alerts:
         print(f"warning: {alert}")
     print(f"Wrote {RESULTS_FILE}, report.md and report.html to {arguments.out}")
-    is_spotless = policy.succeeds(summary.counts, strict=True) and not summary.alerts
-    return 0 if summary.success and (is_spotless or not arguments.strict) else 1
+    passes_strictly = policy.succeeds(summary.counts, strict=True) and not summary.alerts
+    return 0 if summary.success and (passes_strictly or not arguments.strict) else 1

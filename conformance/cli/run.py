@@ -1,26 +1,21 @@
 """Check the installed catalogues, or record the checks that your own tests make."""
 
 import argparse
-import shlex
 from dataclasses import replace
 from pathlib import Path
 
 from conformance import policy
 from conformance.cli import INTERRUPTED
-from conformance.errors import UsageError
-from conformance.reports import write_reports
-from conformance.runner.activation import require_writable
-from conformance.runner.launch import launch, termination_as_interrupt
-from conformance.runner.plan import Plan, mode_words, relative
+from conformance.reports import require_writable, write_reports
+from conformance.runner.commands import command_line, option_words
+from conformance.runner.controller import Controller
+from conformance.runner.known import known_failures_of
+from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
 from conformance.runner.progress import CheckProgress, progress_bar
-from conformance.runner.recorder import Recorder
-from conformance.runner.settings import Settings, load_settings
-from conformance.runner.summary import closing_words
-from conformance.runner.timings import time_results
+from conformance.runner.run_config import RunConfig
+from conformance.runner.terminal import summary_text
+from conformance.settings import Settings, load_settings
 from pytest_gradconform import OPTIONS
-
-DEFAULT_OUT = Path("reports")
-DEFAULT_TIMEOUT = 300.0
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,70 +36,75 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    settings = load_settings(arguments, Path.cwd(), Path.cwd())
-    out = settings.out or DEFAULT_OUT
-    timeout = DEFAULT_TIMEOUT if settings.timeout is None else settings.timeout
-    settings = replace(settings, out=out, timeout=timeout)
+    settings = load_settings(arguments)
+    out = settings.out_or_default
+    settings = replace(settings, out=out, timeout=settings.timeout_or_default)
     require_writable(out)
-    catalogue = not arguments.paths or "catalogues" in settings.options
-    if settings.operators and not catalogue:
-        raise UsageError("--op selects catalogue operators; to select your own tests, use -k")
-    plan = Plan.of(settings, catalogue=catalogue, dedicated=True)
-    recorder = Recorder(plan, _command(arguments, settings, catalogue))
+    has_catalogue = wants_catalogue(arguments.paths, settings)
+    run_config = RunConfig(settings, known_failures_of(settings), has_catalogue)
+    controller = Controller(run_config, _command(arguments, settings, has_catalogue))
     words = [f"-k={arguments.keyword}"] if arguments.keyword else []
     if arguments.junit_xml:
         require_writable(Path(arguments.junit_xml).parent)
         words.append(f"--junit-xml={arguments.junit_xml}")
     with termination_as_interrupt():
         with progress_bar("checking") as bar:
-            plugins = [CheckProgress(recorder, bar)]
-            launch(recorder, arguments.paths, jobs=settings.jobs, arguments=words, plugins=plugins)
-        _print_failures(recorder)
-        if catalogue and settings.timings and not recorder.interrupted:
-            _add_timings(recorder, out)
-    print(f"\n{closing_words(recorder.run, out)}")
-    if recorder.interrupted:
+            plugins = [CheckProgress(controller, bar)]
+            launch(
+                controller, arguments.paths, jobs=settings.jobs, arguments=words, plugins=plugins
+            )
+        _print_failures(controller)
+        if has_catalogue and settings.timings and not controller.interrupted:
+            _add_timings(controller, settings)
+    print(f"\n{summary_text(controller.run, out)}")
+    if controller.interrupted:
         return INTERRUPTED
-    return 0 if recorder.succeeded else 1
+    return 0 if controller.succeeded else 1
 
 
-def _print_failures(recorder: Recorder) -> None:
-    for test, text in recorder.errors.items():
+def _print_failures(controller: Controller) -> None:
+    for test, text in controller.errors.items():
         print(f"\nERROR {test}\n{text.strip()}")
-    for result in sorted(recorder.run.results, key=lambda each: each.may_be_deliberate):
+    for result in sorted(controller.run.results, key=lambda result: result.may_be_deliberate):
         if result.verdict in policy.BLOCKING:
             print(f"\n{result}", flush=True)
 
 
-def _add_timings(recorder: Recorder, out: Path) -> None:
-    """The verdicts are on disk by now, so a kernel that dies at a larger size loses none."""
+def _add_timings(controller: Controller, settings: Settings) -> None:
+    """Time the catalogue operators that passed, and write the reports again.
+
+    The verdicts are on disk by now, so a kernel that dies at a larger size loses none.
+    """
+    results = controller.run.results
+    passed = [result for result in results if result.verdict == "pass" and not result.source]
+    if not passed:
+        return
     try:
+        from conformance.timing import time_results  # it imports torch
+
         with progress_bar("timing") as bar:
-            time_results(recorder.run.results, recorder.plan.settings, bar.show)
+            time_results(passed, settings, bar.show)
     except KeyboardInterrupt:
-        recorder.interrupted, recorder.run.complete = True, False
-    write_reports(recorder.run, out)
+        controller.interrupted, controller.run.complete = True, False
+    write_reports(controller.run, settings.out_or_default)
 
 
-def _command(arguments: argparse.Namespace, settings: Settings, catalogue: bool) -> str:
-    """Repeats the run's checks, whichever of its settings came from the project's file."""
-    words = ["gradconform", "run", *map(relative, arguments.paths)]
-    given: dict[str, list[object]] = {
-        "-k": [arguments.keyword],
-        "--catalogue": [*settings.catalogues] if catalogue else [],
-        "--op": [*settings.operators],
-        "--device": [*settings.devices] if "devices" in settings.options else [],
-        "--dtype": [*settings.dtypes],
-        "--mode": [*mode_words(settings)],
-        "--profile": [settings.profile or "default"],
-        "--seed": [settings.seed],
-        "--shard": [arguments.gradconform_shard],
-        "--time-budget": [settings.time_budget],
-        "--memory-budget": [settings.memory_budget],
-        "--known-failures": [arguments.gradconform_known_failures],
+def _command(arguments: argparse.Namespace, settings: Settings, has_catalogue: bool) -> str:
+    """Return a command that repeats the run, with the settings that came from the project."""
+    options = {
+        "-k": arguments.keyword,
+        "--catalogue": settings.catalogues if has_catalogue else None,
+        "--op": settings.operators,
+        "--device": settings.devices if "devices" in settings.options else None,
+        "--dtype": settings.dtypes,
+        "--mode": settings.modes,
+        "--profile": settings.profile or "default",
+        "--seed": settings.seed,
+        "--shard": arguments.gradconform_shard,
+        "--time-budget": settings.time_budget,
+        "--memory-budget": settings.memory_budget,
+        "--known-failures": arguments.gradconform_known_failures,
+        "--huge-offsets": settings.huge_offsets,
+        "--strict": settings.strict,
     }
-    for option, values in given.items():
-        for value in values:
-            words += [] if value is None else [option, relative(str(value))]
-    words += ["--huge-offsets"] * settings.huge_offsets + ["--strict"] * settings.strict
-    return shlex.join(words)
+    return command_line("run", *arguments.paths, *option_words(options))

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from conformance.policy import FAILING, UNJUDGED
-from conformance.reports.matrix import Cell, by_cell
+from conformance.reports.matrix import ResultKey, by_key
 from conformance.reports.timings import duration, pair_up, seconds_of
 from conformance.results import Finding, Result, Run
 
@@ -16,7 +16,7 @@ _SHORTEST_SLOWDOWN = 50e-6  # seconds; less is within what the interpreter varie
 
 @dataclass
 class Changes:
-    """Lines of text, each about one result."""
+    """The differences between two runs, as lines of text that are each about one result."""
 
     new_failures: list[str] = field(default_factory=list)
     fixes: list[str] = field(default_factory=list)
@@ -30,10 +30,10 @@ class Changes:
 
 def compare_runs(old: Run, new: Run, slowdown: float = DEFAULT_SLOWDOWN) -> Changes:
     changes = Changes()
-    for cell, before, after in _match(old, new):
+    for key, before, after in _match(old, new):
         if before and after:
-            changes.slowdowns += [f"{cell}: {text}" for text in _slowdowns(before, after, slowdown)]
-        _compare_verdicts(cell, _unless_skipped(before), _unless_skipped(after), changes)
+            changes.slowdowns += [f"{key}: {text}" for text in _slowdowns(before, after, slowdown)]
+        _compare_verdicts(key, _unless_skipped(before), _unless_skipped(after), changes)
     return changes
 
 
@@ -41,32 +41,37 @@ def _unless_skipped(result: Result | None) -> Result | None:
     return result if result and result.verdict != "skipped" else None
 
 
-def _match(old: Run, new: Run) -> Iterator[tuple[Cell, Result | None, Result | None]]:
-    before, after = by_cell(old.results), by_cell(new.results)
-    namesakes: dict[Cell, list[Cell]] = defaultdict(list)
-    for cell in before:
-        namesakes[cell._replace(machine="")].append(cell)
+def _match(old: Run, new: Run) -> Iterator[tuple[ResultKey, Result | None, Result | None]]:
+    """Yield each result's key, with that result in the old run and in the new, or None."""
+    before, after = by_key(old.results), by_key(new.results)
+    on_any_machine: dict[ResultKey, list[ResultKey]] = defaultdict(list)
+    for key in before:
+        on_any_machine[key._replace(machine="")].append(key)
     matched = set()
-    for cell, result in after.items():
-        # A machine's label changes with its versions, so a lone namesake is the same result.
-        others = [each for each in namesakes[cell._replace(machine="")] if each not in after]
-        twin = others[0] if cell not in before and len(others) == 1 else cell
-        matched.add(twin)
-        yield cell, before.get(twin), result
-    yield from ((cell, result, None) for cell, result in before.items() if cell not in matched)
+    for key, result in after.items():
+        # A machine's label changes with its versions, so a lone result on another is the same one.
+        others = [other for other in on_any_machine[key._replace(machine="")] if other not in after]
+        old_key = others[0] if key not in before and len(others) == 1 else key
+        matched.add(old_key)
+        yield key, before.get(old_key), result
+    yield from ((key, result, None) for key, result in before.items() if key not in matched)
 
 
-def _compare_verdicts(cell: Cell, old: Result | None, new: Result | None, changes: Changes) -> None:
+def _compare_verdicts(
+    key: ResultKey, old: Result | None, new: Result | None, changes: Changes
+) -> None:
+    """Add one result to the right entry of `changes`."""
     if new is None:
-        changes.vanished += [f"{cell}: was {old.verdict}"] if old else []
+        if old:
+            changes.vanished.append(f"{key}: was {old.verdict}")
         return
-    line = f"{cell}: {old.verdict if old else 'not checked'} -> {new.verdict}"
+    line = f"{key}: {old.verdict if old else 'not checked'} -> {new.verdict}"
     if new.verdict in FAILING:
-        seen = old.findings if old else []
-        fresh = [each for each in new.findings if not any(_is_same_fault(e, each) for e in seen)]
+        fresh = [finding for finding in new.findings if not (old and _had_fault(old, finding))]
         if fresh or not old or old.verdict not in FAILING:
-            details = [f"\n  {each.check}: {each.message}" for each in fresh]
-            details += [f"\n  {each.replay}" for each in fresh[:1] if each.replay]
+            details = [f"\n  {finding.check}: {finding.message}" for finding in fresh]
+            if fresh and fresh[0].replay:
+                details.append(f"\n  {fresh[0].replay}")
             changes.new_failures.append(line + "".join(details))
         else:
             changes.still_failing += 1
@@ -84,13 +89,18 @@ def _compare_verdicts(cell: Cell, old: Result | None, new: Result | None, change
         changes.others.append(line)
 
 
-def _is_same_fault(old: Finding, new: Finding) -> bool:
-    """Return whether the old finding accounts for the new one: nothing else triggers that.
+def _had_fault(old: Result, new: Finding) -> bool:
+    """Return whether an old finding accounts for the new one, whose trigger includes its own."""
+    return any(
+        (finding.check, finding.target) == (new.check, new.target)
+        and _trigger_subjects(finding) <= _trigger_subjects(new)
+        for finding in old.findings
+    )
 
-    Only what each condition speaks of is compared, since its numbers vary with the seed.
-    """
-    was, now = ({each.partition(" is ")[0] for each in one.trigger} for one in (old, new))
-    return (old.check, old.target) == (new.check, new.target) and was <= now
+
+def _trigger_subjects(finding: Finding) -> set[str]:
+    """Return what each condition speaks of, without its numbers, which vary with the seed."""
+    return {condition.partition(" is ")[0] for condition in finding.trigger}
 
 
 def _slowdowns(old: Result, new: Result, factor: float) -> Iterator[str]:
@@ -105,8 +115,8 @@ def _slowdowns(old: Result, new: Result, factor: float) -> Iterator[str]:
             if not was or not now or now - was < _SHORTEST_SLOWDOWN:
                 continue
             # Where stock torch slowed as well, the machine is to blame for that much.
-            machine = max(1, torch_now / torch_was) if torch_was and torch_now else 1
-            if now / was / machine > factor + noise:
+            machine_factor = max(1, torch_now / torch_was) if torch_was and torch_now else 1
+            if now / was / machine_factor > factor + noise:
                 yield (
                     f"{phase} at {after.elements:,} elements, "
                     f"{duration(was)} -> {duration(now)} ({now / was:.1f}×)"

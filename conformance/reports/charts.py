@@ -1,6 +1,7 @@
 """The geometry of the page's heat maps and timing plots. The templates draw it as SVG."""
 
 import math
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,13 +11,17 @@ from conformance.reports.timings import duration, seconds_of
 from conformance.results import HeatMap, Timing
 
 HEAT_LEVELS = ("within the allowance", "up to 10×", "up to 1,000×", "more", "NaN or infinite")
+_HEAT_LIMITS = (1, 10, 1000)  # the largest share of the allowance in each of the first levels
 _HEAT_BOX = (384, 224)  # pixels
-_LARGEST_BLOCK, _LABELLED_BLOCK = 56, 40
+_LARGEST_BLOCK, _LABELLED_BLOCK = 56, 40  # pixels; a smaller block has no room for its number
 _PLOT_X, _PLOT_Y = (56, 304), (150, 12)  # where the data's extremes go in the 320 by 190 view
+_X_LABEL_WIDTH, _MOST_Y_TICKS = 36, 7
 
 
 @dataclass
 class HeatPicture:
+    """A heat map, ready to be drawn."""
+
     rows: int
     columns: int
     width: int
@@ -28,10 +33,10 @@ class HeatPicture:
     exact: bool  # whether each block is one entry
 
 
-def heat_level(share: float) -> int:
+def _heat_level(share: float) -> int:
     if not math.isfinite(share):
         return len(HEAT_LEVELS) - 1
-    return (share > 1) + (share > 10) + (share > 1000)
+    return bisect_left(_HEAT_LIMITS, share)
 
 
 def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
@@ -42,7 +47,7 @@ def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
     paths: dict[int, str] = defaultdict(str)
     for y, row in enumerate(cells):
         x = 0
-        for level, run in groupby(map(heat_level, row)):
+        for level, run in groupby(map(_heat_level, row)):
             length = len(list(run))
             paths[level] += f"M{x} {y}h{length}v1h-{length}z"
             x += length
@@ -55,14 +60,14 @@ def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
         width=max(columns * block, _LABELLED_BLOCK),
         height=max(rows * block, _LABELLED_BLOCK),  # a single row is still easy to see
         paths=paths,
-        labels=[(x, y, heat_level(share), _brief(share)) for x, y, share in labelled],
-        wrong=sum(heat_level(share) > 0 for _, _, share in shares),
+        labels=[(x, y, _heat_level(share), _short_share(share)) for x, y, share in labelled],
+        wrong=sum(_heat_level(share) > 0 for _, _, share in shares),
         blocks=len(shares),
         exact=len(shares) == math.prod(heat_map.shape),
     )
 
 
-def _brief(share: float) -> str:
+def _short_share(share: float) -> str:
     if 10 <= share < 1000:
         return f"{share:.0f}"
     text = f"{share:.1f}" if share < 10 else f"{share:.0e}"
@@ -71,13 +76,15 @@ def _brief(share: float) -> str:
 
 @dataclass
 class Plot:
+    """A plot of timings, in the coordinates of its picture."""
+
     lines: dict[str, list[tuple[int, int]]]  # points by subject
     x_ticks: list[tuple[int, str]]
     y_ticks: list[tuple[int, str]]
 
 
 def timing_plot(timings: list[Timing], phase: str) -> Plot | None:
-    """Time against size, both on logarithmic axes."""
+    """Return a plot of time against size on logarithmic axes, or None if there are no times."""
     points = sorted(
         (timing.elements, seconds, timing.subject)
         for timing in timings
@@ -95,21 +102,23 @@ def timing_plot(timings: list[Timing], phase: str) -> Plot | None:
         lines[subject].append((x(math.log10(elements)), y(math.log10(seconds))))
     x_ticks: list[tuple[int, str]] = []
     for size in sizes:
-        if not x_ticks or x(math.log10(size)) - x_ticks[-1][0] >= 36:  # room for a label
-            x_ticks.append((x(math.log10(size)), _count(size)))
+        if not x_ticks or x(math.log10(size)) - x_ticks[-1][0] >= _X_LABEL_WIDTH:
+            x_ticks.append((x(math.log10(size)), _short_count(size)))
     y_ticks = [(y(decade), duration(float(f"1e{decade}"))) for decade in decades]
-    return Plot(lines, x_ticks, y_ticks[:: math.ceil(len(y_ticks) / 7)])
+    return Plot(lines, x_ticks, y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)])
 
 
 def _scale(low: float, high: float, start: int, end: int) -> Callable[[float], int]:
+    """Return the linear map from values between `low` and `high` to pixels."""
+
     def position(value: float) -> int:
         return round(start + (end - start) * ((value - low) / (high - low) if high > low else 0.5))
 
     return position
 
 
-def _count(elements: int) -> str:
+def _short_count(elements: int) -> str:
     for suffix, size in (("G", 10**9), ("M", 10**6), ("k", 10**3)):
-        if elements >= 0.9995 * size:
+        if elements >= 0.9995 * size:  # three digits round this up to 1
             return f"{elements / size:.3g}{suffix}"
     return str(elements)

@@ -35,7 +35,7 @@ def render_markdown(run: Run) -> str:
         _counts(run, summary),
         _headed("Needs attention", _verdicts(matrix, urgent, _LONG_SECTION // 2)),
         _headed("Failures", _failures(urgent)),
-        _headed("Known failures and waivers", _excuses(matrix)),
+        _headed("Known failures and waivers", _known_and_waived(matrix)),
         _folded(
             plural(len(others), "other operator" if urgent else "operator"),
             _verdicts(matrix, others, _LONG_SECTION),
@@ -47,7 +47,7 @@ def render_markdown(run: Run) -> str:
 
 
 def _text(raw: str) -> str:
-    """`raw` on one line, with nothing in it that Markdown, HTML or GitHub would act on."""
+    """Return `raw` on one line with nothing that Markdown, HTML or GitHub would act on."""
     line = _clipped(" ".join(raw.split()), _LONGEST_TEXT)
     pieces = _WORD_OR_OTHER.findall(line) if _ACTED_ON.search(line) else [line]
     return "".join(map(_literal, pieces))
@@ -60,6 +60,7 @@ def _literal(word: str) -> str:
 
 
 def _code(raw: str) -> str:
+    """Return a code block, whose fence is longer than any backticks in it."""
     raw = _clipped(raw, _LONGEST_FAILURE)
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", raw))])
     return f"{fence}text\n{raw}\n{fence}\n"
@@ -70,7 +71,7 @@ def _clipped(raw: str, limit: int) -> str:
 
 
 def _fitted(items: Sequence[str], limit: int) -> str:
-    """As many items as fit in `limit` characters, and a count of the others."""
+    """Return as many items as fit in `limit` characters, and a count of the others."""
     for count, item in enumerate(items):
         limit -= len(item) + 1
         if limit < 0:
@@ -113,7 +114,7 @@ def _counts(run: Run, summary: Summary) -> str:
     places = sorted({place for place, _ in counts})
     return _table(
         ["device", *(f"{SYMBOLS[verdict]} {verdict}" for verdict in summary.counts)],
-        [[place, *(str(counts[place, v]) for v in summary.counts)] for place in places],
+        [[place, *(str(counts[place, verdict]) for verdict in summary.counts)] for place in places],
         _SHORT_SECTION,
     )
 
@@ -123,7 +124,8 @@ def _verdicts(matrix: Matrix, rows: list[Row], limit: int) -> str:
         if result is None:
             return ""
         word = f"{SYMBOLS[result.verdict]} {result.verdict}"
-        word += f" ({', '.join(result.modes)})" if result.modes else ""
+        if result.modes:
+            word += f" ({', '.join(result.modes)})"
         return f"{word} (waiver)" if result.allow else word
 
     return _table(
@@ -141,22 +143,25 @@ def _failures(rows: list[Row]) -> str:
             lines = [f"{verdict} {_name(row)}  {_where([first])}  {finding.check}"]
             lines.append(indent(str(finding), "  "))
             lines += [f"  {label:<14} {text}" for label, text in row.cells[first].places]
-            lines += [f"  {'also in':<14} {_where(others)}"] if others else []
+            if others:
+                lines.append(f"  {'also in':<14} {_where(others)}")
             blocks.append(_code("\n".join(lines)))
     return _fitted(blocks, _LONG_SECTION)
 
 
-def _excuses(matrix: Matrix) -> str:
-    excuses: dict[tuple[str, str, str], list[Column]] = {}
+def _known_and_waived(matrix: Matrix) -> str:
+    entries: dict[tuple[str, str, str], list[Column]] = {}
     for row in matrix.rows:
         for column, result in row.cells.items():
-            found = [(each.check, f"known: {each.reason}") for each in result.known]
-            found += [(each.check, "listed as known, but now passes") for each in result.fixed]
+            statuses = [(finding.check, f"known: {finding.reason}") for finding in result.known]
+            for finding in result.fixed:
+                statuses.append((finding.check, "listed as known, but now passes"))
             failed = {finding.check for finding in result.waived}
-            found += [(c, "waived, and fails" if c in failed else "waived") for c in result.allow]
-            for check, status in dict.fromkeys(found):
-                excuses.setdefault((_name(row), check, status), []).append(column)
-    rows = [(*excuse, _where(columns)) for excuse, columns in excuses.items()]
+            for check in result.allow:
+                statuses.append((check, "waived, and fails" if check in failed else "waived"))
+            for check, status in dict.fromkeys(statuses):
+                entries.setdefault((_name(row), check, status), []).append(column)
+    rows = [(*entry, _where(columns)) for entry, columns in entries.items()]
     return _table(["operator", "check", "status", "where"], rows, 2 * _SHORT_SECTION)
 
 
@@ -173,6 +178,7 @@ def _timings(matrix: Matrix) -> str:
 
 
 def _environment(run: Run) -> str:
+    """Return the run's environment, and what differs from that in each merged part."""
     blocks = []
     whole, *parts = environments(run)
     for environment in [whole, *parts]:
@@ -181,5 +187,6 @@ def _environment(run: Run) -> str:
             for key, value in environment.items()
             if environment is whole or whole.get(key) != value
         ]
-        blocks += [_code("\n".join(facts))] if facts else []
+        if facts:
+            blocks.append(_code("\n".join(facts)))
     return _fitted(blocks, 2 * _SHORT_SECTION)

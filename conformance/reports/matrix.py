@@ -20,7 +20,7 @@ EVERY_DTYPE = "all"  # the one column of a device on which everything was skippe
 _DTYPE_RANK = {dtype: rank for rank, dtype in enumerate(SHORT_DTYPES)}
 
 
-class Cell(NamedTuple):
+class ResultKey(NamedTuple):
     """What makes a result the same one in another run."""
 
     op: str
@@ -36,14 +36,15 @@ class Cell(NamedTuple):
         return f"{self.op}  {self.device} {self.dtype}" + (f"  ({details})" if details else "")
 
 
-def by_cell(results: Iterable[Result]) -> dict[Cell, Result]:
-    calls: Counter[Cell] = Counter()
-    cells = {}
+def by_key(results: Iterable[Result]) -> dict[ResultKey, Result]:
+    """Return the results by their keys. Those that are alike are numbered as further calls."""
+    calls: Counter[ResultKey] = Counter()
+    keyed = {}
     for result in results:
-        first = Cell(result.op, result.source, 0, result.device, result.dtype, result.machine)
-        cells[first._replace(call=calls[first])] = result
+        first = ResultKey(result.op, result.source, 0, result.device, result.dtype, result.machine)
+        keyed[first._replace(call=calls[first])] = result
         calls[first] += 1
-    return cells
+    return keyed
 
 
 class Column(NamedTuple):
@@ -57,6 +58,8 @@ class Column(NamedTuple):
 
 @dataclass
 class Row:
+    """The results of one check of one operator."""
+
     op: str
     source: str  # the test that made the call; empty for a catalogue operator
     call: int
@@ -85,14 +88,14 @@ class Row:
 
     @property
     def faults(self) -> list[tuple[Finding, list[Column]]]:
-        """Each check and target that failed: its first finding, and every column that has it."""
+        """Return for each failed check and target its first finding, and all its columns."""
         faults: dict[tuple[str, str], tuple[Finding, list[Column]]] = {}
         for column, result in self.cells.items():
             for finding in result.findings:
                 _, columns = faults.setdefault((finding.check, finding.target), (finding, []))
                 if column not in columns:
                     columns.append(column)
-        return sorted(faults.values(), key=lambda each: bool(each[0].declaration))
+        return sorted(faults.values(), key=lambda fault: bool(fault[0].declaration))
 
     @property
     def needs_attention(self) -> bool:
@@ -106,45 +109,45 @@ class Matrix:
 
     @property
     def places(self) -> dict[str, int]:
-        """How many columns each device spans."""
+        """Return how many columns each device spans."""
         return Counter(column.place for column in self.columns)
 
     @property
     def dtypes(self) -> list[str]:
-        found = {dtype for row in self.rows for each in row.dtypes.values() for dtype in each}
-        return sorted(found, key=_dtype_order)
+        lists = (dtypes for row in self.rows for dtypes in row.dtypes.values())
+        return sorted(set().union(*lists), key=dtype_order)
 
 
-def _dtype_order(dtype: str) -> tuple[int, str]:
+def dtype_order(dtype: str) -> tuple[int, str]:
     return _DTYPE_RANK.get(dtype, len(_DTYPE_RANK)), dtype
 
 
 def _urgency(result: Result) -> tuple[float, bool]:
-    """Sure faults come before those that may be deliberate."""
+    """Return a sort key by which sure faults come before those that may be deliberate."""
     return urgency(result.verdict), result.may_be_deliberate
 
 
-def place_of(cell: Cell | Result) -> str:
-    return f"{cell.device} ({cell.machine})" if cell.machine else cell.device
+def place_of(result: Result) -> str:
+    return f"{result.device} ({result.machine})" if result.machine else result.device
 
 
-def build_matrix(results: Iterable[Result]) -> Matrix:
-    cells = by_cell(results)
-    used = {place_of(r) for r in cells.values() if r.verdict != "skipped" or r.timings}
+def build_matrix(results: list[Result]) -> Matrix:
+    used = {place_of(result) for result in results if result.verdict != "skipped" or result.timings}
 
-    def column_of(cell: Cell) -> Column:
-        place = place_of(cell)
-        return Column(place, cell.dtype if place in used else EVERY_DTYPE)
+    def column_of(result: Result) -> Column:
+        place = place_of(result)
+        return Column(place, result.dtype if place in used else EVERY_DTYPE)
 
     def column_order(column: Column) -> tuple[bool, str, tuple[int, str]]:
-        return column.place not in used, column.place, _dtype_order(column.dtype)
+        return column.place not in used, column.place, dtype_order(column.dtype)
 
     grouped: dict[tuple[str, str, int], Row] = {}
-    for cell in sorted(cells, key=lambda cell: column_order(column_of(cell))):
-        name, column = (cell.op, cell.source, cell.call), column_of(cell)
+    keyed = by_key(results).items()
+    for key, result in sorted(keyed, key=lambda pair: column_order(column_of(pair[1]))):
+        name, column = (key.op, key.source, key.call), column_of(result)
         row = grouped.setdefault(name, Row(*name))
-        row.cells.setdefault(column, cells[cell])
-        row.dtypes.setdefault(column, []).append(cell.dtype)
+        row.cells.setdefault(column, result)
+        row.dtypes.setdefault(column, []).append(result.dtype)
     rows = [grouped[name] for name in sorted(grouped)]
     rows.sort(key=lambda row: (_urgency(row.cells[row.worst]), row.family))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=column_order), rows)

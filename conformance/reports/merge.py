@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import product
 
 from conformance.policy import FAILING, SUCCESSFUL
-from conformance.reports.matrix import Cell, by_cell
+from conformance.reports.matrix import ResultKey, by_key
 from conformance.results import Result, Run, covers
 
 Environment = dict[str, str]
@@ -19,7 +19,9 @@ _INCIDENTAL = frozenset({"command", "started", "shard", "devices", _STOPPED})
 
 
 @dataclass
-class _Entry:
+class _Candidate:
+    """A result from one of the files, which may or may not repeat one from another."""
+
     result: Result
     file: str
     setups: list[Environment]  # one of these made the result; several if its file is a merge
@@ -35,21 +37,24 @@ def merge_runs(runs: Mapping[str, Run], required: Sequence[str] = ()) -> Run:
         return first
     parts: list[Environment] = []
     warnings: list[str] = []
-    rivals: dict[Cell, list[_Entry]] = defaultdict(list)
+    candidates: dict[ResultKey, list[_Candidate]] = defaultdict(list)
     for file, run in runs.items():
-        own = run.parts or [run.environment]
+        own_parts = run.parts or [run.environment]
         earlier_gaps = _gaps(run.parts) + _unmet(_required_by(run), run.results)
         if not run.complete and not earlier_gaps:
-            own = [part | {_STOPPED: file} for part in own]
-        parts += [part for part in own if part not in parts]
+            own_parts = [part | {_STOPPED: file} for part in own_parts]
+        parts += [part for part in own_parts if part not in parts]
         # Another file may fill those gaps now.
         warnings += [warning for warning in run.warnings if warning not in earlier_gaps]
-        setups = [{k: v for k, v in part.items() if k not in _INCIDENTAL} for part in own]
-        for cell, result in by_cell(run.results).items():
-            _admit(_Entry(replace(result), file, setups), rivals[cell._replace(machine="")])
-    for device in {cell.device for cell, entries in rivals.items() if len(entries) > 1}:
-        _name_machines([entries for cell, entries in rivals.items() if cell.device == device])
-    results = [entry.result for entries in rivals.values() for entry in entries]
+        setups = [
+            {name: value for name, value in part.items() if name not in _INCIDENTAL}
+            for part in own_parts
+        ]
+        for key, result in by_key(run.results).items():
+            _admit(_Candidate(replace(result), file, setups), candidates[key._replace(machine="")])
+    for device in {key.device for key, group in candidates.items() if len(group) > 1}:
+        _name_machines([group for key, group in candidates.items() if key.device == device])
+    results = [candidate.result for group in candidates.values() for candidate in group]
     required = sorted({*required}.union(*map(_required_by, runs.values())))
     gaps = _gaps(parts) + _unmet(required, results)
     return Run(
@@ -61,75 +66,83 @@ def merge_runs(runs: Mapping[str, Run], required: Sequence[str] = ()) -> Run:
     )
 
 
-def _admit(new: _Entry, entries: list[_Entry]) -> None:
-    """Add `new` to the entries for its cell, unless one of them already says as much."""
-    for at, old in enumerate(entries):
+def _admit(new: _Candidate, group: list[_Candidate]) -> None:
+    """Add `new` to the candidates with its key, unless one of them already says as much."""
+    for index, old in enumerate(group):
         if old.file != new.file and (_says_nothing_new(new, old) or _says_nothing_new(old, new)):
             kept, dropped = (old, new) if _says_nothing_new(new, old) else (new, old)
-            if _thoroughness(dropped.result) > _thoroughness(kept.result):
+            if _timing_rank(dropped.result) > _timing_rank(kept.result):
                 notes = list(dict.fromkeys(kept.result.notes + dropped.result.notes))
                 kept.result = replace(kept.result, timings=dropped.result.timings, notes=notes)
-            entries[at] = kept
+            group[index] = kept
             return
-    entries.append(new)
+    group.append(new)
 
 
-def _thoroughness(result: Result) -> tuple[bool, int]:
-    """A benchmark's timings, which measure memory too, outrank those of the pass after a run."""
+def _timing_rank(result: Result) -> tuple[bool, int]:
+    """Return a rank by which a benchmark's timings, with memory, beat those taken after a run."""
     return any(timing.peak_bytes is not None for timing in result.timings), len(result.timings)
 
 
-def _says_nothing_new(entry: _Entry, other: _Entry) -> bool:
-    ours, theirs = entry.result, other.result
+def _says_nothing_new(candidate: _Candidate, other: _Candidate) -> bool:
+    """Return whether the candidate is skipped, or has the other's outcome on the same setup."""
+    ours, theirs = candidate.result, other.result
     if ours.verdict == "skipped":
         # A benchmark has no profile or seed, and joins any run on the same machine.
-        pairs = product(entry.setups, other.setups)
+        pairs = product(candidate.setups, other.setups)
         return not ours.timings or any(own.items() <= setup.items() for own, setup in pairs)
-    if not any(setup in other.setups for setup in entry.setups):
+    if not any(setup in other.setups for setup in candidate.setups):
         return False
-    merged = len(entry.setups) > 1 or len(other.setups) > 1
-    return _outcome(ours) == _outcome(theirs) and (not merged or ours.seconds == theirs.seconds)
+    # A merged file does not say which setup made a result, so only a copy of it is the same.
+    is_merged = len(candidate.setups) > 1 or len(other.setups) > 1
+    return _outcome(ours) == _outcome(theirs) and (not is_merged or ours.seconds == theirs.seconds)
 
 
 def _outcome(result: Result) -> object:
-    findings = [(each.check, each.target, each.case_id) for each in result.findings]
+    findings = [(finding.check, finding.target, finding.case_id) for finding in result.findings]
     return result.verdict, result.profile, result.seed, result.cases_digest, result.allow, findings
 
 
-def _name_machines(rivals: list[list[_Entry]]) -> None:
-    """Label one device's results by the first fact that tells rivals apart, or else by file."""
-    everyone = [entry for entries in rivals for entry in entries]
-    keys = dict.fromkeys(key for entry in everyone for setup in entry.setups for key in setup)
+def _name_machines(groups: list[list[_Candidate]]) -> None:
+    """Label one device's results by the first fact that differs within each group, or by file."""
+    candidates = [candidate for group in groups for candidate in group]
+    setups = [setup for candidate in candidates for setup in candidate.setups]
+    facts = dict.fromkeys(fact for setup in setups for fact in setup)
 
-    def by_fact(entry: _Entry, key: str) -> str:
-        value = _common(entry.setups).get(key, "unknown")
-        return entry.result.machine or (value if key == "hardware" else f"{key} {value}")
+    def label(candidate: _Candidate, fact: str) -> str:
+        value = _common(candidate.setups).get(fact, "unknown")
+        return candidate.result.machine or (value if fact == "hardware" else f"{fact} {value}")
 
-    def separates(key: str) -> bool:
-        return all(len({by_fact(e, key) for e in entries}) == len(entries) for entries in rivals)
+    def separates(fact: str) -> bool:
+        return all(len({label(member, fact) for member in group}) == len(group) for group in groups)
 
-    key = next(filter(separates, sorted(keys, key=lambda key: key != "hardware")), None)
-    for entry in everyone:
-        by_file = ", ".join(filter(None, [entry.result.machine, entry.file]))
-        entry.result.machine = by_file if key is None else by_fact(entry, key)
+    fact = next(filter(separates, sorted(facts, key=lambda fact: fact != "hardware")), None)
+    for candidate in candidates:
+        by_file = ", ".join(filter(None, [candidate.result.machine, candidate.file]))
+        candidate.result.machine = by_file if fact is None else label(candidate, fact)
 
 
 def _common(environments: list[Environment]) -> Environment:
-    first, *others = environments
-    return {key: value for key, value in first.items() if all(o.get(key) == value for o in others)}
+    """Return the facts on which all the environments agree."""
+    return {
+        name: value
+        for name, value in environments[0].items()
+        if all(other.get(name) == value for other in environments)
+    }
 
 
 def _gaps(parts: list[Environment]) -> list[str]:
-    """Why these parts do not make a whole run."""
+    """Return the reasons why these parts do not make a whole run."""
     present: dict[tuple[int, str], set[int]] = defaultdict(set)
     for part in parts:
         if shard := re.fullmatch(r"(\d{1,5})/(\d{1,5})", part.get("shard", "")):
             present[int(shard[2]), _whole_run(part)].add(int(shard[1]))
     gaps = []
-    for (total, whole), found in present.items():
-        if missing := [f"{at}/{total}" for at in range(1, total + 1) if at not in found]:
+    for (total, whole), shards in present.items():
+        if missing := [f"{index}/{total}" for index in range(1, total + 1) if index not in shards]:
             gaps.append(f"No results from shard {', '.join(missing)} of {whole}.")
-    return gaps + [f"The run in {p[_STOPPED]} did not finish." for p in parts if _STOPPED in p]
+    stopped = [part[_STOPPED] for part in parts if _STOPPED in part]
+    return gaps + [f"The run in {file} did not finish." for file in stopped]
 
 
 def _required_by(run: Run) -> list[str]:
@@ -137,19 +150,20 @@ def _required_by(run: Run) -> list[str]:
 
 
 def _unmet(required: Sequence[str], results: list[Result]) -> list[str]:
-    judged = {r.device for r in results if r.judged and r.verdict in SUCCESSFUL}
-    judged |= {r.device for r in results if r.verdict in FAILING}
+    """Return a sentence for each required device on which nothing was judged."""
     gaps = []
     for wanted in required:
-        if not any(covers(wanted, device) for device in judged):
-            verdicts = sorted({r.verdict for r in results if covers(wanted, r.device)})
+        on_device = [result for result in results if covers(wanted, result.device)]
+        verdicts = sorted({result.verdict for result in on_device})
+        has_success = any(result.judged and result.verdict in SUCCESSFUL for result in on_device)
+        if not has_success and FAILING.isdisjoint(verdicts):
             cause = f"its results are {' or '.join(verdicts)}" if verdicts else "it has no results"
             gaps.append(f"Nothing was judged on the required device {wanted}: {cause}.")
     return gaps
 
 
 def _whole_run(part: Environment) -> str:
-    """Names the run that a shard belongs to, so that one run's shard cannot stand for another's."""
+    """Return a name for the run of a shard, so that it cannot stand for another run's shard."""
     command = part.get("command", "")
     if command.startswith("gradconform run"):
         return re.sub(r" --shard \S+", "", command)

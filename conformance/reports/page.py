@@ -8,6 +8,7 @@ import gzip
 import math
 import re
 from base64 import b64encode
+from collections.abc import Iterator
 from functools import cache, lru_cache
 from hashlib import sha256
 from importlib.resources import files
@@ -15,11 +16,11 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from conformance.reports import charts, glossary, summary, timings
+from conformance.reports import charts, glossary, summary
 from conformance.reports.matrix import EVERY_DTYPE, SHORT_DTYPES, Column, Row, build_matrix
-from conformance.reports.search import SearchIndex
-from conformance.reports.tree import module_tree
-from conformance.results import Run
+from conformance.reports.module_tree import module_tree
+from conformance.reports.timings import duration, narrow_table, pair_up
+from conformance.results import Result, Run
 
 _STYLES = ("page.css", "detail.css")
 _SCRIPTS = ("matrix.js", "keyboard.js", "panel.js", "address.js", "page.js")  # share one scope
@@ -44,6 +45,33 @@ def render_page(run: Run) -> str:
     )
 
 
+class SearchIndex:
+    """The texts that the page's search box looks through. Results share most, so item is numbered."""
+
+    def __init__(self) -> None:
+        self._numbers: dict[str, int] = {}
+
+    def add(self, result: Result) -> list[int]:
+        """Add a result's texts, and return their positions in `texts`."""
+        texts = dict.fromkeys(filter(None, _searchable_texts(result)))
+        return [self._numbers.setdefault(text, len(self._numbers)) for text in texts]
+
+    @property
+    def texts(self) -> list[str]:
+        return [" ".join(text.split()) for text in self._numbers]  # the page splits them by line
+
+
+def _searchable_texts(result: Result) -> Iterator[str]:
+    for finding in (*result.findings, *result.known, *result.waived, *result.fixed):
+        yield from (finding.check, finding.target, finding.message, finding.reason)
+        yield from (finding.code, finding.exception, *finding.trigger)
+    yield from (*result.notes, *result.unreached, *result.locations, *result.modes)
+    if result.allow:
+        yield from ("waived waiver", *result.allow)
+    if result.verdict == "unsupported":
+        yield from (refusal.reason for refusal in result.refusals)
+
+
 def _joined(names: tuple[str, ...]) -> str:
     assets = files("conformance.reports") / "templates"
     return "\n".join((assets / name).read_text(encoding="utf-8") for name in names)
@@ -57,7 +85,7 @@ def _packed_detail(row: Row, columns: list[Column]) -> str:
 
 @lru_cache(maxsize=4096)  # results share most of their sentences and labels
 def _prose(text: str) -> Markup:
-    """A sentence as HTML, with what it has in backticks set as code."""
+    """Return a sentence as HTML, with what it has in backticks set as code."""
     return Markup(_IN_BACKTICKS.sub(r"<code>\1</code>", str(escape(text))))
 
 
@@ -66,9 +94,9 @@ def _positions(wanted: list[Column], columns: list[Column]) -> str:
 
 
 def _numbers_first(counts: dict[str, int]) -> list[tuple[str, int]]:
-    """Extents in rising order, and then words as they came."""
+    """Return the items with extents in rising order, and then words as they came."""
     return sorted(
-        counts.items(), key=lambda each: int(each[0]) if each[0].isdecimal() else math.inf
+        counts.items(), key=lambda item: int(item[0]) if item[0].isdecimal() else math.inf
     )
 
 
@@ -103,9 +131,9 @@ def _templates() -> Environment:
         numbers_first=_numbers_first,
         percent=_percent,
         figure="{:.2g}".format,
-        duration=timings.duration,
-        pair_up=timings.pair_up,
-        narrow_table=timings.narrow_table,
+        duration=duration,
+        pair_up=pair_up,
+        narrow_table=narrow_table,
         timing_plot=charts.timing_plot,
         heat_picture=charts.heat_picture,
         packed_detail=_packed_detail,

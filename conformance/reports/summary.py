@@ -21,6 +21,8 @@ _RAN = frozenset(WORST_FIRST) - {"skipped"}
 
 @dataclass(frozen=True)
 class Summary:
+    """The headline of a run, its counts, and whether it succeeded."""
+
     headline: str
     tone: Verdict  # the verdict whose symbol and colour the headline takes
     scope: str
@@ -74,7 +76,7 @@ def summarise(run: Run) -> Summary:
 
 
 def environments(run: Run) -> list[dict[str, str]]:
-    """The run's and then each merged part's, with the profiles and seeds that were really used.
+    """Return the run's environment and each merged part's, with the profiles and seeds used.
 
     A stored environment holds the run's settings, which each call of `check` may override.
     """
@@ -96,14 +98,18 @@ def _devices(results: list[Result], verdicts: Collection[Verdict]) -> set[str]:
 
 
 def _refusing_devices(results: list[Result]) -> list[str]:
+    """Return the devices that `refused_devices` has a sentence about."""
+    taken = [result for result in results if result.verdict != "unsupported"]
+    refused = [result for result in results if result.verdict == "unsupported"]
     return [
         device
-        for device in _devices(results, ["unsupported"])
-        if refused_devices([r for r in results if r.device == device or r.verdict != "unsupported"])
+        for device in {result.device for result in refused}
+        if refused_devices(taken + [result for result in refused if result.device == device])
     ]
 
 
 def _where(results: list[Result], verdicts: Collection[Verdict]) -> str:
+    """Return the end of a headline, which says on which devices these verdicts occur."""
     devices = _devices(results, verdicts)
     return f"{'' if devices == _devices(results, _RAN) else ', only'} on {_listed(devices)}"
 

@@ -6,22 +6,13 @@ from dataclasses import dataclass
 
 from conformance.results import Timing
 
-TIMING_HEADERS = (
-    "elements",
-    "forward",
-    "torch",
-    "ratio",
-    "backward",
-    "torch",
-    "ratio",
-    "peak memory",
-    "torch",
-)
-ABSENT = "–"
+_TIME_HEADERS = ("elements", "forward", "torch", "ratio", "backward", "torch", "ratio")
+_HEADERS = (*_TIME_HEADERS, "peak memory", "torch")
+_ABSENT = "–"
 
 
 @dataclass
-class Pair:
+class TimingPair:
     """The kernel and stock torch at one size."""
 
     elements: int
@@ -29,21 +20,21 @@ class Pair:
     torch: Timing | None = None
 
     def columns(self) -> list[str]:
-        """Text under TIMING_HEADERS."""
+        """Return a text for each of the table's headers."""
         row = [f"{self.elements:,}"]
         for phase in ("forward", "backward"):
             ours, theirs = seconds_of(self.kernel, phase), seconds_of(self.torch, phase)
-            ratio = f"{ours / theirs:.2f}×" if ours and theirs else ABSENT
+            ratio = f"{ours / theirs:.2f}×" if ours and theirs else _ABSENT
             row += [duration(ours), duration(theirs), ratio]
         sides = (self.kernel, self.torch)
-        return row + [memory(side.peak_bytes) if side else ABSENT for side in sides]
+        return row + [memory(side.peak_bytes) if side else _ABSENT for side in sides]
 
 
-def pair_up(timings: Iterable[Timing]) -> list[Pair]:
-    """One pair for each size, smallest first."""
-    pairs: dict[int, Pair] = {}
+def pair_up(timings: Iterable[Timing]) -> list[TimingPair]:
+    """Return one pair for each size, smallest first."""
+    pairs: dict[int, TimingPair] = {}
     for timing in timings:
-        pair = pairs.setdefault(timing.elements, Pair(timing.elements))
+        pair = pairs.setdefault(timing.elements, TimingPair(timing.elements))
         if timing.subject == "torch":
             pair.torch = timing
         else:
@@ -51,23 +42,24 @@ def pair_up(timings: Iterable[Timing]) -> list[Pair]:
     return [pairs[elements] for elements in sorted(pairs)]
 
 
-def timing_table(pairs: list[Pair]) -> tuple[list[str], list[list[str]]]:
-    """Headers and rows, without the memory columns when memory was not measured."""
+def timing_table(pairs: list[TimingPair]) -> tuple[list[str], list[list[str]]]:
+    """Return headers and rows, without the memory columns if memory was not measured."""
     rows = [pair.columns() for pair in pairs]
-    width = None if any(row[-2:] != [ABSENT, ABSENT] for row in rows) else -2
-    return list(TIMING_HEADERS[:width]), [row[:width] for row in rows]
+    has_memory = any(text != _ABSENT for row in rows for text in row[len(_TIME_HEADERS) :])
+    headers = _HEADERS if has_memory else _TIME_HEADERS
+    return list(headers), [row[: len(headers)] for row in rows]
 
 
-def narrow_table(pairs: list[Pair], measure: str) -> tuple[list[str], list[list[str]]]:
-    """Headers and rows for one measure alone, which fit a phone. No rows if it was not measured."""
-    start = TIMING_HEADERS.index(measure)
-    rows = [[row[0], *row[start : start + 3]] for row in map(Pair.columns, pairs)]
-    headers = ["elements", "kernel", *TIMING_HEADERS[start + 1 : start + 3]]
-    return headers, [row for row in rows if set(row[1:]) != {ABSENT}]
+def narrow_table(pairs: list[TimingPair], measure: str) -> tuple[list[str], list[list[str]]]:
+    """Return headers and rows for one measure alone, which fit a phone."""
+    start = _HEADERS.index(measure)
+    rows = [[row[0], *row[start : start + 3]] for row in map(TimingPair.columns, pairs)]
+    headers = ["elements", "kernel", *_HEADERS[start + 1 : start + 3]]
+    return headers, [row for row in rows if set(row[1:]) != {_ABSENT}]
 
 
 def seconds_of(timing: Timing | None, phase: str) -> float | None:
-    """The time of the "forward" or the "backward", if there is a usable one."""
+    """Return the time of the "forward" or the "backward", if there is a usable one."""
     seconds = getattr(timing, f"{phase}_seconds", None)
     return seconds if seconds is not None and 0 < seconds < math.inf else None
 
@@ -82,9 +74,9 @@ def memory(size: int | None) -> str:
 
 def _scaled(amount: float | None, step: int, units: tuple[str, ...]) -> str:
     if amount is None:
-        return ABSENT
+        return _ABSENT
     for unit in units[:-1]:
-        if amount < 999.5:
+        if amount < 999.5:  # three digits would round more up to 1000
             return f"{amount:.3g} {unit}"
         amount /= step
     return f"{amount:.3g} {units[-1]}"

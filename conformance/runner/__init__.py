@@ -1,5 +1,6 @@
 """Running checks under pytest.
 
-A `Supervisor` sits in each process that runs tests, and a `Recorder` in the one that controls
-them. They share a `Plan`, and talk through a `Journal` on disk, which outlives a crashed worker.
+A `Supervisor` sits in each process that runs tests, and a `Controller` in the one that starts
+them. They share a `RunConfig`, and talk through a `Journal` on disk, which outlives a crashed
+worker.
 """

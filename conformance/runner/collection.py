@@ -8,17 +8,16 @@ import pytest
 from conformance.errors import UsageError
 from conformance.runner.journal import Inventory, Journal
 from conformance.runner.known import KnownFailure
-from conformance.runner.plan import Plan
-from conformance.runner.settings import Settings
-
-CATALOGUE_NODE = "catalogue::"
+from conformance.runner.run_config import CATALOGUE_NODE, RunConfig
 
 
 class Collection:
-    def __init__(self, plan: Plan, journal: Journal) -> None:
-        self._plan = plan
+    """The plugin that amends the collected tests, and notes them in the journal."""
+
+    def __init__(self, run_config: RunConfig, journal: Journal) -> None:
+        self._run_config, self._settings = run_config, run_config.settings
         self._journal = journal
-        self.shipped_known: list[KnownFailure] = []
+        self.shipped_known: list[KnownFailure] = []  # those that come with the catalogues
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collection_modifyitems(
@@ -26,54 +25,58 @@ class Collection:
     ) -> Generator[None, None, None]:
         inventory = Inventory({item.nodeid for item in items})
         try:
-            self._check_plan()
-            if self._plan.catalogue:
+            # A run of unrelated tests does not import torch for this.
+            has_catalogue = self._run_config.has_catalogue
+            if has_catalogue or "devices" in self._settings.options or "torch" in sys.modules:
+                self._validate_devices_and_case_ids()
+            if has_catalogue:
                 items += self._catalogue_items(session, inventory)
         except UsageError as error:
-            self._journal.note_usage_error(str(error))
+            self._journal.usage_error.put(str(error))
             items.clear()
-        self._journal.note_inventory(inventory)
-        offered = bool(items)
+        self._journal.inventory.put(inventory)
+        had_items, keyword = bool(items), session.config.option.keyword
         yield  # -k and -m deselect here
-        if offered and not items and self._plan.dedicated and session.config.option.keyword:
-            self._journal.note_usage_error(_no_match(session.config.option.keyword, inventory))
-        if self._plan.settings.shard:
-            _keep_shard(session.config, items, *self._plan.settings.shard)
+        if keyword and had_items and not items and self._run_config.is_command:
+            what = "operator, device or dtype; see `gradconform list`" if has_catalogue else "test"
+            self._journal.usage_error.put(f"-k {keyword!r} matches no {what}")
+        if self._settings.shard:
+            _keep_shard(session.config, items, *self._settings.shard)
 
-    def _check_plan(self) -> None:
-        """What only the engine can judge. A run of unrelated tests does not load it for that."""
-        plan, settings = self._plan, self._plan.settings
-        if not (plan.catalogue or "devices" in settings.options or "torch" in sys.modules):
-            return
+    def _validate_devices_and_case_ids(self) -> None:
         from conformance.devices import parse_device, require_device
         from conformance.generator.recipe import Recipe
 
+        settings = self._settings
         # A device asked for by an option must exist. One from the project's file may be absent.
-        check = require_device if "devices" in settings.options else parse_device
+        validate = require_device if "devices" in settings.options else parse_device
         try:
             for device in settings.devices:
-                check(device)
+                validate(device)
         except UsageError as error:
-            raise settings.blame("devices", error) from None
-        for number, entry in enumerate(plan.known, start=1):
+            raise settings.error_in("devices", error) from None
+        for number, entry in enumerate(self._run_config.known, start=1):
             try:
                 parse_device(entry.device or "cpu")
                 Recipe.from_id(entry.case)
             except UsageError as error:
                 raise UsageError(f"{settings.known_failures}: entry {number}: {error}") from None
-        if plan.replay:
-            Recipe.from_id(plan.replay.case_id)
+        if self._run_config.replay:
+            Recipe.from_id(self._run_config.replay.case_id)
 
     def _catalogue_items(self, session: pytest.Session, inventory: Inventory) -> list[pytest.Item]:
         from conformance.dtypes import dtype_name
         from conformance.runner import cells
 
-        settings = self._plan.settings
+        settings = self._settings
         for name, operator in cells.installed_operators(settings).items():
             inventory.catalogue[name] = [dtype_name(dtype) for dtype in operator.dtypes]
         selected = cells.selected_cells(settings)
+        if not selected and settings.dtypes:
+            dtypes = " or ".join(settings.dtypes)
+            raise UsageError(f"no selected operator takes {dtypes}; see `gradconform list`")
         if not selected:
-            raise UsageError(_no_cells(settings))
+            raise UsageError("the installed catalogues hold no operator")
         self.shipped_known += cells.shipped_known_failures(settings)
         return [
             cells.CellItem.from_parent(
@@ -84,7 +87,7 @@ class Collection:
 
 
 def _keep_shard(config: pytest.Config, items: list[pytest.Item], index: int, count: int) -> None:
-    """Deal the tests like cards, sorted first so that a plugin which shuffles them does no harm."""
+    """Keep every `count`-th test in sorted order, which no plugin that shuffles can change."""
 
     def order(item: pytest.Item) -> tuple[str, str]:
         # A device's cells stay together, so that those of an absent one spread evenly.
@@ -93,15 +96,3 @@ def _keep_shard(config: pytest.Config, items: list[pytest.Item], index: int, cou
     kept = set(sorted(items, key=order)[index - 1 :: count])
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
-
-
-def _no_match(keyword: str, inventory: Inventory) -> str:
-    if inventory.catalogue:
-        return f"-k {keyword!r} matches no operator, device or dtype; see `gradconform list`"
-    return f"-k {keyword!r} matches no test"
-
-
-def _no_cells(settings: Settings) -> str:
-    if settings.dtypes:
-        return f"no selected operator takes {' or '.join(settings.dtypes)}; see `gradconform list`"
-    return "the installed catalogues hold no operator"

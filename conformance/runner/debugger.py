@@ -22,16 +22,17 @@ class _Debugger(pdb.Pdb):
 
 
 def stopping_before(trial: Trial) -> Trial:
+    """Return the trial with a kernel that enters the debugger on its first call."""
     import torch  # the controller, which imports this file too, does without it
 
     kernel = trial.operator.implementation
-    stopped = False
+    has_stopped = False
 
     @wraps(kernel, updated=())
     def before_kernel(*inputs: Any, **options: Any) -> Any:
-        nonlocal stopped
-        if not stopped:
-            stopped = True
+        nonlocal has_stopped
+        if not has_stopped:
+            has_stopped = True
             # The debugger sees only this thread, and a device's backward has its own.
             torch.autograd.set_multithreading_enabled(False)
             print(_HINT)

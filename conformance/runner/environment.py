@@ -7,9 +7,23 @@ from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 
+from conformance.settings import Settings
+
+
+def describe_run(settings: Settings, command: str) -> dict[str, str]:
+    """Return the `environment` of a run that starts now. Its hardware lacks any accelerator."""
+    facts = describe_machine()
+    facts["profile"] = settings.profile or "default"
+    facts["seed"] = str(settings.seed)
+    if settings.devices:
+        facts["devices"] = ", ".join(settings.devices)
+    if settings.shard:
+        facts["shard"] = "{}/{}".format(*settings.shard)
+    return facts | {"command": command}
+
 
 def describe_machine(devices: Iterable[str] = ()) -> dict[str, str]:
-    """Versions, hardware and the time. Imports torch only for an accelerator."""
+    """Return versions, hardware and the time. Only an accelerator makes this import torch."""
     facts = {name: version(name) for name in ("gradconform", "torch", "numpy", "hypothesis")}
     facts["python"] = platform.python_version()
     facts["platform"] = f"{platform.system()} {platform.machine()}"
@@ -23,7 +37,7 @@ def hardware(accelerators: Iterable[str]) -> str:
 
 
 def accelerator(device: str) -> str:
-    """The hardware behind a device, if there is one."""
+    """Return the name of the hardware behind a device, or "" for the CPU."""
     if device == "cpu":
         return ""
     from conformance.devices import hardware_name

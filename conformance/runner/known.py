@@ -1,7 +1,8 @@
 """The TOML file of known failures."""
 
 import json
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,9 +14,9 @@ from packaging.version import Version
 from conformance.errors import UsageError
 from conformance.lambdas import anonymous
 from conformance.results import CHECKS, Finding, Result, covers
-from conformance.runner.toml_file import dtype_from, one_of, parse_toml, read_text
+from conformance.settings import Settings, one_of, parse_toml, read_toml_text, valid_dtype_name
 from conformance.storage import write_atomically
-from conformance.trial import Pin
+from conformance.trial import Pin, Trial
 
 _REQUIRED = ("op", "check", "case", "reason")
 _DEVICES = ("cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "npu", "mlu", "musa")
@@ -55,38 +56,53 @@ class KnownFailure:
         return Pin(self.check, self.target, self.case, self.reason, self.control)
 
     @property
-    def is_of_this_torch(self) -> bool:
+    def applies_to_this_torch(self) -> bool:
         return not self.torch or _torch_release() in SpecifierSet(self.torch)
 
     def matches(self, op: str, device: str, dtype: str, source: str = "") -> bool:
         return (
-            self.op in (op, anonymous(op))
+            is_stored_name(self.op, op)
             and (not self.device or covers(self.device, device))
             and self.dtype in ("", dtype)
             and self.test in ("", source)
-            and self.is_of_this_torch
+            and self.applies_to_this_torch
         )
 
     def __str__(self) -> str:
-        cell = " ".join(filter(None, (self.op, self.device, self.dtype, self.check)))
-        return f"{cell} in {self.test}" if self.test else cell
+        words = " ".join(filter(None, (self.op, self.device, self.dtype, self.check)))
+        return f"{words} in {self.test}" if self.test else words
+
+
+def is_stored_name(stored: str, op: str) -> bool:
+    """Return whether a name in a stored file or command means `op`. Old ones say `<lambda>`."""
+    return stored in (op, anonymous(op))
 
 
 @cache
 def _torch_release() -> str:
-    """A nightly or a vendor's build counts as the release that it is named after."""
+    """Return the release of torch. A nightly or a vendor's build counts as the one it names."""
     return Version(version("torch")).base_version
 
 
 def read_known(path: Path) -> list[KnownFailure]:
-    return _parse(read_text(path), path)
+    return _parse(read_toml_text(path), path)
+
+
+def known_failures_of(settings: Settings) -> list[KnownFailure]:
+    return read_known(settings.known_failures) if settings.known_failures else []
+
+
+def with_known_failures(trial: Trial, entries: Iterable[KnownFailure], source: str) -> Trial:
+    """Return the trial with a pin for each entry that matches it."""
+    pins = [entry.pin for entry in entries if entry.matches(*trial.cell, source)]
+    return replace(trial, pins=tuple(dict.fromkeys([*trial.pins, *pins])))
 
 
 def add_known(path: Path, entries: list[KnownFailure]) -> None:
-    """Append, so that the comments and reasons in the file stay as their author wrote them."""
-    old = read_text(path).rstrip() if path.exists() else ""
+    """Append entries to the file, so that its comments stay as their author wrote them."""
+    old = read_toml_text(path).rstrip() if path.exists() else ""
     text = "\n\n".join(filter(None, [old, *map(_as_toml, entries)])) + "\n"
-    _parse(text, path)  # an inline array of entries cannot be appended to
+    _parse(text, path)  # raises if the old entries are an inline array, which cannot be extended
     write_atomically(path.resolve(), text)
 
 
@@ -116,9 +132,9 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
             raise UsageError(f"{key} is missing or empty")
     one_of(table["check"], (*CHECKS, "crash"), "check")
     if table.get("device"):
-        _require_device(table["device"])
+        _require_possible_device(table["device"])
     if table.get("dtype"):
-        table["dtype"] = dtype_from(table["dtype"])
+        table["dtype"] = valid_dtype_name(table["dtype"])
     try:
         SpecifierSet(table.get("torch", ""))
     except InvalidSpecifier:
@@ -126,8 +142,8 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
     return KnownFailure(**table)
 
 
-def _require_device(device: str) -> None:
-    """Raise unless some machine could have this device. An entry may be for another than this."""
+def _require_possible_device(device: str) -> None:
+    """Raise unless some machine could have this device. This machine need not."""
     kind, colon, index = device.partition(":")
     if colon and not index.isdecimal():
         raise UsageError(f'device should be as "cuda" or "cuda:1", not {device!r}')

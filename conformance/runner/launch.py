@@ -1,4 +1,4 @@
-"""Starting pytest on behalf of the command, which then speaks for itself."""
+"""Starting pytest for the `gradconform` command, which prints its own output."""
 
 import io
 import os
@@ -12,14 +12,15 @@ from pathlib import Path
 import pytest
 
 from conformance.errors import UsageError
-from conformance.runner.recorder import Recorder
+from conformance.runner.controller import Controller
+from conformance.settings import Settings
 
-MOST_DEFAULT_JOBS = 8  # each worker holds its own torch, and its own context on a GPU
+_MOST_DEFAULT_JOBS = 8  # each worker holds its own torch, and its own context on a GPU
 _ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class _RealStreams:
-    """pytest's reporter keeps the stream that it was born with; a debugger needs the terminal."""
+    """The plugin that gives a debugger the terminal, once pytest's reporter has taken the log."""
 
     def __init__(self) -> None:
         self._streams = sys.stdout, sys.stderr
@@ -28,41 +29,52 @@ class _RealStreams:
         sys.stdout, sys.stderr = self._streams
 
 
+def wants_catalogue(paths: Sequence[str], settings: Settings) -> bool:
+    """Return whether a command with these test paths also covers the catalogue."""
+    is_wanted = not paths or "catalogues" in settings.options
+    if settings.operators and not is_wanted:
+        raise UsageError("--op selects catalogue operators; to select your own tests, use -k")
+    return is_wanted
+
+
 def launch(
-    recorder: Recorder,
+    controller: Controller,
     paths: Sequence[str],
     *,
     jobs: int | None,
     arguments: Sequence[str] = (),
     plugins: Sequence[object] = (),
 ) -> None:
-    """Run the tests under `paths`, if any, and those of the recorder's plan. 0 jobs: no worker."""
+    """Run pytest on the tests under `paths`, if any. With 0 jobs they run in this process."""
     for path in paths:
         _require_test_path(path)
     words = ["-p", "xdist", "-p", "gradconform", "-p", "conformance.runner", *arguments]
-    words += ["-n", "auto" if jobs is None else str(jobs), "--max-worker-restart=1000000"]
-    words += [f"--maxprocesses={MOST_DEFAULT_JOBS}"] * (jobs is None)
+    if jobs is None:
+        words += ["-n", "auto", f"--maxprocesses={_MOST_DEFAULT_JOBS}"]
+    else:
+        words += ["-n", str(jobs)]
+    words.append("--max-worker-restart=1000000")  # the controller limits the reruns itself
     words += ["--color=no", "--tb=short", "-W", "ignore::pytest.PytestAssertRewriteWarning"]
     words += ["-W", "ignore:Benchmarks are automatically disabled"]
-    plugins = [recorder, *plugins]
+    plugins = [controller, *plugins]
     if jobs == 0:
         words.append("--capture=no")
         plugins.append(_RealStreams())
-    log, complaints = io.StringIO(), io.StringIO()
+    log, error_log = io.StringIO(), io.StringIO()
     own_tests = ["--continue-on-collection-errors", "--", *paths]
     with (
-        nullcontext(own_tests) if paths else without_project() as place,
+        nullcontext(own_tests) if paths else _without_project() as selection,
         _environment(_ONE_THREAD),
         redirect_stdout(log),
-        redirect_stderr(complaints),
+        redirect_stderr(error_log),
     ):
-        status = pytest.main([*words, *place], plugins)
-    if recorder.usage_error:
-        raise UsageError(recorder.usage_error)
+        status = pytest.main([*words, *selection], plugins)
+    if controller.usage_error:
+        raise UsageError(controller.usage_error)
     if status == pytest.ExitCode.USAGE_ERROR:
-        raise UsageError(_complaint(complaints.getvalue()))
+        raise UsageError(_gist(error_log.getvalue()))
     if status == pytest.ExitCode.INTERNAL_ERROR:
-        recorder.errors["pytest"] = log.getvalue() + complaints.getvalue()
+        controller.errors["pytest"] = log.getvalue() + error_log.getvalue()
 
 
 def _require_test_path(path: str) -> None:
@@ -74,21 +86,21 @@ def _require_test_path(path: str) -> None:
 
 
 @contextmanager
-def without_project() -> Iterator[list[str]]:
-    """Arguments for a pytest that takes nothing from the folder or the test that it is run in."""
+def _without_project() -> Iterator[list[str]]:
+    """Yield arguments for a pytest that takes nothing from the current folder or test."""
     names = ("ADDOPTS", "PLUGINS", "CURRENT_TEST", "XDIST_WORKER")
     cleared = {f"PYTEST_{name}": "" for name in names}
     with tempfile.TemporaryDirectory(prefix="gradconform-") as empty, _environment(cleared):
-        settings = Path(empty, "pytest.ini")
-        settings.write_text("[pytest]\n", encoding="utf-8")
-        words = ["-c", str(settings), "--disable-plugin-autoload", "--assert=plain"]
+        ini_file = Path(empty, "pytest.ini")
+        ini_file.write_text("[pytest]\n", encoding="utf-8")
+        words = ["-c", str(ini_file), "--disable-plugin-autoload", "--assert=plain"]
         # The latter collects garbage for 1 s.
         words += ["-p", "no:cacheprovider", "-p", "no:unraisableexception"]
         yield [*words, "--noconftest", empty]
 
 
-def _complaint(text: str) -> str:
-    """The gist of what pytest had to say: its usage error, or a conftest.py's exception."""
+def _gist(text: str) -> str:
+    """Return pytest's usage error, or the exception of a conftest.py, in one line."""
     lines = [line.strip() for line in text.splitlines() if line.strip()] or ["pytest cannot start"]
     causes = [line[1:].strip() for line in lines if line.startswith("E ")]
     causes += [line.partition("error: ")[2] for line in lines[1:] if ": error: " in line]
@@ -106,10 +118,11 @@ def _environment(variables: dict[str, str]) -> Iterator[None]:
 
 @contextmanager
 def termination_as_interrupt() -> Iterator[None]:
-    """A cancelled CI job and a closed terminal should leave a report, as Ctrl-C does."""
+    """Treat a cancelled CI job and a closed terminal as Ctrl-C, so that they leave a report."""
     with ExitStack() as stack:
-        for number in (each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")):
-            if signal.getsignal(number) is not signal.SIG_IGN:  # as under `nohup`
+        for name in ("SIGTERM", "SIGHUP"):
+            number = getattr(signal, name, None)  # Windows has no SIGHUP
+            if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under `nohup`
                 previous = signal.signal(number, signal.default_int_handler)
                 stack.callback(signal.signal, number, previous)
         yield

@@ -8,23 +8,21 @@ import pytest
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
-from conformance.runner.recorder import Recorder
+from conformance.runner.controller import Controller
 
 
 class Bar:
     """A bar in a terminal, and a line for each tenth of the work in a log."""
 
     def __init__(self, progress: Progress, label: str) -> None:
-        self._progress = progress
-        self._label = label
+        self._progress, self._label = progress, label
         self._task = progress.add_task(label, total=None)
         self._tenths = 0
 
     def show(self, done: int, total: int, failed: int = 0) -> None:
         failures = f", {failed} failed" if failed else ""
-        self._progress.update(
-            self._task, completed=done, total=total, description=self._label + failures
-        )
+        description = self._label + failures
+        self._progress.update(self._task, completed=done, total=total, description=description)
         console = self._progress.console
         if not console.is_terminal and 10 * done // total > self._tenths:
             self._tenths = 10 * done // total
@@ -34,11 +32,9 @@ class Bar:
 @contextmanager
 def progress_bar(label: str) -> Iterator[Bar]:
     console = Console(file=sys.stdout)
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     progress = Progress(
-        "{task.description}",
-        BarColumn(),
-        MofNCompleteColumn(),
-        TimeElapsedColumn(),
+        *columns,
         console=console,
         transient=True,
         redirect_stdout=False,
@@ -50,18 +46,14 @@ def progress_bar(label: str) -> Iterator[Bar]:
 
 
 class CheckProgress:
-    """Moves a bar as pytest finishes tests."""
+    """The plugin that moves a bar as pytest finishes tests."""
 
-    def __init__(self, recorder: Recorder, bar: Bar) -> None:
-        self._recorder = recorder
-        self._bar = bar
-        self._failed: set[str] = set()
-
-    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.failed:
-            self._failed.add(report.nodeid)
+    def __init__(self, controller: Controller, bar: Bar) -> None:
+        self._controller, self._bar = controller, bar
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_logfinish(self) -> None:
-        total = len(self._recorder.selected or ())
-        self._bar.show(len(self._recorder.finished), total, len(self._failed))
+        controller = self._controller
+        selected = controller.selected or set()
+        failed = selected.intersection(controller.failures)
+        self._bar.show(len(controller.finished), len(selected), len(failed))

@@ -6,7 +6,7 @@ from pathlib import Path
 from conformance.results import AUDIT, Result
 from conformance.runner.journal import Inventory
 from conformance.runner.known import KnownFailure
-from conformance.runner.plan import Plan, calling_test
+from conformance.runner.run_config import RunConfig, calling_test
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Scope:
 
 
 def fixed_entries(results: list[Result]) -> list[str]:
+    """Return a warning for each known failure that now passes."""
     return [
         f"Known failure {KnownFailure.of(result, finding, '')} now passes; remove its entry."
         for result in results
@@ -27,26 +28,30 @@ def fixed_entries(results: list[Result]) -> list[str]:
     ]
 
 
-def stale_entries(plan: Plan, results: list[Result], scope: Scope) -> list[str]:
+def stale_entries(run_config: RunConfig, results: list[Result], scope: Scope) -> list[str]:
+    """Return a warning for each known failure that now passes, or matches nothing."""
     warnings = fixed_entries(results)
-    for entry in plan.known:
-        matched = any(entry.matches(r.op, r.device, r.dtype, r.source) for r in results)
-        selected = plan.settings.selects(entry.device, entry.dtype) and entry.is_of_this_torch
-        if not matched and selected and _should_have_matched(entry, results, scope):
+    subjects = [(result.op, result.device, result.dtype, result.source) for result in results]
+    for entry in run_config.known:
+        is_matched = any(entry.matches(*subject) for subject in subjects)
+        is_selected = run_config.settings.selects(entry.device, entry.dtype)
+        if not is_matched and is_selected and _should_have_matched(entry, scope):
             warnings.append(f"Known failure {entry} matches nothing; mend or remove its entry.")
     return warnings
 
 
-def _should_have_matched(entry: KnownFailure, results: list[Result], scope: Scope) -> bool:
+def _should_have_matched(entry: KnownFailure, scope: Scope) -> bool:
+    """Return whether the run would have made the entry's check, if that still existed."""
     tests, catalogue = scope.inventory.tests, scope.inventory.catalogue
-    if entry.test == AUDIT:
-        return False  # another script or suite may call that kernel
+    if entry.test == AUDIT or not entry.applies_to_this_torch:
+        return False  # another script or suite, or another installation, may need it
     if entry.test:
         test = calling_test(entry.test)
         file = test.partition("::")[0]
-        collected = scope.whole_files and any(other.startswith(f"{file}::") for other in tests)
-        vanished = not (scope.root / file).exists() or (collected and test not in tests | {file})
-        return bool(tests and vanished) or test in scope.passed
+        is_file_collected = any(other.startswith(f"{file}::") for other in tests)
+        is_test_gone = scope.whole_files and is_file_collected and test not in tests | {file}
+        is_file_gone = not (scope.root / file).exists()
+        return test in scope.passed or (bool(tests) and (is_test_gone or is_file_gone))
     if catalogue:
         return entry.op not in catalogue or entry.dtype not in ("", *catalogue[entry.op])
     # Without a test the entry may be a catalogue operator's, of which this run says nothing.

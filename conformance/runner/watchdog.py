@@ -1,4 +1,4 @@
-"""Ending a pytest worker that hangs, and keeping its last words."""
+"""Ending a pytest worker that hangs, and keeping the traceback of one that dies."""
 
 import faulthandler
 import os
@@ -8,14 +8,16 @@ from typing import NoReturn
 
 from conformance.crashes import LOST
 
+_RESTART_AFTER = 0.02  # of the timeout
+
 
 class Watchdog:
-    """faulthandler's timer runs without the GIL, so it also ends a hang inside C."""
+    """A timer that ends the process. It is faulthandler's, so it also ends a hang inside C."""
 
-    def __init__(self, timeout: float | None, last_words: Path | None) -> None:
+    def __init__(self, timeout: float | None, traceback_file: Path | None) -> None:
         self._timeout, self._restarted = timeout, 0.0
-        if last_words:
-            self._file = os.open(last_words, os.O_WRONLY | os.O_CREAT)
+        if traceback_file:
+            self._file = os.open(traceback_file, os.O_WRONLY | os.O_CREAT)
             faulthandler.enable(self._file)
         else:
             self._file = os.dup(2)  # before pytest captures it
@@ -27,15 +29,15 @@ class Watchdog:
             self._restarted = time.monotonic()
 
     def note_call(self) -> None:
-        """Restarting costs a thread, so it is done only once some of the time has gone."""
-        if self._timeout and time.monotonic() - self._restarted > self._timeout / 50:
+        """Restart the timer once some of its time has gone, since a restart costs a thread."""
+        if self._timeout and time.monotonic() - self._restarted > _RESTART_AFTER * self._timeout:
             self.restart()
 
     def stop(self) -> None:
         if self._timeout:
             faulthandler.cancel_dump_traceback_later()
 
-    def abandon(self, error: BaseException) -> NoReturn:
-        """Only a fresh process gets a working device again."""
+    def exit_after_device_loss(self, error: BaseException) -> NoReturn:
+        """End the process, since only a fresh one gets a working device again."""
         os.write(self._file, f"{LOST}{error}\n".encode(errors="replace"))
         os._exit(1)

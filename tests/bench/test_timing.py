@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from conformance.bench.memory import peak_bytes
-from conformance.bench.sizes import Sizer
+from conformance.bench.peak_memory import peak_bytes
+from conformance.bench.scaling import CaseScaler
 from conformance.bench.workload import NotTimed, workloads
 from conformance.catalogue import load_operators
 from conformance.timing import time_operator
@@ -110,8 +110,8 @@ def test_peak_memory_sees_a_temporary_that_is_freed_again(device):
         x.new_zeros(10 * x.numel())
         return x.neg()
 
-    sizer = Sizer(operator(wasteful, lambda x: x.neg()), device, torch.float32)
-    with workloads(sizer, 2**14) as ready:
+    scaler = CaseScaler(operator(wasteful, lambda x: x.neg()), device, torch.float32)
+    with workloads(scaler, 2**14) as ready:
         in_tensors = [peak_bytes(each) / (4 * each.elements) for each in ready]
     assert in_tensors == pytest.approx([10, 2], 0.05)  # torch: the output and the gradient
 

@@ -170,10 +170,9 @@ def test_a_copied_link_opens_the_same_kernel_after_the_next_run(show):
 
 
 def test_a_link_that_matches_nothing_says_so_and_opens_nothing(show):
-    page = show(mixed_run(), "#result-1-1")
+    page = show(mixed_run(), "#nonsense")
     notice = page.get_by_role("alert")
     for link, words in {
-        "#result-1-1": "holds a row number",
         "#op=gone&on=cpu": "“gone” on cpu, which is not in this report",
         "#op=add&in=float16": "“add” in float16, which is not",
         "#op=%3Cb%3E%E0": "“<b>",

@@ -4,15 +4,15 @@ from dataclasses import replace
 
 import pytest
 
+import conformance.runner.known as known
 from conformance.cli import main
 from conformance.errors import UsageError
 from conformance.results import Finding, Result, Run
-from conformance.runner import known
 from conformance.runner.journal import Inventory
 from conformance.runner.known import KnownFailure, read_known
-from conformance.runner.plan import Plan
-from conformance.runner.settings import Settings
+from conformance.runner.run_config import RunConfig
 from conformance.runner.stale import Scope, stale_entries
+from conformance.settings import Settings
 from conformance.storage import save_run
 
 ENTRY = '[[known]]\nop = "mine"\ncheck = "layout"\ncase = "c1"\nreason = "Strides"\n'
@@ -66,7 +66,7 @@ def test_an_entry_applies_only_to_its_versions_of_torch(file, monkeypatch, insta
     (entry,) = read_known(file)
     assert entry.matches("mine", "cpu", "float32") == applies
     scope = Scope(Inventory(catalogue={"other": ["float32"]}), set(), file.parent, True)
-    assert bool(stale_entries(Plan(Settings(), [entry]), [], scope)) == applies
+    assert bool(stale_entries(RunConfig(Settings(), [entry]), [], scope)) == applies
 
 
 @pytest.mark.parametrize(
@@ -114,6 +114,8 @@ def test_an_entry_is_stale_only_if_the_run_would_have_met_it(tmp_path, changes, 
     for name in ("a.py", "uncollected.py"):
         (tmp_path / name).touch()
     inventory = Inventory({"a.py::ran", "a.py::deselected"}, {"mine": ["float32"]})
-    plan = Plan(Settings(dtypes=("float32", "float16")), [replace(MINE, **changes)])
-    warnings = stale_entries(plan, [], Scope(inventory, {"a.py::ran"}, tmp_path, whole_files=True))
+    run_config = RunConfig(Settings(dtypes=("float32", "float16")), [replace(MINE, **changes)])
+    warnings = stale_entries(
+        run_config, [], Scope(inventory, {"a.py::ran"}, tmp_path, whole_files=True)
+    )
     assert ["matches nothing" in warning for warning in warnings] == [True] * stale

@@ -5,8 +5,7 @@ import pytest
 
 from conformance.dtypes import ALL, dtype_name
 from conformance.errors import UsageError
-from conformance.runner.settings import load_settings
-from conformance.runner.toml_file import DTYPES
+from conformance.settings import DTYPES, load_settings
 
 TABLE = """[tool.gradconform]
 profile = "deep"
@@ -30,7 +29,7 @@ def load(tmp_path, monkeypatch):
         data = content if isinstance(content, bytes) else content.encode()
         (tmp_path / "pyproject.toml").write_bytes(data)
         named = {f"gradconform_{name}": value for name, value in options.items()}
-        return load_settings(Namespace(**named), below, below)
+        return load_settings(Namespace(**named), below)
 
     return load
 

@@ -13,13 +13,11 @@ function addressOf({ verdicts, ...filters }, result) {
   return location.href.split("#")[0] + (hash && `#${hash}`);
 }
 
-// `problems` has a sentence for each part of the address that matches nothing in this report.
+// `problems` has a sentence for result part of the address that matches nothing in this report.
 function readAddress() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const problems = [];
-  if (/^#result-\d+-\d+$/.test(location.hash)) {
-    problems.push("This link holds a row number, which may now be another kernel's. Look for it by name.");
-  } else if (fields.size && !FIELDS.some((name) => fields.has(name))) {
+  if (fields.size && !FIELDS.some((name) => fields.has(name))) {
     problems.push("This link matches nothing in this report.");
   }
   const offered = (name, controls) => fields.getAll(name).filter((value) => {
@@ -38,10 +36,10 @@ function readAddress() {
 }
 
 function linkedResult({ op, test = "", call = "", on, in: dtype }) {
-  const row = rows.find((each) => each.op === op && each.test === test && each.call === call);
+  const row = rows.find((other) => other.op === op && other.test === test && other.call === call);
   // A merge may add the machine to a device's name.
   const isOn = ({ device }) => !on || device === on || device.startsWith(`${on} (`);
-  return row && resultsOf(row, row.button).find((each) => isOn(each) && (!dtype || each.dtypes.includes(dtype)));
+  return row && resultsOf(row, row.button).find((result) => isOn(result) && (!dtype || result.dtypes.includes(dtype)));
 }
 
 function described({ op, test, call, on, in: dtype }) {

@@ -9,7 +9,7 @@ const searchable = (text) => text.toLowerCase().replaceAll("`", "");
 const matrix = byId("matrix");
 const columns = all("#columns th");
 const texts = searchable(byId("texts").content.textContent).split("\n");
-const shortDtypes = new Map(all("#dtype option").map((each) => [each.value, each.dataset.short]));
+const shortDtypes = new Map(all("#dtype option").map((option) => [option.value, option.dataset.short]));
 const rows = [...matrix.tBodies].map(readRow);
 
 function readRow(body) {
@@ -62,7 +62,7 @@ function showColumns({ device, dtype }) {
   const changed = [...columns.keys()].filter((at) => columns[at].hidden === visible[at]);
   if (!changed.length) return;
   const count = visible.filter(Boolean).length;
-  matrix.className = count > 8 ? "dense" : count <= 3 ? "roomy" : ""; // as in page.html
+  matrix.className = count > 8 ? "dense" : count <= 3 ? "wide-cells" : ""; // as in page.html
   for (const at of changed) columns[at].hidden = !visible[at];
   for (const row of rows) {
     for (const at of changed) row.cells[at].hidden = !visible[at];

@@ -10,12 +10,13 @@ from conformance.bench.workload import Workload
 
 
 def peak_bytes(workload: Workload) -> int | None:
-    """As torch's allocator counts it. None on a device that keeps no count."""
+    """Return the peak as torch's allocator counts it, or None on a device with no count."""
 
     def one_round() -> None:
         workload.forward()
         workload.collect_outputs()
         workload.backward()
+        workload.release()
 
     workload.prepare_forward()
     device = torch.device(workload.device)
@@ -24,7 +25,6 @@ def peak_bytes(workload: Workload) -> int | None:
         # The CPU allocator keeps no total, but tells the profiler of each allocation and release.
         with profile(profile_memory=True) as profiler:
             one_round()
-            workload.release()
         assert profiler.kineto_results
         events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
         events.sort(key=lambda event: event.start_ns())

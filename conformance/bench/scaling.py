@@ -15,21 +15,25 @@ from conformance.execution.torch_function import TorchFunction
 from conformance.generator.case import Case
 from conformance.generator.sizing import case_of_size
 
-_PROBES = (2**6, 2**8, 2**10, 2**12, 2**14)
+_PROBE_SIZES = (2**6, 2**8, 2**10, 2**12, 2**14)
 _INTERMEDIATE_ROOM = 16  # times the wanted size
+_LEAST_POWER = 0.5  # a tensor that grows more slowly than this power of the input stays small
 
 
 class _Largest(NamedTuple):
+    """The elements in the largest tensor of each kind, in one call."""
+
     input: int
     output: int
     intermediate: int
 
 
 @dataclass
-class Sizer:
-    """Two small calls show how outputs and intermediates grow, so that no call runs out of memory.
+class CaseScaler:
+    """The maker of an operator's cases of a wanted size.
 
-    An outer product of inputs with 2^20 elements each would take terabytes.
+    Two small calls show how outputs and intermediates grow, so that no call runs out of memory:
+    an outer product of inputs with 2^20 elements each would take terabytes.
     """
 
     operator: Operator
@@ -43,20 +47,20 @@ class Sizer:
             limits = _Largest(elements, elements, _INTERMEDIATE_ROOM * elements)
             for before, after, limit in zip(small, large, limits, strict=True):
                 power = math.log(after / before, large.input / small.input)
-                if power > 0.5:  # below that, it stays small
+                if power > _LEAST_POWER:
                     wanted = min(wanted, round(large.input * (limit / after) ** (1 / power)))
         return case_of_size(self.operator, self.device, self.dtype, wanted)
 
     @cached_property
     def _probes(self) -> list[_Largest]:
-        found: dict[int, _Largest] = {}
-        for elements in _PROBES:
+        by_input_size: dict[int, _Largest] = {}
+        for elements in _PROBE_SIZES:
             case = case_of_size(self.operator, self.device, self.dtype, elements)
             if case and (largest := self._probe(case)):
-                found[largest.input] = largest
-            if len(found) == 2:
+                by_input_size[largest.input] = largest
+            if len(by_input_size) == 2:
                 break
-        return list(found.values())
+        return list(by_input_size.values())
 
     def _probe(self, case: Case) -> _Largest | None:
         sizes = []

@@ -1,0 +1,186 @@
+"""Recording a step. Every call is made just as it would have been, and only copies are taken."""
+
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import count
+from typing import Any
+
+import torch
+from torch import nn
+
+from conformance.audit import recorded_calls
+from conformance.audit.backward_hooks import BackwardHooks
+from conformance.audit.callers import Callers
+from conformance.audit.kernels import KernelCall, is_compiled, kernel_call
+from conformance.audit.overwrites import SHARING_NODE, PendingGradients
+from conformance.audit.recorded_calls import (
+    AuditKey,
+    Caller,
+    CallGroup,
+    RecordedCall,
+    RecordedKernel,
+)
+from conformance.devices import autocast_dtype, device_among, is_capturing
+from conformance.execution import graph
+from conformance.execution.dispatch import is_ordinary, is_tracing
+from conformance.subclasses import is_opaque
+from conformance.trees import tensors_among
+
+_MOST_ROOTS = 32
+_GRAD_CALLS_PER_STEP = 100  # of `autograd.grad`, in a script that never calls `backward`
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+_COMPILED = (
+    "Kernels inside a compiled region cannot be seen. To audit them, "
+    "set TORCH_COMPILE_DISABLE=1 for the audit."
+)
+_NATIVE = "Its backward is C++ code, of which the graph shows only the name."
+_WRAPPED = "Its tensors are nested, of a subclass, under a transform or in a graph capture."
+
+
+class StepRecorder:
+    """What has been recorded, and the hooks that add to it. A root is an outermost module."""
+
+    def __init__(self, model: nn.Module | None, memory_budget: int, keeps_roots: bool) -> None:
+        self.kernels: dict[AuditKey, RecordedKernel] = {}
+        self.uncallable: dict[AuditKey, recorded_calls.UncallableCode] = {}
+        self.roots: dict[nn.Module, RecordedCall] = {}  # the first call of each
+        self.model, self.callers = model, Callers(model)
+        self.budget = recorded_calls.CopyBudget(memory_budget)
+        self.errors = recorded_calls.RecordingErrors()
+        self._keeps_roots = keeps_roots
+        self._names: dict[Hashable, str] = {}
+        self._pending = PendingGradients(self.errors)
+        self._grad_calls = 0
+
+    @contextmanager
+    def active(self, on_step: Callable[[], None]) -> Iterator[None]:
+        with (
+            self.callers.watching(self._record_root),
+            graph.around_forwards(self._run_forward),
+            graph.around_backwards(partial(self._run_backward, on_step)),
+        ):
+            yield
+
+    def unique_name(self, identity: Hashable, name: str) -> str:
+        """Return the name, with a number if another kernel or module has it already."""
+        if identity not in self._names:
+            taken = self._names.values()
+            choices = (name if number == 1 else f"{name} ({number})" for number in count(1))
+            self._names[identity] = next(choice for choice in choices if choice not in taken)
+        return self._names[identity]
+
+    def _record_root(self, root: nn.Module, args: Any, kwargs: Any) -> None:
+        is_wanted = self._keeps_roots and root not in self.roots and len(self.roots) < _MOST_ROOTS
+        if not is_wanted or graph.running_node() or self.callers.current() is None:
+            return
+        with self.errors.caught():
+            device = device_among([*tensors_among((args, kwargs)), *nn.Module.parameters(root)])
+            call = RecordedCall(root, (), {}, autocast_dtype(device), self.callers.of(root))
+            if not is_tracing() and (arguments := self.budget.copy(call, (args, kwargs))):
+                call.args, call.kwargs = arguments
+                call.training = {module: module.training for module in root.modules()}
+                self.roots[root] = call
+
+    def _run_forward(self, forward: graph.Forward) -> Any:
+        attach_hooks = None
+        with self.errors.caught():
+            attach_hooks = self._record_forward(forward)
+        result = forward.run()
+        if attach_hooks:
+            with self.errors.caught():
+                attach_hooks(result)
+        return result
+
+    def _record_forward(self, forward: graph.Forward) -> Callable[[Any], None] | None:
+        """Record a call before it runs. Return what to do with its result, if it is a kernel's."""
+        inputs = [argument for argument in forward.arguments if isinstance(argument, torch.Tensor)]
+        if not any(tensor.requires_grad for tensor in inputs) or is_tracing():
+            return None
+        if (caller := self.callers.current()) is None:
+            return None
+        if is_compiled(forward):
+            self._note_uncallable(AuditKey.of("torch.compile", inputs), _COMPILED, caller)
+        if (live := kernel_call(forward)) is None:
+            return None
+        key = AuditKey.of(self.unique_name(live.identity, live.name), inputs)
+        if not all(map(_can_be_passed_again, inputs)) or is_capturing(key.device):
+            self._note_uncallable(key, _WRAPPED, caller, live.place)
+            return None
+        kernel = self.kernels.setdefault(key, RecordedKernel(live.place))
+        kernel.callers[caller] = None
+        group, call = self._add_call(kernel, live, caller, autocast_dtype(key.device), forward.node)
+        hooks = BackwardHooks(kernel, group, caller, call, self.budget, self._pending)
+        return partial(hooks.attach, forward, live)
+
+    def _note_uncallable(self, key: AuditKey, reason: str, caller: Caller, place: str = "") -> None:
+        code = self.uncallable.setdefault(key, recorded_calls.UncallableCode(reason, place))
+        code.callers[caller] = None
+
+    def _add_call(
+        self, kernel: RecordedKernel, live: KernelCall, caller: Caller, autocast: Any, node: Any
+    ) -> tuple[CallGroup, RecordedCall | None]:
+        """Add a call to its group. Return that, and the call's copy if it is kept."""
+        self._drop_abandoned_calls(kernel)
+        arguments = live.args, live.kwargs
+        key = recorded_calls.group_key(arguments, autocast)
+        if key not in kernel.groups and len(kernel.groups) == recorded_calls.MOST_GROUPS:
+            kernel.ungrouped_calls += 1
+            return CallGroup(), None
+        group = kernel.groups.setdefault(key, CallGroup())
+        group.callers[caller] = None
+        traits = recorded_calls.traits_of(arguments) | {live.fn}
+        if not group.wants(traits):
+            return group, None
+        call = RecordedCall(live.fn, (), {}, autocast, caller, traits, node=weakref.ref(node))
+        if (copies := self.budget.copy(call, arguments)) is None:
+            kernel.calls_over_budget += 1
+            return group, None
+        call.args, call.kwargs = copies
+        group.kept.append(call)
+        return group, call
+
+    def _drop_abandoned_calls(self, kernel: RecordedKernel) -> None:
+        """Drop the kept calls whose graph is gone, since they will get no backward."""
+        for key, group in list(kernel.groups.items()):
+            abandoned = [call for call in group.kept if call.node and call.node() is None]
+            for call in abandoned:
+                self.budget.drop(group, call)
+            if abandoned and not group.kept:
+                del kernel.groups[key]
+
+    def _run_backward(
+        self, on_step: Callable[[], None], run: Callable[[], Any], outputs: Any, accumulates: bool
+    ) -> Any:
+        """Run a call of `backward`, which accumulates gradients, or of `autograd.grad`."""
+        if is_tracing() or self.callers.current() is None:
+            return run()
+        hooks, is_outermost = [], graph.running_node() is None
+        tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
+        for node in graph.nodes_behind(tensors):
+            if graph.is_native(node):
+                name = graph.node_name(node).removeprefix("torch::autograd::")
+                self._note_uncallable(AuditKey.of(name, tensors), _NATIVE, Caller())
+            elif self.kernels and type(node).__name__ == SHARING_NODE:
+                hooks.append(node.register_hook(self._pending.add))
+        try:
+            result = run()
+        finally:
+            for hook in hooks:
+                hook.remove()
+            if is_outermost:
+                self._pending.clear()
+        if is_outermost:
+            if not accumulates:
+                self._grad_calls += 1
+            if accumulates or self._grad_calls % _GRAD_CALLS_PER_STEP == 0:
+                on_step()
+        return result
+
+
+def _can_be_passed_again(tensor: torch.Tensor) -> bool:
+    """Return whether it can be copied, or is such as a quantised weight, which needs no copy."""
+    if is_ordinary(tensor) or tensor.layout in _SPARSE:
+        return True
+    return is_opaque(tensor) and not tensor.requires_grad

@@ -1,0 +1,143 @@
+"""`gradconform bench`: timing the kernel of each `check` call, instead of checking it."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
+from importlib.metadata import version
+from typing import Any
+
+from conformance.bench.peak_memory import peak_bytes
+from conformance.bench.scaling import CaseScaler
+from conformance.bench.workload import NotTimed, time_rounds, workloads
+from conformance.devices import is_available
+from conformance.errors import one_line
+from conformance.profiles import DEFAULT_MEMORY_BUDGET
+from conformance.reports.matrix import by_key
+from conformance.results import Result, Run, Timing
+from conformance.runner.run_config import source_name
+from conformance.runner.supervisor import TrialReceiver
+from conformance.settings import Settings
+from conformance.timing import NOT_TIMED, timed_dtype
+from conformance.trial import Trial
+
+_TIMED_BY = "Timed by"
+_SLOWEST_ROUND = 2.0  # seconds; a kernel that takes longer is not tried at larger sizes
+_LIVE_COPIES = 16  # of the largest tensor: inputs, outputs, cotangents and gradients, with spares
+
+
+class Benchmark(TrialReceiver):
+    """The plugin that times each kernel at several sizes, for about `seconds` at each.
+
+    It is registered before the `Supervisor`, so its hooks run inside those, and it gets the trials.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sizes: Sequence[int],
+        seconds: float,
+        on_result: Callable[[Result], None],
+    ) -> None:
+        self.results: list[Result] = []  # all "skipped": nothing is judged here
+        self._settings, self._sizes, self._seconds = settings, sorted(set(sizes)), seconds
+        self._on_result = on_result
+        self._rounds: dict[tuple[str, str], list[float]] = {}  # seconds, by title and subject
+
+    def run_trials(self, trials: list[Trial]) -> list[Result]:
+        for trial in trials:
+            self._call_counts[trial.counted_as] += 1
+            if self._is_wanted(trial):
+                self.results.append(self._time(trial))
+                self._on_result(self.results[-1])
+        # These passes are never recorded. They let the test reach its next call.
+        return [trial.blank_result("pass") for trial in trials]
+
+    def _is_wanted(self, trial: Trial) -> bool:
+        _, device, dtype = trial.cell
+        if not self._test and not self._settings.dtypes:  # the catalogue is timed in one dtype
+            if dtype != timed_dtype(trial.operator, self._settings):
+                return False
+        return self._settings.selects(device, dtype) and is_available(device)
+
+    def _time(self, trial: Trial) -> Result:
+        source = source_name(self._test, self._call_counts[trial.counted_as])
+        result = replace(trial.blank_result("skipped"), source=source, allow=[])
+        (key,) = by_key([result])
+        budget = self._settings.memory_budget or DEFAULT_MEMORY_BUDGET
+        scaler = CaseScaler(trial.operator, trial.device, trial.dtype)
+        for size in self._sizes:
+            try:
+                if size * trial.dtype.itemsize * _LIVE_COPIES > budget:
+                    raise NotTimed("over the memory budget; see --memory-budget")
+                if any(map(_is_slow, result.timings)):
+                    raise NotTimed(f"a smaller size took over {_SLOWEST_ROUND:g} s")
+                self._time_size(scaler, size, str(key), result.timings)
+            except Exception as error:  # running out of memory must not cost the smaller sizes
+                reason = error if isinstance(error, NotTimed) else one_line(error)
+                result.notes.append(f"{NOT_TIMED} at {size:,} elements: {reason}")
+                if not is_available(trial.device):
+                    self._node.session.shouldstop = f"{key} left its device unusable"
+                    break
+        return result
+
+    def _time_size(self, scaler: CaseScaler, size: int, title: str, timings: list[Timing]) -> None:
+        """Add to `timings`, unless a smaller size has led to the same call."""
+        with workloads(scaler, size) as sides:
+            if any(timing.elements == sides[0].elements for timing in timings):
+                return
+            time_rounds(sides, self._seconds)
+            timings += [replace(side.timing(), peak_bytes=peak_bytes(side)) for side in sides]
+        for side in sides:
+            for phase, seconds in side.samples.items():
+                self._rounds[f"{title}  {side.elements} {phase}", side.subject] = seconds
+
+    def rounds_as_json(self) -> str:
+        """Return every timed round, in the format that `pytest-benchmark compare` reads."""
+        from pytest_benchmark.plugin import pytest_benchmark_generate_machine_info
+        from pytest_benchmark.utils import get_commit_info
+
+        document = {
+            "machine_info": pytest_benchmark_generate_machine_info(),
+            "commit_info": get_commit_info(),
+            "benchmarks": [_json_entry(*key, seconds) for key, seconds in self._rounds.items()],
+            "datetime": datetime.now(UTC).isoformat(),
+            "version": version("pytest-benchmark"),
+        }
+        return json.dumps(document, indent=4)
+
+
+def _json_entry(group: str, subject: str, seconds: list[float]) -> dict[str, Any]:
+    from pytest_benchmark.stats import Stats
+
+    stats = Stats()
+    stats.data = seconds
+    return {
+        "group": group,
+        "name": f"{group} {subject}",
+        "fullname": f"{group} {subject}",
+        "params": None,
+        "param": None,
+        "extra_info": {},
+        "options": {"disable_gc": True, "timer": "perf_counter"},
+        "stats": stats.as_dict() | {"data": seconds, "iterations": 1},
+    }
+
+
+def _is_slow(timing: Timing) -> bool:
+    return timing.forward_seconds + (timing.backward_seconds or 0) > _SLOWEST_ROUND
+
+
+def add_timings(run: Run, timed: list[Result], provenance: str) -> None:
+    """Add a benchmark's timings to a run, and leave its verdicts alone.
+
+    `provenance` says how and where they were taken, which may differ from how `run` was checked.
+    """
+    recorded = by_key(run.results)
+    for key, new in by_key(timed).items():
+        if key not in recorded:
+            run.results.append(new)
+        result = recorded.get(key, new)
+        kept = [note for note in result.notes if not note.startswith((_TIMED_BY, NOT_TIMED))]
+        result.notes = [*kept, f"{_TIMED_BY} {provenance}.", *new.notes]
+        result.timings = new.timings
