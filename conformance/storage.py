@@ -85,7 +85,7 @@ def _rounded(number: float) -> float:
 
 @cache
 def _schema(kind: type) -> list[tuple[str, Any, bool]]:
-    """Return the name and type of field stored field of a dataclass, and whether it is required."""
+    """Return the name and type of each stored field, and whether it is required."""
     hints = get_type_hints(kind)
     return [
         (

@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 import torch
 
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import NotTimed, time_rounds, workloads
+from conformance.bench.workload import NOT_TIMED, NotTimed, time_rounds, timed_dtype, workloads
 from conformance.catalogue import load_operators
 from conformance.declaration.operator import Operator
-from conformance.dtypes import dtype_name, parse_dtype
+from conformance.dtypes import parse_dtype
 from conformance.errors import one_line
 from conformance.results import Result, Timing
 from conformance.runner.watchdog import Watchdog
 from conformance.settings import Settings
 
-NOT_TIMED = "Not timed"  # begins a note
 _QUICK_SIZES, _SIZES = (2**8, 2**12), (2**8, 2**12, 2**16)
 
 
@@ -38,12 +37,6 @@ def time_results(
         finally:
             watchdog.stop()
         on_progress(done, len(due))
-
-
-def timed_dtype(operator: Operator, settings: Settings) -> str:
-    """Return the dtype in which to time an operator. Every shard gets the same answer."""
-    selected = [name for name in map(dtype_name, operator.dtypes) if settings.selects(dtype=name)]
-    return "float32" if "float32" in selected else selected[0]
 
 
 def time_operator(

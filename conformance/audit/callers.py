@@ -1,4 +1,4 @@
-"""Which module makes a call, innermost without hooks, which would change how a model runs."""
+"""Which module makes a call, found without hooks, which would change how a model runs."""
 
 import sys
 from collections.abc import Callable, Hashable, Iterator

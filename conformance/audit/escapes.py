@@ -51,7 +51,7 @@ class ModuleCall:
 
 
 class EscapeFinder(TorchFunctionMode):
-    """The watcher of one forward, which notes tensor place where a value leaves autograd."""
+    """The watcher of one forward, which notes each place where a value leaves autograd."""
 
     def __init__(self) -> None:
         super().__init__()

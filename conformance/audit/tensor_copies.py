@@ -1,4 +1,4 @@
-"""What a recording takes from a tensor: a few entries of tensor, and a copy of some."""
+"""What a recording takes from a tensor: a few entries of each, and a copy of some."""
 
 import sys
 from functools import lru_cache

@@ -9,7 +9,7 @@ from typing import Any
 
 from conformance.bench.peak_memory import peak_bytes
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import NotTimed, time_rounds, workloads
+from conformance.bench.workload import NOT_TIMED, NotTimed, time_rounds, timed_dtype, workloads
 from conformance.devices import is_available
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
@@ -18,7 +18,6 @@ from conformance.results import Result, Run, Timing
 from conformance.runner.run_config import source_name
 from conformance.runner.supervisor import TrialReceiver
 from conformance.settings import Settings
-from conformance.timing import NOT_TIMED, timed_dtype
 from conformance.trial import Trial
 
 _TIMED_BY = "Timed by"

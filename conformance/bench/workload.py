@@ -12,14 +12,18 @@ import torch
 
 from conformance.bench.scaling import CaseScaler
 from conformance.boundary import Raised, Stage, users_code
+from conformance.declaration.operator import Operator
+from conformance.dtypes import dtype_name
 from conformance.errors import one_line
 from conformance.execution.function import snapshot
 from conformance.execution.isolation import isolated
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.generator.case import Case
 from conformance.results import Timing
+from conformance.settings import Settings
 from conformance.trees import Tensors, output_tensors
 
+NOT_TIMED = "Not timed"  # begins a note
 _WARM_UP_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 500
 
 
@@ -64,9 +68,8 @@ class Workload:
         self._pullback.outputs = output_tensors(self._returned)
 
     def backward(self) -> None:
-        self._gradients: Any = self._pullback(
-            self._cotangent_copies
-        )  # kept, so freeing is not timed
+        # The gradients are kept, so that freeing them is not timed.
+        self._gradients: Any = self._pullback(self._cotangent_copies)
         self._synchronize()
 
     def release(self) -> None:
@@ -117,6 +120,12 @@ def _seconds(step: Callable[[], None]) -> float:
     finally:
         if was_collecting:
             gc.enable()
+
+
+def timed_dtype(operator: Operator, settings: Settings) -> str:
+    """Return the dtype in which to time an operator. Every shard gets the same answer."""
+    selected = [name for name in map(dtype_name, operator.dtypes) if settings.selects(dtype=name)]
+    return "float32" if "float32" in selected else selected[0]
 
 
 class NotTimed(Exception):

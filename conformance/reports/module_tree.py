@@ -1,4 +1,4 @@
-"""The modules of an audited model, with the verdicts on what use of them calls."""
+"""The modules of an audited model, with the verdicts on what each of them calls."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -46,7 +46,7 @@ def render_page(run: Run) -> str:
 
 
 class SearchIndex:
-    """The texts that the page's search box looks through. Results share most, so item is numbered."""
+    """The texts that the page's search box looks through, each once, since results share most."""
 
     def __init__(self) -> None:
         self._numbers: dict[str, int] = {}

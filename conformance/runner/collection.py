@@ -24,9 +24,9 @@ class Collection:
         self, session: pytest.Session, items: list[pytest.Item]
     ) -> Generator[None, None, None]:
         inventory = Inventory({item.nodeid for item in items})
+        has_catalogue = self._run_config.has_catalogue
         try:
             # A run of unrelated tests does not import torch for this.
-            has_catalogue = self._run_config.has_catalogue
             if has_catalogue or "devices" in self._settings.options or "torch" in sys.modules:
                 self._validate_devices_and_case_ids()
             if has_catalogue:

@@ -1,5 +1,7 @@
 import json
 import platform
+import subprocess
+import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -52,6 +54,8 @@ def test_a_catalogue_operator_is_timed_and_nothing_reads_as_passed(capsys):
     assert all(each["options"]["disable_gc"] for each in raw)
     ours = [s for t in logged.timings for s in (t.forward_seconds, t.backward_seconds)]
     assert sorted(each["stats"]["median"] for each in raw) == pytest.approx(sorted(ours), 1e-3)
+    compare = [sys.executable, "-m", "pytest_benchmark", "compare", "raw/all.json"]
+    assert "backward kernel" in subprocess.check_output(compare, encoding="utf-8")
 
 
 def test_verdicts_already_there_are_kept():

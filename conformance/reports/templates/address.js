@@ -13,7 +13,7 @@ function addressOf({ verdicts, ...filters }, result) {
   return location.href.split("#")[0] + (hash && `#${hash}`);
 }
 
-// `problems` has a sentence for result part of the address that matches nothing in this report.
+// `problems` has a sentence for each part of the address that matches nothing in this report.
 function readAddress() {
   const fields = new URLSearchParams(location.hash.slice(1));
   const problems = [];
