@@ -27,8 +27,9 @@ _LOOP = 4  # repeats of the same three primitives that make an iteration
 _DIRECTIONS = 6
 
 
-def approximations(found: Counterexample) -> Iterator[Declaration]:
-    failure, context, case = found.failure, found.evaluation.context, found.evaluation.case
+def approximations(original: Counterexample) -> Iterator[Declaration]:
+    """Yield `tf32`, the dtype that the kernel rounds to, or the accuracy of its solver."""
+    failure, context, case = original.failure, original.evaluation.context, original.evaluation.case
     if Fact.LIKE_TF32 in failure.facts:
         yield Declaration(tf32=True)
     watcher, kernel = _TapeWatcher(), context.kernel(case)
@@ -36,9 +37,9 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
     with watcher.active():
         kernel.vjp(inputs, case.wrt)
     narrow = [
-        each
-        for each in watcher.dtypes
-        if is_inexact(each) and each.itemsize < context.dtype.itemsize
+        dtype
+        for dtype in watcher.dtypes
+        if is_inexact(dtype) and dtype.itemsize < context.dtype.itemsize
     ]
     if failure.check == "precision" and narrow and not context.operator.approximate:
         yield Declaration(approximate=max(narrow, key=roundoff))
@@ -49,7 +50,7 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
     if failure.check == "gradient" and not limit:
         if watcher.has_imported or context.operator.discovered.is_raw:
             limit = _COARSEST_UNSEEN
-    if limit and (error := scattered_error(found)) < limit:
+    if limit and (error := scattered_error(original)) < limit:
         given = context.arithmetic.accuracy
         accuracy = 10.0 ** math.ceil(math.log10(max(2 * error, 2 * given, 1e-7)))
         if accuracy <= _COARSEST_ACCURACY:
@@ -57,7 +58,7 @@ def approximations(found: Counterexample) -> Iterator[Declaration]:
 
 
 def computed_dtypes(context: Context, case: Case) -> set[torch.dtype]:
-    """Return those of all that the kernel computes in a forward and a backward."""
+    """Return the dtypes of all that the kernel computes in a forward and a backward."""
     seen = observe(context.kernel(case), case)
     with (watcher := Interceptor()).active():
         context.kernel(case).answer(case.inputs, seen.case.cotangents, case.wrt)
@@ -65,6 +66,8 @@ def computed_dtypes(context: Context, case: Case) -> set[torch.dtype]:
 
 
 class _TapeWatcher(Interceptor):
+    """Notes what a kernel computes out of the sight of autograd."""
+
     def __init__(self) -> None:
         super().__init__()
         self.untaped: list[list[str]] = [[]]  # runs of primitives that autograd does not record
@@ -73,7 +76,7 @@ class _TapeWatcher(Interceptor):
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name == "lift_fresh" and args[0].ndim and not torch.is_grad_enabled():
             self.has_imported |= is_inexact(args[0].dtype)
-        if torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args)):
             self.untaped.append([])
         elif not primitive.is_view:
             self.untaped[-1].append(name)
@@ -81,13 +84,14 @@ class _TapeWatcher(Interceptor):
 
 
 def _iterates(primitives: list[str]) -> bool:
+    """Return whether some run of three primitives repeats, as the steps of a solver do."""
     runs = Counter(zip(primitives, primitives[1:], primitives[2:], strict=False))
     return any(count >= _LOOP and len(set(run)) > 1 for run, count in runs.items())
 
 
-def scattered_error(found: Counterexample) -> float:
-    """Relative to the largest entry. Infinite if it is a constant factor, as no solver's is."""
-    mismatch, problem = found.failure.mismatch, found.failure.problem
+def scattered_error(original: Counterexample) -> float:
+    """Return the error beside the largest entry, or infinity if no solver makes its like."""
+    mismatch, problem = original.failure.mismatch, original.failure.problem
     assert mismatch and problem
     if mismatch.got is None or not mismatch.is_finite or not is_inexact(mismatch.got.dtype):
         return math.inf
@@ -104,8 +108,11 @@ def scattered_error(found: Counterexample) -> float:
 
 
 def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Along a few directions: those that the gradient claims, and the true ones."""
+    """Return the slopes that the gradient claims along a few directions, and the true ones."""
     around = differences_of(problem.model, problem, problem.oracle_roundoff)
     directions = [signed_direction(around.point, [name], seed) for seed in range(_DIRECTIONS)]
-    pairs = [((gradient @ d[name]).item(), around.quotient(d, around.step)) for d in directions]
+    pairs = [
+        ((gradient @ direction[name]).item(), around.quotient(direction, around.step))
+        for direction in directions
+    ]
     return torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1)

@@ -1,93 +1,84 @@
 """The cases that ask more than the example does: other signs, further gradients and autocast."""
 
 from collections.abc import Sequence
+from itertools import product
 
 import torch
 
 from conformance.checks.case_result import Failure
+from conformance.checks.context import Context
 from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats, Positive
 from conformance.devices import kind_of
 from conformance.facts import Fact
 from conformance.generator import axes, floats
-from conformance.generator.recipe import Choices, Recipe
-from conformance.search.case_runner import CaseRunner
+from conformance.generator.recipe import Choices
+from conformance.search.budget import TryCase
+from conformance.search.extents import SearchSpace
 from conformance.search.fixed_pass import FixedPass
-from conformance.search.proposal import Proposal, Stream
+from conformance.search.plain_case import has_gradient
 
 _MOST_ALONE = 6  # inputs that each get cases of their own
 _MOST_UNDER_AUTOCAST = 4  # beside the plain case
 
 
-def other_signs(fixed: FixedPass) -> Stream[None]:
-    """Yield cases with negative values where the example has none: in all inputs, and in each."""
-    signed = [each.name for each in fixed.axes.values() if floats.EITHER_SIGN in each.others]
+def try_other_signs(try_case: TryCase, fixed: FixedPass) -> None:
+    """Try negative values where the example has none: in all inputs, and in each."""
+    signed = [axis.name for axis in fixed.axes.values() if floats.EITHER_SIGN in axis.others]
     for name in signed[::-1][:_MOST_ALONE]:
         for pattern in floats.SIGNED_PATTERNS:
-            evaluation = yield Proposal({name: pattern})
+            evaluation = try_case({name: pattern})
             if evaluation is None or not evaluation.is_clean:
                 break
 
 
-def around_bounds(fixed: FixedPass, plain: Evaluation, bounds: Sequence[float]) -> Stream[None]:
-    """Yield cases in which one input has values on both sides of a bound."""
+def try_around_bounds(
+    try_case: TryCase, fixed: FixedPass, plain: Evaluation, bounds: Sequence[float]
+) -> None:
+    """Try cases in which one input has values on both sides of a bound."""
     slots = [
         slot
         for slot in plain.case.call.slots.values()
         if isinstance(slot.spec, Floats) and axes.values_axis(slot.name) in fixed.axes
     ]
-    for bound in bounds:
-        for slot in slots[:_MOST_ALONE]:
-            axis, pattern = axes.values_axis(slot.name), floats.around(bound)
-            yield Proposal({axis: pattern})
-            if isinstance(slot.spec, Positive):
-                yield Proposal({axis: f"{pattern}, {floats.EITHER_SIGN}"})
+    for bound, slot in product(bounds, slots[:_MOST_ALONE]):
+        axis, pattern = axes.values_axis(slot.name), floats.around(bound)
+        try_case({axis: pattern})
+        if isinstance(slot.spec, Positive):
+            try_case({axis: f"{pattern}, {floats.EITHER_SIGN}"})
 
 
-def unmarked_inputs(
-    runner: CaseRunner, base: Recipe, plain: Evaluation, variations: Sequence[Choices]
-) -> Stream[None]:
-    """Yield cases in which the inputs that the example leaves unmarked require a gradient too."""
-    operator, draw, marked = runner.context.operator, plain.case.call.draw, dict[str, str]()
-    for name in plain.case.inputs if operator.order else ():
-        role = draw.axes.get(axes.role_axis(name))
+def unmarked_inputs(space: SearchSpace, plain: Evaluation) -> Choices:
+    """Return the choices that ask for the gradients of inputs that the example leaves unmarked."""
+    runner, operator, marked = space.runner, space.runner.context.operator, dict[str, str]()
+    if not operator.order:
+        return {}
+    for name in plain.case.inputs:
+        role = plain.case.call.draw.axes.get(axes.role_axis(name))
         if role is None or role.plain != axes.CONSTANT or name in plain.seen.written_in_forward:
             continue
         if operator.surrogate:  # its gradient would pass through the same surrogate
-            runner.log.unreached.append(
-                f"the gradient of `{name}`, which the example leaves unmarked"
-            )
+            unreached = f"the gradient of `{name}`, which the example leaves unmarked"
+            runner.log.unreached.append(unreached)
             continue
-        is_given = _gets_gradient(runner, base.choosing({role.name: axes.VARIABLE}), name)
+        asked = runner.watch(space.plain.choosing({role.name: axes.VARIABLE}))
+        is_given = asked is not None and has_gradient(asked, name)
         if is_given or not runner.excuses(Failure("gradient", name, "", facts=Fact.UNMARKED)):
             marked[role.name] = axes.VARIABLE
-    for choices in [{}, *variations] if marked else ():
-        yield Proposal({**choices, **marked})
+    return marked
 
 
-def _gets_gradient(runner: CaseRunner, recipe: Recipe, name: str) -> bool:
-    """Return whether the kernel gives one. Zeros are a common way to give none."""
-    found = runner.watch(recipe)
-    gradient = found.seen.answer.gradients.get(name) if found else None
-    return gradient is not None and bool(gradient.any())
-
-
-def under_autocast(runner: CaseRunner, fixed: FixedPass) -> Stream[None]:
-    """Yield a few cases under autocast, unless the modes have been chosen."""
-    context, operator = runner.context, runner.context.operator
-    if (
-        context.asked_modes is not None
-        or operator.discovered.recorded
-        or operator.discovered.adapters
-    ):
+def try_under_autocast(try_case: TryCase, fixed: FixedPass, context: Context) -> None:
+    """Try a few cases under autocast, unless the modes have been chosen."""
+    discovered = context.operator.discovered
+    if context.asked_modes is not None or discovered.recorded or discovered.adapters:
         return
     is_cast = context.dtype in (torch.float32, torch.bfloat16)
     if not (is_cast and torch.amp.is_autocast_available(kind_of(context.device))):
         return
-    chosen = (each for each in fixed.axes.values() if each.kind in (Kind.OPTION, Kind.SUBSET))
-    variations = [{each.name: each.others[0]} for each in chosen][:_MOST_UNDER_AUTOCAST]
-    for choices in [{}, *variations]:
-        evaluation = yield Proposal({**choices, axes.MODE: "autocast"})
-        if not choices and not (evaluation and evaluation.is_clean and evaluation.modes):
-            return
+    plain = try_case({axes.MODE: "autocast"})
+    if plain and plain.is_clean and plain.modes:
+        varied = [axis for axis in fixed.axes.values() if axis.kind in (Kind.OPTION, Kind.SUBSET)]
+        for axis in varied[:_MOST_UNDER_AUTOCAST]:
+            try_case({axis.name: axis.others[0], axes.MODE: "autocast"})

@@ -1,4 +1,4 @@
-"""Building recipes within the budgets, and handing the cases to the judge."""
+"""Building cases within the limits of a trial, and handing them to the judge."""
 
 from collections.abc import Set
 from contextlib import suppress
@@ -18,6 +18,7 @@ from conformance.checks.evaluation import (
 )
 from conformance.checks.judge import judge_case
 from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
+from conformance.declaration.operator import Operator
 from conformance.execution.isolation import Leftovers
 from conformance.facts import Fact
 from conformance.generator.axes import IN_FLOAT32, axis_kind
@@ -27,30 +28,30 @@ from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.vocabulary import require_known
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
 from conformance.profiles import PROFILES
-from conformance.search.clock import Clock
-from conformance.search.guesses import may_be_invalid
-from conformance.search.memory import MemoryModel
+from conformance.search.budget import Clock, MemoryModel
 from conformance.search.triggers import may_crash_too
 from conformance.trial import Trial
 
-_OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 _MOST_FATAL_GUESSES = 4  # each has cost a restart of the search
 _GUESSED_KINDS = (Kind.RANK, Kind.BROADCAST, Kind.OPTION, Kind.ASSUMPTION)
 _FATAL = Failure("forward", "", "The kernel crashes or hangs", facts=Fact.KILLS_CHILD)
 _CRASHED = Failure("forward", "", "The kernel has crashed", facts=Fact.HAS_CRASHED)
+# A reference that takes such a call shows it to be valid. Torch broadcasts almost anything, so
+# its taking a broadcast shows nothing about compiled code.
+_SHOWN_BY_A_REFERENCE = frozenset({Guess.RANK, Guess.EMPTY_BATCH, Guess.APART})
 
 
 class Finished(Exception):
-    """More cases would only repeat what was found."""
+    """Ends a search, since more cases would only repeat what was found."""
 
 
 class CaseRunner:
+    """Every case of a search, and every experiment on a failure, is built and run here."""
+
     def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
-        self.clock = clock or Clock(trial)
-        self.trial, self.profile = trial, PROFILES[trial.profile]
-        self.profile = self.profile.lighter() if trial.is_widened else self.profile
-        # Every case id of the trial holds these, so that a replay finds its way back here.
-        self.constant_choices: Choices = IN_FLOAT32 if trial.is_widened else {}
+        self.trial, self.clock = trial, clock or Clock(trial)
+        profile = PROFILES[trial.profile]
+        self.profile = profile.lighter() if trial.is_widened else profile
         self.context = Context(
             trial.operator,
             trial.device,
@@ -63,30 +64,37 @@ class CaseRunner:
         # The notes of every case, and the rules that applied across cases.
         self.log = CaseLog(notes={text: text for text in trial.operator.notes})
         self.element_limit = self.profile.elements
-        self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
-        self.suspects: frozenset[str] = frozenset()  # those wrong in the example, not yet reported
-        self.probes: list[Evaluation] = []  # refused or wrong, and not yet on the record
-        self.unbuilt: dict[str, Refused] = {}  # the cases that the device had no room for, by id
-        self.withheld: frozenset[Guess] = frozenset()  # calls that guess these are not built
-        self.left_out: set[Guess] = set()  # those of them that the search has asked for
         self.memory, self.leftovers = MemoryModel(), Leftovers(())
-        self.base: Choices = {}  # those of the plain case
-        self.lengths: set[tuple[str, Label]] = set()  # each length that an axis has had
+        self.withheld: frozenset[Guess] = frozenset()  # calls that guess these are not built
+        self.plain_choices: Choices = {}
+
+        # What the cases so far have shown
+        self.settled: frozenset[str] = frozenset()  # gradients already reported as wrong
+        self.unbuilt: dict[str, Refused] = {}  # the cases that the device had no room for, by id
+        self.left_out: set[Guess] = set()  # the withheld guesses that the search has asked for
+        self.choices_seen: set[tuple[str, Label]] = set()
         self._uses_empty = False  # then every case looks for uninitialised memory
 
+    def recipe(self, choices: Choices) -> Recipe:
+        """Return a recipe of this trial. One of the added float32 pass says so, for a replay."""
+        precision = IN_FLOAT32 if self.trial.is_widened else {}
+        return Recipe.seeded(self.trial.seed, {**precision, **choices})
+
+    def stored(self, case_id: str) -> Recipe:
+        """Return the recipe of a case id. Raise UsageError if it names an unknown choice."""
+        recipe = Recipe.from_id(case_id)
+        require_known(recipe, self.specify, self.trial.operator.name)
+        return recipe
+
     def specify(self, recipe: Recipe) -> CallSpec | None:
+        """Return the call without its tensors, or None if it lies outside the domain."""
         try:
             return specify_call(self.trial.operator, recipe, self.trial.dtype, self.trial.device)
         except OutsideDomain:
             return None
 
-    def stored(self, case_id: str) -> Recipe:
-        recipe = Recipe.from_id(case_id)
-        require_known(recipe, self.specify, self.trial.operator.name)
-        return recipe
-
     def build(self, recipe: Recipe, limit: float | None = None) -> Case | None:
-        """None if the recipe makes no valid call, or one above the element limit or the budget."""
+        """Return the case, or None if it is invalid, withheld or too large."""
         call = self.specify(recipe)
         if call is None or call.largest > (limit or self.element_limit):
             return None
@@ -107,17 +115,16 @@ class CaseRunner:
             return None
 
     def admit(self, case: Case) -> Failure | None:
-        """Note that the kernel is about to get this case, or say why it must not."""
-        trial, draw, choices = self.trial, case.call.draw, case.recipe.choices
-        self.clock.tick()
-        self.lengths |= draw.taken.items()
+        """Return why the kernel must not get this case, or record that it is about to."""
+        trial = self.trial
+        self.clock.count_case()
+        self.choices_seen |= case.call.draw.taken.items()
         for fatal in trial.fatal:
             if trial.ends_at_fatal and case.recipe == trial.fatal[-1]:
                 raise Finished
-            departures = fatal.choices.items() - self.base.items()
-            if case.recipe == fatal or (departures and departures <= choices.items()):
+            if _repeats(case, fatal, fatal.choices.items() - self.plain_choices.items()):
                 return _CRASHED
-        if any(may_crash_too(case, each) for each in trial.pins if each.check == "crash"):
+        if any(may_crash_too(case, pin) for pin in trial.pins if pin.check == "crash"):
             return _CRASHED
         if self._repeats_fatal_guess(case):
             return _FATAL
@@ -133,15 +140,15 @@ class CaseRunner:
         for recipe in fatal:
             guessed = {
                 (name, label)
-                for name, label in recipe.choices.items() - self.base.items()
+                for name, label in recipe.choices.items() - self.plain_choices.items()
                 if label == 0 or axis_kind(call.draw.axes, name) in _GUESSED_KINDS
             }
-            if case.recipe == recipe or (guessed and guessed <= case.recipe.choices.items()):
+            if _repeats(case, recipe, guessed):
                 return True
         return len(fatal) >= _MOST_FATAL_GUESSES
 
     def judge(self, case: Case, options: CheckOptions) -> Evaluation:
-        """Off the record."""
+        """Return what the checks make of a case, and let the search learn nothing from it."""
         if obstacle := self.admit(case):
             return unanswered(self.context, case, options, obstacle)
         evaluation = judge_case(self.context, case, options)
@@ -153,27 +160,30 @@ class CaseRunner:
         return evaluation
 
     def run(self, case: Case, options: CheckOptions) -> Evaluation:
+        """Judge a case, and keep its calibration and its notes for the rest of the search."""
         settled, lines = options.settled | self.settled, self.context.lines
         options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
-        before = lines.count if lines else 0
+        lines_before = lines.count if lines else 0
         evaluation = self.judge(case, options)
-        evaluation.opens_lines = lines is not None and lines.count > before
+        evaluation.opens_lines = lines is not None and lines.count > lines_before
         if evaluation.context.is_calibrated:
             self.context = evaluation.context
         self._uses_empty |= evaluation.poison.was_used
         for topic, text in evaluation.notes.items():
             self.log.note(text, topic)
-        self.log.unreached += [e for e in evaluation.unreached if e not in self.log.unreached]
+        unreached = self.log.unreached
+        unreached += [text for text in evaluation.unreached if text not in unreached]
         return evaluation
 
     def attempt(
         self, recipe: Recipe, samples: int = CONFIRMING_SAMPLES, limit: float | None = None
     ) -> Evaluation | None:
+        """Build a case and run every check on it. Return None if it cannot be built."""
         case = self.build(recipe, limit)
         return self.run(case, CheckOptions(samples)) if case else None
 
     def watch(self, recipe: Recipe) -> Evaluation | None:
-        """One run of the kernel, to which no check is applied."""
+        """Return one run of the kernel with no check applied, or None if it gives no answer."""
         if self.clock.is_over() or (case := self.build(recipe)) is None or self.admit(case):
             return None
         with suppress(torch.OutOfMemoryError):
@@ -181,31 +191,35 @@ class CaseRunner:
             return evaluation if evaluation.has_run else None
         return None
 
-    def attempt_for(
-        self,
-        failure: Failure,
-        recipe: Recipe,
-        alike: Set[str] = frozenset(),
-        limit: float | None = None,
-    ) -> Evaluation | None:
-        """An attempt that looks only for this failure, and for the same in the targets `alike`."""
-        if self.clock.is_over() or (case := self.build(recipe, limit)) is None:
-            return None
-        mismatch, options = failure.mismatch, CheckOptions()
-        if failure.problem and mismatch and failure.check not in ("state", "memory"):
-            others = set() if mismatch.sides else set(case.wrt) - {failure.target, *alike}
-            options = CheckOptions(poison=False, state=False, settled=frozenset(others))
-            options = replace(options, differences=failure.check not in _OF_ONE_RUN)
-        return self.run(case, options)
-
-    def probe(self, recipe: Recipe, limit: float | None = None) -> Evaluation | None:
-        """An attempt to learn what the kernel takes. What it does there still counts."""
-        case = None if self.clock.is_over() else self.build(recipe, limit)
-        evaluation = self.run(case, CheckOptions(settled=self.suspects)) if case else None
-        if evaluation and not evaluation.is_clean:
-            self.probes.append(evaluation)
-        return evaluation
-
     def excuses(self, failure: Failure) -> bool:
-        """Whether the policy does, given the facts that other cases have added to it."""
+        """Return whether the policy excuses a failure, given the facts that other cases added."""
         return self.log.excuse(failure.having(self.context.facts)) is not None
+
+
+def _repeats(case: Case, fatal: Recipe, departures: Set[tuple[str, Label]]) -> bool:
+    """Return whether the case is the fatal one, or makes all of these choices of it."""
+    return case.recipe == fatal or (bool(departures) and departures <= case.recipe.choices.items())
+
+
+def withheld_guesses(operator: Operator) -> frozenset[Guess]:
+    """Return the kinds of guessed call that a search does not give this kernel."""
+    if not operator.example:
+        return frozenset()
+    if operator.promised:
+        return frozenset({Guess.INVENTED})
+    if operator.discovered.recorded:
+        return frozenset(Guess)
+    if operator.discovered.is_raw:
+        return frozenset(Guess) - (_SHOWN_BY_A_REFERENCE if has_safe_reference(operator) else set())
+    return frozenset()
+
+
+def has_safe_reference(operator: Operator) -> bool:
+    """Return whether there is a reference, and it raises on a call that is not valid."""
+    has_reference = bool(operator.framework or operator.analytic)
+    return has_reference and not operator.discovered.has_raw_reference
+
+
+def may_be_invalid(call: CallSpec) -> bool:
+    """Return whether the call has a shape or an option that is of our own choosing."""
+    return bool(call.guesses or call.draw.guessed_options)

@@ -19,8 +19,7 @@ from conformance.execution.child import CannotStart, Child, Ended, Send, guarded
 from conformance.facts import Fact
 from conformance.generator.recipe import Recipe
 from conformance.results import Finding, Result
-from conformance.search.case_runner import CaseRunner
-from conformance.search.guesses import may_be_invalid
+from conformance.search.case_runner import CaseRunner, may_be_invalid
 from conformance.search.preparation import with_first_call
 from conformance.trial import Trial
 
@@ -49,7 +48,7 @@ def run_in_child(trial: Trial, run: Run) -> Result:
         raise CannotStart("its module makes a check as it is imported")
     # No device survives a fork. Windows has none, and on macOS system libraries may crash in one.
     may_fork = trial.device == "cpu" and sys.platform == "linux"
-    if may_fork and all(each.survives_fork for each in trial.operator.discovered.adapters):
+    if may_fork and all(adapter.survives_fork for adapter in trial.operator.discovered.adapters):
         # The first backward imports this, which would otherwise cost each fork half a second.
         importlib.import_module("torch.fx.experimental.symbolic_shapes")
         try:
@@ -60,6 +59,7 @@ def run_in_child(trial: Trial, run: Run) -> Result:
 
 
 def _outlive_crashes(trial: Trial, run: Run, is_forked: bool) -> Result:
+    """Return the result of the first child that lives, each starting without the fatal cases."""
     findings, attempt = list[Finding](), trial
     result, started = trial.blank_result("crash"), time.perf_counter()
     while isinstance(ended := _attempt(attempt, run, is_forked), _Death):

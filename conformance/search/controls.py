@@ -8,44 +8,40 @@ from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
-from conformance.search.case_runner import CaseRunner
+from conformance.search.conditions import at_round_sizes
 from conformance.search.experiments import Experiments
-from conformance.search.extents import Extents
+from conformance.search.extents import SearchSpace
 from conformance.search.triggers import DISTINCT, OF_AN_EXAMPLE, SizeTrigger, Trigger, family_of
 from conformance.trial import Pin
 
 _ROUND_LENGTHS = (16, 64, 4)
-_ROUND_ELEMENTS = 2**13
 _PERIODS = (2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 _SHORT = 16  # up to here, an extent of a shrunk case may be what shrinking happened to leave
 _EDGE_SEEDS = 4  # on which a pinned case must fail, for its size to be where the fault begins
 _SHRUNK_WITHIN = 3 / 4  # shrinking comes this close to where a fault begins, and at a block exactly
 
 
-def control_for(
-    found: Counterexample, experiments: Experiments, extents: Extents, base: Recipe
-) -> Recipe | None:
+def control_for(shrunk: Counterexample, experiments: Experiments) -> Recipe | None:
     """Return a plain case in which this failure does not show, if there is one."""
-    candidates = _controls(found.evaluation.case, experiments.runner, extents, base)
-    return next((each for each in candidates if experiments.is_right(found.failure, each)), None)
+    controls = _controls(shrunk.evaluation.case, experiments.space)
+    return next(
+        (recipe for recipe in controls if experiments.is_right(shrunk.failure, recipe)), None
+    )
 
 
-def _controls(case: Case, runner: CaseRunner, extents: Extents, base: Recipe) -> Iterator[Recipe]:
+def _controls(case: Case, space: SearchSpace) -> Iterator[Recipe]:
     """Yield the plain case, and then without what it has too: repeats, outputs and odd sizes."""
     choices = case.recipe.choices
-    plain = Recipe(case.recipe.seed, {**base.choices, **_setting(case)})
+    plain = Recipe(case.recipe.seed, {**space.plain.choices, **_setting(case)})
     yield plain
-    cures: dict[str, Label] = {k: DISTINCT for k, v in choices.items() if v == "duplicated"}
+    plainer: dict[str, Label] = {
+        name: DISTINCT for name in choices if choices[name] == "duplicated"
+    }
     if axes.USED in choices:
-        cures[axes.USED] = "only output[0]"
-    if cures:
-        yield plain.choosing(cures)
-    for length in _ROUND_LENGTHS:
-        recipe = plain
-        for name in extents.free:
-            recipe = recipe.choosing(extents.resized(name, length))
-        if extents.free and (call := runner.specify(recipe)) and call.largest <= _ROUND_ELEMENTS:
-            yield recipe
+        plainer[axes.USED] = "only output[0]"
+    if plainer:
+        yield plain.choosing(plainer)
+    yield from at_round_sizes(space, plain, space.extents.free, _ROUND_LENGTHS)
 
 
 def _setting(case: Case) -> dict[str, Label]:
@@ -61,14 +57,12 @@ def _setting(case: Case) -> dict[str, Label]:
 class TriggerStudy:
     """Experiments on one pinned case, which find its trigger."""
 
-    def __init__(
-        self, runner: CaseRunner, pin: Pin, found: Counterexample, extents: Extents, base: Recipe
-    ) -> None:
-        self._runner, self._extents, self._base = runner, extents, base
-        self._pin, self._found, self._case = pin, found, found.evaluation.case
-        self._experiments = Experiments(runner, [], math.inf)
+    def __init__(self, space: SearchSpace, pin: Pin, pinned: Counterexample) -> None:
+        self._runner, self._extents, self._plain = space.runner, space.extents, space.plain
+        self._pin, self._pinned, self._case = pin, pinned, pinned.evaluation.case
+        self._experiments = Experiments(space, limit=math.inf)
         self._sizes = self._case.call.draw.extents
-        setting = {**base.without(*extents.axes).choices, **_setting(self._case), **EXAMPLE}
+        setting = {**space.at_example_size.choices, **_setting(self._case), **EXAMPLE}
         self._choices = {
             name: label
             for name, label in self._case.recipe.choices.items()
@@ -81,24 +75,29 @@ class TriggerStudy:
             control = Recipe.from_id(self._pin.control_id)
             return [] if self._fails_in(control) else self._against(control)
         # An entry has no control if its fault had no trigger, or if it is older than controls.
-        if found := control_for(self._found, self._experiments, self._extents, self._base):
-            return self._against(found)
+        if present := control_for(self._pinned, self._experiments):
+            return self._against(present)
         return [] if self._departs_visibly() else [Trigger({})]
 
     def _departs_visibly(self) -> bool:
         """Return whether the pinned case has something that shrinking keeps only for a reason."""
-        plain = self._extents_of(self._base)
-        is_sized = any(n == 0 or n > max(plain.get(k, 0), _SHORT) for k, n in self._sizes.items())
-        chosen = [k for k, v in self._choices.items() if k != axes.USED and v != "duplicated"]
+        plain = self._extents_of(self._plain)
+        is_sized = any(
+            size == 0 or size > max(plain.get(name, 0), _SHORT)
+            for name, size in self._sizes.items()
+        )
+        is_chosen = any(
+            name != axes.USED and label != "duplicated" for name, label in self._choices.items()
+        )
         if self._case.call.draw.wants_example:  # an audit leaves most of its calls unshrunk
             return not self._case.call.operator.discovered.recorded
-        return bool(is_sized or chosen)
+        return is_sized or is_chosen
 
     def _extents_of(self, recipe: Recipe) -> dict[str, int]:
         return (self._runner.specify(recipe) or self._case.call).draw.extents
 
     def _fails_in(self, recipe: Recipe) -> bool | None:
-        return self._experiments.fails(self._found.failure, recipe)
+        return self._experiments.shows(self._pinned.failure, recipe)
 
     def _fails(self, choices: Choices, *without: str) -> bool | None:
         """Return whether the pinned case fails with these changes."""
@@ -107,7 +106,7 @@ class TriggerStudy:
     def _against(self, control: Recipe) -> list[Trigger]:
         right = self._extents_of(control)
         if self._case.call.draw.wants_example:  # a plain call of its shapes did not show it
-            return [Trigger(right, {each}, by_chance=True) for each in OF_AN_EXAMPLE]
+            return [Trigger(right, {family}, by_chance=True) for family in OF_AN_EXAMPLE]
         return [self._difference(control, right)]
 
     def _difference(self, control: Recipe, right: dict[str, int]) -> Trigger:
@@ -115,39 +114,40 @@ class TriggerStudy:
         trigger = Trigger(right)
         for name, label in self._choices.items():
             if name in control.choices:
-                trigger.cures |= {**right, name: control.choices[name]}
+                trigger.remedy |= {**right, name: control.choices[name]}
             elif self._fails({}, name) is not True:
                 trigger.families.add(family_of(self._case.call.draw, name, label))
-        is_rare = self._experiments.is_rare(self._found.failure, self._case.recipe)
+        is_rare = self._experiments.is_rare(self._pinned.failure, self._case.recipe)
         trigger.by_chance = is_rare or Kind.VALUES in trigger.families
-        trigger.cures |= right if is_rare else {}  # a larger case is merely likelier to draw it
+        if is_rare:  # a larger case is merely likelier to draw it
+            trigger.remedy |= right
         # Shrinking has shortened the extents whether they matter or not.
-        if trigger.cures or not right or self._fails(right):
+        if trigger.remedy or not right or self._fails(right):
             return trigger
-        for name in (each for each in right if self._sizes.get(each, right[each]) != right[each]):
-            if self._fails({name: right[name]}) is False:
+        for name, size in right.items():
+            if self._sizes.get(name, size) != size and self._fails({name: size}) is False:
                 trigger.sizes += self._size_trigger(name, right)
         if not trigger.sizes:  # it lies in how the extents compare with one another
-            trigger.cures |= right
+            trigger.remedy |= right
         return trigger
 
     def _size_trigger(self, name: str, right: dict[str, int]) -> list[SizeTrigger]:
         """Return the sizes at which one extent fails, or nothing if that depends on another."""
-        size, others = self._sizes[name], [each for each in right if each != name]
+        size, others = self._sizes[name], [other for other in right if other != name]
         if not size:  # a tensor is as empty along any other axis
             return [SizeTrigger(name, below=1, factors=tuple(others))]
         # Rounding errors grow with no edge, and so do the odds of an unlucky value.
         has_edge = size > _SHORT and self._pin.check != "precision"
-        reseeded = (self._case.recipe.reseeded(n) for n in range(_EDGE_SEEDS))
+        reseeded = (self._case.recipe.reseeded(seed) for seed in range(_EDGE_SEEDS))
         has_edge = has_edge and all(map(self._fails_in, reseeded))
         edge = size if size - 1 in BLOCKS else int(size * _SHRUNK_WITHIN)
         least = edge if has_edge else 0
         if period := self._period(name, size):
             return [SizeTrigger(name, least, period=period)]
         if size < right[name]:
-            is_relative = self._fails({k: v + _SHORT for k, v in self._sizes.items()})
+            is_relative = self._fails({axis: own + _SHORT for axis, own in self._sizes.items()})
             return [] if is_relative else [SizeTrigger(name, below=right[name])]
-        if size <= _SHORT and any(self._fails({each: 4 * size}) is False for each in others):
+        if size <= _SHORT and any(self._fails({other: 4 * size}) is False for other in others):
             return []  # it is long only beside that other one
         factors = tuple(
             other
@@ -156,14 +156,19 @@ class TriggerStudy:
             if self._fails({name: size // 2 + 1, other: 2 * self._sizes[other]})
             if self._fails({name: size // 2 + 1}) is False
         )
-        least *= math.prod(self._sizes[each] for each in factors)
+        least *= math.prod(self._sizes[factor] for factor in factors)
         return [SizeTrigger(name, max(least, right[name] + 1), factors=factors)]
 
     def _period(self, name: str, size: int) -> int | None:
         """Return the block whose multiples are right, if it is a partial block that fails."""
-        step = self._extents.rules[name].step if name in self._extents.rules else 1
-        for period in (each for each in _PERIODS if size % each and each <= max(size, 128)):
-            if self._fails({name: (multiple := size + -size % period)}) is False:
+        step = self._extents.step(name)
+        for period in _PERIODS:
+            multiple = size + -size % period
+            if (
+                multiple != size
+                and period <= max(size, 128)
+                and self._fails({name: multiple}) is False
+            ):
                 farther = multiple + 2 * period
                 is_wrong_beside = self._fails({name: farther + step})
                 return period if is_wrong_beside and not self._fails({name: farther}) else None

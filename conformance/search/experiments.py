@@ -1,76 +1,116 @@
-"""Asking whether a failure shows in other cases, in order to say when it does."""
+"""The one experiment: does this case show this failure?
+
+Shrinking, the conditions in a message, the triggers of known failures and the limits that are
+offered all ask it. Each case runs once, however many of them ask.
+"""
 
 from collections.abc import Iterable
 
 from conformance.checks.case_result import Failure
-from conformance.checks.evaluation import Evaluation
-from conformance.declaration.draw import Kind
+from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.forms import FORMLESS
+from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
-from conformance.search.case_runner import CaseRunner
-from conformance.search.extents import Extents
+from conformance.search.extents import SearchSpace
 
-_MOST_EXPERIMENTS = 64
 SEEDS = 3  # on which a case must be right, before it is said to be
+_MOST_EXPERIMENTS = 64
+_OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 
 
 class Experiments:
-    """For failures of one check that one case has shown. Each case is run once for them all."""
+    """Runs cases that look only for the failures of one check, and remembers them."""
 
-    def __init__(self, runner: CaseRunner, targets: Iterable[str], limit: float) -> None:
-        self.runner, self._targets, self._limit = runner, frozenset(targets), limit
-        self._done: dict[str, Evaluation | None] = {}
+    def __init__(
+        self,
+        space: SearchSpace,
+        cases: int = _MOST_EXPERIMENTS,  # that may be run
+        limit: float | None = None,  # on their elements, instead of the search's
+        targets: Iterable[str] = (),  # that are judged besides the failure's own
+    ) -> None:
+        self.space, self.runner, self.extents = space, space.runner, space.extents
+        self._left, self._limit, self._targets = cases, limit, set(targets)
+        self._done: dict[str, Evaluation] = {}  # by case id
+
+    def further(
+        self,
+        cases: int = _MOST_EXPERIMENTS,
+        limit: float | None = None,
+        targets: Iterable[str] = (),
+    ) -> "Experiments":
+        """Return experiments with limits of their own, which share what these remember."""
+        experiments = Experiments(self.space, cases, limit, targets)
+        experiments._done = self._done
+        return experiments
 
     @property
     def is_spent(self) -> bool:
-        return len(self._done) >= _MOST_EXPERIMENTS or self.runner.clock.is_over()
+        return self._left <= 0 or self.runner.clock.is_over()
 
     def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
-        if recipe.id not in self._done and not self.is_spent:
-            found = self.runner.attempt_for(failure, recipe, self._targets, self._limit)
-            self._done[recipe.id] = found
-        return self._done.get(recipe.id)
+        """Return the evaluation of a case, or None if it cannot be built or afforded."""
+        done = self._done.get(recipe.id)
+        if done and failure.target not in done.options.settled - self.runner.settled:
+            return done
+        if self.is_spent or (case := self.runner.build(recipe, self._limit)) is None:
+            return None
+        self._left -= 1
+        self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
+        return self._done[recipe.id]
 
-    def fails(self, failure: Failure, recipe: Recipe) -> bool | None:
-        found = self.run(failure, recipe)
-        return found.shows(failure) if found else None
+    def _options(self, failure: Failure, case: Case) -> CheckOptions:
+        """Return the options that leave out the checks and gradients which cannot show it."""
+        if not (failure.problem and failure.mismatch) or failure.check in ("state", "memory"):
+            return CheckOptions()
+        # A gradient at a kink is judged together with those of the inputs that it is tied with.
+        others = (
+            set() if failure.mismatch.sides else set(case.wrt) - {failure.target, *self._targets}
+        )
+        needs_differences = failure.check not in _OF_ONE_RUN
+        return CheckOptions(
+            poison=False, state=False, differences=needs_differences, settled=frozenset(others)
+        )
+
+    def shows(self, failure: Failure, recipe: Recipe) -> bool | None:
+        """Return whether the case shows the failure, or None if it cannot tell."""
+        evaluation = self.run(failure, recipe)
+        return evaluation.shows(failure) if evaluation else None
 
     def is_right(self, failure: Failure, recipe: Recipe) -> bool:
-        return all(self.fails(failure, recipe.reseeded(n)) is False for n in range(SEEDS))
+        """Return whether the case is free of the failure, also with other values."""
+        return all(self.shows(failure, recipe.reseeded(seed)) is False for seed in range(SEEDS))
 
     def recurs(self, failure: Failure, recipe: Recipe) -> bool:
-        return any(self.fails(failure, recipe.reseeded(1 + n)) for n in range(SEEDS))
+        """Return whether the failure shows in this call with some other values."""
+        return any(self.shows(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS))
 
     def is_rare(self, failure: Failure, recipe: Recipe) -> bool:
-        """Whether most other values are right in this very call."""
-        rights = (n for n in range(SEEDS) if self.fails(failure, recipe.reseeded(1 + n)) is False)
-        return len(list(rights)) > SEEDS / 2
+        """Return whether most other values are right in this call."""
+        outcomes = [self.shows(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS)]
+        return outcomes.count(False) > SEEDS / 2
 
-
-def sizes_of(found: Counterexample, extents: Extents) -> dict[str, int]:
-    """The case's extents that may change."""
-    draw = found.evaluation.case.call.draw
-    names = (k for k, v in draw.axes.items() if v.kind == Kind.EXTENT and v.others)
-    return {name: int(draw.taken[name]) for name in names if name not in extents.frozen}
-
-
-def other_cases(runner: CaseRunner, extents: Extents, found: Counterexample) -> list[Evaluation]:
-    """The case with other values, and then with longer axes too."""
-    failure, case = found.failure, found.evaluation.case
-    mismatch = failure.mismatch
-    if mismatch is None or mismatch.got is None or mismatch.sides or not mismatch.is_finite:
-        return []
-    if failure.check in (*FORMLESS, "compile"):
-        return []
-    if case.call.draw.wants_example and case.call.operator.discovered.recorded:
-        return []  # its cotangents are fixed too, so another seed would change nothing
-    longer = case.recipe
-    for name, extent in sizes_of(found, extents).items():
-        is_named = name in found.named_extents  # so its parity may matter
-        longer = longer.choosing(extents.resized(name, extent + 1 + is_named))
-    recipes = [case.recipe.reseeded(1), longer.reseeded(2)]
-    if failure.problem is None:  # only its own check can tell what is right
-        has_truth = mismatch.truth is not None and failure.check != "state"
-        return list(filter(None, (runner.attempt_for(failure, e) for e in recipes if has_truth)))
-    return list(filter(None, map(runner.watch, recipes)))
+    def with_other_values(self, shrunk: Counterexample) -> list[Evaluation]:
+        """Return the case with other values, and with longer axes, in which a pattern must hold."""
+        failure, case, mismatch = shrunk.failure, shrunk.evaluation.case, shrunk.failure.mismatch
+        if mismatch is None or mismatch.got is None or mismatch.sides or not mismatch.is_finite:
+            return []
+        if failure.check in (*FORMLESS, "compile"):
+            return []
+        if case.call.draw.wants_example and case.call.operator.discovered.recorded:
+            return []  # its cotangents are fixed too, so another seed would change nothing
+        longer = {
+            # The parity of an extent that the conditions name may matter.
+            name: extent + (2 if name in shrunk.named_extents else 1)
+            for name, extent in self.extents.of_case(case).items()
+        }
+        recipes = (
+            case.recipe.reseeded(1),
+            case.recipe.choosing(self.extents.all_resized(longer)).reseeded(2),
+        )
+        if failure.problem:  # the oracle gives the truth, so no check has to run
+            return list(filter(None, map(self.runner.watch, recipes)))
+        if mismatch.truth is None or failure.check == "state":
+            return []
+        further = self.further()
+        return list(filter(None, (further.run(failure, recipe) for recipe in recipes)))

@@ -12,14 +12,15 @@ from conformance.declaration.draw import Kind, Label
 from conformance.declaration.specs import Floats, Indices, Mask, Positive, Spec
 from conformance.findings.declarations import can_write, source
 from conformance.generator.call import CallSpec
-from conformance.generator.recipe import Recipe
-from conformance.search.case_runner import CaseRunner
-from conformance.search.extents import Extents
+from conformance.search.extents import SearchSpace
 
-Place = tuple[str, int]  # a tensor and an axis; -1 is the bound of its indices
+Place = tuple[str, int]  # a tensor and one of its axes
+_BOUND = -1  # in place of an axis, the bound of a tensor's indices
 
 
 class Explored:
+    """Collects what the cases of a search chose, and writes it as the text of a `Domain`."""
+
     def __init__(self) -> None:
         self._accepted: dict[str, set[Label]] = defaultdict(set)
         self._refused: dict[str, set[Label]] = defaultdict(set)
@@ -34,66 +35,94 @@ class Explored:
                     if name in values and can_write(values[name]):
                         self._options[name].setdefault(repr(values[name]), values[name])
 
-    def text(self, runner: CaseRunner, extents: Extents, base: Recipe) -> str:
-        if (call := runner.specify(base)) is None:
+    def text(self, space: SearchSpace) -> str:
+        if (call := space.runner.specify(space.plain)) is None:
             return ""
-        sizes, letters = _sizes(call), (e for e in string.ascii_lowercase if e not in call.template)
-        terms, limits = dict[Place, str](), dict[str, Any]()
-        for name in sorted(extents.free, key=lambda each: int(call.draw.taken.get(each, 0))):
-            extent = int(call.draw.taken.get(name, 0))
-            longer, shorter = (
-                _sizes(runner.specify(base.choosing(extents.resized(name, each))))
-                for each in (2 * extent, 1)
-            )
-            places = [k for k, v in sizes.items() if longer.get(k) == 2 * v > 0 and k not in terms]
-            axes = [each for each in places if each[1] >= 0]
-            if axes and (letter := next((e for e in letters if e not in call.draw.axes), "")):
-                unit = math.gcd(*(sizes[each] for each in axes))
-                terms |= {k: f"{sizes[k] // unit}*{letter}".removeprefix("1*") for k in axes}
-                bounds = [k for k, v in shorter.items() if k[1] < 0 and v < sizes[k]]
-                terms = dict.fromkeys(bounds, letter) | terms
-                limits[letter] = self._limits(name, extents.rules[name].step, extent // unit or 1)
+        sizes, (terms, limits) = _sizes(call), self._terms_and_limits(space, call)
+        specs = {
+            name: spec
+            for name, slot in call.slots.items()
+            if slot.role == "argument" and (spec := _writable(slot.spec))
+        }
+        shapes = {
+            name: [
+                terms.get((name, axis), str(size))
+                for axis, size in enumerate(call.slots[name].shape)
+            ]
+            for name in specs
+        }
+        letters = {term.rpartition("*")[2] for shape in shapes.values() for term in shape}
         entries: dict[str, Any] = {}
-        for name, slot in call.slots.items():
-            if slot.role == "argument" and (spec := _plainly(slot.spec, terms.get((name, -1), ""))):
-                words = [terms.get((name, axis), str(n)) for axis, n in enumerate(slot.shape)]
-                entries[name] = replace(spec, shape=" ".join(words))
-        entries |= {k: list(v.values()) for k, v in self._options.items() if len(v) > 1}
-        used = {w.rpartition("*")[2] for e in entries.values() for w in _pattern(e).split()}
-        for name, spec in entries.items():
-            if isinstance(spec, Indices) and spec.high not in used:
-                entries[name] = replace(spec, high=sizes[name, -1])
-        return source(Domain(**entries, **{k: v for k, v in limits.items() if k in used and v}))
+        for name, spec in specs.items():
+            entries[name] = replace(spec, shape=" ".join(shapes[name]))
+            if isinstance(spec, Indices):
+                bound = terms.get((name, _BOUND))
+                high = bound if bound in letters else sizes[name, _BOUND]
+                entries[name] = replace(entries[name], high=high)
+        entries |= {name: [*seen.values()] for name, seen in self._options.items() if len(seen) > 1}
+        entries |= {
+            letter: limit for letter, limit in limits.items() if letter in letters and limit
+        }
+        return source(Domain(**entries))
+
+    def _terms_and_limits(
+        self, space: SearchSpace, call: CallSpec
+    ) -> tuple[dict[Place, str], dict[str, Extent | None]]:
+        """Return a term such as `2*a` for each place that can grow, and each letter's limits."""
+        sizes, extents, taken = _sizes(call), space.extents, call.draw.taken
+        names = call.template.keys() | call.draw.axes.keys()
+        letters = [letter for letter in string.ascii_lowercase if letter not in names]
+        terms, limits = dict[Place, str](), dict[str, Extent | None]()
+
+        def sizes_at(name: str, extent: int) -> dict[Place, int]:
+            resized = space.runner.specify(space.plain.choosing(extents.resized(name, extent)))
+            return _sizes(resized) if resized else {}
+
+        for name in sorted(extents.free, key=lambda name: int(taken.get(name, 0))):
+            extent = int(taken.get(name, 0))
+            doubled = sizes_at(name, 2 * extent)
+            places = [
+                place
+                for place, size in sizes.items()
+                if doubled.get(place) == 2 * size > 0 and place[1] != _BOUND and place not in terms
+            ]
+            if not (places and letters):
+                continue
+            letter, unit = letters.pop(0), math.gcd(*(sizes[place] for place in places))
+            terms |= {
+                place: f"{sizes[place] // unit}*{letter}".removeprefix("1*") for place in places
+            }
+            for place, size in sizes_at(name, 1).items():
+                if place[1] == _BOUND and size < sizes[place]:
+                    terms.setdefault(place, letter)
+            limits[letter] = self._limits(name, extents.step(name), extent // unit or 1)
+        return terms, limits
 
     def _limits(self, name: str, step: int, factor: int) -> Extent | None:
-        accepted = [int(each) for each in self._accepted[name]] or [0]
-        is_capped = any(int(each) > max(accepted) for each in self._refused[name])
+        """Return the limits within which an extent was taken, in units of `factor`, if any."""
+        accepted = [int(label) for label in self._accepted[name]] or [0]
+        is_capped = any(int(label) > max(accepted) for label in self._refused[name])
         high = max(accepted) // factor if is_capped else None
         step = math.gcd(step, *accepted)  # the example's own extent need not be one of the steps
         limits = Extent(low=min(accepted) // factor, high=high, multiple_of=max(step // factor, 1))
         return None if limits == Extent() else limits
 
 
-def _pattern(entry: Any) -> str:
-    return str(entry.shape) if isinstance(entry, Spec) else ""
-
-
-def _sizes(call: CallSpec | None) -> dict[Place, int]:
+def _sizes(call: CallSpec) -> dict[Place, int]:
     sizes: dict[Place, int] = {}
-    for name, slot in call.slots.items() if call else ():
+    for name, slot in call.slots.items():
         sizes |= {(name, axis): extent for axis, extent in enumerate(slot.shape)}
         if isinstance(slot.spec, Indices):
-            sizes[name, -1] = int(slot.spec.high)
+            sizes[name, _BOUND] = int(slot.spec.high)
     return sizes
 
 
-def _plainly(spec: Spec, bound: str) -> Spec | None:
-    """What text can say of it. The rest is inferred again from the example."""
+def _writable(spec: Spec) -> Spec | None:
+    """Return as much of a spec as text can say. The rest is inferred again from the example."""
     if isinstance(spec, Floats):
-        is_inferred = spec.transform or spec.pinned or isinstance(spec, Positive)
-        bounds = {} if is_inferred else {"low": spec.low, "high": spec.high}
-        return Floats(constant=spec.constant, **bounds)  # type: ignore[arg-type]
+        if spec.transform or spec.pinned or isinstance(spec, Positive):
+            return Floats(constant=spec.constant)
+        return Floats(constant=spec.constant, low=spec.low, high=spec.high)
     if isinstance(spec, Indices) and not spec.transform:
-        high = bound or spec.high
-        return Indices(low=spec.low, high=high, unique=spec.unique, ignore=spec.ignore)
+        return Indices(low=spec.low, high=spec.high, unique=spec.unique, ignore=spec.ignore)
     return Mask() if isinstance(spec, Mask) and not spec.transform else None

@@ -1,20 +1,16 @@
-"""Learning how a kernel lets its extents change: freely, in steps, together, or not at all."""
+"""How a kernel lets its extents change: freely, in steps, together, or not at all."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import permutations
 
-from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Axis, Kind, Label
-from conformance.generator.call import CallSpec
+from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
 from conformance.search.case_runner import CaseRunner
-from conformance.search.guesses import has_safe_reference
 
-_STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
-_SMALL = 16
-_SMALL_EXTENTS = (5, 7, 3)
+SHORT = 4  # the other extents, while one grows
 
 
 @dataclass(frozen=True)
@@ -24,7 +20,9 @@ class ExtentRule:
 
 
 class Extents:
-    def __init__(self, axes: list[Axis]) -> None:
+    """The extents of a domain, and the choices that resize them by the rules learnt so far."""
+
+    def __init__(self, axes: Iterable[Axis]) -> None:
         self.axes = {axis.name: axis for axis in axes if axis.kind == Kind.EXTENT and axis.others}
         self.rules = {name: ExtentRule(axis.step) for name, axis in self.axes.items()}
         self.frozen: set[str] = set()
@@ -33,112 +31,76 @@ class Extents:
     def free(self) -> list[str]:
         return [name for name in self.axes if name not in self.frozen]
 
+    def step(self, name: str) -> int:
+        return self.rules.get(name, ExtentRule()).step
+
     def resized(self, name: str, extent: int, rule: ExtentRule | None = None) -> Choices:
-        """The choices that give this extent, or the next one that the kernel takes."""
+        """Return the choices that give this extent, or the next one that the kernel takes."""
         rule = rule or self.rules.get(name, ExtentRule())
         extent = math.ceil(extent / rule.step) * rule.step
         partners = {
-            each.name: extent * int(each.plain) // int(self.axes[name].plain)
-            for each in rule.partners
+            partner.name: extent * int(partner.plain) // int(self.axes[name].plain)
+            for partner in rule.partners
         }
         return {name: extent, **partners}
 
-    def equalised(self) -> Choices:
-        """Every extent that may change, at one length."""
-        length = max([4, *(self.rules[name].step for name in self.free)])
-        return {k: v for name in self.free for k, v in self.resized(name, length).items()}
+    def all_resized(self, sizes: Mapping[str, int]) -> Choices:
+        """Return the choices that give several extents. A later one overrides a partner's."""
+        choices: dict[str, Label] = {}
+        for name, extent in sizes.items():
+            choices |= self.resized(name, extent)
+        return choices
 
-    def awkward(self, base: Recipe) -> list[Choices]:
-        """Every free extent at once: one step longer than in the plain case, and very short."""
-        longer, short = dict[str, Label](), dict[str, Label]()
-        for name in self.free:
-            longer |= self.resized(name, int(base.choices.get(name, self.axes[name].plain)) + 1)
-            short |= self.resized(name, 2)
-        return [longer, short]
+    def capped(self, current: Choices, cap: float = SHORT) -> Choices:
+        """Return the choices that shorten each free extent that is now longer than `cap`."""
+        long = [name for name in self.free if self._now(name, current) > cap]
+        return self.all_resized({name: int(cap) for name in long})
+
+    def equalised(self) -> Choices:
+        """Return the choices that give every free extent the same length."""
+        length = max([SHORT, *map(self.step, self.free)])
+        return self.all_resized(dict.fromkeys(self.free, length))
+
+    def awkward(self, current: Choices) -> list[Choices]:
+        """Return two cases: every free extent one step longer than it is now, and very short."""
+        longer = {name: self._now(name, current) + 1 for name in self.free}
+        return [self.all_resized(longer), self.all_resized(dict.fromkeys(self.free, 2))]
 
     def uneven_groups(self) -> Iterator[Choices]:
-        """Where one extent may have to divide another: a ratio that is neither 1 nor the divisor.
+        """Yield, for extents of which one may have to divide the other, a ratio of another kind.
 
-        The kernel has refused some size of both. Their rules hold only beside the example's sizes.
+        That ratio is neither 1 nor the divisor. Only extents that the kernel has refused at some
+        size are paired, and their rules are set aside, since those hold beside the example's sizes.
         """
-        axes = [self.axes[k] for k in self.free if self.rules[k] != ExtentRule(self.axes[k].step)]
-        for divisor, multiple in permutations(axes, 2):
+        axes = [self.axes[name] for name in self.free]
+        restricted = [axis for axis in axes if self.rules[axis.name] != ExtentRule(axis.step)]
+        for divisor, multiple in permutations(restricted, 2):
             if int(multiple.plain) % max(int(divisor.plain), 1) == 0:
                 groups = math.lcm(2, divisor.step, multiple.step)
                 yield {divisor.name: groups, multiple.name: groups * (groups + 1)}
 
-    def learn(self, runner: CaseRunner, base: Recipe, example: Evaluation) -> Recipe:
-        """Probe each extent. Returns the base with its large extents made small, for speed."""
-        largest_first = sorted(self.axes.values(), key=lambda axis: -int(axis.plain))
-        held = _held_by_parameters(example.case.call, self.axes)
-        for position, axis in enumerate(largest_first):
-            shrinks = int(axis.plain) > _SMALL and runner.profile.shrinks_example
-            self.frozen.add(axis.name)
-            if axis.name in held and not _is_free_of_parameters(runner, base, self, axis):
-                continue
-            for rule, extent in self._probes(axis, _SMALL_EXTENTS[position % 3]):
-                recipe = base.choosing(self.resized(axis.name, extent, rule))
-                found = runner.probe(recipe, limit=2 * runner.element_limit)
-                if found is None or found.refusal:
-                    continue
-                self.frozen.remove(axis.name)
-                self.rules[axis.name] = rule
-                if shrinks and found.keys <= example.keys:
-                    base = recipe
-                break
-        return base
+    def of_case(self, case: Case) -> dict[str, int]:
+        """Return the extents of a case that may change, with those that another rank has added."""
+        draw = case.call.draw
+        return {
+            name: int(draw.taken[name])
+            for name, axis in draw.axes.items()
+            if axis.kind == Kind.EXTENT and axis.others and name not in self.frozen
+        }
 
-    def _probes(self, axis: Axis, small: int) -> Iterator[tuple[ExtentRule, int]]:
-        """Each rule that the extent might follow, with an extent that puts it to the test."""
-        plain = int(axis.plain)
-        for rule in self._candidates(axis):
-            steps = small if rule.step == 1 else 3 if rule.step < 8 else 1
-            extent = steps * rule.step if plain > _SMALL else plain + rule.step
-            yield rule, 2 * extent if extent == plain else extent
-        if axis.step < plain <= _SMALL:
-            yield ExtentRule(axis.step), plain - axis.step  # the example's may be the largest
-
-    def _candidates(self, axis: Axis) -> list[ExtentRule]:
-        plain = int(axis.plain)
-        rules = [ExtentRule(step * axis.step) for step in _STEPS if plain % (step * axis.step) == 0]
-        related = [
-            other
-            for other in self.axes.values()
-            if other is not axis and min(plain, int(other.plain)) > 1
-            if plain % int(other.plain) == 0 or int(other.plain) % plain == 0
-        ]
-        for partners in dict.fromkeys([*((each,) for each in related), tuple(related)]):
-            least = plain // math.gcd(plain, *(int(each.plain) for each in partners))
-            if partners:
-                rules += [ExtentRule(least * step, partners) for step in (1, 2, 8)]
-        return rules
+    def _now(self, name: str, current: Choices) -> int:
+        return int(current.get(name, self.axes[name].plain))
 
 
-def _held_by_parameters(example: CallSpec, axes: Mapping[str, Axis]) -> set[str]:
-    """Return the inferred extents that equal one of a parameter's, apart from a batch."""
-    shapes = [slot.shape for slot in example.slots.values() if slot.role == "parameter"]
-    shapes += [
-        tuple(e.shape) for e in example.operator.discovered.opaque.values() if not e.is_nested
-    ]
-    lengths = {extent for shape in shapes for extent in shape if extent > 1}
-    return {
-        name
-        for tensor, slot in example.slots.items()
-        for position, extent in enumerate(slot.shape)
-        if (name := f"{tensor}.shape[{position}]") in axes and extent in lengths
-        if position or len(slot.shape) == 1
-    }
+@dataclass(frozen=True)
+class SearchSpace:
+    """The cases of one domain: the plain case, from which all others depart, and its extents."""
 
+    runner: CaseRunner
+    extents: Extents
+    plain: Recipe
 
-def _is_free_of_parameters(runner: CaseRunner, base: Recipe, extents: Extents, axis: Axis) -> bool:
-    """Return whether an extent equals a parameter's only by chance.
-
-    Then torch's operators take it one step longer. A shorter one shows nothing, as it may be
-    broadcast or cut to fit, and so does any answer from code that does not check its shapes.
-    """
-    operator = runner.context.operator
-    if operator.discovered.is_raw and not has_safe_reference(operator):
-        return False
-    longer = base.choosing(extents.resized(axis.name, int(axis.plain) + 1))
-    found = runner.probe(longer, limit=2 * runner.element_limit)
-    return found is not None and not found.refusal
+    @property
+    def at_example_size(self) -> Recipe:
+        """Return the plain case with the example's extents, which it may have shortened."""
+        return self.plain.without(*self.extents.axes)

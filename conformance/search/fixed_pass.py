@@ -1,102 +1,179 @@
-"""The fixed pass: each axis alone, then the pairs that matter, so that no edge is left to luck."""
+"""The fixed pass: each choice alone, then the pairs that matter, so that none is left to luck."""
 
 import random
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import combinations, islice, product, zip_longest
 
-from conformance.declaration.draw import Axis, Kind
-from conformance.generator import axes as names
+from conformance.declaration.draw import Axis, Kind, Label
+from conformance.generator.axes import (
+    EVERY_COTANGENT,
+    EVERY_INPUT,
+    all_axes,
+    layout_axis,
+    values_axis,
+)
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.generator.recipe import Choices, Recipe, derive_seed
-from conformance.search.case_runner import CaseRunner
-from conformance.search.extents import Extents
+from conformance.generator.recipe import Choices, derive_seed
+from conformance.search.budget import TryCase
+from conformance.search.extents import SearchSpace
 
-SHORT = 16
+_LONGEST = 16  # longer extents are left to the growth
+_PAST_A_BLOCK = (33, 35)
 _REVEALING = (Kind.RANK, Kind.OPTION, Kind.BROADCAST)  # such a choice may bring further axes
 # Layouts whose meaning depends on the rank, and values whose effect depends on an option.
 _RANKED_LAYOUTS = ("transposed", "permuted", "channels-last", "padded", *SELF_OVERLAPPING[1:])
 _SPECIAL_VALUES = ("zero in places", "tied", "duplicated")
 # The commonest faults in the field, which even the shortest pass must look for.
 _FIRST: tuple[Choices, ...] = (
-    {names.layout_axis(names.EVERY_INPUT): "transposed"},
-    {names.layout_axis(names.EVERY_INPUT): "stepped"},
-    {names.layout_axis(names.EVERY_COTANGENT): "expanded"},
+    {layout_axis(EVERY_INPUT): "transposed"},
+    {layout_axis(EVERY_INPUT): "stepped"},
+    {layout_axis(EVERY_COTANGENT): "expanded"},
 )
+_FEW_COMBINATIONS = 24  # of options; up to here, each gets a case of its own
+_MOST_TRIPLES = 200
+
+Groups = dict[str, list[Choices]]  # variations, by what kind they are
 
 
 class FixedPass:
-    def __init__(
-        self, runner: CaseRunner, extents: Extents, base: Recipe, outputs: Sequence[str]
-    ) -> None:
-        self._runner, self._extents, self._base, self._outputs = runner, extents, base, outputs
+    """The variations of a plain case that every search tries, as far as it can afford them."""
+
+    def __init__(self, space: SearchSpace, outputs: Sequence[str]) -> None:
+        self._space, self._extents, self._outputs = space, space.extents, outputs
         self.axes = self._axes_under({})
+        self.options = [axis for axis in self.axes.values() if axis.kind == Kind.OPTION]
+        singles, pairs = self._singles_and_pairs()
+        pairs |= self._revealed_by(singles)
+        if free := self._extents.free:
+            past_a_block = self._extents.all_resized(
+                dict(zip(free[-2:], _PAST_A_BLOCK, strict=False))
+            )
+            singles["together"] = [self._extents.equalised(), past_a_block]
+        zeros = [
+            choices for choices in singles[Kind.VALUES] if "zero in one place" in choices.values()
+        ]
+        # A profile may take only the beginning, so those that find most faults come first.
+        self.variations = [*_FIRST, *zeros[:1], *self._mixed(singles), *self._mixed(pairs)]
+
+    def is_structural(self, choices: Choices) -> bool:
+        """Return whether a refusal of these choices would hold with other layouts and values."""
+        kinds = {self.axes[name].kind if name in self.axes else None for name in choices}
+        return kinds <= {Kind.RANK, Kind.BROADCAST}
 
     def _axes_under(self, choices: Choices) -> dict[str, Axis]:
-        call = self._runner.specify(self._base.choosing(choices))
-        found = names.all_axes(call, self._outputs) if call else {}
-        # What the base had to assume about a tensor's values stays assumed.
-        assumed = {name for name in self._base.choices if name not in self._extents.axes}
-        if any(name.startswith(names.values_axis("")) for name in assumed):
-            assumed.add(names.values_axis(names.EVERY_INPUT))
-        return {k: v for k, v in found.items() if k not in assumed | self._extents.frozen}
+        """Return what can vary in the plain case with these choices."""
+        plain = self._space.plain
+        if (call := self._space.runner.specify(plain.choosing(choices))) is None:
+            return {}
+        # What the plain case had to assume about a tensor's values stays assumed.
+        kept = {name for name in plain.choices if name not in self._extents.axes}
+        if any(name.startswith(values_axis("")) for name in kept):
+            kept.add(values_axis(EVERY_INPUT))
+        kept |= self._extents.frozen
+        return {
+            name: axis for name, axis in all_axes(call, self._outputs).items() if name not in kept
+        }
 
     def _alone(self, axis: Axis) -> Iterator[Choices]:
         for label in axis.others:
             if axis.kind != Kind.EXTENT:
                 yield {axis.name: label}
-            elif int(label) <= SHORT:
+            elif int(label) <= _LONGEST:
                 yield self._extents.resized(axis.name, int(label))
 
-    def choices(self) -> list[Choices]:
-        """Most telling first, since a profile may take only the beginning."""
-        singles: dict[str, list[Choices]] = defaultdict(list)
-        pairs: dict[str, list[Choices]] = defaultdict(list)
+    def _singles_and_pairs(self) -> tuple[Groups, Groups]:
+        singles: Groups = defaultdict(list)
+        pairs: Groups = defaultdict(list)
         for axis in self.axes.values():
+            partners = list(self._partners_of(axis))
             for choices in self._alone(axis):
                 (pairs if axis.kind == Kind.ALIASING else singles)[axis.kind].append(choices)
-                if axis.kind in _REVEALING:
-                    for kind, more in self._pairs(axis):
-                        pairs[kind].append({**choices, **more})
-        revealed: dict[str, Axis] = {}
-        for kind in _REVEALING:
-            for choices in singles.get(kind, []):
-                for name, axis in self._axes_under(choices).items():
-                    if name not in self.axes and name not in revealed and axis.kind != Kind.SUBSET:
-                        revealed[name] = axis
-                        group = f"revealed {axis.kind}"
-                        pairs[group] += [{**choices, **more} for more in self._alone(axis)]
-        self.axes |= revealed
-        if free := self._extents.free:
-            blocks = [self._extents.resized(name, 33 + 2 * i) for i, name in enumerate(free[-2:])]
-            singles["together"].append(self._extents.equalised())
-            singles["together"].append({k: v for each in blocks for k, v in each.items()})
-        zeros = [c for c in singles[Kind.VALUES] if "zero in one place" in c.values()][:1]
-        return [*_FIRST, *zeros] + self._interleaved(singles) + self._interleaved(pairs)
+                for group, partner in partners:
+                    pairs[group].append({**choices, **partner})
+        return singles, pairs
 
-    def is_structural(self, choices: Choices) -> bool:
-        """Whether a refusal of these choices would also hold with other layouts and values."""
-        kinds = {self.axes[name].kind if name in self.axes else None for name in choices}
-        return kinds <= {Kind.RANK, Kind.BROADCAST}
-
-    def _pairs(self, axis: Axis) -> Iterator[tuple[str, Choices]]:
+    def _partners_of(self, axis: Axis) -> Iterator[tuple[str, Choices]]:
+        """Yield the choices that are worth trying together with this axis, each with its group."""
         if axis.kind == Kind.RANK:
-            for tensor in (names.EVERY_INPUT, names.EVERY_COTANGENT):
-                for layout in _RANKED_LAYOUTS:
-                    yield f"rank and {tensor} {layout}", {names.layout_axis(tensor): layout}
+            for tensor, layout in product((EVERY_INPUT, EVERY_COTANGENT), _RANKED_LAYOUTS):
+                yield f"rank and {tensor} {layout}", {layout_axis(tensor): layout}
             for name in self._extents.free[:1]:  # which a careless `squeeze` takes away
                 yield f"rank and {name} of 1", self._extents.resized(name, 1)
-            return
-        for pattern in _SPECIAL_VALUES:
-            takers = [
-                a for a in self.axes.values() if a.kind == Kind.VALUES and pattern in a.others
-            ]
-            if takers:
-                yield f"{axis.kind} and {pattern}", {takers[0].name: pattern}
+        elif axis.kind in _REVEALING:
+            values = [other for other in self.axes.values() if other.kind == Kind.VALUES]
+            for pattern in _SPECIAL_VALUES:
+                if first := next((other for other in values if pattern in other.others), None):
+                    yield f"{axis.kind} and {pattern}", {first.name: pattern}
 
-    def _interleaved(self, groups: dict[str, list[Choices]]) -> list[Choices]:
-        """One of each group in turn, each group in an order that the seed decides."""
-        trial = self._runner.trial
+    def _revealed_by(self, singles: Groups) -> Groups:
+        """Return the variations of the axes that only some choice brings, and add those axes."""
+        groups: Groups = defaultdict(list)
+        for choices in [choices for kind in _REVEALING for choices in singles.get(kind, [])]:
+            for name, axis in self._axes_under(choices).items():
+                if name not in self.axes and axis.kind != Kind.SUBSET:
+                    self.axes[name] = axis
+                    variations = [{**choices, **more} for more in self._alone(axis)]
+                    groups[f"revealed {axis.kind}"] += variations
+        return groups
+
+    def _mixed(self, groups: Groups) -> list[Choices]:
+        """Return one of each group in turn, each group in an order that the seed decides."""
+        trial = self._space.runner.trial
         shuffler = random.Random(derive_seed(trial.seed, trial.operator.name, str(trial.dtype)))
-        shuffled = [shuffler.sample(group, len(group)) for group in groups.values()]
-        return [each for turn in zip_longest(*shuffled) for each in turn if each is not None]
+        return in_turns(shuffler.sample(group, len(group)) for group in groups.values())
+
+
+def in_turns(groups: Iterable[Sequence[Choices]]) -> list[Choices]:
+    """Return the first of each group, then the second of each, and so on."""
+    return [choices for turn in zip_longest(*groups) for choices in turn if choices is not None]
+
+
+def combine_options(
+    try_case: TryCase, options: Sequence[Axis], beside: Sequence[Choices], most: int
+) -> int:
+    """Try each value alone, then every pair, and every triple if they are few.
+
+    Each also runs at the example's size, and each single value `beside` those other choices.
+    Return how many cases were left out, for being more than `most`.
+    """
+
+    def is_refused(choices: Choices) -> bool:
+        evaluation = try_case(choices)
+        return evaluation is not None and evaluation.refusal is not None
+
+    singles = [(axis.name, label) for axis in options for label in axis.others]
+    accepted = [(name, label) for name, label in singles[:most] if not is_refused({name: label})]
+    pairs, triples = _tuples(accepted, 2), _tuples(accepted, 3)
+    wanted = pairs + (triples if len(triples) <= _MOST_TRIPLES else [])
+    pending = wanted if len(wanted) <= _FEW_COMBINATIONS else list(_packed(wanted))
+    judged, room = _tuples(accepted, 1), most - len(singles)
+    while pending and room > 0:
+        row, room = pending.pop(0), room - 1
+        if not is_refused(row):
+            judged.append(row)
+        elif len(row) > 3:  # two of its values may not go together, so the others get their turn
+            thirds = [list(row.items())[start::3] for start in range(3)]
+            pending += [dict(first + second) for first, second in combinations(thirds, 2)]
+    for row in judged:
+        try_case(row, has_example_size=True)
+    for other, (name, label) in islice(product(beside, accepted), most):
+        try_case({**other, name: label})
+    return len(pending) + len(singles[most:])
+
+
+def _tuples(values: list[tuple[str, Label]], size: int) -> list[dict[str, Label]]:
+    """Return every combination of so many values that belong to different options."""
+    rows = map(dict, combinations(values, size))
+    return [row for row in rows if len(row) == size]
+
+
+def _packed(wanted: list[dict[str, Label]]) -> Iterator[dict[str, Label]]:
+    """Yield a few rows that hold all the wanted combinations between them."""
+    while wanted:
+        row: dict[str, Label] = {}
+        for combination in wanted:
+            if all(row.get(name, label) == label for name, label in combination.items()):
+                row |= combination
+        wanted = [combination for combination in wanted if not combination.items() <= row.items()]
+        yield row

@@ -4,8 +4,8 @@ An error of a few percent is less than bfloat16 rounds, and a wrong formula ofte
 """
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -13,21 +13,23 @@ from conformance import policy
 from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.recipe import Recipe
 from conformance.results import Finding, Result
-from conformance.search.clock import Clock
+from conformance.search.budget import Clock
 from conformance.search.offers import Searched
+from conformance.search.one_dtype import search_one_dtype
 from conformance.trial import Trial
 
 
-def with_float32(trial: Trial, search: Callable[[Trial], Searched], clock: Clock) -> Searched:
+def search_with_float32(trial: Trial, clock: Clock) -> Searched:
     """Return the search of a trial, and if that finds nothing in half precision, of float32 too."""
+    search = partial(search_one_dtype, clock=clock)
     example = trial.operator.example
     if not (example and example[0] == trial.dtype and trial.dtype.itemsize == 2):
         return search(trial)
     wide = replace(trial, dtype=torch.float32, is_widened=True)
     if trial.only_case:
-        found = search(wide if _is_of_float32(trial.only_case) else trial)
-        return found._replace(result=replace(found.result, dtype=trial.cell[2]))
-    own_pins = tuple(each for each in trial.pins if not _is_of_float32(each.case_id))
+        replayed = search(wide if _is_of_float32(trial.only_case) else trial)
+        return replayed._replace(result=replace(replayed.result, dtype=trial.cell[2]))
+    own_pins = tuple(pin for pin in trial.pins if not _is_of_float32(pin.case_id))
     first = search(replace(trial, pins=own_pins))
     is_wanted = (trial.adds_float32 and first.takes_wider) or own_pins != trial.pins
     if first.result.findings or not is_wanted or trial.example_only:
@@ -48,9 +50,9 @@ def _joined(half: Result, wide: Result) -> Result:
     """Return one result. Float32 can add a failure, but cannot make up for what half left open."""
 
     def own(findings: list[Finding]) -> list[Finding]:
-        return [each for each in findings if _is_of_float32(each.case_id)]
+        return [finding for finding in findings if _is_of_float32(finding.case_id)]
 
-    waived = {(each.check, each.target) for each in half.waived}
+    waived = {(finding.check, finding.target) for finding in half.waived}
     known, notes, unreached = half.known + own(wide.known), list(half.notes), list(half.unreached)
     if wide.verdict in policy.UNJUDGED:
         unreached.append(f"float32, in which the check is {wide.verdict}")
@@ -60,7 +62,7 @@ def _joined(half: Result, wide: Result) -> Result:
         half,
         verdict="fail" if wide.findings else "known" if known else half.verdict,
         findings=wide.findings,
-        waived=half.waived + [e for e in wide.waived if (e.check, e.target) not in waived],
+        waived=half.waived + [new for new in wide.waived if (new.check, new.target) not in waived],
         known=known,
         fixed=half.fixed + own(wide.fixed),
         notes=notes,

@@ -13,12 +13,11 @@ from conformance.errors import UsageError
 from conformance.findings.counterexample import Counterexample
 from conformance.findings.wording import make_finding
 from conformance.generator.case import Origin
-from conformance.generator.recipe import Recipe
 from conformance.results import Finding, Result
 from conformance.search.case_runner import CaseRunner
 from conformance.search.controls import TriggerStudy
 from conformance.search.experiments import Experiments
-from conformance.search.extents import Extents
+from conformance.search.extents import SearchSpace
 from conformance.search.triggers import Trigger
 from conformance.trial import Pin
 
@@ -28,11 +27,13 @@ MOST_ALIKE = 3  # findings of one check in one case; further targets are only na
 @dataclass
 class _Fault:
     pin: Pin
-    found: Counterexample
+    pinned: Counterexample
     triggers: list[Trigger] | None = None  # found when they are first needed
 
 
 class KnownFaults:
+    """The known failures of one trial whose pinned cases still fail."""
+
     def __init__(self, runner: CaseRunner) -> None:
         self._runner = runner
         self._faults: dict[FailureKey, list[_Fault]] = defaultdict(list)
@@ -44,7 +45,7 @@ class KnownFaults:
     def replay(self, result: Result) -> None:
         """Run each pinned case, and list it in the result as known or as fixed."""
         trial = self._runner.trial
-        for pin in (each for each in trial.pins if each.check != "crash"):
+        for pin in [pin for pin in trial.pins if pin.check != "crash"]:
             # A runner of its own, so that an odd case does not set what the search assumes.
             runner = CaseRunner(replace(trial, pins=()))
             try:
@@ -55,11 +56,13 @@ class KnownFaults:
                 if trial.operator.discovered.recorded:  # the pin is of another call of this kernel
                     continue
                 raise
-            if found := Counterexample.find(evaluation, (pin.check, pin.target)):
-                result.known.append(replace(make_finding(found), reason=pin.reason))
-                alike = [each.key for each in found.evaluation.failures if each.check == pin.check]
-                fault = _Fault(pin, found)
-                for key in {found.failure.key, *alike[MOST_ALIKE:]}:
+            if pinned := Counterexample.find(evaluation, (pin.check, pin.target)):
+                result.known.append(replace(make_finding(pinned), reason=pin.reason))
+                alike = [
+                    other.key for other in pinned.evaluation.failures if other.check == pin.check
+                ]
+                fault = _Fault(pin, pinned)
+                for key in {pinned.failure.key, *alike[MOST_ALIKE:]}:
                     self._faults[key].append(fault)
             else:
                 message = "The pinned case no longer fails."
@@ -67,37 +70,33 @@ class KnownFaults:
                     Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
                 )
 
-    def beyond(
-        self, found: Counterexample, extents: Extents, base: Recipe
-    ) -> Counterexample | None:
-        """Return the failure as it shows without the known triggers, or None if that cures it."""
-        case, failure = found.evaluation.case, found.failure
+    def beyond(self, new: Counterexample, space: SearchSpace) -> Counterexample | None:
+        """Return the failure as it shows without the known triggers, or None if it goes too."""
+        case, failure = new.evaluation.case, new.failure
         if failure.key not in self._faults:
-            return found
+            return new
         triggers = []
         for fault in self._faults[failure.key]:
             if fault.triggers is None:
-                fault.triggers = TriggerStudy(
-                    self._runner, fault.pin, fault.found, extents, base
-                ).triggers()
-            is_pinned = case.origin is fault.found.evaluation.case.origin is Origin.EXAMPLE
-            if (is_pinned and fault.triggers) or any(each.is_everywhere for each in fault.triggers):
+                fault.triggers = TriggerStudy(space, fault.pin, fault.pinned).triggers()
+            is_pinned = case.origin is fault.pinned.evaluation.case.origin is Origin.EXAMPLE
+            is_everywhere = any(trigger.is_everywhere for trigger in fault.triggers)
+            if (is_pinned and fault.triggers) or is_everywhere:
                 return None
             triggers += fault.triggers
         # Only a generated call can be changed, so one with the example's shapes stands in for it.
-        start = base.without(*extents.axes) if case.origin is Origin.EXAMPLE else case.recipe
-        call, recipe, has_trigger = self._runner.specify(start) or case.call, start, False
+        recipe = space.at_example_size if case.origin is Origin.EXAMPLE else case.recipe
+        draw, has_trigger = (self._runner.specify(recipe) or case.call).draw, False
         for trigger in triggers:
-            if without := trigger.removed(case, call.draw, recipe):
+            if without := trigger.removed(case, draw, recipe):
                 recipe, has_trigger = without, True
-        experiments, left = Experiments(self._runner, [], math.inf), found
-        if has_trigger:
-            if not (still := Counterexample.find(experiments.run(failure, recipe), failure.key)):
-                return None
-            left = still
-        by_chance = any(each.by_chance for each in triggers)
-        return (
-            None
-            if by_chance and experiments.is_rare(failure, left.evaluation.case.recipe)
-            else left
+        experiments = Experiments(space, limit=math.inf)
+        left = (
+            Counterexample.find(experiments.run(failure, recipe), failure.key)
+            if has_trigger
+            else new
         )
+        by_chance = any(trigger.by_chance for trigger in triggers)
+        if left and by_chance and experiments.is_rare(failure, left.evaluation.case.recipe):
+            return None
+        return left

@@ -1,224 +1,207 @@
-"""The cases of one domain as a stream, most telling first, so that any beginning is of use."""
+"""Which cases a search tries, and in which order. Those that find most faults come first."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from conformance.boundary import Stage
 from conformance.checks.evaluation import Evaluation
-from conformance.declaration.draw import Axis, Kind
+from conformance.declaration.draw import Kind
 from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.random_pass import draw_choices
-from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.recipe import Choices
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.search.beyond_example import (
-    around_bounds,
-    other_signs,
-    under_autocast,
+    try_around_bounds,
+    try_other_signs,
+    try_under_autocast,
     unmarked_inputs,
 )
-from conformance.search.case_runner import CaseRunner
-from conformance.search.combinations import combine
-from conformance.search.extents import Extents
-from conformance.search.failure_log import FailureLog
-from conformance.search.fixed_pass import FixedPass
-from conformance.search.growth import (
-    Growth,
-    grow,
-    is_affordable,
-)
-from conformance.search.long_cases import LongCases
-from conformance.search.mode_pass import first_cases, mode_cases
-from conformance.search.proposal import Proposal, Returned, Stream
-from conformance.search.rations import Rations
+from conformance.search.budget import FEWEST_CASES, CostBudget, TryCase
+from conformance.search.extents import SearchSpace
+from conformance.search.fixed_pass import FixedPass, combine_options
+from conformance.search.growth import Growth, LongCases
+from conformance.search.mode_pass import chosen_modes, try_in_mode
 from conformance.search.reach import named_bounds
 
 _RANDOM_ELEMENTS = 2**14
-_FEWEST_CASES, _FEWEST_OPTION_CASES = 16, 8
+_FEWEST_OPTION_CASES = 8
 _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
-_MOST_OPENERS = 6
-_PER_TENSOR = 48  # primitives that it takes to draw an input and to judge its gradient
+_PAST_BLOCKS = (33, 129)
+_MOST_BRANCHES = 6
 
 
-def plan(
-    runner: CaseRunner,
-    failures: FailureLog,
-    extents: Extents,
-    base: Recipe,
-    ran: Sequence[Evaluation],  # the example and the plain case, if the kernel took them
-) -> Stream[None]:
-    has_example = bool(runner.trial.operator.example)
-    outputs = list(ran[0].case.cotangents) if ran else ["output"]
-    primitives = ran[-1].poison.cost.calls if ran and has_example else 0
-    fixed, profile, lines = (
-        FixedPass(runner, extents, base, outputs),
-        runner.profile,
-        runner.context.lines,
-    )
-    rations = Rations(runner, primitives)
-    count, why = _affordable_cases(runner, base, primitives, rations.weight)
-    openers: list[Choices] = []
-    yield from first_cases(runner)
-    if has_example:
-        yield from _noting_openers(_essential(fixed), openers)
-        yield from _noting_openers(rations.limited(other_signs(fixed), 1 / 4, 3, "cases"), openers)
-        options = [axis for axis in fixed.axes.values() if axis.kind == Kind.OPTION]
-        budget = max(profile.option_cases * count // profile.fixed_cases, _FEWEST_OPTION_CASES)
+class Plan:
+    """The parts of a search. Each gets a share of the cost budget, and a least number of cases."""
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        try_case: TryCase,
+        is_triggered: Callable[[Evaluation | None], bool],  # whether a reported failure shows again
+        accepted: Sequence[Evaluation],  # the example and the plain case, if the kernel took them
+    ) -> None:
+        runner = self._runner = space.runner
+        self._space, self._try, self._is_triggered = space, try_case, is_triggered
+        self._has_example = runner.trial.operator.example is not None
+        self._plain = accepted[-1] if accepted and self._has_example else None
+        self._fixed = FixedPass(
+            space, list(accepted[0].case.cotangents) if accepted else ["output"]
+        )
+        self._long = LongCases(space)
+        self._budget = CostBudget(runner.profile, runner.log, self._plain)
+        call = runner.specify(space.plain)
+        tensors = len(call.slots) if call else 1
+        self._fixed_cases, self._why_no_more = self._budget.fixed_cases(
+            tensors, runner.element_limit
+        )
+        self._branches: list[Choices] = []  # the choices that ran new lines of the kernel
+
+    def run(self) -> None:
+        context, limit = self._runner.context, self._budget.limit
+        for mode in chosen_modes(context):
+            self._try({axes.MODE: mode})
+        if self._has_example:
+            self._try_essentials()
+            try_other_signs(limit(self._try_noting_branches, 1 / 4, 3, "cases"), self._fixed)
+            self._try_options()
+        self._try_fixed_pass()
+        if self._plain:
+            self._try_beyond_example(self._plain)
+        for mode in chosen_modes(context):
+            try_in_mode(self._try, mode, self._space, self._fixed, self._fixed_cases)
+        self._try_long_extents()
+        if context.lines:
+            self._long.try_named(self._try_noting_branches, context.lines)
+            self._try_branches_again()
+        if self._runner.trial.huge_offsets:
+            self._try_huge_offsets()
+        self._try_random()
+
+    def _try_noting_branches(
+        self, choices: Choices, limit: float | None = None, has_example_size: bool = False
+    ) -> Evaluation | None:
+        evaluation = self._try(choices, limit, has_example_size)
+        if evaluation and evaluation.opens_lines and evaluation.is_clean:
+            self._branches.append(choices)
+        return evaluation
+
+    def _try_essentials(self) -> None:
+        """Try what an example most often hides, whatever it costs."""
+        every_input = axes.values_axis(axes.EVERY_INPUT)
+        if every_input in self._fixed.axes:
+            # A weight that begins as ones then has both signs.
+            self._try_noting_branches({every_input: "large"})
+        if subsets := self._fixed.axes.get(axes.SUBSET):
+            for label in subsets.others[:2]:
+                self._try_noting_branches({axes.SUBSET: label})
+
+    def _try_options(self) -> None:
+        profile, extents = self._runner.profile, self._space.extents
+        most = profile.option_cases * self._fixed_cases // profile.fixed_cases
         # A small option, such as `eps`, matters only beside small values.
         small: Choices = {axes.values_axis(axes.EVERY_INPUT): "small"}
-        beside = [*extents.awkward(base), *extents.uneven_groups(), small]
-        stream = combine(options, beside, budget)
-        stream = rations.limited(stream, 1 / 2, _FEWEST_OPTION_CASES, "options")
-        if left := (yield from _noting_openers(stream, openers)):
-            runner.log.unreached.append(f"{left} cases that combine options; `deep` has more room")
-    variations = fixed.choices()
-    cases = rations.limited(_fixed(extents, fixed, variations, count), 2, _FEWEST_CASES, "cases")
-    is_cut = yield from _noting_openers(cases, openers)
-    if is_cut and count < profile.fixed_cases:
-        runner.log.unreached.append(f"the variations after the first {count}, as {why}")
-    if ran and has_example:
-        yield from _beyond_example(runner, fixed, extents, base, ran[-1], rations, count)
-    yield from mode_cases(runner, fixed, extents, base, count)
-    growths = {}
-    for name in extents.free:
-        steps = grow(runner, failures, extents, name, base.choices)
-        share = 1 / 2 / len(extents.free)
-        growths[name] = yield from rations.limited(steps, share, _FEWEST_STEPS, "sizes")
-    long_cases = LongCases(runner, extents, growths, base.choices)
-    yield from rations.limited(long_cases.pairs(), 1 / 2, 1, "sizes")
-    if lines:
-        yield from _noting_openers(long_cases.named(lines), openers)
-        again = _follow_ups(extents, growths, variations[: count // 16], openers)
-        yield from rations.limited(again, 1 / 4, 0, "cases")
-    if runner.trial.huge_offsets:
-        yield from _far_apart(runner, base)
-    drawn = _random(runner, extents, fixed.axes, growths, base.seed)
-    yield from rations.limited(drawn, 1 / 4, 0, "cases")
+        beside = [*extents.awkward(self._space.plain.choices), *extents.uneven_groups(), small]
+        try_case = self._budget.limit(
+            self._try_noting_branches, 1 / 2, _FEWEST_OPTION_CASES, "options"
+        )
+        left = combine_options(
+            try_case, self._fixed.options, beside, max(most, _FEWEST_OPTION_CASES)
+        )
+        if left:
+            unreached = f"{left} cases that combine options; `deep` has more room"
+            self._runner.log.unreached.append(unreached)
 
-
-def _essential(fixed: FixedPass) -> Stream[None]:
-    """What an example most often hides, and even the shortest pass must try."""
-    if (every_input := axes.values_axis(axes.EVERY_INPUT)) in fixed.axes:
-        yield Proposal({every_input: "large"})  # a weight that begins as ones then has both signs
-    for label in fixed.axes[axes.SUBSET].others[:2] if axes.SUBSET in fixed.axes else ():
-        yield Proposal({axes.SUBSET: label})
-
-
-def _beyond_example(
-    runner: CaseRunner,
-    fixed: FixedPass,
-    extents: Extents,
-    base: Recipe,
-    plain: Evaluation,
-    rations: Rations,
-    count: int,  # of the fixed pass
-) -> Stream[None]:
-    options = [each for each in fixed.axes.values() if each.kind == Kind.OPTION]
-    variations = [
-        *extents.awkward(base),
-        *({each.name: each.others[0]} for each in options),
-        *(extents.resized(name, length) for length in (33, 129) for name in extents.free),
-    ]
-    variations = variations[: count // 4] + fixed.choices()[: count // 8]
-    streams = [unmarked_inputs(runner, base, plain, variations), under_autocast(runner, fixed)]
-    if lines := runner.context.lines:
-        streams.append(around_bounds(fixed, plain, named_bounds(plain, lines)))
-    for stream in streams:
-        yield from rations.limited(stream, 1 / 4, 2, "cases")
-
-
-def _affordable_cases(
-    runner: CaseRunner, base: Recipe, primitives: int, weight: int
-) -> tuple[int, str]:
-    """Extents that cannot shrink, such as a module's, make every case costly. So does a loop."""
-    profile, by_size = runner.profile, runner.profile.fixed_cases
-    if runner.element_limit > profile.elements:
-        by_size = 64 * profile.elements // runner.element_limit
-    tensors = len(call.slots) if (call := runner.specify(base)) else 1
-    count, why = min(
-        (profile.primitives // (_PER_TENSOR * tensors), f"the call has {tensors} tensors"),
-        (by_size, "the inputs cannot be made small"),
-        (
-            profile.primitives // max(weight * primitives, 1),
-            f"one call runs {primitives:,} primitives",
-        ),
-    )
-    return min(max(count, _FEWEST_CASES), profile.fixed_cases), why
-
-
-def _fixed(
-    extents: Extents, fixed: FixedPass, variations: list[Choices], left: int
-) -> Stream[bool]:
-    """Returns whether it was cut short."""
-    refused = list[Choices]()
-    for choices in variations:
-        if any(each.items() <= choices.items() for each in refused):
-            continue
-        evaluation = yield Proposal(choices)
-        if evaluation is None:
-            continue
-        if evaluation.refusal and evaluation.refusal.stage is Stage.BACKWARD:
-            # A backward that mixes up two axes raises, until they are equally long.
-            yield Proposal({**extents.equalised(), **choices})
-        if evaluation.refusal and fixed.is_structural(choices):
-            refused.append(choices)
-        if not (left := left - 1):
-            return True
-    return False
-
-
-def _noting_openers(stream: Stream[Returned], openers: list[Choices]) -> Stream[Returned]:
-    """The same stream. The choices that ran new lines of the kernel are added to `openers`."""
-    evaluation = None
-    while True:
-        try:
-            proposal = stream.send(evaluation)
-        except StopIteration as end:
-            return end.value
-        evaluation = yield proposal
-        if evaluation and evaluation.opens_lines and evaluation.is_clean:
-            openers.append(proposal.choices)
-
-
-def _follow_ups(
-    extents: Extents, growths: dict[str, Growth], variations: list[Choices], openers: list[Choices]
-) -> Stream[None]:
-    """Code that only some choices reach gets the most telling variations again."""
-    openers = openers[:_MOST_OPENERS]
-    long = [
-        extents.resized(k, n) for k in extents.free for n in (33, 129) if growths[k].reached >= n
-    ]
-    for position, opener in enumerate(openers):
-        for other in [*variations, *[*long, *openers[:position]][: len(variations)]]:
-            yield Proposal({**other, **opener}, _RANDOM_ELEMENTS)
-
-
-def _far_apart(runner: CaseRunner, base: Recipe) -> Stream[None]:
-    """Offsets past 2**31, in one input at a time."""
-    call, budget = runner.specify(base), runner.trial.memory_budget
-    for name, slot in call.slots.items() if call else ():
-        size = find_layout(FAR, slot.shape, slot.dtype).storage_size(slot.shape)
-        if budget == DEFAULT_MEMORY_BUDGET or size * slot.dtype.itemsize <= budget:
-            yield Proposal({axes.layout_axis(name): FAR})
-        else:
-            runner.log.note("Offsets past 2**31 need more than the memory budget.")
-
-
-def _random(
-    runner: CaseRunner,
-    extents: Extents,
-    known: dict[str, Axis],
-    growths: dict[str, Growth],
-    seed: int,
-) -> Stream[None]:
-    profile = runner.profile
-    for drawn in draw_choices(list(known.values()), profile.random_cases, seed):
-        choices, longest = {}, max(profile.long_extents)
-        for name, label in drawn.items():
-            if known[name].kind != Kind.EXTENT:
-                choices[name] = label
+    def _try_fixed_pass(self) -> None:
+        try_case = self._budget.limit(self._try_noting_branches, 2, FEWEST_CASES, "cases")
+        refused, left = list[Choices](), self._fixed_cases
+        for choices in self._fixed.variations:
+            if any(earlier.items() <= choices.items() for earlier in refused):
                 continue
-            extent = min(int(label), longest, max(growths.get(name, Growth()).reached, 33))
-            choices |= extents.resized(name, extent)
-            longest = min(longest, 129 if extent < 32 else 33)  # one long axis at a time
-        if is_affordable(runner, growths, choices):
-            yield Proposal(choices, max(_RANDOM_ELEMENTS, profile.elements // 16))
+            if (evaluation := try_case(choices)) is None:
+                continue
+            if evaluation.refusal and evaluation.refusal.stage is Stage.BACKWARD:
+                # A backward that mixes up two axes raises, until they are equally long.
+                try_case({**self._space.extents.equalised(), **choices})
+            if evaluation.refusal and self._fixed.is_structural(choices):
+                refused.append(choices)
+            left -= 1
+            if not left:
+                break
+        if not left and self._fixed_cases < self._runner.profile.fixed_cases:
+            unreached = (
+                f"the variations after the first {self._fixed_cases}, as {self._why_no_more}"
+            )
+            self._runner.log.unreached.append(unreached)
+
+    def _try_beyond_example(self, plain: Evaluation) -> None:
+        fixed, extents, context = self._fixed, self._space.extents, self._runner.context
+        limited = partial(self._budget.limit, self._try, 1 / 4, 2, "cases")
+        if marked := unmarked_inputs(self._space, plain):
+            variations = [
+                *extents.awkward(self._space.plain.choices),
+                *(
+                    {axis.name: axis.others[0]}
+                    for axis in fixed.axes.values()
+                    if axis.kind == Kind.OPTION
+                ),
+                *(extents.resized(name, size) for size in _PAST_BLOCKS for name in extents.free),
+            ][: self._fixed_cases // 4]
+            try_case = limited()
+            for choices in [{}, *variations, *fixed.variations[: self._fixed_cases // 8]]:
+                try_case({**choices, **marked})
+        try_under_autocast(limited(), fixed, context)
+        if context.lines:
+            try_around_bounds(limited(), fixed, plain, named_bounds(plain, context.lines))
+
+    def _try_long_extents(self) -> None:
+        free = self._space.extents.free
+        for name in free:
+            try_case = self._budget.limit(self._try, 1 / 2 / len(free), _FEWEST_STEPS, "sizes")
+            self._long.grow(try_case, name, self._is_triggered)
+        self._long.try_pairs(self._budget.limit(self._try, 1 / 2, 1, "sizes"))
+
+    def _try_branches_again(self) -> None:
+        """Give the code that only some choices reach the first variations of the fixed pass too."""
+        try_case = self._budget.limit(self._try, 1 / 4, 0, "cases")
+        variations = self._fixed.variations[: self._fixed_cases // 16]
+        long = [
+            self._space.extents.resized(name, size)
+            for name, growth in self._long.growths.items()
+            for size in _PAST_BLOCKS
+            if growth.reached >= size
+        ]
+        for position, branch in enumerate(self._branches[:_MOST_BRANCHES]):
+            further = [*long, *self._branches[:position]][: len(variations)]
+            for other in variations + further:
+                try_case({**other, **branch}, _RANDOM_ELEMENTS)
+
+    def _try_huge_offsets(self) -> None:
+        """Try offsets past 2**31, in one input at a time."""
+        budget = self._runner.trial.memory_budget
+        if (call := self._runner.specify(self._space.plain)) is None:
+            return
+        for name, slot in call.slots.items():
+            size = find_layout(FAR, slot.shape, slot.dtype).storage_size(slot.shape)
+            if budget == DEFAULT_MEMORY_BUDGET or size * slot.dtype.itemsize <= budget:
+                self._try({axes.layout_axis(name): FAR})
+            else:
+                self._runner.log.note("Offsets past 2**31 need more than the memory budget.")
+
+    def _try_random(self) -> None:
+        try_case = self._budget.limit(self._try, 1 / 4, 0, "cases")
+        profile, known = self._runner.profile, self._fixed.axes
+        for drawn in draw_choices(
+            list(known.values()), profile.random_cases, self._space.plain.seed
+        ):
+            choices, longest = {}, max(profile.long_extents)
+            for name, label in drawn.items():
+                if known[name].kind != Kind.EXTENT:
+                    choices[name] = label
+                    continue
+                reached = self._long.growths.get(name, Growth()).reached
+                extent = min(int(label), longest, max(reached, 33))
+                choices |= self._space.extents.resized(name, extent)
+                longest = min(longest, 129 if extent < 32 else 33)  # one long axis at a time
+            if self._long.is_affordable(choices):
+                try_case(choices, max(_RANDOM_ELEMENTS, profile.elements // 16))

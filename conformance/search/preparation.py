@@ -42,7 +42,8 @@ def first_call(trial: Trial, has_margins: bool = False) -> FirstCall:
             return FirstCall()
         with kernel.active():
             context, seen = fit_style(runner.context, case)
-            gradients = snapshot({k: v for k, v in seen.answer.gradients.items() if v is not None})
+            given = seen.answer.gradients.items()
+            gradients = snapshot({name: tensor for name, tensor in given if tensor is not None})
         if own.operator.framework:
             with suppress(Raised), reference.active():
                 outputs, pullback = context.eager(case).vjp(snapshot(case.inputs), case.wrt)
@@ -98,10 +99,10 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
 
 def _example_case(trial: Trial) -> Case | None:
     """Return the example. A pinned or replayed one has that id, since it may crash at once."""
-    stored = filter(None, [trial.only_case, *(pin.case_id for pin in trial.pins)])
+    if not trial.operator.example:
+        return None
     runner = CaseRunner(trial)
-    own = Recipe.seeded(trial.seed, runner.constant_choices).choosing(EXAMPLE)
-    recipe = next(
-        (each for each in map(Recipe.from_id, stored) if each.choices == own.choices), own
-    )
-    return runner.build(recipe, math.inf) if trial.operator.example else None
+    own = runner.recipe({}).choosing(EXAMPLE)
+    case_ids = filter(None, [trial.only_case, *(pin.case_id for pin in trial.pins)])
+    stored = (recipe for recipe in map(Recipe.from_id, case_ids) if recipe.choices == own.choices)
+    return runner.build(next(stored, own), math.inf)

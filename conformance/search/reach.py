@@ -2,12 +2,9 @@
 
 from collections import defaultdict
 from contextlib import suppress
-from itertools import groupby
 from pathlib import Path
 from types import FrameType
 from typing import Any
-
-import torch
 
 from conformance.boundary import Raised
 from conformance.checks.evaluation import Evaluation
@@ -34,37 +31,37 @@ _PASSES = ("forward", "backward")
 
 
 def lines_of(operator: Operator) -> Lines:
-    """Own code is the user's project, and the installed packages that the kernel comes from."""
-    packages = {package_of(each.__globals__) for each in functions_of(operator.implementation)[:8]}
+    """Return a tracer of the user's project, and of the packages that the kernel comes from."""
+    functions = functions_of(operator.implementation)
+    packages = {package_of(function.__globals__) for function in functions[:8]}
 
     def is_own(frame: FrameType) -> bool:
-        package, file = package_of(frame.f_globals), frame.f_code.co_filename
-        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(Path(file).parts)
-        is_written = bool(package) and Path(file).is_file()
-        return is_written and (
-            not is_installed or package in packages or frame.f_code.co_name in _PASSES
-        )
+        package, file = package_of(frame.f_globals), Path(frame.f_code.co_filename)
+        is_installed = not {"site-packages", "dist-packages"}.isdisjoint(file.parts)
+        is_kernels = not is_installed or package in packages or frame.f_code.co_name in _PASSES
+        return bool(package) and file.is_file() and is_kernels
 
     lines = Lines(is_own)
     if operator.runs_elsewhere:  # its source still names sizes
-        lines.scopes |= {e.__code__: e.__globals__ for e in functions_of(operator.implementation)}
+        lines.scopes |= {function.__code__: function.__globals__ for function in functions}
     return lines
 
 
 def named_sizes(lines: Lines) -> list[int]:
-    """At each constant that a size may be compared with, and just past a threshold."""
+    """Return each constant that a size may be compared with, and the size just past a threshold."""
     sizes = []
     for code, scope in list(lines.scopes.items()):
-        for each in comparisons(code, scope):
-            if each.may_be_of_a_size and (size := int(each.constant)) > 3:
-                sizes += [size] if each.is_equality else [size, size + 1]
+        for comparison in comparisons(code, scope):
+            if comparison.may_be_of_a_size and (size := int(comparison.constant)) > 3:
+                sizes += [size] if comparison.is_equality else [size, size + 1]
     return list(dict.fromkeys(sizes))[:_MOST_SIZES]
 
 
 def named_blocks(lines: Lines) -> list[int]:
     """Return a size just past each power of two that the code names, the largest first."""
-    found = {each for pair in list(lines.scopes.items()) for each in powers_of_two(*pair)}
-    return [each + 1 for each in sorted(found, reverse=True) if each <= _LARGEST_BLOCK]
+    scopes = list(lines.scopes.items())
+    blocks = {block for code, scope in scopes for block in powers_of_two(code, scope)}
+    return [block + 1 for block in sorted(blocks, reverse=True) if block <= _LARGEST_BLOCK]
 
 
 class _Bounds(Interceptor):
@@ -72,13 +69,12 @@ class _Bounds(Interceptor):
 
     def __init__(self) -> None:
         super().__init__()
-        self.found: list[float] = []
+        self.numbers: list[float] = []
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        if name.removesuffix("_") in BOUNDED and any(
-            map(torch.is_floating_point, tensors_in(args))
-        ):
-            self.found += [each for each in args if type(each) in (int, float)]
+        is_bound = name.removesuffix("_") in BOUNDED
+        if is_bound and any(tensor.is_floating_point() for tensor in tensors_in(args)):
+            self.numbers += [argument for argument in args if type(argument) in (int, float)]
         return self.run(primitive, *args, **kwargs)
 
 
@@ -93,29 +89,29 @@ def named_bounds(plain: Evaluation, lines: Lines) -> list[float]:
     for function in functions:
         with suppress(Raised), watcher.active():
             function.answer(case.inputs, case.cotangents, case.wrt)
-    named = [each for pair in list(lines.scopes.items()) for each in bounds(*pair)]
-    sizes = {float(f"{abs(each):g}") for each in (*watcher.found, *named)}
-    return sorted(each for each in sizes if _LEAST_BOUND < each < _GREATEST_BOUND)[-_MOST_BOUNDS:]
+    named = [bound for code, scope in list(lines.scopes.items()) for bound in bounds(code, scope)]
+    sizes = {float(f"{abs(bound):g}") for bound in (*watcher.numbers, *named)}
+    return sorted(size for size in sizes if _LEAST_BOUND < size < _GREATEST_BOUND)[-_MOST_BOUNDS:]
 
 
 def never_run(operator: Operator, lines: Lines) -> list[str]:
-    """Custom Functions that were never entered, then lines, those of a backward first."""
+    """Return the backwards that were never entered, and then the lines that never ran."""
     if operator.runs_elsewhere:
         return ["which of the kernel's lines ran, since its ranks are not traced"]
     texts = [
         f"`{code.co_qualname.rpartition('>.')[2]}` at {line_in(code, code.co_firstlineno)}, "
         "which was never entered"
-        for code in (each.__code__ for each in functions_of(operator.implementation))
-        if code.co_name == "backward"
-        and code not in lines.scopes
-        and Path(code.co_filename).is_file()
+        for code in (function.__code__ for function in functions_of(operator.implementation))
+        if code.co_name == "backward" and code not in lines.scopes
+        if Path(code.co_filename).is_file()
     ]
     by_file: dict[str, set[int]] = defaultdict(set)
-    for code in sorted(lines.missing, key=lambda each: "backward" not in each.co_name):
+    for code in sorted(lines.missing, key=lambda code: "backward" not in code.co_name):
         if lines.missing[code]:
             by_file[code.co_filename] |= lines.missing[code] - refusing_lines(code)
     for file, numbers in by_file.items():
-        for _, run in groupby(enumerate(sorted(numbers)), lambda each: each[1] - each[0]):
-            first, *rest = (number for _, number in run)
-            texts.append(f"{Path(file).name}:{first}" + (f"-{rest[-1]}" if rest else ""))
+        starts = sorted(number for number in numbers if number - 1 not in numbers)
+        ends = sorted(number for number in numbers if number + 1 not in numbers)
+        for start, end in zip(starts, ends, strict=True):
+            texts.append(f"{Path(file).name}:{start}" + (f"-{end}" if end > start else ""))
     return texts

@@ -19,14 +19,69 @@ from conformance.generator.axes import axis_kind
 from conformance.generator.case import Origin
 from conformance.modes import MODES
 from conformance.oracles.problem import Problem
+from conformance.policy import COARSEST_RESOLUTION
 from conformance.results import Agreement, Refusal, Result
-from conformance.search.coverage import Coverage
 
 _MOST_REFUSALS = 12
-_COARSE = 0.01
+_MOST_LISTED = 6
+_COARSE = 0.01  # a resolution that is worth a note
+
+
+class Coverage:
+    """Which of the example's inputs and outputs have been judged, over all cases so far."""
+
+    def __init__(self) -> None:
+        self.inputs: list[str] = []  # those of the first case that was compared
+        self.outputs: list[str] = []
+        self.resolutions: dict[str, float] = {}  # the finest, by input
+        self._judged_outputs: set[str] = set()
+        self._due: Counter[str] = Counter()
+        self._zeros: Counter[str] = Counter()
+
+    def add(self, measurement: Measurement, outputs: list[str]) -> None:
+        if not self.outputs:
+            self.inputs, self.outputs = list(measurement.inputs), outputs
+        self._due.update(measurement.inputs)
+        self._zeros.update(measurement.zeros)
+        self._judged_outputs |= measurement.outputs
+        for name, resolution in measurement.resolutions.items():
+            self.resolutions[name] = min(resolution, self.resolutions.get(name, resolution))
+
+    def is_zero(self, name: str) -> bool:
+        """Return whether a gradient was rightly zero in most cases, as a bias before a norm has."""
+        return name not in self.resolutions and 2 * self._zeros[name] > self._due[name]
+
+    @property
+    def unjudged_inputs(self) -> list[str]:
+        return [
+            name for name in self.inputs if not (name in self.resolutions or self.is_zero(name))
+        ]
+
+    @property
+    def unjudged_outputs(self) -> list[str]:
+        return [name for name in self.outputs if name not in self._judged_outputs]
+
+    @property
+    def resolution(self) -> float | None:
+        """Return the coarsest among the example's inputs, or with no gradient among its outputs."""
+        due = self.inputs or self.outputs
+        return max(filter(None, map(self.resolutions.get, due)), default=None)
+
+    @property
+    def coarse(self) -> list[str]:
+        """Return the tensors in which even a gross error would have passed every case."""
+        due = self.inputs or self.outputs
+        return [name for name in due if self.resolutions.get(name, 0) > COARSEST_RESOLUTION]
+
+    def is_resolved(self, wrong: frozenset[str]) -> bool:
+        """Return whether every gradient is resolved, zero or `wrong`, and not all are zero."""
+        has_some = bool(self.resolutions or wrong or (self.outputs and not self.inputs))
+        return has_some and wrong.issuperset([*self.unjudged_inputs, *self.coarse])
 
 
 class Statistics:
+    """Counts the cases of a search into its result, and says whether they amount to a pass."""
+
     def __init__(self, result: Result) -> None:
         self.result = result
         self._digest = hashlib.blake2b(digest_size=6)
@@ -52,7 +107,7 @@ class Statistics:
         if case.origin is Origin.EXAMPLE:
             outputs = evaluation.seen.answer.outputs.values()
             self._example_ran = True
-            self._example_is_nan = any(each.isnan().any() for each in outputs)
+            self._example_is_nan = any(output.isnan().any() for output in outputs)
         measurement = evaluation.measurement
         if measurement:
             self.coverage.add(measurement, list(evaluation.seen.answer.outputs))
@@ -70,8 +125,10 @@ class Statistics:
             result.modes[mode] = result.modes.get(mode, 0) + 1
         for oracle, agrees in evaluation.agreement.items():
             agreement = result.oracles.setdefault(oracle, Agreement())
-            agreement.agreed += is_judged and agrees and not is_partial
-            agreement.disagreed += is_judged and not agrees
+            if is_judged and not agrees:
+                agreement.disagreed += 1
+            elif is_judged and not is_partial:
+                agreement.agreed += 1
         for name, label in case.effective.items():
             kind = str(axis_kind(case.call.draw.axes, name))
             values = result.coverage.setdefault(kind, {})
@@ -99,15 +156,15 @@ class Statistics:
                     result.eager_error = _relative_error(problem, eager)
 
     def finish(self, context: Context, log: CaseLog, needs_example: bool, gap: str) -> Result:
-        """`gap` says why the search broke off, if it did."""
+        """Return the result with its verdict. `gap` says why the search broke off, if it did."""
         result = self.result
         result.cases_digest = self._digest.hexdigest()
         result.rules = dict((self._rules + Counter(log.rules)).most_common())
         result.unjudged = dict(self._unjudged.most_common())
-        refusals = sorted(self._refusals.values(), key=lambda each: -each.count)
+        refusals = sorted(self._refusals.values(), key=lambda refusal: -refusal.count)
         result.refusals = refusals[:_MOST_REFUSALS]
         if rest := refusals[_MOST_REFUSALS:]:
-            count = sum(each.count for each in rest)
+            count = sum(refusal.count for refusal in rest)
             result.refusals.append(Refusal("other reasons", count, rest[0].first))
         result.resolution = self.coverage.resolution
         gap = gap or self._gap(context, needs_example)
@@ -115,8 +172,8 @@ class Statistics:
             log.unreached.append("repeated and interleaved calls, as every case is too large")
             if context.operator.order == 2 and needs_example:
                 gap = "No case is small enough for a second derivative. Give a smaller example."
-        result.modes = {each: result.modes[each] for each in MODES if each in result.modes}
-        for mode in (each for each in context.modes if each not in result.modes):
+        result.modes = {mode: result.modes[mode] for mode in MODES if mode in result.modes}
+        for mode in [mode for mode in context.modes if mode not in result.modes]:
             why = "no custom operator ran" if mode == "fake" else "no case could be compared"
             log.unreached.append(f"the mode `{mode}`, in which {why}")
             if mode in context.promised_modes and needs_example:
@@ -141,8 +198,8 @@ class Statistics:
         return result
 
     def _gap(self, context: Context, needs_example: bool) -> str:
-        """Why the cases do not amount to a pass, if they do not."""
-        coverage, waived = self.coverage, {each.target for each in self.result.waived}
+        """Return why the cases do not amount to a pass, if they do not."""
+        coverage, waived = self.coverage, {finding.target for finding in self.result.waived}
         advice = "" if context.has_reference else " A `reference=` may resolve it."
         if needs_example and not self._example_ran:
             return "The example itself did not run. If it is too large, raise `memory_budget`."
@@ -155,9 +212,8 @@ class Statistics:
         if not self._right and not context.operator.order:
             return "In no case could the output be told from an all-zero one."
         if not self._right and not self._has_gradient:
-            hint = " `order=0` checks the forward alone." * bool(
-                context.operator.discovered.updated
-            )
+            has_updates = context.operator.discovered.updated
+            hint = " `order=0` checks the forward alone." if has_updates else ""
             return (
                 f"The kernel has no differentiable output, so there is no gradient to check.{hint}"
             )
@@ -168,19 +224,19 @@ class Statistics:
         if outputs := [name for name in coverage.unjudged_outputs if name not in waived]:
             return f"In no case could {_listed(outputs)} be judged."
         if coarse := [name for name in coverage.coarse if name not in waived]:
-            what = "the gradient of " * bool(coverage.inputs) + _listed(coarse)
+            what = f"the gradient of {_listed(coarse)}" if coverage.inputs else _listed(coarse)
             size = max(coverage.resolutions[name] for name in coarse)
             return f"An error of less than {size:.0%} in {what} would not have been seen.{advice}"
         return ""
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(f"`{name}`" for name in names[:6])
-    return shown if len(names) <= 6 else f"{shown} and {len(names) - 6} more"
+    shown = ", ".join(f"`{name}`" for name in names[:_MOST_LISTED])
+    return f"{shown} and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else shown
 
 
 def _relative_error(problem: Problem, answer: Answer) -> float | None:
-    """The worst gradient error, relative to the largest entry of its tensor."""
+    """Return the worst gradient error, relative to the largest entry of its tensor."""
     errors = []
     for name, got in problem.filled(answer).items():
         truth = problem.true_gradients[name]

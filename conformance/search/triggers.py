@@ -51,23 +51,30 @@ def may_crash_too(case: Case, pin: Pin) -> bool:
 
     No experiment can narrow that down, since each would end the process.
     """
-    draw = case.call.draw
-    choices = Recipe.from_id(pin.case_id).choices.items()
+    draw, choices = case.call.draw, Recipe.from_id(pin.case_id).choices
     fatal = {
-        family_of(draw, k, v) for k, v in choices if axes.axis_kind(draw.axes, k) != Kind.ASSUMPTION
+        family_of(draw, name, label)
+        for name, label in choices.items()
+        if axes.axis_kind(draw.axes, name) != Kind.ASSUMPTION
     }
-    if any(isinstance(label, int) for _, label in choices):
+    if any(isinstance(label, int) for label in choices.values()):
         fatal.add(Kind.RANK)  # another rank has other sizes too
-    return any(
-        fatal & _families(draw, name, label)
-        for name, label in (case.effective | _late(case)).items()
-    )
+    return any(fatal & _families(draw, name, label) for name, label in departures_of(case).items())
 
 
-def _late(case: Case) -> dict[str, Label]:
-    """Return the choices for the cotangents, whose effect shows only after the forward."""
+def departures_of(case: Case) -> dict[str, Label]:
+    """Return the choices that take effect. Those for the cotangents are assumed to."""
     kinds = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT)
-    return {k: v for k, v in case.recipe.choices.items() if axes.axis_kind({}, k) in kinds}
+    choices = case.recipe.choices.items()
+    return case.effective | {
+        name: label for name, label in choices if axes.axis_kind({}, name) in kinds
+    }
+
+
+def _choices_of(family: str, draw: Draw, recipe: Recipe) -> list[str]:
+    return [
+        name for name, label in recipe.choices.items() if family in _families(draw, name, label)
+    ]
 
 
 class SizeTrigger(NamedTuple):
@@ -77,9 +84,7 @@ class SizeTrigger(NamedTuple):
     least: int = 0
     below: int | None = None  # it shows only at shorter ones
     period: int | None = None  # it does not show at the multiples of this
-    factors: tuple[
-        str, ...
-    ] = ()  # other extents that count towards `least`, as in rows or elements
+    factors: tuple[str, ...] = ()  # other extents that count towards `least`, as in rows
 
 
 @dataclass
@@ -90,13 +95,13 @@ class Trigger:
     families: set[str] = field(default_factory=set)
     sizes: list[SizeTrigger] = field(default_factory=list)
     # What a case must be given to lose a trigger that no one choice holds, with every extent.
-    cures: dict[str, Label] = field(default_factory=dict)
+    remedy: dict[str, Label] = field(default_factory=dict)
 
     by_chance: bool = False  # it lies in the values, so any case may happen to draw it
 
     @property
     def is_everywhere(self) -> bool:
-        return not (self.families or self.sizes or self.cures or self.by_chance)
+        return not (self.families or self.sizes or self.remedy or self.by_chance)
 
     def removed(self, case: Case, draw: Draw, recipe: Recipe) -> Recipe | None:
         """Return the recipe without this trigger, or None if the case does not have all of it.
@@ -104,7 +109,7 @@ class Trigger:
         `draw` is the case's, or for the example that of a generated call with its shapes.
         """
         for family in self.families:
-            names = [k for k, v in recipe.choices.items() if family in _families(draw, k, v)]
+            names = _choices_of(family, draw, recipe)
             if not names and not _example_has(case, family):
                 return None
             recipe = recipe.without(*names)
@@ -112,14 +117,12 @@ class Trigger:
             if (choices := self._other_size(draw, size)) is None:
                 return None
             recipe = recipe.choosing(choices)
-        if DISTINCT in self.cures.values():  # a layout may repeat indices too
-            repeating = [
-                k for k, v in recipe.choices.items() if _COINCIDENCES in _families(draw, k, v)
-            ]
-            recipe = recipe.without(*repeating)
-        return recipe.without(*draw.extents).choosing(self.cures) if self.cures else recipe
+        if DISTINCT in self.remedy.values():  # a layout may repeat indices too
+            recipe = recipe.without(*_choices_of(_COINCIDENCES, draw, recipe))
+        return recipe.without(*draw.extents).choosing(self.remedy) if self.remedy else recipe
 
     def _other_size(self, draw: Draw, size: SizeTrigger) -> Choices | None:
+        """Return extents at which the fault does not show, or None if the draw has such."""
         extents = draw.extents
         # At another rank, any axis may have taken this one's place.
         names = (

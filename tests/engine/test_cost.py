@@ -11,7 +11,7 @@ import torch
 import conformance
 from conformance.oracles import samples
 from conformance.profiles import PROFILES
-from conformance.search import clock
+from conformance.search import budget
 from tests.engine.kernels import at, kernel, randn, wrong_if
 
 X = randn(4, 6)
@@ -26,7 +26,7 @@ class Terminal(io.StringIO):
 def calls(monkeypatch):
     """The kernel's calls so far. By the engine's clock, each takes a second."""
     made = []
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: len(made)))
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: len(made)))
     return made
 
 
@@ -100,7 +100,7 @@ def test_progress_and_findings_show_on_a_terminal_alone(calls, monkeypatch, stre
 
 
 def test_a_short_check_shows_nothing(monkeypatch):
-    monkeypatch.setattr(clock, "time", SimpleNamespace(perf_counter=lambda: 0))
+    monkeypatch.setattr(budget, "time", SimpleNamespace(perf_counter=lambda: 0))
     monkeypatch.setattr("sys.stderr", shown := Terminal())
     assert conformance.check(kernel(torch.sin, doubled), X).findings and not shown.getvalue()
 
