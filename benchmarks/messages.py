@@ -26,6 +26,7 @@ _NAMES = {
 
 
 def neutral(text):
+    """Return the text with numbered names in place of those that give a fault away."""
     for pattern, template in _NAMES.items():
         names = list(dict.fromkeys(re.findall(pattern, text, re.MULTILINE)))
         numbered = {name: template.format(n) for n, name in enumerate(names, 1)}
@@ -39,7 +40,7 @@ def message_of(pair):
 
 
 def cause_of(pair):
-    """Its name and kind, and the code that only one of its twins has."""
+    """Return a fault's name and kind, and the code that only one of its twins has."""
     twins = {"faulty": functions_of(pair.faulty), "repaired": functions_of(pair.repaired)}
     lines = [f"{pair.name}: a fault of the kind {pair.kind!r}, for the check {pair.check!r}"]
     lines += filter(None, [getattr(getattr(pair.faulty, "__self__", None), "__doc__", None)])

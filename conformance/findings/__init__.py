@@ -1,1 +1,1 @@
-"""From a confirmed failure to the finding that a user reads."""
+"""Turning a confirmed failure into the finding that a user reads."""

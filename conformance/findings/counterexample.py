@@ -11,6 +11,8 @@ from conformance.generator.recipe import Recipe
 
 @dataclass(frozen=True)
 class Counterexample:
+    """A failing case, and what shrinking and experiments have learnt about it."""
+
     evaluation: Evaluation
     failure: Failure
     trigger: dict[str, Label] = field(default_factory=dict)  # what shrinking could not take away
@@ -24,7 +26,8 @@ class Counterexample:
 
     @classmethod
     def find(cls, evaluation: Evaluation | None, key: FailureKey) -> "Counterexample | None":
-        """The case's failure of this check and target, if it has one."""
+        """Return the case's failure of this check and target, if it has one."""
         if evaluation is None:
             return None
-        return next((cls(evaluation, e) for e in evaluation.failures if e.key == key), None)
+        matching = (failure for failure in evaluation.failures if failure.key == key)
+        return next((cls(evaluation, failure) for failure in matching), None)

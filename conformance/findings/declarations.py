@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
@@ -16,6 +16,8 @@ from conformance.reproducer.script import is_name
 
 @dataclass(frozen=True)
 class Declaration:
+    """Arguments of `check` which say that a departure from the true gradient is deliberate."""
+
     surrogate: tuple[str, ...] = ()
     approximate: float | torch.dtype | None = None
     tf32: bool = False
@@ -30,7 +32,7 @@ class Declaration:
         )
 
     def arguments(self, operator: Operator) -> dict[str, Any]:
-        """Those that change, each including what the user has passed for it already."""
+        """Return the arguments that change, merged with what the user has passed for them."""
         arguments: dict[str, Any] = {}
         if self.surrogate:
             given = () if operator.surrogate is True else operator.surrogate
@@ -44,14 +46,15 @@ class Declaration:
         return arguments
 
     def text(self, operator: Operator) -> str:
-        return ", ".join(f"{k}={source(v)}" for k, v in self.arguments(operator).items())
+        """Return the arguments as a user would paste them into the call of `check`."""
+        arguments = self.arguments(operator)
+        return ", ".join(f"{name}={source(value)}" for name, value in arguments.items())
 
 
 def stated_entries(operator: Operator) -> dict[str, Any] | None:
-    """Those of the user's `Domain`. None if it has a part that no text can stand for."""
-    domain = (
-        operator.discovered.redeclare.keywords["domain"] if operator.discovered.redeclare else None
-    )
+    """Return the entries of the user's `Domain`, or None if no text can stand for one of them."""
+    redeclare = operator.discovered.redeclare
+    domain = redeclare.keywords["domain"] if redeclare else None
     if not isinstance(domain, Domain):
         return {} if domain is None else None
     entries = domain.arguments | domain.limits
@@ -59,38 +62,47 @@ def stated_entries(operator: Operator) -> dict[str, Any] | None:
 
 
 def _merged(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the entries of two domains. Specs of one name and kind are merged field by field."""
     merged = {**first, **second}
     for name in first.keys() & second.keys():
         if type(first[name]) is type(second[name]) and isinstance(first[name], Spec | Extent):
-            merged[name] = replace(first[name], **_given(second[name]))
+            merged[name] = replace(first[name], **_given_fields(second[name]))
     return merged
 
 
-def _given(value: Spec | Extent) -> dict[str, Any]:
-    pairs = [(each, getattr(value, each.name)) for each in fields(value)]
-    return {f.name: v for f, v in pairs if f.default is MISSING or v is not f.default}
+def _given_fields(entry: Spec | Extent) -> dict[str, Any]:
+    """Return the fields that are not at their defaults."""
+    defaults = {declared.name: declared.default for declared in fields(entry)}
+    values = {name: getattr(entry, name) for name in defaults}
+    return {name: value for name, value in values.items() if value is not defaults[name]}
 
 
 def can_write(value: Any) -> bool:
+    """Return whether `source` gives text that rebuilds an entry of a `Domain`."""
     if isinstance(value, Spec | Extent):
-        return can_write(list(_given(value).values()))
+        return can_write(list(_given_fields(value).values()))
     if type(value) in (list, tuple):
         return all(map(can_write, value))
     return value is None or type(value) in (bool, int, float, str, torch.dtype)
 
 
 def source(value: Any) -> str:
+    """Return Python text for an argument of `check`."""
     if isinstance(value, Domain):
-        entries = value.arguments | value.limits
-        words = [f"{k}={source(v)}" for k, v in entries.items() if is_name(k)]
-        if odd := [f"{source(k)}: {source(v)}" for k, v in entries.items() if not is_name(k)]:
-            words.append(f"**{{{', '.join(odd)}}}")
-        return f"Domain({', '.join(words)})"
+        return _call("Domain", value.arguments | value.limits)
     if isinstance(value, Spec | Extent):
-        words = [f"{name}={source(each)}" for name, each in _given(value).items()]
-        return f"{type(value).__name__}({', '.join(words)})"
+        return _call(type(value).__name__, _given_fields(value))
     if isinstance(value, list):
         return f"[{', '.join(map(source, value))}]"
     if isinstance(value, str):
         return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
     return number(value)
+
+
+def _call(function: str, keywords: Mapping[str, Any]) -> str:
+    """Return the text of a call. A keyword such as `x.shape[1]` goes into a `**{...}`."""
+    arguments = [f"{name}={source(keywords[name])}" for name in keywords if is_name(name)]
+    pairs = [f"{source(name)}: {source(keywords[name])}" for name in keywords if not is_name(name)]
+    if pairs:
+        arguments.append(f"**{{{', '.join(pairs)}}}")
+    return f"{function}({', '.join(arguments)})"

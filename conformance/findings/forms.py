@@ -1,4 +1,7 @@
-"""Recognising the form of an error, which often names its cause."""
+"""Recognising the pattern of an error, which often names its cause.
+
+Each function here yields guesses from the smallest case. A guess is then tested in other cases.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,268 +14,274 @@ from conformance.boundary import Raised
 from conformance.dtypes import widen
 from conformance.execution.isolation import seed_generators
 from conformance.findings import terms
-from conformance.findings.witness import Pattern, Witness
+from conformance.findings.wrong_tensor import ErrorPattern, WrongTensor
 from conformance.generator import axes
-from conformance.oracles.mismatch import Mismatch, Part
 from conformance.trees import Tensors
 
 FORMLESS = ("memory", "precision")  # checks whose errors follow no formula
-_FEWEST_WITNESSES = 2
+_FEWEST_CASES = 2  # in which a pattern must hold
+_MOST_INPUTS = 3  # that are named in a sentence, or tried for a swap
 _MOST_COTANGENT_ENTRIES = 40  # each costs a call
 _RESEEDINGS = 4
+_SMALLEST_BLOCK = 4  # block sizes are taken to be multiples of this
+_NEAR_ONE = 0.01  # a factor so near is shown as "1 + ..."
+_NEARLY_REAL = 1e-6  # a factor's imaginary part is left out below this share
 
 
-def number(value: complex, digits: int = 4) -> str:
+def rounded(value: complex, digits: int = 4) -> str:
+    """Return a real or complex number as a message shows it."""
     value = complex(value)
     real = f"{value.real:.{digits}g}"
     return f"({real}{value.imag:+.{digits}g}j)" if value.imag else real
 
 
-def describe_entry(mismatch: Mismatch) -> str:
-    """What the entry at fault shows alone, or nothing."""
-    if mismatch.got is not None and not mismatch.is_finite:
-        return "It is NaN." if widen(mismatch.got)[mismatch.index].isnan() else "It is infinite."
-    if mismatch.got is None or not mismatch.sides:
+def describe_pattern(tensors: Sequence[WrongTensor]) -> str:
+    """Return the sentence of the first pattern that holds in several cases and fails in none."""
+    tensors = [wrong for wrong in tensors if wrong.can_test_patterns_of(tensors[0])]
+    if len(tensors) < _FEWEST_CASES:
         return ""
-    low, high = mismatch.sides
-    if mismatch.is_shared:
-        return "Tied entries must share one gradient, but their shares do not add up to it."
-    if high - low > 1e-3 * abs(high):
-        return f"The point is a kink, with slopes from {number(low)} to {number(high)}."
-    return f"At the points around this one it is {number(high)}."
-
-
-def describe_form(witnesses: Sequence[Witness]) -> str:
-    """The first pattern that holds on several of them and fails on none, or nothing."""
-    witnesses = [each for each in witnesses if each.is_like(witnesses[0])]
-    for guess in _guesses(witnesses) if len(witnesses) >= _FEWEST_WITNESSES else ():
+    for guesses in _guesses(tensors):
         with suppress(Raised):
-            for pattern in guess(witnesses[0]):
-                if _is_confirmed(pattern, witnesses):
+            for pattern in guesses:
+                if _is_confirmed(pattern, tensors):
                     return pattern.sentence
     return ""
 
 
-def _is_confirmed(pattern: Pattern, witnesses: Sequence[Witness]) -> bool:
-    count = 0
-    for each in witnesses:
-        if (holds := pattern.holds(each)) is False:
+def _is_confirmed(pattern: ErrorPattern, tensors: Sequence[WrongTensor]) -> bool:
+    confirmations = 0
+    for wrong in tensors:
+        holds = pattern.holds(wrong)
+        if holds is False:
             return False
-        count += bool(holds)
-    return count >= _FEWEST_WITNESSES
+        if holds:
+            confirmations += 1
+    return confirmations >= _FEWEST_CASES
 
 
-def _guesses(witnesses: Sequence[Witness]) -> Iterator[Callable[[Witness], Iterator[Pattern]]]:
-    """The most telling first, and those that call the kernel last."""
-    first = witnesses[0]
-    is_gradient = first.key[0] is Part.GRADIENT and first.problem
-    yield partial(_constant_factor, witnesses)
-    if is_gradient:
-        yield from (_other_tensors, _other_cotangents, _other_options)
-    if is_gradient and first.kernel:
-        yield _random_backward
-    yield _blocks
-    if is_gradient and first.kernel:
-        yield from (terms.of_backward, terms.of_forward)
-    yield from (partial(_varying_factor, witnesses), _edges)
-    if is_gradient and first.kernel:
-        yield _lost_contributions
+def _guesses(tensors: Sequence[WrongTensor]) -> Iterator[Iterator[ErrorPattern]]:
+    """Yield the guesses of each kind: the most specific first, and those that cost calls late."""
+    first = tensors[0]
+    has_oracle = first.is_gradient and first.problem is not None
+    can_rerun = has_oracle and first.kernel is not None
+    yield _constant_factor(tensors)
+    if has_oracle:
+        yield _swapped_gradients(first)
+        yield _missing_conjugate(first)
+        yield _misread_cotangents(first)
+        yield _ignored_options(first)
+    if can_rerun:
+        yield _random_backward()
+    yield _tail_block(first)
+    if can_rerun:
+        yield terms.of_backward(first)
+        yield terms.of_forward(first)
+    yield _factor_of_shapes(tensors)
+    yield _edges(first)
+    if can_rerun:
+        yield _lost_contributions(first)
 
 
-def _factor_of(witness: Witness) -> complex | None:
-    truth, got = witness.truth.flatten(), witness.got.flatten()
-    factor = (torch.vdot(truth, got) / truth.norm() ** 2).item()
-    return factor if witness.agree(got, factor * truth) else None
+# Factors
 
 
-def _constant_factor(witnesses: Sequence[Witness], first: Witness) -> Iterator[Pattern]:
-    is_alone = first.key[0] is Part.GRADIENT and axes.USED in first.case.effective
-    used = ", ".join(f"`{each}`" for each in first.case.cotangents)
-    zero = f"It drops the cotangent of {used}." if is_alone else "It is all zero."
-    yield Pattern(zero, lambda w: not w.got.any())
-    yield Pattern("It has the wrong sign.", lambda w: w.agree(w.got, -w.truth))
+def _constant_factor(tensors: Sequence[WrongTensor]) -> Iterator[ErrorPattern]:
+    first, if_zero = tensors[0], "It is all zero."
+    if first.is_gradient and axes.USED in first.case.effective:
+        outputs = ", ".join(f"`{name}`" for name in first.case.cotangents)
+        if_zero = f"It drops the cotangent of {outputs}."
+    yield ErrorPattern(if_zero, lambda wrong: not wrong.got.any())
+    yield ErrorPattern("It has the wrong sign.", lambda wrong: wrong.equals(-wrong.truth))
     if factor := _factor_of(first):
-        is_constant = len({each.case.describe() for each in witnesses}) > 1
-        words = "a constant factor, " * is_constant + _shown(factor)
-        yield Pattern(
-            f"It is the true value times {words}.", lambda w: w.agree(w.got, factor * w.truth)
-        )
+        shown = _factor_text(factor)
+        if len({wrong.case.describe() for wrong in tensors}) > 1:
+            shown = f"a constant factor, {shown}"
+        sentence = f"It is the true value times {shown}."
+        yield ErrorPattern(sentence, lambda wrong: wrong.equals(factor * wrong.truth))
 
 
-def _varying_factor(witnesses: Sequence[Witness], first: Witness) -> Iterator[Pattern]:
-    factors = [_factor_of(each) for each in witnesses]
-    if None in factors:
-        return
-    by_shape: dict[str, set[str]] = {}
-    for each, factor in zip(witnesses, factors, strict=True):
-        shapes = "; ".join(f"{k} {tuple(v.shape)}" for k, v in list(each.case.inputs.items())[:3])
-        by_shape.setdefault(shapes, set()).add(_shown(factor or 0))
-    how = "changes from case to case"
-    if all(len(each) == 1 for each in by_shape.values()) and 1 < len(by_shape) < len(witnesses):
-        listed = [f"{min(each)} at {shapes}" for shapes, each in by_shape.items()]
-        how = f"depends on the shapes: {', and '.join(listed[:2])}"
-    elif any(each.truth.count_nonzero() < 3 for each in witnesses):
-        return  # any one number is a multiple of another
-    yield Pattern(f"It is the true value times a factor that {how}.", lambda _: True)
+def _factor_of_shapes(tensors: Sequence[WrongTensor]) -> Iterator[ErrorPattern]:
+    """Yield a pattern if cases of equal shapes share a factor, and other shapes have others."""
+    factors_by_shapes: dict[str, set[str]] = {}
+    for wrong in tensors:
+        if (factor := _factor_of(wrong)) is None:
+            return
+        inputs = list(wrong.case.inputs.items())[:_MOST_INPUTS]
+        shapes = "; ".join(f"{name} {tuple(tensor.shape)}" for name, tensor in inputs)
+        factors_by_shapes.setdefault(shapes, set()).add(_factor_text(factor))
+    is_consistent = all(len(factors) == 1 for factors in factors_by_shapes.values())
+    if is_consistent and 1 < len(factors_by_shapes) < len(tensors):
+        one, other, *_ = [f"{min(texts)} at {key}" for key, texts in factors_by_shapes.items()]
+        sentence = "It is the true value times a factor that depends on the shapes"
+        yield ErrorPattern(f"{sentence}: {one}, and {other}.", lambda _: True)
 
 
-def _shown(factor: complex) -> str:
-    if abs(factor - 1) < 0.01:
-        return f"1 + {number(factor - 1, 2)}".replace("+ -", "- ")
-    return number(factor if abs(factor.imag) > 1e-6 * abs(factor) else factor.real, 3)
+def _factor_of(wrong: WrongTensor) -> complex | None:
+    """Return the number by which the truth must be multiplied to give the tensor, if any."""
+    truth, got = wrong.truth.flatten(), wrong.got.flatten()
+    factor = (torch.vdot(truth, got) / truth.norm() ** 2).item()
+    return factor if wrong.agree(got, factor * truth) else None
 
 
-def _other_tensors(first: Witness) -> Iterator[Pattern]:
-    name = first.key[1]
+def _factor_text(factor: complex) -> str:
+    if abs(factor - 1) < _NEAR_ONE:
+        return f"1 + {rounded(factor - 1, 2)}".replace("+ -", "- ")
+    return rounded(factor if abs(factor.imag) > _NEARLY_REAL * abs(factor) else factor.real, 3)
 
-    def is_gradient_of(other: str, witness: Witness) -> bool | None:
-        if witness.case.inputs[other].shape != witness.got.shape:
+
+# The right gradient of another call
+
+
+def _swapped_gradients(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def is_swapped_with(other: str, wrong: WrongTensor) -> bool | None:
+        if not wrong.agree(wrong.answer.gradients.get(other), wrong.truth):
+            return False
+        if wrong.case.inputs[other].shape != wrong.got.shape:
             return None
-        return witness.agree(witness.got, witness.gradient(other))
+        return wrong.equals(wrong.true_gradient(other))
 
-    def is_swapped(other: str, witness: Witness) -> bool | None:
-        theirs = witness.answer.gradients.get(other)
-        return witness.agree(theirs, witness.truth) and is_gradient_of(other, witness)
+    others = [name for name in first.case.wrt if name != first.name]
+    same_shape = [name for name in others if first.case.inputs[name].shape == first.got.shape]
+    for other in same_shape[:_MOST_INPUTS]:
+        sentence = f"It is the gradient of `{other}`: the two are swapped."
+        yield ErrorPattern(sentence, partial(is_swapped_with, other))
 
-    def is_transposed(witness: Witness) -> bool:
-        truth = witness.truth
-        return truth.ndim >= 2 and witness.agree(witness.got, truth.mT.reshape(truth.shape))
 
-    alike = [
-        k for k in first.case.wrt if k != name and first.case.inputs[k].shape == first.got.shape
-    ]
-    for other in alike[:3]:
-        sentence = f"It is the gradient of `{other}`"
-        yield Pattern(f"{sentence}: the two are swapped.", partial(is_swapped, other))
-        yield Pattern(f"{sentence}.", partial(is_gradient_of, other))
-    yield Pattern(
-        f"It holds the values of `{name}` itself.", lambda w: w.agree(w.got, w.case.inputs[name])
-    )
-    yield Pattern("Its entries are in transposed order.", is_transposed)
+def _missing_conjugate(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def is_for_conjugated_inputs(wrong: WrongTensor) -> bool:
+        inputs = {name: tensor.conj().resolve_conj() for name, tensor in wrong.case.inputs.items()}
+        return wrong.equals(wrong.true_gradient(wrong.name, inputs=inputs))
+
     if first.truth.is_complex():
-        yield Pattern("It lacks a conjugate.", lambda w: w.agree(w.got, w.truth.conj()))
-        yield Pattern("It lacks a conjugate.", _is_of_conjugates)
+        yield ErrorPattern("It lacks a conjugate.", lambda wrong: wrong.equals(wrong.truth.conj()))
+        yield ErrorPattern("It lacks a conjugate.", is_for_conjugated_inputs)
 
 
-def _is_of_conjugates(witness: Witness) -> bool:
-    inputs = {name: each.conj().resolve_conj() for name, each in witness.case.inputs.items()}
-    return witness.agree(witness.got, witness.gradient(witness.key[1], inputs=inputs))
+def _misread_cotangents(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def is_for(misread: Callable[[str, torch.Tensor], torch.Tensor], wrong: WrongTensor) -> bool:
+        cotangents = {name: misread(name, tensor) for name, tensor in wrong.case.cotangents.items()}
+        return wrong.equals(wrong.true_gradient(wrong.name, cotangents))
+
+    def as_ones(_: str, cotangent: torch.Tensor) -> torch.Tensor:
+        return torch.ones_like(cotangent)
+
+    def as_first_entry(_: str, cotangent: torch.Tensor) -> torch.Tensor:
+        return cotangent.flatten()[:1].expand(cotangent.numel()).view(cotangent.shape)
+
+    def dropping(dropped: str, name: str, cotangent: torch.Tensor) -> torch.Tensor:
+        return torch.zeros_like(cotangent) if name == dropped else cotangent
+
+    yield ErrorPattern("It ignores the cotangent.", partial(is_for, as_ones))
+    sentence = "It uses the first entry of the cotangent for all."
+    yield ErrorPattern(sentence, partial(is_for, as_first_entry))
+    if len(first.answer.outputs) > 1:
+        for output in first.case.cotangents:
+            sentence = f"It drops the cotangent of `{output}`."
+            yield ErrorPattern(sentence, partial(is_for, partial(dropping, output)))
 
 
-def _other_cotangents(first: Witness) -> Iterator[Pattern]:
-    def is_for(change: Callable[[str, torch.Tensor], torch.Tensor], witness: Witness) -> bool:
-        cotangents = {name: change(name, each) for name, each in witness.case.cotangents.items()}
-        return witness.agree(witness.got, witness.gradient(witness.key[1], cotangents))
-
-    def first_entry(_: str, each: torch.Tensor) -> torch.Tensor:
-        return each.flatten()[:1].expand(each.numel()).view(each.shape)
-
-    def without(output: str, name: str, each: torch.Tensor) -> torch.Tensor:
-        return each * (name != output)
-
-    yield Pattern("It ignores the cotangent.", partial(is_for, lambda _, e: torch.ones_like(e)))
-    yield Pattern("It uses the first entry of the cotangent for all.", partial(is_for, first_entry))
-    for output in first.case.cotangents if len(first.answer.outputs) > 1 else ():
-        sentence = f"It drops the cotangent of `{output}`."
-        yield Pattern(sentence, partial(is_for, partial(without, output)))
-
-
-def _other_options(first: Witness) -> Iterator[Pattern]:
-    def is_for(name: str, usual: object, witness: Witness) -> bool:
-        case, context = witness.case, witness.evaluation.context
-        other = replace(case, call=replace(case.call, template=case.call.template | {name: usual}))
-        gradients = context.problem(other, 0).truth.gradients
-        return witness.agree(witness.got, gradients.get(witness.key[1]))
+def _ignored_options(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def is_for(option: str, usual: object, wrong: WrongTensor) -> bool:
+        call = replace(wrong.case.call, template=wrong.case.call.template | {option: usual})
+        problem = wrong.evaluation.context.problem(replace(wrong.case, call=call), 0)
+        return wrong.equals(problem.truth.gradients.get(wrong.name))
 
     for name, usual in first.case.call.draw.guessed_options.items():
         if name in first.case.call.template:
             sentence = f"It is the gradient for {name}={usual!r}: the backward ignores `{name}`."
-            yield Pattern(sentence, partial(is_for, name, usual))
+            yield ErrorPattern(sentence, partial(is_for, name, usual))
 
 
-def _random_backward(first: Witness) -> Iterator[Pattern]:
-    def after_seeding(witness: Witness, seed: int) -> torch.Tensor:
-        kernel, case = witness.kernel, witness.case
+def _random_backward() -> Iterator[ErrorPattern]:
+    def gradient_under(seed: int, wrong: WrongTensor) -> torch.Tensor:
+        """Return the gradient when the generators are seeded between forward and backward."""
+        kernel, case = wrong.kernel, wrong.case
         assert kernel
         outputs, pullback = kernel.vjp(kernel.copies(case.inputs), case.wrt)
         seed_generators(seed, kernel.device)
-        found = pullback({k: v.to(outputs[k], copy=True) for k, v in case.cotangents.items()})
-        got = found[witness.key[1]]
-        return torch.zeros_like(witness.got) if got is None else widen(got)
+        cotangents = {
+            name: cotangent.to(outputs[name], copy=True)
+            for name, cotangent in case.cotangents.items()
+        }
+        gradient = pullback(cotangents)[wrong.name]
+        return torch.zeros_like(wrong.got) if gradient is None else widen(gradient)
 
-    def draws(witness: Witness) -> bool:
-        """By enough to account for the error, as a stochastic rounding would not."""
-        one = after_seeding(witness, 0)
-        others = (after_seeding(witness, 1 + each) for each in range(_RESEEDINGS))
-        differs = any((each - one).abs().max() > witness.error / 4 for each in others)
-        return differs and witness.agree(one, after_seeding(witness, 0))
+    def depends_on_seed(wrong: WrongTensor) -> bool:
+        """Return whether the seed moves it by much of the error, as random rounding would not."""
+        gradient = gradient_under(0, wrong)
+        others = (gradient_under(seed, wrong) for seed in range(1, 1 + _RESEEDINGS))
+        differs = any((other - gradient).abs().max() > wrong.error / 4 for other in others)
+        return differs and wrong.agree(gradient, gradient_under(0, wrong))
 
-    advice = "After one and the same forward, it changes with the state of the generator."
-    yield Pattern(f"The backward draws random numbers. {advice}", draws)
+    evidence = "After one and the same forward, it changes with the state of the generator."
+    yield ErrorPattern(f"The backward draws random numbers. {evidence}", depends_on_seed)
 
 
-def _wrong_slices(witness: Witness, axis: int) -> list[int]:
-    slices = witness.wrong.movedim(axis, 0).reshape(witness.got.shape[axis], -1)
+def _lost_contributions(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def holds(wrong: WrongTensor) -> bool | None:
+        cotangents = wrong.case.cotangents
+        entries = sum(cotangent.numel() for cotangent in cotangents.values())
+        if wrong.got.shape != first.got.shape or entries > _MOST_COTANGENT_ENTRIES:
+            return None
+        used = {output: _used_entries(wrong, output) for output in cotangents}
+        return wrong.equals(wrong.true_gradient(wrong.name, used))
+
+    sentence = "Contributions are lost: certain entries of the cotangent never reach it."
+    yield ErrorPattern(sentence, holds)
+
+
+def _used_entries(wrong: WrongTensor, output: str) -> torch.Tensor:
+    """Return an output's cotangent, with zeros for the entries that the kernel ignores."""
+    assert wrong.kernel
+    cotangents = wrong.case.cotangents
+    used = cotangents[output].flatten().clone()
+    for position in range(len(used)):
+        one_hot: Tensors = {name: like.new_zeros(like.shape) for name, like in cotangents.items()}
+        one_hot[output].view(-1)[position] = 1
+        if not wrong.rerun(wrong.kernel, one_hot).any():
+            used[position] = 0
+    return used.view(cotangents[output].shape)
+
+
+# Where the wrong entries lie
+
+
+def _wrong_indices(wrong: WrongTensor, axis: int) -> list[int]:
+    """Return the indices along an axis at which some entry is wrong."""
+    slices = wrong.wrong_entries.movedim(axis, 0).reshape(wrong.got.shape[axis], -1)
     return slices.any(1).nonzero().flatten().tolist()
 
 
-def _blocks(first: Witness) -> Iterator[Pattern]:
-    def lies_in(axis: int, start: int, stop: int, witness: Witness) -> bool | None:
-        if witness.got.shape != first.got.shape:
+def _is_zero_where_wrong(wrong: WrongTensor) -> bool:
+    return not wrong.got[wrong.wrong_entries].any()
+
+
+def _tail_block(first: WrongTensor) -> Iterator[ErrorPattern]:
+    is_zero = _is_zero_where_wrong(first)
+
+    def starts_at(axis: int, start: int, wrong: WrongTensor) -> bool | None:
+        if wrong.got.shape != first.got.shape:
             return None  # a longer axis has its last block elsewhere
-        is_inside = all(start <= each < stop for each in _wrong_slices(witness, axis))
-        return is_inside and not (zeros and witness.got[witness.wrong].any())
+        is_in_tail = min(_wrong_indices(wrong, axis)) >= start
+        return is_in_tail and (not is_zero or _is_zero_where_wrong(wrong))
 
-    zeros = "" if first.got[first.wrong].any() else " The wrong entries are zero."
+    zeros = " The wrong entries are zero." if is_zero else ""
     for axis, extent in enumerate(first.got.shape):
-        start, *_, last = 2 * _wrong_slices(first, axis)
-        if start >= 4 and start % 4 == 0 and last == extent - 1 and extent - start <= start:
-            where = f"entries from {start} on, along axis {axis}.{zeros}"
-            holds = partial(lies_in, axis, start, extent)
-            yield Pattern(f"Only the tail block is wrong: {where}", holds)
-        if start == 0 and last + 1 < extent and last >= 15 and (last + 1) % 16 == 0:
-            where = f"entries from {last + 1} on, along axis {axis}.{zeros}"
-            yield Pattern(
-                f"Only the last block is right: {where}", partial(lies_in, axis, 0, last + 1)
-            )
+        indices = _wrong_indices(first, axis)
+        start, reaches_end = indices[0], indices[-1] == extent - 1
+        if reaches_end and start % _SMALLEST_BLOCK == 0 and start >= extent / 2:
+            sentence = f"Only the tail block is wrong: entries from {start} on, along axis {axis}."
+            yield ErrorPattern(sentence + zeros, partial(starts_at, axis, start))
 
 
-def _edges(first: Witness) -> Iterator[Pattern]:
-    def lies_at(axis: int, end: int, witness: Witness) -> bool | None:
-        if witness.got.ndim != first.got.ndim or (extent := witness.got.shape[axis]) < 3:
-            return None
-        return _wrong_slices(witness, axis) == [end % extent]
+def _edges(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def lies_at(axis: int, edge: int, wrong: WrongTensor) -> bool | None:
+        if wrong.got.ndim != first.got.ndim or wrong.got.shape[axis] <= 2:
+            return None  # every entry of so short an axis is at an edge
+        return _wrong_indices(wrong, axis) == [edge % wrong.got.shape[axis]]
 
     for axis in range(first.got.ndim):
-        for word, end in (("first", 0), ("last", -1)):
+        for word, edge in (("first", 0), ("last", -1)):
             sentence = f"Only the {word} entries along axis {axis} are wrong."
-            yield Pattern(sentence, partial(lies_at, axis, end))
-    yield Pattern("Where it is wrong, it is zero.", lambda w: not w.got[w.wrong].any())
-    yield Pattern(
-        "One entry is wrong.",
-        lambda w: bool(w.wrong.sum() == 1) if w.truth.count_nonzero() > 2 else None,
-    )
-
-
-def _lost_contributions(first: Witness) -> Iterator[Pattern]:
-    def holds(witness: Witness) -> bool | None:
-        cotangents = witness.case.cotangents
-        is_alike = witness.got.shape == first.got.shape
-        if not is_alike or sum(e.numel() for e in cotangents.values()) > _MOST_COTANGENT_ENTRIES:
-            return None
-        heeded = {name: _heeded(witness, name) for name in cotangents}
-        return witness.agree(witness.got, witness.gradient(witness.key[1], heeded))
-
-    sentence = "Contributions are lost: certain entries of the cotangent never reach it."
-    yield Pattern(sentence, holds)
-
-
-def _heeded(witness: Witness, output: str) -> torch.Tensor:
-    """The output's cotangent, with zeros for the entries that the kernel's gradient ignores."""
-    assert witness.kernel
-    heeded = witness.case.cotangents[output].flatten().clone()
-    for position in range(len(heeded)):
-        alone: Tensors = {k: v.new_zeros(v.shape) for k, v in witness.case.cotangents.items()}
-        alone[output].view(-1)[position] = 1
-        heeded[position] *= bool(witness.rerun(witness.kernel, alone).any())
-    return heeded.view(witness.case.cotangents[output].shape)
+            yield ErrorPattern(sentence, partial(lies_at, axis, edge))
+    yield ErrorPattern("Where it is wrong, it is zero.", _is_zero_where_wrong)

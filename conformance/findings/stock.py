@@ -1,4 +1,4 @@
-"""Whether a wrong value comes from one of torch's own operators, which the reference uses too."""
+"""Finding out whether a wrong value comes from one of torch's own operators."""
 
 from contextlib import suppress
 from typing import Any
@@ -14,11 +14,11 @@ from conformance.dtypes import ALL, widen
 from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, tensors_in
 from conformance.execution.observation import rerun
 
-_MOST_SUSPECTS = 32
+_MOST_SUSPECTS = 32  # primitives that are corrected in turn; each costs a call
 
 
-class _Corrected(Interceptor):
-    """Gives one primitive the result that it has on contiguous tensors in float64."""
+class _Corrector(Interceptor):
+    """An interceptor that gives one primitive the result that it has in contiguous float64."""
 
     def __init__(self, suspect: str) -> None:
         super().__init__()
@@ -30,9 +30,9 @@ class _Corrected(Interceptor):
         wide_args, wide_kwargs = tree_map(_wide_copy, (args, kwargs))
         result = self.run(primitive, *args, **kwargs)
         exact = self.run(primitive, *wide_args, **wide_kwargs)
-        for ours, theirs in zip(tensors_in(result), tensors_in(exact), strict=False):
-            if ours.dtype in ALL and ours.shape == theirs.shape:
-                self.run(ours.copy_, theirs)
+        for tensor, corrected in zip(tensors_in(result), tensors_in(exact), strict=False):
+            if tensor.dtype in ALL and tensor.shape == corrected.shape:
+                self.run(tensor.copy_, corrected)
         return result
 
 
@@ -49,16 +49,16 @@ def stock_fault(evaluation: Evaluation, failure: Failure) -> str:
     problem, mismatch = failure.problem, failure.mismatch
     if not (context.operator.framework and problem and mismatch) or mismatch.is_of_wide_run:
         return ""
-    theirs, ours = Interceptor(), Interceptor()
+    in_reference, in_kernel = Interceptor(), Interceptor()
     with suppress(Raised):
-        if is_right(problem, rerun(context.eager(case), case, mode=theirs), mismatch):
+        if is_right(problem, rerun(context.eager(case), case, mode=in_reference), mismatch):
             return ""
-        if is_right(problem, rerun(context.kernel(case), case, mode=ours), mismatch):
+        if is_right(problem, rerun(context.kernel(case), case, mode=in_kernel), mismatch):
             return ""  # watching it has cured it already
-    shared = [name for name in dict.fromkeys(ours.primitives) if name in theirs.primitives]
-    for name in shared[:_MOST_SUSPECTS]:
+    shared = [name for name in in_kernel.primitives if name in in_reference.primitives]
+    for name in list(dict.fromkeys(shared))[:_MOST_SUSPECTS]:
         with suppress(Raised):
-            answer = rerun(context.kernel(case), case, mode=_Corrected(name))
+            answer = rerun(context.kernel(case), case, mode=_Corrector(name))
             if is_right(problem, answer, mismatch):
                 return (
                     f"This is torch's fault: the wrong value comes from its `aten.{name}`, "

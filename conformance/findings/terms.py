@@ -1,7 +1,11 @@
-"""Finding the one term that a backward gets wrong, by changing one primitive at a time."""
+"""Finding the one term that a backward gets wrong, by changing one primitive at a time.
+
+`of_backward` scales each operand of each sum in the backward, to see whether that cures it.
+`of_forward` needs no sight of the backward. It holds each value of the forward still, which takes
+the term that flows through it out of the slope, and compares that term with the error.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,128 +22,148 @@ from conformance.execution.dispatch import (
 from conformance.execution.function import Function, Pullback, promote, require_outputs
 from conformance.execution.transforms import Transformed
 from conformance.findings.location import running_line
-from conformance.findings.witness import Pattern, Witness
+from conformance.findings.wrong_tensor import ErrorPattern, WrongTensor
 from conformance.oracles.differences import flat, moved
 from conformance.oracles.numerical import signed_direction
 from conformance.trees import Tensors
 
-_SUMS = {"add": "+", "add_": "+=", "sub": "-", "sub_": "-=", "rsub": "-"}
-_MOST_SUMS, _MOST_VALUES = 12, 32  # each costs a call or two
+_SUM_SYMBOLS = {"add": "+", "add_": "+=", "sub": "-", "sub_": "-=", "rsub": "-"}
+_MOST_SUMS, _MOST_VALUES = 12, 32  # that are tried; each costs a call or two
+_MOST_NAMES = 4  # of values, in one sentence
 _STEP = 2.0**-23  # of one-sided differences in float64
-_CLOSE = 1e-4
+_CLOSE = 1e-4  # the relative difference within which two numbers count as equal
 # By how many times the term the truth exceeds the kernel's answer.
-_SLIPS = {1: "A term is missing", 2: "A term has the wrong sign", -1: "A term is counted twice"}
+_MISTAKES = {1: "A term is missing", 2: "A term has the wrong sign", -1: "A term is counted twice"}
 
 
-class _Sums(Interceptor):
-    """Lists the sums that a backward's own lines take, and scales an operand of one."""
+class _Sum(NamedTuple):
+    """An addition or subtraction on one of the backward's own lines."""
 
-    def __init__(self, number: int = -1, side: int = 0, factor: float = 1.0) -> None:
+    primitive: str
+    line: str
+    has_constant: bool  # one operand is a Python number
+
+
+class _SumScaler(Interceptor):
+    """An interceptor that lists a backward's sums, and can scale one operand of one of them."""
+
+    def __init__(self, position: int | None = None, operand: int = 0, factor: float = 1.0) -> None:
         super().__init__()
-        self.found: list[tuple[str, str, bool]] = []  # primitive, line, and if it adds a number
-        self._number, self._side, self._factor = number, side, factor
+        self.sums: list[_Sum] = []
+        self._position, self._operand, self._factor = position, operand, factor
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_sum = name in _SUMS and any(is_inexact(each.dtype) for each in tensors_in(args))
+        is_sum = name in _SUM_SYMBOLS and any(is_inexact(arg.dtype) for arg in tensors_in(args))
         if is_sum and (line := running_line()):
-            if len(self.found) == self._number:
+            if len(self.sums) == self._position:
                 args = list(args)
-                if self._side == 0 and is_mutating(primitive):
+                if self._operand == 0 and is_mutating(primitive):
                     self.run(args[0].mul_, self._factor)
                 else:
-                    args[self._side] = self.run(lambda: args[self._side] * self._factor)
-            self.found.append((name, line, not torch.is_tensor(args[1])))
+                    args[self._operand] = self.run(lambda: args[self._operand] * self._factor)
+            self.sums.append(_Sum(name, line, has_constant=not torch.is_tensor(args[1])))
         return self.run(primitive, *args, **kwargs)
 
 
-class _InBackward(Transformed):
-    def __init__(self, function: Function, mode: Interceptor) -> None:
+class _InterceptedInBackward(Transformed):
+    """A function whose backward, but not its forward, runs under an interceptor."""
+
+    def __init__(self, function: Function, interceptor: Interceptor) -> None:
         super().__init__(function)
-        self._mode = mode
+        self._interceptor = interceptor
 
     def vjp(self, inputs: Tensors, wrt: Any, seed: int | None = None) -> tuple[Tensors, Pullback]:
         outputs, pullback = self.function.vjp(inputs, wrt, seed)
-        pullback.scopes += (self._mode.active,)
+        pullback.scopes += (self._interceptor.active,)
         return outputs, pullback
 
 
-def of_backward(first: Witness) -> Iterator[Pattern]:
-    """An operand of one of its sums, which has the wrong sign or weight, or should not be there."""
+def of_backward(first: WrongTensor) -> Iterator[ErrorPattern]:
+    """Yield a pattern for each operand of a sum that some other coefficient would cure."""
 
-    def with_sums(witness: Witness, sums: _Sums) -> torch.Tensor:
-        assert witness.kernel
-        return witness.rerun(_InBackward(witness.kernel, sums))
+    def gradient_under(scaler: _SumScaler, wrong: WrongTensor) -> torch.Tensor:
+        assert wrong.kernel
+        return wrong.rerun(_InterceptedInBackward(wrong.kernel, scaler))
 
-    def cures(number: int, side: int, factor: float, witness: Witness) -> bool | None:
-        got = with_sums(witness, sums := _Sums(number, side, factor))
-        return witness.agree(got, witness.truth) if sums.found == listed.found else None
+    def cures(position: int, operand: int, factor: float, wrong: WrongTensor) -> bool | None:
+        scaler = _SumScaler(position, operand, factor)
+        gradient = gradient_under(scaler, wrong)
+        return wrong.agree(gradient, wrong.truth) if scaler.sums == unscaled.sums else None
 
-    with_sums(first, listed := _Sums())
-    # The last are the outermost, whose terms a reader knows as such.
-    for number, (name, line, has_constant) in reversed(list(enumerate(listed.found))[-_MOST_SUMS:]):
-        for side in (1, 0):
-            rest = with_sums(first, _Sums(number, side, 0.0))
+    unscaled = _SumScaler()
+    gradient_under(unscaled, first)
+    # The last sums are the outermost, whose terms a reader knows as such.
+    for position in reversed(range(len(unscaled.sums))[-_MOST_SUMS:]):
+        for operand in (1, 0):
+            rest = gradient_under(_SumScaler(position, operand, 0.0), first)
             term = first.got - rest
-            fitted = ((flat(term) @ flat(first.truth - rest)) / flat(term).square().sum()).item()
-            if not first.agree(rest + fitted * term, first.truth):
-                continue
-            factor = float(f"{round(fitted, 6):.6g}")
-            which = "right" if side != (name == "rsub") else "left"
-            if has_constant:  # `3 + x` arrives as `x + 3`
-                which = "constant" if side else "tensor"
-            operand = f"the {which} operand of a `{_SUMS[name]}` at {line}"
-            cure = f"A term has the wrong coefficient: multiplying {operand} by {factor:.4g}"
-            if abs(factor + 1) < _CLOSE:
-                cure = f"A term has the wrong sign: negating {operand}"
-            elif abs(factor) < _CLOSE:
-                cure = f"It has a term too many: leaving out {operand}"
-            sentence = f"{cure} makes it right."
-            yield Pattern(sentence, partial(cures, number, side, factor))
+            best_fit = ((flat(term) @ flat(first.truth - rest)) / flat(term).square().sum()).item()
+            if first.agree(rest + best_fit * term, first.truth):
+                factor = float(f"{round(best_fit, 6):.6g}")
+                sentence = _describe_cure(unscaled.sums[position], operand, factor)
+                yield ErrorPattern(sentence, partial(cures, position, operand, factor))
 
 
-class _Value(NamedTuple):
+def _describe_cure(at: _Sum, operand: int, factor: float) -> str:
+    if at.has_constant:  # `3 + x` arrives as `x + 3`
+        sides = "tensor", "constant"
+    else:
+        sides = ("right", "left") if at.primitive == "rsub" else ("left", "right")
+    term = f"the {sides[operand]} operand of a `{_SUM_SYMBOLS[at.primitive]}` at {at.line}"
+    if abs(factor + 1) < _CLOSE:
+        return f"A term has the wrong sign: negating {term} makes it right."
+    if abs(factor) < _CLOSE:
+        return f"It has a term too many: leaving out {term} makes it right."
+    return f"A term has the wrong coefficient: multiplying {term} by {factor:.4g} makes it right."
+
+
+class _ForwardValue(NamedTuple):
     """A tensor that a forward computes, or that it hands to a primitive of several operands."""
 
-    name: str
+    title: str
     line: str
     is_operand: bool
 
 
-class _Values(Interceptor):
-    """Lists the values of a forward, and holds one where it was, so that nothing flows through."""
+class _ValueHolder(Interceptor):
+    """An interceptor that lists the values of a forward, and can put `held` in place of one.
 
-    def __init__(self, opens: bool, number: int = -1, held: torch.Tensor | None = None) -> None:
+    With `decomposes`, it lists only the values inside fused primitives, such as `silu`.
+    """
+
+    def __init__(
+        self, decomposes: bool, position: int | None = None, held: torch.Tensor | None = None
+    ) -> None:
         super().__init__()
-        self.found: list[_Value] = []
+        self.values: list[_ForwardValue] = []
         self.tensors: list[torch.Tensor] = []
-        self._opens, self._number, self._held = opens, number, held
+        self._decomposes, self._position, self._held = decomposes, position, held
         self._inside = ""  # the fused primitive whose decomposition is running
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        is_simple = torch.Tag.pointwise in primitive.tags and torch.Tag.core in primitive.tags
-        steps = None if is_simple or is_mutating(primitive) else decomposition_of(primitive)
         if primitive.is_view:
             return self.run(primitive, *args, **kwargs)
-        if self._opens and not self._inside:
-            return (
-                self._open(name, steps, args, kwargs)
-                if steps
-                else self.run(primitive, *args, **kwargs)
-            )
-        title = f"`{name.strip('_')}`" + f" inside `{self._inside}`" * bool(self._inside)
-        places = [i for i, each in enumerate(args) if _is_floating(each)]
+        if self._decomposes and not self._inside:
+            return self._run_decomposed(primitive, name, args, kwargs)
+        title = f"`{name.strip('_')}`"
+        if self._inside:
+            title += f" inside `{self._inside}`"
         args = list(args)
-        for place in places[is_mutating(primitive) :] if len(places) > 1 else ():
-            operand = f"operand {place + 1} of {title}"
-            if self._note(operand, args[place], is_operand=True):
-                args[place] = self._held
+        for index in _holdable_operands(primitive, args):
+            if self._add_value(f"operand {index + 1} of {title}", args[index], is_operand=True):
+                args[index] = self._held
         result = self.run(primitive, *args, **kwargs)
-        for each in filter(_is_floating, tensors_in(result)):
-            if self._note(title, each, is_operand=False):
-                self.run(each.copy_, self._held)
+        for tensor in filter(_is_floating, tensors_in(result)):
+            if self._add_value(title, tensor, is_operand=False):
+                self.run(tensor.copy_, self._held)
         return result
 
-    def _open(self, name: str, steps: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run_decomposed(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run a fused primitive by its steps, which are intercepted in turn. Run others plainly."""
+        is_simple = torch.Tag.pointwise in primitive.tags and torch.Tag.core in primitive.tags
+        steps = None if is_simple or is_mutating(primitive) else decomposition_of(primitive)
+        if not steps:
+            return self.run(primitive, *args, **kwargs)
         self._inside = name.strip("_")
         try:
             with self:
@@ -147,79 +171,93 @@ class _Values(Interceptor):
         finally:
             self._inside = ""
 
-    def _note(self, name: str, tensor: torch.Tensor, is_operand: bool) -> bool:
-        """Whether it is the one to hold."""
-        self.found.append(_Value(name, running_line(), is_operand))
+    def _add_value(self, title: str, tensor: torch.Tensor, is_operand: bool) -> bool:
+        """Add a value to the list, and return whether it is the one to hold."""
+        self.values.append(_ForwardValue(title, running_line(), is_operand))
         self.tensors.append(tensor.clone())
-        return len(self.found) - 1 == self._number
+        return len(self.values) - 1 == self._position
+
+
+def _holdable_operands(primitive: Any, args: list[Any]) -> list[int]:
+    """Return the positions of the floating operands that are only read, if there are several."""
+    positions = [index for index, arg in enumerate(args) if _is_floating(arg)]
+    if len(positions) <= 1:
+        return []  # holding the result does the same
+    return positions[1:] if is_mutating(primitive) else positions
 
 
 def _is_floating(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and is_plain(value) and is_inexact(value.dtype)
 
 
-@dataclass
-class _Slopes:
-    """Of the forward along one direction: how much of the slope flows through each value."""
+class _ForwardTerms:
+    """The slope of a forward along one direction, split by the values through which it flows."""
 
-    witness: Witness
-    opens: bool  # it looks inside fused primitives, and nowhere else
+    def __init__(self, wrong: WrongTensor, decomposes: bool) -> None:
+        assert wrong.problem
+        self.decomposes = decomposes
+        self._function, self._cotangents = wrong.problem.model, wrong.case.cotangents
+        point = promote(wrong.case.inputs, self._function.precision)
+        direction = signed_direction(point, [wrong.name], wrong.case.recipe.seed % 2**16)
+        self._moved_point = moved(point, direction, _STEP)
+        self._before, self._after = _ValueHolder(decomposes), _ValueHolder(decomposes)
+        self._weighted_output(point, self._before)
+        self._moved_output = self._weighted_output(self._moved_point, self._after)
+        self._slope_error = (flat(wrong.truth - wrong.got) @ direction[wrong.name]).item()
+        self.values = self._before.values
 
-    def __post_init__(self) -> None:
-        witness, name = self.witness, self.witness.key[1]
-        assert witness.problem
-        self._function = witness.problem.model
-        point = promote(witness.case.inputs, self._function.precision)
-        direction = signed_direction(point, [name], witness.case.recipe.seed % 2**16)
-        self._ahead = moved(point, direction, _STEP)
-        self.centre, self.moved = _Values(self.opens), _Values(self.opens)
-        self._level(point, self.centre)
-        self._free = self._level(self._ahead, self.moved)
-        self._gap = (flat(witness.truth - witness.got) @ direction[name]).item()
-
-    def _level(self, inputs: Tensors, mode: _Values) -> float:
-        inputs, cotangents = self._function.copies(inputs), self.witness.case.cotangents
-        with mode.active():
+    def _weighted_output(self, inputs: Tensors, holder: _ValueHolder) -> float:
+        """Return the inner product of the outputs with their cotangents."""
+        inputs = self._function.copies(inputs)
+        with holder.active():
             outputs = self._function(inputs)
-        require_outputs(outputs, cotangents)
-        pairs = ((widen(outputs[name]), each) for name, each in cotangents.items())
-        return sum((flat(output) @ flat(each.to(output))).item() for output, each in pairs)
+        require_outputs(outputs, self._cotangents)
+        pairs = ((widen(outputs[name]), weight) for name, weight in self._cotangents.items())
+        return sum((flat(output) @ flat(weight.to(output))).item() for output, weight in pairs)
 
     def moving(self) -> list[int]:
-        pairs = enumerate(zip(self.centre.tensors, self.moved.tensors, strict=False))
-        return [i for i, (a, b) in pairs if a.shape == b.shape and not torch.equal(a, b)]
+        """Return the positions of the values that change along the direction."""
+        pairs = zip(self._before.tensors, self._after.tensors, strict=False)
+        return [
+            position
+            for position, (before, after) in enumerate(pairs)
+            if before.shape == after.shape and not torch.equal(before, after)
+        ]
 
-    def slip(self, number: int) -> int | None:
-        """The key in `_SLIPS` that accounts for the whole error with this value's term."""
-        held = _Values(self.opens, number, self.centre.tensors[number])
-        term = (self._free - self._level(self._ahead, held)) / _STEP
-        return next(
-            (k for k in _SLIPS if abs(k * term - self._gap) < _CLOSE * abs(self._gap)), None
-        )
+    def mistake_at(self, position: int) -> int | None:
+        """Return the key of `_MISTAKES` by which this value's term is the whole error, if any."""
+        holder = _ValueHolder(self.decomposes, position, self._before.tensors[position])
+        term = (self._moved_output - self._weighted_output(self._moved_point, holder)) / _STEP
+        for multiple in _MISTAKES:
+            if abs(multiple * term - self._slope_error) < _CLOSE * abs(self._slope_error):
+                return multiple
+        return None
 
 
-def of_forward(first: Witness) -> Iterator[Pattern]:
-    """A path through the forward whose share of the chain rule is missing, negated or doubled."""
+def of_forward(first: WrongTensor) -> Iterator[ErrorPattern]:
+    """Yield a pattern for each path through the forward whose term is lost, negated or doubled."""
     assert first.problem
     if first.problem.oracle_roundoff > _STEP**2:
         return
-    is_own = first.problem.is_own
+    function = "forward" if first.problem.is_own else "reference"
 
-    def holds(known: _Slopes, number: int, slip: int, witness: Witness) -> bool | None:
-        slopes = known if witness is first else _Slopes(witness, known.opens)
-        return slopes.slip(number) == slip if slopes.centre.found == known.centre.found else None
+    def holds(known: _ForwardTerms, position: int, mistake: int, wrong: WrongTensor) -> bool | None:
+        terms = known if wrong is first else _ForwardTerms(wrong, known.decomposes)
+        return terms.mistake_at(position) == mistake if terms.values == known.values else None
 
-    for opens in (False, True):
-        slopes = _Slopes(first, opens)
-        values = slopes.centre.found
-        numbers = sorted(slopes.moving(), key=lambda each: values[each].is_operand)
-        slips = {each: slopes.slip(each) for each in numbers[:_MOST_VALUES]}
-        for slip, claim in _SLIPS.items():
-            chain = [each for each in slips if slips[each] == slip]
-            chain = [each for each in chain if not values[each].is_operand] or chain[:1]
-            if chain:
-                names = list(dict.fromkeys(values[each].name for each in chain))[:4]
-                where = f", at {line}" if (line := values[chain[0]].line) else ""
-                sentence = f"{claim}: the one that flows through {' and '.join(names)}"
-                sentence += f" in the {'forward' if is_own else 'reference'}{where}."
-                yield Pattern(sentence, partial(holds, slopes, chain[0], slip))
+    for decomposes in (False, True):
+        terms = _ForwardTerms(first, decomposes)
+        values = terms.values
+        results_first = sorted(terms.moving(), key=lambda position: values[position].is_operand)
+        mistakes = {at: terms.mistake_at(at) for at in results_first[:_MOST_VALUES]}
+        for mistake, claim in _MISTAKES.items():
+            path = [position for position in mistakes if mistakes[position] == mistake]
+            # An operand is named only where no result lies on the path.
+            path = [position for position in path if not values[position].is_operand] or path[:1]
+            if path:
+                titles = list(dict.fromkeys(values[position].title for position in path))
+                through = f"{' and '.join(titles[:_MOST_NAMES])} in the {function}"
+                if line := values[path[0]].line:
+                    through += f", at {line}"
+                sentence = f"{claim}: the one that flows through {through}."
+                yield ErrorPattern(sentence, partial(holds, terms, path[0], mistake))

@@ -216,7 +216,7 @@ def test_an_output_whose_cotangent_is_dropped():
         (lambda x: -1, "It has the wrong sign."),
         (lambda x: -0.99, "times a constant factor, -0.99."),
         (lambda x: x.numel(), "times a factor that depends on the shapes: 3 at"),
-        (lambda x: 2 + x.mean(), "times a factor that changes from case to case."),
+        (lambda x: 2 + x.mean(), None),
         (lambda x: 3 + x.tanh() / 20, None),
     ],
 )
