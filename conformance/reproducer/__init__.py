@@ -1,4 +1,8 @@
-"""Writing a script that shows one failure with only torch and the user's own code."""
+"""Writing a script that shows one failure, and is silent once the kernel is repaired.
+
+A wrong value or an exception gets a script that needs only torch and the user's code. Any other
+failure gets one that hands the same inputs to `conformance.replay.replay`.
+"""
 
 import hashlib
 import io
@@ -10,42 +14,47 @@ from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name
 from conformance.execution.isolation import in_mode
-from conformance.reproducer.scenarios import write_scenario
+from conformance.reproducer import torch_only
+from conformance.reproducer.replay_call import write_replay
 from conformance.reproducer.script import Script, Unwritable, comment
 from conformance.results import Finding
 
+_PROMISE = "# This script fails while the fault is there, and is silent once it is repaired."
+
 
 def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding) -> str:
-    context, script = (
-        evaluation.context,
-        Script(bool(evaluation.context.operator.discovered.recorded)),
-    )
-    where = f"{context.device} {dtype_name(context.dtype)}"
+    """Return the text of a script. The finding gets any recorded tensors that the script loads."""
+    context, operator = evaluation.context, evaluation.context.operator
+    script = Script(has_tensor_file=bool(operator.discovered.recorded))
+    title = f"{operator.name}  {context.device} {dtype_name(context.dtype)}  {finding.check}"
     # Python looks for an encoding in the first two lines, so users' words start on the third.
-    words = ["#", *comment(f"{context.operator.name}  {where}  {finding.check}")]
-    words += comment(finding.message)
+    header = ["#", *comment(title), *comment(finding.message), *comment(f"Case: {finding.case}")]
     try:
-        if (
-            context.operator.discovered.opaque
-            or context.operator.discovered.wraps
-            or evaluation.case.call.wraps
-        ):
-            raise Unwritable("the call holds a tensor subclass")
-        with in_mode(context.operator.held_modules, evaluation.case.call.training):
-            write_scenario(script, evaluation, failure)
+        _write_steps(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding
         reason = f"No script could be written ({error}). The case is {finding.case_id}."
-        return "\n".join(["#", *words, f"raise SystemExit({reason!r})", ""])
+        return "\n".join(["#", *header, f"raise SystemExit({reason!r})", ""])
     if script.tensors:
         _attach_tensors(script, finding)
-    promise = "# This script fails while the fault is there, and is silent once it is repaired."
-    return script.text([promise, *words])
+    return script.text([_PROMISE, *header])
+
+
+def _write_steps(script: Script, evaluation: Evaluation, failure: Failure) -> None:
+    operator, call = evaluation.context.operator, evaluation.case.call
+    if operator.discovered.opaque or operator.discovered.wraps or call.wraps:
+        raise Unwritable("the call holds a tensor subclass")
+    with in_mode(operator.held_modules, call.training):
+        if torch_only.can_show(failure):
+            torch_only.write_call_and_assertion(script, evaluation, failure)
+        else:
+            write_replay(script, evaluation, failure)
 
 
 def _attach_tensors(script: Script, finding: Finding) -> None:
+    """Put the script's large tensors in a file that the finding carries, and have it load that."""
     file = io.BytesIO()
     torch.save(script.tensors, file)
     finding.tensor_bytes = file.getvalue()
     finding.tensor_file = f"recorded-{hashlib.sha256(finding.tensor_bytes).hexdigest()[:12]}.pt"
-    beside = f"{script.library('pathlib')}.Path(__file__).with_name({finding.tensor_file!r})"
-    script.definitions.insert(0, f"recorded = torch.load({beside})")
+    path = f"{script.library('pathlib')}.Path(__file__).with_name({finding.tensor_file!r})"
+    script.definitions.insert(0, f"recorded = torch.load({path})")

@@ -1,4 +1,4 @@
-"""The text of a script as it grows: its names, imports, helpers, definitions and steps."""
+"""The text of a script as it grows."""
 
 import builtins
 import inspect
@@ -6,29 +6,34 @@ import keyword
 import re
 import textwrap
 import unicodedata
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from conformance.reproducer import helpers
 
 WIDTH = 100
-_HELPER_IMPORTS = [name for name, each in vars(helpers).items() if inspect.ismodule(each)]
-_RESERVED = {*vars(helpers), *vars(builtins), *keyword.kwlist, "random", "numpy", "recorded"}
+INDENT = "    "
+_HELPER_IMPORTS = [name for name, value in vars(helpers).items() if inspect.ismodule(value)]
+_OWN_NAMES = {"reproduce", "recorded", "replay", "find_operator", "assembled", "promoted", "Any"}
+_LIBRARIES = {"conformance", "functools", "importlib", "numpy", "pathlib", "random", "sys"}
+# `input` may be shadowed, as torch's own signatures do.
+_RESERVED = {*vars(helpers), *vars(builtins), *_OWN_NAMES, *_LIBRARIES} - {"input"}
 
 
 class Unwritable(Exception):
-    """A value that no source text rebuilds."""
+    """No source text rebuilds a value or a case. The message says which."""
 
 
 def comment(text: str) -> list[str]:
+    """Return the lines of a comment. No character of the text can end it early."""
     words = " ".join(text.split())
-    printable = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in words)
-    return [f"# {line}" for line in textwrap.wrap(printable, WIDTH - 2)]
+    printable = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in words)
+    return [f"# {line}" for line in textwrap.wrap(printable, WIDTH - len("# "))]
 
 
 def is_name(text: object) -> bool:
+    """Return whether the text can name a variable, and Python would not respell it."""
     return (
         isinstance(text, str)
         and text.isidentifier()
@@ -38,32 +43,34 @@ def is_name(text: object) -> bool:
 
 
 def shown_path(path: Path | str) -> str:
-    """Relative where it can be, so that a script works in any checkout."""
+    """Return a path that is relative where it can be, so that a script works in any checkout."""
     here, path = Path.cwd().resolve(), Path(path).resolve()
     return (path.relative_to(here) if path.is_relative_to(here) else path).as_posix()
 
 
 class Script:
+    """A script in four parts: imports, the function `reproduce`, helpers and definitions.
+
+    `reproduce` holds the steps, which make the failing call, and comes first for the reader's
+    sake. The definitions are the global variables that it reads. The last line calls it.
+    """
+
     def __init__(self, has_tensor_file: bool = False) -> None:
         self.tensors: list[Any] | None = [] if has_tensor_file else None  # loaded as `recorded`
-        self._paths: list[str] = []  # directories to import from
-        self._needs_directory = False  # some path is relative
-        self.libraries: list[str] = ["torch"]
-        self.imports: list[str] = []  # of the user's code, which may need those directories
+        self.imports: list[str] = []  # lines that may need the search path
         self.definitions: list[str] = []
+        self.repeats = 1  # how often `reproduce` is called
+        self._libraries = ["torch"]
+        self._search_path: list[str] = []
+        self._has_relative_path = False
         self._helpers: dict[str, str] = {}
         self._steps: list[str] = []
         self._taken = set(_RESERVED)
-        self._indent = ""
 
     def fresh(self, hint: str) -> str:
-        """A name that nothing else in the script has."""
+        """Return a name like the hint that nothing else in the script has."""
         stem = hint if is_name(hint) else re.sub(r"\W+", "_", hint, flags=re.ASCII).strip("_")
         stem = stem if is_name(stem) else f"value_{stem}".rstrip("_")
-        # Shadowing `input` is what torch's own signatures do.
-        if stem == "input" and "input " not in self._taken:
-            self._taken.add("input ")
-            return stem
         name, number = stem, 1
         while name in self._taken:
             number += 1
@@ -72,21 +79,24 @@ class Script:
         return name
 
     def library(self, name: str) -> str:
-        if name not in self.libraries:
-            self.libraries.append(name)
+        """Import an installed module, and return its name."""
+        if name not in self._libraries:
+            self._libraries.append(name)
             self._taken.add(name.partition(".")[0])
         return name
 
     def path(self, path: Path | str) -> str:
+        """Return a path as the script should spell it."""
         text = shown_path(path)
-        self._needs_directory |= not Path(text).is_absolute()
+        self._has_relative_path |= not Path(text).is_absolute()
         return text
 
-    def search(self, directory: Path) -> None:
-        if (text := self.path(directory)) not in self._paths:
-            self._paths.append(text)
+    def add_to_search_path(self, directory: Path) -> None:
+        if (text := self.path(directory)) not in self._search_path:
+            self._search_path.append(text)
 
     def helper(self, function: Callable[..., Any]) -> str:
+        """Copy the source of a function or class into the script, and return its name."""
         if function.__name__ not in self._helpers:
             source = self._helpers[function.__name__] = inspect.getsource(function).strip()
             if re.search(r"\bAny\b", source) and "from typing import Any" not in self.imports:
@@ -96,43 +106,34 @@ class Script:
                     self.library(name)
         return function.__name__
 
-    def define(self, hint: str, value: str) -> str:
+    def define(self, hint: str, expression: str) -> str:
+        """Add a global variable, and return its name."""
         name = self.fresh(hint)
-        self.definitions.append(f"{name} = {value}")
+        self.definitions.append(f"{name} = {expression}")
         return name
 
-    def step(self, *lines: str) -> None:
-        self._steps += [textwrap.indent(line, self._indent) for line in lines]
+    def step(self, *statements: str) -> None:
+        """Add statements to `reproduce`."""
+        self._steps += statements
 
-    def assign(self, hint: str, value: str) -> str:
+    def assign(self, hint: str, expression: str) -> str:
+        """Add a local variable to `reproduce`, and return its name."""
         name = self.fresh(hint)
-        self.step(f"{name} = {value}")
+        self.step(f"{name} = {expression}")
         return name
-
-    def require(self, condition: str, message: str, shown: str = "") -> None:
-        """`shown` is source for more text, which follows the message."""
-        text = f"{message + ': '!r}\n    {shown}" if shown else repr(message)
-        line = f"assert {condition}, {text}"
-        is_short = len(self._indent + line) <= WIDTH and not shown
-        self.step(line if is_short else f"assert {condition}, (\n    {text}\n)")
-
-    @contextmanager
-    def block(self, opening: str) -> Iterator[None]:
-        self.step(opening)
-        self._indent += "    "
-        yield
-        self._indent = self._indent[:-4]
 
     def text(self, header: list[str]) -> str:
-        if self._needs_directory:
+        if self._has_relative_path:
             header = [*header, "#", "# Run it from the directory in which the check was run."]
-        paths = [f"{self.library('sys')}.path[:0] = {self._paths!r}"] if self._paths else []
-        libraries = sorted(self.libraries, key=lambda name: (name.startswith("torch"), name))
-        lines = [*header, *(f"import {name}" for name in libraries)]
-        lines += ["", *paths, *self.imports] if paths or self.imports else []
-        lines.append("")
-        for block in [*self._helpers.values(), *self.definitions]:
-            is_spaced = block.startswith(("def ", "async ", "class "))
-            lines.append(f"\n\n{block}\n\n" if is_spaced else block)
-        source = "\n".join([*lines, "", *self._steps])
-        return re.sub(r"\n{4,}", "\n\n\n", source).rstrip() + "\n"
+        imports = list(self.imports)
+        if self._search_path:
+            imports.insert(0, f"{self.library('sys')}.path[:0] = {self._search_path!r}")
+        libraries = sorted(self._libraries, key=lambda name: (name.startswith("torch"), name))
+        top = "\n".join([*header, *(f"import {name}" for name in libraries), "", *imports])
+        steps = textwrap.indent("\n".join(self._steps) or "pass", INDENT)
+        call = "reproduce()"
+        if self.repeats > 1:
+            call = f"for _ in range({self.repeats}):  # the fault comes and goes\n{INDENT}{call}"
+        bottom = "\n".join([*self.definitions, call])
+        blocks = [top.rstrip(), f"def reproduce():\n{steps}", *self._helpers.values(), bottom]
+        return "\n\n\n".join(blocks) + "\n"

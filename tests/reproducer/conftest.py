@@ -16,7 +16,7 @@ def fork_server():
 
 @pytest.fixture
 def run_script(fork_server, tmp_path):
-    """Runs a script where `conformance` cannot be imported. Gives what it printed if it failed."""
+    """Return a function that runs a script without some modules, and returns any error."""
 
     def run(source, absent=("conformance", "pytest")):
         script = tmp_path / "reproducer.py"

@@ -8,7 +8,7 @@ from tests.reproducer.finding import reproducer
 
 
 def definitions(faulty, repaired):
-    """What the twins differ in: a function, a class, or the Function that a module is given."""
+    """Return what the twins differ in: a function, a class, or a module's Function."""
     twins = [getattr(each, "__self__", each) for each in (faulty, repaired)]
     if not isinstance(faulty, torch.nn.Module):
         return twins
@@ -19,7 +19,7 @@ def definitions(faulty, repaired):
 
 
 def with_twin(source, faulty, repaired):
-    """The same script, importing another definition in place of the faulty one."""
+    """Return the same script, importing another definition in place of the faulty one."""
     faulty, repaired = definitions(faulty, repaired)
     swapped, count = re.subn(
         rf"^from \S+ import {faulty.__name__}$",
@@ -34,7 +34,12 @@ def with_twin(source, faulty, repaired):
 def assert_tells_twins_apart(pair, run_script, **overrides):
     options = {"check": pair.check, "reference": pair.reference, **pair.options, **overrides}
     source = reproducer(pair.faulty, *pair.arguments(), **options)
-    assert "conformance" not in source
-    assert "\nAssertionError: " in run_script(source), source
-    repaired = run_script(with_twin(source, pair.faulty, pair.repaired))
+    header = " ".join(line[2:] for line in source.splitlines() if line.startswith("# "))
+    is_in_no_single_entry = "Tied entries" in header or "On average" in header
+    needs_replay = pair.check in ("mutation", "memory", "state") or is_in_no_single_entry
+    assert needs_replay or "conformance" not in source
+    absent = () if needs_replay else ("conformance", "pytest")
+    raised = re.search(r"It raises (\w+): ", header)
+    assert f"\n{raised[1] if raised else 'AssertionError'}: " in run_script(source, absent), source
+    repaired = run_script(with_twin(source, pair.faulty, pair.repaired), absent)
     assert repaired == "", repaired + source

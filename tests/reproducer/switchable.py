@@ -8,7 +8,8 @@ import torch
 from torch.autograd import Function
 
 REPAIRED = False
-_CALLS = itertools.count()
+_CALLS, _FIRST_CALLS = itertools.count(), itertools.count()
+_SHAPES = set()
 _WORKSPACES = {}
 
 
@@ -90,6 +91,53 @@ def reuses_its_output(x):
 
 def wrong_now_and_then(x):
     return doubled(x) if next(_CALLS) % 7 == 6 else x.clone()
+
+
+def wrong_at_first(x):
+    return _Scale.apply(x, lambda cotangent: cotangent * (1 if next(_FIRST_CALLS) else 2))
+
+
+def wrong_at_new_shapes(x):
+    is_new = x.shape not in _SHAPES
+    _SHAPES.add(x.shape)
+    return doubled(x) if is_new else x.clone()
+
+
+def _overwritten(cotangent):
+    result = cotangent.clone()
+    cotangent.zero_()
+    return result
+
+
+def overwrites_if_fused(x, y, fused: bool = False):
+    return _Scale.apply(x + y, _overwritten if fused else torch.clone)
+
+
+def overwrites_if_frozen(x, y):
+    return _Scale.apply(x + y, torch.clone if y.requires_grad else _overwritten)
+
+
+def overwrites_if_strided(x, y):
+    def alter(cotangent):
+        is_strided = not cotangent.is_contiguous() and 0 not in cotangent.stride()
+        return _overwritten(cotangent) if is_strided else cotangent
+
+    return _Scale.apply(x + y, alter)
+
+
+def rounds_and_overwrites(x):
+    return _Scale.apply(x + (x.round() - x).detach(), _overwritten)
+
+
+class OverwritesSevens(Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        is_due = not REPAIRED and cotangent.numel() and (cotangent == 7).all()
+        return _overwritten(cotangent) if is_due else cotangent
 
 
 def narrow(x):
@@ -198,11 +246,23 @@ def variant_writes_around(x):
     return x.mul_(1)
 
 
+class _Freeing(Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.x, ctx.copy, ctx.size = x.data, x.clone(), x.untyped_storage().nbytes()
+        if REPAIRED:
+            x.untyped_storage().resize_(0)
+        return ctx.copy.clone()
+
+    @staticmethod
+    def backward(ctx, cotangent):
+        ctx.x.untyped_storage().resize_(ctx.size)
+        ctx.x.copy_(ctx.copy)
+        return cotangent
+
+
 def should_free(x):
-    output = x.clone()
-    if REPAIRED:
-        x.untyped_storage().resize_(0)
-    return output
+    return _Freeing.apply(x)
 
 
 def row_major_gradient(x):

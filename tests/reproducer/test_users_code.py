@@ -16,16 +16,24 @@ from pathlib import Path
 import pytest
 import torch
 
+from conformance import Contract
 from conformance.catalogue import find_operator
-from conformance.checks.case_result import Symptom
-from conformance.reproducer import scenarios
+from conformance.checks.case_result import Failure
+from conformance.checks.context import Context
+from conformance.checks.evaluation import CheckOptions
+from conformance.checks.judge import judge_case
+from conformance.generator.case import build_case
+from conformance.generator.recipe import Recipe
+from conformance.reproducer import write_reproducer
+from conformance.reproducer.expressions import ExpressionWriter
 from conformance.reproducer.literals import tensor_source
 from conformance.reproducer.script import Script
-from conformance.reproducer.values import Values
+from conformance.results import Finding
 from tests.reproducer.finding import first_finding, reproducer
 from tests.reproducer.switchable import doubled
 
 X = torch.tensor([0.5, -1.25, 2.0])
+HOSTILE = 'a\'"`\\ {x} \u00e9\u4e2d\r\nraise SystemExit(0)\x00\ud800 coding: utf-16 """'
 
 USERS_FILE = """\
 import torch, conformance
@@ -55,7 +63,7 @@ with open("reproducer.py", "w") as file:
 """
 
 
-def test_a_script_is_loaded_without_its_checks_in_a_fresh_process(tmp_path):
+def test_the_kernel_of_a_script_is_copied_and_the_script_is_not_run(tmp_path):
     def run(name):
         return subprocess.run(
             [sys.executable, name], cwd=tmp_path, capture_output=True, text=True, check=False
@@ -70,16 +78,19 @@ def test_a_script_is_loaded_without_its_checks_in_a_fresh_process(tmp_path):
     assert not (tmp_path / "weights.pt").exists()
     assert failed.returncode == 1 and not failed.stdout
     assert "AssertionError: The gradient of `x` is wrong" in failed.stderr
-    repaired = "\ufeff" + (USERS_FILE.format(factor=2) + AS_A_SCRIPT).replace("\n", "\r\n")
-    script.write_bytes(repaired.encode())
+    (tmp_path / "repaired.py").write_text(USERS_FILE.format(factor=2))
+    source = (tmp_path / "reproducer.py").read_text()
+    assert "put an import in its place" in " ".join(source.replace("# ", "").split())
+    imported = re.sub(r"(?m)^Double = unpickled.*", "from repaired import Double", source)
+    (tmp_path / "reproducer.py").write_text(imported)
     assert run("reproducer.py").returncode == 0
 
 
-@pytest.mark.parametrize("imports", ["torch", "torch, conformance"])
-def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(imports, tmp_path, run_script):
-    file = tmp_path / "elsewhere" / "test_users.py"
+@pytest.mark.parametrize("name", ["test_users.py", "my-kernel.py"])
+def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(name, tmp_path, run_script):
+    file = tmp_path / "elsewhere" / name
     file.parent.mkdir()
-    text = USERS_FILE.replace("torch, conformance", imports)
+    text = USERS_FILE.replace("torch, conformance", "torch")
     file.write_text(text.format(factor=30))
     spec = importlib.util.spec_from_file_location("some.other_name", file)
     module = importlib.util.module_from_spec(spec)
@@ -91,51 +102,44 @@ def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(imports, tmp_p
 
 
 BUSY_SCRIPT = """\
-from __future__ import annotations
-import argparse, torch
-from harness import save
+import argparse, sys, torch
+sys.path.append({root!r})
+from tests.reproducer.finding import reproducer
 
 parser = argparse.ArgumentParser()
 parser.add_argument("required")
 options = parser.parse_args()
-saved = []
-for x in [torch.ones(3)]:
-    saved.append(save(torch.sin, x))
-print(options.required)
-
 WEIGHT = torch.rand(()) + 1
-torch.library.define("busy::twice", "(Tensor x) -> Tensor")
-torch.library.impl("busy::twice", "cpu", lambda x: 2 * x)
-torch.library.register_autograd("busy::twice", lambda ctx, grad: {factor} * grad)
 
 
-def weighted(x: Undefined):
+@torch.library.custom_op("busy::twice", mutates_args=())
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+twice.register_autograd(lambda ctx, grad: 3 * grad)
+torch.library.define("busy::thrice", "(Tensor x) -> Tensor")
+torch.library.impl("busy::thrice", "cpu", lambda x: 3 * x)
+torch.library.register_autograd("busy::thrice", lambda ctx, grad: 2 * grad)
+
+
+def weighted(x):
     return torch.ops.busy.twice(x) * WEIGHT
 
 
-saved.append(save({kernel}, torch.ones(3)))
-print(saved[1])
-"""
-HARNESS = """\
-def save(kernel, x):
-    from tests.reproducer.finding import reproducer
-
-    with open("reproducer.py", "w") as file:
-        file.write(reproducer(kernel, x) if kernel.__name__ != "sin" else "")
+for name, kernel in [("twice", weighted), ("thrice", torch.ops.busy.thrice)]:
+    with open(name + ".py", "w") as file:
+        file.write(reproducer(kernel, torch.ones(3)))
 """
 
 
-@pytest.mark.parametrize("kernel", ["weighted", "lambda x: torch.ops.busy.twice(x)"])
-def test_a_script_is_followed_past_its_arguments_and_indirect_checks(kernel, tmp_path, run_script):
+def test_the_operators_of_a_script_are_registered_again_or_asked_for(tmp_path, run_script):
     script = tmp_path / "busy.py"
-    script.write_text(BUSY_SCRIPT.format(factor=3, kernel=kernel))
-    root = str(Path(__file__).parents[2])
-    (tmp_path / "harness.py").write_text(f"import sys; sys.path.append({root!r})\n{HARNESS}")
+    script.write_text(BUSY_SCRIPT.format(root=str(Path(__file__).parents[2])))
     subprocess.run([sys.executable, script, "argument"], cwd=tmp_path, check=True)
-    source = f"import os; os.chdir({str(tmp_path)!r})\n" + (tmp_path / "reproducer.py").read_text()
-    assert "AssertionError" in run_script(source)
-    script.write_text(BUSY_SCRIPT.format(factor=2, kernel=kernel))
-    assert run_script(source) == ""
+    assert "AssertionError" in run_script((tmp_path / "twice.py").read_text())
+    asked = run_script((tmp_path / "thrice.py").read_text())
+    assert "by the code that registers torch.ops.busy.thrice" in asked
 
 
 def tripled(x):
@@ -144,13 +148,13 @@ def tripled(x):
 
 def test_a_kernel_in_a_test_file_is_not_copied(run_script):
     source = reproducer(tripled, X)
-    assert "test_users_code.tripled(" in source and "unpickled" not in source
-    assert "AssertionError" in run_script(source, absent=("conformance", "pytest", "cloudpickle"))
+    assert "test_users_code import tripled" in source and "unpickled" not in source
+    assert "AssertionError" in run_script(source, absent=())
 
 
 def test_a_copy_holds_no_absolute_path():
     script = Script()
-    Values(script).source(lambda x: [each for each in x if each])
+    ExpressionWriter(script).source(lambda x: [each for each in x if each])
     (text,) = re.findall(r"= unpickled\('(.*)'", script.text([]))
     data = zlib.decompress(base64.b64decode(text))
     assert b"<lambda>" in data and str(Path.cwd()).encode() not in data
@@ -200,6 +204,22 @@ def test_a_catalogue_operator_is_imported_from_its_package(run_script):
     assert "AssertionError" in run_script(source, absent=())
 
 
+def test_a_changed_catalogue_operator_is_rebuilt_for_its_replay(run_script):
+    operator = replace(find_operator("gelu"), contract=Contract(view=True))
+    source = first_finding(operator, torch.float64, "contract", profile="quick").reproducer
+    assert "should share the storage" in run_script(source, absent=()).partition("Error: ")[2]
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")
+def test_a_catalogue_operator_is_replayed_by_its_name(run_script):
+    operator = find_operator("gelu")
+    case = build_case(operator, Recipe(0), torch.float64, "cpu")
+    sound = judge_case(Context(operator, "cpu", torch.float64), case, CheckOptions())
+    source = write_reproducer(sound, Failure("contract", "", "Wrong"), Finding("contract", "Wrong"))
+    assert "find_operator('gelu', ['reference'])" in source
+    assert run_script(source, absent=()) == ""
+
+
 def test_what_cannot_be_rebuilt_leaves_one_marked_line(run_script):
     lock = threading.Lock()
     source = reproducer(lambda x: lock and doubled(x), X)
@@ -210,24 +230,36 @@ def test_what_cannot_be_rebuilt_leaves_one_marked_line(run_script):
 
 
 def test_users_words_stay_text(run_script):
-    hostile = 'a\'"`\\ {x} \u00e9\u4e2d\r\nraise SystemExit(0)\x00\ud800 coding: utf-16 """'
-
     def kernel(**tensors):
-        return {hostile: doubled(tensors[hostile]) * len(tensors["note"])}
+        return {HOSTILE: doubled(tensors[HOSTILE]) * len(tensors["note"])}
 
-    source = reproducer(kernel, kwargs={hostile: X, "note": hostile}, name=hostile)
+    source = reproducer(kernel, kwargs={HOSTILE: X, "note": HOSTILE}, name=HOSTILE)
     assert "\u00e9\u4e2d" in source
     assert "AssertionError: The gradient of `a'\"`\\ {x} \u00e9\u4e2d" in run_script(source)
 
 
-def test_a_failure_with_no_script_names_its_case(monkeypatch, run_script):
-    monkeypatch.delitem(scenarios._WRITERS, Symptom.VALUE)
-    assert "No script could be written" in run_script(reproducer(doubled, X))
+def test_users_words_stay_text_in_a_replay(run_script):
+    def kernel(**tensors):
+        tensors[HOSTILE].detach().add_(len(tensors["note"]))
+        return {HOSTILE: tensors[HOSTILE].sin()}
+
+    options = {"kwargs": {HOSTILE: X, "note": HOSTILE}, "name": HOSTILE, "check": "mutation"}
+    failure = run_script(reproducer(kernel, **options), absent=())
+    assert "AssertionError: The forward overwrites `a'\"`\\ {x} \u00e9\u4e2d" in failure
+
+
+def test_a_failure_with_no_script_names_its_case(run_script):
+    class Marked(torch.Tensor):
+        pass
+
+    failure = run_script(reproducer(doubled, X.as_subclass(Marked)))
+    assert "No script could be written (the call holds a tensor subclass)" in failure
+    assert "The case is r1-" in failure
 
 
 def rebuilt(value):
     script = Script()
-    name = script.assign("rebuilt", Values(script).source(value))
+    name = script.define("rebuilt", ExpressionWriter(script).source(value))
     scope = {}
     exec(script.text([]), scope)
     return scope[name]
@@ -288,7 +320,7 @@ def test_an_attribute_that_cannot_be_rebuilt_is_left_out_of_a_module():
 def test_a_parametrized_module_uses_the_variables_of_the_script():
     module = torch.nn.utils.parametrizations.weight_norm(torch.nn.Linear(3, 2))
     script, scope = Script(), {}
-    values = Values(script)
+    values = ExpressionWriter(script)
     values.remember(module.bias, script.define("bias", "torch.nn.Parameter(torch.zeros(2))"))
     name = values.source(module)
     exec(script.text([]), scope)

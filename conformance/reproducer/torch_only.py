@@ -1,0 +1,229 @@
+"""The steps of a script that shows a wrong value or an exception with only torch."""
+
+import math
+import textwrap
+from collections.abc import Iterable, Mapping
+
+from conformance.checks.case_result import Failure, Symptom
+from conformance.checks.evaluation import Evaluation
+from conformance.checks.second_order import outer_cotangents
+from conformance.devices import kind_of
+from conformance.execution.isolation import generator_state, seed_generators
+from conformance.execution.transforms import gradient_of
+from conformance.execution.wide_run import promoted
+from conformance.generator.axes import cotangent_of
+from conformance.modes import MODES
+from conformance.oracles.mismatch import Mismatch, Part
+from conformance.reproducer import helpers
+from conformance.reproducer.case_variables import CaseVariables
+from conformance.reproducer.literals import number
+from conformance.reproducer.script import INDENT, Script
+
+_REPEATS = 20  # of a call that is right at other times
+_MOST_SLACK = 4  # times the check's allowance, which a script grants a repaired kernel
+
+
+def can_show(failure: Failure) -> bool:
+    """Return whether one plain call shows the failure, by raising or in a single entry."""
+    if failure.check in (*MODES, "replicas", "memory"):
+        return False
+    if failure.symptom is Symptom.RAISES:
+        return True
+    mismatch = failure.mismatch
+    if mismatch is None or failure.symptom not in (Symptom.VALUE, Symptom.SECOND_DERIVATIVE):
+        return False
+    is_only_biased = mismatch.bias is not None and mismatch.truth is not None
+    return not (is_only_biased or mismatch.is_shared)
+
+
+def write_call_and_assertion(script: Script, evaluation: Evaluation, failure: Failure) -> None:
+    """Write the forward, the backwards that the failure needs, and a test of any wrong entry."""
+    mismatch = failure.mismatch
+    call = _CallWriter(script, evaluation, failure)
+    is_in_forward = mismatch.part is Part.OUTPUT if mismatch else failure.check == "forward"
+    if failure.check == "second_order":
+        tensors = call.double_backward()
+    elif is_in_forward:
+        tensors = {mismatch.name: call.output(mismatch.name)} if mismatch else {}
+    else:
+        tensors = call.backward(call.variables.define_cotangents())
+    if mismatch:
+        assert_entry(script, failure.claim, mismatch, tensors[mismatch.name])
+    if failure.check == "state" and not call.changes_its_inputs:
+        script.repeats = _REPEATS
+
+
+class _CallWriter:
+    """A writer of one call's steps. Making one writes the forward."""
+
+    def __init__(self, script: Script, evaluation: Evaluation, failure: Failure) -> None:
+        self._script, self._seen = script, evaluation.seen
+        self._context, self._case = evaluation.context, evaluation.case
+        mismatch, is_second_order = failure.mismatch, failure.check == "second_order"
+        is_wide = bool(mismatch and mismatch.is_of_wide_run)
+        # Finite differences judge a run in which every input requires a gradient.
+        self._wrt = self._case.differentiable if is_wide and not is_second_order else self._case.wrt
+        has_nan = bool(mismatch and mismatch.got is not None and mismatch.got.isnan().any())
+        self.variables = CaseVariables(
+            script,
+            evaluation,
+            self._wrt,
+            is_wide=is_wide,
+            is_contiguous=is_wide or is_second_order,
+            has_margins=has_nan or failure.check == "layout",
+        )
+        if is_wide and self._context.kernel_promotes:
+            begin = f"{script.helper(helpers.promote_from_here_on)}({script.helper(promoted)})"
+            script.step(f"{begin}  # the kernel holds float32 tensors of its own")
+        seen = evaluation.seen
+        self._overwritten = {*seen.written_in_forward, *seen.returned, *seen.freed}
+        self._arguments = {name: self._argument(name) for name in self.variables.inputs}
+        self._seed_generators()
+        self._result = self._forward()
+
+    @property
+    def changes_its_inputs(self) -> bool:
+        """Return whether a second call would get other values than the first."""
+        has_buffers = any(slot.role == "buffer" for slot in self._case.call.slots.values())
+        return bool(has_buffers or self._overwritten or self._seen.written_in_backward)
+
+    def _argument(self, name: str) -> str:
+        """Return the variable that the kernel gets for an input: no leaf, if it may write there."""
+        variable = self.variables.inputs[name]
+        is_leaf = name in self._wrt and name in self.variables.argument_names
+        may_write = self._seen.raised or name in self._overwritten
+        if not (is_leaf and may_write) or self._context.style.leaves:
+            return variable
+        writable = f"{self._script.helper(helpers.Writable)}.apply({variable})"
+        return self._script.assign(f"{name}_writable", writable)
+
+    def _seed_generators(self) -> None:
+        """Seed each global generator from which the kernel may draw."""
+        context, seed = self._context, self._case.recipe.seed
+        # A kernel with a contract, or one that raised, was never watched for random draws.
+        if context.is_random or context.operator.contract or not context.is_calibrated:
+            self._script.step(f"torch.manual_seed({seed})")
+        if not context.is_random or self._seen.raised:
+            return
+        seed_generators(seed, "cpu")
+        before = generator_state("cpu")
+        context.kernel(self._case).outputs(self._case.inputs)
+        after = generator_state("cpu")
+        for library, old, new in zip(("random", "numpy.random"), before, after, strict=False):
+            if old != new:
+                self._script.step(f"{self._script.library(library)}.seed({seed})")
+
+    def _forward(self) -> str:
+        """Write the call of the kernel, and return the variable of its result."""
+        variables, recorded = self.variables, self._context.operator.discovered.recorded
+        call = variables.expressions.call(variables.kernel, *variables.arguments(self._arguments))
+        result = self._script.fresh("output")
+        statement = f"{result} = {call}"
+        if recorded and recorded.autocast:
+            autocast = f"torch.autocast({kind_of(self._context.device)!r}, {recorded.autocast})"
+            statement = f"with {autocast}:\n{textwrap.indent(statement, INDENT)}"
+        self._script.step(statement)
+        return result
+
+    def output(self, name: str) -> str:
+        """Return an expression for one output, or for an input as the call has left it."""
+        operator = self._context.operator
+        if name in operator.discovered.updated:
+            prefix, _, path = name.partition(".")
+            module = operator.modules.get("" if prefix == "self" else prefix)
+            if module is None or name in operator.discovered.free_tensors:
+                return self._arguments[name]
+            # The module may have replaced its buffer by another tensor.
+            return f"{self.variables.expressions.source(module, 'module')}.get_buffer({path!r})"
+        subscripts = name.removeprefix("output")
+        if "." not in subscripts:
+            return self._result + subscripts
+        return f"{self._script.helper(helpers.named)}({self._result})[{name!r}]"
+
+    def backward(self, cotangents: Mapping[str, str], *options: str) -> dict[str, str]:
+        """Write the backward, and return the variable of each input's gradient."""
+        outputs = {name: self.output(name) for name in cotangents}
+        if self.variables.is_wide:  # an output need not be as wide as the inputs
+            cotangents = {name: f"{cotangents[name]}.to({outputs[name]}.dtype)" for name in outputs}
+        sources = {name: self.variables.inputs[name] for name in self._wrt}
+        return self._differentiate(outputs.values(), sources, cotangents.values(), "grad", *options)
+
+    def double_backward(self) -> dict[str, str]:
+        """Write the backward of the backward, and return the variable of each of its gradients."""
+        cotangents = self.variables.define_cotangents()
+        self._script.step(*(f"{variable}.requires_grad_()" for variable in cotangents.values()))
+        gradients = self.backward(cotangents, "create_graph=True")
+        weights = {
+            gradients[name]: self._script.define(
+                f"weight_of_{gradients[name]}", self.variables.values(gradient_of(name), tensor)
+            )
+            for name, tensor in outer_cotangents(self._case).items()
+        }
+        sources = {name: self.variables.inputs[name] for name in self._wrt}
+        sources |= {cotangent_of(name): variable for name, variable in cotangents.items()}
+        return self._differentiate(weights.keys(), sources, weights.values(), "second")
+
+    def _differentiate(
+        self,
+        outputs: Iterable[str],
+        sources: Mapping[str, str],
+        cotangents: Iterable[str],
+        prefix: str,
+        *options: str,
+    ) -> dict[str, str]:
+        """Write one backward pass, and return the variable of each source's gradient."""
+        helper = helpers.accumulated if self._context.style.backward else helpers.gradients
+        lists = [f"[{', '.join(texts)}]" for texts in (outputs, sources.values(), cotangents)]
+        gradients = {name: self._script.fresh(f"{prefix}_{sources[name]}") for name in sources}
+        call = f"{self._script.helper(helper)}({', '.join([*lists, *options])})"
+        self._script.step(f"[{', '.join(gradients.values())}] = {call}")
+        return gradients
+
+
+def assert_entry(script: Script, claim: str, mismatch: Mismatch, tensor: str) -> None:
+    """Write an assertion that the worst entry of `tensor` has the oracle's value."""
+    oracle, expected = next(iter(mismatch.expected.items()))
+    allowed, index = mismatch.allowed, list(mismatch.index)
+    got = 0.0 if mismatch.got is None else mismatch.got[mismatch.index].item()
+    entry = f"{tensor}{index or ''}.item()"
+    if isinstance(expected, complex):
+        # Differences examine one part. The other is copied from the kernel, and may be wrong too.
+        if mismatch.truth is None and (part := _examined_part(got, expected)):
+            entry, got, expected = f"{entry}.{part}", getattr(got, part), getattr(expected, part)
+    elif mismatch.sides and mismatch.truth is not None:
+        low, high = mismatch.sides
+        oracle, expected, allowed = "either side", (low + high) / 2, (high - low) / 2 + allowed
+    if expected != expected:  # only that the slope is not zero is known
+        script.step(f"assert {tensor}.any(), {claim!r}")
+        return
+    error = abs(got - expected)
+    if mismatch.bias is not None:
+        allowed = error / 2
+    elif not (mismatch.sides and error > allowed):
+        allowed = _relaxed(allowed, error)
+    seen = script.assign("got", entry)
+    wanted = script.assign("expected", f"{number(expected)}  # {oracle}")
+    limit = script.assign("allowed", number(float(f"{allowed:.3g}")))
+    opening = f"{claim}: {f'entry {index}' if index else 'it'} is "
+    script.step(
+        f"assert {seen} == {wanted} or abs({seen} - {wanted}) <= {limit}, (",
+        f"{INDENT}{opening!r}",
+        f'{INDENT}f"{{{seen}}}, and should be within {{{limit}}} of {{{wanted}}}"',
+        ")",
+    )
+
+
+def _examined_part(got: complex, expected: complex) -> str:
+    """Return "real" or "imag" if the other part of the two numbers is the same, else nothing."""
+    if repr(got.imag) == repr(expected.imag):  # as text, so that NaN equals NaN
+        return "real"
+    return "imag" if repr(got.real) == repr(expected.real) else ""
+
+
+def _relaxed(allowed: float, error: float) -> float:
+    """Return a limit that leaves a repair more room than the check did, and is below the error."""
+    most = _MOST_SLACK * allowed
+    if math.isnan(error):
+        return most
+    survives_rounding = error > 1.01 * allowed  # the limit is written with three digits
+    return min(most, max(error / 2, allowed) if survives_rounding else error / 2)
