@@ -12,10 +12,9 @@ from torch import nn
 from conformance import policy
 from conformance.api import listed, validate_options
 from conformance.audit.callers import unwrapped
-from conformance.audit.escapes import ModuleCall
 from conformance.audit.kept import objects_kept
 from conformance.audit.kernel_result import DeclaredArguments, judge_kernel
-from conformance.audit.module_result import calls_with_escapes, has_own_forward, judge_module
+from conformance.audit.modules import ModuleCall, calls_with_escapes, has_own_forward, judge_module
 from conformance.audit.recorded_calls import AuditKey, Caller, RecordedCall, RecordedKernel
 from conformance.audit.step_recorder import StepRecorder
 from conformance.boundary import Raised

@@ -1,4 +1,4 @@
-"""Where values leave autograd in a module's own code.
+"""Finding and judging the modules in whose own code values leave autograd.
 
 Stock operators differentiate themselves. So a module's gradient can be wrong, while those of its
 parts are right, only if a value that needs a gradient is read where autograd does not follow.
@@ -8,7 +8,7 @@ import inspect
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
@@ -19,13 +19,30 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 
-from conformance.audit.recorded_calls import kind_of_argument
+from conformance import policy
+from conformance.audit.kernel_result import (
+    DeclaredArguments,
+    apply_rule,
+    finished,
+    raise_if_declared,
+    trial_of_call,
+)
+from conformance.audit.recorded_calls import RecordedCall, kind_of_argument
 from conformance.audit.tensor_copies import copied
+from conformance.boundary import Stage, users_code
+from conformance.devices import autocast_to, device_among
 from conformance.dtypes import is_inexact
-from conformance.execution.dispatch import unobserved
+from conformance.errors import UsageError
+from conformance.execution.collectives import without_collectives
+from conformance.execution.dispatch import run_eagerly, unobserved
 from conformance.execution.graph import Forward, around_forwards, is_native
+from conformance.execution.isolation import isolated, tensors_kept
+from conformance.facts import Fact
 from conformance.inference.source import package_of
+from conformance.results import CHECKS, Result
+from conformance.search.run import run_trial
 from conformance.trees import leaves, map_leaves, tensors_among
+from conformance.trial import Trial
 
 _POINTERS = ("data_ptr", "untyped_storage", "__dlpack__")
 _SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand")
@@ -139,3 +156,54 @@ def _escapes(function: Any, arguments: Any, result: Any) -> bool:
     is_detached = bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
     is_read = name in _POINTERS or any(isinstance(value, float | complex) for value in values)
     return is_detached or is_read or any(is_native(tensor.grad_fn) for tensor in tensors)
+
+
+def has_own_forward(module: nn.Module) -> bool:
+    """Return whether its forward is not torch's."""
+    return bool(package_of(getattr(module.forward, "__globals__", {"__name__": "compiled"})))
+
+
+def calls_with_escapes(root: nn.Module, call: RecordedCall) -> list[list[ModuleCall]]:
+    """Return the calls in which values leave autograd, innermost first, grouped by kind.
+
+    Raises `Raised` if the model's forward cannot be repeated.
+    """
+    if not any(map(has_own_forward, root.modules())):
+        return []
+    device = device_among([*tensors_among(call.arguments), *nn.Module.parameters(root)])
+    autocast = autocast_to(call.autocast, device)
+    finder = EscapeFinder()
+    with isolated(device, [root]), tensors_kept([*nn.Module.buffers(root)]), without_collectives():
+        args, kwargs = call.cloned_arguments()
+        with users_code(Stage.FORWARD, device), run_eagerly(), autocast, finder.watching(root):
+            root(*args, **kwargs)
+    return list(finder.by_kind.values())
+
+
+def judge_module(
+    call: RecordedCall, places: list[str], declaration: DeclaredArguments, trial: Trial
+) -> Result:
+    """Judge only the gradient of one call, since the other checks would test stock torch."""
+    where = f"Values leave autograd at {', '.join(places)}."
+    other_checks = [check for check in CHECKS if check != "gradient"]
+    try:
+        own = trial_of_call(trial, call, declaration)
+        # The large profile measures the resolution on the example itself, however large.
+        own = replace(
+            own, example_only=True, modes=(), profile="large", allow=(*trial.allow, *other_checks)
+        )
+        result = replace(run_trial(own), profile=trial.profile)
+    except UsageError as error:
+        raise_if_declared(trial, declaration, error)
+        result = replace(trial.blank_result("skipped"), notes=[f"{error}."])
+    result.allow = list(trial.allow)
+    waived = [finding for finding in result.waived if finding.check not in other_checks]
+    if len(waived) < len(result.waived):
+        result = apply_rule(replace(result, waived=waived), Fact.BESIDE_GRADIENT) or result
+    for finding in result.findings:
+        finding.message = f"{where} {finding.message}"
+    if not result.findings:
+        result.notes.insert(0, where)
+    if result.verdict in policy.UNJUDGED:
+        result = apply_rule(result, Fact.UNJUDGED_MODULE) or result
+    return finished(result, trial)
