@@ -49,7 +49,7 @@ def unflat(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     """Return a flat real vector in the shape of `like`, and complex if that is."""
     if like.is_complex():
         return torch.view_as_complex(vector.view(*like.shape, 2))
-    return vector.view(like.shape)
+    return vector.view_as(like)
 
 
 def per_real(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

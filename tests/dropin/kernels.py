@@ -4,7 +4,7 @@ import torch
 
 
 def altered(function, alter):
-    """`function` of one tensor, with `alter(gradient, x, cotangent)` as its gradient."""
+    """Return `function` of one tensor, with `alter(gradient, x, cotangent)` as its gradient."""
 
     class Altered(torch.autograd.Function):
         @staticmethod

@@ -244,7 +244,7 @@ def test_gradgradcheck_ends_as_torchs_does(name):
 @pytest.mark.parametrize("name", ["gradcheck", "gradgradcheck"])
 def test_signatures_are_torchs(name):
     ours, theirs = (
-        [(p.name, p.kind, p.default) for p in inspect.signature(each).parameters.values()]
-        for each in (getattr(conformance, name), getattr(torch.autograd, name))
+        [(p.name, p.kind, p.default) for p in inspect.signature(checker).parameters.values()]
+        for checker in (getattr(conformance, name), getattr(torch.autograd, name))
     )
     assert ours == theirs

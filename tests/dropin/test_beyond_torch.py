@@ -1,4 +1,4 @@
-"""Where the drop-in sees more than torch's gradcheck, or cries wolf less."""
+"""Where the drop-in sees more than torch's gradcheck, or raises fewer false alarms."""
 
 import pytest
 import torch
@@ -30,7 +30,7 @@ def test_right_gradients_pass_and_scaled_ones_fail(name, dtype):
 
 
 @pytest.mark.parametrize(("dtype", "factor"), [(torch.float64, 1 + 1e-6), (torch.float32, 1.5)])
-def test_the_guilty_entry_is_named(dtype, factor):
+def test_the_wrong_entry_is_named(dtype, factor):
     with pytest.raises(GradcheckError) as raised:
         gradcheck(one_entry_scaled(torch.sin, (5, 17), factor), normal(8, 64, dtype=dtype))
     assert "Jacobian mismatch for output 0 with respect to input 0" in str(raised.value)
@@ -38,7 +38,7 @@ def test_the_guilty_entry_is_named(dtype, factor):
     assert "entry [5, 17] of output 0" in str(raised.value)
 
 
-def test_the_guilty_input_and_part_are_named():
+def test_the_wrong_input_and_part_are_named():
     wrong = altered(torch.exp, lambda g, *_: torch.complex(g.real, 2 * g.imag))
     with pytest.raises(GradcheckError, match=r"imaginary part of entry \[0\] of input 1"):
         gradcheck(lambda a, b: a * wrong(b), (normal(1), normal(1, dtype=torch.complex128)))

@@ -18,11 +18,11 @@ def scores():
 
 
 def test_no_correct_kernel_raises_an_alarm(scores):
-    assert [each.label for each in scores if each.alarms["gradconform"]] == []
+    assert [score.label for score in scores if score.alarms["gradconform"]] == []
 
 
 def times_caught(scores, rule, fault):
-    return sum(each.caught[rule].get(fault, False) for each in scores)
+    return sum(score.caught[rule].get(fault, False) for score in scores)
 
 
 @pytest.mark.parametrize("fault", MEASURED)

@@ -61,9 +61,10 @@ NEEDED = {
 
 
 def pose(subject):
-    """The problem at the subject's point, and its kernel's answer."""
-    inputs = {f"x{index}": each.clone() for index, each in enumerate(subject.inputs)}
-    specs, dtype = {k: Floats(tuple(v.shape)) for k, v in inputs.items()}, inputs["x0"].dtype
+    """Return the problem at the subject's point, and its kernel's answer."""
+    inputs = {f"x{index}": tensor.clone() for index, tensor in enumerate(subject.inputs)}
+    specs = {name: Floats(tuple(tensor.shape)) for name, tensor in inputs.items()}
+    dtype = inputs["x0"].dtype
     operator = Operator(
         "subject",
         subject.kernel,
@@ -82,7 +83,7 @@ def pose(subject):
 
 def raises_alarm(subject):
     if subject.by_gradcheck:
-        inputs = [each.requires_grad_() for each in subject.inputs]
+        inputs = [tensor.requires_grad_() for tensor in subject.inputs]
         return not conformance.gradcheck(subject.kernel, inputs, raise_exception=False)
     problem, answer = pose(subject)
     wrong = problem.assess_outputs(answer.outputs).wrong
@@ -108,7 +109,7 @@ def test_a_right_kernel_passes_with_the_term_and_fails_without(term, monkeypatch
 
 
 def mismatches_after(plant):
-    """Of a gradient between 1.5 and 3, which is exact until `plant` changes it in place."""
+    """Return the mismatches of an exact gradient, between 1.5 and 3, once `plant` changes it."""
     x, cotangent = honest.uniform(0.5, 1, 2, 4096)
     problem, _ = pose(honest.Subject(lambda x: 3 * x, lambda x: 3 * x, [x], cotangent))
     gradient = problem.true_gradients["x0"].clone()
@@ -129,15 +130,15 @@ def test_one_entry_is_wrong_just_beyond_its_allowance():
 @pytest.mark.parametrize("sign", [1, -1])
 def test_a_bias_is_wrong_though_each_entry_is_within_its_allowance(sign):
     assert mismatches_after(lambda gradient: gradient.mul_(1 + sign * 5.5 * UNIT)) == []
-    (found,) = mismatches_after(lambda gradient: gradient.mul_(1 + sign * 7 * UNIT))
-    assert found.bias / UNIT == pytest.approx(sign * 7, abs=0.1)
-    assert found.shares.max() < 1
-    assert not found.singularity
+    (mismatch,) = mismatches_after(lambda gradient: gradient.mul_(1 + sign * 7 * UNIT))
+    assert mismatch.bias / UNIT == pytest.approx(sign * 7, abs=0.1)
+    assert mismatch.shares.max() < 1
+    assert not mismatch.singularity
 
 
 @pytest.mark.parametrize("value", [math.nan, math.inf, -math.inf])
 def test_one_entry_that_is_not_finite_is_wrong(value):
-    (found,) = mismatches_after(lambda gradient: gradient[7].fill_(value))
-    assert found.index == (7,)
-    assert not found.is_finite
-    assert not found.singularity
+    (mismatch,) = mismatches_after(lambda gradient: gradient[7].fill_(value))
+    assert mismatch.index == (7,)
+    assert not mismatch.is_finite
+    assert not mismatch.singularity
