@@ -1,4 +1,4 @@
-"""Right kernels, each at a point where one term of the tolerance has to speak for it.
+"""Right kernels, each at a point where one term of the allowance is needed.
 
 Where the margin is narrow they keep to basic arithmetic and to NumPy's ordered sums, which round
 alike on every processor.
