@@ -4,6 +4,8 @@ from enum import Flag, auto
 
 
 class Fact(Flag):
+    """A set of observations. In the comments, "it" is what the group's heading names."""
+
     NONE = 0
 
     # The operator and the case
@@ -25,31 +27,30 @@ class Fact(Flag):
     UNSEEN_ZERO = auto()  # it has a zero in an input that is one-signed in the example
     STRIDED = auto()  # one of its tensors is not contiguous
 
-    # What raised
-    RAISES = auto()  # the forward or the backward
+    # What raised, and in which mode
+    RAISES = auto()  # the forward or the backward raised
     BACKWARD = auto()  # it was the backward
     FATAL = auto()  # a rank died or hung, and did not merely raise
-    REPEAT_RAISES = auto()  # a second call or a second backward
+    REPEAT_RAISES = auto()  # a second call or a second backward raised
     DOUBLE_BACKWARD_RAISES = auto()
-    MODE_RAISES = auto()  # under vmap, say, though the plain call does not
-    FAKE_RAISES = auto()  # a fake kernel, though the real one does not
+    MODE_RAISES = auto()  # the kernel raises under vmap, say, though the plain call does not
+    FAKE_RAISES = auto()  # a fake kernel raises, though the real one does not
     MODE_PROMISED = auto()  # that mode was asked for by name
-
     MODE_UNASKED = auto()  # nobody asked for that mode, and the kernel has no rule for it
     RECOMPUTED = auto()  # the backward repeats in float32 a product that autocast has narrowed
     BY_CONTRACT = auto()  # the operator's contract says that this call raises
     AFTER_STACKING = auto()  # earlier forwards have left activations on a module
 
     # Why a case has no answer to judge
-    ORACLE_RAISES = auto()  # the reference does, or the kernel in a wider dtype
+    ORACLE_RAISES = auto()  # the reference raises, or the kernel does in a wider dtype
     NOT_FINITE = auto()  # the oracle's output is NaN or infinite
     OTHER_FUNCTION = auto()  # the reference does not treat the other rank as more of the same
     KILLS_CHILD = auto()  # a child process has died or hung on this guess
     NOT_MADE = auto()  # a kind of guessed call is left out of the search
     HAS_CRASHED = auto()  # a crash on a case like it is on the record already
     UNSAFE = auto()  # the call might corrupt memory through no fault of the kernel's
-    NO_MEMORY = auto()  # the device ran out
-    UNREACHED_BACKWARD = auto()  # it writes `.grad` itself, and no output leads to it
+    NO_MEMORY = auto()  # the device ran out of memory
+    UNREACHED_BACKWARD = auto()  # the backward writes `.grad` itself, and no output leads to it
 
     # A wrong value
     FORWARD = auto()  # it is an output, and no change of layout, state or precision cures it
@@ -61,9 +62,7 @@ class Fact(Flag):
     OFF_CONSTRAINT = auto()  # it is right along the simplex or sphere that the input lies on
     BESIDE_JUMP = auto()  # it is an output that jumps somewhere, or a gradient through one
     FITS_EXAMPLE = auto()  # it is as accurate as the example's half precision would be
-    ROUNDED = (
-        auto()
-    )  # the formula is right in a wider dtype, or the kernel is seen to round coarsely
+    ROUNDED = auto()  # it is right in a wider dtype, or the kernel is seen to round coarsely
     UNMARKED = auto()  # it is a missing gradient, for which the example does not ask
     READS_BITS = auto()  # given a wider dtype, the kernel reads its memory as the tested one
     FITS_FLOAT32 = auto()  # it is float64, and as accurate as float32 would be
@@ -91,14 +90,14 @@ class Fact(Flag):
     REPAIRED = auto()  # autograd fixed the shape or dtype of a gradient
     OVERLAPPING = auto()  # the forward wrote to a tensor whose entries share memory
     BUFFER = auto()  # the overwritten tensor is a module's buffer
-    IN_PLACE = auto()  # an output lives in it
+    IN_PLACE = auto()  # an output shares the storage of the overwritten tensor
     STATE = auto()  # the reference overwrites it too, or with no reference it takes no gradient
     ASKED_TO_OVERWRITE = auto()  # the case sets a flag such as `inplace`, and the example does not
     WAIVED_OVERWRITE = auto()  # the backward overwrites an input, and `allow` waives that
 
     # What other cases showed
     FEW_SAMPLES = auto()  # with more rounding samples the same answer passes
-    MARGINAL = auto()  # the error is near enough to the tolerance to be bad luck
+    MARGINAL = auto()  # the error is near enough to the allowance to be bad luck
     ONCE = auto()  # the same case passes when it is run again
     ONE_SEED = auto()  # with other values it mostly passes
     TABLE = auto()  # an unmarked input gets no gradient, and is a rotation table or a mask
@@ -111,5 +110,5 @@ class Fact(Flag):
 
     @classmethod
     def of(cls, **conditions: object) -> "Fact":
-        """The facts, given by name, whose conditions hold."""
+        """Return the facts, given by name, whose conditions hold."""
         return cls(sum(cls[name].value for name, holds in conditions.items() if holds))

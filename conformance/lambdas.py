@@ -1,8 +1,8 @@
 """What results call a lambda."""
 
-LAMBDA = " (lambda)"  # follows the name of what it calls
+LAMBDA = " (lambda)"  # in a result, this follows the name of what a lambda calls
 
 
 def anonymous(op: str) -> str:
-    """The name that an older stored file has for this kernel: there, all lambdas have one."""
+    """Return a kernel's name as older stored files have it, where all lambdas share one."""
     return "<lambda>" if op.endswith(LAMBDA) else op

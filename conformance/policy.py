@@ -17,21 +17,37 @@ COARSEST_RESOLUTION = 0.25
 
 @dataclass(frozen=True)
 class Rule:
-    """In its texts, {target}, {claim}, {stage} and {error} are the failure's."""
+    """A reason to excuse the failures that have certain facts.
+
+    In its texts, {target}, {claim}, {stage} and {error} are filled in from the failure.
+    """
 
     name: str
     reason: str
     needs: Fact  # all of these
     unless: Fact = Fact.NONE  # any of these
-    note: str = ""
+    note: str = ""  # what the user is told
     refusal: str = ""  # set if the whole case then counts as refused
     unreached: str = ""  # what a pass then does not cover
     verdict: Verdict | None = None  # in an audit, what the result of one call then becomes
 
+    def matches(self, facts: Fact) -> bool:
+        return self.needs in facts and not self.unless & facts
+
+
+# It is the only rule that also applies where a process has died or hung.
+_OTHER_FUNCTION = Rule(
+    "other_function",
+    "A reference that does not treat another rank as a batch says nothing about that rank.",
+    Fact.FORWARD | Fact.OTHER_FUNCTION,
+    unless=Fact.STRICT,
+    refusal="the reference is another function at that rank or broadcast",
+    unreached="the ranks or broadcasts at which the reference is another function",
+)
 
 # The first rule that matches applies.
 RULES = (
-    # Cases that have no right answer, or that the kernel never got. `strict` leaves these be.
+    # Cases that have no right answer, or that the kernel never got. `strict` does not affect these.
     Rule(
         "refused_by_contract",
         "A contract may say that a call raises.",
@@ -207,15 +223,8 @@ RULES = (
         unless=Fact.MODE_PROMISED | Fact.STRICT,
         note="{claim} on some inputs: {error}",
     ),
-    OTHER_FUNCTION := Rule(
-        "other_function",
-        "A reference that does not treat another rank as a batch says nothing about that rank.",
-        Fact.FORWARD | Fact.OTHER_FUNCTION,
-        unless=Fact.STRICT,
-        refusal="the reference is another function at that rank or broadcast",
-        unreached="the ranks or broadcasts at which the reference is another function",
-    ),
-    # Wrong values that are right in their way.
+    _OTHER_FUNCTION,
+    # Values that differ from the oracle's and are valid all the same, and writes that are meant.
     Rule("subgradient", "At a kink, any value between the slopes is valid.", Fact.KINK),
     Rule("jump", "At a jump, rounding decides which side a kernel takes.", Fact.JUMP),
     Rule(
@@ -351,12 +360,12 @@ RULES = (
     Rule("few_samples", "A few rounding samples may miss an entry's spread.", Fact.FEW_SAMPLES),
     Rule(
         "varying_order",
-        "Sums in a varying order land on either side of the tolerance.",
+        "Sums in a varying order land on either side of the allowance.",
         Fact.MARGINAL | Fact.ONCE,
     ),
     Rule(
         "unlucky_values",
-        "Among thousands of cases, honest rounding now and then just passes the tolerance.",
+        "Among thousands of cases, honest rounding now and then just exceeds the allowance.",
         Fact.MARGINAL | Fact.ONE_SEED,
     ),
     # Oracles that follow the kernel, allowances that widen, and checks that are repeated.
@@ -431,7 +440,7 @@ RULES = (
         "Only a module's gradient is in question; how its stock operators round is not.",
         Fact.BESIDE_GRADIENT,
     ),
-    # The one convention.
+    # A convention, which takes the author's intention from the values.
     Rule(
         "constant_table",
         "Rotation tables and additive masks are constants, if no input is marked.",
@@ -444,8 +453,9 @@ RULES = (
 
 
 def rule_for(facts: Fact) -> Rule | None:
-    rules = [OTHER_FUNCTION] if Fact.FATAL in facts else RULES  # a death or a hang is no refusal
-    return next((each for each in rules if each.needs in facts and not each.unless & facts), None)
+    """Return the first rule that excuses a failure with these facts, if there is one."""
+    rules = [_OTHER_FUNCTION] if Fact.FATAL in facts else RULES
+    return next((rule for rule in rules if rule.matches(facts)), None)
 
 
 WORST_FIRST: tuple[Verdict, ...] = (
@@ -465,10 +475,10 @@ BLOCKING: frozenset[Verdict] = FAILING | {"inconclusive"}
 
 
 def verdict_of(*, fails: bool, is_known: bool, is_refused: bool, is_judged: bool) -> Verdict:
-    """Of one operator on one device in one dtype.
+    """Return the verdict on one operator, on one device, in one dtype.
 
-    `is_refused`: it took no case at all. `is_judged`: the example ran, and every input and output
-    was judged.
+    `is_refused` means that it took no case at all. `is_judged` means that the example ran, and that
+    every input and output was judged.
     """
     if fails:
         return "fail"
@@ -484,11 +494,11 @@ def worst(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def urgency(verdict: Verdict) -> float:
-    """Lower is worse. "unsupported" matters only where nothing passes."""
+    """Return a key that sorts the worst verdict first, with "unsupported" just after "pass"."""
     is_minor = verdict == "unsupported"
     return WORST_FIRST.index("pass") + 0.5 if is_minor else WORST_FIRST.index(verdict)
 
 
 def succeeds(verdicts: Collection[Verdict], strict: bool = False) -> bool:
-    """Something was checked, and nothing blocks. If `strict`, nothing is unsupported either."""
+    """Return whether something passed and nothing blocks. If `strict`, "unsupported" blocks."""
     return worst(verdicts) in SUCCESSFUL and not (strict and UNJUDGED.intersection(verdicts))

@@ -6,18 +6,34 @@ from os import PathLike
 from pathlib import Path
 
 from conformance import policy
-from conformance.checks import REGISTRY
+from conformance.modes import MODES
 from conformance.policy import WORST_FIRST as WORST_FIRST
 from conformance.policy import Verdict as Verdict
 
 CONTEXT = "context"  # an audit's own check: a call in its step against the same call alone
-CHECKS = (*dict.fromkeys(name for names in REGISTRY.values() for name in names), CONTEXT)
+# The names that failures carry, and that `allow`, known failures and the reports use.
+CHECKS = (
+    "forward",
+    "gradient",
+    "mutation",
+    "contract",
+    "precision",
+    "memory",
+    "layout",
+    "subset",
+    "state",
+    "replicas",
+    "second_order",
+    *MODES,
+    CONTEXT,
+)
 AUDIT = "audit"  # the `source` of an audit's results, unless a test made it
-_BRIEF = 4  # entries of `unreached` that a summary prints
+_BRIEF = 4  # entries of a list that a summary prints
+_BRIEF_REFUSALS = 3
 
 
 def covers(wanted: str, device: str) -> bool:
-    """ "cuda" covers every CUDA device, and "cuda:0" covers plain "cuda"."""
+    """Return whether a name covers a device: "cuda" every CUDA one, and "cuda:0" plain "cuda"."""
     return wanted in (device, device.partition(":")[0], f"{device}:0")
 
 
@@ -33,7 +49,10 @@ class Entry:
 
 @dataclass
 class HeatMap:
-    """Error as a share of the allowance. Rows are all leading axes; a cell is a block's worst."""
+    """The error of a wrong tensor, as a share of its allowance.
+
+    The rows run over all leading axes, and each cell holds the worst of a block of entries.
+    """
 
     shape: list[int]
     cells: list[list[float]]  # at most 32 by 32; above 1 is wrong; may hold infinity
@@ -41,6 +60,8 @@ class HeatMap:
 
 @dataclass
 class Finding:
+    """One failed check on one argument or output."""
+
     check: str  # one of CHECKS, or "crash"
     message: str
     target: str = ""  # the argument or output at fault
@@ -63,7 +84,7 @@ class Finding:
 
     @property
     def script_file(self) -> str:
-        """Its reproducer's name among the reports, if it has a `tensor_file`."""
+        """Return the reproducer's file name among the reports, if it has a `tensor_file`."""
         digest = hashlib.sha256(self.reproducer.encode(errors="replace")).hexdigest()[:8]
         return f"{self.check}-{digest}.py" if self.tensor_file else ""
 
@@ -89,7 +110,7 @@ class Finding:
 
 @dataclass
 class Agreement:
-    """In how many cases one oracle agreed with the kernel."""
+    """The numbers of cases in which one oracle agreed and disagreed with the kernel."""
 
     agreed: int = 0
     disagreed: int = 0
@@ -97,6 +118,8 @@ class Agreement:
 
 @dataclass
 class Refusal:
+    """The cases that were refused for one reason."""
+
     reason: str
     count: int
     first: str  # the first case refused for this reason
@@ -104,6 +127,8 @@ class Refusal:
 
 @dataclass
 class Timing:
+    """How long one forward and backward take at one size."""
+
     subject: str  # "kernel" or "torch"
     elements: int
     forward_seconds: float
@@ -155,16 +180,16 @@ class Result:
 
     @property
     def may_be_deliberate(self) -> bool:
-        """Whether it fails, and a declaration answers every finding."""
-        return bool(self.findings) and all(each.declaration for each in self.findings)
+        """Return whether it fails, and a declaration answers every finding."""
+        return bool(self.findings) and all(finding.declaration for finding in self.findings)
 
     @property
     def places(self) -> list[tuple[str, str]]:
-        """Its locations in brief, under their labels."""
-        modules = [each.rpartition(" ")[0] for each in self.locations]
+        """Return the locations in brief, as pairs of a label and a text."""
+        modules = [location.rpartition(" ")[0] for location in self.locations]
         wrong, others = modules[: self.faulty_locations], modules[self.faulty_locations :]
         rows = {
-            "code": [each.rpartition(" ")[2] for each in self.locations],
+            "code": [location.rpartition(" ")[2] for location in self.locations],
             "wrong in": wrong,
             "also called in" if any(wrong) else "called in": others,
         }
@@ -187,13 +212,14 @@ class Result:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
         if self.tried or self.verdict != "skipped":
             lines.append(counts)
-        if self.modes:
-            lines.append(f"  modes: {', '.join(f'{k} {n}' for k, n in self.modes.items())}")
-        if self.rules:
-            lines.append(f"  excused: {', '.join(f'{k} {n}' for k, n in self.rules.items())}")
-        lines += [f"  refused {r.count}: {r.reason} (first: {r.first})" for r in self.refusals[:3]]
+        for label, counted in (("modes", self.modes), ("excused", self.rules)):
+            if counted:
+                listed = ", ".join(f"{name} {count}" for name, count in counted.items())
+                lines.append(f"  {label}: {listed}")
+        for refusal in self.refusals[:_BRIEF_REFUSALS]:
+            lines.append(f"  refused {refusal.count}: {refusal.reason} (first: {refusal.first})")
         unreached = [] if self.findings else self.unreached
-        lines += [f"  not checked: {each}" for each in unreached[:_BRIEF]]
+        lines += [f"  not checked: {text}" for text in unreached[:_BRIEF]]
         if rest := unreached[_BRIEF:]:
             lines.append(
                 f"  not checked: {len(rest)} more, listed in `unreached` and in the report"
@@ -202,23 +228,29 @@ class Result:
 
 
 def _in_brief(texts: list[str]) -> str:
+    """Return the first few distinct texts, and how many more there are."""
     texts = list(dict.fromkeys(filter(None, texts)))
-    return ", ".join(texts[:_BRIEF]) + f" and {len(texts) - _BRIEF} more" * (len(texts) > _BRIEF)
+    shown = ", ".join(texts[:_BRIEF])
+    return f"{shown} and {len(texts) - _BRIEF} more" if len(texts) > _BRIEF else shown
 
 
 def refused_devices(results: list[Result]) -> list[str]:
-    """Why nothing was judged on a device: of any kernel, or of one that ran on another."""
-    taken = [each for each in results if each.verdict not in ("unsupported", "skipped")]
-    ops, devices = {each.op for each in taken}, {each.device for each in taken}
-    judged, sentences = {(each.op, each.device) for each in taken}, dict[object, str]()
-    for each in results:
-        if taken and each.verdict == "unsupported" and (each.op, each.device) not in judged:
-            why = each.refusals[0].reason if each.refusals else " ".join(each.notes)
-            text = f"{each.op} was not judged on {each.device}: {why}"
-            if each.device not in devices:
-                sentences.setdefault(each.device, text)
-            elif each.op in ops:
-                sentences.setdefault((each.op, each.device), text)
+    """Return a sentence for each device that ran no kernel, or not one that ran on another."""
+    ran = {
+        (result.op, result.device)
+        for result in results
+        if result.verdict not in ("unsupported", "skipped")
+    }
+    ops, devices = {op for op, _ in ran}, {device for _, device in ran}
+    sentences: dict[object, str] = {}
+    for result in results:
+        if ran and result.verdict == "unsupported" and (result.op, result.device) not in ran:
+            why = result.refusals[0].reason if result.refusals else " ".join(result.notes)
+            sentence = f"{result.op} was not judged on {result.device}: {why}"
+            if result.device not in devices:
+                sentences.setdefault(result.device, sentence)
+            elif result.op in ops:
+                sentences.setdefault((result.op, result.device), sentence)
     return list(sentences.values())
 
 
@@ -230,7 +262,7 @@ class Outcome:
 
     @property
     def verdict(self) -> Verdict:
-        """The worst verdict. Refusing a dtype does not spoil a pass, as refusing a device does."""
+        """Return the worst verdict. A refused device spoils a pass; a refused dtype does not."""
         verdict = policy.worst(result.verdict for result in self.results)
         is_spoilt = verdict in policy.SUCCESSFUL and refused_devices(self.results)
         return "unsupported" if is_spoilt else verdict
@@ -241,7 +273,7 @@ class Outcome:
 
     @property
     def declaration(self) -> str:
-        """Keyword arguments with which the check was seen to pass, or nothing."""
+        """Return the keyword arguments with which the check was seen to pass, if there are any."""
         texts = {finding.declaration for finding in self.findings}
         return texts.pop() if len(texts) == 1 else ""
 
@@ -250,13 +282,13 @@ class Outcome:
         return list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def __str__(self) -> str:
-        results = sorted(self.results, key=lambda each: each.may_be_deliberate)
+        results = sorted(self.results, key=lambda result: result.may_be_deliberate)
         return "\n".join([*map(str, results), *refused_devices(results)])
 
 
 @dataclass
 class Run:
-    """Everything in one results.json."""
+    """The contents of one results.json."""
 
     # Versions, hardware, start time, profile, seed, and the `command` that repeats the run.
     environment: dict[str, str]

@@ -1,4 +1,4 @@
-"""Whether the kernel ran at all, and whether it should have."""
+"""The check of whether the kernel ran at all, and whether it should have."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -7,8 +7,8 @@ from contextlib import suppress
 from conformance.boundary import Raised, Stage
 from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, Symptom
 from conformance.checks.context import MEDIUM
-from conformance.checks.contract import holds
 from conformance.checks.evaluation import Evaluation
+from conformance.checks.promises import holds
 from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
@@ -17,56 +17,66 @@ from conformance.facts import Fact
 from conformance.frameworks.ranks.failures import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
 from conformance.generator.call import CallSpec, specify_call
-from conformance.generator.case import case_of
+from conformance.generator.case import Case, case_of
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Recipe
 
 
-def run(evaluation: Evaluation) -> CaseResult:
+def check_accepts(evaluation: Evaluation) -> CaseResult:
+    """Return a final failure if the case has no answer that the later checks could judge."""
+    failure = _why_unanswered(evaluation)
+    return Failed([failure], is_final=True) if failure else Passed()
+
+
+def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
-    contract = context.operator.contract
-    if seen.raised and Fact.EXAMPLE in evaluation.facts:
-        if wants_group(error := seen.raised.error):
-            raise UsageError(NEEDS_RANKS) from error
-        if isinstance(error, OutputMisplaced):
-            raise UsageError(f"on_ranks does not fit the example: {error}") from error
-    if contract and holds(contract.refuses, case):
-        if seen.raised:
-            return _unanswered(str(seen.raised), Fact.BY_CONTRACT, seen.raised)
+    if seen.raised and evaluation.is_example:
+        _raise_if_misused(seen.raised.error)
+    if holds(context.promises.refuses, case):
+        if raised := seen.raised:
+            return Failure("forward", "", str(raised), facts=Fact.BY_CONTRACT, raised=raised)
         claim = "The call is accepted, but its contract refuses it"
-        return Failed([Failure("contract", "", claim, Symptom.ACCEPTED)], is_final=True)
-    if seen.raised and seen.raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
-        return _unanswered(f"in the reference too, {seen.raised}", Fact.ORACLE_RAISES, seen.raised)
-    if seen.raised and seen.raised.stage is Stage.BACKWARD and _raises_when_linked(evaluation):
-        evaluation.facts &= ~Fact.GUESSED
-    if seen.raised:
-        return Failed([_raising(evaluation, seen.raised)], is_final=True)
+        return Failure("contract", "", claim, Symptom.ACCEPTED)
+    if raised := seen.raised:
+        if raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
+            claim = f"in the reference too, {raised}"
+            return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES, raised=raised)
+        if raised.stage is Stage.BACKWARD and _raises_when_linked(evaluation):
+            evaluation.facts &= ~Fact.GUESSED
+        return _raising(evaluation, raised)
     for name in seen.written_in_forward:
-        is_shared = ALIASING in case.effective and [*case.call.slot_of.values()].count(name) > 1
-        if is_shared or case.layouts[name].name in SELF_OVERLAPPING:
+        if _shares_memory(case, name):
             claim = f"The forward overwrites `{name}`, whose entries share memory"
-            failure = Failure(
-                "mutation", name, claim, Symptom.FORWARD_WRITES, facts=Fact.OVERLAPPING
-            )
-            return Failed([failure], is_final=True)
-    if not seen.tracked and case.wrt and context.written_gradients.issuperset(case.wrt):
-        return _unanswered("The backward is not reached", Fact.UNREACHED_BACKWARD)
-    return Passed()
+            return Failure("mutation", name, claim, Symptom.FORWARD_WRITES, facts=Fact.OVERLAPPING)
+    if not seen.tracked and case.wrt and context.traits.written_gradients.issuperset(case.wrt):
+        return Failure("forward", "", "The backward is not reached", facts=Fact.UNREACHED_BACKWARD)
+    return None
 
 
-def _unanswered(claim: str, facts: Fact, raised: Raised | None = None) -> Failed:
-    return Failed([Failure("forward", "", claim, facts=facts, raised=raised)], is_final=True)
+def _raise_if_misused(error: BaseException) -> None:
+    """Raise UsageError if the example's error comes from how it was put on ranks, or was not."""
+    if wants_group(error):
+        raise UsageError(NEEDS_RANKS) from error
+    if isinstance(error, OutputMisplaced):
+        raise UsageError(f"on_ranks does not fit the example: {error}") from error
+
+
+def _shares_memory(case: Case, name: str) -> bool:
+    """Return whether an input overlaps itself, or is passed as two arguments."""
+    is_repeated = ALIASING in case.effective and [*case.call.slot_of.values()].count(name) > 1
+    return is_repeated or case.layouts[name].name in SELF_OVERLAPPING
 
 
 def _reference_raises(evaluation: Evaluation) -> bool:
-    """Then a generated case has no right gradient."""
+    """Return whether the reference also raises on a case that nobody has promised."""
     context, case = evaluation.context, evaluation.case
     if not context.operator.framework or evaluation.facts & (Fact.EXAMPLE | Fact.PROMISED):
         return False
-    with suppress(Raised):
+    try:
         context.reference(case).answer(case.inputs, case.cotangents, case.wrt)
-        return False
-    return True
+    except Raised:
+        return True
+    return False
 
 
 def _raises_when_linked(evaluation: Evaluation) -> bool:
@@ -91,36 +101,46 @@ def _raises_when_linked(evaluation: Evaluation) -> bool:
 
 def _linked(call: CallSpec, choose: Callable[[list[int]], int]) -> Recipe:
     """Return the recipe in which the example's equal extents all have one of their lengths."""
-    draw, links = call.draw, [each for each in call.draw.axes if each.startswith(link_axis(""))]
+    draw = call.draw
+    links = [name for name in draw.axes if name.startswith(link_axis(""))]
     lengths: dict[str, list[int]] = defaultdict(list)
-    for name in links:
-        leader = str(draw.axes[name].plain)
-        lengths[leader] += [draw.extents.get(str(each), 1) for each in (leader, draw.taken[name])]
-    chosen = {leader: choose(each) for leader, each in lengths.items() if leader != FIXED}
+    for link in links:
+        leader, follower = str(draw.axes[link].plain), str(draw.taken[link])
+        lengths[leader] += [draw.extents.get(leader, 1), draw.extents.get(follower, 1)]
+    chosen = {leader: choose(lengths[leader]) for leader in lengths if leader != FIXED}
     return call.recipe.without(*links).choosing(chosen)
 
 
 def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
-    is_example, is_forward = Fact.EXAMPLE in evaluation.facts, raised.stage is Stage.FORWARD
-    claim = "The backward raises after the forward has accepted the call"
-    if is_example or Fact.PROMISED in evaluation.facts:
-        where = "on its own example" if is_example else "inside its declared domain"
-        claim = f"The {raised.stage} fails {where}"
-    elif is_forward:
-        claim = "The forward refuses an input"
-    detail = f"It raises {one_line(raised.error)}"
+    """Return the failure of a kernel that raised, worded for where and on what it did."""
+    is_forward, detail = raised.stage is Stage.FORWARD, f"It raises {one_line(raised.error)}"
     # With other axes than the example's, the placements may be at fault.
-    is_misshapen = isinstance(raised.error, OutputMisplaced)
-    is_misshapen &= Fact.OTHER_RANK not in evaluation.facts
-    if is_fatal := is_misshapen or isinstance(raised.error, RankFailed):
+    is_misplaced = (
+        isinstance(raised.error, OutputMisplaced) and Fact.OTHER_RANK not in evaluation.facts
+    )
+    is_fatal = is_misplaced or isinstance(raised.error, RankFailed)
+    if is_fatal:
         claim, cause = f"The {raised.stage} does not complete", str(raised.error)
         detail = f"{cause[:1].upper()}{cause[1:]}."
-    elif is_example and is_forward:
-        with suppress(Raised):
-            if evaluation.context.kernel(evaluation.case).outputs(evaluation.case.inputs):
-                detail += " It runs if nothing requires a gradient, so mark the inputs that do."
-    check = "forward" if is_forward else "gradient"
+    elif evaluation.is_example:
+        claim = f"The {raised.stage} fails on its own example"
+        if is_forward and _runs_without_gradients(evaluation):
+            detail += " It runs if nothing requires a gradient, so mark the inputs that do."
+    elif Fact.PROMISED in evaluation.facts:
+        claim = f"The {raised.stage} fails inside its declared domain"
+    elif is_forward:
+        claim = "The forward refuses an input"
+    else:
+        claim = "The backward raises after the forward has accepted the call"
     facts = Fact.RAISES | Fact.of(
         BACKWARD=not is_forward, FATAL=is_fatal, FORWARD=is_fatal and is_forward
     )
+    check = "forward" if is_forward else "gradient"
     return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)
+
+
+def _runs_without_gradients(evaluation: Evaluation) -> bool:
+    try:
+        return bool(evaluation.kernel().outputs(evaluation.case.inputs))
+    except Raised:
+        return False

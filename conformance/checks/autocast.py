@@ -1,4 +1,4 @@
-"""`autocast`: right to bfloat16's precision, with the backward outside it as in training."""
+"""The check `autocast`, with the backward outside autocast as it is in training."""
 
 from contextlib import suppress
 from functools import partial
@@ -23,79 +23,79 @@ from conformance.oracles.mismatch import Part
 from conformance.oracles.problem import Problem
 
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_ADVICE = "It then differentiates other values than the forward gave. Use `torch.amp.custom_bwd`."
 
 
-def run(evaluation: Evaluation) -> CaseResult:
+def check_autocast(evaluation: Evaluation) -> CaseResult:
+    """Check that the answer is right to bfloat16's precision, and recomputed in no other."""
     if not is_due(evaluation, "autocast"):
         return Passed()
-    wrapping, plain = (
-        Wrapping(under_autocast, (kind_of(evaluation.context.device),)),
-        evaluation.problem,
-    )
-    problem = plain.at_roundoff(max(roundoff(torch.bfloat16), plain.arithmetic.least_roundoff))
+    wrapping = Wrapping(under_autocast, (kind_of(evaluation.context.device),))
+    least = max(roundoff(torch.bfloat16), evaluation.problem.arithmetic.least_roundoff)
+    problem = evaluation.problem.at_roundoff(least)
     result = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
     if isinstance(result, Failed):
         return _with_its_choices(evaluation, wrapping, problem, result)
     recomputation = _Recomputation()
     with suppress(Raised):
         rerun(wrapped(evaluation, wrapping), evaluation.case, mode=recomputation)
-    if not recomputation.found:
+    if not (product := recomputation.product):
         return result
-    claim = (
-        f"The backward repeats in float32 the `{recomputation.found}` that autocast has narrowed"
-    )
-    detail = (
-        "It then differentiates other values than the forward gave. Use `torch.amp.custom_bwd`."
-    )
+    claim = f"The backward repeats in float32 the `{product}` that autocast has narrowed"
     facts = Fact.RECOMPUTED | facts_of_mode(evaluation, "autocast")
-    return Failed([Failure("autocast", "recomputation", claim, detail=detail, facts=facts)])
+    return Failed([Failure("autocast", "recomputation", claim, detail=_ADVICE, facts=facts)])
 
 
 def _with_its_choices(
     evaluation: Evaluation, wrapping: Wrapping, problem: Problem, result: Failed
 ) -> CaseResult:
     """Return the result, given that bfloat16 may select other scores and draw other numbers."""
-    if not (mismatches := [each.mismatch for each in result.failures if each.mismatch]):
+    mismatches = [failure.mismatch for failure in result.failures if failure.mismatch]
+    if not mismatches:
         return result
-    context, is_forward = evaluation.context, mismatches[0].part is Part.OUTPUT
-    run = partial(rerun, wrapped(evaluation, wrapping), evaluation.case)
+    case = evaluation.case
+    run = partial(rerun, wrapped(evaluation, wrapping), case)
     if problem.oracle is problem.model and (choices := FreeChoices.of(run)):
         problem = choices.followed_in(problem)
         followed = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
         if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
             return followed
-    functions = wrapped(evaluation, wrapping), context.kernel(evaluation.case)
-    if context.is_random and is_forward and draw_differently(functions, evaluation.case.inputs):
-        samples = Draws(functions, evaluation.case.inputs, evaluation.seen.answer.outputs)
-        allowed = dict.fromkeys(problem.truth.outputs, 2 * max(e.allowed for e in mismatches))
-        is_constant = any(samples.are_constant([each.name]) for each in mismatches)
+    functions = wrapped(evaluation, wrapping), evaluation.kernel()
+    may_be_chance = evaluation.context.traits.is_random and mismatches[0].part is Part.OUTPUT
+    if may_be_chance and draw_differently(functions, case.inputs):
+        samples = Draws(functions, case.inputs, evaluation.seen.answer.outputs)
+        largest = max(mismatch.allowed for mismatch in mismatches)
+        allowed = dict.fromkeys(problem.truth.outputs, 2 * largest)
+        is_constant = any(samples.are_constant([mismatch.name]) for mismatch in mismatches)
         if not (is_constant or samples.difference(allowed)):
-            return Failed([each.having(Fact.OTHER_DRAWS) for each in result.failures])
+            return Failed([failure.having(Fact.OTHER_DRAWS) for failure in result.failures])
     return result
 
 
 class _Recomputation(Interceptor):
-    """Finds a product of the backward whose operands round to those of one in the forward."""
+    """An interceptor that finds a float32 product in the backward that was bfloat16 before."""
 
     is_counting = False
 
     def __init__(self) -> None:
         super().__init__()
-        self.found = ""
-        self._narrowed: list[tuple[str, list[torch.Tensor]]] = []
+        self.product = ""  # the name of its primitive, once one is found
+        self._narrowed: list[tuple[str, list[torch.Tensor]]] = []  # the forward's, with operands
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        operands = (
-            [each for each in tensors_in(args) if is_plain(each)] if name in _PRODUCTS else []
-        )
-        is_telling = operands and all(
-            len(each.unique()) > 1 for each in operands if not each.is_complex()
-        )
-        is_backward = running_node() is not None
-        if is_telling and not is_backward and operands[0].dtype == torch.bfloat16:
-            self._narrowed.append((name, [each.clone() for each in operands]))
-        elif is_telling and is_backward and operands[0].dtype == torch.float32:
-            rounded = [each.bfloat16() for each in operands]
-            if any(k == name and all(map(torch.equal, v, rounded)) for k, v in self._narrowed):
-                self.found = name
+        if name in _PRODUCTS:
+            self._note(name, [operand for operand in tensors_in(args) if is_plain(operand)])
         return self.run(primitive, *args, **kwargs)
+
+    def _note(self, name: str, operands: list[torch.Tensor]) -> None:
+        real = [operand for operand in operands if not operand.is_complex()]
+        if not operands or any(len(operand.unique()) <= 1 for operand in real):
+            return  # a constant operand might equal another by chance
+        is_backward = running_node() is not None
+        if not is_backward and operands[0].dtype == torch.bfloat16:
+            self._narrowed.append((name, [operand.clone() for operand in operands]))
+        elif is_backward and operands[0].dtype == torch.float32:
+            rounded = [operand.bfloat16() for operand in operands]
+            for earlier_name, earlier in self._narrowed:
+                if earlier_name == name and all(map(torch.equal, earlier, rounded)):
+                    self.product = name

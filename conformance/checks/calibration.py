@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import Module
 
 from conformance.boundary import Raised
+from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of
 from conformance.checks.context import Context
 from conformance.checks.reuse import Memo
 from conformance.dtypes import roundoff, widen
@@ -17,18 +19,29 @@ from conformance.execution.function import Function, floating
 from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.observation import Observation, observe, same_values
 from conformance.execution.torch_function import STYLES
-from conformance.execution.wide_run import draws_in, dtype_constants
+from conformance.execution.wide_run import Substitutes, draws_in, dtype_constants
+from conformance.facts import Fact
 from conformance.generator.case import Case
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.consistency import measured_roundoff
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
+if TYPE_CHECKING:
+    from conformance.checks.evaluation import Evaluation
+
+_REPEATS = 3  # calls under one seed, of which one must give the first call's outputs again
+# Two runs resemble each other within this share of the norm, plus this much.
+_RESEMBLING_SHARE, _RESEMBLING_FLOOR = 1 / 4, 1e-3
+
 
 def fit_reference_precision(context: Context, case: Case) -> Context:
-    """Raises what the reference raises in the tested dtype, if it takes no precision at all."""
+    """Return the context with the widest dtype that the reference takes.
+
+    If it takes none, this raises what it raises in the tested dtype.
+    """
     for precision in _precisions(context):
-        context = replace(context, reference_precision=precision)
+        context = context.with_reference_widening(precision=precision)
         try:
             context.reference(case).outputs(case.inputs)
             break
@@ -39,69 +52,88 @@ def fit_reference_precision(context: Context, case: Case) -> Context:
 
 
 def fit_style(context: Context, case: Case) -> tuple[Context, Observation]:
-    """The first way of driving the kernel in which it does not raise, and what it did there."""
+    """Return the context with the first style in which the kernel does not raise, and that run.
+
+    If it raises in all of them, the run is the one in the default style.
+    """
     refusals = []
     for style in STYLES:
         styled = replace(context, style=style)
-        observation = observe(styled.kernel(case), case)
-        if not observation.raised:
-            return styled, observation
-        refusals.append(observation)
+        seen = observe(styled.kernel(case), case)
+        if not seen.raised:
+            return styled, seen
+        refusals.append(seen)
     return context, refusals[0]
 
 
 def calibrate(context: Context, seen: Observation) -> Context:
-    case, operator = seen.case, context.operator
+    """Return the context with all that can be learnt from a case that the kernel has accepted."""
+    case, promises = seen.case, context.promises
     context = replace(context, is_calibrated=True, memo=Memo())
-    if operator.contract:
-        style = replace(context.style, writes_grad=False)
-        context = replace(context, style=style, reference_style=style)
-    if operator.analytic and operator.contract:
-        return context  # its author promises float64, and a closed form that draws the same numbers
-    finest = min((roundoff(each.dtype) for each in case.cotangents.values()), default=0)
-    is_narrowed = not operator.contract and finest > context.arithmetic.roundoff
-    # On plain copies, since `seen` may be wrong for its layout.
-    is_random, plain = draws(context.kernel(case), case)
-    plain = plain or seen.answer.outputs
-    context = replace(
-        context,
+    if promises.plain_gradients:
+        context = context.with_style(writes_grad=False)
+        context = replace(context, reference_style=context.style)
+    if promises.needs_no_calibration:
+        return context
+    finest = min((roundoff(tensor.dtype) for tensor in case.cotangents.values()), default=0)
+    has_narrow_outputs = not promises.full_precision and finest > context.arithmetic.roundoff
+    # These outputs come from contiguous copies, since `seen` may be wrong for its layout.
+    has_drawn, outputs = seeded_forward(context.kernel(case), case)
+    outputs = outputs or seen.answer.outputs
+    context = context.with_traits(
+        is_random=has_drawn,
+        output_roundoff=finest if has_narrow_outputs else 0.0,
         written_gradients=frozenset(seen.written_gradients),
-        output_roundoff=finest if is_narrowed else 0.0,
-        is_random=is_random,
+        unchecked_indices=_unchecked_indices(context),
     )
     if seen.written_gradients:  # `autograd.grad` skips a node that it sees no way from to them
-        context = replace(context, style=replace(context.style, backward=True))
-    if _reads_requires_grad(context, case, plain):
-        context = replace(context, style=replace(context.style, needs_graph=True))
-    context = _fit_indices(context, case)
-    context = _fit_draws(context, case)  # also a kernel that seeds a generator of its own
-    if operator.framework:
-        context = _fit_reference(context, case, plain)
-    if context.draws_differ or not context.has_reference:
-        repeats = (draws(context.kernel(case), case)[1] for _ in range(3))
-        is_repeatable = any(not each or resembles(each, plain) for each in repeats)
-        context = replace(context, is_unrepeatable=not is_repeatable)
-    return _fit_reference_constants(_fit_kernel_precision(context, case, plain), case)
+        context = context.with_style(backward=True)
+    if _reads_requires_grad(context, case, outputs):
+        context = context.with_style(needs_graph=True)
+    context = _fit_draws(context, case)
+    if context.operator.framework:
+        context = _fit_reference(context, case, outputs)
+    if context.traits.draws_differ or not context.has_reference:
+        context = context.with_traits(is_unrepeatable=not _is_repeatable(context, case, outputs))
+    context = _fit_kernel_precision(context, case, outputs)
+    if context.operator.framework:
+        constants = _constants(context, case, context.eager(case), context.reference(case))
+        context = context.with_reference_widening(constants=constants)
+    return context
 
 
-def _reads_requires_grad(context: Context, case: Case, plain: Tensors) -> bool:
-    """Return whether the forward raises, or gives other outputs, if no input needs a gradient."""
-    with suppress(Raised):
-        outputs = context.kernel(case).outputs(case.inputs)
-        # An adapter holds its plain calls against its differentiated ones itself.
-        is_same = all(same_values(outputs.get(name), each) for name, each in plain.items())
-        return not (is_same or context.operator.discovered.adapters)
-    return True
+def check_traits(evaluation: "Evaluation") -> CaseResult:
+    """Put before the policy what calibration has learnt, where that widens an allowance."""
+    context, failures = evaluation.context, []
+    if not evaluation.is_first:
+        return Passed()
+    if context.traits.output_roundoff:
+        claim = "The output has a narrower dtype than the inputs"
+        failures.append(Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT))
+    for constants in (context.widening.constants, context.reference_widening.constants):
+        if constants:
+            shown = ", ".join(dict.fromkeys(f"{value:.3g}" for value in constants.values()))
+            failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
+    if context.autocast_dtype:
+        claim = "The call has the precision of autocast"
+        failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
+    if context.traits.is_unrepeatable:
+        evaluation.note(
+            "The forward differs from call to call under one seed, so no gradient can be "
+            "compared. Draw random numbers from torch's generator, or take a seed argument."
+        )
+    if context.is_narrow and not context.has_reference:  # against one, the values show it
+        claim = "The forward computes in a narrower dtype than that of its inputs"
+        facts = Fact.NARROW_FORWARD
+        failures.append(Failure("precision", "output", claim, Symptom.COARSE, facts=facts))
+    return result_of(failures)
 
 
-def _precisions(context: Context) -> Iterator[torch.dtype]:
-    own = context.dtype.to_real()
-    yield from (each for each in (torch.float64, torch.float32) if roundoff(each) < roundoff(own))
-    yield own
+def seeded_forward(function: Function, case: Case) -> tuple[bool, Tensors]:
+    """Return whether a forward uses random numbers that our seed fixes, and its outputs.
 
-
-def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
-    """Whether a forward draws from the seeded generators or is given its own, and its outputs."""
+    If it raises, it counts as not random and has no outputs.
+    """
     seed_generators(function.seed, function.device)
     before = generator_state(function.device)
     try:
@@ -109,43 +141,91 @@ def draws(function: Function, case: Case) -> tuple[bool, Tensors]:
     except Raised:
         return False, {}
     has_drawn = case.call.takes_seed or generator_state(function.device) != before
-    return has_drawn, {name: each.detach() for name, each in outputs.items()}
+    return has_drawn, {name: output.detach() for name, output in outputs.items()}
 
 
-def _fit_indices(context: Context, case: Case) -> Context:
-    """Indices that are no argument keep their values, whatever becomes of the extents."""
-    operator = context.operator
-    buffers = (each for module in operator.held_modules for each in Module.buffers(module))
-    held = [
-        each
-        for each in (*operator.discovered.captured, *buffers)
-        if each.dtype in (torch.int32, torch.int64) and is_ordinary(each)
-        if each.ndim and each.numel()
-    ]
+def is_random(function: Function, case: Case) -> bool:
+    """Return whether a forward uses random numbers that our seed fixes."""
+    return seeded_forward(function, case)[0]
+
+
+def resembles(outputs: Tensors, expected: Tensors) -> bool:
+    """Return whether two runs give the same outputs, so loosely that no rounding matters."""
+    for name, tensor in floating(expected).items():
+        if name not in outputs or outputs[name].shape != tensor.shape:
+            return False
+        is_finite = widen(tensor).isfinite()
+        wanted = widen(tensor).where(is_finite, 0)
+        got = widen(outputs[name]).where(is_finite, 0).nan_to_num(0, 0, 0)
+        if (wanted - got).norm() > _RESEMBLING_SHARE * wanted.norm() + _RESEMBLING_FLOOR:
+            return False
+    return True
+
+
+def _precisions(context: Context) -> Iterator[torch.dtype]:
+    """Yield the dtypes that a wide run may have, from the widest down to the tested one."""
+    tested = context.dtype.to_real()
+    for precision in (torch.float64, torch.float32):
+        if roundoff(precision) < roundoff(tested):
+            yield precision
+    yield tested
+
+
+def _unchecked_indices(context: Context) -> tuple[int, ...]:
+    """Return the largest index in each tensor that a raw kernel holds besides its arguments.
+
+    Such indices keep their values, however short the axes of a case become.
+    """
+    operator, discovered = context.operator, context.operator.discovered
     # A reference runs first, and refuses what is out of range.
-    is_checked = not operator.discovered.is_raw or (
-        context.has_reference and not operator.discovered.has_raw_reference
+    is_guarded = context.has_reference and not discovered.has_raw_reference
+    if is_guarded or not (discovered.is_raw and operator.example):
+        return ()
+    buffers = (buffer for module in operator.held_modules for buffer in Module.buffers(module))
+    return tuple(
+        int(tensor.max())
+        for tensor in (*discovered.captured, *buffers)
+        if tensor.dtype in (torch.int32, torch.int64) and is_ordinary(tensor)
+        if tensor.ndim and tensor.numel()
     )
-    if is_checked or not (held and operator.example):
-        return context
-    return replace(context, unchecked_indices=tuple(int(each.max()) for each in held))
+
+
+def _reads_requires_grad(context: Context, case: Case, outputs: Tensors) -> bool:
+    """Return whether the forward raises, or gives other outputs, if no input needs a gradient."""
+    try:
+        untracked = context.kernel(case).outputs(case.inputs)
+    except Raised:
+        return True
+    if context.operator.discovered.adapters:
+        return False  # an adapter holds its plain calls against its differentiated ones itself
+    return not all(same_values(untracked.get(name), outputs[name]) for name in outputs)
+
+
+def _is_repeatable(context: Context, case: Case, outputs: Tensors) -> bool:
+    """Return whether the forward gives the same outputs again. One that raises is not blamed."""
+    repeats = (seeded_forward(context.kernel(case), case)[1] for _ in range(_REPEATS))
+    return any(not again or resembles(again, outputs) for again in repeats)
 
 
 def _fit_draws(context: Context, case: Case) -> Context:
-    own = context.dtype.to_real()
+    """Return the context with whether kernel and reference draw numbers in the tested dtype.
+
+    This also covers a kernel that seeds a generator of its own, and so does not count as random.
+    """
+    tested = context.dtype.to_real()
     with suppress(Raised):
-        context = replace(
-            context, kernel_draws_narrow=draws_in(own, context.kernel(case), case.inputs)
-        )
+        draws_narrow = draws_in(tested, context.kernel(case), case.inputs)
+        context = context.with_widening(draws_narrow=draws_narrow)
         if context.operator.framework:
-            is_narrow = draws_in(own, context.eager(case), case.inputs)
-            context = replace(context, reference_draws_narrow=is_narrow)
+            draws_narrow = draws_in(tested, context.eager(case), case.inputs)
+            context = context.with_reference_widening(draws_narrow=draws_narrow)
     return context
 
 
-def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
-    is_random, outputs = draws(context.reference(case), case)
-    context = replace(context, draws_differ=is_random and not resembles(outputs, plain))
+def _fit_reference(context: Context, case: Case, outputs: Tensors) -> Context:
+    """Return the context with the reference's style, and whether it draws as the kernel does."""
+    has_drawn, expected = seeded_forward(context.reference(case), case)
+    context = context.with_traits(draws_differ=has_drawn and not resembles(expected, outputs))
     for style in STYLES:
         with suppress(Raised):
             styled = replace(context, reference_style=style)
@@ -154,62 +234,45 @@ def _fit_reference(context: Context, case: Case, plain: Tensors) -> Context:
     return replace(context, reference_style=STYLES[0])
 
 
-def _fit_kernel_precision(context: Context, case: Case, plain: Tensors) -> Context:
-    ways = [(each, False) for each in _precisions(context)]
-    if context.dtype.to_real() == torch.float32:
-        ways.insert(1, (torch.float64, True))
-    for precision, promotes in ways:
-        context = replace(context, kernel_precision=precision, kernel_roundoff=roundoff(precision))
-        context = replace(context, kernel_promotes=promotes, kernel_constants=None)
-        context = _fit_kernel_constants(context, case)
+def _fit_kernel_precision(context: Context, case: Case, outputs: Tensors) -> Context:
+    """Return the context with the widest run in which the kernel is still the same function."""
+    tested = context.dtype.to_real()
+    attempts = [(precision, False) for precision in _precisions(context)]
+    if tested == torch.float32:
+        attempts.insert(1, (torch.float64, True))
+    for precision, promotes in attempts:
+        context = context.with_precision(precision).with_widening(promotes=promotes, constants=None)
+        constants = _constants(context, case, context.kernel(case), context.wide_kernel(case))
+        context = context.with_widening(constants=constants)
         problem = context.own_problem(case, 0)
         with suppress(Raised):
-            if _is_same_function(context, case, problem, plain):
-                break
-            if precision != context.dtype.to_real() and not promotes:
-                context = replace(context, stray_precision=precision)
-    else:
-        return context
-    if any(each.numel() for each in case.cotangents.values()) and case.differentiable:
-        with suppress(Raised):  # a forward may insist on inputs that require a gradient
-            real = measured_roundoff(problem.model, problem, context.kernel_roundoff)
-            return replace(context, kernel_roundoff=real)
+            if _is_same_function(context, case, problem, outputs):
+                return _fit_real_roundoff(context, case, problem)
+            if precision != tested and not promotes:
+                context = context.with_traits(stray_precision=precision)
     return context
 
 
-def _is_same_function(context: Context, case: Case, problem: Problem, plain: Tensors) -> bool:
+def _is_same_function(context: Context, case: Case, problem: Problem, outputs: Tensors) -> bool:
     """Return whether a wider run resembles the plain one, if need be with the same free choices."""
-    if resembles(problem.truth.outputs, plain):
+    if resembles(problem.truth.outputs, outputs):
         return True
     choices = FreeChoices.of(partial(context.kernel(case).outputs, case.inputs))
-    return choices is not None and resembles(choices.followed_in(problem).truth.outputs, plain)
+    return choices is not None and resembles(choices.followed_in(problem).truth.outputs, outputs)
 
 
-def _fit_kernel_constants(context: Context, case: Case) -> Context:
-    if context.kernel_precision != context.dtype.to_real():
-        with suppress(Raised):
-            point = case.inputs, case.cotangents, case.differentiable
-            found = dtype_constants(context.kernel(case), context.wide_kernel(case), *point)
-            return replace(context, kernel_constants=found)
+def _fit_real_roundoff(context: Context, case: Case, problem: Problem) -> Context:
+    """Return the context with the roundoff that differences measure in the kernel's wide run."""
+    if case.differentiable and any(cotangent.numel() for cotangent in case.cotangents.values()):
+        with suppress(Raised):  # a forward may insist on inputs that require a gradient
+            measured = measured_roundoff(problem.model, problem, context.widening.real_roundoff)
+            return context.with_widening(real_roundoff=measured)
     return context
 
 
-def _fit_reference_constants(context: Context, case: Case) -> Context:
-    if context.reference_precision != context.dtype.to_real() and context.operator.framework:
+def _constants(context: Context, case: Case, plain: Function, wide: Function) -> Substitutes | None:
+    """Return the constants, such as an `eps`, that a function picks by the dtype of its inputs."""
+    if wide.precision != context.dtype.to_real():
         with suppress(Raised):
-            point = case.inputs, case.cotangents, case.differentiable
-            found = dtype_constants(context.eager(case), context.reference(case), *point)
-            return replace(context, reference_constants=found)
-    return context
-
-
-def resembles(first: Tensors, second: Tensors) -> bool:
-    """The same function, to the precision of the coarsest dtype and with room to spare."""
-    for name, tensor in floating(second).items():
-        if name not in first or first[name].shape != tensor.shape:
-            return False
-        finite = widen(tensor).isfinite()
-        wide, other = (widen(t).where(finite, 0).nan_to_num(0, 0, 0) for t in (tensor, first[name]))
-        if (wide - other).norm() > wide.norm() / 4 + 1e-3:
-            return False
-    return True
+            return dtype_constants(plain, wide, case.inputs, case.cotangents, case.differentiable)
+    return None

@@ -1,4 +1,4 @@
-"""What one check says of one case."""
+"""What one check says of one case, and the log in which the checks' results add up."""
 
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
@@ -51,7 +51,7 @@ class Symptom(Enum):
 class Failure:
     """Something wrong in one case, before the policy has seen it and the case is shrunk."""
 
-    check: str  # one of the names that `checks.REGISTRY` gives its module
+    check: str  # one of `results.CHECKS`
     target: str  # the input or output at fault, if there is one
     claim: str  # a clause, to which the trigger is added: "The gradient of `x` is wrong"
     symptom: Symptom = Symptom.OTHER
@@ -59,15 +59,16 @@ class Failure:
     _: KW_ONLY
     facts: Fact = Fact.NONE
     mismatch: Mismatch | None = None
-    problem: Problem | None = None  # in which a value of one call is wrong
+    problem: Problem | None = None  # the one in which `mismatch` was found, if in the judged run
     raised: Raised | None = None
-    wrapping: Wrapping | None = None  # of the kernel, in which it shows
+    wrapping: Wrapping | None = None  # set if it shows only in this wrapping of the kernel
 
     @property
     def key(self) -> FailureKey:
         return self.check, self.target
 
     def having(self, facts: Fact) -> "Failure":
+        """Return this failure with further facts."""
         return replace(self, facts=self.facts | facts)
 
     def fill(self, template: str) -> str:
@@ -95,8 +96,8 @@ class Reason(StrEnum):
 class Measurement:
     """How closely the values of a case were seen to be right."""
 
-    unjudged: Reason | None  # set if not one gradient was
-    share: float  # the worst error, as a share of its tolerance
+    unjudged: Reason | None  # set if no gradient was judged
+    share: float  # the worst error, as a share of its allowance
     inputs: Sequence[str]  # those whose gradients were due
     # The smallest relative error that would have shown: by input, or with no gradient by output.
     resolutions: Mapping[str, float]
@@ -107,6 +108,8 @@ class Measurement:
 
 @dataclass(frozen=True, kw_only=True)
 class _Result:
+    """What every kind of result may carry."""
+
     is_final: bool = False  # the later checks would have nothing to go on
     agreement: Mapping[str, bool] = field(default_factory=dict)  # with the kernel, by oracle
     measurement: Measurement | None = None
@@ -114,11 +117,13 @@ class _Result:
 
 @dataclass(frozen=True)
 class Passed(_Result):
-    pass
+    """The check found nothing wrong, or did not apply."""
 
 
 @dataclass(frozen=True)
 class Unjudged(_Result):
+    """The check could not tell right from wrong."""
+
     reason: Reason
 
 
@@ -132,6 +137,8 @@ class Refused(_Result):
 
 @dataclass(frozen=True)
 class Failed(_Result):
+    """The check found something wrong, which the policy may still excuse."""
+
     failures: Sequence[Failure]
     otherwise: Passed | Unjudged = Passed()  # the result if the policy excuses them all
 
@@ -140,12 +147,13 @@ CaseResult = Passed | Failed | Refused | Unjudged
 
 
 def result_of(failures: Sequence[Failure], is_final: bool = False) -> Passed | Failed:
+    """Return a pass if there are no failures. `is_final` applies only if there are some."""
     return Failed(failures, is_final=is_final) if failures else Passed()
 
 
 @dataclass
 class CaseLog:
-    """What the checks have found in one case so far, once the policy has spoken."""
+    """What the checks have found in one case so far, after the policy has seen it."""
 
     facts: Fact = Fact.NONE  # those that hold for every failure of the case
     failures: list[Failure] = field(default_factory=list)
@@ -153,14 +161,15 @@ class CaseLog:
     measurement: Measurement | None = None
     unjudged: Reason | None = None
     agreement: dict[str, bool] = field(default_factory=dict)
-    excused: Fact = Fact.NONE  # the facts of the failures that were
-    rules: list[str] = field(default_factory=list)  # those that excused them
+    excused: Fact = Fact.NONE  # the facts of the failures that were excused
+    rules: list[str] = field(default_factory=list)  # the names of the rules that excused them
     notes: dict[str, str] = field(default_factory=dict)  # by topic
-    unreached: list[str] = field(default_factory=list)
+    unreached: list[str] = field(default_factory=list)  # what a pass would not cover
     modes: list[str] = field(default_factory=list)  # those in which it was compared
 
     @property
     def is_clean(self) -> bool:
+        """Return whether the case has been neither refused nor failed."""
         return not self.refusal and not self.failures
 
     @property
@@ -173,19 +182,20 @@ class CaseLog:
 
     @property
     def is_void(self) -> bool:
-        """Whether it ended before the kernel's answer was looked at."""
+        """Return whether the case ended before the kernel's answer was looked at."""
         return bool(self.refusal) or self.unjudged is Reason.COSTLY
 
     def shows(self, failure: Failure) -> bool | None:
-        """None if the case cannot tell, as when another fault is in the way."""
+        """Return whether the case has this failure, or None if it cannot tell."""
         if failure.key in self.keys:
             return True
-        reason = self.measurement and failure.mismatch and self.measurement.unjudged
-        is_hidden = any(
-            each.check == "forward" or each.target in ("", failure.target) for each in self.failures
+        is_hidden_by_another = any(
+            other.check == "forward" or other.target in ("", failure.target)
+            for other in self.failures
         )
-        is_blind = reason in (Reason.OVERFLOW, Reason.SINGULAR)
-        return None if self.is_void or is_hidden or is_blind else False
+        reason = self.measurement.unjudged if self.measurement else None
+        is_incomparable = failure.mismatch and reason in (Reason.OVERFLOW, Reason.SINGULAR)
+        return None if self.is_void or is_hidden_by_another or is_incomparable else False
 
     def note(self, text: str, topic: str = "") -> None:
         """Tell the user something. Of the notes on one topic, a result keeps the first."""
@@ -209,7 +219,7 @@ class CaseLog:
         return self.excuse(Failure("", "", claim, facts=facts)) is not None
 
     def rule_on(self, result: Failed) -> CaseResult:
-        """Return what is left of some failures once the policy has seen each."""
+        """Return the failures that no rule excuses, or else the refusal or pass that is left."""
         standing, refusal = [], None
         for failure in result.failures:
             rule = self.excuse(failure)
@@ -222,9 +232,13 @@ class CaseLog:
 
 
 def subject(key: Key) -> str:
+    """Return the words with which a sentence about an output or a gradient begins."""
     part, name = key
-    if part is Part.GRADIENT:
-        return f"The gradient of `{name}`"
+    return f"The gradient of `{name}`" if part is Part.GRADIENT else output_subject(name)
+
+
+def output_subject(name: str) -> str:
+    """Return the words with which a sentence about an output, or an updated input, begins."""
     if not name.startswith("output"):
         return f"What the call leaves in `{name}`"
     return "The output" if name == "output" else f"`{name}`"

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from conformance.checks.promises import Promises
 from conformance.checks.reuse import Memo
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
@@ -27,12 +28,51 @@ from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import ClosedForm, Oracle, Point
 
 TF32_ROUNDOFF = 2.0**-11
-# Elements above which a case is there for its size, and the checks that rerun it are left out.
+# Above these numbers of elements, a case is left out of some and of all checks that rerun it.
 SMALL, MEDIUM = 2**12, 2**20
 
 
 @dataclass(frozen=True)
+class Widening:
+    """How a kernel or a reference is run in the widest dtype that it takes, as an oracle."""
+
+    precision: torch.dtype = torch.float64
+    real_roundoff: float = roundoff(torch.float64)  # as measured, which only a kernel's is
+    promotes: bool = False  # its own float32 tensors are widened where they meet float64
+    draws_narrow: bool = False  # it draws its random numbers in the tested dtype
+    constants: Substitutes | None = None  # for those picked by dtype, the tested dtype's values
+    keeps_layouts: bool = False  # its inputs keep their strides, so that it draws the same mask
+
+    def apply(self, function: Function, case: Case, tested: torch.dtype) -> Widened:
+        if self.keeps_layouts:
+            function = LaidOut(function, case.layouts)
+        if self.promotes:
+            function = Intercepted(function, Promoting)
+        if self.draws_narrow:
+            function = with_draws_in(function, tested.to_real())
+        if self.constants:
+            function = with_constants(function, self.constants)
+        return Widened(function, self.precision)
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the first accepted case has shown of the kernel."""
+
+    is_random: bool = False
+    draws_differ: bool = False  # under one seed, it draws other numbers than the reference
+    is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
+    stray_precision: torch.dtype | None = None  # a wider dtype in which it is another function
+    output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
+    written_gradients: frozenset[str] = frozenset()  # those that it puts in `.grad`
+    unchecked_indices: tuple[int, ...] = ()  # the largest in each tensor that it holds and trusts
+
+
+@dataclass(frozen=True)
 class Context:
+    """What all cases of one trial have in common."""
+
+    # What was asked for
     operator: Operator
     device: str
     dtype: torch.dtype
@@ -40,34 +80,66 @@ class Context:
     strict: bool = False
     asked_modes: Modes = None
     is_widened: bool = False  # float32 is tested unasked, beside the example's half precision
-    memo: Memo = field(default_factory=Memo)
+
+    # What the search supplies
     first_answer: Answer | None = None  # of the kernel's very first call, on the example
-    lines: Lines | None = None  # notes which of the kernel's own have run
+    lines: Lines | None = None  # records which of the kernel's own lines have run
     most_primitives: float = math.inf  # in one call of a generated case that is to be judged
 
-    # The first case that the kernel accepts sets the rest, in `calibration`.
+    # What `calibration` learns from the first case that the kernel accepts
     is_calibrated: bool = False
     style: Style = STYLES[0]
     reference_style: Style = STYLES[0]
-    # The widest precision that each takes, and the roundoff that the kernel really has in it.
-    reference_precision: torch.dtype = torch.float64
-    kernel_precision: torch.dtype = torch.float64
-    kernel_roundoff: float = roundoff(torch.float64)
-    kernel_promotes: bool = False  # its own float32 tensors are widened where they meet float64
-    stray_precision: torch.dtype | None = None  # a wider one, in which it gives something else
-    output_roundoff: float = 0.0  # set if the outputs are narrower than the inputs
-    # What each picks in the tested dtype, for the guards that it picks in its widest.
-    kernel_constants: Substitutes | None = None
-    reference_constants: Substitutes | None = None
-    # Whether each draws random numbers in the tested dtype, as its wide run then must.
-    kernel_draws_narrow: bool = False
-    reference_draws_narrow: bool = False
-    is_random: bool = False
-    draws_differ: bool = False  # from the reference's, under one seed
-    is_unrepeatable: bool = False  # it draws from a generator that no seed of ours reaches
-    written_gradients: frozenset[str] = frozenset()  # those that the kernel puts in `.grad`
-    unchecked_indices: tuple[int, ...] = ()  # the largest in each tensor that it holds and trusts
-    keeps_layouts: bool = False  # in its wide run, so that it draws the same mask
+    widening: Widening = Widening()
+    reference_widening: Widening = Widening()
+    traits: Traits = Traits()
+    memo: Memo = field(default_factory=Memo)
+
+    def with_style(self, **changes: bool) -> "Context":
+        return replace(self, style=replace(self.style, **changes))
+
+    def with_traits(self, **changes: Any) -> "Context":
+        return replace(self, traits=replace(self.traits, **changes))
+
+    def with_widening(self, **changes: Any) -> "Context":
+        return replace(self, widening=replace(self.widening, **changes))
+
+    def with_reference_widening(self, **changes: Any) -> "Context":
+        return replace(self, reference_widening=replace(self.reference_widening, **changes))
+
+    def with_precision(self, precision: torch.dtype) -> "Context":
+        """Return this context with the kernel's wide run in another dtype."""
+        return self.with_widening(precision=precision, real_roundoff=roundoff(precision))
+
+    # BEGIN old names
+    @property
+    def kernel_precision(self) -> torch.dtype:
+        return self.widening.precision
+
+    @property
+    def kernel_roundoff(self) -> float:
+        return self.widening.real_roundoff
+
+    @property
+    def kernel_promotes(self) -> bool:
+        return self.widening.promotes
+
+    @property
+    def kernel_constants(self) -> Substitutes | None:
+        return self.widening.constants
+
+    @property
+    def kernel_draws_narrow(self) -> bool:
+        return self.widening.draws_narrow
+
+    @property
+    def is_random(self) -> bool:
+        return self.traits.is_random
+
+    # END old names
+    @cached_property
+    def promises(self) -> Promises:
+        return Promises.of(self.operator)
 
     @property
     def has_reference(self) -> bool:
@@ -75,18 +147,20 @@ class Context:
 
     @cached_property
     def modes(self) -> tuple[str, ...]:
+        """Return the modes to check: those asked for, or else those that the kernel supplies."""
         asked = MODES if self.asked_modes == "all" else self.asked_modes
         modes = self.operator.discovered.supplied_modes if asked is None else asked
-        return tuple(each for each in modes if each not in self.operator.lacks)
+        return tuple(mode for mode in modes if mode not in self.operator.lacks)
 
     @property
     def promised_modes(self) -> tuple[str, ...]:
-        """Those asked for by name, of an example or of a domain that its author promises."""
-        is_owned = self.operator.example or self.operator.promised
-        return self.modes if is_owned and isinstance(self.asked_modes, tuple) else ()
+        """Return the modes asked for by name, if the author has given an example or a domain."""
+        is_authors = self.operator.example or self.operator.promised
+        return self.modes if is_authors and isinstance(self.asked_modes, tuple) else ()
 
     @property
     def is_own_dtype(self) -> bool:
+        """Return whether the tested dtype is the example's."""
         return self.operator.example is not None and self.operator.example[0] == self.dtype
 
     @property
@@ -95,34 +169,37 @@ class Context:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether the forward computes in a narrower dtype than its inputs have."""
-        return self.kernel_roundoff > roundoff(self.dtype)
+        """Return whether the forward computes in a narrower dtype than its inputs have."""
+        return self.widening.real_roundoff > roundoff(self.dtype)
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        """Return the dtype to which autocast narrows every call, as it did in a recorded step."""
+        recorded = self.operator.discovered.recorded
+        return recorded.autocast if recorded and not self.is_double else None
 
     @cached_property
     def arithmetic(self) -> Arithmetic:
-        contract = (
-            self.operator.discovered.named_reference or self.operator
-        ).contract or Contract()
+        """Return the rounding that a right kernel is allowed."""
+        operator = self.operator
+        contract = (operator.discovered.named_reference or operator).contract or Contract()
         # A kernel that is written for half precision has had no reason to turn TF32 off.
-        may_use_tf32 = self.operator.tf32 or (self.is_widened and has_tf32(self.device))
-        is_tf32 = may_use_tf32 and self.dtype.to_real() == torch.float32
-        least = max(TF32_ROUNDOFF if is_tf32 else 0.0, self.output_roundoff)
-        accuracy = self.operator.approximate or 0.0
-        if (
-            self.operator.discovered.recorded
-            and self.operator.discovered.recorded.autocast
-            and not self.is_double
-        ):
-            least = max(least, roundoff(self.operator.discovered.recorded.autocast))
+        may_use_tf32 = operator.tf32 or (self.is_widened and has_tf32(self.device))
+        least, accuracy = self.traits.output_roundoff, operator.approximate or 0.0
+        if may_use_tf32 and self.dtype.to_real() == torch.float32:
+            least = max(least, TF32_ROUNDOFF)
+        if self.autocast_dtype:
+            least = max(least, roundoff(self.autocast_dtype))
         if isinstance(accuracy, torch.dtype):
             least, accuracy = max(least, roundoff(accuracy)), 0.0
-        is_foreign = adapter_of(self.operator.framework) is not None
+        is_foreign = adapter_of(operator.framework) is not None
         return Arithmetic(
             self.dtype, least, contract.per_entry, contract.wide_range, True, accuracy, is_foreign
         )
 
     @cached_property
     def facts(self) -> Fact:
+        """Return the facts that hold for every case."""
         operator = self.operator
         dtype, device = operator.example or (self.dtype, self.device)
         return Fact.of(
@@ -140,66 +217,62 @@ class Context:
         )
 
     def is_surrogate(self, name: str) -> bool:
+        """Return whether an input's gradient is declared not to be the derivative."""
         return self.operator.surrogate is True or name in self.operator.surrogate
 
     def kernel(self, case: Case) -> TorchFunction:
+        """Return the kernel, bound to the options of a case."""
         return TorchFunction(self.operator.implementation, case.call, self.style)
 
     def wide_kernel(self, case: Case) -> Widened:
-        kernel: Function = (
-            LaidOut(self.kernel(case), case.layouts) if self.keeps_layouts else self.kernel(case)
-        )
-        if self.kernel_promotes:
-            kernel = Intercepted(kernel, Promoting)
-        if self.kernel_draws_narrow:
-            kernel = with_draws_in(kernel, self.dtype.to_real())
-        return _widened(kernel, self.kernel_precision, self.kernel_constants)
+        """Return the kernel in the widest dtype that it takes."""
+        return self.widening.apply(self.kernel(case), case, self.dtype)
 
     def eager(self, case: Case, fn: Callable[..., Any] | None = None) -> TorchFunction:
-        """The reference, in the dtype of its inputs."""
+        """Return the reference, or `fn` in its place, in the dtype of its inputs."""
         fn = fn or self.operator.framework or self.operator.implementation
         return TorchFunction(fn, case.call, self.reference_style)
 
     def reference(self, case: Case, fn: Callable[..., Any] | None = None) -> Widened:
-        eager: Function = self.eager(case, fn)
-        if self.reference_draws_narrow:
-            eager = with_draws_in(eager, self.dtype.to_real())
-        return _widened(eager, self.reference_precision, self.reference_constants)
+        """Return the reference, or `fn` in its place, in the widest dtype that it takes."""
+        return self.reference_widening.apply(self.eager(case, fn), case, self.dtype)
 
     def problem(self, case: Case, samples: int) -> Problem:
+        """Return the case's problem with the best oracle: closed form, reference or kernel."""
         if not self.has_reference:
             return self.own_problem(case, samples)
         model = self.reference(case, self.operator.rounding_model)
         oracle: Oracle = self.reference(case) if self.operator.rounding_model else model
         name = "framework"
-        if self.operator.analytic and self.uses_closed_form(case):
-            oracle, name = ClosedForm(self.operator.analytic, self.kernel(case)), "analytic"
+        if closed_form := self.closed_form(case):
+            oracle, name = closed_form, "analytic"
         unit = roundoff(oracle.precision)
         return Problem(oracle, name, model, self.arithmetic, _point(case), unit, samples)
 
     def own_problem(self, case: Case, samples: int) -> Problem:
-        """The kernel as its own oracle: widest precision, plain layouts, every gradient."""
-        model, name = self.wide_kernel(case), f"itself in {dtype_name(self.kernel_precision)}"
-        least = max(self.arithmetic.least_roundoff, self.kernel_roundoff if self.is_narrow else 0.0)
-        arithmetic = replace(self.arithmetic, least_roundoff=least, trusted=False)
-        return Problem(model, name, model, arithmetic, _point(case), self.kernel_roundoff, samples)
+        """Return the problem whose oracle is the kernel itself.
 
-    def uses_closed_form(self, case: Case) -> bool:
-        """A catalogue's was written for its own domain, not for all that an example suggests."""
+        That oracle runs in the widest dtype, on contiguous inputs, and gives every gradient.
+        """
+        model, unit = self.wide_kernel(case), self.widening.real_roundoff
+        least = max(self.arithmetic.least_roundoff, unit if self.is_narrow else 0.0)
+        arithmetic = replace(self.arithmetic, least_roundoff=least, trusted=False)
+        name = f"itself in {dtype_name(model.precision)}"
+        return Problem(model, name, model, arithmetic, _point(case), unit, samples)
+
+    def closed_form(self, case: Case) -> ClosedForm | None:
+        """Return the operator's closed form, if it has one that suits this case."""
         operator, named = self.operator, self.operator.discovered.named_reference
         if not operator.analytic:
-            return False
+            return None
         is_large = self.device != "cpu" and case.call.largest > MEDIUM
         if is_large and operator.framework and not operator.framework_caveat:
-            return False  # NumPy would take a large case off its device
-        if not named:
-            return True
-        is_its_own = case.call.draw.taken.get(DOMAIN) == BORROWED
-        return case.origin is not Origin.GUESSED and (is_its_own or bool(named.framework_caveat))
-
-
-def _widened(function: Function, precision: torch.dtype, constants: Substitutes | None) -> Widened:
-    return Widened(with_constants(function, constants) if constants else function, precision)
+            return None  # NumPy would take a large case off its device
+        if named:  # a catalogue's was written for its own domain, not for all that is guessed
+            is_its_domain = case.call.draw.taken.get(DOMAIN) == BORROWED
+            if case.origin is Origin.GUESSED or not (is_its_domain or named.framework_caveat):
+                return None
+        return ClosedForm(operator.analytic, self.kernel(case))
 
 
 def _point(case: Case) -> Point:

@@ -1,47 +1,38 @@
-"""`contract`: views, in-place variants, freed inputs and what a backward returns."""
+"""The check `contract`: views, in-place variants, freed inputs and what a backward returns."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from conformance.boundary import Stage, users_code
 from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of
 from conformance.checks.evaluation import Evaluation
+from conformance.checks.promises import holds
 from conformance.declaration.operator import Contract
 from conformance.execution.function import floating
-from conformance.execution.observation import Observation, observe, place_inputs, tensors_of
+from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
-from conformance.generator.case import Case
 from conformance.generator.layouts import SELF_OVERLAPPING
 
 # Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
 _REFILL_ERROR = 2**-16
 
-
-def holds(promise: bool | None | Callable[..., Any], case: Case) -> bool | None:
-    """A promise's value for this call. A predicate sees the tensors as the kernel gets them."""
-    if not callable(promise):
-        return promise
-    arguments = case.call.arguments(tensors_of(place_inputs(case)))
-    with users_code(Stage.DECLARATION):
-        found = promise(**arguments)
-        return None if found is None else bool(found)
+Breach = tuple[str, str, Symptom]  # a failure's target, claim and symptom
 
 
-def run(evaluation: Evaluation) -> CaseResult:
-    contract, raw = evaluation.context.operator.contract, evaluation.seen.raw
-    failures = [
-        Failure("contract", "backward", str(each), Symptom.BAD_RETURN, facts=Fact.REPAIRED)
-        for each in [*raw.repaired, *(raw.unneeded if contract else [])][:1]
-    ]
-    if contract:
-        failures += [Failure("contract", *each) for each in _breaches(contract, evaluation)]
+def check_contract(evaluation: Evaluation) -> CaseResult:
+    """Return a failure for each broken promise, and for a gradient that autograd has repaired."""
+    context, raw, failures = evaluation.context, evaluation.seen.raw, []
+    bad_returns = [*raw.repaired]
+    if context.promises.plain_gradients:
+        bad_returns += raw.unneeded
+    if bad_returns:
+        claim, symptom = str(bad_returns[0]), Symptom.BAD_RETURN
+        failures.append(Failure("contract", "backward", claim, symptom, facts=Fact.REPAIRED))
+    if contract := context.operator.contract:
+        failures += [Failure("contract", *breach) for breach in _breaches(contract, evaluation)]
     return result_of(failures)
-
-
-Breach = tuple[str, str, Symptom]  # with its target and its claim
 
 
 def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
@@ -52,58 +43,70 @@ def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
     first = next(iter(case.inputs), None)
     if first is None:
         return
-    if contract.in_place is not case.call.operator.implementation:
+    if evaluation.context.promises.works_in_place:
+        yield from _of_returning(seen, first)
+    else:
         yield from _of_view(contract, seen, first)
-    if contract.in_place:
-        yield from _of_variant(contract.in_place, evaluation, first)
+        if contract.in_place:
+            yield from _of_variant(contract.in_place, evaluation, first)
     if case.inputs[first].numel():
         yield from _of_freeing(contract, seen, first)
     for name in contract.column_major:
         gradient = seen.answer.gradients.get(name)
         if gradient is not None and gradient.ndim == 2 and min(gradient.shape) > 1:
-            if case.layouts[name].strides == (1, len(gradient)) != gradient.stride():
+            column_major = (1, len(gradient))
+            if case.layouts[name].strides == column_major and gradient.stride() != column_major:
                 claim = f"`{name}` is column-major, but its gradient is not"
                 yield name, claim, Symptom.COLUMN_MAJOR
 
 
 def _of_view(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
-    is_view = holds(contract.view, seen.case)
+    """Yield a breach if an output is a view when it should not be, or the reverse."""
+    should_be_view = holds(contract.view, seen.case)
+    if should_be_view is None:
+        return
     for name, output in seen.answer.outputs.items():
-        shares = name in seen.aliases.get(first, ())
-        if is_view is not None and output.numel() and shares != is_view:
-            should = "should" if is_view else "should not"
+        is_view = name in seen.aliases.get(first, ())
+        if output.numel() and is_view != should_be_view:
+            should = "should" if should_be_view else "should not"
             yield name, f"`{name}` {should} share the storage of `{first}`", Symptom.VIEW
             return
 
 
 def _of_variant(fn: Callable[..., Any], evaluation: Evaluation, first: str) -> Iterator[Breach]:
-    case, seen, problem = evaluation.case, evaluation.seen, evaluation.problem
-    if fn is not case.call.operator.implementation:
-        places = list(case.call.slot_of.values())
-        if case.layouts[first].name in SELF_OVERLAPPING or places.count(first) > 1:
-            return
-        shapes = [each.shape for each in seen.answer.outputs.values()]
-        seen = observe(TorchFunction(fn, case.call), case)
-        if seen.raised:
-            if all(each == case.inputs[first].shape for each in shapes):
-                yield first, f"In the in-place variant, {seen.raised}", Symptom.VARIANT_ANSWER
-            return
-        if (
-            shapes != [each.shape for each in seen.answer.outputs.values()]
-            or problem.assess_outputs(seen.answer.outputs).wrong
-            or problem.assess_gradients(seen.answer, case.wrt).wrong
-        ):
-            claim = "The in-place variant answers differently from the plain one"
-            yield first, claim, Symptom.VARIANT_ANSWER
-        others = set(seen.written_in_forward + seen.written_in_backward) - {first}
-        for name in sorted(others) + seen.written_around:
-            yield name, f"The in-place variant writes to or around `{name}`", Symptom.VARIANT_WRITES
-    if first not in seen.returned:
+    """Run the in-place variant, and yield the ways in which it is not the kernel in place."""
+    case, problem = evaluation.case, evaluation.problem
+    is_repeated = list(case.call.slot_of.values()).count(first) > 1
+    if is_repeated or case.layouts[first].name in SELF_OVERLAPPING:
+        return
+    shapes = [output.shape for output in evaluation.seen.answer.outputs.values()]
+    variant = observe(TorchFunction(fn, case.call), case)
+    if variant.raised:
+        if all(shape == case.inputs[first].shape for shape in shapes):  # the result would fit
+            yield first, f"In the in-place variant, {variant.raised}", Symptom.VARIANT_ANSWER
+        return
+    if (
+        shapes != [output.shape for output in variant.answer.outputs.values()]
+        or problem.assess_outputs(variant.answer.outputs).wrong
+        or problem.assess_gradients(variant.answer, case.wrt).wrong
+    ):
+        claim = "The in-place variant answers differently from the plain one"
+        yield first, claim, Symptom.VARIANT_ANSWER
+    others = set(variant.written_in_forward + variant.written_in_backward) - {first}
+    for name in sorted(others) + variant.written_around:
+        yield name, f"The in-place variant writes to or around `{name}`", Symptom.VARIANT_WRITES
+    yield from _of_returning(variant, first)
+
+
+def _of_returning(in_place: Observation, first: str) -> Iterator[Breach]:
+    """Yield a breach unless a run in place has returned the tensor that it overwrote."""
+    if first not in in_place.returned:
         claim = f"The in-place variant must return `{first}`, with its version bumped"
         yield first, claim, Symptom.VARIANT_RETURN
 
 
 def _of_freeing(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
+    """Yield a breach unless the first input is freed as promised, and the backward refills it."""
     original, should_free = seen.case.inputs[first], bool(holds(contract.frees_input, seen.case))
     if should_free != (first in seen.freed):
         should = "should" if should_free else "should not"
@@ -113,8 +116,7 @@ def _of_freeing(contract: Contract, seen: Observation, first: str) -> Iterator[B
         if not refilled.untyped_storage().nbytes():
             yield first, f"The backward does not refill `{first}`", Symptom.REFILL
         elif original.dtype == torch.float64:
-            sizes = [
-                each.abs().max() for each in (original, *floating(seen.answer.outputs).values())
-            ]
-            if (refilled - original).abs().max() > _REFILL_ERROR * max(sizes):
+            outputs = floating(seen.answer.outputs).values()
+            scale = max(tensor.abs().max() for tensor in (original, *outputs))
+            if (refilled - original).abs().max() > _REFILL_ERROR * scale:
                 yield first, f"The backward refills `{first}` with other values", Symptom.REFILL

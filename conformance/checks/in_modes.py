@@ -1,38 +1,164 @@
-"""What the checks of the modes share. A case names its mode, and has first been run plainly."""
+"""The checks that run the kernel in another mode, and hold it to the plain run of the same case.
 
-from collections.abc import Iterator, Mapping
+`autocast` and `jvp` need more than that, and have modules of their own.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
 
-from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failed, Failure, Symptom, result_of, subject
-from conformance.checks.evaluation import Evaluation
+from conformance.boundary import Raised, Stage
+from conformance.checks.case_result import (
+    CaseResult,
+    Failed,
+    Failure,
+    Passed,
+    Symptom,
+    output_subject,
+    result_of,
+    subject,
+)
+from conformance.checks.context import MEDIUM
+from conformance.checks.evaluation import Evaluation, departure, filled_parts
+from conformance.checks.state import other_case, shapes_of
 from conformance.errors import one_line
+from conformance.execution.fakes import FakeComparison
 from conformance.execution.function import Answer
 from conformance.execution.observation import rerun
 from conformance.execution.torch_function import TorchFunction
-from conformance.execution.wrapping import Wrapping
+from conformance.execution.wrapping import (
+    Wrapping,
+    checkpointed,
+    compiled,
+    compiling_apart,
+    in_a_batch,
+    per_sample,
+)
 from conformance.facts import Fact
+from conformance.generator import axes
 from conformance.generator.case import Case
-from conformance.oracles.mismatch import Mismatch, Part, parts
+from conformance.oracles.mismatch import Mismatch, Part
 from conformance.oracles.problem import Problem
+from conformance.trees import Tensors
+
+_BATCH_SIZE = 3  # under `vmap`
+
+
+def check_checkpoint(evaluation: Evaluation) -> CaseResult:
+    """Check that the answer is the same when the forward is run again for the backward."""
+    if not is_due(evaluation, "checkpoint"):
+        return Passed()
+    seen, slots = evaluation.seen, evaluation.case.call.slots
+    if seen.freed or any(slots[name].role == "argument" for name in seen.written_in_forward):
+        evaluation.unreached.append("`checkpoint` where the forward overwrites its input")
+        return Passed()
+
+    def compare(is_reentrant: bool) -> CaseResult:
+        wrapping = Wrapping(checkpointed, (is_reentrant,), uses_backward=is_reentrant)
+        circumstance = f"under a checkpoint with use_reentrant={is_reentrant}"
+        return compare_with_plain(evaluation, wrapping, circumstance)
+
+    result = compare(is_reentrant=False)
+    return compare(is_reentrant=True) if isinstance(result, Passed) and seen.tracked else result
+
+
+def check_compile(evaluation: Evaluation) -> CaseResult:
+    """Check that inductor gives the same answer, with dynamic shapes."""
+    if not is_due(evaluation, "compile"):
+        return Passed()
+    memo, wrapping = evaluation.context.memo, Wrapping(compiled)
+    with compiling_apart():
+        if memo.compiled_kernel is None:
+            memo.compiled_kernel = compiled(evaluation.context.operator.implementation)
+        function = wrapped(evaluation, wrapping, memo.compiled_kernel)
+        return compare_with_plain(evaluation, wrapping, "under `torch.compile`", function=function)
+
+
+def check_fake(evaluation: Evaluation) -> CaseResult:
+    """Check that each custom operator that runs does what its fake kernel and its schema say."""
+    context = evaluation.context
+    if "fake" not in context.modes or evaluation.size > MEDIUM:
+        return Passed()
+    is_promised = "fake" in context.promised_modes
+    comparison = FakeComparison(needs_fake=is_promised)
+    rerun(evaluation.kernel(), evaluation.case, mode=comparison)
+    if comparison.compared and not comparison.errors:
+        evaluation.modes.append("fake")
+    failures = [
+        Failure("fake", name, claim, Symptom.FAKE) for name, claim in comparison.faults.items()
+    ]
+    for name, error in comparison.errors.items():
+        claim, detail = f"The fake kernel of `{name}` raises", f"It raises {one_line(error)}"
+        facts = Fact.FAKE_RAISES | Fact.of(MODE_PROMISED=is_promised)
+        raised = Raised(Stage.FORWARD, error)
+        failures.append(
+            Failure("fake", name, claim, Symptom.FAKE, detail, facts=facts, raised=raised)
+        )
+    return result_of(failures)
+
+
+def check_vmap(evaluation: Evaluation) -> CaseResult:
+    """Check that, as one member of a batch, a call gives what it gives alone."""
+    if not is_due(evaluation, "vmap"):
+        return Passed()
+    case, choices, seen = evaluation.case, evaluation.case.recipe.choices, evaluation.seen
+    arguments = axes.batchable(case.call)
+    batched = list(axes.subsets(arguments).get(str(choices.get(axes.BATCHED)), arguments))
+    # Torch cannot write a batch into a tensor that has none.
+    batched += [name for name in seen.written_in_forward if name in arguments]
+    members = _other_members(evaluation, batched) if batched else None
+    if members is None:
+        return Passed()
+    others = by_position(case, {name: [member[name] for member in members] for name in batched})
+    axis = axes.BATCH_POSITIONS.get(str(choices.get(axes.BATCH_AXIS)), 0)
+    if any(case.call.slots[name].spec.layouts is not None for name in batched):
+        axis = 0  # on any other, each member would have strides that its domain rules out
+    position = _BATCH_SIZE - 1 if case.recipe.seed % 2 else 0
+    if axes.MAPPED not in choices:
+        wrapping = Wrapping(in_a_batch, (others, axis, position))
+        return compare_with_plain(evaluation, wrapping, "under `vmap`")
+    names = [name for name in evaluation.names if name in arguments]
+    if evaluation.context.traits.is_random or not (names and seen.tracked):
+        return Passed()
+    wrapping = Wrapping(per_sample, (others, axis, position))
+    return compare_with_plain(evaluation, wrapping, "as a per-sample gradient", names=names)
+
+
+def _other_members(evaluation: Evaluation, batched: list[str]) -> list[Tensors] | None:
+    """Return the inputs of the rest of a batch, or None if a loop over them would not work."""
+    case, members = evaluation.case, []
+    for number in range(1, _BATCH_SIZE):
+        other = other_case(case, number).inputs
+        inputs = case.inputs | {name: other[name] for name in batched}
+        try:
+            answer = evaluation.kernel().answer(inputs, case.cotangents, case.wrt)
+        except Raised:
+            return None
+        if shapes_of(answer.outputs) != shapes_of(evaluation.seen.answer.outputs):
+            return None
+        # A NaN in one member would rightly reach the gradient of an input that all of them share.
+        gradients = [gradient for gradient in answer.gradients.values() if gradient is not None]
+        if not all(gradient.isfinite().all() for gradient in gradients):
+            return None
+        members.append(inputs)
+    return members
 
 
 def is_due(evaluation: Evaluation, mode: str) -> bool:
-    """A mode is not blamed for what is wrong without it."""
+    """Return whether the case names this mode, and has been right without it."""
     return evaluation.case.mode == mode and evaluation.is_sound
 
 
 def by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
-    """Values by the name of an argument, as `execution.wrapping` wants them."""
+    """Return values that are keyed by input, keyed by its position among the call's leaves."""
     keywords = case.call.arguments(case.inputs)
     positional = [keywords.pop(name) for name in case.call.operator.positional]
-    names = {id(case.inputs[name]): name for name in values}
+    by_identity = {id(case.inputs[name]): value for name, value in values.items()}
     leaves = enumerate(tree_leaves((positional, keywords)))
-    return {at: values[names[id(each)]] for at, each in leaves if id(each) in names}
+    return {position: by_identity[id(leaf)] for position, leaf in leaves if id(leaf) in by_identity}
 
 
 def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
@@ -42,9 +168,9 @@ def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
     return Fact.of(MODE_PROMISED=mode in context.promised_modes, MODE_UNASKED=is_unasked)
 
 
-def raising(
-    evaluation: Evaluation, mode: str, raised: Raised, wrapping: Wrapping | None = None
-) -> Failed:
+def raising_in_mode(evaluation: Evaluation, raised: Raised, wrapping: Wrapping | None) -> Failed:
+    """Return the result of a kernel that raises in the case's mode."""
+    mode = evaluation.case.mode
     facts = Fact.MODE_RAISES | facts_of_mode(evaluation, mode)
     claim, detail = f"The kernel raises under `{mode}`", f"It raises {one_line(raised.error)}"
     symptom = Symptom.RAISES if wrapping else Symptom.OTHER
@@ -53,8 +179,10 @@ def raising(
     )
 
 
-def wrapped(evaluation: Evaluation, wrapping: Wrapping, fn: Any = None) -> TorchFunction:
-    """`fn` is the kernel in this wrapping, if that has been made already."""
+def wrapped(
+    evaluation: Evaluation, wrapping: Wrapping, fn: Callable[..., Any] | None = None
+) -> TorchFunction:
+    """Return the kernel in a wrapping. `fn` is the wrapped callable, if that exists already."""
     context = evaluation.context
     fn = fn or wrapping.wrapper(context.operator.implementation, *wrapping.options)
     style = replace(context.style, backward=context.style.backward or wrapping.uses_backward)
@@ -70,61 +198,68 @@ def compare_with_plain(
     problem: Problem | None = None,
     names: list[str] | None = None,
 ) -> CaseResult:
-    """A coarser `problem` also lets dtypes differ. `names` are the gradients that are due."""
-    mode, plain = evaluation.case.mode, evaluation.seen.answer
+    """Run the wrapped kernel, and return a failure for each way in which its answer differs.
+
+    `function` is the wrapped kernel, if that exists already. A coarser `problem` also lets dtypes
+    differ. `names` are the gradients to compare, if not all that are due.
+    """
+    case, plain = evaluation.case, evaluation.seen.answer
     try:
-        answer = rerun(function or wrapped(evaluation, wrapping), evaluation.case)
+        answer = rerun(function or wrapped(evaluation, wrapping), case)
     except Raised as raised:
-        return raising(evaluation, mode, raised, wrapping)
-    evaluation.modes.append(mode)
-    if mode == "vmap":  # a batch is made of copies, so the call's own tensors are not updated
-        answer.outputs |= {k: v for k, v in plain.outputs.items() if k in evaluation.case.inputs}
-    for name, expected in plain.outputs.items():
-        got, wanted = _form(answer.outputs.get(name), not problem), _form(expected, not problem)
-        if got != wanted:
-            claim = f"{subject((Part.OUTPUT, name))} is {got} {circumstance}, and not {wanted}"
-            return Failed([Failure(mode, name, claim)])
+        return raising_in_mode(evaluation, raised, wrapping)
+    evaluation.modes.append(case.mode)
+    for name, output in plain.outputs.items():
+        # A batch is made of copies, so the call's own tensors are not updated.
+        if case.mode == "vmap" and name in case.inputs:
+            answer.outputs[name] = output
+        got = _describe(answer.outputs.get(name), with_dtype=problem is None)
+        expected = _describe(output, with_dtype=problem is None)
+        if got != expected:
+            claim = f"{output_subject(name)} is {got} {circumstance}, and not {expected}"
+            return Failed([Failure(case.mode, name, claim)])
     due = evaluation.names if names is None else names
     answer.gradients = {name: answer.gradients.get(name) for name in due}
-    return result_of(
-        [
-            Failure(
-                mode,
-                each.name,
-                f"{subject((each.part, each.name))} is wrong {circumstance}",
-                Symptom.VALUE,
-                facts=each.singularity,
-                mismatch=each,
-                wrapping=wrapping,
-            )
-            for each in _departures(answer, plain, problem or evaluation.problem)
-        ]
-    )
+    failures = [
+        Failure(
+            case.mode,
+            mismatch.name,
+            f"{subject((mismatch.part, mismatch.name))} is wrong {circumstance}",
+            Symptom.VALUE,
+            facts=mismatch.singularity,
+            mismatch=mismatch,
+            wrapping=wrapping,
+        )
+        for mismatch in _departures(answer, plain, problem or evaluation.problem)
+    ]
+    return result_of(failures)
 
 
-def _form(tensor: torch.Tensor | None, with_dtype: bool) -> str:
-    if tensor is None:
+def _describe(output: torch.Tensor | None, with_dtype: bool) -> str:
+    if output is None:
         return "missing"
-    return f"of shape {tuple(tensor.shape)}" + f" in {tensor.dtype}" * with_dtype
+    shape = f"of shape {tuple(output.shape)}"
+    return f"{shape} in {output.dtype}" if with_dtype else shape
 
 
 def _departures(answer: Answer, plain: Answer, problem: Problem) -> Iterator[Mismatch]:
-    """From the plain answer and from the oracle: at a kink, a mode may take the other side."""
-    expected = parts(Answer(plain.outputs, {**problem.filled(plain)}))
-    got = parts(Answer(answer.outputs, {**problem.filled(answer)}))
-    has_other_output = False
-    for key in (each for each in got if each in expected):
+    """Yield the tensors that depart both from the plain answer and from the oracle.
+
+    The first alone is no fault, since at a kink a mode may take the other side.
+    """
+    expected, has_other_output = filled_parts(problem, plain), False
+    for key, got in filled_parts(problem, answer).items():
         part, name = key
         if has_other_output and part is Part.GRADIENT:
             return
-        if not (comparison := problem.compare(key, got[key], expected[key])).is_wrong:
+        if key not in expected:
+            continue
+        mismatch = departure(problem, key, got, expected[key], "plain call")
+        if mismatch is None:
             continue
         if part is Part.OUTPUT:
-            has_other_output, assessment = True, problem.assess_outputs({name: got[key]})
+            has_other_output, assessment = True, problem.assess_outputs({name: got})
         else:
             assessment = problem.assess_gradients(answer, [name])
         if assessment.mismatches:
-            mismatch = problem.mismatch(key, got[key], expected[key], comparison)
-            plainly = {"plain call": expected[key][mismatch.index].item()}
-            singularity = assessment.mismatches[0].singularity
-            yield replace(mismatch, expected=plainly, singularity=singularity)
+            yield replace(mismatch, singularity=assessment.mismatches[0].singularity)

@@ -1,15 +1,17 @@
-"""The one judge: it runs checks on a case, and lets the policy say what their failures mean."""
+"""The one judge. It runs checks on a case, and lets the policy say what their failures mean."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
+from functools import partial
 from typing import TypeVar
 
 import torch
 
 from conformance.boundary import Raised, Stage
-from conformance.checks import REGISTRY
+from conformance.checks import in_modes
+from conformance.checks.accepts import check_accepts
+from conformance.checks.autocast import check_autocast
+from conformance.checks.calibration import check_traits
 from conformance.checks.case_result import (
     CaseLog,
     CaseResult,
@@ -20,6 +22,8 @@ from conformance.checks.case_result import (
     Unjudged,
 )
 from conformance.checks.context import Context
+from conformance.checks.contract import check_contract
+from conformance.checks.cost import check_cost
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
     CheckOptions,
@@ -27,7 +31,17 @@ from conformance.checks.evaluation import (
     evaluate,
     unanswered,
 )
-from conformance.checks.other_ranks import is_other_function
+from conformance.checks.jvp import check_jvp
+from conformance.checks.memory_faults import check_uninitialised, check_writes
+from conformance.checks.other_oracles import check_other_oracles
+from conformance.checks.outputs import check_outputs
+from conformance.checks.randomness import check_draws
+from conformance.checks.replicas import check_replicas
+from conformance.checks.requires_grad import check_leaves, check_without_gradients
+from conformance.checks.same_function import check_other_dtype, differs_at_this_rank
+from conformance.checks.second_order import check_second_order
+from conformance.checks.state import check_state
+from conformance.checks.values import check_values
 from conformance.facts import Fact
 from conformance.frameworks.ranks.failures import RankFailed
 from conformance.generator.case import Case
@@ -35,53 +49,53 @@ from conformance.generator.case import Case
 Log = TypeVar("Log", bound=CaseLog)
 Check = Callable[[Log], CaseResult]
 
+# They run in this order, until one refuses the case or returns a final result.
+CASE_CHECKS: tuple[Check[Evaluation], ...] = (
+    check_accepts,
+    check_traits,
+    check_writes,
+    check_cost,
+    check_uninitialised,
+    check_outputs,
+    check_draws,
+    check_values,
+    check_other_dtype,
+    check_leaves,
+    check_without_gradients,
+    check_replicas,
+    check_other_oracles,
+    check_contract,
+    check_state,
+    check_second_order,
+    check_jvp,
+    in_modes.check_vmap,
+    in_modes.check_fake,
+    in_modes.check_compile,
+    check_autocast,
+    in_modes.check_checkpoint,
+)
+
 
 def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluation:
-    """One case through every check of `checks.REGISTRY`."""
+    """Run the kernel on a case, and return its evaluation after every check."""
     try:
         evaluation = evaluate(context, case, options)
         if evaluation.is_clean:
-            judge([_load(name) for name in REGISTRY], evaluation)
+            judge((partial(_run_check, check) for check in CASE_CHECKS), evaluation)
     except torch.OutOfMemoryError:
         return unanswered(context, case, options, OUT_OF_MEMORY)
     return evaluation
 
 
-@cache
-def _load(name: str) -> Check[Evaluation]:
-    check = import_module(f"conformance.checks.{name}").run
-
-    def guarded(evaluation: Evaluation) -> CaseResult:
-        try:
-            return _with_rank_facts(check(evaluation), evaluation)
-        except Raised as raised:
-            if raised.stage is Stage.DECLARATION:
-                raise
-            if _is_fatal(raised):
-                claim, detail = "A repeated call does not complete", f"There, {raised.error}."
-                return Failed([Failure("state", "", claim, detail=detail, raised=raised)])
-            if evaluation.is_judged:  # otherwise the case is counted as unjudged
-                evaluation.unreached.append(f"the check `{name}`, where a further call raised")
-            return Unjudged(Reason.RAISED)
-
-    return guarded
-
-
-def _with_rank_facts(result: CaseResult, evaluation: Evaluation) -> CaseResult:
-    """Return the result, with a wrong forward marked if the reference is no guide at its rank."""
-    if not (isinstance(result, Failed) and Fact.OTHER_RANK in evaluation.facts):
-        return result
-    is_forward = any(Fact.FORWARD in each.facts for each in result.failures)
-    if not (is_forward and is_other_function(evaluation.context, evaluation.case)):
-        return result
-    return replace(result, failures=[e.having(Fact.OTHER_FUNCTION) for e in result.failures])
-
-
-def judge(checks: Sequence[Check[Log]], log: Log) -> None:
+def judge(checks: Iterable[Check[Log]], log: Log) -> None:
+    """Run the checks in order, and record in the log what the policy leaves of each result."""
     for check in checks:
         result = check(log)
         if isinstance(result, Failed):
-            failures = [e.having(Fact.of(FATAL=_is_fatal(e.raised))) for e in result.failures]
+            failures = [
+                failure.having(Fact.of(FATAL=_is_fatal(failure.raised)))
+                for failure in result.failures
+            ]
             result = log.rule_on(replace(result, failures=failures))
         log.agreement.update(result.agreement)
         log.measurement = log.measurement or result.measurement
@@ -97,5 +111,33 @@ def judge(checks: Sequence[Check[Log]], log: Log) -> None:
             return
 
 
+def _run_check(check: Check[Evaluation], evaluation: Evaluation) -> CaseResult:
+    """Return a check's result, even if the user's code raises in a call that the check makes."""
+    try:
+        return _with_rank_facts(check(evaluation), evaluation)
+    except Raised as raised:
+        if raised.stage is Stage.DECLARATION:
+            raise
+        if _is_fatal(raised):
+            claim, detail = "A repeated call does not complete", f"There, {raised.error}."
+            return Failed([Failure("state", "", claim, detail=detail, raised=raised)])
+        if evaluation.is_judged:  # otherwise the case is counted as unjudged
+            name = check.__name__.removeprefix("check_")
+            evaluation.unreached.append(f"the check `{name}`, where a further call raised")
+        return Unjudged(Reason.RAISED)
+
+
+def _with_rank_facts(result: CaseResult, evaluation: Evaluation) -> CaseResult:
+    """Return the result, with a wrong forward marked if the reference is no guide at its rank."""
+    if not (isinstance(result, Failed) and Fact.OTHER_RANK in evaluation.facts):
+        return result
+    is_forward = any(Fact.FORWARD in failure.facts for failure in result.failures)
+    if not (is_forward and differs_at_this_rank(evaluation.context, evaluation.case)):
+        return result
+    failures = [failure.having(Fact.OTHER_FUNCTION) for failure in result.failures]
+    return replace(result, failures=failures)
+
+
 def _is_fatal(raised: Raised | None) -> bool:
+    """Return whether a process died or hung, which is worse than raising."""
     return raised is not None and isinstance(raised.error, RankFailed)

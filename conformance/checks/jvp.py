@@ -1,4 +1,7 @@
-"""`jvp`: forward mode gives the derivative that the backward, already judged, gives."""
+"""The check `jvp`: forward mode must give the derivative that the backward, already judged, gives.
+
+A tangent is judged as an output of its own function, `Tangent`, so the usual oracles apply to it.
+"""
 
 from dataclasses import replace
 from functools import partial
@@ -6,7 +9,7 @@ from functools import partial
 from conformance.boundary import Raised
 from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
 from conformance.checks.evaluation import Evaluation
-from conformance.checks.in_modes import by_position, is_due, raising
+from conformance.checks.in_modes import by_position, is_due, raising_in_mode
 from conformance.checks.second_order import derivative_problem
 from conformance.dtypes import roundoff
 from conformance.execution.forward_mode import Tangent
@@ -24,18 +27,30 @@ from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
 
-def run(evaluation: Evaluation) -> CaseResult:
+def check_jvp(evaluation: Evaluation) -> CaseResult:
+    """Check the tangents, and with `order=2` the second derivatives that use forward mode."""
     context, case = evaluation.context, evaluation.case
     if not is_due(evaluation, "jvp") or not evaluation.seen.tracked:
         return Passed()
-    promise = Fact.of(MODE_PROMISED="jvp" in context.promised_modes)
-    if context.operator.discovered.drops_tangents and evaluation.allows(
-        Fact.NO_TANGENT_RULE | promise
-    ):
-        return Passed()
+    if context.operator.discovered.drops_tangents:
+        promised = Fact.of(MODE_PROMISED="jvp" in context.promised_modes)
+        if evaluation.allows(Fact.NO_TANGENT_RULE | promised):
+            return Passed()
     if any(case.layouts[name].name in SELF_OVERLAPPING for name in case.wrt):
         return Passed()  # torch lays a tangent out as its tensor, and so has no room for one
-    own = context.own_problem(case, evaluation.options.samples)
+    own = _reverse_problem(evaluation)
+    tangents = draw_tangents(own, case.recipe.seed)
+    try:
+        failures = _first_order(evaluation, own, tangents)
+    except Raised as raised:
+        return raising_in_mode(evaluation, raised, _wrapping(evaluation, tangents))
+    evaluation.modes.append("jvp")
+    return result_of(failures or _second_order(evaluation, own, tangents))
+
+
+def _reverse_problem(evaluation: Evaluation) -> Problem:
+    """Return the kernel's own problem for the inputs that get a tangent."""
+    case, own = evaluation.case, evaluation.own_problem()
     own = replace(own, point=own.point._replace(wrt=case.wrt))
     own = evaluation.choices.followed_in(own) if evaluation.choices else own
     # An output that the kernel narrows by design has its tangent rounded too.
@@ -43,31 +58,11 @@ def run(evaluation: Evaluation) -> CaseResult:
     if narrowed > own.oracle_roundoff and evaluation.allows(Fact.NARROW_OUTPUT):
         least = max(narrowed, own.arithmetic.least_roundoff)
         own = replace(own.at_roundoff(least), oracle_roundoff=narrowed)
-    tangents = draw_tangents(own, case.recipe.seed)
-    try:
-        failures = _first_order(evaluation, own, tangents)
-    except Raised as raised:
-        return raising(evaluation, "jvp", raised, _wrapping(evaluation, tangents))
-    evaluation.modes.append("jvp")
-    is_second = (
-        context.operator.order == 2 and context.dtype in context.operator.second_order_dtypes
-    )
-    if failures or not (is_second and case.is_contiguous and evaluation.can_repeat):
-        return result_of(failures)
-    searches = {"forward over reverse": partial(_over_reverse, evaluation)}
-    # Torch nests forward mode through an `autograd.Function` only if its author arranges that.
-    if context.asked_modes is not None or not context.operator.example:
-        searches["forward over forward"] = partial(_nested, evaluation, own, tangents)
-    for title, search in searches.items():
-        try:
-            failures += search()[:1]
-        except Raised as raised:  # it is loud, and leaves the first order as it was judged
-            evaluation.unreached.append(f"{title}, which raises {type(raised.error).__name__}")
-    return result_of(failures)
+    return own
 
 
 def _tangent_problem(problem: Problem, function: Tangent, tangents: Tensors) -> Problem:
-    """Of the tangents as outputs, with the kernel's widest run for an oracle."""
+    """Return the problem whose outputs are tangents, with the kernel's wide run as oracle."""
     wide = Widened(function, problem.model.precision)
     arithmetic = replace(problem.arithmetic, per_entry=False, wide_range=False)
     point = Point(problem.point.inputs | named(tangents), {}, ())
@@ -80,27 +75,26 @@ def _unwidened(problem: Problem) -> Function:
 
 
 def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
-    case, names = evaluation.case, list(tangents)
+    """Return the failures of the wide run's tangents, or else of those in the tested dtype."""
+    names = list(tangents)
     problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
-    copies = {name: each.clone() for name, each in named(tangents).items()}
-    got = Tangent(evaluation.context.kernel(case), names)(tensors_of(place_inputs(case)) | copies)
-    if found := against_reverse(own, problem.model, tangents):
-        mismatch, direction = found
+    copies = {name: tangent.clone() for name, tangent in named(tangents).items()}
+    got = Tangent(evaluation.kernel(), names)(tensors_of(place_inputs(evaluation.case)) | copies)
+    if refutation := against_reverse(own, problem.model, tangents):
+        mismatch, direction = refutation
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"
         return [_failure(claim, mismatch, Symptom.TANGENT, _wrapping(evaluation, direction))]
-    wrapping = _wrapping(evaluation, tangents)
-    return [
-        _failure(
-            f"{subject((each.part, each.name))} has a wrong tangent", each, Symptom.VALUE, wrapping
-        )
-        for each in problem.assess_outputs(got).mismatches
-    ]
+    wrapping, failures = _wrapping(evaluation, tangents), []
+    for mismatch in problem.assess_outputs(got).mismatches:
+        claim = f"{subject((mismatch.part, mismatch.name))} has a wrong tangent"
+        failures.append(_failure(claim, mismatch, Symptom.VALUE, wrapping))
+    return failures
 
 
 def _wrapping(evaluation: Evaluation, tangents: Tensors) -> Wrapping | None:
-    """None if a module's parameter needs one, which a wrapper around the call cannot give."""
+    """Return the wrapping that gives the call these tangents, or None if a parameter has one."""
     slots = evaluation.case.call.slots
-    if any(slots[name].role != "argument" and each.any() for name, each in tangents.items()):
+    if any(slots[name].role != "argument" and tangents[name].any() for name in tangents):
         return None
     return Wrapping(in_forward_mode, (by_position(evaluation.case, tangents),))
 
@@ -114,36 +108,68 @@ def _failure(
     )
 
 
-def _second(title: str, mismatches: list[Mismatch]) -> list[Failure]:
-    claim = f"The second derivative by {title} is wrong"
-    return [
-        replace(_failure(claim, each, Symptom.OTHER, None), target=title) for each in mismatches
-    ]
+def _second_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
+    """Return at most one failure for each way to take a second derivative with forward mode."""
+    context, operator = evaluation.context, evaluation.context.operator
+    is_asked = operator.order == 2 and context.dtype in operator.second_order_dtypes
+    if not (is_asked and evaluation.case.is_contiguous and evaluation.can_repeat):
+        return []
+    ways = {"forward over reverse": partial(_over_reverse, evaluation)}
+    # Torch nests forward mode through an `autograd.Function` only if its author arranges that.
+    if context.asked_modes is not None or not operator.example:
+        ways["forward over forward"] = partial(_over_forward, evaluation, own, tangents)
+    failures = []
+    for title, failures_of in ways.items():
+        try:
+            failures += failures_of()[:1]
+        except Raised as raised:  # it is loud, and leaves the first order as it was judged
+            evaluation.unreached.append(f"{title}, which raises {type(raised.error).__name__}")
+    return failures
 
 
 def _over_reverse(evaluation: Evaluation) -> list[Failure]:
+    """Return the failures of forward over reverse, held against the double backward."""
     problem = derivative_problem(evaluation)
-    if unexplained(self_consistency(problem, problem.point.wrt)[1]):
+    if _against_differences(problem, list(problem.point.wrt)):
         return []  # the double backward is wrong itself, which is for `second_order` to say
-    return _second("forward over reverse", _by_forward_mode(evaluation, problem, is_nested=False))
+    mismatches = _against_reverse(evaluation, problem, is_nested=False)
+    return _second_order_failures("forward over reverse", mismatches)
 
 
-def _nested(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
-    """Reverse over forward is held against differences, and forward over forward against that."""
-    wrt = list(tangents)
-    problem = _tangent_problem(own, Tangent(_unwidened(own), wrt, True, fixed=tangents), {})
+def _over_forward(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
+    """Return the failures of reverse over forward, or else of forward over forward.
+
+    The first is held against differences, and the second against the first. If those two agree
+    with each other and not with differences, the nested forward rule is blamed.
+    """
+    names = list(tangents)
+    problem = _tangent_problem(own, Tangent(_unwidened(own), names, True, fixed=tangents), {})
     problem = replace(problem, point=own.point)
-    of_reverse = unexplained(self_consistency(problem, wrt)[1])
-    if of_reverse and not all(each.is_finite for each in of_reverse):
-        return _second("reverse over forward", of_reverse)
-    apart = _by_forward_mode(evaluation, problem, is_nested=True)
-    if of_reverse and apart:
-        return _second("reverse over forward", of_reverse)
-    return _second("forward over forward", of_reverse or apart)
+    of_reverse = _against_differences(problem, names)
+    if not all(mismatch.is_finite for mismatch in of_reverse):
+        return _second_order_failures("reverse over forward", of_reverse)
+    between_modes = _against_reverse(evaluation, problem, is_nested=True)
+    if of_reverse and between_modes:
+        return _second_order_failures("reverse over forward", of_reverse)
+    return _second_order_failures("forward over forward", of_reverse or between_modes)
 
 
-def _by_forward_mode(evaluation: Evaluation, problem: Problem, is_nested: bool) -> list[Mismatch]:
+def _against_differences(problem: Problem, names: list[str]) -> list[Mismatch]:
+    _, mismatches = self_consistency(problem, names)
+    return unexplained(mismatches)
+
+
+def _against_reverse(evaluation: Evaluation, problem: Problem, is_nested: bool) -> list[Mismatch]:
+    """Return a mismatch if forward mode on a problem's function departs from its backward."""
     tangents = draw_tangents(problem, evaluation.case.recipe.seed ^ 1)
     function = Tangent(_unwidened(problem), list(tangents), is_nested)
-    found = against_reverse(problem, Widened(function, problem.model.precision), tangents)
-    return [found[0]] if found else []
+    refutation = against_reverse(problem, Widened(function, problem.model.precision), tangents)
+    return [refutation[0]] if refutation else []
+
+
+def _second_order_failures(title: str, mismatches: list[Mismatch]) -> list[Failure]:
+    claim = f"The second derivative by {title} is wrong"
+    return [
+        Failure("jvp", title, claim, facts=mismatch.singularity, mismatch=mismatch)
+        for mismatch in mismatches
+    ]

@@ -1,10 +1,11 @@
-"""The kernel agrees with the ruling oracle. Ask the others, and name any odd one out."""
+"""The check that asks the remaining oracles, once the kernel agrees with the one that rules."""
 
 from dataclasses import replace
 
 import torch
 
 from conformance.boundary import Raised
+from conformance.checks.assessment import is_forward_only
 from conformance.checks.case_result import CaseResult, Failed, Passed
 from conformance.checks.context import MEDIUM
 from conformance.checks.diagnosis import diagnose
@@ -18,38 +19,50 @@ from conformance.oracles.mismatch import parts, unexplained
 from conformance.oracles.problem import Problem
 
 _ODD_ONE_OUT = "torch is the odd one out."
+_GROSS = 2**-20  # a relative difference in float64 that no rounding explains
 
 
-def run(evaluation: Evaluation) -> CaseResult:
-    context, case, options = evaluation.context, evaluation.case, evaluation.options
-    operator, problem, measurement = context.operator, evaluation.problem, evaluation.measurement
-    is_singular = evaluation.excused & (Fact.KINK | Fact.JUMP)
-    agrees = evaluation.agreement.get(problem.oracle_name) and not is_singular
-    if not agrees or problem.is_own or case.call.largest > MEDIUM:
+def check_other_oracles(evaluation: Evaluation) -> CaseResult:
+    """Ask stock torch and finite differences too, and name any that is the odd one out."""
+    context, case, problem = evaluation.context, evaluation.case, evaluation.problem
+    if problem.is_own or case.call.largest > MEDIUM:
         return Passed()
-    if measurement and measurement.least_roundoff:
-        problem = problem.at_roundoff(measurement.least_roundoff)
+    is_singular = evaluation.excused & (Fact.KINK | Fact.JUMP)
+    if is_singular or not evaluation.agreement.get(problem.oracle_name):
+        return Passed()
+    if evaluation.measurement and evaluation.measurement.least_roundoff:
+        problem = problem.at_roundoff(evaluation.measurement.least_roundoff)
     agreement = {}
-    if operator.analytic and operator.framework:
+    if context.operator.analytic and context.operator.framework:
         agreement["framework"] = _framework_agrees(evaluation, problem)
-    is_due = options.measure or (operator.contract and context.is_double and options.second_order)
-    if not (is_due and evaluation.is_judged and evaluation.seen.tracked) or case.is_extreme:
+    if not _are_differences_due(evaluation) or is_forward_only(evaluation, problem):
         return Passed(agreement=agreement)
-    if not operator.contract and all(each is None for each in problem.truth.gradients.values()):
-        return Passed(agreement=agreement)  # it judges the forward alone
-    function = context.wide_kernel(case) if operator.contract else context.reference(case)
+    is_of_kernel = context.promises.true_derivative
+    function = context.wide_kernel(case) if is_of_kernel else context.reference(case)
     names = [name for name in evaluation.names if not context.is_surrogate(name)]
     resolutions, mismatches = by_differences(problem, function, names, 0.0)
-    if (wrong := unexplained(mismatches)) or resolutions:
+    wrong = unexplained(mismatches)
+    if wrong or resolutions:
         agreement["numerical"] = not wrong
     facts = Fact.ORACLE | Fact.of(FRAMEWORK_AGREES=agreement.get("framework"))
-    failures = [replace(diagnose(evaluation, problem, each), facts=facts) for each in wrong]
-    failures += [diagnose(evaluation, problem, each) for each in mismatches if each.singularity]
+    singular = [mismatch for mismatch in mismatches if mismatch.singularity]
+    failures = [replace(diagnose(evaluation, problem, mismatch), facts=facts) for mismatch in wrong]
+    failures += [diagnose(evaluation, problem, mismatch) for mismatch in singular]
     passed = Passed(agreement=agreement)
     return Failed(failures, passed, agreement=agreement) if failures else passed
 
 
+def _are_differences_due(evaluation: Evaluation) -> bool:
+    """Return whether the case is measured, or is a float64 one of a promised derivative."""
+    context, options = evaluation.context, evaluation.options
+    is_promised = context.promises.true_derivative and context.is_double and options.second_order
+    if evaluation.case.is_extreme or not (options.measure or is_promised):
+        return False
+    return evaluation.is_judged and bool(evaluation.seen.tracked)
+
+
 def _framework_agrees(evaluation: Evaluation, problem: Problem) -> bool:
+    """Return whether stock torch agrees with the closed form, and leave a note if it does not."""
     case, caveat = evaluation.case, evaluation.context.operator.framework_caveat
     try:
         answer = evaluation.context.reference(case).answer(*problem.point)
@@ -57,24 +70,28 @@ def _framework_agrees(evaluation: Evaluation, problem: Problem) -> bool:
         why = caveat or f"It raises: {one_line(raised.error)}"
         evaluation.note(f"{_ODD_ONE_OUT} {why}", topic=caveat or "torch raises")
         return False
-    names = [name for name, each in answer.gradients.items() if each is not None]
     # Nothing hangs on this oracle's word, so a gross difference needs no closer look.
-    agrees = not (
-        differing_shapes(answer.outputs, problem.truth.outputs)
-        or (caveat and _differs_grossly(answer, problem.truth))
-        or (outputs := problem.assess_outputs(answer.outputs)).wrong
-        or (not outputs.is_singular and problem.assess_gradients(answer, names).wrong)
-    )
-    if not agrees:
-        why = caveat or f"First in: {case.describe()}"
-        evaluation.note(f"{_ODD_ONE_OUT} {why}", topic=caveat or "torch differs")
-    return agrees
+    if not differing_shapes(answer.outputs, problem.truth.outputs):
+        if not (caveat and _differs_grossly(answer, problem.truth)) and _is_right(problem, answer):
+            return True
+    why = caveat or f"First in: {case.describe()}"
+    evaluation.note(f"{_ODD_ONE_OUT} {why}", topic=caveat or "torch differs")
+    return False
+
+
+def _is_right(problem: Problem, answer: Answer) -> bool:
+    """Return whether the outputs are right, and so is each gradient that is given."""
+    outputs = problem.assess_outputs(answer.outputs)
+    if outputs.wrong or outputs.is_singular:
+        return not outputs.wrong
+    names = [name for name, gradient in answer.gradients.items() if gradient is not None]
+    return not problem.assess_gradients(answer, names).wrong
 
 
 def _differs_grossly(answer: Answer, truth: Answer) -> bool:
-    theirs = parts(answer)
+    got = parts(answer)
     return any(
-        (theirs[key].to(each) - each).abs().max() > 2**-20 * (1 + each.abs().max())
-        for key, each in parts(truth).items()
-        if key in theirs and each.numel() and each.dtype.to_real() == torch.float64
+        (got[key].to(expected) - expected).abs().max() > _GROSS * (1 + expected.abs().max())
+        for key, expected in parts(truth).items()
+        if key in got and expected.numel() and expected.dtype.to_real() == torch.float64
     )

@@ -1,4 +1,4 @@
-"""`forward`: whether the outputs can be compared with the oracle's at all."""
+"""The check of whether the outputs have the oracle's number, shapes, dtypes and devices."""
 
 from contextlib import suppress
 
@@ -12,8 +12,8 @@ from conformance.checks.case_result import (
     Reason,
     Symptom,
     Unjudged,
+    output_subject,
     result_of,
-    subject,
 )
 from conformance.checks.context import MEDIUM, Context
 from conformance.checks.evaluation import Evaluation, oracle_raising
@@ -22,90 +22,102 @@ from conformance.dtypes import is_inexact
 from conformance.execution.function import floating
 from conformance.facts import Fact
 from conformance.generator.case import Case
-from conformance.oracles.mismatch import Part
 from conformance.trees import Tensors
 
 
-def run(evaluation: Evaluation) -> CaseResult:
+def check_outputs(evaluation: Evaluation) -> CaseResult:
+    """Get the oracle's answer, and return a final failure if the outputs cannot be held to it."""
     context, case, outputs = evaluation.context, evaluation.case, evaluation.seen.answer.outputs
-    operator = context.operator
-    if context.is_unrepeatable and not context.has_reference:
+    if context.traits.is_unrepeatable and not context.has_reference:
         return Unjudged(Reason.UNREPEATABLE, is_final=True)
     try:
-        expected = evaluation.problem.truth.outputs
-        context.memo.keep_answer(case, evaluation.problem.truth)
+        truth = evaluation.problem.truth
     except Raised as raised:
-        # The cotangents were cut to the kernel's outputs, which may be what does not fit.
-        expected = outputs
-        with suppress(Raised):
-            expected = evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
-        if not differing_shapes(outputs, expected):
-            if operator.analytic and not operator.discovered.named_reference:
-                raise raised.error from None  # the closed form must take its own domain
-            return Failed([oracle_raising(context, case, raised)], is_final=True)
-    if failures := differing_shapes(outputs, expected):
+        return Failed(_why_oracle_raises(evaluation, raised), is_final=True)
+    context.memo.keep_answer(case, truth)
+    if failures := differing_shapes(outputs, truth.outputs):
         return Failed(failures, is_final=True)
-    if context.has_reference and case.call.largest <= MEDIUM:
-        types = types_of(case, outputs, expected)
-        if types not in context.memo.right_types:
-            eager = eager_outputs(context, case)
-            failures = _differing_types(outputs, eager)
-            if eager and not failures:
-                context.memo.right_types.add(types)
-    is_declared = operator.contract or case.is_extreme or Fact.EXAMPLE in evaluation.facts
-    is_other = any(Fact.WIDER_OUTPUT not in each.facts for each in failures)
-    if not (is_declared or is_other) and (name := _outside_the_domain(outputs, expected)):
-        claim = f"{subject((Part.OUTPUT, name))} is not finite"
-        return Failed([Failure("forward", name, claim, facts=Fact.NOT_FINITE)], is_final=True)
+    failures = _differing_types(evaluation)
+    has_wrong_type = any(Fact.WIDER_OUTPUT not in failure.facts for failure in failures)
+    is_meant = context.promises.complete_oracle or case.is_extreme or evaluation.is_example
+    if not (has_wrong_type or is_meant) and (name := _undefined_output(outputs, truth.outputs)):
+        claim = f"{output_subject(name)} is not finite"
+        failures = [Failure("forward", name, claim, facts=Fact.NOT_FINITE)]
     return result_of(failures, is_final=True)
 
 
 def eager_outputs(context: Context, case: Case) -> Tensors:
-    """The reference's outputs in the tested dtype; none if it does not take that dtype."""
+    """Return the reference's outputs in the tested dtype, or none if it does not take that."""
     with suppress(Raised):
         return context.eager(case).outputs(case.inputs) if context.operator.framework else {}
     return {}
 
 
 def differing_shapes(got: Tensors, expected: Tensors) -> list[Failure]:
-    """The first output that differs in its presence, its kind or its shape."""
+    """Return a failure for the first output that differs in its presence, kind or shape."""
     if got.keys() != expected.keys():
-        ours, theirs = (", ".join(each) or "no tensor" for each in (got, expected))
+        ours, theirs = (", ".join(outputs) or "no tensor" for outputs in (got, expected))
         return [_failure("output", f"The kernel returns {ours}, but the reference {theirs}")]
     for name in got:
-        for aspect in (_kind, _shape):
-            if (ours := aspect(got[name])) != (theirs := aspect(expected[name])):
-                claim = f"{subject((Part.OUTPUT, name))} is {ours}, but the reference's is {theirs}"
+        for describe in (_kind, _shape):
+            ours, theirs = describe(got[name]), describe(expected[name])
+            if ours != theirs:
+                claim = f"{output_subject(name)} is {ours}, but the reference's is {theirs}"
                 return [_failure(name, claim)]
     return []
 
 
-def _differing_types(got: Tensors, eager: Tensors) -> list[Failure]:
-    failures = []
-    for name in (name for name in got if name in eager):
-        for attribute in ("dtype", "device"):
-            ours, theirs = (getattr(each[name], attribute) for each in (got, eager))
-            if ours != theirs:
-                shown = subject((Part.OUTPUT, name))
-                claim = f"{shown} has {attribute} {ours}, the reference's {theirs}"
-                is_wider = attribute == "dtype" and ours.itemsize > theirs.itemsize
-                is_narrower = ours in (torch.float16, torch.bfloat16) and not is_wider
-                facts = Fact.of(
-                    WIDER_OUTPUT=is_wider, FITS_EXAMPLE=is_narrower, ROUNDED=is_narrower
-                )
-                failures.append(_failure(name, claim, facts))
+def _why_oracle_raises(evaluation: Evaluation, raised: Raised) -> list[Failure]:
+    """Return the kernel's wrong shapes if they are the cause, or else that there is no oracle."""
+    context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
+    # The cotangents were cut to the kernel's outputs, which may be what does not fit.
+    with suppress(Raised):
+        expected = evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
+        if failures := differing_shapes(evaluation.seen.answer.outputs, expected):
+            return failures
+    if operator.analytic and not operator.discovered.named_reference:
+        raise raised.error from None  # a closed form must take its own domain
+    return [oracle_raising(context, case, raised)]
+
+
+def _differing_types(evaluation: Evaluation) -> list[Failure]:
+    """Return a failure for each output whose dtype or device is not the reference's.
+
+    That takes a run of the reference in the tested dtype, which is left out if the same types have
+    been right before, with the same options.
+    """
+    context, case, outputs = evaluation.context, evaluation.case, evaluation.seen.answer.outputs
+    if not context.operator.framework or case.call.largest > MEDIUM:
+        return []
+    types = types_of(case, outputs, evaluation.problem.truth.outputs)
+    if types in context.memo.right_types:
+        return []
+    eager, failures = eager_outputs(context, case), []
+    for name, output in outputs.items():
+        expected = eager.get(name, output)
+        if output.dtype != expected.dtype:
+            claim = f"has dtype {output.dtype}, the reference's {expected.dtype}"
+            is_wider = output.itemsize > expected.itemsize
+            is_half = output.dtype in (torch.float16, torch.bfloat16) and not is_wider
+            facts = Fact.of(WIDER_OUTPUT=is_wider, FITS_EXAMPLE=is_half, ROUNDED=is_half)
+            failures.append(_failure(name, f"{output_subject(name)} {claim}", facts))
+        if output.device != expected.device:
+            claim = f"has device {output.device}, the reference's {expected.device}"
+            failures.append(_failure(name, f"{output_subject(name)} {claim}"))
+    if eager and not failures:
+        context.memo.right_types.add(types)
     return failures
 
 
-def _outside_the_domain(got: Tensors, expected: Tensors) -> str:
+def _undefined_output(got: Tensors, expected: Tensors) -> str:
     """Return the first output that the oracle does not define, if there is one.
 
     Minus infinity is a value, as of a masked score, if the kernel has it too.
     """
-    for name, each in floating(expected).items():
-        if not each.is_complex() and not each.sum().isfinite():
-            is_other = got[name].to(each) != each
-            if (each.isnan() | each.isposinf() | (each.isinf() & is_other)).any():
+    for name, truth in floating(expected).items():
+        if not truth.is_complex() and not truth.sum().isfinite():
+            differs = got[name].to(truth) != truth
+            if (truth.isnan() | truth.isposinf() | (truth.isinf() & differs)).any():
                 return name
     return ""
 
@@ -119,4 +131,6 @@ def _shape(tensor: torch.Tensor) -> str:
 
 
 def _kind(tensor: torch.Tensor) -> str:
-    return "complex" if tensor.is_complex() else "real" if is_inexact(tensor.dtype) else "integer"
+    if tensor.is_complex():
+        return "complex"
+    return "real" if is_inexact(tensor.dtype) else "integer"

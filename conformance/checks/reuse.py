@@ -40,6 +40,8 @@ class PausedRun:
 
 
 class KnownAnswer(NamedTuple):
+    """An earlier case, and what its oracle gave."""
+
     case: Case
     truth: Answer
 
@@ -70,7 +72,9 @@ class Memo:
 
 def are_same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
     """Return whether two dicts of tensors have the same keys and the same values."""
-    return first.keys() == second.keys() and all(same_values(first[k], second[k]) for k in first)
+    return first.keys() == second.keys() and all(
+        same_values(tensor, second[key]) for key, tensor in first.items()
+    )
 
 
 def types_of(case: Case, *outputs: Tensors) -> Hashable:
@@ -84,9 +88,12 @@ def types_of(case: Case, *outputs: Tensors) -> Hashable:
 
 
 def _oracle_call(case: Case) -> Hashable:
+    """Return what two cases share if their oracle may get the same call."""
     return case.recipe.seed, _choices_without(case, _UNSEEN_BY_ORACLE)
 
 
 def _choices_without(case: Case, kinds: tuple[Kind, ...]) -> Hashable:
     axes, choices = case.call.draw.axes, case.recipe.choices
-    return frozenset(pair for pair in choices.items() if axis_kind(axes, pair[0]) not in kinds)
+    return frozenset(
+        (name, label) for name, label in choices.items() if axis_kind(axes, name) not in kinds
+    )

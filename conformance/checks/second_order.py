@@ -1,6 +1,5 @@
-"""`second_order`: the first-order checks, applied to the kernel's own backward."""
+"""The check `second_order`: the first-order oracles, applied to the kernel's own backward."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
@@ -23,25 +22,25 @@ from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
 
-def run(evaluation: Evaluation) -> CaseResult:
+def check_second_order(evaluation: Evaluation) -> CaseResult:
+    """Judge the double backward if that was asked for, or else note once if there is none."""
     context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
-    if not (evaluation.is_sound and evaluation.can_repeat):
-        return Passed()
     if operator.order < 2:
-        is_telling = evaluation.is_first and operator.order and not operator.contract
-        if is_telling and not operator.discovered.adapters and not _exists(evaluation):
+        if evaluation.is_first and _lacks_unasked_derivative(evaluation):
             evaluation.note(
                 "There is no second derivative. None was asked for; `order=2` would ask."
             )
         return Passed()
     # It runs on contiguous copies, so a case that is there for its layout adds nothing.
-    is_plain = (case.is_contiguous or Fact.EXAMPLE in evaluation.facts) and not case.is_extreme
+    is_plain = (case.is_contiguous or evaluation.is_example) and not case.is_extreme
     is_due = evaluation.options.second_order and context.dtype in operator.second_order_dtypes
-    return _check(evaluation) if is_due and is_plain else Passed()
+    if not (is_due and is_plain and evaluation.is_sound and evaluation.can_repeat):
+        return Passed()
+    return _judge_double_backward(evaluation)
 
 
 def outer_cotangents(case: Case) -> Tensors:
-    """Those of the gradients, by input."""
+    """Return the cotangents that the gradients get in a double backward, by input."""
     cotangents = {}
     for name in case.wrt:
         like, seed = case.inputs[name], derive_seed(case.recipe.seed, gradient_of(name))
@@ -50,68 +49,72 @@ def outer_cotangents(case: Case) -> Tensors:
     return cotangents
 
 
-def _derivative(evaluation: Evaluation, function: Function) -> Derivative:
-    return Derivative(function, list(evaluation.case.cotangents), evaluation.case.wrt)
-
-
 def derivative_problem(evaluation: Evaluation) -> Problem:
+    """Return the problem whose function is the kernel's backward, with its wide run as oracle.
+
+    Its inputs are the kernel's inputs and cotangents, and its outputs are the gradients.
+    """
     context, case, measurement = evaluation.context, evaluation.case, evaluation.measurement
-    first = context.own_problem(case, evaluation.options.samples)
+    first_order = evaluation.own_problem()
     # An output that the kernel narrows by design rounds the cotangent on its way in.
-    outputs = first.model.outputs(case.inputs)
+    outputs = first_order.model.outputs(case.inputs)
     require_outputs(outputs, case.cotangents)
-    narrowed = [roundoff(outputs[name].dtype) for name in case.cotangents]
-    if max(narrowed, default=0) > first.oracle_roundoff and not evaluation.allows(
-        Fact.NARROW_OUTPUT
-    ):
-        narrowed = [0.0]
-    judged_as = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
-    least = max(first.arithmetic.least_roundoff, judged_as, *narrowed)
-    model = Widened(
-        _derivative(evaluation, context.wide_kernel(case).function), context.kernel_precision
-    )
-    inner = {cotangent_of(name): each for name, each in case.cotangents.items()}
-    outer = {gradient_of(name): each for name, each in outer_cotangents(case).items()}
+    narrowed = max((roundoff(outputs[name].dtype) for name in case.cotangents), default=0.0)
+    if narrowed > first_order.oracle_roundoff and not evaluation.allows(Fact.NARROW_OUTPUT):
+        narrowed = 0.0
+    judged_at = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
+    least = max(first_order.arithmetic.least_roundoff, judged_at, narrowed)
+    wide = context.wide_kernel(case)
+    model = Widened(_backward_of(wide.function, case), wide.precision)
+    inner = {cotangent_of(name): tensor for name, tensor in case.cotangents.items()}
+    outer = {gradient_of(name): tensor for name, tensor in outer_cotangents(case).items()}
     return replace(
-        first,
+        first_order,
         oracle=model,
         model=model,
         arithmetic=replace(
-            first.arithmetic, least_roundoff=least, per_entry=False, wide_range=False
+            first_order.arithmetic, least_roundoff=least, per_entry=False, wide_range=False
         ),
         point=Point(case.inputs | inner, outer, [*case.wrt, *inner]),
-        oracle_roundoff=max(first.oracle_roundoff, *narrowed),
+        oracle_roundoff=max(first_order.oracle_roundoff, narrowed),
     )
 
 
-def _exists(evaluation: Evaluation) -> bool:
-    with suppress(Raised):
-        return any(
-            each is not None for each in derivative_problem(evaluation).truth.gradients.values()
-        )
-    return False
+def _backward_of(function: Function, case: Case) -> Derivative:
+    return Derivative(function, list(case.cotangents), case.wrt)
 
 
-def _check(evaluation: Evaluation) -> CaseResult:
+def _lacks_unasked_derivative(evaluation: Evaluation) -> bool:
+    """Return whether a kernel has no second derivative, and its author may not know that."""
+    context, operator = evaluation.context, evaluation.context.operator
+    if not operator.order or context.promises.stated_order or operator.discovered.adapters:
+        return False
+    if not (evaluation.is_sound and evaluation.can_repeat):
+        return False
+    try:
+        gradients = derivative_problem(evaluation).truth.gradients
+    except Raised:
+        return True
+    return all(gradient is None for gradient in gradients.values())
+
+
+def _judge_double_backward(evaluation: Evaluation) -> CaseResult:
     try:
         problem = derivative_problem(evaluation)
-        got = _derivative(evaluation, evaluation.context.kernel(evaluation.case)).answer(
-            *problem.point
-        )
+        got = _backward_of(evaluation.kernel(), evaluation.case).answer(*problem.point)
         names = list(problem.truth.gradients)
     except Raised as raised:
         claim = f"The double backward raises {one_line(raised.error)}"
         facts = Fact.DOUBLE_BACKWARD_RAISES
-        return Failed(
-            [Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)]
-        )
-    mismatches = self_consistency(problem, names)[1]
-    if not unexplained(mismatches) and not evaluation.context.is_random:
+        failure = Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)
+        return Failed([failure])
+    _, mismatches = self_consistency(problem, names)
+    if not unexplained(mismatches) and not evaluation.context.traits.is_random:
         mismatches += problem.assess_gradients(got, names).mismatches
     wrong = unexplained(mismatches)
-    if wrong and all(each is None for each in got.gradients.values()):
+    if wrong and all(gradient is None for gradient in got.gradients.values()):
         mismatches = wrong[:1]  # there is no second derivative at all
-    return result_of([_failure(evaluation.case, each) for each in mismatches])
+    return result_of([_failure(evaluation.case, mismatch) for mismatch in mismatches])
 
 
 def _failure(case: Case, mismatch: Mismatch) -> Failure:

@@ -1,11 +1,12 @@
-"""`state`: one call must not notice another."""
+"""The check `state`: one call must not notice another."""
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from conformance.boundary import Raised
 from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
-from conformance.checks.evaluation import Evaluation
+from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, OutsideDomain
 from conformance.execution.function import Answer, Pullback, require_outputs, snapshot
 from conformance.execution.observation import (
@@ -20,97 +21,125 @@ from conformance.generator.recipe import Recipe
 from conformance.oracles.mismatch import parts
 from conformance.trees import Tensors
 
-_OVERWRITTEN = Symptom.OVERWRITTEN, "is overwritten by a later call"
-Step = tuple[Answer, Symptom, str]  # what the first call had given, and what came before that
+_OVERWRITTEN = "is overwritten by a later call"
 
 
-def run(evaluation: Evaluation) -> CaseResult:
-    steps, failures = list(_very_first(evaluation)), []
+class Repeat(NamedTuple):
+    """Some results of the case's call, as they stood at one moment in a series of calls."""
+
+    answer: Answer
+    symptom: Symptom
+    predicate: str  # what is said of a result that has changed there
+
+
+def check_state(evaluation: Evaluation) -> CaseResult:
+    """Repeat and interleave the call, and return the failures of the first repeat that differs."""
+    repeats, failures = list(_very_first_call(evaluation)), []
     try:
         if evaluation.options.state and evaluation.can_repeat:
-            steps.extend(_interleave(evaluation))
+            repeats.extend(_interleave(evaluation))  # those before a raise are kept
     except Raised as raised:
         claim = "A repeated call raises"
         failures.append(Failure("state", "", claim, facts=Fact.REPEAT_RAISES, raised=raised))
-    changes = next(filter(None, (list(_changes(evaluation, *step)) for step in steps)), [])
-    return result_of(failures + [each for each in changes if each.target not in evaluation.wrong])
+    for repeat in repeats:
+        if changes := list(_changes(evaluation, repeat)):
+            failures += [change for change in changes if change.target not in evaluation.wrong]
+            break
+    return result_of(failures)
 
 
 def other_case(case: Case, number: int = 1) -> Case:
-    """The same call with other values, for running in between."""
+    """Return the same call with other values, or the case itself if its shapes would change."""
     call = case.call
     recipe = Recipe(case.recipe.seed ^ number, case.recipe.choices).without(*EXAMPLE)
     try:
         other = build_case(call.operator, recipe, call.draw.dtype, call.draw.device)
     except OutsideDomain:
         return case
-    shapes = [{name: each.shape for name, each in one.inputs.items()} for one in (case, other)]
+    if shapes_of(other.inputs) != shapes_of(case.inputs):
+        return case
     # Options may describe a pinned tensor, as the longest length does the offsets.
-    pinned = {k: v for k, v in case.inputs.items() if call.slots[k].spec.pinned}
-    return replace(other, inputs=other.inputs | pinned) if shapes[0] == shapes[1] else case
+    pinned = {name: tensor for name, tensor in case.inputs.items() if call.slots[name].spec.pinned}
+    return replace(other, inputs=other.inputs | pinned)
 
 
-def _very_first(evaluation: Evaluation) -> Iterator[Step]:
+def shapes_of(tensors: Tensors) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in tensors.items()}
+
+
+def _very_first_call(evaluation: Evaluation) -> Iterator[Repeat]:
     """Yield what the kernel's very first call gave, if this case is that call again."""
     context, first = evaluation.context, evaluation.context.first_answer
-    if first and evaluation.is_first and Fact.EXAMPLE in evaluation.facts:
-        outputs = evaluation.seen.answer.outputs
-        is_alike = all(same_values(outputs.get(k), v) for k, v in first.outputs.items())
-        if is_alike or not context.is_random:
-            # Beside a jump the case has other cotangents by now.
-            first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
-            yield first, Symptom.TWICE, "differs on the very first call"
+    if not (first and evaluation.is_first and evaluation.is_example):
+        return
+    outputs = evaluation.seen.answer.outputs
+    is_alike = all(same_values(outputs.get(name), first.outputs[name]) for name in first.outputs)
+    if is_alike or not context.traits.is_random:
+        # Beside a jump the case has other cotangents by now.
+        first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
+        yield Repeat(first, Symptom.TWICE, "differs on the very first call")
 
 
-def _interleave(evaluation: Evaluation) -> Iterator[Step]:
-    """Forward A, forward B, backward A, backward B, backward A."""
-    context, case, filled = evaluation.context, evaluation.case, evaluation.problem.filled
-    kernel, other, slots = context.kernel(case), other_case(case), case.call.slots
+def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
+    """Run forward A, forward B, backward A, backward B and backward A, and yield A's results."""
+    case, kernel, slots = evaluation.case, evaluation.kernel(), evaluation.case.call.slots
+    other = other_case(case)
 
-    def backward(pullback: Pullback, factor: int, retain: bool) -> Tensors:
-        scaled = {k: v if factor == 1 else v * factor for k, v in case.cotangents.items()}
-        return filled(Answer({}, pullback(tensors_of(place_cotangents(case, scaled)), retain)))
+    def backward(pullback: Pullback, cotangents: Tensors, retain: bool) -> Tensors:
+        gradients = pullback(tensors_of(place_cotangents(case, cotangents)), retain)
+        return evaluation.problem.filled(Answer({}, gradients))
 
-    outputs, first = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
-    require_outputs(outputs, evaluation.seen.answer.outputs)
-    yield Answer(snapshot(outputs), {}), Symptom.TWICE, "changes from one call to the next"
-    shared = first.arguments | first.sources
-    between = {
-        name: other.inputs[name].clone() if slot.role == "argument" else shared[name]
+    outputs_a, pullback_a = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
+    require_outputs(outputs_a, evaluation.seen.answer.outputs)
+    yield Repeat(_of_outputs(outputs_a), Symptom.TWICE, "changes from one call to the next")
+
+    held = pullback_a.arguments | pullback_a.sources  # B has A's very parameters and buffers
+    inputs_b = {
+        name: other.inputs[name].clone() if slot.role == "argument" else held[name]
         for name, slot in slots.items()
     }
-    others, second = kernel.vjp(between, case.wrt, seed=case.recipe.seed ^ 1)
+    outputs_b, pullback_b = kernel.vjp(inputs_b, case.wrt, seed=case.recipe.seed ^ 1)
     if all(slots[name].role == "argument" for name in evaluation.seen.aliases):
-        yield Answer(snapshot(outputs), {}), *_OVERWRITTEN
-    gradients = backward(first, 1, retain=True)
-    circumstance = "changes if another forward runs before the backward"
-    yield Answer({}, {**snapshot(gradients)}), Symptom.INTERLEAVED, circumstance
-    if all(k in others and others[k].shape == v.shape for k, v in case.cotangents.items()):
-        backward(second, -2, retain=False)
-    yield Answer({}, {**snapshot(gradients)}), *_OVERWRITTEN
-    circumstance = "changes in a second backward through the same graph"
-    yield Answer({}, {**backward(first, 1, retain=False)}), Symptom.TWICE, circumstance
+        yield Repeat(_of_outputs(outputs_a), Symptom.OVERWRITTEN, _OVERWRITTEN)
+
+    gradients_a = backward(pullback_a, case.cotangents, retain=True)
+    predicate = "changes if another forward runs before the backward"
+    yield Repeat(_of_gradients(gradients_a), Symptom.INTERLEAVED, predicate)
+
+    if shapes_of(case.cotangents).items() <= shapes_of(outputs_b).items():
+        cotangents_b = {name: -2 * cotangent for name, cotangent in case.cotangents.items()}
+        backward(pullback_b, cotangents_b, retain=False)
+    yield Repeat(_of_gradients(gradients_a), Symptom.OVERWRITTEN, _OVERWRITTEN)
+
+    again = backward(pullback_a, case.cotangents, retain=False)
+    predicate = "changes in a second backward through the same graph"
+    yield Repeat(Answer({}, {**again}), Symptom.TWICE, predicate)
 
 
-def _changes(
-    evaluation: Evaluation, answer: Answer, symptom: Symptom, circumstance: str
-) -> Iterator[Failure]:
+def _of_outputs(outputs: Tensors) -> Answer:
+    return Answer(snapshot(outputs), {})
+
+
+def _of_gradients(gradients: Tensors) -> Answer:
+    return Answer({}, {**snapshot(gradients)})
+
+
+def _changes(evaluation: Evaluation, repeat: Repeat) -> Iterator[Failure]:
+    """Yield a failure for each result of a repeat that is not what the judged run gave."""
     seen, problem = evaluation.seen, evaluation.problem
-    undisturbed = parts(Answer(seen.answer.outputs, {**problem.filled(seen.answer)}))
-    overwrites = not seen.case.inputs.keys().isdisjoint(seen.written_in_backward)
-    facts = Fact.of(
-        WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow,
-        ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
-    )
-    for key, got in parts(answer).items():
+    undisturbed = filled_parts(problem, seen.answer)
+    for key, got in parts(repeat.answer).items():
         expected = undisturbed.get(key)
         if expected is None or expected.shape != got.shape or same_values(got, expected):
             continue
-        comparison = problem.compare(key, got, expected)
-        if not comparison.is_wrong:
+        mismatch = departure(problem, key, got.clone(), expected, "undisturbed")
+        if mismatch is None:
             evaluation.note("Results differ from run to run, within the rounding allowance.")
             continue
-        mismatch = problem.mismatch(key, got.clone(), expected, comparison)
-        mismatch = replace(mismatch, expected={"undisturbed": expected[mismatch.index].item()})
-        claim = f"{subject(key)} {circumstance}"
-        yield Failure("state", key[1], claim, symptom, facts=facts, mismatch=mismatch)
+        overwrites = not seen.case.inputs.keys().isdisjoint(seen.written_in_backward)
+        facts = Fact.of(
+            WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow,
+            ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
+        )
+        claim = f"{subject(key)} {repeat.predicate}"
+        yield Failure("state", mismatch.name, claim, repeat.symptom, facts=facts, mismatch=mismatch)

@@ -1,291 +1,184 @@
-"""Whether the outputs and gradients have the right values. `diagnosis` names the check."""
+"""The check of whether outputs and gradients have the right values.
 
+`assessment` holds the answer against its oracles. If it is wrong there, this module tries the
+readings that the policy may accept: with the kernel's own free choices, beside a jump, and at a
+coarser precision. `diagnosis` then names the check to which each remaining mismatch belongs.
+"""
+
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
-import torch
-
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
-from conformance.checks.contract import holds
-from conformance.checks.copies_on_ranks import whereabouts
+from conformance.checks.assessment import AnswerAssessment, assess, measurement_of
+from conformance.checks.case_result import CaseResult, Failed, Failure, Passed
 from conformance.checks.diagnosis import diagnose
 from conformance.checks.evaluation import Evaluation
-from conformance.checks.jumps import step_around_jumps
+from conformance.checks.replicas import describe_ranks
+from conformance.checks.reuse import are_same
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
-from conformance.execution.observation import rerun, same_values
+from conformance.execution.observation import rerun
 from conformance.facts import Fact
+from conformance.generator.axes import cotangent_of
+from conformance.generator.layouts import layout_of
 from conformance.oracles.choices import FreeChoices
-from conformance.oracles.comparison import Comparison
-from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
+from conformance.oracles.consistency import self_consistency
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
-from conformance.oracles.problem import Assessment, Problem
+from conformance.oracles.problem import Problem
 
 
-@dataclass
-class _Values:
-    """The kernel's answer, held against its oracles at one precision."""
-
-    mismatches: list[tuple[Problem, Mismatch]] = field(default_factory=list)
-    outputs: dict[str, Comparison] = field(default_factory=dict)  # the tensors that are right
-    gradients: dict[str, Comparison] = field(default_factory=dict)
-    agreement: dict[str, bool] = field(default_factory=dict)
-    is_final: bool = False  # the forward leaves nothing more to judge
-
-    @property
-    def wrong(self) -> list[Mismatch]:
-        return unexplained([each for _, each in self.mismatches])
-
-    def add(self, problem: Problem, mismatches: list[Mismatch]) -> None:
-        self.mismatches += [(problem, each) for each in mismatches]
-
-
-def run(evaluation: Evaluation) -> CaseResult:
-    values = best = _assess_beside_jumps(evaluation, _assess_with_choices(evaluation))
-    context, problem, facts, least = evaluation.context, evaluation.problem, Fact.NONE, 0.0
-    if values.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
-        single = _assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
-        if not single.wrong:
-            best, least = single, SINGLE_ROUNDOFF
-            facts = Fact.FITS_FLOAT32 | _own_derivative(evaluation, values)
-    elif values.wrong and context.is_widened and context.operator.example:
-        unit = roundoff(context.operator.example[0])
-        if not (half := _assess(evaluation, problem.at_roundoff(unit))).wrong:
-            best, least, facts = half, unit, Fact.FITS_EXAMPLE
+def check_values(evaluation: Evaluation) -> CaseResult:
+    """Return a failure for each wrong tensor, and how closely the others were seen to be right."""
+    assessed = assess(evaluation, evaluation.problem)
+    if assessed.mismatches and evaluation.renew_truth():
+        assessed = assess(evaluation, evaluation.problem)
+    assessed = _beside_jumps(evaluation, _with_free_choices(evaluation, assessed))
+    # This is the assessment that counts if the policy excuses every mismatch.
+    best, least_roundoff, facts = _at_coarser_precision(evaluation, assessed)
     for right in (best.outputs, best.gradients):
-        for name in [k for k, v in right.items() if v.needs and not evaluation.allows(v.needs)]:
-            del right[name]  # it then counts as unjudged
-    measurement = replace(_measure(evaluation, best), least_roundoff=least)
+        for name, comparison in list(right.items()):
+            if comparison.needs and not evaluation.allows(comparison.needs):
+                del right[name]  # it then counts as unjudged
+    measurement = replace(measurement_of(evaluation, best), least_roundoff=least_roundoff)
     passed = Passed(measurement=measurement, is_final=best.is_final, agreement=best.agreement)
-    if not values.mismatches:
+    if not assessed.mismatches:
         return passed
     return Failed(
-        [_failure(evaluation, *each, facts) for each in values.mismatches],
-        passed,
-        measurement=_measure(evaluation, values),
-        is_final=values.is_final,
-        agreement=values.agreement,
+        [_failure(evaluation, *pair, facts) for pair in assessed.mismatches],
+        otherwise=passed,
+        measurement=measurement_of(evaluation, assessed),
+        is_final=assessed.is_final,
+        agreement=assessed.agreement,
     )
 
 
-def _assess_with_choices(evaluation: Evaluation) -> _Values:
-    """Return the assessment, by an oracle that makes the kernel's free choices if they matter."""
-    values = _assess(evaluation, evaluation.problem)
-    if values.mismatches and evaluation.renew_truth():
-        values = _assess(evaluation, evaluation.problem)
-    problem, case = evaluation.problem, evaluation.case
-    if all(each.is_of_wide_run for each in values.wrong) or problem.oracle is not problem.model:
-        return values
+def _with_free_choices(evaluation: Evaluation, assessed: AnswerAssessment) -> AnswerAssessment:
+    """Return the assessment by an oracle that makes the kernel's free choices, if they matter."""
+    problem = evaluation.problem
+    differs_from_oracle = any(not mismatch.is_of_wide_run for mismatch in assessed.wrong)
+    if not differs_from_oracle or problem.oracle is not problem.model:
+        return assessed
     with suppress(Raised):
-        if choices := FreeChoices.of(partial(rerun, evaluation.context.kernel(case), case)):
-            own, problem = problem.truth.outputs, choices.followed_in(problem)
-            followed = _assess(evaluation, problem)
-            is_other = not all(same_values(own[k], v) for k, v in problem.truth.outputs.items())
-            if (is_other or not followed.wrong) and evaluation.allows(Fact.FREE_CHOICE):
-                evaluation.problem, evaluation.choices, values = problem, choices, followed
-    return values
+        if choices := FreeChoices.of(partial(rerun, evaluation.kernel(), evaluation.case)):
+            following = choices.followed_in(problem)
+            followed = assess(evaluation, following)
+            has_changed = not are_same(problem.truth.outputs, following.truth.outputs)
+            if (has_changed or not followed.wrong) and evaluation.allows(Fact.FREE_CHOICE):
+                evaluation.problem, evaluation.choices = following, choices
+                return followed
+    return assessed
 
 
-def _assess_beside_jumps(evaluation: Evaluation, values: _Values) -> _Values:
+def _beside_jumps(evaluation: Evaluation, assessed: AnswerAssessment) -> AnswerAssessment:
     """Return the assessment of the gradients that pass through no jump, if one is in the way."""
-    at_jumps = [pair for pair in values.mismatches if pair[1].singularity is Fact.JUMP]
-    doubted = [each for _, each in at_jumps]
-    doubted += values.wrong if Fact.UNSEEN_ZERO in evaluation.facts else []
-    is_other = any(each.part is Part.OUTPUT for each in values.wrong)
-    if is_other or not (doubted and _is_differentiable(evaluation)):
-        return values
-    if not step_around_jumps(evaluation, doubted):
-        return values
-    problem, wrong = evaluation.problem, {each.name for each in values.wrong}
-    beside = _assess(evaluation, problem)
+    at_jumps = [
+        (problem, mismatch)
+        for problem, mismatch in assessed.mismatches
+        if mismatch.singularity is Fact.JUMP
+    ]
+    doubted = [mismatch for _, mismatch in at_jumps]
+    if Fact.UNSEEN_ZERO in evaluation.facts:
+        doubted += assessed.wrong
+    if assessed.has_wrong_output or not (doubted and evaluation.is_differentiable):
+        return assessed
+    if not _rerun_without_jumps(evaluation, doubted):
+        return assessed
+    beside = assess(evaluation, evaluation.problem)
     # A cotangent of zero does not stop an infinite slope from spreading as NaN.
-    may_spread = bool(problem.neighbourhood.jumps_behind(is_finite=False))
-    for position, (own, each) in enumerate(beside.mismatches):
-        if may_spread and not each.is_finite and each.name not in wrong:
-            beside.mismatches[position] = own, replace(each, singularity=Fact.JUMP)
+    if evaluation.problem.neighbourhood.jumps_behind(is_finite=False):
+        were_wrong = {mismatch.name for mismatch in assessed.wrong}
+        for position, (problem, mismatch) in enumerate(beside.mismatches):
+            if not mismatch.is_finite and mismatch.name not in were_wrong:
+                beside.mismatches[position] = problem, replace(mismatch, singularity=Fact.JUMP)
     beside.mismatches += at_jumps
     return beside
 
 
-def _is_differentiable(evaluation: Evaluation) -> bool:
-    operator = evaluation.context.operator
-    if not operator.order:
-        return False
-    return not operator.contract or bool(holds(operator.contract.differentiable, evaluation.case))
+def _rerun_without_jumps(evaluation: Evaluation, doubted: Sequence[Mismatch]) -> bool:
+    """Run the case again with no cotangent where an output jumps, and return whether that worked.
 
-
-def _assess(evaluation: Evaluation, problem: Problem) -> _Values:
-    context, answer, names = evaluation.context, evaluation.seen.answer, evaluation.names
-    is_measured = evaluation.options.measure and not _is_differentiable(evaluation)
-    if evaluation.right_outputs and evaluation.right_outputs[0] is problem and not is_measured:
-        outputs = Assessment(dict(evaluation.right_outputs[1]))
-    else:
-        outputs = problem.assess_outputs(
-            answer.outputs, bool(context.operator.contract), is_measured
-        )
-    is_waived = bool({"forward", "precision"} & set(context.allow))
-    values = _Values(outputs=outputs.right)
-    values.add(problem, outputs.mismatches)
-    is_other = bool(outputs.wrong and not is_waived)
-    values.is_final = outputs.is_singular or is_other
-    has_gradients = not is_other and (evaluation.avoids_jumps or not outputs.is_singular)
-    if has_gradients and problem.point.cotangents and _is_differentiable(evaluation):
-        if problem.is_own:
-            _against_itself(evaluation, problem, names, values)
-        else:
-            _against_reference(evaluation, problem, names, values)
-    values.agreement = {problem.oracle_name: not values.wrong} | values.agreement
-    return values
-
-
-def _against_reference(
-    evaluation: Evaluation, problem: Problem, names: list[str], values: _Values
-) -> None:
-    context, answer, truth = evaluation.context, evaluation.seen.answer, problem.truth.gradients
-    operator = context.operator
-    is_forward_only = not operator.contract and all(each is None for each in truth.values())
-    own = [
-        k
-        for k in names
-        if is_forward_only or k in operator.discovered.unshared or context.is_surrogate(k)
-    ]
-    # Nobody has asked the reference for the gradient of an unmarked input, so it may have none.
-    own += [k for k in names if k in evaluation.case.unmarked and truth[k] is None and k not in own]
-    rest = [name for name in names if name not in own]
-    gradients = problem.assess_gradients(answer, rest, evaluation.options.measure)
-    values.gradients |= gradients.right
-    values.add(problem, gradients.mismatches)
-    # Where the reference's gradient is not finite and the kernel's is, differences must judge.
-    if not (operator.contract or evaluation.case.is_extreme):
-        filled = problem.filled(answer)
-        holes = [name for name, each in gradients.right.items() if each.is_partial]
-        own += [name for name in holes if filled[name].isfinite().all()]
-    if own:
-        itself = context.own_problem(evaluation.case, problem.samples)
-        itself = itself.at_roundoff(
-            max(itself.arithmetic.least_roundoff, problem.arithmetic.roundoff)
-        )
-        with suppress(Raised):  # then these inputs stay unjudged
-            if itself.truth.outputs.keys() == answer.outputs.keys():
-                if not itself.assess_outputs(answer.outputs).mismatches:
-                    _against_itself(evaluation, itself, own, values)
-
-
-def _against_itself(
-    evaluation: Evaluation, problem: Problem, names: list[str], values: _Values
-) -> None:
-    """Its widest run must fit its own forward, and this run must fit that one."""
-    answer = evaluation.seen.answer
-    if not evaluation.options.differences:
-        gradients = problem.assess_gradients(answer, names)
-        if not gradients.mismatches:
-            values.gradients |= {k: replace(v, resolution=None) for k, v in gradients.right.items()}
-            values.add(problem, _lost_to_overflow(evaluation, problem, names))
-            return
-    surrogates = [name for name in names if evaluation.context.is_surrogate(name)]
-    derivatives = [name for name in names if name not in surrogates]
-    resolutions, mismatches = self_consistency(problem, derivatives) if derivatives else ({}, [])
-    if resolutions or unexplained(mismatches):
-        values.agreement["numerical"] = not unexplained(mismatches)
-    broken = [name for name in surrogates if not problem.true_gradients[name].isfinite().all()]
-    mismatches += [each for each in by_neighbours(problem, broken) if not each.is_finite]
-    rest = [name for name in names if all(each.name != name for each in unexplained(mismatches))]
-    gradients = problem.assess_gradients(answer, rest, evaluation.options.measure)
-    mismatches += gradients.mismatches
-    if not gradients.wrong:
-        mismatches += _lost_to_overflow(evaluation, problem, rest)
-    values.add(problem, mismatches)
-    for name, each in gradients.right.items():
-        # Agreeing with itself shows nothing, unless differences have resolved that gradient.
-        if name in surrogates or (each.is_zero and (resolutions or surrogates)):
-            values.gradients[name] = each
-        elif name in resolutions:
-            coarser = each.resolution and max(each.resolution, resolutions[name])
-            got = answer.gradients[name]
-            if not coarser and evaluation.options.measure and got is not None:
-                if coarser := confirmed_share(problem, name, got):
-                    each = replace(each, is_informative=True)
-            values.gradients[name] = replace(each, resolution=coarser)
-
-
-def _lost_to_overflow(evaluation: Evaluation, problem: Problem, names: list[str]) -> list[Mismatch]:
-    """NaN gradients under a finite forward, which the kernel's own wider run does not have.
-
-    The tolerance excuses the overflows of its model, and here the model is the kernel.
+    No gradient then passes through a jump, so none can be excused by one.
     """
-    answer, mismatches = evaluation.seen.answer, []
-    is_half = Fact.of(HALF_OVERFLOW=problem.arithmetic.dtype == torch.float16)
-    for name in names:
-        got, truth = answer.gradients[name], problem.true_gradients[name]
-        if got is None or not got.isnan().any() or not truth.abs().max() < 2.0**64:
-            continue
-        if all(each.isfinite().all() for each in answer.outputs.values()):
-            shares = torch.where(got.isnan(), torch.inf, 0.0)
-            comparison = Comparison(torch.inf, True, None, torch.zeros_like(shares), shares)
-            mismatch = problem.mismatch((Part.GRADIENT, name), got, truth, comparison)
-            mismatches.append(replace(mismatch, singularity=is_half))
-    return mismatches
+    case, problem = evaluation.case, evaluation.problem
+    jumps = problem.neighbourhood.jumps_behind(is_finite=False)
+    if not jumps and all(mismatch.part is Part.GRADIENT for mismatch in doubted):
+        return False
+    cotangents = {name: tensor for name, tensor in case.cotangents.items() if name not in jumps}
+    # A NaN survives a cotangent of zero, so only leaving the whole output out can clear it.
+    if not cotangents or all(mismatch.is_finite for mismatch in doubted):
+        for name, is_jump in jumps.items():
+            cotangent = case.cotangents[name]
+            cotangents[name] = cotangent.masked_fill(is_jump.to(cotangent.device), 0)
+    if not any(cotangent.any() for cotangent in cotangents.values()):
+        return False
+    layouts = {cotangent_of(name): layout_of(case.cotangents[name]) for name in jumps}
+    case = replace(case, cotangents=cotangents, layouts=case.layouts | layouts)
+    try:
+        answer = rerun(evaluation.kernel(), case)
+    except Raised:  # a backward may insist on a cotangent for every output
+        return False
+    evaluation.seen = replace(evaluation.seen, case=case, answer=answer)
+    evaluation.problem = replace(problem, point=problem.point._replace(cotangents=cotangents))
+    evaluation.avoids_jumps = True
+    return True
 
 
-def _own_derivative(evaluation: Evaluation, values: _Values) -> Fact:
-    """Whether a float64 kernel that is not quite the reference at least fits its own forward."""
+def _at_coarser_precision(
+    evaluation: Evaluation, assessed: AnswerAssessment
+) -> tuple[AnswerAssessment, float, Fact]:
+    """Return the assessment at a coarser roundoff, that roundoff, and the facts that say so.
+
+    Float64 is tried as float32, and an unasked float32 as the example's half precision. If that
+    does not make a wrong answer right, the given assessment is returned.
+    """
+    context, problem = evaluation.context, evaluation.problem
+    if assessed.wrong and problem.arithmetic.roundoff < SINGLE_ROUNDOFF:
+        single = assess(evaluation, problem.at_roundoff(SINGLE_ROUNDOFF))
+        if not single.wrong:
+            is_consistent = assessed.has_wrong_output and _fits_own_forward(evaluation)
+            facts = Fact.FITS_FLOAT32 | Fact.of(SELF_CONSISTENT=is_consistent)
+            return single, SINGLE_ROUNDOFF, facts
+    elif assessed.wrong and context.is_widened and context.operator.example:
+        half_roundoff = roundoff(context.operator.example[0])
+        half = assess(evaluation, problem.at_roundoff(half_roundoff))
+        if not half.wrong:
+            return half, half_roundoff, Fact.FITS_EXAMPLE
+    return assessed, 0.0, Fact.NONE
+
+
+def _fits_own_forward(evaluation: Evaluation) -> bool:
+    """Return whether a float64 kernel that is not quite the reference has its own derivative."""
     context = evaluation.context
     is_double = Fact.DOUBLE_EXAMPLE in evaluation.facts and not context.is_narrow
-    is_other = any(each.part is Part.OUTPUT for each in values.wrong)
-    if not (is_double and context.has_reference and is_other):
-        return Fact.NONE
-    own = context.own_problem(evaluation.case, evaluation.options.samples)
-    return Fact.of(SELF_CONSISTENT=not unexplained(self_consistency(own, evaluation.names)[1]))
+    if not (is_double and context.has_reference):
+        return False
+    _, mismatches = self_consistency(evaluation.own_problem(), evaluation.names)
+    return not unexplained(mismatches)
 
 
 def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts: Fact) -> Failure:
+    """Return a mismatch as a failure of the check that it belongs to, with all its facts."""
     failure = diagnose(evaluation, problem, mismatch)
     if mismatch.singularity:
         return failure
-    ranks = whereabouts(evaluation, problem, mismatch)
+    ranks = describe_ranks(evaluation, problem, mismatch)
     failure = replace(failure, detail=f"{ranks} {failure.detail}".strip())
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
-        check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
+        check = "contract" if evaluation.context.promises.full_precision else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
     is_missing = mismatch.part is Part.GRADIENT and (mismatch.got is None or not mismatch.got.any())
-    return failure.having(
-        facts
-        | Fact.of(
-            FORWARD=failure.check == "forward",
-            ROUNDED=failure.check == "precision" or evaluation.context.is_narrow,
-            UNMARKED=is_missing and mismatch.name in evaluation.case.unmarked,
-            BESIDE_JUMP=Fact.UNSEEN_ZERO in evaluation.facts and _is_beside_jump(problem, mismatch),
-        )
+    facts |= Fact.of(
+        FORWARD=failure.check == "forward",
+        ROUNDED=failure.check == "precision" or evaluation.context.is_narrow,
+        UNMARKED=is_missing and mismatch.name in evaluation.case.unmarked,
+        BESIDE_JUMP=Fact.UNSEEN_ZERO in evaluation.facts and _is_beside_jump(problem, mismatch),
     )
+    return failure.having(facts)
 
 
 def _is_beside_jump(problem: Problem, mismatch: Mismatch) -> bool:
+    """Return whether the tensor is an output that jumps somewhere, or a gradient through one."""
     if mismatch.part is Part.OUTPUT:
         return bool(problem.neighbourhood.jumps(mismatch.name).any())
     return bool(problem.neighbourhood.jumps_behind(mismatch.is_finite))
-
-
-def _measure(evaluation: Evaluation, values: _Values) -> Measurement:
-    """What the tensors that were right amount to."""
-    gradients, is_differentiable = values.gradients, _is_differentiable(evaluation)
-    proof = gradients if is_differentiable else values.outputs
-    reason = None
-    if not any(each.is_informative for each in proof.values()):
-        reason = Reason.UNRESOLVED
-        if is_differentiable and not evaluation.seen.tracked:
-            reason = Reason.NO_GRADIENT
-        elif values.mismatches:
-            reason = Reason.WRONG if values.wrong else Reason.SINGULAR
-        elif any(each.overflows for each in gradients.values()):
-            reason = Reason.OVERFLOW
-    return Measurement(
-        unjudged=reason,
-        share=max(
-            (each.share for each in (*values.outputs.values(), *gradients.values())), default=0
-        ),
-        inputs=evaluation.names if is_differentiable else [],
-        resolutions={k: v.resolution for k, v in proof.items() if v.resolution},
-        zeros={name for name, each in gradients.items() if each.is_zero},
-        outputs={k for k, v in values.outputs.items() if v.is_informative or v.is_zero},
-    )

@@ -1,0 +1,74 @@
+"""The checks that call the kernel with inputs that autograd tracks in another way than usual."""
+
+from contextlib import suppress
+
+from conformance.boundary import Raised
+from conformance.checks.case_result import (
+    CaseResult,
+    Failure,
+    Passed,
+    Symptom,
+    output_subject,
+    result_of,
+)
+from conformance.checks.evaluation import Evaluation
+from conformance.execution.function import Function, require_outputs
+from conformance.execution.observation import rerun
+from conformance.generator.axes import values_axis
+from conformance.oracles.mismatch import Mismatch
+
+_TWICE = "The backward both writes its `.grad` and returns the gradient, so it is counted twice."
+_RIGHT_IF_TRACKED = "When every input requires a gradient, it is right."
+
+
+def check_leaves(evaluation: Evaluation) -> CaseResult:
+    """Return a failure for each argument whose `.grad` the backward both writes and returns.
+
+    Arguments are usually not leaves, and there such a write reaches nothing. On a leaf it counts.
+    """
+    context, case = evaluation.context, evaluation.case
+    written = evaluation.seen.written_gradients.intersection(evaluation.names)
+    names = sorted(name for name in written if case.call.slots[name].role == "argument")
+    if context.style.leaves or not (names and _is_due(evaluation)):
+        return Passed()
+    failures = []
+    with suppress(Raised):  # a kernel that works in place refuses leaves
+        answer = rerun(context.with_style(leaves=True).kernel(case), case)
+        for mismatch in evaluation.problem.assess_gradients(answer, names).wrong:
+            claim = f"The gradient of `{mismatch.name}` is wrong if that is a leaf"
+            failures.append(
+                Failure("gradient", mismatch.name, claim, Symptom.VALUE, _TWICE, mismatch=mismatch)
+            )
+    return result_of(failures)
+
+
+def check_without_gradients(evaluation: Evaluation) -> CaseResult:
+    """Return a failure for each output that is wrong if no input requires a gradient."""
+    context, case = evaluation.context, evaluation.case
+    if not (context.style.needs_graph and _is_due(evaluation)):
+        return Passed()
+    if any(name.startswith(values_axis("")) for name in case.effective):
+        return Passed()  # the two paths are two formulas, which may part at a zero or at a tie
+    wrong = _wrong_outputs(evaluation, context.with_style(needs_graph=False).kernel(case))
+    if wrong and context.operator.framework and _wrong_outputs(evaluation, context.reference(case)):
+        return Passed()  # the reference makes the same distinction
+    failures = []
+    for mismatch in wrong:
+        claim = f"{output_subject(mismatch.name)} is wrong if no input requires a gradient"
+        failures.append(
+            Failure("subset", mismatch.name, claim, detail=_RIGHT_IF_TRACKED, mismatch=mismatch)
+        )
+    return result_of(failures)
+
+
+def _is_due(evaluation: Evaluation) -> bool:
+    return evaluation.options.state and evaluation.can_repeat and evaluation.is_sound
+
+
+def _wrong_outputs(evaluation: Evaluation, function: Function) -> list[Mismatch]:
+    """Return the outputs of a forward with no graph that are not the oracle's."""
+    with suppress(Raised):  # a forward may insist on a gradient
+        outputs, problem = function.outputs(evaluation.case.inputs), evaluation.problem
+        require_outputs(outputs, problem.truth.outputs)
+        return problem.assess_outputs({name: outputs[name] for name in problem.truth.outputs}).wrong
+    return []
