@@ -7,6 +7,11 @@ import torch
 
 import conformance
 from conformance import Contract, Domain, Operator
+from conformance.checks.context import Context
+from conformance.checks.evaluation import CheckOptions
+from conformance.checks.judge import judge_case
+from conformance.generator.case import build_case
+from conformance.generator.recipe import Recipe
 from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
@@ -253,3 +258,53 @@ def test_a_small_error_in_long_rows_is_found_without_float64():
 def test_a_backward_that_rounds_to_half_precision_is_found_with_no_reference():
     rounded = sine(lambda g, x: g * x.cos().bfloat16().to(g))
     assert "through bfloat16" in only_finding(quick(rounded, X), "precision").message
+
+
+def counting(calls):
+    def reference(x):
+        calls.append(x.dtype)
+        return x.sin()
+
+    return reference
+
+
+def test_the_reference_runs_about_once_for_each_case():
+    calls = []
+    (result,) = assert_passes(conformance.check(sine(), X, reference=counting(calls))).results
+    assert len(calls) < 1.5 * result.tried
+
+
+def test_a_wrong_dtype_is_found_after_cases_with_the_right_one():
+    def wide_when_long(x):
+        return x.sin().double() if x.numel() > 32 else x.sin()
+
+    outcome = quick(wide_when_long, X, reference=torch.sin)
+    assert "has dtype torch.float64" in only_finding(outcome, "forward").message
+
+
+def test_the_kernels_run_does_not_disturb_a_reference_whose_backward_draws():
+    noisy = sine(lambda g, x: g * x.cos() * torch.rand((), dtype=torch.float32))
+    assert_passes(quick(lambda x: noisy(x), X, reference=noisy, allow="state"))
+
+
+@pytest.mark.filterwarnings("ignore:The .grad attribute")  # as a whole check does
+def test_cases_with_the_same_values_share_one_answer_of_the_reference():
+    calls = []
+    operator = Operator(
+        "sine", lambda x: x.sin(), domain=Domain(x="a b"), framework=counting(calls)
+    )
+    context = Context(operator, "cpu", torch.float32)
+
+    def reference_calls(seed, choices):
+        nonlocal context
+        calls.clear()
+        case = build_case(operator, Recipe(seed, choices), torch.float32, "cpu")
+        evaluation = judge_case(context, case, CheckOptions())
+        assert evaluation.is_clean and evaluation.is_judged
+        context = evaluation.context
+        return len(calls)
+
+    reference_calls(0, {})  # this one calibrates
+    assert reference_calls(0, {"layout of x": "transposed"}) == 0
+    assert reference_calls(0, {"layout of x": "overlapping"}) == 1  # that changes the values
+    assert reference_calls(8, {"layout of x": "transposed"}) == 1
