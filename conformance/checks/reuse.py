@@ -4,6 +4,8 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import torch
+
 from conformance.boundary import Raised
 from conformance.declaration.draw import Kind
 from conformance.execution.function import Answer, Function, require_outputs, snapshot
@@ -70,11 +72,17 @@ class Memo:
         return known if known and are_same(known.case.inputs, case.inputs) else None
 
 
-def are_same(first: dict[Any, Any], second: dict[Any, Any]) -> bool:
+def are_same(first: dict[Any, torch.Tensor], second: dict[Any, torch.Tensor]) -> bool:
     """Return whether two dicts of tensors have the same keys and the same values."""
     return first.keys() == second.keys() and all(
-        same_values(tensor, second[key]) for key, tensor in first.items()
+        same_values(_comparable(first[key]), _comparable(second[key])) for key in first
     )
+
+
+def _comparable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return float8 as bytes, since `torch.equal` raises if two such tensors share memory."""
+    is_float8 = tensor.is_floating_point() and tensor.itemsize == 1
+    return tensor.view(torch.uint8) if is_float8 else tensor
 
 
 def types_of(case: Case, *outputs: Tensors) -> Hashable:
