@@ -8,6 +8,7 @@ from torch.autograd import forward_ad
 from conformance.boundary import Stage, users_code
 from conformance.execution.function import Function, Pullback, floating
 from conformance.execution.transforms import Transformed
+from conformance.execution.wrapping import tangent_in
 from conformance.trees import Tensors
 
 
@@ -58,10 +59,5 @@ class Tangent(Transformed):
                         name: forward_ad.make_dual(primals[name], tangents[name])
                         for name in primals
                     }
-                    outputs = {name: _tangent(dual) for name, dual in forward(duals).items()}
+                    outputs = {name: tangent_in(dual) for name, dual in forward(duals).items()}
         return outputs, Pullback(sources, outputs, device=self.device)
-
-
-def _tangent(dual: torch.Tensor) -> torch.Tensor:
-    primal, tangent = forward_ad.unpack_dual(dual)
-    return torch.zeros_like(primal) if tangent is None else tangent

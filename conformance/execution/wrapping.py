@@ -1,23 +1,195 @@
-"""A kernel, wrapped so that a plain call runs it in some mode.
+"""Wrappers that make a plain call of a kernel run it in a mode, such as vmap or a checkpoint.
 
-Reproducers hold the source of these functions, so each uses only torch and `on_tensors`.
+Each takes the kernel and some options, and returns a callable with the kernel's own signature, so
+that the ordinary checks apply to it. Options that concern single arguments are dicts, whose keys
+are positions among the leaves of the call.
 """
 
 import logging
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from conformance.execution.dispatch import compiled_or_refused
+
+Kernel = Callable[..., Any]
+ByPosition = dict[int, Any]
+
+
+class Wrapping(NamedTuple):
+    """One of this module's wrappers, with the options that follow the kernel in its call."""
+
+    wrapper: Callable[..., Any]
+    options: tuple[Any, ...] = ()
+    uses_backward: bool = False  # it refuses `autograd.grad`
+
+
+def on_tensors(fn: Kernel, args: Any, kwargs: Any) -> tuple[list[Any], Kernel, Kernel]:
+    """Return a call in the flat form that torch's transforms take, as `(leaves, run, rebuild)`.
+
+    `run` makes the call with some leaves replaced, by position, and returns its output tensors.
+    `rebuild` puts such tensors into the structure that the latest `run` returned.
+    """
+    leaves, structure = tree_flatten((list(args), kwargs))
+    latest: dict[str, Any] = {}
+
+    def run(replaced: ByPosition) -> tuple[torch.Tensor, ...]:
+        given = [replaced.get(position, leaf) for position, leaf in enumerate(leaves)]
+        args, kwargs = tree_unflatten(given, structure)
+        outputs, latest["structure"] = tree_flatten(fn(*args, **kwargs))
+        latest["outputs"] = [... if torch.is_tensor(output) else output for output in outputs]
+        return tuple(filter(torch.is_tensor, outputs))
+
+    def rebuild(tensors: Iterable[torch.Tensor]) -> Any:
+        remaining = iter(tensors)
+        outputs = [next(remaining) if output is ... else output for output in latest["outputs"]]
+        return tree_unflatten(outputs, latest["structure"])
+
+    return leaves, run, rebuild
+
+
+def in_forward_mode(fn: Kernel, tangents: ByPosition) -> Kernel:
+    """Return a kernel that gives the tangent of each output in its place."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, run, rebuild = on_tensors(fn, args, kwargs)
+        with forward_ad.dual_level():
+            duals = {}
+            for position, tangent in tangents.items():
+                primal = leaves[position].detach()
+                duals[position] = forward_ad.make_dual(primal, tangent.to(primal))
+            return rebuild([tangent_in(dual) for dual in run(duals)])
+
+    return call
+
+
+def tangent_in(dual: torch.Tensor) -> torch.Tensor:
+    """Return the tangent of a tensor in forward mode, or zeros if it has none."""
+    primal, tangent = forward_ad.unpack_dual(dual)
+    return torch.zeros_like(primal) if tangent is None else tangent
+
+
+def in_a_batch(fn: Kernel, others: ByPosition, axis: int, member: int) -> Kernel:
+    """Return a kernel that runs as one member of a vmap, beside the members in `others`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, run, rebuild = on_tensors(fn, args, kwargs)
+        batch, axes = _batch(leaves, others, axis, member)
+        outputs = torch.vmap(run, (axes,), randomness="same")(batch)
+        return rebuild([output[member] for output in outputs])
+
+    return call
+
+
+def per_sample(fn: Kernel, others: ByPosition, axis: int, member: int) -> Kernel:
+    """Return a kernel whose gradient is one member's in a vmap of `torch.func.vjp`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, run, rebuild = on_tensors(fn, args, kwargs)
+        tensors = _tensors_by_position(leaves)
+        variables = [position for position, tensor in tensors.items() if tensor.requires_grad]
+
+        def gradients_of(sample: ByPosition, cotangents: ByPosition) -> ByPosition:
+            def differentiable(point: ByPosition) -> ByPosition:
+                outputs = run(_clones(sample | point))
+                return {position: outputs[position] for position in cotangents}
+
+            point = {key: sample.get(key, leaves[key].detach()) for key in variables}
+            return torch.func.vjp(differentiable, point)[1](cotangents)[0]
+
+        class PerSample(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx: Any, *_: Any) -> Any:
+                ctx.set_materialize_grads(False)
+                return run(_clones(tensors))
+
+            @staticmethod
+            def backward(ctx: Any, *cotangents: Any) -> Any:
+                own = {position: leaves[position].detach() for position in others}
+                batch, axes = _batch(own, others, axis, member)
+                # The other members get the opposite cotangent, so that mixing them up shows.
+                size = 1 + len(next(iter(others.values())))
+                signs = [1 if number == member else -1 for number in range(size)]
+                batched_cotangents = {
+                    position: torch.stack([cotangent * sign for sign in signs])
+                    for position, cotangent in enumerate(cotangents)
+                    if cotangent is not None
+                }
+                gradients = torch.vmap(gradients_of, (axes, 0))(batch, batched_cotangents)
+                return tuple(gradients[position][member] for position in variables)
+
+        return rebuild(PerSample.apply(*(leaves[position] for position in variables)))
+
+    return call
+
+
+def _batch(own: Any, others: ByPosition, axis: int, member: int) -> tuple[ByPosition, ByPosition]:
+    """Return each of the call's `own` tensors stacked among the others, and its batch axis."""
+    batch, axes = {}, {}
+    for position, rest in others.items():
+        axes[position] = min(axis, own[position].ndim)
+        members = [*rest[:member], own[position], *rest[member:]]
+        batch[position] = torch.stack(members, axes[position])
+    return batch, axes
+
+
+def _tensors_by_position(leaves: list[Any]) -> ByPosition:
+    return {position: leaf for position, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
+
+
+def _clones(tensors: ByPosition) -> ByPosition:
+    return {position: tensor.clone() for position, tensor in tensors.items()}
+
+
+def checkpointed(fn: Kernel, use_reentrant: bool) -> Kernel:
+    """Return a kernel whose forward is run again in its backward."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        from torch.utils.checkpoint import checkpoint
+
+        leaves, run, rebuild = on_tensors(fn, args, kwargs)
+        tensors = _tensors_by_position(leaves)
+
+        def layer(anchor: torch.Tensor, *given: torch.Tensor) -> Any:
+            return run(dict(zip(tensors, given, strict=True)))
+
+        # Unless an argument requires a gradient, a reentrant checkpoint gives parameters none.
+        anchor = torch.zeros((), requires_grad=True)
+        return rebuild(checkpoint(layer, anchor, *tensors.values(), use_reentrant=use_reentrant))
+
+    return call
+
+
+def under_autocast(fn: Kernel, device_type: str) -> Kernel:
+    """Return a kernel whose forward runs under autocast to bfloat16."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch.autocast(device_type, torch.bfloat16):
+            return fn(*args, **kwargs)
+
+    return call
+
+
+def compiled(fn: Kernel) -> Kernel:
+    """Return the kernel compiled for dynamic shapes. Call it inside `compiling_apart`."""
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return fn(*args, **kwargs)
+
+    call.__code__ = call.__code__.replace()  # the compiler keeps its variants with the code
+    options: Any = {"fallback_random": True, "fx_graph_cache": False}
+    return torch.compile(call, dynamic=True, options=options)
 
 
 @contextmanager
 def compiling_apart() -> Iterator[None]:
-    """No graph is taken from disk, where it would outlive the repair of a backward.
+    """Compile without graphs from disk, where they would outlive the repair of a backward.
 
     Built code is named by its content, so it is kept, beside torch's default folder.
     """
@@ -34,37 +206,8 @@ def compiling_apart() -> Iterator[None]:
         yield
 
 
-Kernel = Any
-
-
-class Wrapping(NamedTuple):
-    wrapper: Callable[..., Kernel]
-    options: tuple[Any, ...] = ()
-    uses_backward: bool = False  # it refuses `autograd.grad`
-
-
-def on_tensors(fn: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
-    """A call's leaves; a function from some of them to its output tensors; and from those back."""
-    trees = torch.utils._pytree
-    last: Any = {}
-    leaves, tree = trees.tree_flatten((list(args), kwargs))
-
-    def run(chosen: Any) -> Any:
-        args, kwargs = trees.tree_unflatten([chosen.get(*each) for each in enumerate(leaves)], tree)
-        outputs, last["tree"] = trees.tree_flatten(fn(*args, **kwargs))
-        last["others"] = [... if torch.is_tensor(each) else each for each in outputs]
-        return tuple(filter(torch.is_tensor, outputs))
-
-    def rebuild(tensors: Any) -> Any:
-        tensors = iter(tensors)
-        outputs = [next(tensors) if each is ... else each for each in last["others"]]
-        return trees.tree_unflatten(outputs, last["tree"])
-
-    return leaves, run, rebuild
-
-
-def reading_replica(fn: Any, source: Any, replica: int) -> Any:
-    """Where `source` has a result more than once, as on each rank, it returns this one."""
+def reading_replica(fn: Kernel, source: Any, replica: int) -> Kernel:
+    """Return a kernel in which `source` gives this copy of a result that it has on each rank."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
         source.adapter.replica = replica
@@ -72,108 +215,5 @@ def reading_replica(fn: Any, source: Any, replica: int) -> Any:
             return fn(*args, **kwargs)
         finally:
             source.adapter.replica = 0
-
-    return call
-
-
-def in_forward_mode(fn: Any, tangents: Any) -> Any:
-    """It returns each output's tangent. `tangents` go by position among the call's leaves."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        forward_ad = torch.autograd.forward_ad
-        with forward_ad.dual_level():
-            primals = {at: leaves[at].detach() for at in tangents}
-            duals = {k: forward_ad.make_dual(v, tangents[k].to(v)) for k, v in primals.items()}
-            pairs = map(forward_ad.unpack_dual, run(duals))
-            return rebuild([torch.zeros_like(y) if dy is None else dy for y, dy in pairs])
-
-    return call
-
-
-def in_a_batch(fn: Any, others: Any, axis: int, member: int) -> Any:
-    """The call is one member of a vmap. `others` holds the rest of each batched leaf."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        axes = {at: min(axis, leaves[at].ndim) for at in others}
-        rows = {at: [*rest[:member], leaves[at], *rest[member:]] for at, rest in others.items()}
-        batch = {at: torch.stack(each, axes[at]) for at, each in rows.items()}
-        return rebuild(
-            [each[member] for each in torch.vmap(run, (axes,), randomness="same")(batch)]
-        )
-
-    return call
-
-
-def per_sample(fn: Any, others: Any, axis: int, member: int) -> Any:
-    """Its backward takes the call's gradient from a vmap of `torch.func.vjp`."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        variables = [at for at, each in enumerate(leaves) if getattr(each, "requires_grad", False)]
-
-        def gradients(batch: Any, cotangents: Any) -> Any:
-            def differentiable(chosen: Any) -> Any:
-                outputs = run({at: each.clone() for at, each in (batch | chosen).items()})
-                return {at: outputs[at] for at in cotangents}
-
-            point = {at: batch.get(at, leaves[at].detach()) for at in variables}
-            return torch.func.vjp(differentiable, point)[1](cotangents)[0]
-
-        class PerSample(torch.autograd.Function):
-            @staticmethod
-            def forward(ctx: Any, *_: Any) -> Any:
-                ctx.set_materialize_grads(False)
-                return run({at: e.clone() for at, e in enumerate(leaves) if torch.is_tensor(e)})
-
-            @staticmethod
-            def backward(ctx: Any, *cotangents: Any) -> Any:
-                axes = {at: min(axis, leaves[at].ndim) for at in others}
-                rows = {
-                    k: [*v[:member], leaves[k].detach(), *v[member:]] for k, v in others.items()
-                }
-                batch = {at: torch.stack(each, axes[at]) for at, each in rows.items()}
-                signs = [1 if at == member else -1 for at in range(len(rows[min(rows)]))]
-                given = {at: each for at, each in enumerate(cotangents) if each is not None}
-                seeds = {at: torch.stack([e * sign for sign in signs]) for at, e in given.items()}
-                found = torch.vmap(gradients, (axes, 0))(batch, seeds)
-                return tuple(found[at][member] for at in variables)
-
-        return rebuild(PerSample.apply(*(leaves[at] for at in variables)))
-
-    return call
-
-
-def compiled(fn: Any) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return fn(*args, **kwargs)
-
-    call.__code__ = call.__code__.replace()  # the compiler keeps its variants with the code
-    options: Any = {"fallback_random": True, "fx_graph_cache": False}
-    return torch.compile(call, dynamic=True, options=options)
-
-
-def under_autocast(fn: Any, device_type: str) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        with torch.autocast(device_type, torch.bfloat16):
-            return fn(*args, **kwargs)
-
-    return call
-
-
-def checkpointed(fn: Any, use_reentrant: bool) -> Any:
-    def call(*args: Any, **kwargs: Any) -> Any:
-        from torch.utils.checkpoint import checkpoint
-
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        tensors = {at: each for at, each in enumerate(leaves) if torch.is_tensor(each)}
-
-        def layer(_: Any, *given: Any) -> Any:
-            return run(dict(zip(tensors, given, strict=True)))
-
-        # With no such argument, a reentrant checkpoint gives parameters no gradient.
-        anchor = torch.zeros((), requires_grad=True)
-        return rebuild(checkpoint(layer, anchor, *tensors.values(), use_reentrant=use_reentrant))
 
     return call
