@@ -11,7 +11,7 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.devices import wait_for
-from conformance.dtypes import widen
+from conformance.dtypes import is_float8, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import (
     Answer,
@@ -199,7 +199,7 @@ def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool
         return first is second
     if first.shape != second.shape:
         return False
-    if first.dtype == torch.complex32:
+    if first.dtype == torch.complex32 or is_float8(first.dtype):  # torch cannot compare these
         first, second = widen(first), widen(second)
     if torch.equal(first, second):
         return True
