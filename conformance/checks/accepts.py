@@ -35,8 +35,7 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     if holds(context.promises.refuses, case):
         if raised := seen.raised:
             return Failure("forward", "", str(raised), facts=Fact.BY_CONTRACT, raised=raised)
-        claim = "The call is accepted, but its contract refuses it"
-        return Failure("contract", "", claim, Symptom.ACCEPTED)
+        return Failure("contract", "", "The call is accepted, but its contract refuses it")
     if raised := seen.raised:
         if raised.stage is Stage.BACKWARD and _reference_raises(evaluation):
             claim = f"in the reference too, {raised}"

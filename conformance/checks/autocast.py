@@ -9,13 +9,19 @@ import torch
 from conformance.boundary import Raised
 from conformance.checks.case_result import CaseResult, Failed, Failure, Passed
 from conformance.checks.evaluation import Evaluation
-from conformance.checks.in_modes import compare_with_plain, facts_of_mode, is_due, wrapped
+from conformance.checks.in_modes import (
+    compare_with_plain,
+    facts_of_mode,
+    in_place_of_kernel,
+    is_due,
+)
 from conformance.devices import kind_of
 from conformance.dtypes import roundoff
 from conformance.execution.dispatch import Interceptor, is_plain, tensors_in
 from conformance.execution.graph import running_node
 from conformance.execution.observation import rerun
-from conformance.execution.wrapping import Wrapping, under_autocast
+from conformance.execution.torch_function import TorchFunction
+from conformance.execution.wrapping import under_autocast
 from conformance.facts import Fact
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.distribution import Draws, draw_differently
@@ -30,15 +36,17 @@ def check_autocast(evaluation: Evaluation) -> CaseResult:
     """Check that the answer is right to bfloat16's precision, and recomputed in no other."""
     if not is_due(evaluation, "autocast"):
         return Passed()
-    wrapping = Wrapping(under_autocast, (kind_of(evaluation.context.device),))
+    context = evaluation.context
+    fn = under_autocast(context.operator.implementation, kind_of(context.device))
+    function = in_place_of_kernel(evaluation, fn)
     least = max(roundoff(torch.bfloat16), evaluation.problem.arithmetic.least_roundoff)
     problem = evaluation.problem.at_roundoff(least)
-    result = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
+    result = compare_with_plain(evaluation, function, "under autocast", problem=problem)
     if isinstance(result, Failed):
-        return _with_its_choices(evaluation, wrapping, problem, result)
+        return _with_its_choices(evaluation, function, problem, result)
     recomputation = _Recomputation()
     with suppress(Raised):
-        rerun(wrapped(evaluation, wrapping), evaluation.case, mode=recomputation)
+        rerun(function, evaluation.case, mode=recomputation)
     if not (product := recomputation.product):
         return result
     claim = f"The backward repeats in float32 the `{product}` that autocast has narrowed"
@@ -47,20 +55,20 @@ def check_autocast(evaluation: Evaluation) -> CaseResult:
 
 
 def _with_its_choices(
-    evaluation: Evaluation, wrapping: Wrapping, problem: Problem, result: Failed
+    evaluation: Evaluation, function: TorchFunction, problem: Problem, result: Failed
 ) -> CaseResult:
     """Return the result, given that bfloat16 may select other scores and draw other numbers."""
     mismatches = [failure.mismatch for failure in result.failures if failure.mismatch]
     if not mismatches:
         return result
     case = evaluation.case
-    run = partial(rerun, wrapped(evaluation, wrapping), case)
+    run = partial(rerun, function, case)
     if problem.oracle is problem.model and (choices := FreeChoices.of(run)):
         problem = choices.followed_in(problem)
-        followed = compare_with_plain(evaluation, wrapping, "under autocast", problem=problem)
+        followed = compare_with_plain(evaluation, function, "under autocast", problem=problem)
         if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
             return followed
-    functions = wrapped(evaluation, wrapping), evaluation.kernel()
+    functions = function, evaluation.kernel()
     may_be_chance = evaluation.context.traits.is_random and mismatches[0].part is Part.OUTPUT
     if may_be_chance and draw_differently(functions, case.inputs):
         samples = Draws(functions, case.inputs, evaluation.seen.answer.outputs)

@@ -7,7 +7,6 @@ from enum import Enum, StrEnum, auto
 from conformance import policy
 from conformance.boundary import Raised, Stage
 from conformance.errors import one_line
-from conformance.execution.wrapping import Wrapping
 from conformance.facts import Fact
 from conformance.oracles.mismatch import Key, Mismatch, Part
 from conformance.oracles.problem import Problem
@@ -16,9 +15,9 @@ FailureKey = tuple[str, str]  # the check and the target
 
 
 class Symptom(Enum):
-    """How a failure shows, and so what a reproducer has to do."""
+    """How a failure shows, which decides its reproducer and the code that it points at."""
 
-    OTHER = auto()  # no script is written; the finding's case can be replayed
+    OTHER = auto()  # its reproducer is a replay
     VALUE = auto()  # in one forward and backward; the mismatch says where
     SECOND_DERIVATIVE = auto()  # the same, for the backward of the backward
     RAISES = auto()
@@ -26,7 +25,7 @@ class Symptom(Enum):
     FORWARD_WRITES = auto()  # to the target
     BACKWARD_WRITES = auto()
     MARGIN = auto()  # memory around the target is overwritten
-    FORWARD_OVERRUN = auto()  # the same around what the forward allocates; it has no script
+    FORWARD_OVERRUN = auto()  # the same around what the forward allocates
     POISONED = auto()  # `torch.empty`, or the memory around the inputs, reaches the target
     TWICE = auto()  # a second call or backward differs from the first
     INTERLEAVED = auto()  # another forward comes between the forward and its backward
@@ -61,7 +60,6 @@ class Failure:
     mismatch: Mismatch | None = None
     problem: Problem | None = None  # the one in which `mismatch` was found, if in the judged run
     raised: Raised | None = None
-    wrapping: Wrapping | None = None  # set if it shows only in this wrapping of the kernel
 
     @property
     def key(self) -> FailureKey:

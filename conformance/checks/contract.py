@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of
+from conformance.checks.case_result import CaseResult, Failure, result_of
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.promises import holds
 from conformance.declaration.operator import Contract
@@ -18,7 +18,7 @@ from conformance.generator.layouts import SELF_OVERLAPPING
 # Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
 _REFILL_ERROR = 2**-16
 
-Breach = tuple[str, str, Symptom]  # a failure's target, claim and symptom
+Breach = tuple[str, str]  # a failure's target and claim
 
 
 def check_contract(evaluation: Evaluation) -> CaseResult:
@@ -28,10 +28,11 @@ def check_contract(evaluation: Evaluation) -> CaseResult:
     if context.promises.plain_gradients:
         bad_returns += raw.unneeded
     if bad_returns:
-        claim, symptom = str(bad_returns[0]), Symptom.BAD_RETURN
-        failures.append(Failure("contract", "backward", claim, symptom, facts=Fact.REPAIRED))
+        failures.append(Failure("contract", "backward", str(bad_returns[0]), facts=Fact.REPAIRED))
     if contract := context.operator.contract:
-        failures += [Failure("contract", *breach) for breach in _breaches(contract, evaluation)]
+        failures += [
+            Failure("contract", target, claim) for target, claim in _breaches(contract, evaluation)
+        ]
     return result_of(failures)
 
 
@@ -39,7 +40,7 @@ def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
     case, seen = evaluation.case, evaluation.seen
     if not holds(contract.differentiable, case) and seen.tracked:
         name = seen.tracked[0]
-        yield name, f"`{name}` takes a gradient, against its contract", Symptom.TRACKED
+        yield name, f"`{name}` takes a gradient, against its contract"
     first = next(iter(case.inputs), None)
     if first is None:
         return
@@ -56,8 +57,7 @@ def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
         if gradient is not None and gradient.ndim == 2 and min(gradient.shape) > 1:
             column_major = (1, len(gradient))
             if case.layouts[name].strides == column_major and gradient.stride() != column_major:
-                claim = f"`{name}` is column-major, but its gradient is not"
-                yield name, claim, Symptom.COLUMN_MAJOR
+                yield name, f"`{name}` is column-major, but its gradient is not"
 
 
 def _of_view(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
@@ -69,7 +69,7 @@ def _of_view(contract: Contract, seen: Observation, first: str) -> Iterator[Brea
         is_view = name in seen.aliases.get(first, ())
         if output.numel() and is_view != should_be_view:
             should = "should" if should_be_view else "should not"
-            yield name, f"`{name}` {should} share the storage of `{first}`", Symptom.VIEW
+            yield name, f"`{name}` {should} share the storage of `{first}`"
             return
 
 
@@ -83,26 +83,24 @@ def _of_variant(fn: Callable[..., Any], evaluation: Evaluation, first: str) -> I
     variant = observe(TorchFunction(fn, case.call), case)
     if variant.raised:
         if all(shape == case.inputs[first].shape for shape in shapes):  # the result would fit
-            yield first, f"In the in-place variant, {variant.raised}", Symptom.VARIANT_ANSWER
+            yield first, f"In the in-place variant, {variant.raised}"
         return
     if (
         shapes != [output.shape for output in variant.answer.outputs.values()]
         or problem.assess_outputs(variant.answer.outputs).wrong
         or problem.assess_gradients(variant.answer, case.wrt).wrong
     ):
-        claim = "The in-place variant answers differently from the plain one"
-        yield first, claim, Symptom.VARIANT_ANSWER
+        yield first, "The in-place variant answers differently from the plain one"
     others = set(variant.written_in_forward + variant.written_in_backward) - {first}
     for name in sorted(others) + variant.written_around:
-        yield name, f"The in-place variant writes to or around `{name}`", Symptom.VARIANT_WRITES
+        yield name, f"The in-place variant writes to or around `{name}`"
     yield from _of_returning(variant, first)
 
 
 def _of_returning(in_place: Observation, first: str) -> Iterator[Breach]:
     """Yield a breach unless a run in place has returned the tensor that it overwrote."""
     if first not in in_place.returned:
-        claim = f"The in-place variant must return `{first}`, with its version bumped"
-        yield first, claim, Symptom.VARIANT_RETURN
+        yield first, f"The in-place variant must return `{first}`, with its version bumped"
 
 
 def _of_freeing(contract: Contract, seen: Observation, first: str) -> Iterator[Breach]:
@@ -110,13 +108,13 @@ def _of_freeing(contract: Contract, seen: Observation, first: str) -> Iterator[B
     original, should_free = seen.case.inputs[first], bool(holds(contract.frees_input, seen.case))
     if should_free != (first in seen.freed):
         should = "should" if should_free else "should not"
-        yield first, f"The storage of `{first}` {should} be freed", Symptom.FREED
+        yield first, f"The storage of `{first}` {should} be freed"
     elif should_free and seen.tracked:
         refilled = seen.arguments[first].detach()
         if not refilled.untyped_storage().nbytes():
-            yield first, f"The backward does not refill `{first}`", Symptom.REFILL
+            yield first, f"The backward does not refill `{first}`"
         elif original.dtype == torch.float64:
             outputs = floating(seen.answer.outputs).values()
             scale = max(tensor.abs().max() for tensor in (original, *outputs))
             if (refilled - original).abs().max() > _REFILL_ERROR * scale:
-                yield first, f"The backward refills `{first}` with other values", Symptom.REFILL
+                yield first, f"The backward refills `{first}` with other values"

@@ -1,7 +1,4 @@
-"""The check of whether a generated case is too costly to judge, for its values.
-
-A solver may not converge on them, or a grid may grow with them.
-"""
+"""The check of whether a generated case is too costly to judge, for its values."""
 
 from contextlib import suppress
 
@@ -30,7 +27,10 @@ def counted(cost: Cost) -> float:
 
 
 def check_cost(evaluation: Evaluation) -> CaseResult:
-    """End a slow case as unjudged if one call of it runs too many primitives."""
+    """End a slow case as unjudged if one call of it runs too many primitives.
+
+    A solver may not converge on generated values, or a grid may grow with them.
+    """
     case, limit = evaluation.case, evaluation.context.most_primitives
     is_slow = evaluation.seen.seconds > limit * _FASTEST_PRIMITIVE and evaluation.size <= _LARGEST
     if not is_slow or evaluation.is_example:

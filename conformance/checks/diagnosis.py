@@ -47,7 +47,7 @@ def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Fa
         check,
         mismatch.name,
         f"{subject((mismatch.part, mismatch.name))} is {state}",
-        Symptom.POISONED if check == "memory" else Symptom.VALUE,
+        Symptom.VALUE,
         detail,
         facts=facts,
         mismatch=mismatch,

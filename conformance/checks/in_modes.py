@@ -30,7 +30,6 @@ from conformance.execution.function import Answer
 from conformance.execution.observation import rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.execution.wrapping import (
-    Wrapping,
     checkpointed,
     compiled,
     compiling_apart,
@@ -57,9 +56,10 @@ def check_checkpoint(evaluation: Evaluation) -> CaseResult:
         return Passed()
 
     def compare(is_reentrant: bool) -> CaseResult:
-        wrapping = Wrapping(checkpointed, (is_reentrant,), uses_backward=is_reentrant)
+        fn = checkpointed(evaluation.context.operator.implementation, is_reentrant)
+        function = in_place_of_kernel(evaluation, fn, uses_backward=is_reentrant)
         circumstance = f"under a checkpoint with use_reentrant={is_reentrant}"
-        return compare_with_plain(evaluation, wrapping, circumstance)
+        return compare_with_plain(evaluation, function, circumstance)
 
     result = compare(is_reentrant=False)
     return compare(is_reentrant=True) if isinstance(result, Passed) and seen.tracked else result
@@ -69,12 +69,12 @@ def check_compile(evaluation: Evaluation) -> CaseResult:
     """Check that inductor gives the same answer, with dynamic shapes."""
     if not is_due(evaluation, "compile"):
         return Passed()
-    memo, wrapping = evaluation.context.memo, Wrapping(compiled)
+    memo = evaluation.context.memo
     with compiling_apart():
         if memo.compiled_kernel is None:
             memo.compiled_kernel = compiled(evaluation.context.operator.implementation)
-        function = wrapped(evaluation, wrapping, memo.compiled_kernel)
-        return compare_with_plain(evaluation, wrapping, "under `torch.compile`", function=function)
+        function = in_place_of_kernel(evaluation, memo.compiled_kernel)
+        return compare_with_plain(evaluation, function, "under `torch.compile`")
 
 
 def check_fake(evaluation: Evaluation) -> CaseResult:
@@ -87,16 +87,12 @@ def check_fake(evaluation: Evaluation) -> CaseResult:
     rerun(evaluation.kernel(), evaluation.case, mode=comparison)
     if comparison.compared and not comparison.errors:
         evaluation.modes.append("fake")
-    failures = [
-        Failure("fake", name, claim, Symptom.FAKE) for name, claim in comparison.faults.items()
-    ]
+    failures = [Failure("fake", name, claim) for name, claim in comparison.faults.items()]
     for name, error in comparison.errors.items():
         claim, detail = f"The fake kernel of `{name}` raises", f"It raises {one_line(error)}"
         facts = Fact.FAKE_RAISES | Fact.of(MODE_PROMISED=is_promised)
         raised = Raised(Stage.FORWARD, error)
-        failures.append(
-            Failure("fake", name, claim, Symptom.FAKE, detail, facts=facts, raised=raised)
-        )
+        failures.append(Failure("fake", name, claim, detail=detail, facts=facts, raised=raised))
     return result_of(failures)
 
 
@@ -112,19 +108,20 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
     members = _other_members(evaluation, batched) if batched else None
     if members is None:
         return Passed()
-    others = by_position(case, {name: [member[name] for member in members] for name in batched})
+    others = _by_position(case, {name: [member[name] for member in members] for name in batched})
     axis = axes.BATCH_POSITIONS.get(str(choices.get(axes.BATCH_AXIS)), 0)
     if any(case.call.slots[name].spec.layouts is not None for name in batched):
         axis = 0  # on any other, each member would have strides that its domain rules out
     position = _BATCH_SIZE - 1 if case.recipe.seed % 2 else 0
+    fn = evaluation.context.operator.implementation
     if axes.MAPPED not in choices:
-        wrapping = Wrapping(in_a_batch, (others, axis, position))
-        return compare_with_plain(evaluation, wrapping, "under `vmap`")
+        function = in_place_of_kernel(evaluation, in_a_batch(fn, others, axis, position))
+        return compare_with_plain(evaluation, function, "under `vmap`")
     names = [name for name in evaluation.names if name in arguments]
     if evaluation.context.traits.is_random or not (names and seen.tracked):
         return Passed()
-    wrapping = Wrapping(per_sample, (others, axis, position))
-    return compare_with_plain(evaluation, wrapping, "as a per-sample gradient", names=names)
+    function = in_place_of_kernel(evaluation, per_sample(fn, others, axis, position))
+    return compare_with_plain(evaluation, function, "as a per-sample gradient", names=names)
 
 
 def _other_members(evaluation: Evaluation, batched: list[str]) -> list[Tensors] | None:
@@ -152,7 +149,7 @@ def is_due(evaluation: Evaluation, mode: str) -> bool:
     return evaluation.case.mode == mode and evaluation.is_sound
 
 
-def by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
+def _by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
     """Return values that are keyed by input, keyed by its position among the call's leaves."""
     keywords = case.call.arguments(case.inputs)
     positional = [keywords.pop(name) for name in case.call.operator.positional]
@@ -168,46 +165,40 @@ def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
     return Fact.of(MODE_PROMISED=mode in context.promised_modes, MODE_UNASKED=is_unasked)
 
 
-def raising_in_mode(evaluation: Evaluation, raised: Raised, wrapping: Wrapping | None) -> Failed:
+def raising_in_mode(evaluation: Evaluation, raised: Raised) -> Failed:
     """Return the result of a kernel that raises in the case's mode."""
     mode = evaluation.case.mode
     facts = Fact.MODE_RAISES | facts_of_mode(evaluation, mode)
     claim, detail = f"The kernel raises under `{mode}`", f"It raises {one_line(raised.error)}"
-    symptom = Symptom.RAISES if wrapping else Symptom.OTHER
-    return Failed(
-        [Failure(mode, "", claim, symptom, detail, facts=facts, raised=raised, wrapping=wrapping)]
-    )
+    return Failed([Failure(mode, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)])
 
 
-def wrapped(
-    evaluation: Evaluation, wrapping: Wrapping, fn: Callable[..., Any] | None = None
+def in_place_of_kernel(
+    evaluation: Evaluation, fn: Callable[..., Any], uses_backward: bool = False
 ) -> TorchFunction:
-    """Return the kernel in a wrapping. `fn` is the wrapped callable, if that exists already."""
-    context = evaluation.context
-    fn = fn or wrapping.wrapper(context.operator.implementation, *wrapping.options)
-    style = replace(context.style, backward=context.style.backward or wrapping.uses_backward)
+    """Return a wrapper of the kernel, bound to the case's options and driven as the kernel is."""
+    style = evaluation.context.style
+    style = replace(style, backward=style.backward or uses_backward)
     return TorchFunction(fn, evaluation.case.call, style)
 
 
 def compare_with_plain(
     evaluation: Evaluation,
-    wrapping: Wrapping,
+    function: TorchFunction,
     circumstance: str,
     *,
-    function: TorchFunction | None = None,
     problem: Problem | None = None,
     names: list[str] | None = None,
 ) -> CaseResult:
     """Run the wrapped kernel, and return a failure for each way in which its answer differs.
 
-    `function` is the wrapped kernel, if that exists already. A coarser `problem` also lets dtypes
-    differ. `names` are the gradients to compare, if not all that are due.
+    A coarser `problem` also lets dtypes differ. `names` narrows the gradients that are compared.
     """
     case, plain = evaluation.case, evaluation.seen.answer
     try:
-        answer = rerun(function or wrapped(evaluation, wrapping), case)
+        answer = rerun(function, case)
     except Raised as raised:
-        return raising_in_mode(evaluation, raised, wrapping)
+        return raising_in_mode(evaluation, raised)
     evaluation.modes.append(case.mode)
     for name, output in plain.outputs.items():
         # A batch is made of copies, so the call's own tensors are not updated.
@@ -228,7 +219,6 @@ def compare_with_plain(
             Symptom.VALUE,
             facts=mismatch.singularity,
             mismatch=mismatch,
-            wrapping=wrapping,
         )
         for mismatch in _departures(answer, plain, problem or evaluation.problem)
     ]

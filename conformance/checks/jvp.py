@@ -7,16 +7,21 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.checks.case_result import (
+    CaseResult,
+    Failure,
+    Passed,
+    output_subject,
+    result_of,
+)
 from conformance.checks.evaluation import Evaluation
-from conformance.checks.in_modes import by_position, is_due, raising_in_mode
+from conformance.checks.in_modes import is_due, raising_in_mode
 from conformance.checks.second_order import derivative_problem
 from conformance.dtypes import roundoff
 from conformance.execution.forward_mode import Tangent
 from conformance.execution.function import Function
 from conformance.execution.observation import place_inputs, tensors_of
 from conformance.execution.transforms import Widened
-from conformance.execution.wrapping import Wrapping, in_forward_mode
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.oracles.adjoint import against_reverse, draw_tangents, named
@@ -43,7 +48,7 @@ def check_jvp(evaluation: Evaluation) -> CaseResult:
     try:
         failures = _first_order(evaluation, own, tangents)
     except Raised as raised:
-        return raising_in_mode(evaluation, raised, _wrapping(evaluation, tangents))
+        return raising_in_mode(evaluation, raised)
     evaluation.modes.append("jvp")
     return result_of(failures or _second_order(evaluation, own, tangents))
 
@@ -81,31 +86,17 @@ def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> lis
     copies = {name: tangent.clone() for name, tangent in named(tangents).items()}
     got = Tangent(evaluation.kernel(), names)(tensors_of(place_inputs(evaluation.case)) | copies)
     if refutation := against_reverse(own, problem.model, tangents):
-        mismatch, direction = refutation
+        mismatch, _ = refutation
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"
-        return [_failure(claim, mismatch, Symptom.TANGENT, _wrapping(evaluation, direction))]
-    wrapping, failures = _wrapping(evaluation, tangents), []
-    for mismatch in problem.assess_outputs(got).mismatches:
-        claim = f"{subject((mismatch.part, mismatch.name))} has a wrong tangent"
-        failures.append(_failure(claim, mismatch, Symptom.VALUE, wrapping))
-    return failures
+        return [_failure(mismatch.name, claim, mismatch)]
+    return [
+        _failure(mismatch.name, f"{output_subject(mismatch.name)} has a wrong tangent", mismatch)
+        for mismatch in problem.assess_outputs(got).mismatches
+    ]
 
 
-def _wrapping(evaluation: Evaluation, tangents: Tensors) -> Wrapping | None:
-    """Return the wrapping that gives the call these tangents, or None if a parameter has one."""
-    slots = evaluation.case.call.slots
-    if any(slots[name].role != "argument" and tangents[name].any() for name in tangents):
-        return None
-    return Wrapping(in_forward_mode, (by_position(evaluation.case, tangents),))
-
-
-def _failure(
-    claim: str, mismatch: Mismatch, symptom: Symptom, wrapping: Wrapping | None
-) -> Failure:
-    symptom, facts = symptom if wrapping else Symptom.OTHER, mismatch.singularity
-    return Failure(
-        "jvp", mismatch.name, claim, symptom, facts=facts, mismatch=mismatch, wrapping=wrapping
-    )
+def _failure(target: str, claim: str, mismatch: Mismatch) -> Failure:
+    return Failure("jvp", target, claim, facts=mismatch.singularity, mismatch=mismatch)
 
 
 def _second_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
@@ -169,7 +160,4 @@ def _against_reverse(evaluation: Evaluation, problem: Problem, is_nested: bool) 
 
 def _second_order_failures(title: str, mismatches: list[Mismatch]) -> list[Failure]:
     claim = f"The second derivative by {title} is wrong"
-    return [
-        Failure("jvp", title, claim, facts=mismatch.singularity, mismatch=mismatch)
-        for mismatch in mismatches
-    ]
+    return [_failure(title, claim, mismatch) for mismatch in mismatches]

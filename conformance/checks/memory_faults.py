@@ -45,16 +45,14 @@ def check_uninitialised(evaluation: Evaluation) -> CaseResult:
             shares = torch.where(is_leaked, math.inf, 0.0)
             mismatch = Mismatch(part, name, tensor, index, expected, 0.0, shares=shares)
             claim = f"{subject(key)} holds uninitialised memory"
-            failures.append(
-                Failure("memory", name, claim, Symptom.POISONED, _UNWRITTEN, mismatch=mismatch)
-            )
+            failures.append(Failure("memory", name, claim, detail=_UNWRITTEN, mismatch=mismatch))
     return result_of(failures, is_final=True)
 
 
 def _writes_out_of_bounds(seen: Observation) -> Iterator[Failure]:
     """Yield the writes next to the tensors that the kernel was given, or has allocated."""
     for name in dict.fromkeys(seen.written_around):
-        yield Failure("memory", name, f"Memory next to `{name}` is overwritten", Symptom.MARGIN)
+        yield Failure("memory", name, f"Memory next to `{name}` is overwritten")
     one_per_target = {overrun.target: overrun for overrun in seen.overruns}
     for stage, side, target, shape in one_per_target.values():
         if not target:
@@ -81,7 +79,7 @@ def _mutations(evaluation: Evaluation) -> Iterator[Failure]:
         shown = f"`{name}`" if name in call.slots or name in seen.tracked else name
         claim = f"The backward overwrites {shown}"
         facts = asked | Fact.of(BUFFER=name in call.slots and call.slots[name].role == "buffer")
-        yield Failure("mutation", name, claim, Symptom.BACKWARD_WRITES, _OVERWRITTEN, facts=facts)
+        yield Failure("mutation", name, claim, detail=_OVERWRITTEN, facts=facts)
 
 
 def _purpose(evaluation: Evaluation, name: str) -> Fact:

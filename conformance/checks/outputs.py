@@ -15,13 +15,12 @@ from conformance.checks.case_result import (
     output_subject,
     result_of,
 )
-from conformance.checks.context import MEDIUM, Context
+from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, oracle_raising
 from conformance.checks.reuse import types_of
 from conformance.dtypes import is_inexact
 from conformance.execution.function import floating
 from conformance.facts import Fact
-from conformance.generator.case import Case
 from conformance.trees import Tensors
 
 
@@ -44,13 +43,6 @@ def check_outputs(evaluation: Evaluation) -> CaseResult:
         claim = f"{output_subject(name)} is not finite"
         failures = [Failure("forward", name, claim, facts=Fact.NOT_FINITE)]
     return result_of(failures, is_final=True)
-
-
-def eager_outputs(context: Context, case: Case) -> Tensors:
-    """Return the reference's outputs in the tested dtype, or none if it does not take that."""
-    with suppress(Raised):
-        return context.eager(case).outputs(case.inputs) if context.operator.framework else {}
-    return {}
 
 
 def differing_shapes(got: Tensors, expected: Tensors) -> list[Failure]:
@@ -92,7 +84,11 @@ def _differing_types(evaluation: Evaluation) -> list[Failure]:
     types = types_of(case, outputs, evaluation.problem.truth.outputs)
     if types in context.memo.right_types:
         return []
-    eager, failures = eager_outputs(context, case), []
+    try:
+        eager = context.eager(case).outputs(case.inputs)
+    except Raised:  # it need not take the tested dtype
+        return []
+    failures = []
     for name, output in outputs.items():
         expected = eager.get(name, output)
         if output.dtype != expected.dtype:

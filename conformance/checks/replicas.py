@@ -9,10 +9,10 @@ import torch
 from conformance.boundary import Raised
 from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
-from conformance.checks.in_modes import wrapped
+from conformance.checks.in_modes import in_place_of_kernel
 from conformance.execution.function import Answer
 from conformance.execution.observation import rerun
-from conformance.execution.wrapping import Wrapping, reading_replica
+from conformance.execution.wrapping import reading_replica
 from conformance.facts import Fact
 from conformance.frameworks.adapter import Adapter, adapter_of
 from conformance.frameworks.ranks.placements import Placement, shard_sizes
@@ -29,7 +29,6 @@ class Replica(NamedTuple):
 
     adapter: Adapter
     number: int
-    wrapping: Wrapping
     answer: Answer
 
 
@@ -71,11 +70,12 @@ def describe_ranks(evaluation: Evaluation, problem: Problem, mismatch: Mismatch)
 
 def _differing_replicas(evaluation: Evaluation) -> Iterator[Replica]:
     """Yield the case's answer from each replica that an adapter has seen to differ."""
-    for adapter in evaluation.context.operator.discovered.adapters:
+    operator = evaluation.context.operator
+    for adapter in operator.discovered.adapters:
         for number in sorted(adapter.differing):
-            wrapping = Wrapping(reading_replica, (adapter.function, number))
-            answer = rerun(wrapped(evaluation, wrapping), evaluation.case)
-            yield Replica(adapter, number, wrapping, answer)
+            fn = reading_replica(operator.implementation, adapter.function, number)
+            answer = rerun(in_place_of_kernel(evaluation, fn), evaluation.case)
+            yield Replica(adapter, number, answer)
 
 
 def _departures(evaluation: Evaluation, replica: Replica) -> Iterator[Failure]:
@@ -92,7 +92,6 @@ def _departures(evaluation: Evaluation, replica: Replica) -> Iterator[Failure]:
                 Symptom.VALUE,
                 facts=Fact.of(FORWARD=mismatch.part is Part.OUTPUT),
                 mismatch=mismatch,
-                wrapping=replica.wrapping,
             )
 
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
+from conformance.checks.case_result import CaseResult, Failure, result_of, subject
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, OutsideDomain
 from conformance.execution.function import Answer, Pullback, require_outputs, snapshot
@@ -28,7 +28,6 @@ class Repeat(NamedTuple):
     """Some results of the case's call, as they stood at one moment in a series of calls."""
 
     answer: Answer
-    symptom: Symptom
     predicate: str  # what is said of a result that has changed there
 
 
@@ -77,7 +76,7 @@ def _very_first_call(evaluation: Evaluation) -> Iterator[Repeat]:
     if is_alike or not context.traits.is_random:
         # Beside a jump the case has other cotangents by now.
         first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
-        yield Repeat(first, Symptom.TWICE, "differs on the very first call")
+        yield Repeat(first, "differs on the very first call")
 
 
 def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
@@ -91,7 +90,7 @@ def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
 
     outputs_a, pullback_a = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
     require_outputs(outputs_a, evaluation.seen.answer.outputs)
-    yield Repeat(_of_outputs(outputs_a), Symptom.TWICE, "changes from one call to the next")
+    yield Repeat(_of_outputs(outputs_a), "changes from one call to the next")
 
     held = pullback_a.arguments | pullback_a.sources  # B has A's very parameters and buffers
     inputs_b = {
@@ -100,20 +99,18 @@ def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
     }
     outputs_b, pullback_b = kernel.vjp(inputs_b, case.wrt, seed=case.recipe.seed ^ 1)
     if all(slots[name].role == "argument" for name in evaluation.seen.aliases):
-        yield Repeat(_of_outputs(outputs_a), Symptom.OVERWRITTEN, _OVERWRITTEN)
+        yield Repeat(_of_outputs(outputs_a), _OVERWRITTEN)
 
     gradients_a = backward(pullback_a, case.cotangents, retain=True)
-    predicate = "changes if another forward runs before the backward"
-    yield Repeat(_of_gradients(gradients_a), Symptom.INTERLEAVED, predicate)
+    yield Repeat(_of_gradients(gradients_a), "changes if another forward runs before the backward")
 
     if shapes_of(case.cotangents).items() <= shapes_of(outputs_b).items():
         cotangents_b = {name: -2 * cotangent for name, cotangent in case.cotangents.items()}
         backward(pullback_b, cotangents_b, retain=False)
-    yield Repeat(_of_gradients(gradients_a), Symptom.OVERWRITTEN, _OVERWRITTEN)
+    yield Repeat(_of_gradients(gradients_a), _OVERWRITTEN)
 
     again = backward(pullback_a, case.cotangents, retain=False)
-    predicate = "changes in a second backward through the same graph"
-    yield Repeat(Answer({}, {**again}), Symptom.TWICE, predicate)
+    yield Repeat(Answer({}, {**again}), "changes in a second backward through the same graph")
 
 
 def _of_outputs(outputs: Tensors) -> Answer:
@@ -142,4 +139,4 @@ def _changes(evaluation: Evaluation, repeat: Repeat) -> Iterator[Failure]:
             ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
         )
         claim = f"{subject(key)} {repeat.predicate}"
-        yield Failure("state", mismatch.name, claim, repeat.symptom, facts=facts, mismatch=mismatch)
+        yield Failure("state", mismatch.name, claim, facts=facts, mismatch=mismatch)
