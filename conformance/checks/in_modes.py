@@ -27,7 +27,7 @@ from conformance.checks.state import other_case, shapes_of
 from conformance.errors import one_line
 from conformance.execution.fakes import FakeComparison
 from conformance.execution.function import Answer
-from conformance.execution.observation import rerun
+from conformance.execution.observation import Observation, rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.execution.wrapping import (
     checkpointed,
@@ -51,7 +51,7 @@ def check_checkpoint(evaluation: Evaluation) -> CaseResult:
     if not is_due(evaluation, "checkpoint"):
         return Passed()
     seen, slots = evaluation.seen, evaluation.case.call.slots
-    if seen.freed or any(slots[name].role == "argument" for name in seen.written_in_forward):
+    if seen.freed or any(slots[name].role == "argument" for name in _overwritten(seen)):
         evaluation.unreached.append("`checkpoint` where the forward overwrites its input")
         return Passed()
 
@@ -104,7 +104,7 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
     arguments = axes.batchable(case.call)
     batched = list(axes.subsets(arguments).get(str(choices.get(axes.BATCHED)), arguments))
     # Torch cannot write a batch into a tensor that has none.
-    batched += [name for name in seen.written_in_forward if name in arguments]
+    batched += [name for name in _overwritten(seen) if name in arguments]
     members = _other_members(evaluation, batched) if batched else None
     if members is None:
         return Passed()
@@ -122,6 +122,11 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
         return Passed()
     function = in_place_of_kernel(evaluation, per_sample(fn, others, axis, position))
     return compare_with_plain(evaluation, function, "as a per-sample gradient", names=names)
+
+
+def _overwritten(seen: Observation) -> list[str]:
+    """Return the inputs that the forward writes to, even an empty one, where no value changes."""
+    return [*seen.written_in_forward, *seen.returned]
 
 
 def _other_members(evaluation: Evaluation, batched: list[str]) -> list[Tensors] | None:
