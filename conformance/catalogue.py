@@ -1,4 +1,4 @@
-"""Finding the installed catalogues through their entry points."""
+"""The installed catalogues are found through their entry points."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -12,7 +12,7 @@ OPTIONAL_GROUP = "gradconform.optional_catalogues"  # loaded only when asked for
 
 
 def load_operators(catalogues: Sequence[str] = ()) -> dict[str, Operator]:
-    """The operators of the named catalogues, or of all but the optional ones, by name."""
+    """Return by name the operators of the named catalogues, or of all but the optional ones."""
     standard = {point.name: point for point in entry_points(group=GROUP)}
     known = standard | {point.name: point for point in entry_points(group=OPTIONAL_GROUP)}
     operators: dict[str, Operator] = {}
@@ -33,6 +33,7 @@ def load_operators(catalogues: Sequence[str] = ()) -> dict[str, Operator]:
 
 
 def find_operator(name: str, catalogues: Sequence[str] = ()) -> Operator:
+    """Return the operator of this name. Raises UsageError, with a hint, if there is none."""
     operators = load_operators(catalogues)
     if name not in operators:
         close = get_close_matches(name, operators, n=1)

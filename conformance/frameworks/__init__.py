@@ -1,1 +1,1 @@
-"""Kernels outside autograd, each made into a torch function that the one judge can check."""
+"""Adapters make a kernel outside autograd into a torch function, which is checked like any."""

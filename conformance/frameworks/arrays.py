@@ -1,4 +1,4 @@
-"""Tensors as another library's arrays, and back, in the very same memory."""
+"""These functions turn tensors into another library's arrays and back, in the same memory."""
 
 import sys
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ TORCH, NUMPY, JAX = "torch", "numpy", "jax.numpy"
 
 
 def library_of(value: Any) -> str | None:
-    """The module whose array this is. Any that speaks DLPack will do, such as `cupy`."""
+    """Return the module whose array this is, or None. Any with DLPack will do, such as `cupy`."""
     if isinstance(value, torch.Tensor | np.ndarray):
         return TORCH if isinstance(value, torch.Tensor) else NUMPY
     if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
@@ -25,10 +25,10 @@ def library_of(value: Any) -> str | None:
 
 
 def libraries_among(tree: Any) -> set[str]:
-    return set(filter(None, (library_of(each) for _, each in leaves(tree))))
+    return set(filter(None, (library_of(leaf) for _, leaf in leaves(tree))))
 
 
-def as_array(tensor: torch.Tensor, library: str) -> Any:
+def _as_array(tensor: torch.Tensor, library: str) -> Any:
     tensor = tensor.detach()
     if library == TORCH:
         return tensor
@@ -55,13 +55,13 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 def as_arrays(tree: Any, library: str) -> Any:
     def converted(_: str, leaf: Any) -> Any:
-        return as_array(leaf, library) if isinstance(leaf, torch.Tensor) else leaf
+        return _as_array(leaf, library) if isinstance(leaf, torch.Tensor) else leaf
 
     return map_leaves(converted, tree)
 
 
 def as_tensors(result: Any, library: str, inputs: Sequence[torch.Tensor] = ()) -> Any:
-    """What a function returned. A view of one of its `inputs` stays a view of that."""
+    """Return a function's result with tensors in it. A view of one of its `inputs` stays one."""
 
     def converted(_: str, leaf: Any) -> Any:
         is_number = isinstance(leaf, np.number | np.bool_ | float | complex)  # a full reduction
@@ -71,9 +71,10 @@ def as_tensors(result: Any, library: str, inputs: Sequence[torch.Tensor] = ()) -
 
 
 def _as_view(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
-    for each in inputs:
-        offset = tensor.data_ptr() - each.untyped_storage().data_ptr()
-        is_inside = 0 <= offset < each.untyped_storage().nbytes() and tensor.numel()
-        if is_inside and each.dtype == tensor.dtype:
-            return each.as_strided(tensor.shape, tensor.stride(), offset // each.itemsize)
+    """Return the tensor as a view of the input in whose memory it lies, if there is one."""
+    for base in inputs:
+        offset = tensor.data_ptr() - base.untyped_storage().data_ptr()
+        is_inside = 0 <= offset < base.untyped_storage().nbytes() and tensor.numel()
+        if is_inside and base.dtype == tensor.dtype:
+            return base.as_strided(tensor.shape, tensor.stride(), offset // base.itemsize)
     return tensor

@@ -1,4 +1,4 @@
-"""An example that holds another library's arrays, turned into one that holds tensors."""
+"""An example that holds another library's arrays is turned into one that holds tensors."""
 
 import copy
 import sys
@@ -16,6 +16,8 @@ from conformance.trees import map_leaves
 
 
 class Example(NamedTuple):
+    """A kernel, the arguments of its example call, and its reference."""
+
     fn: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
@@ -23,24 +25,23 @@ class Example(NamedTuple):
 
 
 def in_torch(example: Example) -> Example:
+    """Return the example with tensors for its arrays, and with functions that take tensors."""
     fn, args, kwargs, reference = example
     libraries = libraries_among((args, kwargs))
     if TORCH in libraries or not (callable(fn) and isinstance(kwargs, Mapping)):
         return example
     adapt: Callable[[Any], Any]
-    if isinstance(pair := adapter_of(fn), Pair) and libraries:
+    if isinstance(adapter_of(fn), Pair) and libraries:
         library = min(libraries)  # an accelerator's arrays may come with NumPy's
         converted, adapt = _with_tensors((args, dict(kwargs))), partial(_on_arrays, library)
-        fn = pair_on(library, pair.kernel, pair.backward)
-    elif "jax" in sys.modules and _holds_jax_arrays((args, dict(kwargs))):
-        from conformance.frameworks.jax_functions import from_jax
-        from conformance.frameworks.jax_trees import as_example
+    elif _holds_jax_arrays((args, dict(kwargs))):
+        from conformance.frameworks.jax_functions import as_example, from_jax
 
         converted, structures = as_example(args, kwargs)
         adapt = partial(from_jax, structures=structures)
-        fn = adapt(fn)
     else:
         return example
+    fn = adapt(fn)
     if reference is example.fn:
         reference = fn
     elif callable(reference):
@@ -53,13 +54,13 @@ def in_torch(example: Example) -> Example:
 
 
 def _holds_jax_arrays(tree: Any) -> bool:
-    return JAX in libraries_among(sys.modules["jax"].tree.leaves(tree))
+    return "jax" in sys.modules and JAX in libraries_among(sys.modules["jax"].tree.leaves(tree))
 
 
 def _with_tensors(arguments: Any) -> Any:
     tensors: dict[int, Any] = {}  # an array that is given twice stays one input
 
-    def converted(name: str, leaf: Any) -> Any:
+    def converted(_: str, leaf: Any) -> Any:
         try:
             return tensors.setdefault(id(leaf), as_tensor(leaf)) if library_of(leaf) else leaf
         except (TypeError, ValueError) as error:
@@ -68,17 +69,24 @@ def _with_tensors(arguments: Any) -> Any:
     return map_leaves(converted, arguments)
 
 
-def _on_arrays(library: str, reference: Any) -> Any:
-    if isinstance(pair := adapter_of(reference), Pair):
+def _on_arrays(library: str, fn: Any) -> Any:
+    """Return a function of tensors that calls `fn`, a pair or a forward, on a library's arrays."""
+    if isinstance(pair := adapter_of(fn), Pair):
         return pair_on(library, pair.kernel, pair.backward)
-    return forward_on(library, reference)
+    return forward_on(library, fn)
 
 
 def _libraries_returned(reference: Any, arrays: Any, tensors: Any) -> set[str]:
-    """One that takes both kinds, as `x.std()` does, means what it does for the example's."""
+    """Return the libraries whose arrays the reference returns, which tells what it is written in.
+
+    The example's own arrays are tried first, since `x.std()`, say, takes both kinds and differs.
+    """
+
+    def copied(_: str, leaf: Any) -> Any:
+        return copy.deepcopy(leaf) if library_of(leaf) else leaf
 
     def result_on(arguments: Any) -> Any:
-        args, kwargs = map_leaves(lambda _, e: copy.deepcopy(e) if library_of(e) else e, arguments)
+        args, kwargs = map_leaves(copied, arguments)
         with isolated("cpu"), users_code(Stage.FORWARD):
             return reference(*args, **kwargs)
 

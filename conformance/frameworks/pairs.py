@@ -1,4 +1,4 @@
-"""A forward launcher and a backward launcher, which autograd has never heard of."""
+"""`from_pair` adapts a forward and a backward that autograd knows nothing about."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -9,13 +9,20 @@ import torch
 
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
-from conformance.frameworks.adapter import Adapter, Arguments, Forward, Maybe, filled, with_zeros
+from conformance.frameworks.adapter import (
+    Adapter,
+    Arguments,
+    Construction,
+    ForwardResult,
+    OptionalTensors,
+    cotangent_like,
+)
 from conformance.frameworks.arrays import TORCH, as_arrays, as_tensors, libraries_among
 from conformance.trees import leaves, tensors_among
 
 
 def from_pair(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
-    """One function that `check` takes, from a forward and a backward.
+    """Return one function that `check` takes, made of a forward and a backward.
 
     Both get the kind of array that the example holds: torch's, NumPy's or CuPy's.
 
@@ -32,104 +39,104 @@ def from_pair(forward: Callable[..., Any], backward: Callable[..., Any]) -> Call
 
 
 def pair_on(library: str, forward: Any, backward: Any) -> Callable[..., Any]:
-    """It is called with tensors, and hands the pair this library's views of them."""
+    """Return a function of tensors, which hands the pair this library's views of them."""
     return Pair(library, forward, backward).function
 
 
 def forward_on(library: str, forward: Any) -> Callable[..., Any]:
-    """The same for a reference that has no backward."""
-    return ForwardOnly(library, forward).function
+    """Return the same as `pair_on`, for a reference that has no backward."""
+    return _ForwardOnly(library, forward).function
 
 
-class ForwardOnly(Adapter):
+class _ForwardOnly(Adapter):
+    """A function of another library's arrays, whose outputs take no gradient."""
+
     def __init__(self, library: str, forward: Any) -> None:
         super().__init__(forward)
         self.library = library
 
-    def construction(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    def construction(self) -> Construction:
         return forward_on, (self.library, self.kernel), {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.forward((args, kwargs), ()).output
 
-    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> Forward:
+    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> ForwardResult:
         args, kwargs = as_arrays(arguments, self.library)
         output = as_tensors(self.kernel(*args, **kwargs), self.library)
-        return Forward(output, lambda _: [None] * len(needed))
+        return ForwardResult(output, lambda _: [None] * len(needed))
 
 
 class Pair(Adapter):
+    """A forward and a backward, which take the arrays of `library`."""
+
     def __init__(self, library: str, forward: Any, backward: Any) -> None:
         super().__init__(forward, backward)
         self.library = library
 
-    def construction(self) -> tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]:
+    def construction(self) -> Construction:
         if self.library == TORCH:
             return from_pair, (self.kernel, self.backward), {}
         return pair_on, (self.library, self.kernel, self.backward), {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        # Called on another library's arrays, as a reference first is, it is its forward.
+        # A reference is first called on the example's own arrays, and is then just its forward.
         if self.library == TORCH and TORCH not in libraries_among((args, kwargs)):
-            return _split(self.kernel(*args, **kwargs))[0]
+            return _output_and_saved(self.kernel(*args, **kwargs))[0]
         return super().__call__(*args, **kwargs)
 
-    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> Forward:
+    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> ForwardResult:
         args, kwargs = as_arrays(arguments, self.library)
-        out, saved = _split(self.kernel(*args, **kwargs))
-        output = as_tensors(out, self.library, tensors_among(arguments))
+        arrays, saved = _output_and_saved(self.kernel(*args, **kwargs))
+        output = as_tensors(arrays, self.library, tensors_among(arguments))
 
-        def pullback(cotangents: Maybe) -> Maybe:
-            g = filled(output, with_zeros(cotangents, tensors_among(output)))
-            gradients = as_tensors(self.backward(saved, as_arrays(g, self.library)), self.library)
-            found = _by_tensor(gradients, self._parameters(arguments))
+        def pullback(cotangents: OptionalTensors) -> OptionalTensors:
+            cotangent = as_arrays(cotangent_like(output, cotangents), self.library)
+            returned = as_tensors(self.backward(saved, cotangent), self.library)
+            gradients = _gradients_by_name(returned, self._in_signature_order(arguments))
+            named_leaves = (*leaves(arguments[0]), *leaves(arguments[1]))
+            names = [name for name, leaf in named_leaves if isinstance(leaf, torch.Tensor)]
             return [
-                found.get(name) if is_needed else None
-                for name, is_needed in zip(self._places(arguments), needed, strict=True)
+                gradients.get(name) if is_needed else None
+                for name, is_needed in zip(names, needed, strict=True)
             ]
 
-        return Forward(output, pullback)
+        return ForwardResult(output, pullback)
 
-    def _parameters(self, arguments: Arguments) -> dict[str, Any]:
-        """The arguments in the order of the forward's signature, with those that are left out."""
+    def _in_signature_order(self, arguments: Arguments) -> dict[str, Any]:
+        """Return the arguments in the forward's own order, with None for those left out."""
         args, kwargs = arguments
-        ordered = {f"[{position}]": each for position, each in enumerate(args)}
+        ordered = {f"[{position}]": argument for position, argument in enumerate(args)}
         with suppress(ValueError):  # a compiled function has no signature
-            rest = list(inspect.signature(self.kernel).parameters.values())[len(args) :]
-            ordered |= {each.name: None for each in rest if each.kind is not each.VAR_KEYWORD}
+            for parameter in list(inspect.signature(self.kernel).parameters.values())[len(args) :]:
+                if parameter.kind is not parameter.VAR_KEYWORD:
+                    ordered[parameter.name] = None
         return ordered | kwargs
 
-    @staticmethod
-    def _places(arguments: Arguments) -> list[str]:
-        named = (*leaves(arguments[0]), *leaves(arguments[1]))
-        return [name for name, each in named if isinstance(each, torch.Tensor)]
 
-
-def _split(result: Any) -> tuple[Any, Any]:
-    if not (isinstance(result, tuple | list) and len(result) == 2):
-        kind = type(result).__name__
-        got = f"{len(result)} values" if isinstance(result, tuple | list) else f"one {kind}"
+def _output_and_saved(result: Any) -> tuple[Any, Any]:
+    is_sequence = isinstance(result, tuple | list)
+    if not (is_sequence and len(result) == 2):
+        got = f"{len(result)} values" if is_sequence else f"one {type(result).__name__}"
         raise UsageError(f"the pair's forward must return (out, saved), but it returned {got}")
     return result[0], result[1]
 
 
-def _by_tensor(gradients: Any, parameters: dict[str, Any]) -> dict[str, Any]:
-    """By the names of the leaves that they belong to."""
-    given = list(gradients) if isinstance(gradients, tuple | list) else [gradients]
+def _gradients_by_name(returned: Any, arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return what a backward returned, by the names of the leaves that it belongs to."""
+    gradients = list(returned) if isinstance(returned, tuple | list) else [returned]
     floating = [
-        name
-        for name, each in leaves(parameters)
-        if isinstance(each, torch.Tensor) and is_inexact(each.dtype)
+        name for name, leaf in leaves(arguments) if torch.is_tensor(leaf) and is_inexact(leaf.dtype)
     ]
-    is_flat = all(each is None or isinstance(each, torch.Tensor) for each in given)
-    if is_flat and len(given) == len(floating):
-        return dict(zip(floating, given, strict=True))
-    if len(given) > len(parameters):
-        raise ValueError(f"it returns {len(given)} gradients for {len(parameters)} arguments")
-    found = dict(leaves(dict(zip(parameters, given, strict=False))))
-    is_astray = any(each is not None and name not in floating for name, each in found.items())
-    # One for each array, and None for those that this call leaves out.
-    if is_flat and is_astray and len(given) > len(floating):
-        if all(each is None for each in given[len(floating) :]):
-            return dict(zip(floating, given, strict=False))
-    return found
+    is_flat = all(gradient is None or torch.is_tensor(gradient) for gradient in gradients)
+    by_array = dict(zip(floating, gradients, strict=False))
+    if is_flat and len(gradients) == len(floating):
+        return by_array
+    if len(gradients) > len(arguments):
+        raise ValueError(f"it returns {len(gradients)} gradients for {len(arguments)} arguments")
+    by_argument = dict(leaves(dict(zip(arguments, gradients, strict=False))))
+    receivers = {name for name, gradient in by_argument.items() if gradient is not None}
+    # The gradients may still go by array, with None for optional arrays that this call leaves out.
+    surplus = gradients[len(floating) :]
+    is_padded = is_flat and surplus and all(gradient is None for gradient in surplus)
+    return by_array if is_padded and not receivers.issubset(floating) else by_argument

@@ -1,1 +1,1 @@
-"""From one example call to a declaration."""
+"""Inference turns one example call into an `Operator`. It begins in `declare.py`."""

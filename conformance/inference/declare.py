@@ -1,4 +1,4 @@
-"""From the arguments of `check` to a declaration like any in the catalogue."""
+"""The arguments of `check` become an `Operator`, like any in the catalogue."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
@@ -11,38 +11,28 @@ from conformance.boundary import our_code
 from conformance.catalogue import find_operator
 from conformance.declaration.discovered import Discovered, Recorded
 from conformance.declaration.domain import Domain, DomainFunction
-from conformance.declaration.draw import TRAINING, Draw
+from conformance.declaration.draw import Draw
 from conformance.declaration.operator import Operator
-from conformance.declaration.sparse import LAYOUTS, Sparse
-from conformance.declaration.specs import Floats, Offsets
-from conformance.devices import device_among
-from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
-from conformance.execution.collectives import NEEDS_RANKS, largest_group
+from conformance.execution.collectives import NEEDS_RANKS
 from conformance.execution.isolation import bindings_kept, isolated
 from conformance.execution.on_device import on_device
-from conformance.execution.touched import Touched
 from conformance.frameworks.adapter import adapter_of
-from conformance.frameworks.arrays import TORCH, libraries_among
-from conformance.inference.adapters import adapters_of, placed_tensors
 from conformance.inference.callables import (
     argument_names,
     captured_tensors,
     default_axes,
     holders_of,
-    mirror,
     modules_of,
     name_of,
 )
 from conformance.inference.example import ExampleDomain
-from conformance.inference.named_reference import NamedReference
-from conformance.inference.options import Options, guess_options, reads_training
-from conformance.inference.probes import refine_domain
-from conformance.inference.trial_call import both_ways_once, forward_once, initialised
-from conformance.subclasses import is_opaque, is_wrapper
-from conformance.trees import tensors_among
-
-_DESCRIPTION = ("formula", "family", "framework_caveat")
+from conformance.inference.example_run import ExampleRun, with_lazy_modules_initialised
+from conformance.inference.example_tensors import ExampleTensors, marks_gradients
+from conformance.inference.probes import refine_specs
+from conformance.inference.references import NamedReference, sharing_parameters
+from conformance.inference.shapes import sharded_from_front
+from conformance.subclasses import is_wrapper
 
 
 @our_code()
@@ -59,61 +49,56 @@ def declare(
     approximate: float | torch.dtype | None = None,
     recorded: Recorded | None = None,
 ) -> Operator:
-    _validate(fn, kwargs, reference, domain)
-    if order == 0 and reference is None:
-        raise UsageError("order=0 checks the forward against a reference, so give `reference=`")
-    if order == 2 and (adapter := adapter_of(fn)) and not adapter.has_double_backward:
-        raise UsageError("order=2 cannot be checked through from_pair or on_ranks")
-    surrogates = _surrogates(surrogate)
-    options: dict[str, Any] = {
+    """Return the operator for the example `fn(*args, **kwargs)`.
+
+    `recorded` is given if a training step made that call. The rest are arguments of `check`.
+    """
+    _validate(fn, kwargs, reference, domain, order, approximate)
+    declared: dict[str, Any] = {
         "order": order,
         "tf32": tf32,
-        "surrogate": surrogates,
-        "approximate": _accuracy(approximate),
+        "surrogate": _surrogate_names(surrogate),
+        "approximate": approximate,
     }
-    fn = initialised(fn, args, kwargs)
-    reference = initialised(reference, args, kwargs) if callable(reference) else reference
-    modules, named = modules_of(fn), None
+    fn = with_lazy_modules_initialised(fn, args, kwargs)
+    if callable(reference):
+        reference = with_lazy_modules_initialised(reference, args, kwargs)
+
     if isinstance(reference, str):
         named = NamedReference(find_operator(reference), args, kwargs, fn)
-    positional = named.positional if named else argument_names(len(args), [*kwargs], fn, reference)
+        positional, defaults = named.positional, {}
+    else:
+        named, defaults = None, default_axes(fn, reference)
+        positional = argument_names(len(args), [*kwargs], fn, reference)
     arguments = dict(zip(positional, args, strict=True)) | dict(kwargs)
-    arguments = _with_sparse_values(arguments, bool(recorded))
-    if not named:
-        arguments |= {k: v for k, v in default_axes(fn, reference).items() if k not in arguments}
+    arguments |= {option: axis for option, axis in defaults.items() if option not in arguments}
+
+    modules = modules_of(fn)
+    stated = domain if isinstance(domain, Domain) else Domain()
+    domain_function = None if isinstance(domain, Domain) else domain
     with isolated("cpu"):
-        stated = domain if isinstance(domain, Domain) else Domain()
-        inferred = ExampleDomain(arguments, modules, stated, bool(recorded))
-    inferred.placed |= placed_tensors(fn, args, inferred.tensors)
-    if domain is None or isinstance(domain, Domain):
-        other = named.operator.implementation if named else reference
-        inferred.options = _options(fn, other, inferred)
-    dtype, device = _whereabouts(inferred, partial(forward_once, fn, args, kwargs))
-    ranks = largest_group(partial(both_ways_once, fn, args, kwargs))
-    if ranks > 1:
+        example = _read_example(arguments, modules, stated, is_recorded=recorded is not None)
+        inferred = ExampleDomain(example, stated, sharded_from_front(fn, args, example.tensors))
+    if domain_function is None:
+        inferred.vary_options(fn, named.operator.implementation if named else reference)
+    run = ExampleRun(fn, args, kwargs, needs_parameters=not example.floating)
+    if run.largest_group > 1:
         raise UsageError(NEEDS_RANKS)
+    dtype, device = example.dtype_and_device(run.parameters)
+
+    keywords = {"domain": domain, "name": name, "recorded": recorded, **declared}
     discovered = Discovered(
+        redeclare=partial(declare, fn, args, kwargs, reference, **keywords),
         recorded=recorded,
         named_reference=named.operator if named else None,
-        opaque={k: v for k, v in inferred.opaque.items() if not is_wrapper(v)},
-        wraps=inferred.wraps,
-        calls_collectives=bool(ranks),
-        other_modules=(*inferred.held, *modules_of(reference).values()),
-        captured=(*captured_tensors(fn).values(), *captured_tensors(reference).values()),
-        unvaried=tuple(inferred.options.unvaried),
+        other_modules=(*example.modules, *modules_of(reference).values()),
+        captured=(*captured_tensors(fn), *captured_tensors(reference)),
+        adapters=run.adapters,
+        calls_collectives=run.largest_group > 0,
         parameter_specs=inferred.stated.parameter_specs,
-        adapters=adapters_of(fn, partial(forward_once, fn, args, kwargs)),
-        redeclare=partial(
-            declare,
-            fn,
-            args,
-            kwargs,
-            reference,
-            domain=domain,
-            name=name,
-            recorded=recorded,
-            **options,
-        ),
+        unvaried=tuple(inferred.options.unvaried),
+        opaque={key: tensor for key, tensor in example.opaque.items() if not is_wrapper(tensor)},
+        wraps=example.wraps,
     )
     operator = Operator(
         name or name_of(fn),
@@ -125,77 +110,65 @@ def declare(
         example=(dtype, device),
         modules=modules,
         discovered=discovered,
-        **options,
+        **declared,
     )
     if named:
-        described = {key: getattr(named.operator, key) for key in _DESCRIPTION}
-        operator = replace(operator, **described, **named.oracles())
+        operator = replace(operator, **named.operator_fields())
     elif callable(reference) and reference != fn:
-        operator = replace(operator, framework=mirror(reference, modules))
+        operator = replace(operator, framework=sharing_parameters(reference, modules))
+
     with (
         isolated(device, operator.held_modules),
         on_device(device),
         bindings_kept(holders_of(fn, reference)),
     ):
         if named:
-            named.share_constants(inferred)
-        refine_domain(inferred, operator)
-    notes = [*_notes(inferred), named.note if named else ""]
-    operator = replace(operator, notes=tuple(filter(None, notes)))
-    if domain is not None and not isinstance(domain, Domain):
-        return replace(operator, domain=_after_example(inferred, domain), promised=True)
+            named.share_constants(example)
+        refine_specs(example, operator)
+    operator = replace(operator, notes=(*inferred.notes(), *(named.notes() if named else ())))
+    if domain_function is not None:
+        return replace(operator, domain=_with_example(domain_function, inferred), promised=True)
     return replace(operator, domain=named.domain(inferred)) if named else operator
 
 
-def _with_sparse_values(arguments: dict[str, Any], is_recorded: bool) -> dict[str, Any]:
-    """A sparse constant is passed on as it is."""
-    tensors = [each for each in tensors_among(arguments) if not is_opaque(each)]
-    is_marked = is_recorded or any(each.requires_grad for each in tensors)
-    return {
-        name: Sparse.of(each)
-        if torch.is_tensor(each)
-        and not is_opaque(each)
-        and each.layout in LAYOUTS
-        and (each.requires_grad or not is_marked)
-        else each
-        for name, each in arguments.items()
-    }
+def _read_example(
+    arguments: dict[str, Any],
+    modules: Mapping[str, torch.nn.Module],
+    stated: Domain,
+    is_recorded: bool,
+) -> ExampleTensors:
+    """Return the example's tensors. A recorded call is taken more literally than a written one."""
+    if is_recorded:
+        # A training step shows exactly which inputs take a gradient, and which signs they have.
+        example = ExampleTensors(arguments, modules, is_marked=True)
+        example.pin_positive_constants()
+    else:
+        example = ExampleTensors(arguments, modules, is_marked=marks_gradients(arguments))
+        example.allow_other_signs_and_gradients(stated)
+    return example
 
 
-def _options(fn: Any, reference: Any, domain: ExampleDomain) -> Options:
-    stated, arguments = domain.stated.domain.arguments, domain.arguments
-    sizes = [name for name, value in arguments.items() if domain.repeats_extents(name, value)]
-    specs = [*domain.offsets.values(), *(e for e in stated.values() if isinstance(e, Offsets))]
-    lengths = [name for each in specs for name in each.longest_names]
-    options = guess_options(fn, reference, arguments, {*stated, *sizes, *lengths})
-    # A reference that is a plain function has one mode written into it.
-    follows = reference is None or isinstance(reference, torch.nn.Module)
-    if follows and TRAINING not in stated and reads_training(domain.held):
-        options.values[TRAINING] = [domain.held[0].training, not domain.held[0].training]
-    return options
+def _with_example(stated: DomainFunction, inferred: ExampleDomain) -> DomainFunction:
+    """Return the user's domain function, extended so that it can also give the example."""
+
+    def domain(draw: Draw) -> dict[str, Any]:
+        return inferred(draw) if draw.wants_example else stated(draw)
+
+    return domain
 
 
-def _surrogates(given: Any) -> tuple[str, ...] | Literal[True]:
+def _surrogate_names(given: Any) -> tuple[str, ...] | Literal[True]:
     if isinstance(given, bool):
         return True if given else ()
     names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
-    if not all(isinstance(each, str) for each in names):
+    if not all(isinstance(name, str) for name in names):
         raise UsageError(f"surrogate must be True or names of tensors, not {given!r:.60}")
     return names
 
 
-def _accuracy(given: Any) -> float | torch.dtype | None:
-    is_share = isinstance(given, float) and 0 < given < 1
-    if not (
-        given is None or is_share or (isinstance(given, torch.dtype) and given.is_floating_point)
-    ):
-        raise UsageError(
-            f"approximate must be between 0 and 1, or a floating dtype, not {given!r:.60}"
-        )
-    return given
-
-
-def _validate(fn: Any, kwargs: Any, reference: Any, stated: Any) -> None:
+def _validate(
+    fn: Any, kwargs: Any, reference: Any, domain: Any, order: int, approximate: Any
+) -> None:
     for role, given in (("kernel", fn), ("reference", reference)):
         if isinstance(given, type) and issubclass(given, torch.autograd.Function | torch.nn.Module):
             instead = "()" if issubclass(given, torch.nn.Module) else ".apply"
@@ -206,58 +179,16 @@ def _validate(fn: Any, kwargs: Any, reference: Any, stated: Any) -> None:
         raise UsageError(f"reference must be a function or a name, not {type(reference).__name__}")
     if not isinstance(kwargs, Mapping):
         raise UsageError(f"kwargs must be a dict, not {type(kwargs).__name__}")
-    if not (stated is None or callable(stated)):
-        raise UsageError(f"domain must be a Domain, not {type(stated).__name__}")
-
-
-def _after_example(inferred: ExampleDomain, stated: DomainFunction) -> DomainFunction:
-    def domain(draw: Draw) -> dict[str, Any]:
-        return inferred(draw) if draw.wants_example else stated(draw)
-
-    return domain
-
-
-def _whereabouts(domain: ExampleDomain, run: Callable[[], Touched]) -> tuple[torch.dtype, str]:
-    """The example's dtype, which is that of its coarsest variable, and its device."""
-    given = (*domain.tensors.values(), *domain.parameters)
-    tensors = [each for each in given if is_inexact(each.dtype) and not is_float8(each.dtype)]
-    # With only indices for arguments, the parameters may still be reached some other way.
-    tensors = tensors or [each for each in run().tensors.values() if each.requires_grad]
-    if not tensors and (foreign := libraries_among(domain.arguments) - {TORCH}):
+    if not (domain is None or callable(domain)):
+        raise UsageError(f"domain must be a Domain, not {type(domain).__name__}")
+    if order == 0 and reference is None:
+        raise UsageError("order=0 checks the forward against a reference, so give `reference=`")
+    adapter = adapter_of(fn)
+    if order == 2 and adapter and not adapter.has_double_backward:
+        raise UsageError("order=2 cannot be checked through from_pair or on_ranks")
+    is_fraction = isinstance(approximate, float) and 0 < approximate < 1
+    is_dtype = isinstance(approximate, torch.dtype) and approximate.is_floating_point
+    if not (approximate is None or is_fraction or is_dtype):
         raise UsageError(
-            f"the example holds arrays of {min(foreign)}, which has no autograd; "
-            "give check the very function that conformance.from_pair returns"
+            f"approximate must be between 0 and 1, or a floating dtype, not {approximate!r:.60}"
         )
-    if not tensors and domain.opaque:
-        name, tensor = next(iter(domain.opaque.items()))
-        raise UsageError(
-            f"`{name}` is a {type(tensor).__name__}, whose values cannot be varied, and there is "
-            "no other tensor; check a function that makes it from a plain one"
-        )
-    if not tensors:
-        raise UsageError(
-            "the example has no floating-point tensor, so there is no gradient to check"
-        )
-    if not any(each.numel() for each in tensors):
-        raise UsageError("the example is empty; give one with values in it")
-    if odd := [each.dtype for each in tensors if each.dtype not in ALL]:
-        raise UsageError(f"the example holds {dtype_name(odd[0])}, which cannot be checked")
-    variables = [each for each in tensors if each.requires_grad or not domain.is_marked]
-    leading = max(variables, key=lambda each: (roundoff(each.dtype), each.is_complex()))
-    return leading.dtype, device_among(tensors)
-
-
-def _notes(domain: ExampleDomain) -> tuple[str, ...]:
-    """What a better example would have had checked."""
-    notes = []
-    for name in domain.tensors:
-        if name in domain.stated.domain.arguments:
-            continue
-        spec = domain.specs.get(name)
-        if type(spec) is Floats and spec.low == 0 and not (spec.transform or spec.constant):
-            notes.append(f"`{name}` has no negative entry in the example, so it was given none.")
-        if name in domain.integers and domain.integers[name].fixes and name not in domain.offsets:
-            notes.append(f"`{name}` looks like offsets, so it kept the example's values.")
-        if name in domain.integers and domain.integers[name].is_permutation:
-            notes.append(f"`{name}` is a permutation in the example, so no index was repeated.")
-    return tuple(notes)

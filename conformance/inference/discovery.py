@@ -1,119 +1,83 @@
-"""Completing a declaration with what its example really touches, and with what it returns."""
+"""Before a search, a run of the example shows what the kernel touches and what it returns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, count
 from typing import Any
+
+import torch
 
 from conformance.declaration.draw import EXAMPLE
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
+from conformance.execution.fakes import has_fake, has_vmap
 from conformance.execution.function import floating, snapshot
 from conformance.execution.isolation import held_generators
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.execution.touched import Touched, state_of, touched_by
-from conformance.generator.call import specify_call
+from conformance.generator.call import Slot, specify_call
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
 from conformance.inference.callables import known_names
-from conformance.inference.supplied import drops_tangents, supplied_modes, takes_func_transforms
+from conformance.inference.stated import no_such_tensor
 from conformance.trees import Tensors
+
+_BASE = torch.autograd.Function  # a subclass that inherits one of its methods lacks that rule
 
 
 def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
-    """The operator with its further parameters and state, and the kernel's first forward."""
-    theirs = _run(operator.framework, example) if operator.framework else Touched()
-    ours = _run(operator.implementation, example)
-    names, taken = known_names(operator.implementation), set(example.call.slot_of)
-
-    def name_for(value: object, otherwise: str) -> str:
-        stem = names.get(id(value), otherwise)
-        name = next(each for each in _numbered(stem) if each not in taken)
-        taken.add(name)
-        return name
-
-    given = [*operator.held_modules, *ours.modules, *theirs.modules]
-    taken |= set(operator.modules)
-    known = {each for root in operator.held_modules for each in root.modules()}
-    modules = {
-        name_for(each, type(each).__name__.lower()): each
-        for each in ours.modules
-        if state_of(each) and known.isdisjoint(each.modules())
-    }
-    held = [*operator.held_modules, *modules.values()]
-    owned = {id(each) for root in held for each in state_of(root)}
-    free = {
-        name_for(each, "captured"): each
-        for key, each in ours.tensors.items()
-        if key not in owned and (each.requires_grad or key in ours.written)
-        if each.numel()  # an empty one is there to shape the graph, and must keep its flag
-    }
-    # A stand-in has taken its place in the module, so the call has reached it by another way.
-    homes = {name: table[key] for table, key, name in example.call.homes}
-    free |= {name: each for name, each in homes.items() if id(each) in ours.tensors}
-    known_opaque = set(map(id, operator.discovered.opaque.values()))
-    opaque = {name_for(e, "captured"): e for e in ours.opaque if id(e) not in known_opaque}
-    read = [*(ours.tensors | theirs.tensors).values()]
-    operator = replace(operator, modules={**operator.modules, **modules}).with_discovered(
-        other_modules=tuple(dict.fromkeys(given)),
-        free_tensors=free,
-        opaque={**operator.discovered.opaque, **opaque},
-        generators=tuple(held_generators(dict.fromkeys(given))),
-        captured=(*operator.discovered.captured, *(each for each in read if id(each) not in owned)),
-        supplied_modes=supplied_modes(ours),
-        drops_tangents=drops_tangents(ours),
-        takes_func_transforms=takes_func_transforms(ours),
-        differentiable_outputs=_differentiable(operator, ours, theirs),
+    """Return the operator with all that one forward has shown, and what the kernel touched."""
+    reference = _run_forward(operator.framework, example) if operator.framework else Touched()
+    kernel = _run_forward(operator.implementation, example)
+    operator = _with_touched_state(operator, example, kernel, reference)
+    functions = kernel.functions
+    operator = operator.with_discovered(
+        differentiable_outputs=_differentiable_outputs(operator, kernel, reference),
+        supplied_modes=_supplied_modes(kernel),
+        # `torch.library` has no forward rule, and gives a custom operator's output no tangent.
+        drops_tangents=any(fn.__name__.startswith("GeneratedBackwardFor_") for fn in functions),
+        # `torch.func.grad` refuses a Function with no `setup_context`, and any custom operator.
+        takes_func_transforms=all(fn.setup_context is not _BASE.setup_context for fn in functions),
     )
     slots = specify_call(operator, Recipe(0, EXAMPLE), example.call.draw.dtype, "cpu").slots
-    _validate(operator, set(slots), set(ours.outputs))
-    # A reference that has weights of its own agrees only at their present values.
-    unshared = [
-        name
-        for name, slot in slots.items()
-        if operator.framework and name not in example.call.slots
-        if id(slot.spec.example) not in theirs.tensors
-    ]
-    if operator.framework and theirs.outputs:
-        constants = (k for k, v in example.call.slots.items() if isinstance(v.spec, Initial))
-        unshared += [name for name in constants if name not in theirs.used]
-    return operator.with_discovered(unshared=frozenset(unshared)), ours
+    _validate_names(operator, sorted(slots), set(kernel.outputs))
+    if operator.framework:
+        operator = operator.with_discovered(unshared=_unshared(slots, example, reference))
+    return operator, kernel
 
 
 def with_backward_reads(operator: Operator, example: Case) -> Operator:
-    """The same operator, knowing the parameters that only its backward reaches by another way.
+    """Return the operator, knowing the parameters that its backward reaches around their module.
 
     This runs a backward, so it has to wait until the kernel's very first one has been judged.
     """
-    homes = {name: table[key] for table, key, name in example.call.homes}
-    if not homes:
+    if not example.call.homes:
         return operator
-    inputs, function = (
-        snapshot(example.inputs),
-        TorchFunction(operator.implementation, example.call),
-    )
+    inputs = snapshot(example.inputs)
+    function = TorchFunction(operator.implementation, example.call)
 
-    def both_ways() -> Tensors:
+    def forward_and_backward() -> Tensors:
         outputs, pullback = function.vjp(inputs, example.wrt)
         pullback(snapshot(floating(outputs)))
         return {}
 
-    read = touched_by(both_ways, inputs, operator.held_modules).tensors
-    free = {name: each for name, each in homes.items() if id(each) in read}
-    return (
-        operator.with_discovered(free_tensors={**operator.discovered.free_tensors, **free})
-        if free
-        else operator
-    )
+    touched = touched_by(forward_and_backward, inputs, operator.held_modules)
+    if reached := _reached_around_module(example, touched):
+        return operator.with_discovered(
+            free_tensors={**operator.discovered.free_tensors, **reached}
+        )
+    return operator
 
 
-def _run(fn: Callable[..., Any], case: Case) -> Touched:
+def _run_forward(fn: Callable[..., Any], case: Case) -> Touched:
+    """Return what a forward touches. If it raises, it is tried again with leaves for inputs."""
     for style in STYLES[::2]:
         inputs = snapshot(case.inputs)
         function = TorchFunction(fn, case.call, style)
-        forward = partial(_outputs, function, inputs, case.wrt)
+        forward = partial(_tracked_outputs, function, inputs, case.wrt)
         touched = touched_by(forward, inputs, case.call.operator.held_modules)
         touched.opaque_outputs = function.opaque_outputs
         if touched.outputs:
@@ -121,35 +85,107 @@ def _run(fn: Callable[..., Any], case: Case) -> Touched:
     return touched
 
 
-def _outputs(function: TorchFunction, inputs: Tensors, wrt: Sequence[str]) -> Tensors:
-    return function.vjp(inputs, wrt)[0]
+def _tracked_outputs(function: TorchFunction, inputs: Tensors, wrt: Sequence[str]) -> Tensors:
+    outputs, _ = function.vjp(inputs, wrt)
+    return outputs
 
 
-def _numbered(stem: str) -> Iterator[str]:
-    yield stem
-    yield from (f"{stem}_{number}" for number in range(2, 2**31))
+def _with_touched_state(
+    operator: Operator, example: Case, kernel: Touched, reference: Touched
+) -> Operator:
+    """Return the operator with the modules and tensors that the calls reached, each by a name."""
+    discovered, names = operator.discovered, known_names(operator.implementation)
+    taken = {*example.call.slot_of, *operator.modules}
+
+    def new_name(value: object, fallback: str = "captured") -> str:
+        stem = names.get(id(value), fallback)
+        candidates = chain([stem], (f"{stem}_{number}" for number in count(2)))
+        name = next(candidate for candidate in candidates if candidate not in taken)
+        taken.add(name)
+        return name
+
+    known = {module for root in operator.held_modules for module in root.modules()}
+    new_modules = {
+        new_name(module, type(module).__name__.lower()): module
+        for module in kernel.modules
+        if state_of(module) and known.isdisjoint(module.modules())
+    }
+    roots = [*operator.held_modules, *new_modules.values()]
+    owned = {id(tensor) for root in roots for tensor in state_of(root)}
+    free = {
+        new_name(tensor): tensor
+        for tensor in kernel.tensors.values()
+        if id(tensor) not in owned and (tensor.requires_grad or id(tensor) in kernel.written)
+        if tensor.numel()  # an empty one is there to shape the graph, and must keep its flag
+    }
+    known_opaque = set(map(id, discovered.opaque.values()))
+    opaque = {
+        new_name(tensor): tensor for tensor in kernel.opaque if id(tensor) not in known_opaque
+    }
+    all_modules = dict.fromkeys([*operator.held_modules, *kernel.modules, *reference.modules])
+    read = (kernel.tensors | reference.tensors).values()
+    return replace(operator, modules={**operator.modules, **new_modules}).with_discovered(
+        other_modules=tuple(all_modules),
+        free_tensors=free | _reached_around_module(example, kernel),
+        opaque={**discovered.opaque, **opaque},
+        generators=tuple(held_generators(all_modules)),
+        captured=(*discovered.captured, *(tensor for tensor in read if id(tensor) not in owned)),
+    )
 
 
-def _differentiable(operator: Operator, ours: Touched, theirs: Touched) -> frozenset[str]:
-    """The outputs that must carry a gradient, even if the kernel detaches them."""
-    if operator.framework:
-        names = {name for name, each in theirs.outputs.items() if each.requires_grad}
-    elif operator.discovered.recorded:  # a model returns detached values for its logs
-        names = {name for name, each in ours.outputs.items() if each.requires_grad}
+def _reached_around_module(example: Case, touched: Touched) -> Tensors:
+    """Return the parameters and buffers that a call read, though their module held stand-ins."""
+    state = {name: table[key] for table, key, name in example.call.homes}
+    return {name: tensor for name, tensor in state.items() if id(tensor) in touched.tensors}
+
+
+def _unshared(slots: dict[str, Slot], example: Case, reference: Touched) -> frozenset[str]:
+    """Return the state that the reference does not read. They agree only at its present values."""
+    names = set()
+    for name, slot in slots.items():
+        if name not in example.call.slots and id(slot.spec.example) not in reference.tensors:
+            names.add(name)
+    for name, slot in example.call.slots.items():
+        if isinstance(slot.spec, Initial) and reference.outputs and name not in reference.used:
+            names.add(name)
+    return frozenset(names)
+
+
+def _differentiable_outputs(
+    operator: Operator, kernel: Touched, reference: Touched
+) -> frozenset[str]:
+    """Return the outputs that must carry a gradient, even if the kernel detaches them."""
+    detaches_on_purpose = operator.discovered.recorded is not None  # as a model does for its logs
+    if operator.framework or detaches_on_purpose:
+        outputs = reference.outputs if operator.framework else kernel.outputs
+        names = {name for name, output in outputs.items() if output.requires_grad}
     else:
-        finite = {k for k, v in floating(ours.outputs).items() if widen(v).isfinite().all()}
-        names = finite - ours.marked
-    declared = () if operator.surrogate is True else operator.surrogate
-    return frozenset(names.difference(declared))
+        outputs = floating(kernel.outputs)
+        names = {name for name, output in outputs.items() if widen(output).isfinite().all()}
+        names -= kernel.marked
+    return frozenset(names if operator.surrogate is True else names - set(operator.surrogate))
 
 
-def _validate(operator: Operator, inputs: set[str], outputs: set[str]) -> None:
-    shown = ", ".join(sorted(inputs))
-    for name in operator.discovered.parameter_specs.keys() - inputs:
-        raise UsageError(
-            f"the domain describes a tensor `{name}`, but the example's are {shown}. "
-            f"For a string option, write {name}=[...]"
-        )
-    for name in () if operator.surrogate is True else operator.surrogate:
-        if name not in inputs | outputs and outputs:
+def _supplied_modes(kernel: Touched) -> tuple[str, ...]:
+    """Return the modes for which the kernel has a rule of its own, which are checked unasked."""
+    functions, operators = kernel.functions, kernel.operators
+    has_rule = {
+        "jvp": any(fn.jvp is not _BASE.jvp for fn in functions),
+        "vmap": any(fn.generate_vmap_rule or fn.vmap is not _BASE.vmap for fn in functions)
+        or any(map(has_vmap, operators)),
+        "fake": any(map(has_fake, operators)),
+    }
+    return tuple(mode for mode, is_supplied in has_rule.items() if is_supplied)
+
+
+def _validate_names(operator: Operator, inputs: list[str], outputs: set[str]) -> None:
+    """Raise UsageError if the domain or `surrogate` names a tensor that the call does not have."""
+    for name in operator.discovered.parameter_specs:
+        if name not in inputs:
+            raise no_such_tensor(name, inputs)
+    if operator.surrogate is True or not outputs:
+        return
+    for name in operator.surrogate:
+        if name not in inputs and name not in outputs:
+            shown = ", ".join(inputs)
             raise UsageError(f"surrogate names `{name}`, but the example's tensors are {shown}")

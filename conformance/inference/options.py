@@ -1,4 +1,4 @@
-"""Other values for a kernel's options, from its signature and from its source."""
+"""This module guesses other values for a kernel's options, from its signature and its source."""
 
 import enum
 import inspect
@@ -7,16 +7,21 @@ import re
 import typing
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from types import UnionType
 from typing import Any, Literal
 
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
+from conformance.declaration.draw import Draw, Guess, Kind
+from conformance.declaration.specs import Floats, Mask, Spec
+from conformance.generator.axes import CONSTANT, GIVEN, VARIABLE, form_axis, role_axis
 from conformance.inference.callables import AXIS_OPTIONS, keyword_parameters, signed_function
-from conformance.inference.source import Comparison, comparisons, functions_of
+from conformance.inference.shapes import Shapes
+from conformance.inference.source import SourceComparison, comparisons, functions_of
 
-# They print, write or reach outside the call, or other parts of the engine set them.
+# These options print, write or reach outside the call, or other parts of the engine set them.
 _LEFT_ALONE = frozenset(
     """
     cuda debug device device_id download dump generator gpu local_rank log out plot print profile
@@ -24,22 +29,27 @@ _LEFT_ALONE = frozenset(
     verbosity world_size
     """.split()
 )
-MARKER = re.compile(r"ignore_?(index|idx|label|id)")
-# Tensors whose values cannot be guessed.
+IGNORE_INDEX = re.compile(r"ignore_?(index|idx|label|id)")
+# The values of an optional tensor with such a name cannot be guessed.
 _STRUCTURED = re.compile(r"ind(ex|ices)|idx|ids|len|position|offset|label|target|cache|seq|cos|sin")
-_OFF_NEUTRAL: dict[type, dict[float, float]] = {
+# A value of 0, 1 or -1 often switches a feature off, so these replace it.
+_INSTEAD_OF_NEUTRAL: dict[type, dict[float, float]] = {
     int: {0: 1, 1: 2, -1: 2},
     float: {0: 0.25, 1: 0.5, -1: 0.5},
 }
-_FOR_NONE: dict[Any, list[Any]] = {int: [2], float: [0.5], bool: [True, False]}
+_INSTEAD_OF_NONE: dict[Any, list[Any]] = {int: [2], float: [0.5], bool: [True, False]}
 _REDUCTIONS = ("mean", "sum", "none")
 _MOST_VALUES, _MOST_TENSORS = 8, 4
-_BLOCK = 8  # from here on, a whole number may have to be a power of two
+_MOST_MATRIX_EXTENTS = 4  # an optional tensor is tried as a matrix of any two of so many extents
+_SMALLEST_BLOCK = 8  # from here on, a whole number may have to be a power of two
+_LARGEST_THRESHOLD = 4096  # an option is not moved across a larger one
 _VERY_NEGATIVE = -1e4  # in place of minus infinity, which may be what a mask is filled with
 
 
 @dataclass
-class Options:
+class GuessedOptions:
+    """The options that are varied, and those that are not."""
+
     values: dict[str, list[Any]] = field(default_factory=dict)  # the first is the example's
     tensors: list[str] = field(default_factory=list)  # optional ones, which the example leaves out
     unvaried: list[str] = field(default_factory=list)
@@ -47,35 +57,53 @@ class Options:
 
 def guess_options(
     fn: Any, reference: Any, arguments: Mapping[str, Any], settled: Collection[str]
-) -> Options:
-    """With a reference, those that both take. The `settled` ones are neither varied nor listed."""
-    ours = keyword_parameters(fn)
-    theirs = ours if reference is None else keyword_parameters(reference)
-    defaults = {k: v.default for k, v in ours.items() if v.default is not v.empty}
-    functions = [*functions_of(fn), *functions_of(reference)]
-    compared = [each for f in functions for each in comparisons(f.__code__, f.__globals__)]
-    options = Options()
-    for name, value in (defaults | dict(arguments)).items():
-        is_option = value is None or isinstance(value, int | float | str | enum.Enum)
-        if name in settled or not (is_option or _are_numbers(value)):
-            continue
+) -> GuessedOptions:
+    """Return other values for the options that both the kernel and its reference take.
+
+    The `settled` options are neither varied nor listed as unvaried.
+    """
+    parameters = keyword_parameters(fn)
+    shared = {*arguments, *(parameters if reference is None else keyword_parameters(reference))}
+    defaults = {
+        name: parameter.default
+        for name, parameter in parameters.items()
+        if parameter.default is not parameter.empty
+    }
+    usual = {
+        name: value
+        for name, value in (defaults | dict(arguments)).items()
+        if name not in settled and _is_option(value)
+    }
+    options = GuessedOptions()
+    if not usual:  # then the source need not be read
+        return options
+    compared = [
+        comparison
+        for function in (*functions_of(fn), *functions_of(reference))
+        for comparison in comparisons(function.__code__, function.__globals__)
+    ]
+    for name, value in usual.items():
         if name.lower() in _LEFT_ALONE:
             options.unvaried.append(name)
             continue
-        kinds = [*_annotated(fn, name), *_annotated(reference, name)]
-        is_shared = name in arguments or name in theirs
-        if is_shared and value is None and torch.Tensor in kinds and not _STRUCTURED.search(name):
-            (options.tensors if len(options.tensors) < _MOST_TENSORS else options.unvaried).append(
-                name
-            )
+        types = [*_annotated_types(fn, name), *_annotated_types(reference, name)]
+        is_tensor = value is None and torch.Tensor in types and not _STRUCTURED.search(name)
+        if name in shared and is_tensor:
+            has_room = len(options.tensors) < _MOST_TENSORS
+            (options.tensors if has_room else options.unvaried).append(name)
             continue
-        found = _alternatives(name, value, kinds, [e for e in compared if name in e.names])
-        others = [*{repr(each): each for each in found if each != value}.values()][:_MOST_VALUES]
-        if is_shared and others:
-            options.values[name] = [value, *others]
-        elif name not in AXIS_OPTIONS or _are_numbers(value):
+        relevant = [comparison for comparison in compared if name in comparison.names]
+        guesses = _alternatives(name, value, types, relevant)
+        distinct = {repr(guess): guess for guess in guesses if guess != value}
+        if name in shared and distinct:
+            options.values[name] = [value, *list(distinct.values())[:_MOST_VALUES]]
+        elif name not in AXIS_OPTIONS or _are_numbers(value):  # the domain varies a single axis
             options.unvaried.append(name)
     return options
+
+
+def _is_option(value: Any) -> bool:
+    return value is None or isinstance(value, int | float | str | enum.Enum) or _are_numbers(value)
 
 
 def _are_numbers(value: Any) -> bool:
@@ -83,21 +111,8 @@ def _are_numbers(value: Any) -> bool:
     return type(value) in (tuple, list) and {*map(type, value)} in ({int}, {float}, {int, float})
 
 
-def _other_numbers(value: float, kind: type) -> list[float]:
-    """Return values that are likely to be as valid as this one.
-
-    A real number is halved, which keeps a probability one and makes a tolerance no looser. A whole
-    number grows, since it may count iterations. A large one is doubled, since it may be a block.
-    """
-    if value in _OFF_NEUTRAL[kind]:
-        return [_OFF_NEUTRAL[kind][value]]
-    if kind is int:
-        return [value + 1] * (value < _BLOCK) + [2 * value] * (value > 0)
-    return [value / 2 if math.isfinite(value) else 2.0 if value > 0 else _VERY_NEGATIVE]
-
-
-def _annotated(fn: Any, name: str) -> list[Any]:
-    """The members of a parameter's annotation, which may be a union, or text."""
+def _annotated_types(fn: Any, name: str) -> list[Any]:
+    """Return the members of a parameter's annotation, which may be a union, or text."""
     function = signed_function(fn)
     annotation = getattr(function, "__annotations__", {}).get(name)
     if isinstance(annotation, str):
@@ -108,7 +123,7 @@ def _annotated(fn: Any, name: str) -> list[Any]:
             return [torch.Tensor] if "Tensor" in annotation else []
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     members = typing.get_args(annotation) if is_union else [annotation]
-    return [torch.Tensor if _is_subclass(each, torch.Tensor) else each for each in members]
+    return [torch.Tensor if _is_subclass(member, torch.Tensor) else member for member in members]
 
 
 def _is_subclass(kind: Any, base: type) -> bool:
@@ -116,47 +131,99 @@ def _is_subclass(kind: Any, base: type) -> bool:
 
 
 def _alternatives(
-    name: str, value: Any, kinds: list[Any], compared: Iterable[Comparison]
-) -> Iterator[Any]:
-    if literals := [each for each in kinds if typing.get_origin(each) is Literal]:
-        yield from typing.get_args(literals[0])
-        return
-    if enums := [each for each in (type(value), *kinds) if _is_subclass(each, enum.Enum)]:
-        yield from enums[0].__members__.values()
-        return
+    name: str, value: Any, types: list[Any], compared: list[SourceComparison]
+) -> Iterable[Any]:
+    """Return values to try for an option. They may repeat, and may include `value` itself."""
+    if literals := [kind for kind in types if typing.get_origin(kind) is Literal]:
+        return typing.get_args(literals[0])
+    if enums := [kind for kind in (type(value), *types) if _is_subclass(kind, enum.Enum)]:
+        return enums[0].__members__.values()
     if isinstance(value, bool):
-        yield not value
-        return
+        return [not value]
     if name in AXIS_OPTIONS:
-        return
-    if _are_numbers(value):  # the last alone, so that they differ
+        return []
+    if _are_numbers(value):  # only the last changes, so that the numbers differ
         lasts = _other_numbers(value[-1], type(value[-1]))
-        yield from (type(value)([*value[:-1], each]) for each in lasts)
-        return
-    number = float if float in kinds and isinstance(value, int) else type(value)
+        return [type(value)([*value[:-1], last]) for last in lasts]
+    value_type = float if float in types and isinstance(value, int) else type(value)
+    guesses: Iterable[Any] = []
     if value is None:
-        yield from next((_FOR_NONE[each] for each in _FOR_NONE if each in kinds), [])
-    elif MARKER.search(name):
-        yield 1
-        return
-    elif number in _OFF_NEUTRAL:
-        yield from _other_numbers(value, number)
+        guesses = next((values for kind, values in _INSTEAD_OF_NONE.items() if kind in types), [])
+    elif IGNORE_INDEX.search(name):
+        return [1]
+    elif value_type in (int, float):
+        guesses = _other_numbers(value, value_type)
     elif name == "reduction" and value in _REDUCTIONS:
-        yield from _REDUCTIONS
-    for each in compared:
-        if value is not None and isinstance(each.constant, str) != isinstance(value, str):
+        guesses = _REDUCTIONS
+    return [*guesses, *_values_from_source(value, value_type, types, compared)]
+
+
+def _other_numbers(value: float, kind: type) -> list[float]:
+    """Return values that are likely to be as valid as this one.
+
+    A real number is halved, which keeps a probability one and makes a tolerance no looser. A whole
+    number grows, since it may count iterations. A large one is doubled, since it may be a block.
+    """
+    if value in _INSTEAD_OF_NEUTRAL[kind]:
+        return [_INSTEAD_OF_NEUTRAL[kind][value]]
+    if kind is int and value < 0:
+        return [value + 1]
+    if kind is int:
+        return [value + 1, 2 * value] if value < _SMALLEST_BLOCK else [2 * value]
+    if math.isfinite(value):
+        return [value / 2]
+    return [2.0 if value > 0 else _VERY_NEGATIVE]
+
+
+def _values_from_source(
+    value: Any, value_type: type, types: list[Any], compared: list[SourceComparison]
+) -> Iterator[Any]:
+    """Yield the values that take the other branch of each comparison with the option."""
+    for _, constant, is_equality in compared:
+        if value is not None and isinstance(constant, str) != isinstance(value, str):
             continue
-        if each.is_equality and (value is not None or type(each.constant) in (str, *kinds)):
-            yield each.constant
-        elif number is int and type(each.constant) is int and 2 <= each.constant <= 4096:
-            yield each.constant + (value <= each.constant) - (value > each.constant)
+        if is_equality and (value is not None or type(constant) in (str, *types)):
+            yield constant
+        elif value_type is int and type(constant) is int and 2 <= constant <= _LARGEST_THRESHOLD:
+            yield constant + 1 if value <= constant else constant - 1
 
 
-def reads_training(modules: Iterable[torch.nn.Module]) -> bool:
-    """Whether `train` and `eval` can make a difference."""
-    kinds = {kind for root in modules for each in root.modules() for kind in type(each).__mro__}
-    members = [each for kind in kinds - {torch.nn.Module} for each in vars(kind).values()]
-    functions = [inspect.unwrap(each) for each in members if inspect.isfunction(each)]
-    return any(
-        "training" in each.__code__.co_names for each in filter(inspect.isfunction, functions)
-    )
+def reads_training(roots: Iterable[torch.nn.Module]) -> bool:
+    """Return whether `train` and `eval` can make a difference to these modules."""
+    classes = {kind for root in roots for module in root.modules() for kind in type(module).__mro__}
+    members = [member for kind in classes - {torch.nn.Module} for member in vars(kind).values()]
+    methods = map(inspect.unwrap, filter(inspect.isfunction, members))
+    return any("training" in fn.__code__.co_names for fn in filter(inspect.isfunction, methods))
+
+
+def optional_tensor(draw: Draw, name: str, in_example: Shapes, in_call: Shapes) -> Spec | None:
+    """Return the spec of a tensor that the example leaves out, or None if this call does too.
+
+    The search finds its shape by trying those that the shapes of the other tensors suggest.
+    """
+    candidates = _candidate_shapes(in_example, in_call)
+    shape = draw.option(form_axis(name), candidates, kind=Kind.ASSUMPTION)
+    role = draw.option(role_axis(name), [VARIABLE, CONSTANT], kind=Kind.ASSUMPTION)
+    if shape is None or not draw.option(name, {"None": False, GIVEN: True}):
+        return None
+    draw.guessed_options[name] = None
+    draw.note_guess(Guess.INVENTED)
+    if "mask" in name:
+        return Mask(shape)
+    # A weight or a scale may have to be positive, and nothing minds if it is.
+    return Floats(shape, low=0.0, zeros=False, constant=role == CONSTANT)
+
+
+def _candidate_shapes(in_example: Shapes, in_call: Shapes) -> dict[str, tuple[int, ...] | None]:
+    """Return shapes by label. The smallest come first, as autograd hides too large a gradient."""
+    axes: dict[int, tuple[str, int]] = {}  # by extent in the example: an axis, and its length now
+    for name, shape in in_example.items():
+        for axis in reversed(range(len(shape))):
+            if shape[axis] > 1 and len(in_call[name]) == len(shape):
+                axes.setdefault(shape[axis], (f"{name}.shape[{axis}]", in_call[name][axis]))
+    candidates: dict[str, tuple[int, ...] | None] = {"unknown": None}
+    candidates |= {label: (extent,) for label, extent in axes.values()}
+    matrix_axes = list(axes.values())[:_MOST_MATRIX_EXTENTS]
+    for (row_axis, rows), (column_axis, columns) in product(matrix_axes, repeat=2):
+        candidates[f"{row_axis} by {column_axis}"] = (rows, columns)
+    return candidates | {f"that of {name}": shape for name, shape in in_call.items()}

@@ -1,4 +1,4 @@
-"""Reading the kernel's own source: its functions, and the constants that they compare with."""
+"""This module reads the kernel's source, for its functions and the constants that they use."""
 
 import ast
 import inspect
@@ -21,100 +21,117 @@ _FRAMEWORKS = ("conformance", "cupy", "jax", "jaxlib", "numpy", "torch", "triton
 _LIBRARIES = frozenset([*_FRAMEWORKS, *sys.stdlib_module_names])
 _MOST_FUNCTIONS = 64
 _ARITHMETIC = {ast.Pow: operator.pow, ast.LShift: operator.lshift, ast.Mult: operator.mul}
-_LIMITING = re.compile("clamp|clip|minimum|maximum")
-_SIZE_WORDS = ("shape", "size", "numel", "len", "dim")
+_LARGEST_EXPONENT = 64  # of a power or a shift that is worked out
+_CLAMPING = re.compile("clamp|clip|minimum|maximum")
+_SIZE_WORDS = re.compile("shape|size|numel|len|dim")
+_LIKELY_SIZE = 16  # from here on, a whole number is taken for a size under any name
 
 
-class Comparison(NamedTuple):
-    names: frozenset[str]  # the variables and attributes on the other side
+class SourceComparison(NamedTuple):
+    """A place where the source compares something with a constant."""
+
+    names: frozenset[str]  # the variables and attributes that appear in it
     constant: int | float | str
     is_equality: bool
 
     @property
     def may_be_of_a_size(self) -> bool:
-        """A size is often unpacked into a short name, such as `n` or `d`."""
-        is_named = any(w in name.lower() for name in self.names for w in _SIZE_WORDS)
-        return type(self.constant) is int and (is_named or self.constant >= 16)
+        """Return whether the constant may be an extent. Those often have names such as `n`."""
+        is_named_so = any(_SIZE_WORDS.search(name.lower()) for name in self.names)
+        return type(self.constant) is int and (is_named_so or self.constant >= _LIKELY_SIZE)
 
 
 def package_of(scope: Mapping[str, Any]) -> str:
-    """That of a module's globals, or nothing if it is a library that every kernel uses."""
+    """Return the package of a module's globals, or "" for a library that every kernel uses."""
     package = str(scope.get("__name__", "")).partition(".")[0]
     return "" if package in _LIBRARIES else package
 
 
 def functions_of(fn: Any) -> list[FunctionType]:
-    """The Python functions that a kernel is made of, as far as names lead to them."""
-    found: list[FunctionType] = []
-    pending, seen = [fn], {id(fn): fn}
-    while pending and len(found) < _MOST_FUNCTIONS:
-        part = pending.pop(0)
-        if isinstance(part, FunctionType) and package_of(part.__globals__):
-            found.append(part)
-        new = {id(each): each for each in _parts(part) if callable(each) and id(each) not in seen}
-        seen |= new
-        pending += new.values()
-    return found
+    """Return the Python functions that a kernel is made of, as far as names lead to them."""
+    functions: list[FunctionType] = []
+    pending, seen = [fn], {id(fn): fn}  # the values are held, so that their ids stay unique
+    while pending and len(functions) < _MOST_FUNCTIONS:
+        current = pending.pop(0)
+        if isinstance(current, FunctionType) and package_of(current.__globals__):
+            functions.append(current)
+        for part in _parts(current):
+            if callable(part) and id(part) not in seen:
+                seen[id(part)] = part
+                pending.append(part)
+    return functions
 
 
-def _parts(part: Any) -> list[Any]:
-    if isinstance(part, partial):
-        return [part.func]
-    if inspect.ismethod(part) or function_class(part):
-        return [part.__self__]
-    if isinstance(part, type):
-        is_kernel = issubclass(part, torch.autograd.Function | torch.nn.Module)
-        members = [each for kind in part.__mro__ if is_kernel for each in vars(kind).values()]
-        functions = [each.__func__ if type(each) is staticmethod else each for each in members]
-        return [each for each in functions if isinstance(each, FunctionType)]
-    if isinstance(part, torch.nn.Module):
-        return [type(each) for each in part.modules()]
-    if adapter := adapter_of(part):
+def _parts(fn: Any) -> list[Any]:
+    """Return the objects that a callable directly wraps, holds or names."""
+    if isinstance(fn, partial):
+        return [fn.func]
+    if inspect.ismethod(fn) or function_class(fn):
+        return [fn.__self__]
+    if isinstance(fn, type):
+        if not issubclass(fn, torch.autograd.Function | torch.nn.Module):
+            return []
+        members = [member for base in fn.__mro__ for member in vars(base).values()]
+        members = [
+            member.__func__ if type(member) is staticmethod else member for member in members
+        ]
+        return list(filter(inspect.isfunction, members))
+    if isinstance(fn, torch.nn.Module):
+        return [type(module) for module in fn.modules()]
+    if adapter := adapter_of(fn):
         return [adapter.kernel, adapter.backward]
-    if isinstance(part, FunctionType):
-        inner = referred_to(part).values() if package_of(part.__globals__) else ()
-        return [vars(part).get("__wrapped__"), *inner]
-    definition = custom_operator(part)
+    if isinstance(fn, FunctionType):
+        named = referred_to(fn).values() if package_of(fn.__globals__) else ()
+        return [vars(fn).get("__wrapped__"), *named]
+    definition = custom_operator(fn)
     return [definition._init_fn, definition._backward_fn] if definition else []
 
 
-def comparisons(code: CodeType, scope: Mapping[str, Any]) -> Iterator[Comparison]:
+def comparisons(code: CodeType, scope: Mapping[str, Any]) -> Iterator[SourceComparison]:
     """Yield each comparison with a constant, which may have a name in the code or in `scope`."""
     scope = _with_local_constants(code, scope)
     for node in _nodes(code, ast.Compare | ast.Match):
         if isinstance(node, ast.Match):
-            values = (e.value for e in ast.walk(node) if isinstance(e, ast.MatchValue))
+            values = [part.value for part in ast.walk(node) if isinstance(part, ast.MatchValue)]
             sides, is_equality = [node.subject, *values], True
         else:
             sides = [node.left, *node.comparators]
             is_equality = isinstance(node.ops[0], ast.Eq | ast.NotEq | ast.In | ast.NotIn)
-        parts = [each for side in sides for each in ast.walk(side)]
-        names = frozenset(getattr(each, "id", "") or getattr(each, "attr", "") for each in parts)
+        names = frozenset(_name_in(part) for side in sides for part in ast.walk(side))
         for side in sides:
-            yield from (Comparison(names, each, is_equality) for each in _constants(side, scope))
+            for constant in _constants(side, scope):
+                yield SourceComparison(names, constant, is_equality)
 
 
 def bounds(code: CodeType, scope: Mapping[str, Any]) -> list[float]:
     """Return the numbers that values are clamped to, and the real ones they are compared with."""
-    found = [each.constant for each in comparisons(code, scope) if type(each.constant) is float]
+    compared = [comparison.constant for comparison in comparisons(code, scope)]
+    numbers = [constant for constant in compared if type(constant) is float]
     scope = _with_local_constants(code, scope)
     for call in _nodes(code, ast.Call):
-        if _LIMITING.search(getattr(call.func, "attr", "") or getattr(call.func, "id", "")):
-            given = [*call.args, *(each.value for each in call.keywords)]
-            found += [each for node in given for each in _constants(node, scope)]
-    return [each for each in found if not isinstance(each, str)]
+        if _CLAMPING.search(_name_in(call.func)):
+            for argument in (*call.args, *(keyword.value for keyword in call.keywords)):
+                numbers += _numbers(argument, scope)
+    return numbers
 
 
 def powers_of_two(code: CodeType, scope: Mapping[str, Any]) -> list[int]:
-    """Return those that the code names anywhere. They may be the sizes of its blocks."""
+    """Return the powers of two that the code names anywhere. They may be its block sizes."""
     values = [*code.co_consts, *map(scope.get, code.co_names)]
-    return [each for each in values if type(each) is int and each > 0 and each.bit_count() == 1]
+    return [
+        value for value in values if type(value) is int and value > 0 and value.bit_count() == 1
+    ]
 
 
 def refusing_lines(code: CodeType) -> set[int]:
-    """Those of `raise` and `assert` statements."""
+    """Return the numbers of the lines that belong to `raise` and `assert` statements."""
     nodes = _nodes(code, ast.Raise | ast.Assert)
-    return {line for each in nodes for line in range(each.lineno, each.end_lineno + 1)}
+    return {line for node in nodes for line in range(node.lineno, node.end_lineno + 1)}
+
+
+def _name_in(node: ast.AST) -> str:
+    """Return the name of a variable or an attribute, or "" for any other node."""
+    return getattr(node, "id", "") or getattr(node, "attr", "")
 
 
 def _with_local_constants(code: CodeType, scope: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -140,30 +157,38 @@ def _value_of(node: ast.expr, scope: Mapping[str, Any]) -> Any:
 
 
 def _constants(node: ast.expr, scope: Mapping[str, Any]) -> list[Any]:
+    """Return the number or string that an expression is, or those in it if it is a container."""
     if isinstance(node, ast.Tuple | ast.List | ast.Set):
-        return [each for item in node.elts for each in _constants(item, scope)]
+        return [constant for item in node.elts for constant in _constants(item, scope)]
     if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.USub):
-        return [-each for each in _constants(node.operand, scope) if not isinstance(each, str)]
-    if isinstance(node, ast.BinOp) and (fold := _ARITHMETIC.get(type(node.op))):
+        return [-number for number in _numbers(node.operand, scope)]
+    if isinstance(node, ast.BinOp) and type(node.op) in _ARITHMETIC:
         match _constants(node.left, scope), _constants(node.right, scope):
-            case [int(left)], [int(right)] if fold is operator.mul or 0 <= right <= 64:
-                return [fold(left, right)]
+            case [int(left)], [int(right)]:
+                if isinstance(node.op, ast.Mult) or 0 <= right <= _LARGEST_EXPONENT:
+                    return [_ARITHMETIC[type(node.op)](left, right)]
     value = _value_of(node, scope)
-    values = sorted(value, key=repr) if type(value) in (tuple, list, set, dict) else [value]
-    return [each for each in values if type(each) in (int, float, str)]
+    items = sorted(value, key=repr) if type(value) in (tuple, list, set, dict) else [value]
+    return [item for item in items if type(item) in (int, float, str)]
+
+
+def _numbers(node: ast.expr, scope: Mapping[str, Any]) -> list[float]:
+    return [constant for constant in _constants(node, scope) if not isinstance(constant, str)]
 
 
 def _nodes(code: CodeType, kinds: Any) -> list[Any]:
+    """Return the syntax nodes of some kinds that begin on a line of this code."""
     lines = {line for _, _, line in code.co_lines()}
     nodes = _parsed("".join(linecache.getlines(code.co_filename)))
-    return [each for each in nodes if isinstance(each, kinds) and each.lineno in lines]
+    return [node for node in nodes if node.lineno in lines and isinstance(node, kinds)]
 
 
 @lru_cache(maxsize=64)
 def _parsed(text: str) -> list[Any]:
+    """Return those syntax nodes of a file that this module looks at."""
     try:
         nodes = ast.walk(ast.parse(text))
     except SyntaxError:  # the file has changed since it was imported
         return []
     kinds = ast.Compare | ast.Match | ast.Raise | ast.Assert | ast.Call | ast.Assign
-    return [each for each in nodes if isinstance(each, kinds)]
+    return [node for node in nodes if isinstance(node, kinds)]

@@ -1,4 +1,4 @@
-"""A user's `Domain`, fitted to the example: what it states replaces what would be inferred."""
+"""A user's `Domain` is fitted to the example, and what it states replaces what is inferred."""
 
 import copy
 from collections.abc import Callable
@@ -11,138 +11,159 @@ from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Sp
 from conformance.errors import UsageError
 from conformance.trees import Tensors
 
+# A term of a shape pattern is a factor and the name of an extent. A fixed extent has no name.
+_Term = tuple[int, str]
+_BATCH = "..."
+
 
 class StatedDomain:
+    """A user's `Domain`, checked against the example, whose extents become its plain ones."""
+
     def __init__(self, domain: Domain, arguments: dict[str, Any], tensors: Tensors) -> None:
-        # Which parameters there are shows only when the example runs.
+        self._arguments, self._tensors = arguments, tensors
+        # A spec that fits no argument may be a parameter's, which only running the example shows.
         self.parameter_specs = {
-            name: each
-            for name, each in domain.arguments.items()
-            if isinstance(each, Floats) and each.shape is None and name not in tensors
-            if not each.optional
+            name: spec
+            for name, spec in domain.arguments.items()
+            if isinstance(spec, Floats) and spec.shape is None and not spec.optional
+            if name not in tensors
         }
-        domain = copy.copy(domain)
-        domain.arguments = {
-            k: v for k, v in domain.arguments.items() if k not in self.parameter_specs
+        stated = {
+            name: value
+            for name, value in domain.arguments.items()
+            if name not in self.parameter_specs
         }
-        self.domain, self._arguments, self._tensors = domain, arguments, tensors
-        self._given = copy.copy(domain)  # in which no tensor is left out
-        self._given.arguments = {
-            k: replace(v, optional=False) if isinstance(v, Spec) else v
-            for k, v in domain.arguments.items()
+        self.domain, self._without_optional = copy.copy(domain), copy.copy(domain)
+        self.domain.arguments = stated
+        self._without_optional.arguments = {
+            name: replace(value, optional=False) if isinstance(value, Spec) else value
+            for name, value in stated.items()
         }
-        self._patterns = domain.patterns()
-        self._plain: dict[str, int] = {}
-        self._links: dict[int, tuple[int, str]] = {}  # from an extent of the example to its term
-        for name, value in domain.arguments.items():
+        self._patterns = self.domain.patterns()
+        self._plain: dict[str, int] = {}  # the length of each named extent in the example
+        self._term_of: dict[int, _Term] = {}  # by extent of the example
+        for name, value in stated.items():
             self._validate(name, value)
-        for name in (each for each in self._patterns if each in tensors):
-            self._solve(name)
-        specs = {k: v for k, v in domain.arguments.items() if isinstance(v, Spec) and k in tensors}
-        shaped = [name for name, each in specs.items() if each.shape is not None]
+        for name in self._patterns:
+            if name in tensors:
+                self._match_pattern(name)
+        shaped = {name for name in tensors if getattr(stated.get(name), "shape", None) is not None}
         self.has_shapes = bool(shaped)
+        # A complete domain states every shape, and so is its author's promise.
         self.is_complete = self.has_shapes and all(
-            k in shaped or not v.ndim for k, v in tensors.items()
+            name in shaped or tensor.ndim == 0 for name, tensor in tensors.items()
         )
 
     def _validate(self, name: str, value: Any) -> None:
-        tensor = self._tensors.get(name)
-        if isinstance(value, Spec) and tensor is None and value.optional:
-            if value.shape is None:
-                raise UsageError(f"the example leaves `{name}` out, so state its shape")
-        elif isinstance(value, Spec) and tensor is None:
-            raise UsageError(
-                f"the domain describes a tensor `{name}`, but the example's are "
-                f"{', '.join(self._tensors)}. For a string option, write {name}=[...]"
-            )
-        if tensor is not None:
-            kind = spec_kind(tensor)
+        if name in self._tensors:
+            dtype, kind = self._tensors[name].dtype, spec_kind(self._tensors[name])
             if not isinstance(value, Indices | Offsets if kind is Indices else kind):
                 raise UsageError(
-                    f"`{name}` is a {tensor.dtype} tensor, so describe it with {kind.__name__}"
+                    f"`{name}` is a {dtype} tensor, so describe it with {kind.__name__}"
                 )
+        elif isinstance(value, Spec) and not value.optional:
+            raise no_such_tensor(name, list(self._tensors))
+        elif isinstance(value, Spec) and value.shape is None:
+            raise UsageError(f"the example leaves `{name}` out, so state its shape")
 
-    def _terms(self, name: str) -> list[tuple[int, str]]:
-        """One term for each axis of the example."""
+    def _terms(self, name: str) -> list[_Term]:
+        """Return a tensor's pattern with one term for each axis that it has in the example."""
         terms, rank = self._patterns[name], self._tensors[name].ndim
-        if (1, "...") not in terms:
+        if (1, _BATCH) not in terms:
             return terms
-        at = terms.index((1, "..."))
-        return terms[:at] + [(1, "...")] * (rank - len(terms) + 1) + terms[at + 1 :]
+        position = terms.index((1, _BATCH))
+        return terms[:position] + [(1, _BATCH)] * (rank - len(terms) + 1) + terms[position + 1 :]
 
-    def _solve(self, name: str) -> None:
+    def _match_pattern(self, name: str) -> None:
+        """Record the example's length for each extent in a tensor's pattern, which must fit."""
         shape, terms = tuple(self._tensors[name].shape), self._terms(name)
         fits = len(terms) == len(shape)
         for (factor, extent), size in zip(terms, shape, strict=False):
-            if extent and extent != "...":
-                fits &= factor * self._plain.setdefault(extent, size // max(factor, 1)) == size
-                self._links.setdefault(size, (factor, extent))
-            elif not extent:
+            if not extent:
                 fits &= factor == size
+            elif extent != _BATCH:
+                fits &= factor * self._plain.setdefault(extent, size // max(factor, 1)) == size
+                self._term_of.setdefault(size, (factor, extent))
         if not fits:
             pattern = self.domain.arguments[name].shape
             raise UsageError(f"`{name}` has shape {shape} in the example, which is not {pattern!r}")
 
+    def _length(self, draw: Draw, extent: int | str) -> int:
+        """Return this call's length of a named extent. A number stands for itself."""
+        return self.domain.extent(draw, extent, self._plain) if isinstance(extent, str) else extent
+
     def linked_extent(self, draw: Draw, extent: int) -> int | None:
-        if extent not in self._links:
+        """Return what an extent of the example becomes, or None if no pattern has a name for it."""
+        if extent not in self._term_of:
             return None
-        factor, name = self._links[extent]
-        return factor * self.domain.extent(draw, name, self._plain)
+        factor, name = self._term_of[extent]
+        return factor * self._length(draw, name)
 
     def shape(
         self, draw: Draw, name: str, inferred: Callable[[int], int]
     ) -> tuple[int, ...] | None:
-        if not isinstance(self.domain.arguments.get(name), Spec):
+        """Return a tensor's stated shape, if any. `inferred` gives the length of any other axis."""
+        if name not in self.domain.arguments:
             return None
         if self.is_complete or name not in self._patterns:
-            shape = self._given.resolve(draw, name, self._plain).shape
+            shape = self._without_optional.resolve(draw, name, self._plain).shape
             return None if shape is None else tuple(shape)
         # Tensors with no pattern follow the example's batch axes, so these must too.
         return tuple(
-            inferred(axis)
-            if extent == "..."
-            else factor * (self.domain.extent(draw, extent, self._plain) if extent else 1)
+            inferred(axis) if extent == _BATCH else factor * self._length(draw, extent or 1)
             for axis, (factor, extent) in enumerate(self._terms(name))
         )
 
     def refine(self, draw: Draw, name: str, inferred: Spec) -> Spec:
-        stated = self.domain.arguments.get(name)
-        if not isinstance(stated, Spec):
+        """Return a tensor's stated spec, completed by the inferred one."""
+        if name not in self.domain.arguments:
             return inferred
-        stated = replace(stated, shape=inferred.shape, example=inferred.example)
+        stated = replace(
+            self.domain.arguments[name], shape=inferred.shape, example=inferred.example
+        )
+        dtype = self._tensors[name].dtype
         if isinstance(stated, Indices):
-            high = stated.high
-            high = self.domain.extent(draw, high, self._plain) if isinstance(high, str) else high
-            return replace(stated, high=high, dtype=self._tensors[name].dtype)
+            return replace(stated, high=self._length(draw, stated.high), dtype=dtype)
         if isinstance(stated, Offsets):
-            total = stated.total
-            total = (
-                self.domain.extent(draw, total, self._plain) if isinstance(total, str) else total
-            )
-            return replace(stated, total=total, dtype=self._tensors[name].dtype)
+            return replace(stated, total=self._length(draw, stated.total), dtype=dtype)
         if isinstance(stated, Floats) and isinstance(inferred, Floats):
-            stated = replace(stated, constant=stated.constant or inferred.constant)
-            if stated.low is None and stated.high is None and stated.transform is None:
-                kept = {
-                    key: getattr(inferred, key) for key in ("low", "high", "transform", "symmetric")
-                }
-                zeros = inferred.zeros if stated.zeros is None else stated.zeros
-                stated = replace(
-                    stated, zeros=zeros, pinned=stated.pinned or inferred.pinned, **kept
-                )
-                is_open = isinstance(inferred, Positive) and not stated.pinned
-                return Positive(**vars(stated)) if is_open else stated
+            return _completed_floats(stated, inferred)
         return stated
 
     def options(self, draw: Draw) -> dict[str, Any]:
+        """Return this call's stated options, and the optional tensors that it adds or drops."""
         chosen = {}
         for name, value in self.domain.arguments.items():
-            if draw.wants_example and (
-                name in (*self._arguments, TRAINING) or isinstance(value, Spec)
-            ):
+            is_tensor = isinstance(value, Spec)
+            if draw.wants_example and (is_tensor or name in (*self._arguments, TRAINING)):
                 continue
-            if not isinstance(value, Spec) or value.optional:
-                found = self.domain.resolve(draw, name, self._plain)
-                if found is None or name not in self._tensors:
-                    chosen[name] = found
+            if not is_tensor or value.optional:
+                resolved = self.domain.resolve(draw, name, self._plain)
+                if resolved is None or name not in self._tensors:
+                    chosen[name] = resolved
         return chosen
+
+
+def _completed_floats(stated: Floats, inferred: Floats) -> Floats:
+    """Return the stated spec. If it says nothing of the values, it takes the inferred limits."""
+    stated = replace(stated, constant=stated.constant or inferred.constant)
+    if stated.low is not None or stated.high is not None or stated.transform is not None:
+        return stated
+    spec = replace(
+        stated,
+        low=inferred.low,
+        high=inferred.high,
+        transform=inferred.transform,
+        symmetric=inferred.symmetric,
+        zeros=inferred.zeros if stated.zeros is None else stated.zeros,
+        pinned=stated.pinned or inferred.pinned,
+    )
+    return Positive(**vars(spec)) if isinstance(inferred, Positive) and not spec.pinned else spec
+
+
+def no_such_tensor(name: str, tensors: list[str]) -> UsageError:
+    """Return the error for a stated spec that describes none of the example's tensors."""
+    return UsageError(
+        f"the domain describes a tensor `{name}`, but the example's are {', '.join(tensors)}. "
+        f"For a string option, write {name}=[...]"
+    )

@@ -1,4 +1,4 @@
-"""How a call on several ranks goes wrong. To the engine these are the kernel's own errors."""
+"""These are the errors of a call on several ranks. The engine takes them for the kernel's own."""
 
 
 class Misplaced(ValueError):
@@ -6,7 +6,7 @@ class Misplaced(ValueError):
 
 
 class OutputMisplaced(Misplaced):
-    """They fit its arguments, but not what the ranks returned."""
+    """The placements fit the arguments, but not what the ranks returned."""
 
 
 class RankRaised(RuntimeError):

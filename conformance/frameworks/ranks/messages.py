@@ -1,8 +1,8 @@
-"""What the driver and the ranks tell each other."""
+"""The driver and the ranks send each other these messages."""
 
 import io
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
 import torch
@@ -10,14 +10,14 @@ import torch
 from conformance.execution.dispatch import Interceptor
 from conformance.generator.layouts import memory_of
 
-Searched = TypeVar("Searched")
-
 
 @dataclass
 class Request:
+    """One rank's part of a forward or of a backward."""
+
     number: int  # of the forward that this is, or whose backward it is
     values: Any  # the rank's arguments, or its cotangents
-    needed: tuple[bool, ...] | None  # None for a backward
+    needed: tuple[bool, ...] | None  # whether each input requires a gradient; None in a backward
     released: list[int]  # the forwards whose backward can no longer come
     # The rest puts the rank in the driver's circumstances.
     interceptors: list[Interceptor]
@@ -29,6 +29,8 @@ class Request:
 
 @dataclass
 class Reply:
+    """One rank's answer to a request."""
+
     values: Any = None  # the output, or the gradients
     tracked: list[bool] = field(default_factory=list)  # whether each output requires a gradient
     # By position among the inputs and then the cotangents: new values of what it overwrote.
@@ -36,27 +38,30 @@ class Reply:
     interceptors: list[Interceptor] = field(default_factory=list)
     random_state: torch.Tensor | None = None
     error: str = ""  # what the kernel raised
-    stopper: Exception | None = None  # an error that is no refusal, such as one of our own
+    fatal_error: Exception | None = None  # an error that is no refusal, such as one of our own
 
 
-class Answered(NamedTuple):
+class Replies(NamedTuple):
     """The packed replies to one request. After an error, only that of the rank which raised."""
 
-    replies: dict[int, bytes]
+    by_rank: dict[int, bytes]
     lost: str = ""  # what became of a rank that died or hung
 
 
 class Transport(Protocol):
-    def exchange(self, requests: list[bytes]) -> Answered: ...
+    """A way to reach the ranks."""
+
+    def exchange(self, requests: list[bytes]) -> Replies:
+        """Send each rank its packed request, and return their replies."""
 
     def forget_hangs(self) -> None:
-        """After one hang a check has failed, and waits less for the next. A new one waits."""
+        """Wait the full time again. After one hang a check has failed, and so waits less."""
 
     def close(self) -> None: ...
 
 
-class _Pickler(cloudpickle.Pickler):
-    """Torch's own way takes a view's whole storage, and is ten times slower."""
+class _TensorPickler(cloudpickle.Pickler):
+    """A pickler that sends only a view's own memory, and is ten times faster than torch's way."""
 
     def reducer_override(self, value: Any) -> Any:
         if value is _tensor or value is Request or value is Reply:
@@ -66,8 +71,8 @@ class _Pickler(cloudpickle.Pickler):
         tensor = value.detach().resolve_conj().resolve_neg()
         data = bytearray(memory_of(tensor).cpu().view(torch.uint8).numpy())
         parts = data, tensor.dtype, tuple(tensor.shape), tensor.stride(), value.device.type
-        is_weight = isinstance(value, torch.nn.Parameter) and value.requires_grad
-        return _weight if is_weight else _tensor, parts
+        is_parameter = isinstance(value, torch.nn.Parameter) and value.requires_grad
+        return _parameter if is_parameter else _tensor, parts
 
 
 def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any, kind: str) -> Any:
@@ -77,11 +82,11 @@ def _tensor(data: bytearray, dtype: torch.dtype, shape: Any, strides: Any, kind:
     return memory.as_strided(shape, strides).detach()
 
 
-def _weight(*parts: Any) -> Any:
+def _parameter(*parts: Any) -> Any:
     return torch.nn.Parameter(_tensor(*parts))
 
 
-def packed(message: Any) -> bytes:
+def packed(message: Request | Reply) -> bytes:
     file = io.BytesIO()
-    _Pickler(file).dump(message)
+    _TensorPickler(file).dump(message)
     return file.getvalue()

@@ -1,4 +1,4 @@
-"""Cutting a whole tensor into each rank's part, and joining the parts, by DTensor's placements."""
+"""These functions cut a whole tensor into parts for the ranks, and join them, as DTensor does."""
 
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,20 +19,20 @@ def is_placement(value: Any) -> bool:
 
 
 def validate(role: str, placements: Any, reductions: Sequence[str]) -> None:
-    pending = [placements]
-    while pending:
-        each = pending.pop()
-        if isinstance(each, list | tuple | Mapping):
-            pending += each.values() if isinstance(each, Mapping) else each
-        elif each is not None and not is_placement(each):
-            raise UsageError(f"{role} takes Shard, Replicate, Partial or None, not {each!r:.60}")
-        elif each is not None and each.is_partial() and each.reduce_op not in reductions:
-            raise UsageError(f"a Partial in {role} must be a {' or '.join(reductions)}")
+    """Raise UsageError unless a tree holds only None and placements with these reductions."""
+    if isinstance(placements, list | tuple | Mapping):
+        for branch in placements.values() if isinstance(placements, Mapping) else placements:
+            validate(role, branch, reductions)
+    elif not (placements is None or is_placement(placements)):
+        raise UsageError(f"{role} takes Shard, Replicate, Partial or None, not {placements!r:.60}")
+    elif placements and placements.is_partial() and placements.reduce_op not in reductions:
+        raise UsageError(f"a Partial in {role} must be a {' or '.join(reductions)}")
 
 
 def per_tensor(placements: Any, tree: Any, name: str) -> list[Placement]:
-    """One for each tensor of the tree. A single placement holds for all that lie under it."""
-    if not (tensors := tensors_among(tree)):
+    """Return a placement for each tensor of a tree. A single one holds for all under it."""
+    tensors = tensors_among(tree)
+    if not tensors:
         return []
     if isinstance(placements, list | tuple) and isinstance(tree, torch.Tensor):
         if len(placements) != 1:
@@ -43,19 +43,22 @@ def per_tensor(placements: Any, tree: Any, name: str) -> list[Placement]:
             raise Misplaced(f"`{name}` has {len(placements)} placements for {len(tree)} values")
         placements, tree = dict(enumerate(placements)), dict(enumerate(tree))
     if isinstance(placements, Mapping) and isinstance(tree, Mapping):
-        inner = (per_tensor(placements.get(k), v, f"{name}[{k!r}]") for k, v in tree.items())
-        return [each for group in inner for each in group]
+        return [
+            placement
+            for key, branch in tree.items()
+            for placement in per_tensor(placements.get(key), branch, f"{name}[{key!r}]")
+        ]
     if placements is None or isinstance(placements, list | tuple | Mapping):
         raise Misplaced(f"the tensor at `{name}` has no placement")
-    for path, each in leaves(tree, name):
-        is_shard = isinstance(each, torch.Tensor) and placements.is_shard()
-        if is_shard and not -each.ndim <= placements.dim < each.ndim:
-            raise Misplaced(f"`{path}` of shape {tuple(each.shape)} has no axis for {placements!r}")
+    for path, leaf in leaves(tree, name):
+        is_shard = isinstance(leaf, torch.Tensor) and placements.is_shard()
+        if is_shard and not -leaf.ndim <= placements.dim < leaf.ndim:
+            raise Misplaced(f"`{path}` of shape {tuple(leaf.shape)} has no axis for {placements!r}")
     return [placements] * len(tensors)
 
 
 def shard_sizes(extent: int, count: int) -> list[int]:
-    """As DTensor cuts: the last shards may be short, or empty."""
+    """Return the length of each rank's shard. As in DTensor, the last may be short or empty."""
     full = -(-extent // count)
     return [max(0, min(full, extent - rank * full)) for rank in range(count)]
 
@@ -63,7 +66,7 @@ def shard_sizes(extent: int, count: int) -> list[int]:
 def parts_of(
     whole: torch.Tensor, placement: Placement, count: int, sizes: Sequence[int] = ()
 ) -> list[torch.Tensor]:
-    """Shards and replicas are views."""
+    """Return each rank's part of a tensor. Shards and replicas are views of it."""
     if placement.is_shard():
         sizes = sizes or shard_sizes(whole.shape[placement.dim], count)
         return list(whole.split(list(sizes), placement.dim))
@@ -71,19 +74,20 @@ def parts_of(
 
 
 def _addends(whole: torch.Tensor, count: int) -> list[torch.Tensor]:
-    """Twice an entry on one rank, and its negative on the next.
+    """Return parts that sum to `whole`: one rank has twice an entry, and the next its negative.
 
-    The sum is exact. With zeros for all but one, a ReLU that comes before the sum would pass.
+    The sum is exact. If all ranks but one had zeros, a ReLU that comes before the sum would pass.
     """
     owners = torch.arange(whole.numel(), device=whole.device).reshape(whole.shape) % count
-    debts = whole.where((whole * 2).isfinite(), 0)
+    extra = whole.where((whole * 2).isfinite(), 0)
     return [
-        (whole + debts).where(owners == rank, (-debts).where((owners + 1) % count == rank, 0))
+        (whole + extra).where(owners == rank, (-extra).where((owners + 1) % count == rank, 0))
         for rank in range(count)
     ]
 
 
 def joined(parts: Sequence[torch.Tensor], placement: Placement, replica: int) -> torch.Tensor:
+    """Return the whole tensor. Of replicated parts, that of the rank `replica` is taken."""
     if placement.is_shard():
         return torch.cat(list(parts), placement.dim)
     if placement.is_replicate():
@@ -93,8 +97,10 @@ def joined(parts: Sequence[torch.Tensor], placement: Placement, replica: int) ->
 
 
 def can_join(parts: Sequence[torch.Tensor], placement: Placement) -> bool:
+    """Return whether the parts agree in dtype, and in all extents but a sharded one."""
+
     def form(part: torch.Tensor) -> object:
         cut = placement.dim % max(part.ndim, 1) if placement.is_shard() else None
-        return part.dtype, [None if axis == cut else n for axis, n in enumerate(part.shape)]
+        return part.dtype, [None if axis == cut else size for axis, size in enumerate(part.shape)]
 
-    return all(form(each) == form(parts[0]) for each in parts)
+    return all(form(part) == form(parts[0]) for part in parts)

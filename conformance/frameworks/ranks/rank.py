@@ -1,14 +1,24 @@
-"""What one rank does with a request: a forward, or the backward of an earlier one."""
+"""A rank answers requests: each is a forward, or the backward of an earlier one."""
 
+import linecache
+import os
 import pickle
+import socket
+import sys
+import threading
+import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from multiprocessing.connection import Connection
 from pathlib import Path
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import autocast_to
@@ -17,10 +27,12 @@ from conformance.execution.dispatch import as_plain, storage_of
 from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.observation import same_values
-from conformance.frameworks.adapter import filled
+from conformance.frameworks.adapter import with_tensors_replaced
 from conformance.frameworks.ranks.messages import Reply, Request, packed
 from conformance.trees import tensors_among
 
+REPORT_INTERVAL = 0.1  # seconds between a busy rank's reports to its pool
+_IDLE = 0.005  # processor seconds in one such interval, under which a rank does nothing
 _LIBRARIES = (Path(torch.__file__).parent, Path(__file__).parents[2])
 _HOLDS_WEIGHTS = (
     "the function on the ranks holds a tensor of shape {} that requires a gradient, which could "
@@ -29,14 +41,16 @@ _HOLDS_WEIGHTS = (
 )
 
 
-class _Graph(NamedTuple):
-    sources: list[torch.Tensor]
+class _KeptForward(NamedTuple):
+    """What a rank keeps of a forward until its backward can no longer come."""
+
+    inputs: list[torch.Tensor]
     outputs: list[torch.Tensor]
-    gradients: dict[int, torch.Tensor]  # by source, of the backward that is running
+    gradients: dict[int, torch.Tensor]  # by position among the inputs, of the running backward
 
 
-class _Source(torch.autograd.Function):
-    """The identity, which keeps the gradient that reaches it. `.grad` would take a copy."""
+class _KeepGradient(torch.autograd.Function):
+    """The identity, which keeps the very gradient that reaches it. `.grad` would take a copy."""
 
     @staticmethod
     def forward(ctx: Any, tensor: torch.Tensor, gradients: Any, position: int) -> torch.Tensor:
@@ -46,26 +60,29 @@ class _Source(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *cotangents: Any) -> Any:
-        if (gradient := cotangents[0]) is not None:
+        (gradient,) = cotangents
+        if gradient is not None:
             earlier = ctx.gradients.get(ctx.position)  # a reentrant checkpoint comes again
             ctx.gradients[ctx.position] = gradient if earlier is None else earlier + gradient
         return None, None, None
 
 
 class Rank:
+    """One rank's copy of the kernel, with the forwards whose backward may still come."""
+
     def __init__(self, fn: Callable[..., Any], device: str) -> None:
         self._fn, self._device = fn, device
-        self._graphs: dict[int, _Graph] = {}
+        self._forwards: dict[int, _KeptForward] = {}
 
     def serve(self, message: bytes) -> tuple[bytes, bool]:
-        """The packed reply, and whether it is an error."""
+        """Return the packed reply to a packed request, and whether that reply is an error."""
         reply = Reply()
         try:
             with our_code():
                 self._answer(message, reply)
                 return packed(reply), bool(reply.error)
         except Exception as error:  # it is raised again in the driver
-            return packed(Reply(interceptors=reply.interceptors, stopper=error)), True
+            return packed(Reply(interceptors=reply.interceptors, fatal_error=error)), True
 
     def _answer(self, message: bytes, reply: Reply) -> None:
         try:
@@ -73,93 +90,184 @@ class Rank:
                 request: Request = pickle.loads(message)
             reply.interceptors = request.interceptors
             for number in request.released:
-                self._graphs.pop(number, None)
-            (self._backward if request.needed is None else self._forward)(request, reply)
+                self._forwards.pop(number, None)
+            if request.needed is None:
+                self._backward(request, reply)
+            else:
+                self._forward(request, request.needed, reply)
         except Raised as raised:
             error = raised.error
-            place = users_place(traceback.extract_tb(error.__traceback__))
+            place = _users_place(traceback.extract_tb(error.__traceback__))
             reply.error = "\n".join([one_line(error) + place, *str(error).strip().splitlines()[1:]])
 
-    def _forward(self, request: Request, reply: Reply) -> None:
-        sources = tensors_among(request.values)
-        before = [each.clone() for each in sources]
-        needed, gradients = request.needed or (), dict[int, torch.Tensor]()
+    def _forward(self, request: Request, needed: tuple[bool, ...], reply: Reply) -> None:
+        inputs = tensors_among(request.values)
+        before = [tensor.clone() for tensor in inputs]
+        gradients: dict[int, torch.Tensor] = {}
         with self._as_in_driver(request, reply), torch.enable_grad():
-            given = [
-                _Source.apply(each.requires_grad_(), gradients, at) if needed[at] else each
-                for at, each in enumerate(sources)
-            ]
-            args, kwargs = filled(request.values, given)
+            given = list(inputs)
+            for position, tensor in enumerate(inputs):
+                if needed[position]:
+                    given[position] = _KeepGradient.apply(
+                        tensor.requires_grad_(), gradients, position
+                    )
+            args, kwargs = with_tensors_replaced(request.values, given)
             with users_code(Stage.FORWARD):
                 output = self._fn(*args, **kwargs)
         outputs = tensors_among(output)
-        if held := [e for e in leaves_behind(outputs) if all(e is not own for own in sources)]:
-            raise UsageError(_HOLDS_WEIGHTS.format(tuple(held[0].shape)))
+        for leaf in leaves_behind(outputs):
+            if id(leaf) not in map(id, inputs):
+                raise UsageError(_HOLDS_WEIGHTS.format(tuple(leaf.shape)))
         if any(needed):
-            self._graphs[request.number] = _Graph(sources, outputs, gradients)
-        reply.values = filled(output, map(_values, outputs))
-        reply.tracked = [each.requires_grad for each in outputs]
-        returned = {storage_of(each) for each in outputs if type(each) is torch.Tensor}
-        written = _written(sources, before).items()
-        reply.written = {at: each for at, each in written if storage_of(each) not in returned}
+            self._forwards[request.number] = _KeptForward(inputs, outputs, gradients)
+        reply.values = with_tensors_replaced(output, map(_sendable, outputs))
+        reply.tracked = [tensor.requires_grad for tensor in outputs]
+        returned = {storage_of(tensor) for tensor in outputs if type(tensor) is torch.Tensor}
+        for position, tensor in _overwritten(inputs, before).items():
+            if storage_of(tensor) not in returned:
+                reply.written[position] = tensor
 
     def _backward(self, request: Request, reply: Reply) -> None:
-        if request.number not in self._graphs:
+        if request.number not in self._forwards:
             reply.error = "RuntimeError: the ranks were restarted after this backward's forward"
             return
-        sources, outputs, gradients = self._graphs[request.number]
+        inputs, outputs, gradients = self._forwards[request.number]
         gradients.clear()
-        given = [*sources, *request.values]
-        before = [each if each is None else each.detach().clone() for each in given]
-        pairs = zip(outputs, request.values, strict=True)
-        live = [(y, g) for y, g in pairs if g is not None and y.requires_grad]
-        if live:
-            ends, cotangents = zip(*live, strict=True)
-            with self._as_in_driver(request, reply), users_code(Stage.BACKWARD):
-                torch.autograd.backward(ends, cotangents, retain_graph=True)
-        reply.values = [
-            _values(gradients[at]) if at in gradients else None for at in range(len(sources))
+        given = [*inputs, *request.values]
+        before = [None if tensor is None else tensor.detach().clone() for tensor in given]
+        used = [
+            (output, cotangent)
+            for output, cotangent in zip(outputs, request.values, strict=True)
+            if cotangent is not None and output.requires_grad
         ]
-        reply.written = _written(given, before)
+        if used:
+            roots, cotangents = zip(*used, strict=True)
+            with self._as_in_driver(request, reply), users_code(Stage.BACKWARD):
+                torch.autograd.backward(roots, cotangents, retain_graph=True)
+        reply.values = [None] * len(inputs)
+        for position, gradient in gradients.items():
+            reply.values[position] = _sendable(gradient)
+        reply.written = _overwritten(given, before)
 
     @contextmanager
     def _as_in_driver(self, request: Request, reply: Reply) -> Iterator[None]:
-        """With its random numbers, and with whatever watches or disturbs its primitives."""
+        """Take on the driver's random state, settings and interceptors."""
         seed_generators(request.seed % 2**32, self._device)
         torch.set_rng_state(torch.frombuffer(request.random_state, dtype=torch.uint8))
         torch.set_default_dtype(request.default_dtype)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
             stack.enter_context(autocast_to(*request.autocast))
-            for each in request.interceptors:
-                stack.enter_context(each.active())
+            for interceptor in request.interceptors:
+                stack.enter_context(interceptor.active())
             yield
-        if (state := torch.get_rng_state()).numpy().tobytes() != request.random_state:
+        state = torch.get_rng_state()
+        if state.numpy().tobytes() != request.random_state:
             reply.random_state = state
 
 
-def _values(tensor: torch.Tensor) -> torch.Tensor:
-    """Copying a functional collective's result waits for it."""
+def _sendable(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a tensor's plain values. Copying a functional collective's result waits for it."""
     return as_plain(tensor) if type(tensor) is torch.Tensor else tensor.detach().clone()
 
 
-def _written(tensors: list[Any], before: list[Any]) -> dict[int, torch.Tensor]:
+def _overwritten(tensors: list[Any], before: list[Any]) -> dict[int, torch.Tensor]:
+    """Return by position the tensors that have changed, apart from those whose memory was freed."""
     return {
-        at: now
-        for at, (now, old) in enumerate(zip(tensors, before, strict=True))
+        position: now
+        for position, (now, old) in enumerate(zip(tensors, before, strict=True))
         if now is not None and now.untyped_storage().nbytes() and not same_values(now.detach(), old)
     }
 
 
-def users_place(stack: traceback.StackSummary) -> str:
-    """The innermost frame that is neither torch's nor ours, and the collective that it calls."""
-    inner: list[traceback.FrameSummary] = []
+def _users_place(stack: traceback.StackSummary) -> str:
+    """Return words for the user's innermost line in a stack, and the collective that it calls."""
+    collective = ""
     for frame in reversed(stack):
-        if not any(map(Path(frame.filename).is_relative_to, _LIBRARIES)):
-            called = [each.name for each in inner if each.filename.endswith("distributed_c10d.py")]
-            within = f" in `{called[-1]}`" if called else ""
-            return f"{within} at {Path(frame.filename).name}:{frame.lineno}"
-        if Path(frame.filename) == Path(__file__):
+        path = Path(frame.filename)
+        if not any(map(path.is_relative_to, _LIBRARIES)):
+            return f"{collective} at {path.name}:{frame.lineno}"
+        if path == Path(__file__):
             break
-        inner.append(frame)
+        if path.name == "distributed_c10d.py":
+            collective = f" in `{frame.name}`"
     return ""
+
+
+@dataclass(frozen=True)
+class PoolSetup:
+    """What a pool needs to start its ranks."""
+
+    fn: bytes
+    count: int
+    timeout: float
+    folder: str
+    gpus: int
+
+
+def run_rank(setup: PoolSetup, rank: int, store: Path, pipe: Connection, inherited: Any) -> None:
+    """Be one rank of a pool: close the `inherited` pipes, join the group, and serve requests."""
+    for other in inherited:
+        other.close()
+    reporter = _WaitReporter(pipe)
+    try:
+        with users_code(Stage.DECLARATION):
+            device = _join_group(setup, rank, store)
+            served = Rank(pickle.loads(setup.fn), device)
+    except (Raised, UsageError) as error:
+        reporter.reply(one_line(getattr(error, "error", error)), has_raised=True)
+        return
+    reporter.reply("", has_raised=False)
+    with suppress(EOFError):
+        while True:
+            request = pipe.recv_bytes()
+            reporter.is_busy = True
+            reporter.reply(*served.serve(request))
+
+
+def _join_group(setup: PoolSetup, rank: int, store: Path) -> str:
+    """Join the default process group, and return this rank's device."""
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(setup.count))
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
+    device = f"cuda:{rank % setup.gpus}" if setup.gpus else "cpu"
+    if setup.gpus:
+        torch.cuda.set_device(device)
+    # NCCL wants a GPU for each rank. Gloo takes CUDA tensors too.
+    backend = "cpu:gloo,cuda:nccl" if setup.gpus >= setup.count else "gloo"
+    dist.init_process_group(backend, store.as_uri(), world_size=setup.count, rank=rank)
+    return device
+
+
+class _WaitReporter:
+    """A thread that tells the pool whether its rank sits in a collective, and where."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self.is_busy = False
+        self._pipe, self._lock = pipe, threading.Lock()
+        self._main_thread = threading.get_ident()
+        threading.Thread(target=self._report, args=(os.getppid(),), daemon=True).start()
+
+    def reply(self, message: bytes | str, has_raised: bool) -> None:
+        with self._lock:
+            self.is_busy = False
+            self._pipe.send((message, has_raised))
+
+    def _report(self, pool: int) -> None:
+        while os.getppid() == pool:
+            used = time.process_time()
+            time.sleep(REPORT_INTERVAL)
+            is_idle = time.process_time() - used < _IDLE
+            with self._lock:
+                if self.is_busy:
+                    frame = sys._current_frames()[self._main_thread]
+                    is_waiting = is_idle and _is_in_collective(frame)
+                    self._pipe.send(
+                        _users_place(traceback.extract_stack(frame)) if is_waiting else None
+                    )
+        os._exit(1)  # the pool has gone
+
+
+def _is_in_collective(frame: FrameType) -> bool:
+    """Return whether an idle frame waits for other ranks, and not for a compiler, say."""
+    is_torch = frame.f_globals.get("__name__", "").startswith(("torch.distributed", "torch._ops"))
+    return is_torch or ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)

@@ -1,0 +1,205 @@
+"""This module finds the tensors of the example, and says what kind of values each one holds."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from conformance.declaration.domain import Domain
+from conformance.declaration.sparse import LAYOUTS, Sparse
+from conformance.declaration.specs import Floats, Offsets, Positive, Spec
+from conformance.devices import device_among
+from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
+from conformance.errors import UsageError
+from conformance.execution.dispatch import is_ordinary
+from conformance.frameworks.arrays import TORCH, libraries_among
+from conformance.inference.indices import IntegerExample, infer_integers, packed_offsets
+from conformance.inference.structure import (
+    infer_floats,
+    infer_mask,
+    is_additive_mask,
+    rotation_tables,
+)
+from conformance.subclasses import Wrap, example_values, has_own_dispatch, is_opaque, wrap_of
+from conformance.trees import Tensors, leaves, tensors_among
+
+
+def marks_gradients(arguments: Any) -> bool:
+    """Return whether some tensor requires a gradient. If none does, all floating ones get one."""
+    return any(
+        not is_opaque(tensor) and tensor.requires_grad for tensor in tensors_among(arguments)
+    )
+
+
+class ExampleTensors:
+    """The tensors of the example call by name, with a spec for the values of each.
+
+    If `is_marked`, a tensor that does not require a gradient is a constant.
+    """
+
+    def __init__(
+        self, arguments: dict[str, Any], modules: Mapping[str, torch.nn.Module], is_marked: bool
+    ) -> None:
+        self.is_marked = is_marked
+        self.arguments = {
+            name: Sparse.of(value) if self._is_sparse_variable(value) else value
+            for name, value in arguments.items()
+        }
+        self.tensors: Tensors = {}  # one that is passed twice has the name of its first place
+        self.name_at: dict[str, str] = {}  # the name of the tensor at each place
+        self.opaque: Tensors = {}  # subclasses that are passed on as they are
+        self.wraps: dict[str, Wrap] = {}  # for the subclasses whose values can be varied
+        self.with_fixed_rank: set[str] = set()  # jagged and distributed tensors, which name an axis
+        self.sparse_extents: set[int] = set()  # those that a sparse or jagged pattern fixes
+        self._find_tensors()
+
+        passed = {
+            name: leaf for name, leaf in leaves(self.arguments) if isinstance(leaf, torch.nn.Module)
+        }
+        self.modules = [*modules.values(), *passed.values()]
+        self.parameters: list[torch.Tensor] = []
+        for prefix, module in (dict(modules) | passed).items():
+            for name, parameter in torch.nn.Module.named_parameters(module, prefix or "self"):
+                if is_opaque(parameter):
+                    self.opaque[name] = parameter
+                else:
+                    self.parameters.append(example_values(parameter))
+
+        self.specs: dict[str, Spec] = {}  # of the floating and the boolean tensors
+        self.integers: dict[str, IntegerExample] = {}
+        self.offsets: dict[str, Offsets] = {}  # the integer tensors that are offsets, and may vary
+        self.tables: set[str] = set()  # inputs with a gradient, which may really be constants
+        self.unmarked: set[str] = set()  # constants, which may really take a gradient
+        self._infer_specs()
+
+    def _is_sparse_variable(self, value: Any) -> bool:
+        is_sparse = torch.is_tensor(value) and not is_opaque(value) and value.layout in LAYOUTS
+        return is_sparse and not self.is_constant(value)
+
+    def is_constant(self, tensor: torch.Tensor) -> bool:
+        return self.is_marked and not tensor.requires_grad
+
+    def _find_tensors(self) -> None:
+        first_places: dict[int, str] = {}
+        for place, leaf in leaves(self.arguments):
+            if isinstance(leaf, torch.Tensor):
+                self._add_tensor(place, first_places.setdefault(id(leaf), place), leaf)
+        for argument in self.arguments.values():
+            if isinstance(argument, Sparse):
+                self.sparse_extents.update(argument.pattern.size, argument.values.shape)
+
+    def _add_tensor(self, place: str, name: str, tensor: torch.Tensor) -> None:
+        if is_opaque(tensor):
+            self.opaque[name] = tensor
+            return
+        values = example_values(tensor)
+        if wrap := wrap_of(tensor):
+            self.wraps[name] = wrap
+            if has_own_dispatch(type(tensor)):
+                self.with_fixed_rank.add(name)
+            if tensor.is_nested:
+                ragged_axis = [type(extent) is not int for extent in tensor.shape].index(True)
+                self.sparse_extents.add(values.shape[ragged_axis - 1])
+        if values.layout != torch.strided and self.is_constant(values):
+            return  # a sparse constant, such as an adjacency matrix, is passed on as it is
+        if not is_ordinary(values):
+            raise UsageError(f"`{place}` is not a dense tensor with values")
+        self.name_at[place], self.tensors[name] = name, values
+
+    def _infer_specs(self) -> None:
+        floating = [name for name, tensor in self.tensors.items() if _takes_gradient(tensor)]
+        rotations = rotation_tables(
+            {name: self.tensors[name] for name in floating if not self.tensors[name].requires_grad}
+        )
+        for name, tensor in self.tensors.items():
+            is_constant = self.is_constant(tensor)
+            if is_float8(tensor.dtype):
+                self.specs[name] = Floats(example=tensor, constant=True, dtype=tensor.dtype)
+            elif name in rotations:
+                transform = rotations[name]
+                self.specs[name] = Floats(example=tensor, constant=is_constant, transform=transform)
+            elif name in floating:
+                self.specs[name] = infer_floats(tensor, is_constant, is_alone=len(floating) == 1)
+            elif tensor.dtype == torch.bool:
+                self.specs[name] = infer_mask(tensor)
+            else:
+                self.infer_integers(name, accepts=lambda _: None)
+        if not self.is_marked:  # the first floating input is never taken for a table
+            for name in floating[1:]:
+                if name in rotations or is_additive_mask(self.tensors[name]):
+                    self.tables.add(name)
+
+    def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
+        """Record what an integer tensor is. `accepts` is as in `indices.infer_integers`."""
+        tensors = self.tensors.values()
+        extents = {extent for tensor in (*tensors, *self.parameters) for extent in tensor.shape}
+        vectors = [
+            tensor for tensor in tensors if tensor.ndim == 1 and not is_inexact(tensor.dtype)
+        ]
+        lengths = [len(vector) for vector in vectors if vector.dtype != torch.bool]
+        self.integers[name] = infer_integers(self.tensors[name], extents, lengths, accepts)
+        self.offsets = packed_offsets(self.integers, self.tensors, self.arguments)
+
+    def allow_other_signs_and_gradients(self, stated: Domain) -> None:
+        """Let some cases have negative values, and gradients, that the example does not show."""
+        for name, spec in self.specs.items():
+            if isinstance(spec, Floats) and not (spec.pinned or spec.dtype):
+                if is_non_negative(spec):
+                    self.specs[name] = Positive(**vars(spec))
+                if spec.constant and not getattr(stated.arguments.get(name), "constant", False):
+                    self.unmarked.add(name)
+
+    def pin_positive_constants(self) -> None:
+        """Keep the values of each positive constant. An exponent, say, has limits of its own."""
+        for name, spec in self.specs.items():
+            if isinstance(spec, Floats) and spec.constant and is_non_negative(spec):
+                self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
+
+    def is_structured(self, name: str) -> bool:
+        """Return whether a tensor's values are tied to its axes, none of which may then go."""
+        spec = self.specs.get(name)
+        return spec is not None and bool(spec.transform or getattr(spec, "symmetric", False))
+
+    @property
+    def floating(self) -> list[torch.Tensor]:
+        """Return the arguments and the parameters that can take a gradient."""
+        return list(filter(_takes_gradient, (*self.tensors.values(), *self.parameters)))
+
+    def dtype_and_device(self, hidden_parameters: list[torch.Tensor]) -> tuple[torch.dtype, str]:
+        """Return the example's dtype, which is that of its coarsest variable, and its device.
+
+        The parameters that only a call has shown count if there is no other floating tensor.
+        """
+        tensors = self.floating or hidden_parameters
+        if not tensors:
+            raise UsageError(self._why_nothing_is_checked())
+        if not any(tensor.numel() for tensor in tensors):
+            raise UsageError("the example is empty; give one with values in it")
+        if unknown := [tensor.dtype for tensor in tensors if tensor.dtype not in ALL]:
+            raise UsageError(f"the example holds {dtype_name(unknown[0])}, which cannot be checked")
+        variables = [tensor for tensor in tensors if not self.is_constant(tensor)]
+        coarsest = max(variables, key=lambda tensor: (roundoff(tensor.dtype), tensor.is_complex()))
+        return coarsest.dtype, device_among(tensors)
+
+    def _why_nothing_is_checked(self) -> str:
+        if foreign := libraries_among(self.arguments) - {TORCH}:
+            return (
+                f"the example holds arrays of {min(foreign)}, which has no autograd; "
+                "give check the very function that conformance.from_pair returns"
+            )
+        if self.opaque:
+            name, tensor = next(iter(self.opaque.items()))
+            return (
+                f"`{name}` is a {type(tensor).__name__}, whose values cannot be varied, and there "
+                "is no other tensor; check a function that makes it from a plain one"
+            )
+        return "the example has no floating-point tensor, so there is no gradient to check"
+
+
+def is_non_negative(spec: Floats) -> bool:
+    """Return whether the example has no negative entry, and no structure that explains it."""
+    return spec.low == 0 and not spec.transform
+
+
+def _takes_gradient(tensor: torch.Tensor) -> bool:
+    return is_inexact(tensor.dtype) and not is_float8(tensor.dtype)

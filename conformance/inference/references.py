@@ -1,0 +1,233 @@
+"""Two kinds of reference need adapting: a catalogue operator's name, and another module."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+
+from conformance.declaration.domain import DomainFunction
+from conformance.declaration.draw import BORROWED, DOMAIN, Draw, Guess, Kind
+from conformance.declaration.operator import Operator
+from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
+from conformance.errors import UsageError
+from conformance.inference.callables import modules_of
+from conformance.inference.example import ExampleDomain
+from conformance.inference.example_tensors import ExampleTensors
+from conformance.trees import map_leaves
+
+
+class NamedReference:
+    """A catalogue operator that `reference=` names. Its oracles and its domain are used."""
+
+    def __init__(
+        self, operator: Operator, args: tuple[Any, ...], kwargs: Mapping[str, Any], kernel: Any
+    ) -> None:
+        self.operator = operator
+        signature = inspect.signature(operator.implementation)
+        self._parameters = signature.parameters
+        self.positional = tuple(self._parameters)[: len(args)]
+        # A module holds the rest of the call, such as `weight` and `eps`.
+        self._module = kernel if isinstance(kernel, torch.nn.Module) else None
+        try:
+            bind = signature.bind_partial if self._module else signature.bind
+            self._given = bind(*args, **kwargs).arguments
+        except TypeError as error:
+            expected = f"{operator.name}({', '.join(self._parameters)})"
+            raise UsageError(f"the example does not fit {expected}: {error}") from None
+        for name, parameter in self._parameters.items():
+            is_unset = name not in self._given and getattr(self._module, name, ...) is None
+            if is_unset and parameter.default is not None:
+                raise UsageError(
+                    f"the module's `{name}` is None, but {operator.name} needs a value"
+                )
+
+    def operator_fields(self) -> dict[str, Any]:
+        """Return the oracles and the description that the kernel's own `Operator` takes over."""
+        named = self.operator
+        oracles = {
+            "framework": named.framework or named.implementation,
+            "rounding_model": named.rounding_model,
+            # A module's parameters are no arguments, so the closed form has no name for them.
+            "analytic": None if self._module else named.analytic,
+        }
+        fields = {key: getattr(named, key) for key in ("formula", "family", "framework_caveat")}
+        return fields | {key: self._completed(oracle) for key, oracle in oracles.items() if oracle}
+
+    def _completed(self, oracle: Callable[..., Any]) -> Callable[..., Any]:
+        """Return an oracle that takes the kernel's arguments, and fills in those left out."""
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            omitted = {}
+            for name, parameter in self._parameters.items():
+                attribute = getattr(self._module, name, None)
+                value = parameter.default if attribute is None else attribute
+                if value is not parameter.empty:
+                    omitted[name] = value
+            return oracle(**omitted | dict(zip(self.positional, args, strict=False)) | kwargs)
+
+        return call
+
+    def share_constants(self, example: ExampleTensors) -> None:
+        """Make the catalogue's constants constant here too, unless they require a gradient."""
+        for name, spec in self.operator.domain(Draw({}, torch.float32, "cpu")).items():
+            inferred = example.specs.get(name)
+            if isinstance(spec, Floats) and spec.constant and isinstance(inferred, Floats):
+                example.unmarked.discard(name)
+                is_constant = not example.tensors[name].requires_grad
+                example.specs[name] = replace(inferred, constant=is_constant)
+
+    def notes(self) -> list[str]:
+        """Return a note on the reference's defaults, the commonest reason for another forward."""
+        defaults = [
+            f"{name}={parameter.default!r}"
+            for name, parameter in self._parameters.items()
+            if name not in self._given and not hasattr(self._module, name)
+            if parameter.default is not None
+        ]
+        return [f"The reference runs with {', '.join(defaults)}."] if defaults else []
+
+    def domain(self, inferred: ExampleDomain) -> DomainFunction:
+        """Return the inferred domain, joined by the catalogue's unless the user has stated one."""
+        if self._module or inferred.stated.domain.arguments or inferred.stated.domain.limits:
+            return inferred
+
+        def either(draw: Draw) -> dict[str, Any]:
+            origin = draw.option(DOMAIN, ["inferred", BORROWED], kind=Kind.ASSUMPTION)
+            if origin == BORROWED and not draw.wants_example:
+                return self._catalogue_call(draw, inferred.example)
+            return inferred(draw)
+
+        return either
+
+    def _catalogue_call(self, draw: Draw, example: ExampleTensors) -> dict[str, Any]:
+        """Return a call from the catalogue's domain, with only the example's arguments."""
+        unused = [name for name in self._parameters if self._given.get(name) is None]
+        held = draw.holding(dict.fromkeys(unused, ""))  # no such label, so they stay plain
+        drawn = self.operator.domain(held)
+        draw.extreme_cotangents(held.cotangent_extremes)
+        for name in unused:
+            draw.axes.pop(name, None)
+            draw.taken.pop(name, None)
+        arguments = {
+            name: None if value is None else drawn.get(name, value)
+            for name, value in example.arguments.items()
+        }
+        call = map_leaves(lambda name, leaf: self._fitted(draw, example, name, leaf), arguments)
+        is_broadcast = any(
+            axis.kind == Kind.BROADCAST and draw.taken[name] != axis.plain
+            for name, axis in draw.axes.items()
+        )
+        draw.note_guess(Guess.BROADCAST, is_broadcast or _widths_relate_otherwise(call, example))
+        return call
+
+    def _fitted(self, draw: Draw, example: ExampleTensors, name: str, leaf: Any) -> Any:
+        """Return a leaf of the catalogue's call, made to suit the example's tensor of that name."""
+        tensor = example.tensors.get(name)
+        if tensor is None:
+            return leaf
+        if not isinstance(leaf, Spec):  # a number or None, where the example has a tensor
+            draw.note_guess(Guess.BROADCAST)
+            return leaf
+        draw.require(isinstance(leaf, spec_kind(tensor)))
+        draw.note_guess(Guess.RANK, len(leaf.shape or ()) != tensor.ndim)
+        if isinstance(leaf, Floats):
+            return replace(leaf, constant=leaf.constant or example.is_constant(tensor))
+        if isinstance(leaf, Indices):
+            options = [value for value in self._given.values() if type(value) is int]
+            knows_marker = leaf.ignore in options or bool((tensor < 0).any())
+            return replace(leaf, dtype=tensor.dtype, ignore=leaf.ignore if knows_marker else None)
+        return leaf
+
+
+def _widths_relate_otherwise(call: dict[str, Any], example: ExampleTensors) -> bool:
+    """Return whether a tensor is as wide as the first in only one of the call and the example.
+
+    The kernel may then read it differently, as it would a table of half the width.
+    """
+    names = [name for name in example.tensors if isinstance(call.get(name), Spec)]
+    drawn = [tuple(call[name].shape)[-1:] for name in names]
+    shown = [tuple(example.tensors[name].shape)[-1:] for name in names]
+    return [width == drawn[0] for width in drawn] != [width == shown[0] for width in shown]
+
+
+def sharing_parameters(reference: Callable[..., Any], modules: dict[str, torch.nn.Module]) -> Any:
+    """Return the reference, made to use the kernel's parameters if it has modules of its own."""
+    shared = {id(module) for root in modules.values() for module in root.modules()}
+    separate = [module for module in modules_of(reference).values() if id(module) not in shared]
+    if not separate or len(separate) != len(modules):
+        return reference
+    pairs = zip(modules.values(), separate, strict=True)
+    return _SharingReference(reference, [pair for both in pairs for pair in _paired_state(*both)])
+
+
+class _StateEntry(NamedTuple):
+    """The place of one parameter or buffer: a module's own table, and the key in it."""
+
+    table: dict[str, Any]
+    key: str
+
+    def get(self) -> Any:
+        return self.table[self.key]
+
+    def set(self, tensor: Any) -> None:
+        self.table[self.key] = tensor
+
+
+_EntryPairs = list[tuple[_StateEntry, _StateEntry]]  # the kernel's entry, then the reference's
+
+
+class _SharingReference:
+    """A reference whose own modules take the kernel's parameters and buffers for each call."""
+
+    def __init__(self, reference: Callable[..., Any], pairs: _EntryPairs) -> None:
+        self.reference, self._pairs = reference, pairs
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        swaps = [(source, target, source.get(), target.get()) for source, target in self._pairs]
+        try:
+            for _, target, given, _ in swaps:
+                target.set(given)
+            result = self.reference(*args, **kwargs)
+            for source, target, given, _ in swaps:
+                if target.get() is not given:  # it has replaced a buffer, and not written into it
+                    source.set(target.get())
+            return result
+        finally:
+            for _, target, _, original in swaps:
+                target.set(original)
+
+
+def _entries(root: torch.nn.Module, kind: str) -> dict[str, _StateEntry]:
+    return {
+        f"{prefix}.{key}".lstrip("."): _StateEntry(vars(module)[kind], key)
+        for prefix, module in root.named_modules(remove_duplicate=False)
+        for key, tensor in vars(module)[kind].items()
+        if tensor is not None
+    }
+
+
+def _paired_state(kernel: torch.nn.Module, reference: torch.nn.Module) -> _EntryPairs:
+    """Return their parameters and buffers in pairs: by name, or failing that by position."""
+    pairs: _EntryPairs = []
+    for kind in ("_parameters", "_buffers"):
+        sources, targets = _entries(kernel, kind), _entries(reference, kind)
+        names = targets if targets.keys() <= sources.keys() else sources
+        ordered = [sources[name] for name in names]
+        source_shapes = [tuple(entry.get().shape) for entry in ordered]
+        target_shapes = [tuple(entry.get().shape) for entry in targets.values()]
+        if source_shapes == target_shapes:
+            pairs += zip(ordered, targets.values(), strict=True)
+        elif kind == "_parameters":
+            raise UsageError(
+                f"the reference's parameters have shapes {target_shapes}, "
+                f"but the kernel's {source_shapes}"
+            )
+        else:  # a buffer that the kernel lacks is copied, so that the caller's stays as it is
+            for name, target in targets.items():
+                source = sources.get(name)
+                if source is None or source.get().shape != target.get().shape:
+                    source = _StateEntry({name: target.get().clone()}, name)
+                pairs.append((source, target))
+    return pairs
