@@ -1,4 +1,4 @@
-"""The generator as Hypothesis strategies, for your own `@given` tests.
+"""These Hypothesis strategies draw the generator's calls and tensors for your own `@given` tests.
 
 A failing example shrinks towards the plain call: small, contiguous, with ordinary values.
 """
@@ -25,7 +25,9 @@ from conformance.generator.case import Case, case_of
 from conformance.generator.recipe import Recipe
 
 _MOST_DEPARTURES = 5
-_Departure = tuple[int, int, int]  # picks a kind of axis, an axis of that kind, and a label
+_LARGEST_PICK = 255
+# A departure from the plain case picks a kind of choice, a choice of that kind, and its label.
+_Departure = tuple[int, int, int]
 
 
 def calls(
@@ -35,33 +37,14 @@ def calls(
     device: torch.device | str = "cpu",
     max_elements: int = 2**14,
 ) -> strategies.SearchStrategy[dict[str, Any]]:
-    """Keyword arguments. Some or all of the floating tensors that are not constant need a gradient.
+    """Return a strategy for keyword arguments, with at most `max_elements` in each tensor.
 
-    `max_elements` limits each tensor.
+    Some or all of the floating tensors that are not constant require a gradient.
     """
     if not callable(domain):
         raise UsageError(f"domain must be a Domain, not {type(domain).__name__}")
     operator = Operator("calls", dict, domain=domain)
-    kind, place = parse_dtype(dtype), require_device(device)
-
-    def built(recipe: Recipe) -> Case | None:
-        with suppress(OutsideDomain), torch.random.fork_rng([]), our_code():
-            call = specify_call(operator, recipe, kind, place)
-            return case_of(call) if call.largest <= max_elements else None
-        return None
-
-    def arguments(seed: int, departures: list[_Departure]) -> dict[str, Any]:
-        case = built(Recipe(seed)) or reject()
-        for departure in departures:
-            case = built(_departing(case, departure)) or case
-        placed = {name: each.tensor for name, each in place_inputs(case).items()}
-        return case.call.arguments({k: v.requires_grad_(k in case.wrt) for k, v in placed.items()})
-
-    if built(Recipe(0)) is None:
-        raise UsageError(f"the domain has no plain call of at most {max_elements} elements")
-    picks = strategies.tuples(*[strategies.integers(0, 255)] * 3)
-    departures = strategies.lists(picks, max_size=_MOST_DEPARTURES)
-    return strategies.builds(arguments, strategies.integers(0, 2**31), departures)
+    return cases(operator, parse_dtype(dtype), require_device(device), max_elements).map(_arguments)
 
 
 def tensors(
@@ -71,7 +54,7 @@ def tensors(
     device: torch.device | str = "cpu",
     max_elements: int = 2**14,
 ) -> strategies.SearchStrategy[torch.Tensor]:
-    """Of one spec or shape pattern, in every layout and value pattern. None needs a gradient."""
+    """Return a strategy for tensors of one spec, in any layout. They require no gradient."""
     spec = Floats(spec) if isinstance(spec, str) else spec
     if not isinstance(spec, Spec):
         raise UsageError(f"spec must be a shape pattern, Floats, Indices or Mask, not {spec!r:.60}")
@@ -81,9 +64,48 @@ def tensors(
     return drawn.map(lambda call: call["tensor"].detach())
 
 
-def _departing(case: Case, departure: _Departure) -> Recipe:
-    axes = all_axes(case.call, ()).values()
-    kinds = sorted({each.kind for each in axes}, key=lambda kind: (kind != Kind.EXTENT, kind))
-    alike = [each for each in axes if each.kind == kinds[departure[0] % len(kinds)]]
-    axis = alike[departure[1] % len(alike)]
-    return case.recipe.choosing({axis.name: axis.others[departure[2] % len(axis.others)]})
+def cases(
+    operator: Operator,
+    dtype: torch.dtype,
+    device: str,
+    max_elements: int,
+    varies_cotangents: bool = False,
+) -> strategies.SearchStrategy[Case]:
+    """Return a strategy for an operator's cases, each a few departures from the plain one."""
+    outputs = ["output"] if varies_cotangents else []
+
+    def build(recipe: Recipe) -> Case | None:
+        with suppress(OutsideDomain), torch.random.fork_rng([]), our_code():
+            call = specify_call(operator, recipe, dtype, device)
+            return case_of(call) if call.largest <= max_elements else None
+        return None
+
+    def departed(seed: int, departures: list[_Departure]) -> Case:
+        case = build(Recipe(seed)) or reject()
+        for departure in departures:  # one that makes no valid call is left out
+            case = build(_with_departure(case, outputs, departure)) or case
+        return case
+
+    if build(Recipe(0)) is None:
+        raise UsageError(f"the domain has no plain call of at most {max_elements} elements")
+    pick = strategies.integers(0, _LARGEST_PICK)
+    departures = strategies.lists(strategies.tuples(pick, pick, pick), max_size=_MOST_DEPARTURES)
+    return strategies.builds(departed, strategies.integers(0, 2**31), departures)
+
+
+def _with_departure(case: Case, outputs: list[str], departure: _Departure) -> Recipe:
+    """Return the case's recipe with one more choice. Picks of zero change its first extent."""
+    kind_pick, axis_pick, label_pick = departure
+    axes = all_axes(case.call, outputs).values()
+    kinds = sorted({axis.kind for axis in axes}, key=lambda kind: (kind != Kind.EXTENT, kind))
+    candidates = [axis for axis in axes if axis.kind == kinds[kind_pick % len(kinds)]]
+    chosen = candidates[axis_pick % len(candidates)]
+    return case.recipe.choosing({chosen.name: chosen.others[label_pick % len(chosen.others)]})
+
+
+def _arguments(case: Case) -> dict[str, Any]:
+    inputs = {
+        name: placed.tensor.requires_grad_(name in case.wrt)
+        for name, placed in place_inputs(case).items()
+    }
+    return case.call.arguments(inputs)
