@@ -248,6 +248,20 @@ def test_a_plain_check_of_a_collective_points_to_on_ranks(kernel, has_group, req
         check(kernel, normal(4))
 
 
+def test_one_call_shows_both_hidden_parameters_and_a_collective(request):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    request.addfinalizer(dist.destroy_process_group)
+    tables, calls = [normal(5, 3).requires_grad_()], []
+
+    def lookup(index):
+        calls.append(index)
+        return around(summed)(tables[0][index])
+
+    with pytest.raises(UsageError, match="on_ranks"):
+        check(lookup, torch.tensor([1, 2]))
+    assert len(calls) == 1
+
+
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
