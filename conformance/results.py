@@ -10,6 +10,14 @@ from conformance.modes import MODES
 from conformance.policy import WORST_FIRST as WORST_FIRST
 from conformance.policy import Verdict as Verdict
 
+LAMBDA = " (lambda)"  # in a result, this follows the name of what a lambda calls
+
+
+def anonymous(op: str) -> str:
+    """Return a kernel's name as older stored files have it, where all lambdas share one."""
+    return "<lambda>" if op.endswith(LAMBDA) else op
+
+
 CONTEXT = "context"  # an audit's own check: a call in its step against the same call alone
 # The names that failures carry, and that `allow`, known failures and the reports use.
 CHECKS = (

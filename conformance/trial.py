@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from conformance.lambdas import anonymous
 from conformance.modes import Modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
-from conformance.results import Finding, Result, Verdict
+from conformance.results import Finding, Result, Verdict, anonymous
 
 if TYPE_CHECKING:
     import torch

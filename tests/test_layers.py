@@ -10,8 +10,8 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    errors crashes facts policy lambdas modes profiles dtypes devices declaration trees boundary
-    subclasses catalogue generator execution frameworks oracles inference checks results trial
+    errors crashes facts policy modes results profiles dtypes devices declaration trees boundary
+    subclasses catalogue generator execution frameworks oracles inference checks trial
     reproducer findings search dropin api strategies storage reports runner audit bench timing cli
     __main__
 """.split()

@@ -1,18 +1,27 @@
-"""The check of whether the kernel ran at all, and whether it should have."""
+"""The checks of whether the kernel ran at all, whether it should have, and at what cost."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 
 from conformance.boundary import Raised, Stage
-from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, Symptom
+from conformance.checks.case_result import (
+    CaseResult,
+    Failed,
+    Failure,
+    Passed,
+    Reason,
+    Symptom,
+    Unjudged,
+)
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.promises import holds
 from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
-from conformance.execution.observation import observe
+from conformance.execution.dispatch import Cost, Exhausted, Interceptor
+from conformance.execution.observation import observe, rerun
 from conformance.facts import Fact
 from conformance.frameworks.ranks.failures import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
@@ -46,7 +55,7 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     for name in seen.written_in_forward:
         if _shares_memory(case, name):
             claim = f"The forward overwrites `{name}`, whose entries share memory"
-            return Failure("mutation", name, claim, Symptom.FORWARD_WRITES, facts=Fact.OVERLAPPING)
+            return Failure("mutation", name, claim, Symptom.IN_FORWARD, facts=Fact.OVERLAPPING)
     if not seen.tracked and case.wrt and context.traits.written_gradients.issuperset(case.wrt):
         return Failure("forward", "", "The backward is not reached", facts=Fact.UNREACHED_BACKWARD)
     return None
@@ -143,3 +152,42 @@ def _runs_without_gradients(evaluation: Evaluation) -> bool:
         return bool(evaluation.kernel().outputs(evaluation.case.inputs))
     except Raised:
         return False
+
+
+_FASTEST_PRIMITIVE = 1e-6  # seconds; the clock only says when a count is worth taking
+_ELEMENTS = 1000  # that take as long as calling a primitive does
+_LARGEST = 2**14  # elements; a larger case is slow for its size, which growth has allowed for
+
+
+class _Meter(Interceptor):
+    """An interceptor that breaks a run off once it has cost more than `patience`."""
+
+    @property
+    def is_exhausted(self) -> bool:
+        return counted(self.cost) > self.patience
+
+
+def counted(cost: Cost) -> float:
+    """Return a cost in primitives, of which a large one counts as several."""
+    return max(cost.calls, cost.elements / _ELEMENTS)
+
+
+def check_cost(evaluation: Evaluation) -> CaseResult:
+    """End a slow case as unjudged if one call of it runs too many primitives.
+
+    A solver may not converge on generated values, or a grid may grow with them.
+    """
+    case, limit = evaluation.case, evaluation.context.most_primitives
+    is_slow = evaluation.seen.seconds > limit * _FASTEST_PRIMITIVE and evaluation.size <= _LARGEST
+    if not is_slow or evaluation.is_example:
+        return Passed()
+    meter = _Meter()
+    meter.patience = limit
+    with suppress(Raised, Exhausted):
+        rerun(evaluation.kernel(), case, mode=meter)
+    if not meter.is_exhausted:
+        return Passed()
+    evaluation.unreached.append(
+        f"the cases in which one call costs over {limit:,.0f} primitives; `deep` has more room"
+    )
+    return Unjudged(Reason.COSTLY, is_final=True)

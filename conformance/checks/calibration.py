@@ -125,7 +125,7 @@ def check_traits(evaluation: "Evaluation") -> CaseResult:
     if context.is_narrow and not context.has_reference:  # against one, the values show it
         claim = "The forward computes in a narrower dtype than that of its inputs"
         facts = Fact.NARROW_FORWARD
-        failures.append(Failure("precision", "output", claim, Symptom.COARSE, facts=facts))
+        failures.append(Failure("precision", "output", claim, Symptom.IN_FORWARD, facts=facts))
     return result_of(failures)
 
 

@@ -21,29 +21,7 @@ class Symptom(Enum):
     VALUE = auto()  # in one forward and backward; the mismatch says where
     SECOND_DERIVATIVE = auto()  # the same, for the backward of the backward
     RAISES = auto()
-    STRUCTURE = auto()  # the outputs differ from the reference's in number, shape, dtype or device
-    FORWARD_WRITES = auto()  # to the target
-    BACKWARD_WRITES = auto()
-    MARGIN = auto()  # memory around the target is overwritten
-    FORWARD_OVERRUN = auto()  # the same around what the forward allocates
-    POISONED = auto()  # `torch.empty`, or the memory around the inputs, reaches the target
-    TWICE = auto()  # a second call or backward differs from the first
-    INTERLEAVED = auto()  # another forward comes between the forward and its backward
-    OVERWRITTEN = auto()  # a later call changes a result already returned
-    COARSE = auto()  # float64 outputs ignore changes to the inputs that float32 cannot hold
-    TANGENT = auto()  # forward mode gives another entry of the gradient
-    FAKE = auto()  # an operator does not do what its fake kernel or its schema says
-    # Breaches of a contract
-    ACCEPTED = auto()
-    BAD_RETURN = auto()
-    TRACKED = auto()
-    VIEW = auto()
-    FREED = auto()
-    REFILL = auto()
-    COLUMN_MAJOR = auto()
-    VARIANT_ANSWER = auto()
-    VARIANT_WRITES = auto()
-    VARIANT_RETURN = auto()
+    IN_FORWARD = auto()  # the forward is at fault, though no entry of an output is wrong
 
 
 @dataclass(frozen=True)

@@ -111,32 +111,6 @@ class Context:
         """Return this context with the kernel's wide run in another dtype."""
         return self.with_widening(precision=precision, real_roundoff=roundoff(precision))
 
-    # BEGIN old names
-    @property
-    def kernel_precision(self) -> torch.dtype:
-        return self.widening.precision
-
-    @property
-    def kernel_roundoff(self) -> float:
-        return self.widening.real_roundoff
-
-    @property
-    def kernel_promotes(self) -> bool:
-        return self.widening.promotes
-
-    @property
-    def kernel_constants(self) -> Substitutes | None:
-        return self.widening.constants
-
-    @property
-    def kernel_draws_narrow(self) -> bool:
-        return self.widening.draws_narrow
-
-    @property
-    def is_random(self) -> bool:
-        return self.traits.is_random
-
-    # END old names
     @cached_property
     def promises(self) -> Promises:
         return Promises.of(self.operator)

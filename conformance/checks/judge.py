@@ -9,7 +9,7 @@ import torch
 
 from conformance.boundary import Raised, Stage
 from conformance.checks import in_modes
-from conformance.checks.accepts import check_accepts
+from conformance.checks.accepts import check_accepts, check_cost
 from conformance.checks.autocast import check_autocast
 from conformance.checks.calibration import check_traits
 from conformance.checks.case_result import (
@@ -23,7 +23,6 @@ from conformance.checks.case_result import (
 )
 from conformance.checks.context import Context
 from conformance.checks.contract import check_contract
-from conformance.checks.cost import check_cost
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
     CheckOptions,

@@ -61,7 +61,7 @@ def _writes_out_of_bounds(seen: Observation) -> Iterator[Failure]:
             tensor = f"the gradient of `{target}`"
         else:
             tensor = f"`{target}`"
-        symptom = Symptom.FORWARD_OVERRUN if stage is Stage.FORWARD else Symptom.OTHER
+        symptom = Symptom.IN_FORWARD if stage is Stage.FORWARD else Symptom.OTHER
         yield Failure("memory", target, f"The {stage} overwrites memory {side} {tensor}", symptom)
 
 
@@ -74,7 +74,7 @@ def _mutations(evaluation: Evaluation) -> Iterator[Failure]:
     for name in seen.written_in_forward:
         if not (evaluation.context.promises.works_in_place and name in seen.returned):
             claim, facts = f"The forward overwrites `{name}`", asked | _purpose(evaluation, name)
-            yield Failure("mutation", name, claim, Symptom.FORWARD_WRITES, facts=facts)
+            yield Failure("mutation", name, claim, Symptom.IN_FORWARD, facts=facts)
     for name in seen.written_in_backward:
         shown = f"`{name}`" if name in call.slots or name in seen.tracked else name
         claim = f"The backward overwrites {shown}"

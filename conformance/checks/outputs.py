@@ -119,7 +119,7 @@ def _undefined_output(got: Tensors, expected: Tensors) -> str:
 
 
 def _failure(target: str, claim: str, facts: Fact = Fact.NONE) -> Failure:
-    return Failure("forward", target, claim, Symptom.STRUCTURE, facts=facts | Fact.FORWARD)
+    return Failure("forward", target, claim, Symptom.IN_FORWARD, facts=facts | Fact.FORWARD)
 
 
 def _shape(tensor: torch.Tensor) -> str:

@@ -9,10 +9,9 @@ from pathlib import Path
 from textwrap import indent
 
 from conformance.errors import UsageError
-from conformance.lambdas import anonymous
 from conformance.reports.changes import DEFAULT_SLOWDOWN, compare_runs
 from conformance.reports.summary import plural, summarise
-from conformance.results import Run
+from conformance.results import Run, anonymous
 from conformance.storage import load_run, results_path
 
 _ALWAYS_DIFFER = ("started", "command")

@@ -20,7 +20,6 @@ from conformance.oracles.mismatch import Part
 _MOST_PLACES = 3
 _MOST_FRAMES = 8
 _KERNEL_CALLERS = (Pullback.__call__.__code__, TorchFunction._forward.__code__)
-_IN_FORWARD = (Symptom.FORWARD_WRITES, Symptom.FORWARD_OVERRUN, Symptom.STRUCTURE, Symptom.COARSE)
 
 
 def line_in(code: CodeType, number: int) -> str:
@@ -80,7 +79,7 @@ def _method_at_fault(failure: Failure) -> str:
     mismatch, raised = failure.mismatch, failure.raised
     if (
         failure.check == "forward"
-        or failure.symptom in _IN_FORWARD
+        or failure.symptom is Symptom.IN_FORWARD
         or (mismatch is not None and mismatch.part is Part.OUTPUT)
         or (raised is not None and raised.stage is Stage.FORWARD)
     ):

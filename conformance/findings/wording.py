@@ -90,7 +90,7 @@ def _describe_example(found: Counterexample, example: Evaluation | None, may_cal
         return ""
     sentence = "The recorded call fails" if is_audit else "The example itself fails"
     if failure.mismatch and failure.problem and _in_tested_dtype(example, failure) is None:
-        sentence += f" in {dtype_name(context.kernel_precision)}"
+        sentence += f" in {dtype_name(context.widening.precision)}"
     elif context.is_widened:
         sentence += " in float32"
     if may_call and (error := relative_error(example, failure)):
@@ -107,7 +107,7 @@ def _add_values(
     sentences = [error]
     in_tested_dtype = _in_tested_dtype(evaluation, failure)
     if in_tested_dtype is None:
-        wide = dtype_name(evaluation.context.kernel_precision)
+        wide = dtype_name(evaluation.context.widening.precision)
         finding.case += f"; in {wide}"
         if failure.problem:
             why = "in which the kernel is run again for finite differences"
@@ -170,7 +170,7 @@ def _in_tested_dtype(evaluation: Evaluation, failure: Failure) -> Mismatch | Non
     """Return the mismatch as the tested dtype shows it, or None if only a wider run shows it."""
     context, mismatch = evaluation.context, failure.mismatch
     assert mismatch
-    has_wider_run = roundoff(context.kernel_precision) < roundoff(context.dtype)
+    has_wider_run = roundoff(context.widening.precision) < roundoff(context.dtype)
     if not (has_wider_run and mismatch.is_of_wide_run) or mismatch.got is None:
         return mismatch
     gradient = evaluation.seen.answer.gradients.get(mismatch.name)

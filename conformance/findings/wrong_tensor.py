@@ -168,7 +168,9 @@ def _candidate(evaluation: Evaluation, failure: Failure) -> WrongTensor | None:
     if failure.check != "gradient" or problem.is_own:
         return tensor_of(evaluation.seen.answer, noise)
     kernel = context.wide_kernel(case)  # a wrong formula is wrong in every dtype
-    coarsest = max(context.kernel_roundoff, problem.oracle_roundoff, roundoff(kernel.precision))
+    coarsest = max(
+        context.widening.real_roundoff, problem.oracle_roundoff, roundoff(kernel.precision)
+    )
     answer = kernel.answer(case.inputs, case.cotangents, case.wrt)
     return tensor_of(answer, _ROUNDINGS * coarsest, kernel=kernel)
 

@@ -12,7 +12,7 @@ import torch
 
 from conformance.errors import UsageError
 from conformance.frameworks.adapter import Adapter, adapter_of, users_function
-from conformance.lambdas import LAMBDA
+from conformance.results import LAMBDA
 
 AXIS_OPTIONS = ("dim", "axis")
 # A lambda is named after its first callee of the lowest of these kinds.

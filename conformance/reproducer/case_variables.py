@@ -98,7 +98,7 @@ class CaseVariables:
             drawn_from = derive_seed(self._case.recipe.seed, name), spec
         text = tensor_source(self.script, tensor, drawn_from)
         if self.is_wide:
-            precision = self._context.kernel_precision
+            precision = self._context.widening.precision
             if precision == torch.float64 and not has_float64(self._context.device):
                 text += ".cpu()"
             if tensor.dtype in ALL and roundoff(tensor.dtype) > roundoff(precision):

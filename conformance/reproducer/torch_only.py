@@ -72,7 +72,7 @@ class _CallWriter:
             is_contiguous=is_wide or is_second_order,
             has_margins=has_nan or failure.check == "layout",
         )
-        if is_wide and self._context.kernel_promotes:
+        if is_wide and self._context.widening.promotes:
             begin = f"{script.helper(helpers.promote_from_here_on)}({script.helper(promoted)})"
             script.step(f"{begin}  # the kernel holds float32 tensors of its own")
         seen = evaluation.seen
@@ -101,9 +101,9 @@ class _CallWriter:
         """Seed each global generator from which the kernel may draw."""
         context, seed = self._context, self._case.recipe.seed
         # A kernel with a contract, or one that raised, was never watched for random draws.
-        if context.is_random or context.operator.contract or not context.is_calibrated:
+        if context.traits.is_random or context.operator.contract or not context.is_calibrated:
             self._script.step(f"torch.manual_seed({seed})")
-        if not context.is_random or self._seen.raised:
+        if not context.traits.is_random or self._seen.raised:
             return
         seed_generators(seed, "cpu")
         before = generator_state("cpu")

@@ -12,8 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
 
 from conformance.errors import UsageError
-from conformance.lambdas import anonymous
-from conformance.results import CHECKS, Finding, Result, covers
+from conformance.results import CHECKS, Finding, Result, anonymous, covers
 from conformance.settings import Settings, one_of, parse_toml, read_toml_text, valid_dtype_name
 from conformance.storage import write_atomically
 from conformance.trial import Pin, Trial

@@ -51,7 +51,11 @@ class CostBudget:
         self._weight = 1
         # With no reference, nearly all calls are wide runs, which pass through these.
         if plain and not (context := plain.context).has_reference:
-            layers = context.kernel_promotes, context.kernel_draws_narrow, context.kernel_constants
+            layers = (
+                context.widening.promotes,
+                context.widening.draws_narrow,
+                context.widening.constants,
+            )
             self._weight += _INTERCEPTED * len([layer for layer in layers if layer])
 
     def limit(self, try_case: TryCase, share: float, least: int, what: str) -> TryCase:

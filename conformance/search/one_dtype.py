@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import torch
 
+from conformance.checks.accepts import counted
 from conformance.checks.case_result import Reason
 from conformance.checks.context import MEDIUM
-from conformance.checks.cost import counted
 from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind, Label
 from conformance.declaration.operator import Operator
@@ -62,7 +62,7 @@ def search_one_dtype(trial: Trial, clock: Clock) -> Searched:
         runner.leftovers = leftovers
         search = Search(runner, touched)
         result, context = search.run(), runner.context
-        takes_wider = context.is_calibrated and context.kernel_precision != trial.dtype
+        takes_wider = context.is_calibrated and context.widening.precision != trial.dtype
         return Searched(result, search.failures.candidates, takes_wider)
 
 

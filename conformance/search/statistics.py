@@ -184,7 +184,9 @@ class Statistics:
             is_refused=bool(result.tried and not self._accepted),
             is_judged=not gap,
         )
-        is_alone = not context.has_reference and context.kernel_roundoff >= roundoff(context.dtype)
+        is_alone = not context.has_reference and context.widening.real_roundoff >= roundoff(
+            context.dtype
+        )
         if result.verdict == "inconclusive" and Reason.UNREPEATABLE not in self._unjudged:
             log.note(gap)
         elif is_alone and (result.resolution or 0) > _COARSE:

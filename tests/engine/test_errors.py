@@ -31,7 +31,7 @@ def wrong_when_wide(x):
         "oracles.samples.parts",
         "execution.dispatch.Poison.intercept",
         "execution.torch_function.seed_generators",
-        "judging.diagnosis.same_values",
+        "checks.diagnosis.same_values",
         "inference.example.map_leaves",
         "reproducer.scenarios.require_right",
     ],
