@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 
 @dataclass(frozen=True)
 class Profile:
+    """The numbers and sizes of the cases that a search tries."""
+
     fixed_cases: int  # a longer fixed pass is cut to this
     random_cases: int
     long_extents: tuple[int, ...]  # the steps by which each axis grows
@@ -15,6 +17,9 @@ class Profile:
     shrinks_example: bool = True  # whether most cases are smaller than a large example
     option_cases: int = 12  # with an example: for its options, alone and combined
     primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
+    is_exhaustive: bool = (
+        False  # each layout is tried at each rank, and each pattern in each weight
+    )
     passes_named_sizes: bool = True  # whether a size in the source lifts the limit on elements
 
     def lighter(self) -> "Profile":
@@ -36,7 +41,7 @@ PROFILES = {
     ),
     "default": Profile(
         fixed_cases=220,
-        random_cases=24,
+        random_cases=16,
         long_extents=(31, 32, 33, 64, 65, 128, 129, 1024, 1025, 4097, 65537),
         elements=2**18 + 64,
         work=1.6e7,
@@ -54,6 +59,7 @@ PROFILES = {
         primitives=10**8,
         rerun_every=1,
         option_cases=2000,
+        is_exhaustive=True,
     ),
     "large": Profile(
         fixed_cases=16,

@@ -35,7 +35,7 @@ from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
 from conformance.execution.collectives import without_collectives
 from conformance.execution.dispatch import run_eagerly, unobserved
-from conformance.execution.graph import Forward, around_forwards, is_native
+from conformance.execution.graph import POINTERS, SHAPE_ONLY, Forward, around_forwards, is_native
 from conformance.execution.isolation import isolated, tensors_kept
 from conformance.facts import Fact
 from conformance.inference.source import package_of
@@ -43,9 +43,6 @@ from conformance.results import CHECKS, Result
 from conformance.search.run import run_trial
 from conformance.trees import leaves, map_leaves, tensors_among
 from conformance.trial import Trial
-
-_POINTERS = ("data_ptr", "untyped_storage", "__dlpack__")
-_SHAPE_ONLY = ("new_", "empty_like", "zeros_like", "ones_like", "full_like", "rand")
 
 
 @dataclass
@@ -145,7 +142,7 @@ def _escapes(function: Any, arguments: Any, result: Any) -> bool:
     """Return whether a call of torch reads a value that needs a gradient, unseen by autograd."""
     name = getattr(function, "__name__", "")
     needs_gradient = any(tensor.requires_grad for tensor in tensors_among(arguments))
-    if name.startswith(_SHAPE_ONLY) or not needs_gradient:
+    if name.startswith(SHAPE_ONLY) or not needs_gradient:
         return False
     values = [value for _, value in leaves(result)]
     tensors = [value for value in values if torch.is_tensor(value) and is_inexact(value.dtype)]
@@ -154,7 +151,7 @@ def _escapes(function: Any, arguments: Any, result: Any) -> bool:
     if not torch.is_grad_enabled() and (tensors or name == "__setitem__"):
         return True
     is_detached = bool(tensors) and not any(tensor.requires_grad for tensor in tensors)
-    is_read = name in _POINTERS or any(isinstance(value, float | complex) for value in values)
+    is_read = name in POINTERS or any(isinstance(value, float | complex) for value in values)
     return is_detached or is_read or any(is_native(tensor.grad_fn) for tensor in tensors)
 
 

@@ -22,6 +22,7 @@ from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
 from conformance.execution.observation import observe, rerun
+from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.frameworks.ranks.failures import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
@@ -183,8 +184,11 @@ def check_cost(evaluation: Evaluation) -> CaseResult:
         return Passed()
     meter = _Meter()
     meter.patience = limit
+    # The cost budget is not charged, or the clock would decide which cases a seed gives.
+    context = evaluation.context
+    kernel = TorchFunction(context.operator.implementation, case.call, context.style)
     with suppress(Raised, Exhausted):
-        rerun(evaluation.kernel(), case, mode=meter)
+        rerun(kernel, case, mode=meter)
     if not meter.is_exhausted:
         return Passed()
     evaluation.unreached.append(

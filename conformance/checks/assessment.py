@@ -11,6 +11,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.facts import Fact
 from conformance.oracles.comparison import Comparison
 from conformance.oracles.consistency import by_neighbours, confirmed_share, self_consistency
+from conformance.oracles.graph_parts import is_right_by_parts
 from conformance.oracles.mismatch import Mismatch, Part, unexplained
 from conformance.oracles.problem import Assessment, Problem
 
@@ -142,7 +143,8 @@ def _against_itself(
 ) -> None:
     """Record whether the kernel's wide run fits its own forward, and this run fits that one."""
     answer, options = evaluation.seen.answer, evaluation.options
-    if not options.differences:
+    may_take_parts = options.by_parts and not evaluation.context.traits.written_gradients
+    if not options.differences or (may_take_parts and is_right_by_parts(problem)):
         gradients = problem.assess_gradients(answer, names)
         if not gradients.mismatches:
             for name, comparison in gradients.right.items():

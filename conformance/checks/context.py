@@ -196,7 +196,7 @@ class Context:
 
     def kernel(self, case: Case) -> TorchFunction:
         """Return the kernel, bound to the options of a case."""
-        return TorchFunction(self.operator.implementation, case.call, self.style)
+        return TorchFunction(self.operator.implementation, case.call, self.style, self.memo.meter)
 
     def wide_kernel(self, case: Case) -> Widened:
         """Return the kernel in the widest dtype that it takes."""
@@ -205,7 +205,7 @@ class Context:
     def eager(self, case: Case, fn: Callable[..., Any] | None = None) -> TorchFunction:
         """Return the reference, or `fn` in its place, in the dtype of its inputs."""
         fn = fn or self.operator.framework or self.operator.implementation
-        return TorchFunction(fn, case.call, self.reference_style)
+        return TorchFunction(fn, case.call, self.reference_style, self.memo.meter)
 
     def reference(self, case: Case, fn: Callable[..., Any] | None = None) -> Widened:
         """Return the reference, or `fn` in its place, in the widest dtype that it takes."""

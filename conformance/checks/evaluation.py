@@ -43,6 +43,7 @@ class CheckOptions:
     state: bool = True  # make repeated and interleaved calls
     second_order: bool = True
     differences: bool = True  # off where they have judged the same call in another layout
+    by_parts: bool = False  # they are not needed either if the parts of the graph are right
     settled: frozenset[str] = frozenset()  # gradients that are already known to be wrong
 
 
@@ -55,6 +56,7 @@ class Evaluation(CaseLog):
     seen: Observation
     is_first: bool = False  # the context was calibrated on this case
     opens_lines: bool = False  # it ran some line of the kernel's that no earlier case did
+    passes: float = 0.0  # of the kernel and its reference, that judging it has taken
     paused_reference: PausedRun | None = None  # its forward ran before the kernel
 
     # What one check leaves for those after it

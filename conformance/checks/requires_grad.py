@@ -12,6 +12,7 @@ from conformance.checks.case_result import (
     result_of,
 )
 from conformance.checks.evaluation import Evaluation
+from conformance.declaration.draw import Guess
 from conformance.execution.function import Function, require_outputs
 from conformance.execution.observation import rerun
 from conformance.generator.axes import values_axis
@@ -49,6 +50,8 @@ def check_without_gradients(evaluation: Evaluation) -> CaseResult:
         return Passed()
     if any(name.startswith(values_axis("")) for name in case.effective):
         return Passed()  # the two paths are two formulas, which may part at a zero or at a tie
+    if Guess.INVENTED in case.call.guesses:
+        return Passed()  # or at a mask of our own making, which may hide a whole row
     wrong = _wrong_outputs(evaluation, context.with_style(needs_graph=False).kernel(case))
     if wrong and context.operator.framework and _wrong_outputs(evaluation, context.reference(case)):
         return Passed()  # the reference makes the same distinction

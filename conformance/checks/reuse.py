@@ -10,15 +10,16 @@ from conformance.boundary import Raised
 from conformance.declaration.draw import Kind
 from conformance.execution.function import Answer, Function, require_outputs, snapshot
 from conformance.execution.observation import same_values
+from conformance.execution.torch_function import CallMeter
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Case
 from conformance.oracles.mismatch import parts
 from conformance.trees import Tensors
 
 # An oracle runs plainly on contiguous copies and gives every gradient, so it never sees these.
-_UNSEEN_BY_ORACLE = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE)
+UNSEEN_BY_ORACLE = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE)
 # A reference does not pick its outputs' dtype or device by these.
-_IRRELEVANT_TO_TYPES = (*_UNSEEN_BY_ORACLE, Kind.EXTENT, Kind.VALUES, Kind.COTANGENT)
+_IRRELEVANT_TO_TYPES = (*UNSEEN_BY_ORACLE, Kind.EXTENT, Kind.VALUES, Kind.COTANGENT)
 _MOST_ANSWERS = 16
 _LARGEST_ANSWER = 2**16  # elements, so that all answers and their cases take tens of MiB at most
 
@@ -52,6 +53,7 @@ class KnownAnswer(NamedTuple):
 class Memo:
     """What the cases of one trial share. Unlike the rest of a context, it changes."""
 
+    meter: CallMeter = field(default_factory=CallMeter)
     compiled_kernel: Callable[..., Any] | None = None
     right_types: set[Hashable] = field(default_factory=set)  # as `types_of` gives them
     _answers: dict[Hashable, KnownAnswer] = field(default_factory=dict)  # the latest used is last
@@ -97,7 +99,7 @@ def types_of(case: Case, *outputs: Tensors) -> Hashable:
 
 def _oracle_call(case: Case) -> Hashable:
     """Return what two cases share if their oracle may get the same call."""
-    return case.recipe.seed, _choices_without(case, _UNSEEN_BY_ORACLE)
+    return case.recipe.seed, _choices_without(case, UNSEEN_BY_ORACLE)
 
 
 def _choices_without(case: Case, kinds: tuple[Kind, ...]) -> Hashable:

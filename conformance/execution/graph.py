@@ -10,9 +10,17 @@ from unittest import mock
 import torch
 from torch.autograd.function import BackwardCFunction
 
+from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import never_compiled
 from conformance.subclasses import is_opaque
-from conformance.trees import Tensors, map_leaves, tensors_among
+from conformance.trees import Tensors, leaves, map_leaves, tensors_among
+
+# Calls of torch that give away a tensor's memory, and the starts of those that read no value.
+POINTERS = ("data_ptr", "untyped_storage", "__dlpack__")
+SHAPE_ONLY = (
+    *("new_empty", "new_zeros", "new_ones", "new_full"),
+    *("empty_like", "zeros_like", "ones_like", "full_like", "rand"),
+)
 
 
 def node_name(node: Any) -> str:
@@ -64,6 +72,28 @@ def has_packed(node: Any) -> bool:
 def is_native(node: Any) -> bool:
     """Return whether a node is written in C++, and is none of torch's generated ones."""
     return type(node).__name__ == "CppFunction"
+
+
+def stays_in_autograd(function: Any, result: Any) -> bool:
+    """Return whether autograd surely follows a call of torch on tensors that need a gradient."""
+    name = getattr(function, "__name__", "")
+    if name.startswith(SHAPE_ONLY):
+        return True
+    is_operator = isinstance(function, torch._ops.OpOverload | torch._ops.OpOverloadPacket)
+    packs_saved = torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    if is_operator or packs_saved or name in POINTERS:
+        return False
+
+    def is_followed(value: Any) -> bool:
+        if value is None:
+            return name == "__setitem__" and torch.is_grad_enabled()
+        if not isinstance(value, torch.Tensor):  # whole numbers and shapes have no slope
+            return isinstance(value, int | torch.Size | torch.dtype | torch.device | torch.layout)
+        if not is_inexact(value.dtype):
+            return name != "view"  # which would read the bits
+        return torch.is_grad_enabled() and value.requires_grad and not is_native(value.grad_fn)
+
+    return all(is_followed(value) for _, value in leaves(result))
 
 
 def running_node() -> Any:

@@ -96,11 +96,27 @@ class StandIns:
         return dict(zip(names, self._tensors, strict=True))
 
 
+@dataclass
+class CallMeter:
+    """Counts the calls into the user's code, in passes of one forward and one backward."""
+
+    passes: float = 0.0
+
+    def charge(self, has_backward: bool) -> None:
+        self.passes += 1 if has_backward else 1 / 3
+
+
 class TorchFunction(Function):
     """The user's kernel or reference, called with the options and modules of one `CallSpec`."""
 
-    def __init__(self, fn: Callable[..., Any], call: CallSpec, style: Style = STYLES[0]) -> None:
-        self.fn, self.call, self.style = fn, call, style
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        call: CallSpec,
+        style: Style = STYLES[0],
+        meter: CallMeter | None = None,
+    ) -> None:
+        self.fn, self.call, self.style, self._meter = fn, call, style, meter or CallMeter()
         self.device, self.seed = call.draw.device, call.recipe.seed
         self.opaque_outputs: list[str] = []  # the latest call left these out, as unreadable
         self._stand_ins: StandIns  # every backward sees the modules as the latest forward left them
@@ -111,6 +127,7 @@ class TorchFunction(Function):
     def __call__(self, inputs: Tensors) -> Tensors:
         if self.style.needs_graph:
             return super().__call__(inputs)
+        self._meter.charge(has_backward=False)
         outputs = self._forward(placed_for(self.call, inputs), None)
         return {name: output.detach() for name, output in outputs.items()}
 
@@ -119,6 +136,7 @@ class TorchFunction(Function):
     ) -> tuple[Tensors, Pullback]:
         if self.style.needs_graph and not wrt:
             wrt = self.call.differentiable
+        self._meter.charge(has_backward=bool(wrt))
         pullback = self.prepare(placed_for(self.call, inputs), wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
         # Some kernels read their parameters again in the backward.

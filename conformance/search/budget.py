@@ -25,6 +25,7 @@ QUIET_SECONDS = 2.0  # after which progress is shown
 _CLEAR_LINE = "\r\033[K"
 _INTERCEPTED = 2  # what a primitive costs more, for each interceptor that it passes
 _PER_TENSOR = 48  # primitives that it takes to draw an input and to judge its gradient
+_USUAL_PASSES = 6  # that judging one case takes, and for which a profile states its primitives
 _LARGE_CASES = 64  # cases at the profile's size limit, whose elements a fixed pass may spend
 FEWEST_CASES = 16  # of a fixed pass, whatever they cost
 
@@ -82,13 +83,16 @@ class CostBudget:
         return limited
 
     def _cost_of(self, evaluation: Evaluation) -> float:
+        """Return the primitives of all the calls that a case has taken, as the meter counted."""
         # A solver's count varies with the values, and only some cases are counted.
         primitives = evaluation.poison.cost.calls
         if primitives:
             self._counts.append(primitives)
         if not (self._plain_primitives and evaluation.has_run):
             return 0
-        return self._weight * (primitives or fmean(self._counts))
+        return (
+            self._weight * (primitives or fmean(self._counts)) * evaluation.passes / _USUAL_PASSES
+        )
 
     def fixed_cases(self, tensors: int, element_limit: int) -> tuple[int, str]:
         """Return how many cases the fixed pass can afford, and why it is not more."""

@@ -17,6 +17,7 @@ from conformance.checks.evaluation import (
     unanswered,
 )
 from conformance.checks.judge import judge_case
+from conformance.checks.reuse import UNSEEN_BY_ORACLE
 from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
 from conformance.declaration.operator import Operator
 from conformance.execution.isolation import Leftovers
@@ -24,6 +25,7 @@ from conformance.facts import Fact
 from conformance.generator.axes import IN_FLOAT32, axis_kind
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
+from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.vocabulary import require_known
 from conformance.oracles.comparison import CONFIRMING_SAMPLES
@@ -76,9 +78,13 @@ class CaseRunner:
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def recipe(self, choices: Choices) -> Recipe:
-        """Return a recipe of this trial. One of the added float32 pass says so, for a replay."""
-        precision = IN_FLOAT32 if self.trial.is_widened else {}
-        return Recipe.seeded(self.trial.seed, {**precision, **choices})
+        """Return a recipe of this trial.
+
+        Cases that differ only in what no oracle sees get the same values, and share its answer.
+        """
+        if self.trial.is_widened:  # so that a replay finds its way back to this pass
+            choices = {**IN_FLOAT32, **choices}
+        return Recipe(Recipe.seeded(self.trial.seed, seen_by_oracle(choices)).seed, choices)
 
     def stored(self, case_id: str) -> Recipe:
         """Return the recipe of a case id. Raise UsageError if it names an unknown choice."""
@@ -163,8 +169,10 @@ class CaseRunner:
         """Judge a case, and keep its calibration and its notes for the rest of the search."""
         settled, lines = options.settled | self.settled, self.context.lines
         options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
-        lines_before = lines.count if lines else 0
+        meter = self.context.memo.meter
+        lines_before, passes_before = lines.count if lines else 0, meter.passes
         evaluation = self.judge(case, options)
+        evaluation.passes = meter.passes - passes_before
         evaluation.opens_lines = lines is not None and lines.count > lines_before
         if evaluation.context.is_calibrated:
             self.context = evaluation.context
@@ -194,6 +202,17 @@ class CaseRunner:
     def excuses(self, failure: Failure) -> bool:
         """Return whether the policy excuses a failure, given the facts that other cases added."""
         return self.log.excuse(failure.having(self.context.facts)) is not None
+
+
+def seen_by_oracle(choices: Choices) -> Choices:
+    """Return the choices that still show in a run that is contiguous and gives every gradient."""
+    seen = {}
+    for name, label in choices.items():
+        kind = axis_kind({}, name)
+        makes_ties = kind == Kind.LAYOUT and label in SELF_OVERLAPPING
+        if makes_ties or kind not in UNSEEN_BY_ORACLE:
+            seen[name] = label
+    return seen
 
 
 def _repeats(case: Case, fatal: Recipe, departures: Set[tuple[str, Label]]) -> bool:

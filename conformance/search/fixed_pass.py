@@ -3,13 +3,16 @@
 import random
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations, islice, product, zip_longest
 
+from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Axis, Kind, Label
 from conformance.generator.axes import (
     EVERY_COTANGENT,
     EVERY_INPUT,
     all_axes,
+    axis_kind,
     layout_axis,
     values_axis,
 )
@@ -30,6 +33,7 @@ _FIRST: tuple[Choices, ...] = (
     {layout_axis(EVERY_INPUT): "stepped"},
     {layout_axis(EVERY_COTANGENT): "expanded"},
 )
+_FEW_PARAMETERS, _TURNS = 4, 3
 _FEW_COMBINATIONS = 24  # of options; up to here, each gets a case of its own
 _MOST_TRIPLES = 200
 
@@ -41,7 +45,12 @@ class FixedPass:
 
     def __init__(self, space: SearchSpace, outputs: Sequence[str]) -> None:
         self._space, self._extents, self._outputs = space, space.extents, outputs
+        self._is_exhaustive = space.runner.profile.is_exhaustive
+        self._refused: list[Choices] = []
+        self._ranked_layouts: set[tuple[Label, ...]] = set()  # those judged at another rank
         self.axes = self._axes_under({})
+        if not self._is_exhaustive:
+            self.axes |= self._shared_out_patterns()
         self.options = [axis for axis in self.axes.values() if axis.kind == Kind.OPTION]
         singles, pairs = self._singles_and_pairs()
         pairs |= self._revealed_by(singles)
@@ -56,10 +65,30 @@ class FixedPass:
         # A profile may take only the beginning, so those that find most faults come first.
         self.variations = [*_FIRST, *zeros[:1], *self._mixed(singles), *self._mixed(pairs)]
 
-    def is_structural(self, choices: Choices) -> bool:
-        """Return whether a refusal of these choices would hold with other layouts and values."""
+    def is_redundant(self, choices: Choices) -> bool:
+        """Return whether earlier variations have shown what this one would."""
+        is_refused = any(refused.items() <= choices.items() for refused in self._refused)
+        return is_refused or self._layout_at_other_rank(choices) in self._ranked_layouts
+
+    def learn_from(self, choices: Choices, evaluation: Evaluation) -> None:
+        """Record what the outcome of one variation says of later ones."""
         kinds = {self.axes[name].kind if name in self.axes else None for name in choices}
-        return kinds <= {Kind.RANK, Kind.BROADCAST}
+        if evaluation.refusal and kinds <= {Kind.RANK, Kind.BROADCAST}:
+            self._refused.append(choices)  # other layouts and values would be refused too
+        case, layout = evaluation.case, self._layout_at_other_rank(choices)
+        if layout and evaluation.is_judged and not self._is_exhaustive:
+            # A layout is the same at any rank that gives it a batch axis.
+            has_batch = any(tensor.ndim > 2 for tensor in case.inputs.values())
+            if has_batch and choices.items() <= case.effective.items():
+                self._ranked_layouts.add(layout)
+
+    def _layout_at_other_rank(self, choices: Choices) -> tuple[Label, ...] | None:
+        """Return the rank's axis, and the layout's axis and label, if those are the choices."""
+        if len(choices) != 2:
+            return None
+        (rank, _), (layout, label) = choices.items()
+        is_pair = axis_kind(self.axes, rank) == Kind.RANK and label in _RANKED_LAYOUTS
+        return (rank, layout, label) if is_pair else None
 
     def _axes_under(self, choices: Choices) -> dict[str, Axis]:
         """Return what can vary in the plain case with these choices."""
@@ -73,6 +102,22 @@ class FixedPass:
         kept |= self._extents.frozen
         return {
             name: axis for name, axis in all_axes(call, self._outputs).items() if name not in kept
+        }
+
+    def _shared_out_patterns(self) -> dict[str, Axis]:
+        """Return the values of many parameters, of which each takes some of the patterns in turn.
+
+        Every pattern is still given to all inputs at once.
+        """
+        call = self._space.runner.specify(self._space.plain)
+        slots = call.slots.values() if call and values_axis(EVERY_INPUT) in self.axes else ()
+        names = [values_axis(slot.name) for slot in slots if slot.role == "parameter"]
+        of_parameters = [self.axes[name] for name in names if name in self.axes]
+        if len(of_parameters) <= _FEW_PARAMETERS:
+            return {}
+        return {
+            axis.name: replace(axis, others=axis.others[position % _TURNS :: _TURNS] or axis.others)
+            for position, axis in enumerate(of_parameters)
         }
 
     def _alone(self, axis: Axis) -> Iterator[Choices]:

@@ -1,7 +1,7 @@
 """Long extents: each grows alone until it would cost too much, and then some grow together."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import combinations, product
@@ -36,7 +36,7 @@ _BLOCK = 128
 _FIRST_STEP = 12  # so that a steep cost shows before the long ones
 _LONGEST_LEAP = 16  # times the extent reached so far
 _LONG = 1000  # past this, an extent is also tried with terms of one sign
-_LONGEST_MIXED = 2**15  # and past this, only with those
+_LONGEST_MIXED = 2**15  # and past this, only with those, and beside the shortest others
 # A wrong index into a grid may show only if its two sides have equally many blocks, or only if not.
 _PAIRED_LENGTHS = ((_BLOCK + 1, _BLOCK + 3), (2 * _BLOCK + 3, _BLOCK + 2))
 _MOST_PAIRS, _MOST_BLOCKS = 6, 2
@@ -102,9 +102,11 @@ class LongCases:
                 return
             if extent > _LONGEST_LEAP * max(growth.reached, _BLOCK + 1):
                 return  # the sizes between were refused, so its cost cannot be foreseen
+            caps = (SHORT, 2, 1) if self._profile.shrinks_example else (math.inf, SHORT)
             if extent > _LONGEST_MIXED:
                 choices = {**choices, **signed}
-            choices, evaluation = self._try_beside_short(try_case, choices)
+                caps = (2, 1) if self._profile.shrinks_example else caps
+            choices, evaluation = self._try_beside_short(try_case, choices, caps)
             if evaluation is None or evaluation.refusal:
                 continue
             if is_triggered(evaluation) or evaluation.unjudged is Reason.COSTLY:
@@ -120,10 +122,10 @@ class LongCases:
                 return
 
     def _try_beside_short(
-        self, try_case: TryCase, choices: Choices
+        self, try_case: TryCase, choices: Choices, caps: Sequence[float]
     ) -> tuple[Choices, Evaluation | None]:
         """Try these choices with the other extents short, or as they are if that is refused."""
-        for cap in (SHORT, 2, 1) if self._profile.shrinks_example else (math.inf, SHORT):
+        for cap in caps:
             narrowed = {**self._extents.capped(self._plain, cap), **choices}
             if evaluation := try_case(narrowed):
                 break

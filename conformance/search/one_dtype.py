@@ -11,10 +11,11 @@ from conformance.checks.accepts import counted
 from conformance.checks.case_result import Reason
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import CheckOptions, Evaluation
-from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind, Label
+from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind
 from conformance.declaration.operator import Operator
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
+from conformance.execution.graph import nodes_behind
 from conformance.execution.isolation import Leftovers
 from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched
@@ -23,14 +24,13 @@ from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.floats import EITHER_SIGN
-from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.inference.discovery import with_backward_reads
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.results import Result
 from conformance.search.budget import Clock, MemoryModel
-from conformance.search.case_runner import CaseRunner, Finished, withheld_guesses
+from conformance.search.case_runner import CaseRunner, Finished, seen_by_oracle, withheld_guesses
 from conformance.search.explored import Explored
 from conformance.search.extents import Extents, SearchSpace
 from conformance.search.failure_log import FailureLog
@@ -47,8 +47,8 @@ from conformance.trial import Trial
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
 _AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
 _COSTLIER = 4  # times the primitives of a costly example, which a generated case may run
-# The kernel's wide run is contiguous, takes every gradient and has no mode.
-_NOT_IN_THE_WIDE_RUN = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE)
+_LARGE_GRAPH = 40  # nodes; it is mostly judged by its parts
+_FEWER_DIFFERENCES = 4  # times fewer of its cases get differences than get the `state` check
 
 
 class _PlanEnded(Exception):
@@ -72,6 +72,9 @@ class Search:
     def __init__(self, runner: CaseRunner, touched: Touched) -> None:
         self._runner, trial = runner, runner.trial
         self._outputs = {name: output.detach() for name, output in touched.outputs.items()}
+        nodes = len(list(nodes_behind(touched.outputs.values())))
+        # A call that is repeated alone would have no margins around what it allocates.
+        self._has_large_graph = nodes >= _LARGE_GRAPH and not trial.operator.discovered.is_raw
         if not trial.only_case:
             runner.withheld = withheld_guesses(trial.operator)
             if trial.operator.example:
@@ -219,7 +222,10 @@ class Search:
         if frozenset(departures.items()) in self._tried:
             return None
         self._tried.add(frozenset(departures.items()))
-        wide_run, options = _in_the_wide_run(case, departures), self._options(case, choices)
+        wide_run, options = (
+            frozenset(seen_by_oracle(departures).items()),
+            self._options(case, choices),
+        )
         is_new = options.measure or wide_run not in self._differenced
         evaluation = runner.run(case, replace(options, differences=is_new))
         if evaluation.is_judged and case.wrt == case.differentiable:
@@ -233,7 +239,8 @@ class Search:
         if case.mode:  # the same case without it gets them
             return CheckOptions(poison=False, state=False, second_order=False)
         kinds = {axes.axis_kind(case.call.draw.axes, name) for name in choices}
-        is_sampled = not choices or case.recipe.seed % profile.rerun_every == 0
+        lot = Recipe.seeded(runner.trial.seed, case.recipe.choices).seed if choices else 0
+        is_sampled = lot % profile.rerun_every == 0
         may_take_another_path = bool(kinds & {Kind.OPTION, Kind.SUBSET}) or axes.USED in choices
         is_full = is_sampled or (profile.reruns_options and may_take_another_path)
         # A contract covers every dtype, and the formula shows best in the widest.
@@ -241,8 +248,16 @@ class Search:
         may_be_another_formula = profile.reruns_options or Kind.VALUES in kinds
         is_resolved = self._statistics.coverage.is_resolved(runner.settled)
         lacks_resolution = not is_resolved and len(self._tried) <= _MOST_MEASURED
+        is_measured = lacks_resolution or (not choices and case.call.largest <= MEDIUM)
+        # A stock operator may itself be wrong under an option, or where all inputs are special.
+        is_single = Kind.VALUES in kinds and len(case.differentiable) == 1
+        is_special = (
+            is_single or axes.values_axis(axes.EVERY_INPUT) in choices or Kind.OPTION in kinds
+        )
+        is_drawn = lot % (_FEWER_DIFFERENCES * profile.rerun_every) == 0
         return CheckOptions(
-            measure=lacks_resolution or (not choices and case.call.largest <= MEDIUM),
+            measure=is_measured,
+            by_parts=self._has_large_graph and not (is_measured or is_special or is_drawn),
             poison=is_full or Kind.EXTENT in kinds,
             state=is_full,
             second_order=is_sampled or (is_widest and may_be_another_formula),
@@ -291,14 +306,3 @@ def _out_of_reach(operator: Operator, touched: Touched) -> Iterator[str]:
         yield f"other values and the gradient of `{name}`, {how}"
     for name in touched.opaque_outputs:
         yield f"`{name}`, a subclass whose values cannot be read"
-
-
-def _in_the_wide_run(case: Case, departures: Choices) -> frozenset[tuple[str, Label]]:
-    """Return the departures that still show in the kernel's wide run."""
-    kept = set()
-    for name, label in departures.items():
-        kind = axes.axis_kind(case.call.draw.axes, name)
-        makes_ties = kind == Kind.LAYOUT and label in SELF_OVERLAPPING
-        if makes_ties or kind not in _NOT_IN_THE_WIDE_RUN:
-            kept.add((name, label))
-    return frozenset(kept)

@@ -29,6 +29,7 @@ _FEWEST_OPTION_CASES = 8
 _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _PAST_BLOCKS = (33, 129)
 _MOST_BRANCHES = 6
+_BEFORE_GROWTH = 24  # variations; most faults that these miss need a long axis
 
 
 class Plan:
@@ -55,6 +56,8 @@ class Plan:
         self._fixed_cases, self._why_no_more = self._budget.fixed_cases(
             tensors, runner.element_limit
         )
+        self._fixed_left = self._fixed_cases
+        self._try_fixed = self._budget.limit(self._try_noting_branches, 2, FEWEST_CASES, "cases")
         self._branches: list[Choices] = []  # the choices that ran new lines of the kernel
 
     def run(self) -> None:
@@ -65,12 +68,18 @@ class Plan:
             self._try_essentials()
             try_other_signs(limit(self._try_noting_branches, 1 / 4, 3, "cases"), self._fixed)
             self._try_options()
-        self._try_fixed_pass()
+        self._try_variations(self._fixed.variations[:_BEFORE_GROWTH])
+        self._try_long_extents()
+        self._try_variations(self._fixed.variations[_BEFORE_GROWTH:])
+        if not self._fixed_left and self._fixed_cases < self._runner.profile.fixed_cases:
+            unreached = (
+                f"the variations after the first {self._fixed_cases}, as {self._why_no_more}"
+            )
+            self._runner.log.unreached.append(unreached)
         if self._plain:
             self._try_beyond_example(self._plain)
         for mode in chosen_modes(context):
             try_in_mode(self._try, mode, self._space, self._fixed, self._fixed_cases)
-        self._try_long_extents()
         if context.lines:
             self._long.try_named(self._try_noting_branches, context.lines)
             self._try_branches_again()
@@ -112,27 +121,18 @@ class Plan:
             unreached = f"{left} cases that combine options; `deep` has more room"
             self._runner.log.unreached.append(unreached)
 
-    def _try_fixed_pass(self) -> None:
-        try_case = self._budget.limit(self._try_noting_branches, 2, FEWEST_CASES, "cases")
-        refused, left = list[Choices](), self._fixed_cases
-        for choices in self._fixed.variations:
-            if any(earlier.items() <= choices.items() for earlier in refused):
+    def _try_variations(self, variations: Sequence[Choices]) -> None:
+        """Try these variations of the fixed pass, for as long as it has cases left."""
+        for choices in variations:
+            if not self._fixed_left:
+                return
+            if self._fixed.is_redundant(choices) or not (evaluation := self._try_fixed(choices)):
                 continue
-            if (evaluation := try_case(choices)) is None:
-                continue
+            self._fixed_left -= 1
+            self._fixed.learn_from(choices, evaluation)
             if evaluation.refusal and evaluation.refusal.stage is Stage.BACKWARD:
                 # A backward that mixes up two axes raises, until they are equally long.
-                try_case({**self._space.extents.equalised(), **choices})
-            if evaluation.refusal and self._fixed.is_structural(choices):
-                refused.append(choices)
-            left -= 1
-            if not left:
-                break
-        if not left and self._fixed_cases < self._runner.profile.fixed_cases:
-            unreached = (
-                f"the variations after the first {self._fixed_cases}, as {self._why_no_more}"
-            )
-            self._runner.log.unreached.append(unreached)
+                self._try_fixed({**self._space.extents.equalised(), **choices})
 
     def _try_beyond_example(self, plain: Evaluation) -> None:
         fixed, extents, context = self._fixed, self._space.extents, self._runner.context
