@@ -17,9 +17,7 @@ class Profile:
     shrinks_example: bool = True  # whether most cases are smaller than a large example
     option_cases: int = 12  # with an example: for its options, alone and combined
     primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
-    is_exhaustive: bool = (
-        False  # each layout is tried at each rank, and each pattern in each weight
-    )
+    is_exhaustive: bool = False  # each rank gets every layout, and each weight every pattern
     passes_named_sizes: bool = True  # whether a size in the source lifts the limit on elements
 
     def lighter(self) -> "Profile":
