@@ -16,7 +16,7 @@ from conformance.declaration.draw import EXAMPLE
 from conformance.execution.isolation import isolated
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.search.case_runner import CaseRunner
+from conformance.plan.case_runner import CaseRunner
 from conformance.trial import Trial
 from reference_impls.transformer import rms_norm
 

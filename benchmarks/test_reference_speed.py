@@ -9,7 +9,7 @@ import torch
 from tabulate import tabulate
 
 from conformance.catalogue import load_operators
-from conformance.reports.timings import duration, pair_up
+from conformance.reports.timing_tables import duration, pair_up
 from conformance.timing import time_operator
 
 SIZES = (2**16, 2**20)

@@ -17,8 +17,8 @@ DTYPE = torch.float32
 @pytest.fixture(autouse=True)
 def stop_at_the_first_finding(monkeypatch):
     """Shrinking it, and looking for other faults, would take most of the time."""
-    monkeypatch.setattr("conformance.search.failure_log._MOST_FINDINGS", 1)
-    monkeypatch.setattr("conformance.search.shrink._MOST_ATTEMPTS", 0)
+    monkeypatch.setattr("conformance.explain.failure_log._MOST_FINDINGS", 1)
+    monkeypatch.setattr("conformance.explain.shrink._MOST_ATTEMPTS", 0)
 
 
 def one_entry(gradient):

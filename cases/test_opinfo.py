@@ -12,8 +12,8 @@ pytest.importorskip("expecttest", reason="torch's OpInfo database needs it")
 from cases.findings_page import IS_TRIED
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
-from conformance.runner.known import read_known
-from conformance.search.run import run_trial
+from conformance.known_failures import read_known
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 from reference_impls.opinfo import CATALOGUE, KNOWN_FAILURES
 from reference_impls.opinfo.database import ENTRIES

@@ -14,17 +14,18 @@ from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
 from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.frameworks.examples import Example, in_torch
-from conformance.frameworks.ranks.whole import with_one_driver
+from conformance.frameworks.ranks.whole import driven_by_rank_zero
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
 from conformance.results import CHECKS, Outcome
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 
 Dtypes = Iterable[torch.dtype | str] | torch.dtype | str | None
 Devices = Iterable[torch.device | str] | torch.device | str | None
 
 
+@driven_by_rank_zero
 def check(
     fn: Callable[..., Any],
     /,
@@ -80,7 +81,7 @@ def check(
     if order not in (0, 1, 2):
         raise UsageError(f"order must be 0, 1 or 2, not {order!r}")
 
-    def search() -> Outcome:
+    with ONE_AT_A_TIME:
         kernel, args, keywords, other = in_torch(Example(fn, example_args, kwargs or {}, reference))
         operator = declare(
             kernel, args, keywords, other, domain, name, order, tf32, surrogate, approximate
@@ -100,9 +101,6 @@ def check(
             isolate=isolate,
             modes=modes,
         )
-
-    with ONE_AT_A_TIME:
-        return with_one_driver(search)
 
 
 def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: Any) -> Outcome:

@@ -10,7 +10,7 @@ from conformance.declaration.discovered import Recorded
 from conformance.declaration.operator import Operator
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 _STATE_REPEATS = 20  # such a fault may come and go

@@ -99,5 +99,5 @@ class Trial:
 Supervisor = Callable[[list[Trial]], list[Result]]
 
 # The pytest plugin puts itself here. It then receives the trials of each `check` call, may amend
-# or drop them, and runs them with `conformance.search.run.run_trial`.
+# or drop them, and runs them with `conformance.search.trials.run_trial`.
 supervisor: Supervisor | None = None

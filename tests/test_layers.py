@@ -2,6 +2,7 @@
 
 import ast
 import re
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -11,12 +12,10 @@ ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
     errors crashes facts policy modes results profiles dtypes devices declaration trees boundary
-    subclasses catalogue generator execution frameworks oracles inference checks trial
-    reproducer findings search dropin api strategies storage reports runner audit bench timing cli
-    __main__
+    subclasses catalogue generator execution frameworks oracles inference checks trial reproducer
+    plan explain search replay dropin api strategies storage reports settings known_failures audit
+    runner bench timing cli __main__
 """.split()
-# A run ends by timing what it checked.
-LATE_IMPORTS = {("runner.timings", "timing")}
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in ROOT.rglob("*.py")
@@ -45,19 +44,31 @@ def layer(module):
 
 def test_no_import_runs_against_the_flow():
     pairs = {(name, each) for name in IMPORTS for each in IMPORTS[name]}
-    assert {(name, each) for name, each in pairs if layer(each) > layer(name)} == LATE_IMPORTS
+    assert {(name, each) for name, each in pairs if layer(each) > layer(name)} == set()
 
 
 def test_there_is_no_import_circle():
     assert set(TopologicalSorter(IMPORTS).static_order()) == FILES.keys()
 
 
+def test_no_two_files_or_classes_share_a_name():
+    files = Counter(path.stem for path in FILES.values() if path.stem != "__init__")
+    classes = Counter(
+        node.name
+        for path in FILES.values()
+        for node in ast.parse(path.read_bytes()).body
+        if isinstance(node, ast.ClassDef)
+    )
+    # A subcommand has the name of what it runs.
+    assert [name for name, count in (files + classes).items() if count > 1] == ["replay"]
+
+
 def test_few_places_catch_every_exception():
     broad = re.compile(r"except( \(?Exception| BaseException|:)|suppress\((Base)?Exception")
     catching = {name for name, path in FILES.items() if broad.search(path.read_text("utf-8"))}
     assert catching == {
-        "audit.shield",
-        "bench.plugin",
+        "audit.recorded_calls",
+        "bench.benchmark",
         "boundary",
         "catalogue",
         "cli.audit",  # around the user's script
@@ -68,8 +79,7 @@ def test_few_places_catch_every_exception():
         "frameworks.ranks.rank",
         "frameworks.ranks.given_group",
         "frameworks.ranks.whole",
-        "reproducer.contracts",  # in the text of a script
-        "reproducer.copies",
+        "reproducer.packing",
         "runner.supervisor",
-        "runner.timings",
+        "timing",
     }

@@ -21,7 +21,7 @@ from conformance.generator.floats import COTANGENT_PATTERNS
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, THOROUGH_SAMPLES
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)

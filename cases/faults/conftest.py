@@ -2,7 +2,7 @@ from dataclasses import replace
 
 import pytest
 
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 
 
 @pytest.fixture

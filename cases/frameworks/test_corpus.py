@@ -7,7 +7,7 @@ import pytest
 import conformance
 from cases.frameworks.jax_rules import RULES
 from cases.frameworks.parallel import PARALLEL
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 
 each_layer = pytest.mark.parametrize("layer", PARALLEL, ids=lambda layer: layer.name)
 each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.build.__name__)

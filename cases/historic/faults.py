@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from cases.historic import couplings, layers, products, scans, selections
 from conformance.dtypes import parse_dtype
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 # A fault of several operators has further entries, named "fault.operator".

@@ -16,7 +16,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from conformance.audit.recorded_calls import Caller
 from conformance.execution.dispatch import never_compiled
 from conformance.execution.graph import Forward
-from conformance.findings.location import place_of, registered_with
+from conformance.explain.location import place_of, registered_with
 
 _CALL_CODE = nn.Module._call_impl.__code__
 _CHECKING_MODULES = (

@@ -12,7 +12,6 @@ from torch import nn
 from conformance import policy
 from conformance.api import listed, validate_options
 from conformance.audit.callers import unwrapped
-from conformance.audit.kept import objects_kept
 from conformance.audit.kernel_result import DeclaredArguments, judge_kernel
 from conformance.audit.modules import ModuleCall, calls_with_escapes, has_own_forward, judge_module
 from conformance.audit.recorded_calls import AuditKey, Caller, RecordedCall, RecordedKernel
@@ -21,7 +20,7 @@ from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
 from conformance.errors import one_line
 from conformance.execution.collectives import largest_group
-from conformance.execution.isolation import training_as
+from conformance.execution.isolation import SavedState, objects_within, training_as
 from conformance.results import CONTEXT, Result, Verdict
 from conformance.trees import tensors_among
 from conformance.trial import Supervisor, Trial
@@ -53,7 +52,7 @@ class Examination:
             locations = [self._locate(caller, code.place) for caller in code.callers]
             yield from self._unjudged(key, [code.reason], list(filter(None, locations)))
         for root, call in recorder.roots.items():
-            with training_as(call.training), objects_kept(call.arguments):
+            with training_as(call.training), SavedState(objects_within(call.arguments)):
                 results = list(self._examine_root(root, call))
             yield from results
         if recorder.model is not None:
@@ -70,7 +69,7 @@ class Examination:
             locations = [self._locate(caller, kernel.place) for caller in kernel.callers]
             return self._unjudged(key, [_COLLECTIVE], locations)
         judge = partial(judge_kernel, kernel, self._declaration(key.name), self._locate)
-        with objects_kept([call.arguments for call in calls]):
+        with SavedState(objects_within([call.arguments for call in calls])):
             return self._judged(key, judge, list(kernel.callers))
 
     def _examine_root(self, root: nn.Module, call: RecordedCall) -> Iterator[Result]:

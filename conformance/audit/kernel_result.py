@@ -24,7 +24,7 @@ from conformance.facts import Fact
 from conformance.inference.declare import declare
 from conformance.modes import MODES
 from conformance.results import CONTEXT, Finding, Result
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 DeclaredArguments = Mapping[str, Any]  # the keyword arguments of `declare`

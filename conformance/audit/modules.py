@@ -36,11 +36,11 @@ from conformance.errors import UsageError
 from conformance.execution.collectives import without_collectives
 from conformance.execution.dispatch import run_eagerly, unobserved
 from conformance.execution.graph import POINTERS, SHAPE_ONLY, Forward, around_forwards, is_native
-from conformance.execution.isolation import isolated, tensors_kept
+from conformance.execution.isolation import SavedState, isolated
 from conformance.facts import Fact
 from conformance.inference.source import package_of
 from conformance.results import CHECKS, Result
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trees import leaves, map_leaves, tensors_among
 from conformance.trial import Trial
 
@@ -170,7 +170,11 @@ def calls_with_escapes(root: nn.Module, call: RecordedCall) -> list[list[ModuleC
     device = device_among([*tensors_among(call.arguments), *nn.Module.parameters(root)])
     autocast = autocast_to(call.autocast, device)
     finder = EscapeFinder()
-    with isolated(device, [root]), tensors_kept([*nn.Module.buffers(root)]), without_collectives():
+    with (
+        isolated(device, [root]),
+        SavedState(tensors=[*nn.Module.buffers(root)]),
+        without_collectives(),
+    ):
         args, kwargs = call.cloned_arguments()
         with users_code(Stage.FORWARD, device), run_eagerly(), autocast, finder.watching(root):
             root(*args, **kwargs)

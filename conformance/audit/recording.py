@@ -16,11 +16,11 @@ from conformance.audit.examination import Examination
 from conformance.audit.step_recorder import StepRecorder
 from conformance.errors import UsageError
 from conformance.execution.isolation import ONE_AT_A_TIME
+from conformance.known_failures import KnownFailure, known_failures_of, with_known_failures
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.results import AUDIT, Outcome, Result
-from conformance.runner.known import KnownFailure, known_failures_of, with_known_failures
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.settings import Settings, load_settings
 from conformance.trial import Supervisor, Trial
 

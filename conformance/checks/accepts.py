@@ -24,7 +24,7 @@ from conformance.execution.dispatch import Cost, Exhausted, Interceptor
 from conformance.execution.observation import observe, rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
-from conformance.frameworks.ranks.failures import OutputMisplaced, RankFailed
+from conformance.frameworks.ranks.messages import OutputMisplaced, RankFailed
 from conformance.generator.axes import ALIASING, FIXED, link_axis
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of

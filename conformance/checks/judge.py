@@ -42,7 +42,7 @@ from conformance.checks.second_order import check_second_order
 from conformance.checks.state import check_state
 from conformance.checks.values import check_values
 from conformance.facts import Fact
-from conformance.frameworks.ranks.failures import RankFailed
+from conformance.frameworks.ranks.messages import RankFailed
 from conformance.generator.case import Case
 
 Log = TypeVar("Log", bound=CaseLog)

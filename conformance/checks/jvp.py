@@ -18,10 +18,9 @@ from conformance.checks.evaluation import Evaluation
 from conformance.checks.in_modes import is_due, raising_in_mode
 from conformance.checks.second_order import derivative_problem
 from conformance.dtypes import roundoff
-from conformance.execution.forward_mode import Tangent
 from conformance.execution.function import Function
 from conformance.execution.observation import place_inputs, tensors_of
-from conformance.execution.transforms import Widened
+from conformance.execution.transforms import Tangent, Widened
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.oracles.adjoint import against_reverse, draw_tangents, named
@@ -85,8 +84,7 @@ def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> lis
     problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
     copies = {name: tangent.clone() for name, tangent in named(tangents).items()}
     got = Tangent(evaluation.kernel(), names)(tensors_of(place_inputs(evaluation.case)) | copies)
-    if refutation := against_reverse(own, problem.model, tangents):
-        mismatch, _ = refutation
+    if mismatch := against_reverse(own, problem.model, tangents):
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"
         return [_failure(mismatch.name, claim, mismatch)]
     return [
@@ -154,8 +152,8 @@ def _against_reverse(evaluation: Evaluation, problem: Problem, is_nested: bool) 
     """Return a mismatch if forward mode on a problem's function departs from its backward."""
     tangents = draw_tangents(problem, evaluation.case.recipe.seed ^ 1)
     function = Tangent(_unwidened(problem), list(tangents), is_nested)
-    refutation = against_reverse(problem, Widened(function, problem.model.precision), tangents)
-    return [refutation[0]] if refutation else []
+    mismatch = against_reverse(problem, Widened(function, problem.model.precision), tangents)
+    return [mismatch] if mismatch else []
 
 
 def _second_order_failures(title: str, mismatches: list[Mismatch]) -> list[Failure]:

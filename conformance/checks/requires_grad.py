@@ -1,6 +1,7 @@
 """The checks that call the kernel with inputs that autograd tracks in another way than usual."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from conformance.boundary import Raised
 from conformance.checks.case_result import (
@@ -15,6 +16,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Guess
 from conformance.execution.function import Function, require_outputs
 from conformance.execution.observation import rerun
+from conformance.facts import Fact
 from conformance.generator.axes import values_axis
 from conformance.oracles.mismatch import Mismatch
 
@@ -50,17 +52,20 @@ def check_without_gradients(evaluation: Evaluation) -> CaseResult:
         return Passed()
     if any(name.startswith(values_axis("")) for name in case.effective):
         return Passed()  # the two paths are two formulas, which may part at a zero or at a tie
-    if Guess.INVENTED in case.call.guesses:
-        return Passed()  # or at a mask of our own making, which may hide a whole row
     wrong = _wrong_outputs(evaluation, context.with_style(needs_graph=False).kernel(case))
     if wrong and context.operator.framework and _wrong_outputs(evaluation, context.reference(case)):
         return Passed()  # the reference makes the same distinction
     failures = []
     for mismatch in wrong:
         claim = f"{output_subject(mismatch.name)} is wrong if no input requires a gradient"
-        failures.append(
-            Failure("subset", mismatch.name, claim, detail=_RIGHT_IF_TRACKED, mismatch=mismatch)
+        failure = Failure(
+            "subset", mismatch.name, claim, detail=_RIGHT_IF_TRACKED, mismatch=mismatch
         )
+        # A mask of our own making may hide a whole row, for which one path defines no value.
+        if Guess.INVENTED in case.call.guesses and not mismatch.is_finite:
+            claim = f"{output_subject(mismatch.name)} is not finite if no input requires a gradient"
+            failure = replace(failure, claim=claim, facts=Fact.NOT_FINITE)
+        failures.append(failure)
     return result_of(failures)
 
 

@@ -16,7 +16,7 @@ from conformance.errors import UsageError
 from conformance.reports import require_writable, write_reports
 from conformance.reports.matrix import by_key
 from conformance.reports.summary import plural
-from conformance.reports.timings import pair_up, timing_table
+from conformance.reports.timing_tables import pair_up, timing_table
 from conformance.results import Result, Run
 from conformance.runner.commands import command_line, option_words
 from conformance.runner.controller import Controller

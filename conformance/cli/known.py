@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 
 from conformance.errors import UsageError
+from conformance.known_failures import KnownFailure, add_known, read_known
 from conformance.results import Finding, Result
-from conformance.runner.known import KnownFailure, add_known, read_known
 from conformance.settings import load_settings
 from conformance.storage import RESULTS_FILE, load_run, results_path
 from pytest_gradconform import KNOWN_FAILURES_FILE

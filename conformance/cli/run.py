@@ -6,10 +6,10 @@ from pathlib import Path
 
 from conformance import policy
 from conformance.cli import INTERRUPTED
+from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable, write_reports
 from conformance.runner.commands import command_line, option_words
 from conformance.runner.controller import Controller
-from conformance.runner.known import known_failures_of
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
 from conformance.runner.progress import CheckProgress, progress_bar
 from conformance.runner.run_config import RunConfig

@@ -135,14 +135,6 @@ def objects_within(value: Any, depth: int = _DEPTH) -> Iterator[object]:
         yield from objects_within(part, depth - 1)
 
 
-def tensors_kept(tensors: Sequence[torch.Tensor]) -> SavedState:
-    return SavedState(tensors=tensors)
-
-
-def bindings_kept(holders: Iterable[object]) -> SavedState:
-    return SavedState(holders=holders)
-
-
 @contextmanager
 def modules_kept(roots: Iterable[Module]) -> Iterator[None]:
     """Undo what forwards do to these modules and their children, such as caching activations."""
@@ -182,9 +174,6 @@ class StackedActivations:
                 _give_copies(module)
                 has_cleared = True
         return has_cleared
-
-
-Leftovers = StackedActivations
 
 
 def _count_listed_tensors(module: Module) -> int:

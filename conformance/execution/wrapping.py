@@ -9,7 +9,7 @@ import logging
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
@@ -20,14 +20,6 @@ from conformance.execution.dispatch import compiled_or_refused
 
 Kernel = Callable[..., Any]
 ByPosition = dict[int, Any]
-
-
-class Wrapping(NamedTuple):
-    """One of this module's wrappers, with the options that follow the kernel in its call."""
-
-    wrapper: Callable[..., Any]
-    options: tuple[Any, ...] = ()
-    uses_backward: bool = False  # it refuses `autograd.grad`
 
 
 def on_tensors(fn: Kernel, args: Any, kwargs: Any) -> tuple[list[Any], Kernel, Kernel]:
@@ -52,21 +44,6 @@ def on_tensors(fn: Kernel, args: Any, kwargs: Any) -> tuple[list[Any], Kernel, K
         return tree_unflatten(outputs, latest["structure"])
 
     return leaves, run, rebuild
-
-
-def in_forward_mode(fn: Kernel, tangents: ByPosition) -> Kernel:
-    """Return a kernel that gives the tangent of each output in its place."""
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        with forward_ad.dual_level():
-            duals = {}
-            for position, tangent in tangents.items():
-                primal = leaves[position].detach()
-                duals[position] = forward_ad.make_dual(primal, tangent.to(primal))
-            return rebuild([tangent_in(dual) for dual in run(duals)])
-
-    return call
 
 
 def tangent_in(dual: torch.Tensor) -> torch.Tensor:

@@ -15,7 +15,7 @@ from conformance.declaration.draw import Draw
 from conformance.declaration.operator import Operator
 from conformance.errors import UsageError
 from conformance.execution.collectives import NEEDS_RANKS
-from conformance.execution.isolation import bindings_kept, isolated
+from conformance.execution.isolation import SavedState, isolated
 from conformance.execution.on_device import on_device
 from conformance.frameworks.adapter import adapter_of
 from conformance.inference.callables import (
@@ -120,7 +120,7 @@ def declare(
     with (
         isolated(device, operator.held_modules),
         on_device(device),
-        bindings_kept(holders_of(fn, reference)),
+        SavedState(holders=holders_of(fn, reference)),
     ):
         if named:
             named.share_constants(example)

@@ -10,7 +10,7 @@ import torch
 from conformance.declaration.draw import Draw, Guess, Kind
 from conformance.declaration.specs import Floats
 from conformance.errors import UsageError
-from conformance.frameworks.ranks.failures import Misplaced
+from conformance.frameworks.ranks.messages import Misplaced
 from conformance.frameworks.ranks.placements import Placement
 from conformance.frameworks.ranks.whole import OnRanks
 from conformance.generator.axes import ADDED_AXIS, BATCH_AXES, FIXED, POINTWISE, link_axis

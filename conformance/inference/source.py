@@ -9,6 +9,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import lru_cache, partial
+from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
 
@@ -192,3 +193,8 @@ def _parsed(text: str) -> list[Any]:
         return []
     kinds = ast.Compare | ast.Match | ast.Raise | ast.Assert | ast.Call | ast.Assign
     return [node for node in nodes if isinstance(node, kinds)]
+
+
+def line_in(code: CodeType, number: int) -> str:
+    """Return a place such as "kernels.py:12"."""
+    return f"{Path(code.co_filename).name}:{number}"

@@ -11,8 +11,8 @@ from functools import cache
 import torch
 
 from conformance.dtypes import widen
-from conformance.execution.forward_mode import tangent_of
 from conformance.execution.function import Answer, Function, require_outputs
+from conformance.execution.transforms import tangent_of
 from conformance.generator.recipe import derive_seed
 from conformance.oracles.differences import as_vector, bisect, flat, unflat
 from conformance.oracles.mismatch import Mismatch
@@ -38,10 +38,8 @@ def draw_tangents(problem: Problem, seed: int) -> Tensors:
     return problem.model.project(tangents)
 
 
-def against_reverse(
-    problem: Problem, function: Function, tangents: Tensors
-) -> tuple[Mismatch, Tensors] | None:
-    """Return a gradient entry on which forward mode disagrees, and a unit tangent that shows it."""
+def against_reverse(problem: Problem, function: Function, tangents: Tensors) -> Mismatch | None:
+    """Return a gradient entry on which forward mode disagrees, if there is one."""
     (inputs, cotangents, _), truth = problem.point, problem.true_gradients
     if not all(truth[name].isfinite().all() for name in tangents):
         return None
@@ -88,8 +86,7 @@ def against_reverse(
     if not mismatches:
         return None
     expected = {"backward": truth[name][mismatches[0].index].item()}
-    mismatch = replace(mismatches[0], expected=expected, truth=None, shares=None, bias=None)
-    return mismatch, as_tangents(unit)
+    return replace(mismatches[0], expected=expected, truth=None, shares=None, bias=None)
 
 
 def _shaped(vector: torch.Tensor, like: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from conformance.policy import FAILING, UNJUDGED
 from conformance.reports.matrix import ResultKey, by_key
-from conformance.reports.timings import duration, pair_up, seconds_of
+from conformance.reports.timing_tables import duration, pair_up, seconds_of
 from conformance.results import Finding, Result, Run
 
 DEFAULT_SLOWDOWN = 1.5

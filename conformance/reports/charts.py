@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import groupby
 
-from conformance.reports.timings import duration, seconds_of
+from conformance.reports.timing_tables import duration, seconds_of
 from conformance.results import HeatMap, Timing
 
 HEAT_LEVELS = ("within the allowance", "up to 10×", "up to 1,000×", "more", "NaN or infinite")

@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
 from conformance.reports.summary import SYMBOLS, Summary, environments, plural, summarise
-from conformance.reports.timings import pair_up, timing_table
+from conformance.reports.timing_tables import pair_up, timing_table
 from conformance.results import Result, Run
 
 # GitHub refuses a comment over 65,536 characters. Each section has its share, in characters.

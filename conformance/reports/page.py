@@ -19,7 +19,7 @@ from markupsafe import Markup, escape
 from conformance.reports import charts, glossary, summary
 from conformance.reports.matrix import EVERY_DTYPE, SHORT_DTYPES, Column, Row, build_matrix
 from conformance.reports.module_tree import module_tree
-from conformance.reports.timings import duration, narrow_table, pair_up
+from conformance.reports.timing_tables import duration, narrow_table, pair_up
 from conformance.results import Result, Run
 
 _STYLES = ("page.css", "detail.css")

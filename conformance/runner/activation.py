@@ -6,10 +6,10 @@ import shlex
 import pytest
 
 from conformance.errors import UsageError
+from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable
 from conformance.runner.commands import relative
 from conformance.runner.controller import Controller, supervise
-from conformance.runner.known import known_failures_of
 from conformance.runner.run_config import RunConfig
 from conformance.settings import Settings, load_settings
 

@@ -16,9 +16,9 @@ from conformance.declaration.operator import Operator
 from conformance.devices import parse_device
 from conformance.dtypes import dtype_name
 from conformance.errors import UsageError
+from conformance.known_failures import KnownFailure, read_known
 from conformance.results import Result
-from conformance.runner.known import KnownFailure, read_known
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.settings import Settings
 
 _DEFAULT_DEVICES = ("cpu", "cuda")

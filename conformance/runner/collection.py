@@ -6,8 +6,8 @@ from collections.abc import Generator
 import pytest
 
 from conformance.errors import UsageError
+from conformance.known_failures import KnownFailure
 from conformance.runner.journal import Inventory, Journal
-from conformance.runner.known import KnownFailure
 from conformance.runner.run_config import CATALOGUE_NODE, RunConfig
 
 

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from conformance.runner.known import KnownFailure
+from conformance.known_failures import KnownFailure
 from conformance.settings import Settings
 
 CATALOGUE_NODE = "catalogue::"  # begins the node id of each test that checks a catalogue operator

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from conformance.known_failures import KnownFailure
 from conformance.results import AUDIT, Result
 from conformance.runner.journal import Inventory
-from conformance.runner.known import KnownFailure
 from conformance.runner.run_config import RunConfig, calling_test
 
 

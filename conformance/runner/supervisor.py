@@ -11,13 +11,13 @@ import pytest
 from conformance import trial as trial_module
 from conformance.crashes import lost_device
 from conformance.errors import DeviceLost, one_line
+from conformance.known_failures import is_stored_name, with_known_failures
 from conformance.results import AUDIT, Finding, Result, Verdict
 from conformance.runner.collection import Collection
 from conformance.runner.commands import path_from, replay_command
 from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running, journal_key
-from conformance.runner.known import is_stored_name, with_known_failures
 from conformance.runner.run_config import CATALOGUE_NODE, Replay, RunConfig, source_name
 from conformance.runner.watchdog import Watchdog
 from conformance.trial import Pin, Trial
@@ -222,7 +222,7 @@ class Supervisor(TrialReceiver):
         That is a crash, unless `if_fatal` makes another result of the crash's finding.
         """
         from conformance import boundary
-        from conformance.search.run import run_trial
+        from conformance.search.trials import run_trial
 
         def on_case(case_id: str, case: str) -> None:
             replay = self._replay_command(trial, case_id)

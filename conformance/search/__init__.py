@@ -1,1 +1,1 @@
-"""Which cases are tried, and how a failing one is made small."""
+"""The search of one trial, from its first call to its result."""

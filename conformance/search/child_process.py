@@ -18,8 +18,8 @@ from conformance.execution import child as children
 from conformance.execution.child import CannotStart, Child, Ended, Send, guarded_script
 from conformance.facts import Fact
 from conformance.generator.recipe import Recipe
+from conformance.plan.case_runner import CaseRunner, may_be_invalid
 from conformance.results import Finding, Result
-from conformance.search.case_runner import CaseRunner, may_be_invalid
 from conformance.search.preparation import with_first_call
 from conformance.trial import Trial
 

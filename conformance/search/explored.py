@@ -10,9 +10,9 @@ from conformance.checks.evaluation import Evaluation
 from conformance.declaration.domain import Domain, Extent
 from conformance.declaration.draw import Kind, Label
 from conformance.declaration.specs import Floats, Indices, Mask, Positive, Spec
-from conformance.findings.declarations import can_write, source
+from conformance.explain.declarations import can_write, source
 from conformance.generator.call import CallSpec
-from conformance.search.extents import SearchSpace
+from conformance.plan.extents import SearchSpace
 
 Place = tuple[str, int]  # a tensor and one of its axes
 _BOUND = -1  # in place of an axis, the bound of a tensor's indices

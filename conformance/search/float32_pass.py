@@ -10,11 +10,11 @@ from functools import partial
 import torch
 
 from conformance import policy
+from conformance.explain.offers import Searched
 from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.recipe import Recipe
+from conformance.plan.budget import Clock
 from conformance.results import Finding, Result
-from conformance.search.budget import Clock
-from conformance.search.offers import Searched
 from conformance.search.one_dtype import search_one_dtype
 from conformance.trial import Trial
 

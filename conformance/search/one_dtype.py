@@ -16,11 +16,13 @@ from conformance.declaration.operator import Operator
 from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.graph import nodes_behind
-from conformance.execution.isolation import Leftovers
+from conformance.execution.isolation import StackedActivations
 from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched
+from conformance.explain.counterexample import Counterexample
+from conformance.explain.failure_log import FailureLog
+from conformance.explain.offers import Searched
 from conformance.facts import Fact
-from conformance.findings.counterexample import Counterexample
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.floats import EITHER_SIGN
@@ -28,20 +30,18 @@ from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.inference.discovery import with_backward_reads
 from conformance.oracles.comparison import THOROUGH_SAMPLES
+from conformance.plan.budget import Clock, MemoryModel
+from conformance.plan.case_runner import CaseRunner, Finished, seen_by_oracle, withheld_guesses
+from conformance.plan.extents import Extents, SearchSpace
+from conformance.plan.learn_extents import Probes
+from conformance.plan.order import Plan
+from conformance.plan.plain_case import constant_inputs, learn_space
+from conformance.plan.reach import lines_of, never_run
+from conformance.plan.triggers import departures_of
 from conformance.results import Result
-from conformance.search.budget import Clock, MemoryModel
-from conformance.search.case_runner import CaseRunner, Finished, seen_by_oracle, withheld_guesses
 from conformance.search.explored import Explored
-from conformance.search.extents import Extents, SearchSpace
-from conformance.search.failure_log import FailureLog
-from conformance.search.learn_extents import Probes
-from conformance.search.offers import Searched
-from conformance.search.plain_case import constant_inputs, learn_space
-from conformance.search.plan import Plan
 from conformance.search.preparation import prepared
-from conformance.search.reach import lines_of, never_run
 from conformance.search.statistics import Statistics
-from conformance.search.triggers import departures_of
 from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
@@ -56,10 +56,10 @@ class _PlanEnded(Exception):
 
 
 def search_one_dtype(trial: Trial, clock: Clock) -> Searched:
-    leftovers = Leftovers(trial.operator.held_modules)
+    stacked = StackedActivations(trial.operator.held_modules)
     with prepared(trial) as (trial, touched):
         runner = CaseRunner(trial, clock)
-        runner.leftovers = leftovers
+        runner.stacked = stacked
         search = Search(runner, touched)
         result, context = search.run(), runner.context
         takes_wider = context.is_calibrated and context.widening.precision != trial.dtype

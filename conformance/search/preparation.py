@@ -11,15 +11,14 @@ from conformance.declaration.draw import EXAMPLE
 from conformance.devices import without_tf32
 from conformance.execution import child
 from conformance.execution.function import Answer, floating, snapshot
-from conformance.execution.isolation import bindings_kept, isolated, modules_kept, tensors_kept
+from conformance.execution.isolation import SavedState, isolated, modules_kept
 from conformance.execution.raw_access import RawAccess
 from conformance.execution.touched import Touched
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
 from conformance.inference.callables import holders_of
-from conformance.inference.discovery import discover, with_backward_reads
-from conformance.inference.updates import with_updates
-from conformance.search.case_runner import CaseRunner
+from conformance.inference.discovery import discover, with_backward_reads, with_updates
+from conformance.plan.case_runner import CaseRunner
 from conformance.trial import FirstCall, Trial
 
 
@@ -81,7 +80,9 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
         stack.enter_context(isolated(trial.device, operator.held_modules))
         if operator.contract:  # it promises full precision; a user's kernel has the user's settings
             stack.enter_context(without_tf32(trial.device))
-        stack.enter_context(bindings_kept(holders_of(operator.implementation, operator.framework)))
+        stack.enter_context(
+            SavedState(holders=holders_of(operator.implementation, operator.framework))
+        )
         if example := _example_case(trial):
             if trial.on_case:
                 trial.on_case(example.recipe.id, example.describe())
@@ -92,7 +93,9 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
                 example = _example_case(replace(trial, operator=operator)) or example
                 operator = with_backward_reads(operator, example)
         stack.enter_context(
-            tensors_kept([*operator.discovered.captured, *operator.discovered.opaque.values()])
+            SavedState(
+                tensors=[*operator.discovered.captured, *operator.discovered.opaque.values()]
+            )
         )
         yield replace(trial, operator=operator), touched
 

@@ -54,15 +54,19 @@ class ScaledConv2d(Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         scale = carried_scale(grad)
         grad_x = _input_gradient(ctx, grad, weight, scale) if needs_x else None
-        grad_weight = grad_bias = None
-        if needs_weight or needs_bias:
-            before, after = (scale, 1.0) if ctx.order == "early" else (1.0, scale)
-            terms = rescaled(grad, over=before)
-            if needs_weight:
-                total = GradWeight.apply(wide(x), terms, ctx.geometry)
-                grad_weight = rescaled(total, over=after).to(ctx.weight_dtype)
-            if needs_bias:
-                grad_bias = rescaled(bias_gradient(terms), over=after).to(ctx.weight_dtype)
+
+        def unscaled(reduce: Callable[[Tensor], Tensor]) -> Tensor:
+            if ctx.order == "late":
+                total = reduce(rescaled(grad, over=1.0))
+                if total.isfinite().all():  # otherwise the scaled sum may overflow in vain
+                    return rescaled(total, over=scale).to(ctx.weight_dtype)
+            return reduce(rescaled(grad, over=scale)).to(ctx.weight_dtype)
+
+        def weight_gradient(terms: Tensor) -> Tensor:
+            return GradWeight.apply(wide(x), terms, ctx.geometry)
+
+        grad_weight = unscaled(weight_gradient) if needs_weight else None
+        grad_bias = unscaled(bias_gradient) if needs_bias else None
         return grad_x, grad_weight, grad_bias, None, None, None, None, None
 
 
@@ -96,8 +100,9 @@ def scaled_conv2d(
 ) -> Tensor:
     """`conv2d`, whose dx carries the scale β·S and whose parameter gradients carry none.
 
-    `order` says whether those are divided by S before or after their reduction. With a half
-    precision x the parameters may be float32, which keeps their gradients from underflowing.
+    `order` says whether those are divided by S before or after their reduction. A late sum that
+    overflows is repeated early. With a half precision x the parameters may be float32, which keeps
+    their gradients from underflowing.
     """
     if order not in ("early", "late"):
         raise ValueError(f"order must be 'early' or 'late', got {order!r}")

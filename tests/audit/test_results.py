@@ -10,7 +10,7 @@ from torch import nn
 
 import conformance
 from conformance.audit.declaration_text import parse_declaration
-from conformance.findings.declarations import source
+from conformance.explain.declarations import source
 from tests.audit.steps import (
     Layer,
     Round,

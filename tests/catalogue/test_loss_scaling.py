@@ -129,6 +129,14 @@ def test_the_weight_gradient_is_divided_in_float32(order, x, g, expected):
     assert weight.grad.item() == expected
 
 
+@pytest.mark.parametrize("order", ["early", "late"])
+def test_a_weight_gradient_that_overflows_only_while_it_is_scaled_is_finite(order):
+    x, cotangent = pixel(256).double(), pixel(1).detach().double() * 2.0**1020
+    weight = pixel(1).detach().double().requires_grad_()
+    scaled_conv2d(x.detach(), weight, order=order).backward(with_scale(cotangent, 1024))
+    assert weight.grad.item() == 2.0**1018
+
+
 def test_the_factor_reaches_dx_alone():
     x, weight, bias = pixel(2), pixel(3), half(0).requires_grad_()
     y = scaled_conv2d(x, weight, bias, chooser=ScaleChooser("fixed", constant=4))

@@ -7,7 +7,7 @@ import torch
 import conformance
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 

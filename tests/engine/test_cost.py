@@ -10,8 +10,8 @@ import torch
 
 import conformance
 from conformance.oracles import samples
+from conformance.plan import budget
 from conformance.profiles import PROFILES
-from conformance.search import budget
 from tests.engine.kernels import at, kernel, randn, wrong_if
 
 X = randn(4, 6)

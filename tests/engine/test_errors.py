@@ -6,7 +6,7 @@ import torch
 import conformance
 from conformance import Domain, Floats, InternalError, Operator, UsageError
 from conformance.generator.recipe import Recipe
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Pin, Trial
 from tests.engine.kernels import at, quick, randn, sine
 
@@ -24,7 +24,7 @@ def wrong_when_wide(x):
 @pytest.mark.parametrize(
     "place",
     [
-        "oracles.kinks.moved",
+        "oracles.neighbourhood.moved",
         "oracles.differences.moved",
         "oracles.rounding.Rounding.intercept",
         "oracles.rounding.value_noise",
@@ -33,7 +33,7 @@ def wrong_when_wide(x):
         "execution.torch_function.seed_generators",
         "checks.diagnosis.same_values",
         "inference.example.map_leaves",
-        "reproducer.scenarios.require_right",
+        "reproducer.torch_only.assert_entry",
     ],
 )
 def test_a_bug_of_ours_is_raised_as_ours(place, monkeypatch):

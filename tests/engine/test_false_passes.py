@@ -16,7 +16,7 @@ from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
 from conformance.oracles.choices import FreeChoices
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 from tests.engine.kernels import (
     assert_passes,

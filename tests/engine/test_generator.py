@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from conformance import Domain, Extent, Floats, Indices, Mask, Operator, UsageError
+from conformance.bench.scaling import case_of_size
 from conformance.declaration.draw import EXTENTS, Axis
 from conformance.declaration.specs import EXTREMES
 from conformance.dtypes import ALL
@@ -12,10 +13,8 @@ from conformance.execution.isolation import isolated
 from conformance.execution.observation import place_cotangents, place_inputs
 from conformance.generator import axes, floats, layouts
 from conformance.generator.case import build_case
-from conformance.generator.random_pass import draw_choices
-from conformance.generator.recipe import Recipe
-from conformance.generator.sizing import case_of_size
-from conformance.search.run import run_trial
+from conformance.generator.recipe import Recipe, draw_choices
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 PAIR = Operator("pair", lambda x, y: (x * y, x + y), domain=Domain(x="... d", y="... d"))

@@ -268,6 +268,23 @@ def test_a_forward_that_reads_requires_grad_fails_only_if_its_output_changes():
     assert_passes(quick(cached(0.01), X, reference=cached(0.01)))
 
 
+def test_a_path_without_gradients_may_be_undefined_for_our_mask_but_not_wrong_for_our_bias():
+    def inference(x):
+        return x if x.requires_grad else x * (1 + 2**-23)  # another formula, as a fused one is
+
+    def attend(x, mask=None):
+        weights = (x if mask is None else x.masked_fill(mask, -torch.inf)).sigmoid()
+        total = weights.sum(-1, keepdim=True)
+        return inference(weights / (total + (total == 0) if x.requires_grad else total))
+
+    def shifted(x, bias=None):
+        return inference(x.sin() + bias if x.requires_grad and bias is not None else x.sin())
+
+    (result,) = assert_passes(conformance.check(attend, X[:, :2].clone())).results
+    assert "not_finite" in result.rules, str(result)
+    assert "subset" in checks_failed(conformance.check(shifted, X))
+
+
 def test_a_fault_of_an_operator_that_the_reference_uses_too_is_called_torchs():
     x, y = X.clone().requires_grad_(), randn(4, 16, seed=1).sign()
     stock = quick(lambda x, y: 1 * F.soft_margin_loss(x, y), x, y, reference=F.soft_margin_loss)

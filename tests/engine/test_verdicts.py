@@ -6,7 +6,7 @@ import torch.nn.functional as F
 
 import conformance
 from conformance import Domain, Operator
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Pin, Trial
 from tests.engine.kernels import (
     assert_accepts,

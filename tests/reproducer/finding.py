@@ -1,7 +1,7 @@
 """Getting a finding at the least cost."""
 
 from conformance.inference.declare import declare
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
 

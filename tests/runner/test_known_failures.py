@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-import conformance.runner.known as known
+import conformance.known_failures as known
 from conformance.cli import main
 from conformance.errors import UsageError
+from conformance.known_failures import KnownFailure, read_known
 from conformance.results import Finding, Result, Run
 from conformance.runner.journal import Inventory
-from conformance.runner.known import KnownFailure, read_known
 from conformance.runner.run_config import RunConfig
 from conformance.runner.stale import Scope, stale_entries
 from conformance.settings import Settings

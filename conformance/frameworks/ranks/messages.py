@@ -1,4 +1,4 @@
-"""The driver and the ranks send each other these messages."""
+"""The messages between the driver and the ranks, and the errors that they report."""
 
 import io
 from dataclasses import dataclass, field
@@ -9,6 +9,22 @@ import torch
 
 from conformance.execution.dispatch import Interceptor
 from conformance.generator.layouts import memory_of
+
+
+class Misplaced(ValueError):
+    """The placements do not fit this call."""
+
+
+class OutputMisplaced(Misplaced):
+    """The placements fit the arguments, but not what the ranks returned."""
+
+
+class RankRaised(RuntimeError):
+    """A rank raised, which may be a refusal."""
+
+
+class RankFailed(RuntimeError):
+    """A rank died or hung, or the ranks' results do not fit together. That is never a refusal."""
 
 
 @dataclass

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.errors import UsageError
-from conformance.frameworks.ranks.failures import Misplaced
+from conformance.frameworks.ranks.messages import Misplaced
 from conformance.trees import leaves, tensors_among
 
 Placement = Any  # importing `torch.distributed.tensor` takes a second, and the ranks need none

@@ -3,9 +3,9 @@
 import pickle
 import weakref
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import partial, wraps
 from itertools import zip_longest
-from typing import Any
+from typing import Any, ParamSpec
 
 import torch
 
@@ -22,13 +22,23 @@ from conformance.frameworks.adapter import (
     with_tensors_replaced,
 )
 from conformance.frameworks.ranks import placements
-from conformance.frameworks.ranks.failures import Misplaced, OutputMisplaced, RankFailed, RankRaised
 from conformance.frameworks.ranks.given_group import GivenGroup, Returned, is_given
-from conformance.frameworks.ranks.messages import Reply, Request, Transport, packed
+from conformance.frameworks.ranks.messages import (
+    Misplaced,
+    OutputMisplaced,
+    RankFailed,
+    RankRaised,
+    Reply,
+    Request,
+    Transport,
+    packed,
+)
 from conformance.frameworks.ranks.placements import Placement
 from conformance.frameworks.ranks.pool import Pool
 from conformance.generator.layouts import memory_of
 from conformance.trees import output_tensors, tensors_among
+
+Parameters = ParamSpec("Parameters")
 
 _MOST_RANKS = 64
 _DEFAULT_TIMEOUT = 60.0
@@ -74,15 +84,22 @@ def on_ranks(
     return OnRanks(fn, ranks, inputs, outputs, gradients, timeout)
 
 
-def with_one_driver(check: Callable[[], Returned]) -> Returned:
-    """Return `check()`. Under `torchrun` all ranks get here, and rank 0 runs it for them all."""
-    transports = [block.transport for block in open_blocks if block.transport]
-    for transport in transports:
-        transport.forget_hangs()
-    groups = [transport for transport in transports if isinstance(transport, GivenGroup)]
-    if len(groups) > 1:
-        raise UsageError("under torchrun, only one on_ranks block can be open during a check")
-    return groups[0].drive(check) if groups else check()
+def driven_by_rank_zero(check: Callable[Parameters, Returned]) -> Callable[Parameters, Returned]:
+    """Decorate `check`. Under `torchrun` all ranks call it, and rank 0 runs it for them all."""
+
+    @wraps(check)
+    def driven(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Returned:
+        transports = [block.transport for block in open_blocks if block.transport]
+        for transport in transports:
+            transport.forget_hangs()
+        groups = [transport for transport in transports if isinstance(transport, GivenGroup)]
+        if not groups:
+            return check(*args, **kwargs)
+        if len(groups) > 1:
+            raise UsageError("under torchrun, only one on_ranks block can be open during a check")
+        return groups[0].drive(lambda: check(*args, **kwargs))
+
+    return driven
 
 
 class OnRanks(Adapter):

@@ -5,7 +5,7 @@ import torch
 
 import conformance
 from conformance.errors import DeviceLost
-from conformance.search.run import run_trial
+from conformance.search.trials import run_trial
 
 
 def test_right():
@@ -35,7 +35,7 @@ def test_lost_device(monkeypatch):
 
         return run_trial(replace(trial, on_case=on_case))
 
-    monkeypatch.setattr("conformance.search.run.run_trial", losing)
+    monkeypatch.setattr("conformance.search.trials.run_trial", losing)
     conformance.assert_conforms(kernels.square, kernels.example(), name="loses_device")
 
 

@@ -1,0 +1,247 @@
+"""Under which conditions a shrunk failure shows. None is named that experiments do not confirm."""
+
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from itertools import count
+
+from conformance.checks.case_result import Symptom
+from conformance.declaration.draw import Kind, Label
+from conformance.explain.counterexample import Counterexample
+from conformance.explain.experiments import Experiments
+from conformance.explain.shrink import ShrinkingNotes
+from conformance.explain.size_rules import Condition, Sweep
+from conformance.facts import Fact
+from conformance.generator import axes
+from conformance.generator.recipe import Recipe
+from conformance.oracles.mismatch import Key, parts
+from conformance.oracles.samples import as_wide_float
+from conformance.plan.case_runner import CaseRunner
+from conformance.plan.extents import SearchSpace
+
+_LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
+_KEEPS_VALUES = (Kind.OPTION, Kind.SUBSET)  # so one seed makes a fair comparison
+_STRIDED = ("transposed", "stepped", "padded", "expanded")
+_ROUND_LENGTHS, _ROUND_ELEMENTS = (64, 16, 4), 2**13
+_LONG_LOOP = 2048
+_BY_VALUES = Condition(remark="It depends on the values: most others of this shape are right.")
+_REPEATS = (2, 3)  # at each of two shapes; unequal, so that no fault with a period fits both
+_ABOVE_NOISE = 16  # times the difference between later calls, by which a first call stands out
+
+
+def with_conditions(
+    shrunk: Counterexample, notes: ShrinkingNotes, experiments: Experiments
+) -> Counterexample:
+    """Return the counterexample with the clauses and remarks that say when it fails."""
+    failure, case = (shrunk.original or shrunk).failure, shrunk.evaluation.case
+    is_unrepeated = Fact.ONCE in failure.facts
+    if is_unrepeated and _is_of_first_calls(experiments.space, shrunk):
+        detail = "Later calls at that shape are right, whatever their values."
+        failure = replace(shrunk.failure, detail=detail)
+        return replace(shrunk, failure=failure, conditions=["the call is the first at its shape"])
+    is_erratic = is_unrepeated or (failure.check, failure.symptom) == ("state", Symptom.VALUE)
+    if is_erratic or case.call.draw.wants_example:
+        return shrunk  # no comparison of two cases would mean anything
+    study = _Conditions(shrunk, notes, experiments)
+    conditions = [*study.of_choices(), *study.of_sizes()]
+    by_luck = experiments.extents.of_case(case) if _BY_VALUES in conditions else ()
+    return replace(
+        shrunk,
+        trigger={name: label for name, label in shrunk.trigger.items() if name not in by_luck},
+        conditions=[condition.clause for condition in conditions if condition.clause],
+        remarks=[condition.remark for condition in conditions if condition.remark],
+        named_extents={name for condition in conditions for name in condition.axes},
+    )
+
+
+class _Conditions:
+    """Tests what shrinking has suggested of one failure, and puts what holds into words."""
+
+    def __init__(
+        self, shrunk: Counterexample, notes: ShrinkingNotes, experiments: Experiments
+    ) -> None:
+        self._shrunk, self._failure, self._case = shrunk, shrunk.failure, shrunk.evaluation.case
+        self._notes, self._experiments = notes, experiments
+        self._runner, self._plain = experiments.runner, experiments.space.plain
+        self._sizes = experiments.extents.of_case(self._case)
+
+    def of_choices(self) -> Iterator[Condition]:
+        """Yield a condition for each choice of the trigger that is no extent."""
+        for name, label in self._shrunk.trigger.items():
+            kind = axes.axis_kind(self._case.call.draw.axes, name)
+            if name in (axes.MODE, axes.MAPPED) or kind == Kind.EXTENT:
+                continue
+            if not self._is_needed(name):
+                if self._experiments.is_spent and name in self._notes.removals:
+                    yield Condition(remark=f"It showed where {self._clause(name, label)}.")
+            elif kind in _LAYOUT_KINDS:
+                yield self._of_layouts(name, label)
+            elif kind in _KEEPS_VALUES or self._recurs(self._notes.unshortened):
+                yield Condition(self._clause(name, label))
+            else:
+                clause = self._clause(name, label)
+                yield Condition(
+                    remark=f"It showed where {clause}, but not again with other such values."
+                )
+
+    def _is_needed(self, name: str) -> bool:
+        """Return whether the failure goes away with that choice, on several seeds."""
+        if (removal := self._notes.removals.get(name)) is None:
+            return False
+        without = self._notes.unshortened.without(name, *removal.drops).choosing(removal.sets)
+        return self._experiments.is_right(self._failure, without)
+
+    def _recurs(self, recipe: Recipe) -> bool:
+        return self._experiments.recurs(self._failure, recipe)
+
+    def _of_layouts(self, name: str, label: Label) -> Condition:
+        """Return which of the common layouts are wrong, and which are right."""
+        wrong, right = [str(label)], []
+        for other in _STRIDED:
+            recipe = self._notes.unshortened.choosing({name: other})
+            tried = self._experiments.run(self._failure, recipe) if other != label else None
+            if tried is None or name not in tried.case.effective:
+                continue
+            if tried.shows(self._failure):
+                wrong.append(other)
+            elif self._experiments.is_right(self._failure, recipe):
+                right.append(other)
+        if len(wrong) > 2 and not right:
+            remark = f"Every layout that was tried is wrong: {', '.join(wrong)}."
+            return Condition(self._clause(name, "not contiguous"), remark=remark)
+        remark = f"These layouts are right: {', '.join(right)}." if right else ""
+        return Condition(self._clause(name, " or ".join(wrong)), remark=remark)
+
+    def of_sizes(self) -> Iterator[Condition]:
+        """Yield a condition for each extent on which the failure depends."""
+        sizes, recipe = self._sizes, self._case.recipe
+        suspected = self._shrunk.trigger.keys() | self._notes.right_when_shorter
+        names = [name for name in sizes if name in suspected]
+        if self._is_costly():
+            for name in names:
+                if sizes[name] > 1 and self._is_needed(name):
+                    yield Condition(f"{name} is as large as {sizes[name]}", [name])
+            return
+        if not names and self._is_right_at_round_sizes():
+            names = list(sizes)
+        is_gradual = self._failure.check == "precision"
+        if names and not is_gradual and self._experiments.is_rare(self._failure, recipe):
+            yield _BY_VALUES  # a larger tensor is merely likelier to hold the values that it takes
+            return
+        described: set[str] = set()
+        for name in sorted(names, key=lambda name: -sizes[name]):
+            if name in described:
+                continue
+            sweep = Sweep(self._experiments, self._shrunk, name)
+            plain = self._plain.choices.get(name, self._case.call.draw.axes[name].plain)
+            if condition := sweep.describe(int(plain)):
+                described.update(condition.axes)
+                yield condition
+            elif (listing := sweep.listing()) and self._is_needed(name) and self._recurs(recipe):
+                yield Condition(f"{name} is {sizes[name]}", [name], listing)
+
+    def _is_costly(self) -> bool:
+        """Return whether a size in the source has led so far that one case takes seconds."""
+        call, primitives = self._case.call, self._shrunk.evaluation.poison.cost.calls
+        is_long_loop = call.longest > _LONG_LOOP and primitives > call.longest
+        return is_long_loop or call.largest > self._runner.element_limit
+
+    def _is_right_at_round_sizes(self) -> bool:
+        rounded = at_round_sizes(
+            self._experiments.space, self._case.recipe, self._sizes, _ROUND_LENGTHS
+        )
+        recipe = next(rounded, None)
+        return recipe is not None and self._experiments.shows(self._failure, recipe) is False
+
+    def _clause(self, name: str, label: Label) -> str:
+        """Return the words for one choice, as they follow "when"."""
+        case = self._case
+        kind, tensor = axes.axis_kind(case.call.draw.axes, name), name.partition(" of ")[2]
+        if kind in (*_LAYOUT_KINDS, Kind.VALUES) or name == axes.values_axis(tensor):
+            return f"`{tensor}` is {label}" if tensor in case.inputs else f"{tensor} is {label}"
+        if kind == Kind.RANK:
+            return self._rank_clause(tensor)
+        if kind == Kind.BROADCAST:
+            return f"`{tensor}` is {label}"
+        if kind == Kind.ALIASING:
+            return str(label)
+        if name == axes.role_axis(tensor) and label == axes.VARIABLE:
+            return f"`{tensor}` requires a gradient"
+        if name == axes.SUBSET:
+            left_out = [other for other in case.differentiable if other not in case.wrt]
+            if len(left_out) == 1 < len(case.wrt):
+                return f"`{left_out[0]}` requires no gradient"
+            verb = "requires" if len(case.wrt) == 1 else "require"
+            return f"only {', '.join(f'`{other}`' for other in case.wrt)} {verb} a gradient"
+        if name == axes.BATCHED:
+            return f"{label} is batched"
+        if name == axes.BATCH_AXIS:
+            return f"the batch axis is the {label}"
+        if name == axes.USED:
+            # If another output alone is right, then all of them together fail too.
+            is_alone = axes.USED not in self._notes.removals[name].sets
+            return f"{label if is_alone else str(label).removeprefix('only ')} has a cotangent"
+        return f"{name} is {label}"
+
+    def _rank_clause(self, tensor: str) -> str:
+        """Return the tensor's rank, and that of one which shares it in the plain case only."""
+        slots, plain = self._case.call.slots, self._runner.specify(self._plain)
+        first = slots.get(tensor) or next(iter(slots.values()))
+        clause = f"`{first.name}` has rank {len(first.shape)}"
+        usual = {name: len(slot.shape) for name, slot in plain.slots.items()} if plain else {}
+        for name, other in slots.items():
+            was_alike = name in usual and usual[name] == usual.get(first.name)
+            if was_alike and len(other.shape) != len(first.shape):
+                return f"{clause} and `{name}` has rank {len(other.shape)}"
+        return clause
+
+
+def at_round_sizes(
+    space: SearchSpace, recipe: Recipe, names: Collection[str], lengths: Sequence[int]
+) -> Iterator[Recipe]:
+    """Yield the recipe with all these extents at each length in turn, where it stays small."""
+    for length in lengths:
+        rounded = recipe.choosing(space.extents.all_resized(dict.fromkeys(names, length)))
+        if names and (call := space.runner.specify(rounded)) and call.largest <= _ROUND_ELEMENTS:
+            yield rounded
+
+
+def _is_of_first_calls(space: SearchSpace, shrunk: Counterexample) -> bool:
+    """Return whether a failure that does not repeat comes with the first call at each shape."""
+    mismatch, case = shrunk.failure.mismatch, shrunk.evaluation.case
+    if mismatch is None or not space.extents.free:
+        return False
+    recipe, key = (
+        space.plain if case.call.draw.wants_example else case.recipe,
+        (mismatch.part, mismatch.name),
+    )
+    return all(
+        _only_first_differs(space.runner, _at_new_shape(space, recipe), key, repeats)
+        for repeats in _REPEATS
+    )
+
+
+def _at_new_shape(space: SearchSpace, recipe: Recipe) -> Recipe:
+    """Return the recipe with each extent at a new length, as a cache may be keyed on any one."""
+    for name in space.extents.free:
+        lengths = (space.extents.resized(name, length) for length in count(3))
+        seen = space.runner.choices_seen
+        recipe = recipe.choosing(next(new for new in lengths if (name, new[name]) not in seen))
+    return recipe
+
+
+def _only_first_differs(runner: CaseRunner, recipe: Recipe, key: Key, repeats: int) -> bool:
+    """Return whether the first call differs from its repeats, while other values repeat at once."""
+    answers = []
+    for call in [recipe] * (1 + repeats) + [recipe.reseeded(1)] * 2:
+        run = runner.watch(call)
+        if run is None or (got := parts(run.seen.answer).get(key)) is None or not got.numel():
+            return False
+        answers.append(as_wide_float(got))
+    if len({answer.shape for answer in answers}) > 1:
+        return False
+    first, *later, other, other_again = answers
+    gaps = [answer - later[0] for answer in later] + [other - other_again]
+    noise = max(gap.abs().max().item() for gap in gaps)
+    noise += runner.context.arithmetic.roundoff * later[0].abs().max().item()
+    is_steady = all(gap.isfinite().all() for gap in gaps)
+    return is_steady and not (first - later[0]).abs().max() <= _ABOVE_NOISE * noise

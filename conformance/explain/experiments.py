@@ -1,0 +1,116 @@
+"""The one experiment: does this case show this failure?
+
+Shrinking, the conditions in a message, the triggers of known failures and the limits that are
+offered all ask it. Each case runs once, however many of them ask.
+"""
+
+from collections.abc import Iterable
+
+from conformance.checks.case_result import Failure
+from conformance.checks.evaluation import CheckOptions, Evaluation
+from conformance.explain.counterexample import Counterexample
+from conformance.explain.patterns import PATTERNLESS
+from conformance.generator.case import Case
+from conformance.generator.recipe import Recipe
+from conformance.plan.extents import SearchSpace
+
+SEEDS = 3  # on which a case must be right, before it is said to be
+_MOST_EXPERIMENTS = 64
+_OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
+
+
+class Experiments:
+    """Runs cases that look only for the failures of one check, and remembers them."""
+
+    def __init__(
+        self,
+        space: SearchSpace,
+        cases: int = _MOST_EXPERIMENTS,  # that may be run
+        limit: float | None = None,  # on their elements, instead of the search's
+        targets: Iterable[str] = (),  # that are judged besides the failure's own
+    ) -> None:
+        self.space, self.runner, self.extents = space, space.runner, space.extents
+        self._left, self._limit, self._targets = cases, limit, set(targets)
+        self._done: dict[str, Evaluation] = {}  # by case id
+
+    def further(
+        self,
+        cases: int = _MOST_EXPERIMENTS,
+        limit: float | None = None,
+        targets: Iterable[str] = (),
+    ) -> "Experiments":
+        """Return experiments with limits of their own, which share what these remember."""
+        experiments = Experiments(self.space, cases, limit, targets)
+        experiments._done = self._done
+        return experiments
+
+    @property
+    def is_spent(self) -> bool:
+        return self._left <= 0 or self.runner.clock.is_over()
+
+    def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
+        """Return the evaluation of a case, or None if it cannot be built or afforded."""
+        done = self._done.get(recipe.id)
+        if done and failure.target not in done.options.settled - self.runner.settled:
+            return done
+        if self.is_spent or (case := self.runner.build(recipe, self._limit)) is None:
+            return None
+        self._left -= 1
+        self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
+        return self._done[recipe.id]
+
+    def _options(self, failure: Failure, case: Case) -> CheckOptions:
+        """Return the options that leave out the checks and gradients which cannot show it."""
+        if not (failure.problem and failure.mismatch) or failure.check in ("state", "memory"):
+            return CheckOptions()
+        # A gradient at a kink is judged together with those of the inputs that it is tied with.
+        others = (
+            set() if failure.mismatch.sides else set(case.wrt) - {failure.target, *self._targets}
+        )
+        needs_differences = failure.check not in _OF_ONE_RUN
+        return CheckOptions(
+            poison=False, state=False, differences=needs_differences, settled=frozenset(others)
+        )
+
+    def shows(self, failure: Failure, recipe: Recipe) -> bool | None:
+        """Return whether the case shows the failure, or None if it cannot tell."""
+        evaluation = self.run(failure, recipe)
+        return evaluation.shows(failure) if evaluation else None
+
+    def is_right(self, failure: Failure, recipe: Recipe) -> bool:
+        """Return whether the case is free of the failure, also with other values."""
+        return all(self.shows(failure, recipe.reseeded(seed)) is False for seed in range(SEEDS))
+
+    def recurs(self, failure: Failure, recipe: Recipe) -> bool:
+        """Return whether the failure shows in this call with some other values."""
+        return any(self.shows(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS))
+
+    def is_rare(self, failure: Failure, recipe: Recipe) -> bool:
+        """Return whether most other values are right in this call."""
+        outcomes = [self.shows(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS)]
+        return outcomes.count(False) > SEEDS / 2
+
+    def with_other_values(self, shrunk: Counterexample) -> list[Evaluation]:
+        """Return the case with other values, and with longer axes, in which a pattern must hold."""
+        failure, case, mismatch = shrunk.failure, shrunk.evaluation.case, shrunk.failure.mismatch
+        if mismatch is None or mismatch.got is None or mismatch.sides or not mismatch.is_finite:
+            return []
+        if failure.check in (*PATTERNLESS, "compile"):
+            return []
+        if case.call.draw.wants_example and case.call.operator.discovered.recorded:
+            return []  # its cotangents are fixed too, so another seed would change nothing
+        longer = {
+            # The parity of an extent that the conditions name may matter.
+            name: extent + (2 if name in shrunk.named_extents else 1)
+            for name, extent in self.extents.of_case(case).items()
+        }
+        recipes = (
+            case.recipe.reseeded(1),
+            case.recipe.choosing(self.extents.all_resized(longer)).reseeded(2),
+        )
+        if failure.problem:  # the oracle gives the truth, so no check has to run
+            return list(filter(None, map(self.runner.watch, recipes)))
+        if mismatch.truth is None or failure.check == "state":
+            return []
+        further = self.further()
+        return list(filter(None, (further.run(failure, recipe) for recipe in recipes)))

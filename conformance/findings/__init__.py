@@ -1,1 +1,0 @@
-"""Turning a confirmed failure into the finding that a user reads."""
