@@ -272,12 +272,12 @@ def test_a_path_without_gradients_may_be_undefined_for_our_mask_but_not_wrong_fo
     def inference(x):
         return x if x.requires_grad else x * (1 + 2**-23)  # another formula, as a fused one is
 
-    def attend(x, mask=None):
+    def attend(x, mask: torch.Tensor | None = None):
         weights = (x if mask is None else x.masked_fill(mask, -torch.inf)).sigmoid()
         total = weights.sum(-1, keepdim=True)
         return inference(weights / (total + (total == 0) if x.requires_grad else total))
 
-    def shifted(x, bias=None):
+    def shifted(x, bias: torch.Tensor | None = None):
         return inference(x.sin() + bias if x.requires_grad and bias is not None else x.sin())
 
     (result,) = assert_passes(conformance.check(attend, X[:, :2].clone())).results
