@@ -18,7 +18,7 @@ from conformance.dropin.jacobian import describe, worst_entry
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.function import snapshot
 from conformance.facts import Fact
-from conformance.oracles.differences import finite_sizes, flat, unflat
+from conformance.oracles.differences import finite_sizes, flat, is_finite, unflat
 from conformance.oracles.mismatch import Slope, index_of
 from conformance.oracles.numerical import signed_noise
 from conformance.trees import Tensors, leaves
@@ -26,20 +26,11 @@ from conformance.trees import Tensors, leaves
 _ATTEMPTS = 4  # at finding an entry outside the caller's tolerance
 _ROWS = 16  # of the Jacobian, to tell a backward that is not repeatable from a reordered sum
 _REORDERED_SUM = 64  # roundoffs of a gradient's total size
-_COTANGENT_SEEDS = 977  # their stride, which keeps them apart from the seeds of directions
 _OUTLIER = 16  # times the median output entry
-_MEDIAN_ENTRIES = 256
 
 
-@dataclass(frozen=True)
-class GradcheckOptions:
-    eps: float | None  # None leaves the step to the oracle
-    atol: float
-    rtol: float
-    nondet_tol: float
-    has_tolerance: bool  # the caller gave one of those four
-    check_undefined_grad: bool
-    check_grad_dtypes: bool
+class TorchDefault(float):
+    """One of torch's defaults, which can be told from the same number passed on purpose."""
 
 
 @dataclass(kw_only=True)
@@ -47,7 +38,7 @@ class _OutputCase(CaseLog):
     """Some outputs of the function, with their graph, and a cotangent for each."""
 
     function: InPlaceFunction
-    options: GradcheckOptions
+    flags: dict[str, Any]  # the keywords of `gradcheck`
     outputs: Tensors
     cotangents: Tensors
     seed: int = 0
@@ -60,12 +51,12 @@ class _OutputCase(CaseLog):
         return snapshot(self.backward(self.cotangents))
 
 
-def check_backward_mode(function: InPlaceFunction, options: GradcheckOptions) -> bool:
+def check_backward_mode(function: InPlaceFunction, flags: dict[str, Any]) -> bool:
     """Raise GradcheckError if the backward is wrong, and otherwise return whether it is exact.
 
     It is not if it has an error, and all that was seen of that is within the caller's tolerance.
     """
-    new_case = partial(_OutputCase, function=function, options=options)
+    new_case = partial(_OutputCase, function=function, flags=flags)
     is_exact = True
     try:
         outputs = _dense_outputs(as_tuple(function.func(*function.inputs)))
@@ -77,14 +68,15 @@ def check_backward_mode(function: InPlaceFunction, options: GradcheckOptions) ->
                 function.place(function.point)
                 cotangents = {name: _balanced(random_cotangent(output, seed), output.detach())}
                 case = new_case(outputs={name: output}, cotangents=cotangents, seed=seed)
-                _require(_OF_EACH_OUTPUT, case)
+                _require([_finite, _attributes, _repeatable, _derivative], case)
                 if Fact.WITHIN_TOLERANCE not in case.excused:
                     break
                 is_exact = False
         if tracked:
             function.place(function.point)
             zeros = {name: zeros_for(output) for name, output in tracked.items()}
-            _require(_OF_ALL_OUTPUTS, new_case(outputs=tracked, cotangents=zeros))
+            case = new_case(outputs=tracked, cotangents=zeros)
+            _require([_zero_cotangents, _undefined_cotangents], case)
     finally:
         function.place(function.point)
     return is_exact
@@ -118,14 +110,14 @@ def _dense_outputs(returned: tuple[Any, ...]) -> Tensors:
 def random_cotangent(output: torch.Tensor, seed: int) -> torch.Tensor:
     """Return a cotangent whose entries have either sign, and are never near zero."""
     values = flat(output.detach())
-    noise = signed_noise(values, _COTANGENT_SEEDS * (seed + 1))
+    noise = signed_noise(values, 977 * (seed + 1))  # apart from the seeds of directions
     return unflat(noise.to(values.dtype, copy=True), output)
 
 
 def _balanced(cotangent: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     """Return the cotangent, lowered where the output has outliers that would drown the rest."""
     values = flat(output)
-    median = values[:: len(values) // _MEDIAN_ENTRIES | 1].abs().median().item()
+    median = values[:: len(values) // 256 | 1].abs().median().item()  # a few hundred will do
     ceiling = max(_OUTLIER * median, 1.0)
     low, high = values.aminmax()
     if max(-low.item(), high.item()) > ceiling:
@@ -140,8 +132,7 @@ def _failed(claim: str, facts: Fact = Fact.NONE, raised: Raised | None = None) -
 def _finite(case: _OutputCase) -> CaseResult:
     ((name, output),) = case.outputs.items()
     values = output.detach()
-    # A sum is the quicker test, but it may overflow.
-    if math.isfinite(flat(values).sum()) or values.isfinite().all():
+    if is_finite(values):
         return Passed()
     index = index_of(int((~values.isfinite()).flatten().nonzero()[0]), values.shape)
     entry = f"its entry {list(index)} is {values[index].item()}"
@@ -151,7 +142,7 @@ def _finite(case: _OutputCase) -> CaseResult:
 def _attributes(case: _OutputCase) -> CaseResult:
     for name, gradient in case.gradients.items():
         like = case.function.point[name]
-        if case.options.check_grad_dtypes and gradient.dtype != like.dtype:
+        if case.flags["check_grad_dtypes"] and gradient.dtype != like.dtype:
             return _failed(f"Gradient has dtype mismatch: {gradient.dtype} for {name}")
         for word, attribute in (("layout", "layout"), ("type", "dtype"), ("device", "device")):
             got, wanted = getattr(gradient, attribute), getattr(like, attribute)
@@ -165,7 +156,7 @@ def _repeatable(case: _OutputCase) -> CaseResult:
     first, again = case.gradients, case.backward(case.cotangents)
     if all(torch.equal(first[name], again[name]) for name in first):
         return Passed()
-    ((output, cotangent),), tolerance = case.cotangents.items(), case.options.nondet_tol
+    ((output, cotangent),), tolerance = case.cotangents.items(), case.flags["nondet_tol"]
     # The tolerance is for one entry of the Jacobian, and a dense cotangent adds up many.
     size = max(finite_sizes(gradient).sum().item() for gradient in first.values())
     rounding = _REORDERED_SUM * roundoff(cotangent.dtype) * size
@@ -205,12 +196,14 @@ def _derivative(case: _OutputCase) -> CaseResult:
 
 def _mismatch(case: _OutputCase, search: DerivativeSearch, slope: Slope, facts: Fact) -> Failed:
     """Return the failure for a refuted gradient, marked if the caller's tolerance covers it."""
-    options = case.options
-    entry = worst_entry(search, slope, options.eps, options.atol, options.rtol)
-    if options.eps and entry and not entry.is_tolerated:
-        # The caller's step may be far too short for this dtype.
-        entry = worst_entry(search, slope, None, options.atol, options.rtol)
-    if options.has_tolerance and entry and entry.is_tolerated and Fact.FITS_FLOAT32 not in facts:
+    eps, atol, rtol = (case.flags[name] for name in ("eps", "atol", "rtol"))
+    are_defaults = all(isinstance(number, TorchDefault) for number in (eps, atol, rtol))
+    has_tolerance = case.flags["nondet_tol"] or not are_defaults
+    step = None if isinstance(eps, TorchDefault) else eps
+    entry = worst_entry(search, slope, step, atol, rtol)
+    if step and entry and not entry.is_tolerated:  # it may be far too short for this dtype
+        entry = worst_entry(search, slope, None, atol, rtol)
+    if has_tolerance and entry and entry.is_tolerated and Fact.FITS_FLOAT32 not in facts:
         facts |= Fact.WITHIN_TOLERANCE
     claim = describe(search, slope, entry)
     if not case.outputs[search.output].requires_grad:
@@ -244,7 +237,7 @@ class _Undefined(torch.autograd.Function):
 
 def _undefined_cotangents(case: _OutputCase) -> CaseResult:
     """Check the backward with no cotangent for any output, and then with none for each in turn."""
-    if not case.options.check_undefined_grad:
+    if not case.flags["check_undefined_grad"]:
         return Passed()
     names, advice = list(case.outputs), "Pass check_undefined_grad=False to leave this out."
     singles = [[name] for name in names] if len(names) > 1 else []
@@ -268,7 +261,3 @@ def _undefined_cotangents(case: _OutputCase) -> CaseResult:
                 f"undefined or zero, but {nonzero} has a gradient. {advice}"
             )
     return Passed()
-
-
-_OF_EACH_OUTPUT = (_finite, _attributes, _repeatable, _derivative)
-_OF_ALL_OUTPUTS = (_zero_cotangents, _undefined_cotangents)

@@ -29,7 +29,6 @@ _STEPS_OFF_KINK = 64  # usual steps, so that the differences there do not reach 
 _NEIGHBOUR_ROUNDINGS = 64  # roundoffs by which gradients at neighbouring points may differ
 _SAMPLES = 6
 _SAMPLE_DISTANCE = 4  # roundoffs
-_COTANGENT_ROUNDOFFS = 37  # times a sample's number; any will do that changes the last bits
 _SCATTER_DEVIATIONS = 8
 # Beyond this share of the largest entry, and these roundoffs, a deviation is a kink or a draw.
 _MOST_SCATTER, _MOST_SCATTER_ROUNDOFFS = 1 / 256, 2**10
@@ -51,10 +50,8 @@ class DerivativeSearch:
         self._allows = allows
         self._vectors = {name: as_vector(gradient) for name, gradient in gradients.items()}
         self.differences = InPlaceDifferences(function, self.point, cotangents, function.roundoff)
-        self._whole_point = Point(self.point, cotangents, list(self.point))
-        self._noise = _NearbyNoise(
-            function, self._whole_point, self._vectors, self.differences.unit
-        )
+        self._whole = Point(self.point, cotangents, list(self.point))
+        self._noise = _NearbyNoise(function, self._whole, self._vectors, self.differences.unit)
 
     def has_float32_values(self, name: str) -> bool:
         return torch.equal(self._vectors[name].float().double(), self._vectors[name])
@@ -90,7 +87,7 @@ class DerivativeSearch:
 
     @cached_property
     def _neighbourhood(self) -> Neighbourhood:
-        return Neighbourhood(self.function, self._whole_point, self.differences.unit)
+        return Neighbourhood(self.function, self._whole, self.differences.unit)
 
     def _first_standing(self, slopes: Iterable[Slope]) -> Slope | None:
         """Return the first slope that the policy does not excuse."""
@@ -168,7 +165,7 @@ class _NearbyNoise:
             direction = {name: tie_keeping_direction(inputs[name], number) for name in wrt}
             nearby = moved(inputs, direction, _SAMPLE_DISTANCE * self.unit)
             # A backward is linear, so another factor changes nothing but its roundings.
-            factor = 1 + number * _COTANGENT_ROUNDOFFS * self.unit
+            factor = 1 + number * 37 * self.unit  # any will do that changes the last bits
             scaled = {name: cotangent * factor for name, cotangent in cotangents.items()}
             try:
                 answer = self.function.answer(nearby, scaled, wrt)

@@ -9,7 +9,6 @@ from conformance.oracles.differences import as_vector, bisect, flat, push, unfla
 from conformance.oracles.mismatch import Slope, entry_of
 from conformance.oracles.refutation import LEAST_SCALE
 
-_LEAST_TOLERANCE = 1e-12  # the caller's may be zero, and is divided by
 _WORTH_SHOWING = 1 / 1024  # of the gradient's error: a smaller term does not explain it
 
 
@@ -35,7 +34,7 @@ def worst_entry(
     function, like = search.function, search.cotangents[search.output]
     function.place(function.point)
     outputs = function.call()
-    tolerance = (atol + rtol * numerical.abs()).clamp_min(_LEAST_TOLERANCE)
+    tolerance = (atol + rtol * numerical.abs()).clamp_min(1e-12)  # it is divided by
     weights = as_vector(like).sign() * tolerance.min() / tolerance
 
     def analytical(cotangent: torch.Tensor) -> float:

@@ -1,4 +1,4 @@
-"""The two public calls, and what they hand to torch."""
+"""`gradcheck` and `gradgradcheck` with torch's signatures, on the numerical oracle."""
 
 import math
 import warnings
@@ -10,7 +10,7 @@ from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import our_code
 from conformance.devices import device_among
-from conformance.dropin.backward_mode import GradcheckOptions, check_backward_mode, random_cotangent
+from conformance.dropin.backward_mode import TorchDefault, check_backward_mode, random_cotangent
 from conformance.dropin.in_place import InPlaceFunction, as_tuple
 from conformance.dtypes import roundoff
 from conformance.execution.isolation import ONE_AT_A_TIME
@@ -20,13 +20,7 @@ from conformance.trees import leaves
 _WHOLE_JACOBIAN = 2**20  # entries up to which torch can afford to look at each
 _LEAST_SIDE = 64  # a side of the Jacobian costs torch as much as if it were this long
 _GRAD_OUTPUT_SEED = 100  # apart from the seeds of the cotangents of `gradcheck`
-
-
-class _Default(float):
-    """One of torch's defaults, which can be told from the same number passed on purpose."""
-
-
-_EPS, _ATOL, _RTOL = _Default(1e-6), _Default(1e-5), _Default(1e-3)
+_EPS, _ATOL, _RTOL = TorchDefault(1e-6), TorchDefault(1e-5), TorchDefault(1e-3)
 
 
 def gradcheck(
@@ -55,34 +49,17 @@ def gradcheck(
     Returns True, or raises GradcheckError naming the wrong entry. With `raise_exception=False` it
     returns False instead.
     """
+    flags = dict(locals())  # the keywords, as torch takes them
+    del flags["func"], flags["inputs"], flags["raise_exception"]
     __tracebackhide__ = True
     arguments = as_tuple(inputs)
-    flags: dict[str, Any] = {
-        "eps": float(eps),
-        "atol": float(atol),
-        "rtol": float(rtol),
-        "nondet_tol": nondet_tol,
-        "check_undefined_grad": check_undefined_grad,
-        "check_grad_dtypes": check_grad_dtypes,
-        "check_batched_grad": check_batched_grad,
-        "check_batched_forward_grad": check_batched_forward_grad,
-        "check_forward_ad": check_forward_ad,
-        "check_backward_ad": check_backward_ad,
-        "fast_mode": fast_mode,
-        "masked": masked,
-    }
-    has_tolerance = bool(nondet_tol) or eps is not _EPS or atol is not _ATOL or rtol is not _RTOL
-    step = None if eps is _EPS else eps
-    options = GradcheckOptions(
-        step, atol, rtol, nondet_tol, has_tolerance, check_undefined_grad, check_grad_dtypes
-    )
     try:
         is_misused = check_batched_forward_grad and not check_forward_ad
         if is_misused or not check_backward_ad or not _is_dense(arguments):
             return torch.autograd.gradcheck(func, arguments, **flags)
         function = InPlaceFunction(func, arguments)
         with on_device(device_among(function.point.values())):
-            is_exact = check_backward_mode(function, options)
+            is_exact = check_backward_mode(function, flags)
         if not is_exact and _torch_can_decide(function):
             return torch.autograd.gradcheck(func, arguments, **flags | {"fast_mode": False})
         _hand_over_other_modes(function, flags)
@@ -156,6 +133,10 @@ def gradgradcheck(
     This is `gradcheck` of the backward. In a message, the inputs after the function's own are the
     `grad_outputs`, and the outputs are the gradients.
     """
+    flags = dict(locals())  # the keywords, as `gradcheck` takes them
+    del flags["func"], flags["inputs"], flags["grad_outputs"], flags["gen_non_contig_grad_outputs"]
+    flags["check_forward_ad"] = flags.pop("check_fwd_over_rev")
+    flags["check_backward_ad"] = flags.pop("check_rev_over_rev")
     __tracebackhide__ = True
     if not check_rev_over_rev:
         if not check_fwd_over_rev:
@@ -186,22 +167,7 @@ def gradgradcheck(
         )
         return tuple(gradient for gradient in gradients if gradient is not None)
 
-    return gradcheck(
-        backward,
-        everything,
-        eps=eps,
-        atol=atol,
-        rtol=rtol,
-        raise_exception=raise_exception,
-        nondet_tol=nondet_tol,
-        check_undefined_grad=check_undefined_grad,
-        check_grad_dtypes=check_grad_dtypes,
-        check_batched_grad=check_batched_grad,
-        check_forward_ad=check_fwd_over_rev,
-        check_backward_ad=check_rev_over_rev,
-        fast_mode=fast_mode,
-        masked=masked,
-    )
+    return gradcheck(backward, everything, **flags)
 
 
 def _tracked(values: Any) -> list[torch.Tensor]:

@@ -49,16 +49,13 @@ def against_reverse(problem: Problem, function: Function, tangents: Tensors) -> 
     def by_input(vector: torch.Tensor) -> Tensors:
         return dict(zip(tangents, vector.split(lengths), strict=True))
 
-    def as_tangents(vector: torch.Tensor) -> Tensors:
-        pieces = by_input(vector).items()
-        return function.project({name: _shaped(piece, tangents[name]) for name, piece in pieces})
-
     @cache
     def residual(start: int, stop: int) -> tuple[float, float]:
         """Return the identity's error with only these entries, and the size of its terms."""
         vector = torch.zeros_like(whole)
         vector[start:stop] = whole[start:stop]
-        given = as_tangents(vector)
+        pieces = by_input(vector).items()
+        given = function.project({name: _shaped(piece, tangents[name]) for name, piece in pieces})
         outputs = function.outputs(inputs | named(given))
         require_outputs(outputs, cotangents)
         forward = [_products(cotangents[name], outputs[name]) for name in cotangents]

@@ -69,32 +69,16 @@ class Comparison:
     def is_wrong(self) -> bool:
         return self.share > 1
 
-
-def compare(
-    got: torch.Tensor,
-    truth: torch.Tensor,
-    key: Key,
-    allowance: Allowance,
-    samples: int,
-    measure: bool,
-) -> Comparison:
-    """Return the comparison of a tensor with the truth, by at most so many rounding samples.
-
-    `measure` asks for the resolution even where the answer is within the floor.
-    """
-    if not truth.numel():
-        return Comparison(0.0, False, is_zero=True)
-    error = _TensorError(got, truth, key, allowance)
-    if not measure and (within_floor := error.within_floor()):
-        return within_floor
-    comparison = error.against_samples(samples, tail=0.0)
-    if comparison.is_wrong and (tail := allowance.tail(key)):
-        comparison = error.against_samples(samples, tail)
-        comparison.needs = Fact.IN_A_TAIL
-    return comparison
+    def add_bias(self, bias: float, allowed: float) -> None:
+        """Add the judgement of the entries' common bias to that of the entries."""
+        if not self.is_wrong and abs(bias) > allowed:
+            self.bias = bias
+        self.share = max(self.share, abs(bias) / allowed)
+        if allowed < 1:
+            self.is_informative, self.resolution = True, allowed
 
 
-class _TensorError:
+class TensorError:
     """The error of one tensor, and the three steps that judge it."""
 
     def __init__(
@@ -109,7 +93,17 @@ class _TensorError:
         self._signed = as_wide_float(got) - self._truth
         self._errors, self._sizes = self._signed.abs(), self._truth.abs()
 
-    def within_floor(self) -> Comparison | None:
+    def judge(self, samples: int, measure: bool) -> Comparison:
+        """Return the comparison with the truth, by at most so many rounding samples."""
+        if not measure and (within_floor := self._within_floor()):
+            return within_floor
+        comparison = self._against_samples(samples, tail=0.0)
+        if comparison.is_wrong and (tail := self._allowance.tail(self._key)):
+            comparison = self._against_samples(samples, tail)
+            comparison.needs = Fact.IN_A_TAIL
+        return comparison
+
+    def _within_floor(self) -> Comparison | None:
         """Return a passing comparison if the floor alone shows the tensor to be right."""
         worst, peak = self._errors.max().item(), self._sizes.max().item()
         if not math.isfinite(worst) or (worst and not peak > self._zero_below):
@@ -127,7 +121,7 @@ class _TensorError:
             return Comparison(share, not self._is_zero(peak), is_zero=self._is_zero(peak))
         return None
 
-    def against_samples(self, most_samples: int, tail: float) -> Comparison:
+    def _against_samples(self, most_samples: int, tail: float) -> Comparison:
         """Return the comparison by floor, reach and bias. `tail` is added to the floor."""
         allowance, key, errors = self._allowance, self._key, self._errors
         is_known = self._truth.isfinite()
@@ -164,7 +158,7 @@ class _TensorError:
             )
             if self._unit and peak > max(self._zero_below, tiny):
                 bias = slope_of(self._signed.where(is_judged & errors.isfinite(), 0), truth).item()
-                _add_bias(comparison, bias, self._allowed_bias(spread, condition) + tiny / peak)
+                comparison.add_bias(bias, self._allowed_bias(spread, condition) + tiny / peak)
             if not comparison.is_wrong:
                 break
         return comparison
@@ -200,17 +194,6 @@ class _TensorError:
     def _allowed_bias(self, spread: Spread | None, condition: float) -> float:
         sampled = spread.typical_slope if spread else 0.0
         sampled = max(sampled, min(sampled * condition, _MOST_SQUARED_SLOPE))
-        if self._arithmetic.rounds_constants:
-            floor = allowance_terms.BIAS_FLOOR
-        else:
-            floor = allowance_terms.FLOAT8_BIAS_FLOOR
+        is_float8 = not self._arithmetic.rounds_constants
+        floor = allowance_terms.FLOAT8_BIAS_FLOOR if is_float8 else allowance_terms.BIAS_FLOOR
         return allowance_terms.BIAS_DEVIATIONS * sampled + floor * self._unit + self._hidden
-
-
-def _add_bias(comparison: Comparison, bias: float, allowed: float) -> None:
-    """Update the comparison of the entries with the judgement of their common bias."""
-    if not comparison.is_wrong and abs(bias) > allowed:
-        comparison.bias = bias
-    comparison.share = max(comparison.share, abs(bias) / allowed)
-    if allowed < 1:
-        comparison.is_informative, comparison.resolution = True, allowed

@@ -4,7 +4,6 @@ There are two tests. Finite differences judge the gradient wherever the function
 gradients at neighbouring points judge it at a kink, and reveal a fault at one exact value.
 """
 
-import math
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -18,7 +17,7 @@ from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
 from conformance.oracles.choices import HeldRoundings
-from conformance.oracles.differences import Differences, Forward, as_vector, moved
+from conformance.oracles.differences import Differences, Forward, as_vector, is_finite, moved
 from conformance.oracles.kinks import against_neighbours
 from conformance.oracles.mismatch import Mismatch, Slope, unexplained
 from conformance.oracles.nodes import is_stock
@@ -30,12 +29,10 @@ from conformance.trees import Tensors
 Resolutions = dict[str, float]  # by input, the smallest relative error that would have shown
 
 _SHARP = 1e-6  # a resolution as fine as this shows that no step crossed a kink
-_PAIRS_AT_A_COINCIDENCE = 4  # of neighbours, to look for a kink
 _KINK_ROUNDOFFS = 16  # a gradient that changes less between neighbours may only be rounded
 _BESIDE_ZERO = 1e-15  # below any `eps`, with a square that float32 still holds
 _SAME_BESIDE_ZERO = 1 / 16  # of the distance to the neighbours' slope
 
-_LONGER_STEP = 8  # times the usual one
 _CONFIRMING_MARGIN = 16  # times the uncertainty of one direction
 _FINEST_CONFIRMED, _COARSEST_CONFIRMED = 1 / 64, 1 / 8
 
@@ -49,7 +46,7 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolution
         all(mismatch.singularity is Fact.COARSE_FORWARD for mismatch in mismatches)
         and all(resolutions.get(name, 1) < _SHARP for name in names)
         and not has_coincidences(problem.point.inputs)
-        and all(_is_finite(problem.true_gradients[name]) for name in names)
+        and all(is_finite(widen(problem.true_gradients[name])) for name in names)
     )
     if is_smooth:  # its neighbours would add nothing
         return resolutions, []
@@ -118,13 +115,11 @@ def by_differences(
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
     """Return where the oracle's own gradients are not ones that the points around them support."""
-    allowance, mismatches, allowed = problem.allowance, [], {}
+    noise, mismatches, allowed = problem.allowance, [], {}
     for name in names:
         got = as_vector(problem.true_gradients[name])
-        relative, absolute = _kink_threshold(problem), allowance.zero_slope(name)
-        departure = against_neighbours(
-            problem.neighbourhood, name, got, relative, absolute, allowance
-        )
+        relative, absolute = _kink_threshold(problem), noise.zero_slope(name)
+        departure = against_neighbours(problem.neighbourhood, name, got, relative, absolute, noise)
         if not departure:
             continue
         slope, allowed[name] = departure
@@ -151,7 +146,7 @@ def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | N
     direction = signed_direction(differences.point, [name], problem.model.seed)
     terms = as_vector(problem.model.project({name: got})[name]) * direction[name]
     # A gradient that is small beside the output needs a longer step, to rise above its rounding.
-    for step in (differences.step, _LONGER_STEP * differences.step):
+    for step in (differences.step, 8 * differences.step):
         slope = differences.slope(direction, step)
         gap = abs(slope.value - terms.sum().item())
         uncertainty = _CONFIRMING_MARGIN * (gap + allowance_terms.DIFFERENCE_ERRORS * slope.error)
@@ -203,13 +198,8 @@ def _run_check(
     return VjpCheck(differences, gradients, problem.allowance, unit, accuracy).run(seed)
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
-    # A sum is the quicker test, but it may overflow.
-    return math.isfinite(as_vector(tensor).sum().item()) or bool(tensor.isfinite().all())
-
-
 def _has_finite_outputs(problem: Problem) -> bool:
-    return all(_is_finite(problem.truth.outputs[name]) for name in problem.point.cotangents)
+    return all(is_finite(widen(problem.truth.outputs[name])) for name in problem.point.cotangents)
 
 
 def _cleared(suspects: list[Slope], left: Sequence[Slope | Mismatch], why: Fact) -> list[Slope]:
@@ -279,7 +269,7 @@ def _is_kinked(problem: Problem, slope: Slope) -> bool:
     Some kinks look smooth along every line through them, as a median of ties does. There the
     gradient differs from its neighbours', and `by_neighbours` is the judge.
     """
-    pairs = _PAIRS_AT_A_COINCIDENCE if has_coincidences(problem.point.inputs) else 1
+    pairs = 4 if has_coincidences(problem.point.inputs) else 1
     nearby = problem.neighbourhood.gradients(slope.name, pairs)
     if not nearby.isfinite().all():
         return False

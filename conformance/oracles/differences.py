@@ -18,7 +18,6 @@ from conformance.trees import Tensors
 
 Forward = Callable[[Tensors], Tensors]  # it may overwrite the tensors that it is given
 
-_DOUBLE_BELOW = 2.0**-40  # a roundoff between those of float32 and float64
 _ABSORBING = 1e12  # a mask of this size rounds away whatever is added to it, in float64 too
 _ZERO_SCALE = 1 / 4  # of the mean entry: how far an entry moves that is zero
 _STENCIL = (1, -1, 2, -2)  # in steps
@@ -30,7 +29,6 @@ _LOST_AND_RESOLVED_STEPS = ((torch.float32, -28, -13), (torch.bfloat16, -14, -4)
 _RESOLVED_ROUNDOFFS = 64  # a relative change below this is lost in the function's own dtype too
 _SAME_QUOTIENT = 1e-3  # relative: two quotients that are closer than this agree
 _LOST_OVER_CURVATURE = 4  # rounding must part the quotients this much more than curvature does
-_MEDIAN_ENTRIES = 2**16  # a median needs no more
 
 
 def flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -62,9 +60,14 @@ def finite_sizes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.abs().nan_to_num_(0, 0, 0)
 
 
+def is_finite(tensor: torch.Tensor) -> bool:
+    # A sum is the quicker test, but it may overflow.
+    return math.isfinite(flat(tensor).sum().item()) or bool(tensor.isfinite().all())
+
+
 def is_double(unit: float) -> bool:
     """Return whether a roundoff is that of float64, or a small multiple of it."""
-    return unit < _DOUBLE_BELOW
+    return unit < 2.0**-40  # between those of float32 and float64
 
 
 def step_scales(tensor: torch.Tensor, least: float = 0.0) -> torch.Tensor:
@@ -270,7 +273,7 @@ class Differences:
         Its rows are the quotients at the short, the long and the longer step, and its values.
         """
         places = ((output[2] != 0) & output[2].isfinite()).nonzero().flatten()
-        places = places[:: len(places) // _MEDIAN_ENTRIES | 1]
+        places = places[:: len(places) // 2**16 | 1]  # a median needs no more
         short, long, longer, values = output[:, places]
         if not len(places) or (must_vanish and short.abs().nanmedian()):
             return False

@@ -110,9 +110,8 @@ def _places(size: int) -> torch.Tensor:
     if size <= _MOST_ENTRIES:
         return torch.arange(size, device="cpu")
     ends = torch.arange(_MOST_ENTRIES // 4, device="cpu")
-    spread = torch.randint(
-        size, [_MOST_ENTRIES // 2], generator=torch.Generator().manual_seed(0), device="cpu"
-    )
+    generator = torch.Generator().manual_seed(0)
+    spread = torch.randint(size, [_MOST_ENTRIES // 2], generator=generator, device="cpu")
     return torch.cat([ends, spread, size - 1 - ends])
 
 

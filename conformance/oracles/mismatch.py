@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 
+import numpy as np
 import torch
 
 from conformance.dtypes import is_inexact, widen
@@ -117,11 +118,7 @@ def is_factor(got: torch.Tensor, truth: torch.Tensor, cosine: float = 0.999) -> 
 
 def index_of(position: int, shape: Sequence[int]) -> tuple[int, ...]:
     """Return the index of the entry at this position of a flattened tensor."""
-    index = []
-    for extent in reversed(shape):
-        position, coordinate = divmod(position, extent)
-        index.append(coordinate)
-    return tuple(reversed(index))
+    return tuple(map(int, np.unravel_index(position, shape)))
 
 
 def entry_of(position: int, like: torch.Tensor) -> tuple[int, ...]:

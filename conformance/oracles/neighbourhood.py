@@ -28,10 +28,7 @@ FARTHER = 16
 PAIRS = 8  # the usual number; the last of them lies along a ramp
 # The near distance is this power of the roundoff: well above rounding, and below any curvature.
 _DISTANCE_POWER = 9 / 16
-_SEED_STRIDE = 1000  # a direction takes one seed for each input
-_RAMP_START = 0.25  # of each entry's scale, rising to all of it
 _JUMP_SHARE = 1 / 3  # of the far change: a near change as large as this has not shrunk
-_LEAST_JUMP = 1e-12
 
 
 class Slopes(NamedTuple):
@@ -140,23 +137,21 @@ class Neighbourhood:
         centre = as_wide_float(self._centre.outputs[name])
         changes = []
         for distance in (1, FARTHER):
-            answers = [
-                answer for answer in self._answers(PAIRS, distance) if name in answer.outputs
-            ]
-            outputs = [as_wide_float(answer.outputs[name]) for answer in answers]
+            nearby = [answer.outputs for answer in self._answers(PAIRS, distance)]
+            outputs = [as_wide_float(tensors[name]) for tensors in nearby if name in tensors]
             if len(outputs) < 2 * PAIRS or any(output.shape != centre.shape for output in outputs):
                 return torch.ones_like(centre, dtype=torch.bool)
             changes.append((torch.stack(outputs) - centre).abs().nan_to_num(math.inf).amax(0))
         near, far = changes
         noise = self._distance * finite_sizes(centre).max() if centre.numel() else 0
-        return centre.isfinite() & (near >= _JUMP_SHARE * far) & (near > noise + _LEAST_JUMP)
+        return centre.isfinite() & (near >= _JUMP_SHARE * far) & (near > noise + 1e-12)
 
     @cached_property
     def _centre(self) -> Answer:
         return self._oracle.answer(self.inputs, self._cotangents, self._wrt)
 
     def _direction(self, number: int) -> Tensors:
-        return signed_direction(self.inputs, self._wrt, _SEED_STRIDE * number)
+        return signed_direction(self.inputs, self._wrt, 1000 * number)  # each input takes a seed
 
     def _ramp(self) -> Tensors:
         """Return a direction that rises along the entries, and from each input to the next.
@@ -166,9 +161,7 @@ class Neighbourhood:
         direction = {}
         for place, name in enumerate(self._wrt):
             scales = step_scales(self.inputs[name])
-            rising = torch.linspace(
-                _RAMP_START, 1, len(scales), dtype=scales.dtype, device=scales.device
-            )
+            rising = torch.linspace(0.25, 1, len(scales), dtype=scales.dtype, device=scales.device)
             direction[name] = scales * (rising + place)
         return direction
 

@@ -27,7 +27,6 @@ from conformance.oracles.refutation import GRADIENT_ROUNDINGS, Noise, Refuter
 from conformance.oracles.rounding import value_noise
 from conformance.trees import Tensors
 
-_CACHED_LENGTH = 2**12  # up to which drawing noise costs more than keeping it
 _TIE_KEY = 0x5851F42D4C957F2D  # any multiplier that mixes bits well
 _FINEST_ALLOWANCE = 2**-34  # of the slope's terms: no direction is held to less
 _SHARP_ROOTS, _SHARP_AT_MOST = 256, 0.25  # a sharp relative allowance, in roots of the roundoff
@@ -60,7 +59,7 @@ def signed_noise(like: torch.Tensor, seed: int) -> torch.Tensor:
 
     The vector is as long as `like`. It may be shared, so it must not be written to.
     """
-    is_cached = like.is_cpu and len(like) <= _CACHED_LENGTH
+    is_cached = like.is_cpu and len(like) <= 2**12  # up to here, drawing costs more than keeping
     return (_cached_noise if is_cached else _draw_noise)(len(like), like.device, seed)
 
 

@@ -40,7 +40,6 @@ FUSED = frozenset(
     nll_loss_forward sigmoid_backward silu_backward softplus_backward tanh_backward
     """.split()
 )
-NORMALISING = frozenset(["_softmax", "_safe_softmax"])
 # They round to whole numbers.
 STEPPING = frozenset(["ceil", "floor", "floor_divide", "round", "trunc"])
 NORMS = frozenset(["_cdist_forward", "_pdist_forward", "dist", "linalg_vector_norm", "norm"])

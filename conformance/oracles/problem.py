@@ -11,18 +11,10 @@ from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
 from conformance.oracles.allowance import Allowance
-from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, compare
+from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, TensorError
 from conformance.oracles.differences import as_vector, flat, per_real, unflat
 from conformance.oracles.kinks import SuspectGradient, unshared_entry
-from conformance.oracles.mismatch import (
-    Key,
-    Mismatch,
-    Part,
-    Slope,
-    entry_of,
-    index_of,
-    unexplained,
-)
+from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, entry_of, index_of, unexplained
 from conformance.oracles.neighbourhood import Neighbourhood
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.samples import RoundingSamples, as_wide_float
@@ -100,8 +92,11 @@ class Problem:
     def compare(
         self, key: Key, got: torch.Tensor, truth: torch.Tensor, measure: bool = False
     ) -> Comparison:
-        """Return the comparison of two tensors under this problem's allowance."""
-        return compare(got, truth, key, self.allowance, self.samples, measure)
+        """Return how two tensors compare. `measure` asks for a resolution even within the floor."""
+        allowance = self.allowance
+        if not truth.numel():
+            return Comparison(0.0, False, is_zero=True)
+        return TensorError(got, truth, key, allowance).judge(self.samples, measure)
 
     def assess_outputs(
         self, outputs: Tensors, exact_at_jumps: bool = False, measure: bool = False
@@ -193,19 +188,12 @@ class Problem:
         self, key: Key, got: torch.Tensor | None, truth: torch.Tensor, comparison: Comparison
     ) -> Mismatch:
         """Return the mismatch at the worst entry of a comparison."""
-        assert comparison.shares is not None and comparison.allowed is not None
-        index = index_of(int(comparison.shares.argmax()), truth.shape)
-        return Mismatch(
-            *key,
-            got,
-            index,
-            {self.oracle_name: truth[index].item()},
-            comparison.allowed[index].item(),
-            truth,
-            comparison.shares,
-            comparison.bias,
-            comparison.resolution or 0.0,
-        )
+        shares, bias, tolerated = comparison.shares, comparison.bias, comparison.resolution or 0.0
+        assert shares is not None and comparison.allowed is not None
+        index = index_of(int(shares.argmax()), truth.shape)
+        expected = {self.oracle_name: truth[index].item()}
+        allowed = comparison.allowed[index].item()
+        return Mismatch(*key, got, index, expected, allowed, truth, shares, bias, tolerated)
 
     def mismatch_at(self, slope: Slope, got: torch.Tensor | None) -> Mismatch:
         """Return the mismatch at the entry whose slope is known."""

@@ -42,7 +42,6 @@ _CLEAR_ZERO = 1e-6  # the same where all slopes are about zero
 _ENTRY_STEPS = (1, 1 / 16, 1 / 256)  # of the usual step; the shorter ones stay clear of a kink
 _SHARP_ENTRY = 16  # roots of the roundoff: a relative error that no shorter step need improve
 _SUSPECT_ERRORS = 4  # an entry that is off by this many errors is put to the ladder
-_NEGLIGIBLE_ROUNDOFFS = 64
 _FEWEST_SPOT_CHECKS, _MOST_SPOT_CHECKS = 4, 64
 _SPOT_CHECK_ELEMENTS = 2**18  # between those bounds, the checks times the size of the input
 
@@ -175,7 +174,7 @@ class Refuter:
         differences, distance = self._differences, slope.farthest_from(claimed)
         if distance <= VERIFIED_SHARE * abs(claimed):
             return True
-        negligible = max(NEGLIGIBLE_SLOPE, _NEGLIGIBLE_ROUNDOFFS * differences.unit)
+        negligible = max(NEGLIGIBLE_SLOPE, 64 * differences.unit)
         is_noise = differences.is_only_rounding(slope, differences.step * LEAST_SCALE)
         return abs(claimed) <= negligible and (distance <= negligible or is_noise)
 

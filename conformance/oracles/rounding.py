@@ -4,21 +4,16 @@ import math
 import random
 from collections.abc import Callable
 from contextlib import suppress
+from ctypes import c_float
 from dataclasses import dataclass
 from functools import cache, cached_property
 from typing import Any
 
 import torch
 
+from conformance import dtypes
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import (
-    ALL,
-    SINGLE_ROUNDOFF,
-    is_inexact,
-    roundoff,
-    smallest_subnormal,
-    with_precision,
-)
+from conformance.dtypes import SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
 from conformance.execution.dispatch import (
     Interceptor,
     decomposition_of,
@@ -29,18 +24,8 @@ from conformance.execution.dispatch import (
 )
 from conformance.execution.on_device import lacks_float64
 from conformance.generator.recipe import derive_seed
-from conformance.oracles import allowance_terms
+from conformance.oracles import allowance_terms, primitives
 from conformance.oracles.differences import finite_sizes
-from conformance.oracles.primitives import (
-    CLAMPS,
-    EXACT,
-    EXACT_ON_COUNTS,
-    FUSED,
-    NORMALISING,
-    NORMS,
-    SELECTING,
-    SUMMING,
-)
 
 _BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}  # by size in bytes
 _LEAST_ROUNDOFF = 4 * roundoff(torch.float64)  # added errors must survive the oracle's own rounding
@@ -48,7 +33,6 @@ _OWN_ROUNDINGS = 1.5  # roundoffs: the same for a tensor that the model keeps in
 _LARGEST_COUNT = 256  # every dtype holds the whole numbers up to this
 _LONGEST_CHAIN = 16  # additions in a row, after which they are a sum, unfit for half precision
 _SHORT_SUM = 8  # roundoffs: a sum that cannot err by more counts as one rounding
-_LONGEST_LEAN = 8  # entries, as in `FACTORISATION_LEAN`
 _RAMPS = 2  # the first seeds of `TieBreaking`, which rise and fall along the entries
 
 
@@ -120,30 +104,32 @@ class Rounding(Interceptor):
         cast_to = kwargs.get("dtype") if name == "_to_copy" else None
         if cast_to and is_inexact(cast_to) and roundoff(cast_to) > self.arithmetic.roundoff:
             return self.disturb(self.run(primitive, *args, **kwargs), biased=False)
-        if name in CLAMPS and self.arithmetic.dtype == torch.float32:
+        if name in primitives.CLAMPS and self.arithmetic.dtype == torch.float32:
             # A bound such as 1 - 1e-7 has few digits left of what keeps it from 1.
-            args = [_in_float32(bound) if type(bound) is float else bound for bound in args]
+            args = [c_float(bound).value if type(bound) is float else bound for bound in args]
         if _is_exact(primitive) or _selects(name, args) or not all(map(is_plain, tensors_in(args))):
             return self.run(primitive, *args, **kwargs)
-        if name in FUSED and (steps := decomposition_of(primitive)):
+        if name in primitives.FUSED and (steps := decomposition_of(primitive)):
             with suppress(Raised):  # a decomposition may cover less than the primitive does
                 calls_before = self.cost.calls
                 with users_code(Stage.FORWARD), self:
                     result = steps(*args, **kwargs)
                 self.patience += self.cost.calls - calls_before
-                return self._renormalised(result, *args[:2]) if name in NORMALISING else result
+                is_softmax = name in ("_softmax", "_safe_softmax")
+                return self._renormalised(result, *args[:2]) if is_softmax else result
         return self._run_rounded(primitive, name, args, kwargs)
 
     def _run_rounded(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return a primitive's result, with an error added to each tensor that it computes."""
         # The arguments are read first, since the primitive may overwrite them.
-        sums = self._measure_sums(primitive, name, args, kwargs) if name in SUMMING else None
+        is_sum = name in primitives.SUMMING
+        sums = self._measure_sums(primitive, name, args, kwargs) if is_sum else None
         addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
         chain = 1 + max((getattr(addend, "_additions", 0) for addend in addends), default=-1)
         is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
         smaller_addend = torch.minimum(*map(_magnitude, addends)) if len(addends) == 2 else None
         result = self.run(primitive, *args, **kwargs)
-        if name in EXACT_ON_COUNTS and _are_counts(result):
+        if name in primitives.EXACT_ON_COUNTS and _are_counts(result):
             return result
         for position, output in enumerate(tensors_in(result)):
             if not (_is_computed(output, primitive, args) and output.numel()):
@@ -156,7 +142,7 @@ class Rounding(Interceptor):
                 output._additions = chain  # type: ignore[attr-defined]
             elif sums:
                 error += self._sum_error(output, *sums[position], args)
-            elif name not in SUMMING and not _is_pointwise(primitive):
+            elif not is_sum and not _is_pointwise(primitive):
                 error += self._opaque_error(output, args)
                 self._add_lean(output)
             self._round(output, error, allowance_terms.STEEPER_DERIVATIVE.get(name, 1))
@@ -208,7 +194,7 @@ class Rounding(Interceptor):
     def _add_lean(self, output: torch.Tensor) -> None:
         """Scale all entries alike, as a factorisation does whose vectors are off unit length."""
         if output.ndim:
-            lean = self._random.uniform(-1, 1) * min(output.shape[-1], _LONGEST_LEAN)
+            lean = self._random.uniform(-1, 1) * min(output.shape[-1], 8)
             lean *= allowance_terms.FACTORISATION_LEAN
             output.mul_(1 + lean * self.arithmetic.sum_roundoff * self.gain)
 
@@ -272,11 +258,11 @@ class Settling(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
-        if primitive.is_view or name.removesuffix("_") in EXACT:
+        if primitive.is_view or name.removesuffix("_") in primitives.EXACT:
             return result
         for output in tensors_in(result):
             if output.dtype.to_real() == torch.float64 and _is_computed(output, primitive, args):
-                output.copy_(output.to(with_precision(output.dtype, self._dtype)))
+                output.copy_(output.to(dtypes.with_precision(output.dtype, self._dtype)))
         return result
 
 
@@ -289,7 +275,7 @@ class TieBreaking(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         # A stock `min` and `max` of one tensor each choose among its ties, and may choose alike.
-        chooses = name in SELECTING and len(primitive._schema.returns) == 2
+        chooses = name in primitives.SELECTING and len(primitive._schema.returns) == 2
         if chooses and torch.is_grad_enabled() and args[0].requires_grad and _can_round(args[0]):
             args = args[0] + self._noise(name, args[0]), *args[1:]
         result = self.run(primitive, *args, **kwargs)
@@ -314,8 +300,8 @@ class TieBreaking(Interceptor):
 @cache
 def _is_exact(primitive: Any) -> bool:
     """Return whether a primitive only moves, selects or draws values."""
-    name = primitive.overloadpacket.__name__.removesuffix("_")
-    return primitive.is_view or name in EXACT or torch.Tag.nondeterministic_seeded in primitive.tags
+    only_moves = primitive.overloadpacket.__name__.removesuffix("_") in primitives.EXACT
+    return primitive.is_view or only_moves or torch.Tag.nondeterministic_seeded in primitive.tags
 
 
 @cache
@@ -325,12 +311,13 @@ def _is_pointwise(primitive: Any) -> bool:
 
 def _selects(name: str, args: Any) -> bool:
     """Return whether this is a norm of infinite order, whose backward looks for the very value."""
-    return name in NORMS and any(type(order) is float and math.isinf(order) for order in args)
+    is_norm = name in primitives.NORMS
+    return is_norm and any(type(order) is float and math.isinf(order) for order in args)
 
 
 def _can_round(tensor: torch.Tensor) -> bool:
     """Return whether torch has arithmetic for it, as it has not for float8 or sparse tensors."""
-    return tensor.dtype in ALL and is_plain(tensor)
+    return tensor.dtype in dtypes.ALL and is_plain(tensor)
 
 
 def _is_computed(output: torch.Tensor, primitive: Any, args: Any) -> bool:
@@ -351,10 +338,6 @@ def _are_counts(tensor: torch.Tensor) -> bool:
     if tensor[(0,) * tensor.ndim].item() % 1 != 0:  # the first nearly always settles it
         return False
     return torch.equal(tensor, tensor.round().clamp(-_LARGEST_COUNT, _LARGEST_COUNT))
-
-
-def _in_float32(number: float) -> float:
-    return torch.tensor(number, dtype=torch.float32, device="cpu").item()
 
 
 def _magnitude(tensor: torch.Tensor) -> torch.Tensor:

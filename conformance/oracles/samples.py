@@ -6,7 +6,6 @@ A sample is one wide run of the model, with the errors of `rounding.py` added to
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -51,44 +50,25 @@ def slope_of(error: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     return torch.vdot(unit, error.flatten()).real / torch.vdot(unit, truth.flatten()).real
 
 
-def _are_labels(constant: torch.Tensor) -> bool:
-    """Return whether all are whole numbers, which are exact and may be tested for equality."""
-    return constant.dtype in REAL and torch.equal(constant, constant.round())
-
-
-@dataclass
 class Spread:
     """Running statistics of one tensor's deviations. A sample that is not finite is infinite."""
 
-    centre: torch.Tensor  # the tensor without added errors, and zero where that is not finite
-    is_finite: torch.Tensor
-    total: torch.Tensor  # the sum of each entry's deviations
-    squares: torch.Tensor  # of their squares, in units of `scale`, which keeps them in range
-    largest: torch.Tensor
-    scale: torch.Tensor  # the largest entry of the centre
-    slopes: list[torch.Tensor]  # the bias of each sample
-
-    @classmethod
-    def around(cls, centre: torch.Tensor) -> "Spread":
-        """Return the statistics of no samples."""
-        finite = as_wide_float(centre).nan_to_num(0, 0, 0)
-        peak = finite.abs().max()
-        return cls(
-            finite,
-            centre.isfinite(),
-            total=torch.zeros_like(finite),
-            squares=torch.zeros_like(finite.real),
-            largest=torch.zeros_like(finite.real),
-            scale=peak.where(peak > 0, 1),
-            slopes=[],
-        )
+    def __init__(self, centre: torch.Tensor) -> None:
+        self.centre = as_wide_float(centre).nan_to_num(0, 0, 0)  # the tensor without added errors
+        self._is_finite = centre.isfinite()
+        peak = self.centre.abs().max()
+        self.scale = peak.where(peak > 0, 1)
+        self.total = torch.zeros_like(self.centre)  # the sum of each entry's deviations
+        self._squares = torch.zeros_like(self.centre.real)  # in units of `scale`, to stay in range
+        self.largest = torch.zeros_like(self.centre.real)
+        self.slopes: list[torch.Tensor] = []  # the bias of each sample
 
     def add(self, sample: torch.Tensor, gain: float) -> None:
         """Record a sample whose errors were `gain` times their true size."""
-        deviation = (as_wide_float(sample) - self.centre).where(self.is_finite, 0)
+        deviation = (as_wide_float(sample) - self.centre).where(self._is_finite, 0)
         size = deviation.abs().nan_to_num_(math.inf, math.inf)
         torch.maximum(self.largest, size, out=self.largest)
-        self.squares += size.div_(self.scale * gain).square_()
+        self._squares += size.div_(self.scale * gain).square_()
         deviation.nan_to_num_(0, 0, 0)
         self.total += deviation
         self.slopes.append(slope_of(deviation, self.centre).nan_to_num(0) / gain)
@@ -96,7 +76,7 @@ class Spread:
     @property
     def typical(self) -> torch.Tensor:
         """The root mean square of each entry's deviation."""
-        return (self.squares / max(len(self.slopes), 1)).sqrt_() * self.scale
+        return (self._squares / max(len(self.slopes), 1)).sqrt_() * self.scale
 
     @property
     def typical_slope(self) -> float:
@@ -129,7 +109,7 @@ class RoundingSamples:
             centre = self._centre or self._model.answer(*self.point)
         except Raised:  # torch may refuse an input that the closed form takes
             return {}
-        return {key: Spread.around(part) for key, part in parts(centre).items() if part.numel()}
+        return {key: Spread(part) for key, part in parts(centre).items() if part.numel()}
 
     def _sample(self) -> None:
         """Run the model once more, and add its answer to the statistics."""
@@ -165,14 +145,14 @@ class RoundingSamples:
 
     def _disturbed(self, rounding: Rounding) -> tuple[Tensors, Tensors]:
         """Return the point's inputs and cotangents, each moved by one rounding."""
-        inputs = dict(promote(self.point.inputs, self._model.precision))
+        inputs, cotangents = (promote(tensors, self._model.precision) for tensors in self.point[:2])
         for name, tensor in inputs.items():
-            if name in self.point.wrt or not _are_labels(tensor):
+            # Constant whole numbers are labels, which are exact and may be tested for equality.
+            may_be_labels = name not in self.point.wrt and tensor.dtype in REAL
+            if not (may_be_labels and torch.equal(tensor, tensor.round())):
                 inputs[name] = rounding.disturb(tensor)
-        cotangents = {
-            name: rounding.disturb(cotangent, biased=False)
-            for name, cotangent in promote(self.point.cotangents, self._model.precision).items()
-        }
+        for name, cotangent in cotangents.items():
+            cotangents[name] = rounding.disturb(cotangent, biased=False)
         return inputs, cotangents
 
     def _prepare_retry(self) -> None:
