@@ -22,10 +22,10 @@ from conformance.facts import Fact
 from conformance.generator.call import specify_call
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
+from conformance.oracles.allowance import as_wide_float
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.problem import Problem
-from conformance.oracles.samples import as_wide_float
 from conformance.trees import Tensors
 
 

@@ -13,8 +13,8 @@ from conformance.explain.size_rules import Condition, Sweep
 from conformance.facts import Fact
 from conformance.generator import axes
 from conformance.generator.recipe import Recipe
+from conformance.oracles.allowance import as_wide_float
 from conformance.oracles.mismatch import Key, parts
-from conformance.oracles.samples import as_wide_float
 from conformance.plan.case_runner import CaseRunner
 from conformance.plan.extents import SearchSpace
 

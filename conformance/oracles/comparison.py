@@ -11,7 +11,7 @@ Let u be the unit roundoff, and `peak` the largest true entry. Capitals are in `
    compiled kernel. A contract may hold each entry to its own size, in place of `peak`. Most right
    answers are within the floor, and need nothing more.
 
-2. The reach. A badly conditioned formula errs by more, and by how much is measured: `samples.py`
+2. The reach. A badly conditioned formula errs by more, and by how much is measured: each sample
    runs the model with every intermediate moved by about u. An entry is wrong if
 
        error > floor + reach
@@ -36,9 +36,8 @@ import torch
 from conformance.dtypes import is_inexact
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
-from conformance.oracles.allowance import Allowance
+from conformance.oracles.allowance import FIRST_SAMPLES, Allowance, Spread, as_wide_float, slope_of
 from conformance.oracles.mismatch import Key
-from conformance.oracles.samples import FIRST_SAMPLES, Spread, as_wide_float, slope_of
 
 # Samples before a mismatch is believed, and before it is reported.
 CONFIRMING_SAMPLES, THOROUGH_SAMPLES = 12, 48

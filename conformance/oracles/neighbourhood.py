@@ -17,10 +17,10 @@ from conformance.boundary import Raised
 from conformance.dtypes import widen
 from conformance.execution.function import Answer, promote
 from conformance.oracles import allowance_terms
+from conformance.oracles.allowance import as_wide_float
 from conformance.oracles.differences import as_vector, finite_sizes, flat, moved, step_scales
 from conformance.oracles.numerical import signed_direction
 from conformance.oracles.rounding import TieBreaking
-from conformance.oracles.samples import as_wide_float
 from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
 

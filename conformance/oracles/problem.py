@@ -10,14 +10,13 @@ from conformance.dtypes import is_inexact
 from conformance.execution.function import Answer, Function
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
-from conformance.oracles.allowance import Allowance
+from conformance.oracles.allowance import Allowance, RoundingSamples, as_wide_float
 from conformance.oracles.comparison import CONFIRMING_SAMPLES, Comparison, TensorError
 from conformance.oracles.differences import as_vector, flat, per_real, unflat
 from conformance.oracles.kinks import SuspectGradient, unshared_entry
 from conformance.oracles.mismatch import Key, Mismatch, Part, Slope, entry_of, index_of, unexplained
 from conformance.oracles.neighbourhood import Neighbourhood
 from conformance.oracles.rounding import Arithmetic
-from conformance.oracles.samples import RoundingSamples, as_wide_float
 from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import conformance
-from conformance.oracles import samples
+from conformance.oracles import allowance
 from conformance.plan import budget
 from conformance.profiles import PROFILES
 from tests.engine.kernels import at, kernel, randn, wrong_if
@@ -190,7 +190,7 @@ def test_a_costly_case_is_left_unjudged(monkeypatch, factor, steps, grid):
 
 @pytest.mark.parametrize("patience", range(1, 12, 2))
 def test_a_rounding_sample_may_be_broken_off_anywhere(monkeypatch, patience):
-    monkeypatch.setattr(samples, "_LONG_RUN", patience)
+    monkeypatch.setattr(allowance, "_LONG_RUN", patience)
     assert at({}, torch.sin, X).verdict == "pass"
 
 

@@ -28,7 +28,7 @@ def wrong_when_wide(x):
         "oracles.differences.moved",
         "oracles.rounding.Rounding.intercept",
         "oracles.rounding.value_noise",
-        "oracles.samples.parts",
+        "oracles.allowance.parts",
         "execution.dispatch.Poison.intercept",
         "execution.torch_function.seed_generators",
         "checks.diagnosis.same_values",
