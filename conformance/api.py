@@ -13,7 +13,7 @@ from conformance.devices import parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
 from conformance.execution.isolation import ONE_AT_A_TIME
-from conformance.frameworks.examples import Example, in_torch
+from conformance.frameworks.examples import in_torch
 from conformance.frameworks.ranks.whole import driven_by_rank_zero
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
@@ -82,7 +82,7 @@ def check(
         raise UsageError(f"order must be 0, 1 or 2, not {order!r}")
 
     with ONE_AT_A_TIME:
-        kernel, args, keywords, other = in_torch(Example(fn, example_args, kwargs or {}, reference))
+        kernel, args, keywords, other = in_torch(fn, example_args, kwargs or {}, reference)
         operator = declare(
             kernel, args, keywords, other, domain, name, order, tf32, surrogate, approximate
         )

@@ -13,8 +13,6 @@ from conformance.modes import parse_modes
 from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
-_STATE_REPEATS = 20  # such a fault may come and go
-
 
 def replay(
     kernel: Callable[..., Any] | Operator,
@@ -55,7 +53,7 @@ def replay(
     )
     attempts = [replace(trial, only_case=case)]
     if check == "state":
-        attempts *= _STATE_REPEATS
+        attempts *= 20  # such a fault may come and go
         if operator.example:  # only a search compares the kernel's very first call with the next
             attempts.insert(0, replace(trial, example_only=True))
     for result in map(run_trial, attempts):

@@ -25,7 +25,6 @@ from conformance.generator.case import Case, case_of
 from conformance.generator.recipe import Recipe
 
 _MOST_DEPARTURES = 5
-_LARGEST_PICK = 255
 # A departure from the plain case picks a kind of choice, a choice of that kind, and its label.
 _Departure = tuple[int, int, int]
 
@@ -88,7 +87,7 @@ def cases(
 
     if build(Recipe(0)) is None:
         raise UsageError(f"the domain has no plain call of at most {max_elements} elements")
-    pick = strategies.integers(0, _LARGEST_PICK)
+    pick = strategies.integers(0, 255)
     departures = strategies.lists(strategies.tuples(pick, pick, pick), max_size=_MOST_DEPARTURES)
     return strategies.builds(departed, strategies.integers(0, 2**31), departures)
 

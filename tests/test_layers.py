@@ -79,7 +79,7 @@ def test_few_places_catch_every_exception():
         "frameworks.ranks.rank",
         "frameworks.ranks.given_group",
         "frameworks.ranks.whole",
-        "reproducer.packing",
+        "reproducer.expressions",
         "runner.supervisor",
         "timing",
     }

@@ -4,32 +4,31 @@ import copy
 import sys
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.errors import UsageError, one_line
 from conformance.execution.isolation import isolated
 from conformance.frameworks.adapter import adapter_of
-from conformance.frameworks.arrays import JAX, NUMPY, TORCH, as_tensor, libraries_among, library_of
-from conformance.frameworks.pairs import Pair, forward_on, pair_on
+from conformance.frameworks.pairs import (
+    JAX,
+    NUMPY,
+    TORCH,
+    Pair,
+    as_tensor,
+    forward_on,
+    libraries_among,
+    library_of,
+    pair_on,
+)
 from conformance.trees import map_leaves
 
 
-class Example(NamedTuple):
-    """A kernel, the arguments of its example call, and its reference."""
-
-    fn: Any
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-    reference: Any
-
-
-def in_torch(example: Example) -> Example:
-    """Return the example with tensors for its arrays, and with functions that take tensors."""
-    fn, args, kwargs, reference = example
+def in_torch(fn: Any, args: tuple[Any, ...], kwargs: Any, reference: Any) -> tuple[Any, ...]:
+    """Return the same four, with tensors for arrays, and with functions that take tensors."""
     libraries = libraries_among((args, kwargs))
     if TORCH in libraries or not (callable(fn) and isinstance(kwargs, Mapping)):
-        return example
+        return fn, args, kwargs, reference
     adapt: Callable[[Any], Any]
     if isinstance(adapter_of(fn), Pair) and libraries:
         library = min(libraries)  # an accelerator's arrays may come with NumPy's
@@ -40,17 +39,17 @@ def in_torch(example: Example) -> Example:
         converted, structures = as_example(args, kwargs)
         adapt = partial(from_jax, structures=structures)
     else:
-        return example
-    fn = adapt(fn)
-    if reference is example.fn:
-        reference = fn
+        return fn, args, kwargs, reference
+    adapted = adapt(fn)
+    if reference is fn:
+        reference = adapted
     elif callable(reference):
         returned = _libraries_returned(reference, (args, kwargs), converted)
         if returned == {NUMPY}:  # which JAX could not trace
             reference = _on_arrays(NUMPY, reference)
         elif TORCH not in returned:
             reference = adapt(reference)
-    return Example(fn, converted[0], converted[1], reference)
+    return adapted, *converted, reference
 
 
 def _holds_jax_arrays(tree: Any) -> bool:

@@ -26,7 +26,7 @@ from conformance.frameworks.adapter import (
     cotangent_like,
     with_tensors_replaced,
 )
-from conformance.frameworks.arrays import as_tensor
+from conformance.frameworks.pairs import as_tensor
 from conformance.trees import tensors_among
 
 Structures = Mapping[int | str, Any]  # by argument: the pytree that was flattened into a dict
@@ -49,7 +49,10 @@ def as_example(args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Argument
     tensors: dict[int, torch.Tensor] = {}  # an array that is given twice stays one input
 
     def converted(leaf: Any) -> Any:
-        if not isinstance(leaf, jax.Array | np.ndarray) or _is_random_key(leaf):
+        if not isinstance(leaf, jax.Array | np.ndarray):
+            return leaf
+        is_untyped_key = leaf.dtype == jnp.uint32 and leaf.shape == (2,)
+        if is_untyped_key or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         return tensors.setdefault(id(leaf), _to_torch(jnp.asarray(leaf)))
 
@@ -276,11 +279,6 @@ def _x64_if_needed(tensors: Sequence[torch.Tensor]) -> Iterator[bool]:
 
 def _floating_leaves(tree: Any) -> list[Any]:
     return [leaf for leaf in jax.tree.leaves(tree) if jnp.issubdtype(leaf.dtype, jnp.inexact)]
-
-
-def _is_random_key(array: Any) -> bool:
-    is_untyped_key = array.dtype == jnp.uint32 and array.shape == (2,)
-    return is_untyped_key or jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
 def _is_plain(tree: Any) -> bool:

@@ -1,10 +1,16 @@
-"""`from_pair` adapts a forward and a backward that autograd knows nothing about."""
+"""`from_pair` adapts a forward and a backward that autograd knows nothing about.
+
+They may take another library's arrays, which share their memory with the tensors.
+"""
 
 import inspect
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib import import_module
 from typing import Any
 
+import numpy as np
 import torch
 
 from conformance.dtypes import is_inexact
@@ -17,8 +23,9 @@ from conformance.frameworks.adapter import (
     OptionalTensors,
     cotangent_like,
 )
-from conformance.frameworks.arrays import TORCH, as_arrays, as_tensors, libraries_among
-from conformance.trees import leaves, tensors_among
+from conformance.trees import leaves, map_leaves, tensors_among
+
+TORCH, NUMPY, JAX = "torch", "numpy", "jax.numpy"
 
 
 def from_pair(forward: Callable[..., Any], backward: Callable[..., Any]) -> Callable[..., Any]:
@@ -44,31 +51,14 @@ def pair_on(library: str, forward: Any, backward: Any) -> Callable[..., Any]:
 
 
 def forward_on(library: str, forward: Any) -> Callable[..., Any]:
-    """Return the same as `pair_on`, for a reference that has no backward."""
-    return _ForwardOnly(library, forward).function
-
-
-class _ForwardOnly(Adapter):
-    """A function of another library's arrays, whose outputs take no gradient."""
-
-    def __init__(self, library: str, forward: Any) -> None:
-        super().__init__(forward)
-        self.library = library
-
-    def construction(self) -> Construction:
-        return forward_on, (self.library, self.kernel), {}
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.forward((args, kwargs), ()).output
-
-    def forward(self, arguments: Arguments, needed: Sequence[bool]) -> ForwardResult:
-        args, kwargs = as_arrays(arguments, self.library)
-        output = as_tensors(self.kernel(*args, **kwargs), self.library)
-        return ForwardResult(output, lambda _: [None] * len(needed))
+    return pair_on(library, forward, None)
 
 
 class Pair(Adapter):
-    """A forward and a backward, which take the arrays of `library`."""
+    """A forward and a backward, which take the arrays of `library`.
+
+    Without a backward it is a reference, which returns only its output and takes no gradient.
+    """
 
     def __init__(self, library: str, forward: Any, backward: Any) -> None:
         super().__init__(forward, backward)
@@ -80,6 +70,9 @@ class Pair(Adapter):
         return pair_on, (self.library, self.kernel, self.backward), {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.backward is None:
+            args, kwargs = as_arrays((args, kwargs), self.library)
+            return as_tensors(self.kernel(*args, **kwargs), self.library)
         # A reference is first called on the example's own arrays, and is then just its forward.
         if self.library == TORCH and TORCH not in libraries_among((args, kwargs)):
             return _output_and_saved(self.kernel(*args, **kwargs))[0]
@@ -140,3 +133,70 @@ def _gradients_by_name(returned: Any, arguments: dict[str, Any]) -> dict[str, An
     surplus = gradients[len(floating) :]
     is_padded = is_flat and surplus and all(gradient is None for gradient in surplus)
     return by_array if is_padded and not receivers.issubset(floating) else by_argument
+
+
+def library_of(value: Any) -> str | None:
+    """Return the module whose array this is, or None. Any with DLPack will do, such as `cupy`."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return TORCH if isinstance(value, torch.Tensor) else NUMPY
+    if "jax" in sys.modules and isinstance(value, sys.modules["jax"].Array):
+        return JAX
+    package = type(value).__module__.partition(".")[0]
+    is_array = hasattr(value, "__dlpack__") and hasattr(sys.modules.get(package), "from_dlpack")
+    return package if is_array else None
+
+
+def libraries_among(tree: Any) -> set[str]:
+    return set(filter(None, (library_of(leaf) for _, leaf in leaves(tree))))
+
+
+def _as_array(tensor: torch.Tensor, library: str) -> Any:
+    tensor = tensor.detach()
+    if library == TORCH:
+        return tensor
+    tensor = tensor.resolve_conj().resolve_neg()
+    if library != NUMPY:
+        return import_module(library).from_dlpack(tensor)
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(import_module("ml_dtypes").bfloat16)
+    return tensor.numpy()
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    if isinstance(array, torch.Tensor):
+        return array
+    if library_of(array) not in (NUMPY, None):
+        return torch.from_dlpack(array)
+    array = np.asarray(array)
+    if not array.flags.writeable or min(array.strides, default=0) < 0:
+        array = array.copy()  # torch has no such views
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def as_arrays(tree: Any, library: str) -> Any:
+    def converted(_: str, leaf: Any) -> Any:
+        return _as_array(leaf, library) if isinstance(leaf, torch.Tensor) else leaf
+
+    return map_leaves(converted, tree)
+
+
+def as_tensors(result: Any, library: str, inputs: Sequence[torch.Tensor] = ()) -> Any:
+    """Return a function's result with tensors in it. A view of one of its `inputs` stays one."""
+
+    def converted(_: str, leaf: Any) -> Any:
+        is_number = isinstance(leaf, np.number | np.bool_ | float | complex)  # a full reduction
+        return _as_view(as_tensor(leaf), inputs) if is_number or library_of(leaf) else leaf
+
+    return result if library == TORCH else map_leaves(converted, result)
+
+
+def _as_view(tensor: torch.Tensor, inputs: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Return the tensor as a view of the input in whose memory it lies, if there is one."""
+    for base in inputs:
+        offset = tensor.data_ptr() - base.untyped_storage().data_ptr()
+        is_inside = 0 <= offset < base.untyped_storage().nbytes() and tensor.numel()
+        if is_inside and base.dtype == tensor.dtype:
+            return base.as_strided(tensor.shape, tensor.stride(), offset // base.itemsize)
+    return tensor

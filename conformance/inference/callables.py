@@ -165,7 +165,6 @@ def captured_tensors(fn: Any) -> list[torch.Tensor]:
 
 
 def adapters_named_by(fn: Any) -> list[Adapter]:
-    """Return the adapters that `fn` is, or refers to by name."""
     adapters = map(adapter_of, [fn, *referred_to(fn).values()])
     return list(dict.fromkeys(filter(None, adapters)))
 

@@ -1,24 +1,33 @@
 """The arguments of `check` become an `Operator`, like any in the catalogue."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 import torch
 
-from conformance.boundary import our_code
+from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.catalogue import find_operator
 from conformance.declaration.discovered import Discovered, Recorded
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import Draw
 from conformance.declaration.operator import Operator
-from conformance.errors import UsageError
-from conformance.execution.collectives import NEEDS_RANKS
-from conformance.execution.isolation import SavedState, isolated
+from conformance.devices import device_among
+from conformance.dtypes import is_inexact
+from conformance.errors import UsageError, one_line
+from conformance.execution.collectives import NEEDS_RANKS, has_ranks, largest_group
+from conformance.execution.function import Pullback, snapshot
+from conformance.execution.graph import leaves_behind
+from conformance.execution.isolation import SavedState, isolated, seed_generators
 from conformance.execution.on_device import on_device
-from conformance.frameworks.adapter import adapter_of
+from conformance.execution.touched import state_of, touched_by
+from conformance.frameworks.adapter import Arguments, adapter_of
+from conformance.frameworks.ranks.whole import open_blocks
 from conformance.inference.callables import (
+    adapters_named_by,
     argument_names,
     captured_tensors,
     default_axes,
@@ -27,12 +36,11 @@ from conformance.inference.callables import (
     name_of,
 )
 from conformance.inference.example import ExampleDomain
-from conformance.inference.example_run import ExampleRun, with_lazy_modules_initialised
 from conformance.inference.example_tensors import ExampleTensors, marks_gradients
-from conformance.inference.probes import refine_specs
-from conformance.inference.references import NamedReference, sharing_parameters
+from conformance.inference.references import NamedReference, refine_specs, sharing_parameters
 from conformance.inference.shapes import sharded_from_front
-from conformance.subclasses import is_wrapper
+from conformance.subclasses import is_opaque, is_wrapper
+from conformance.trees import Tensors, leaves, map_leaves, output_tensors
 
 
 @our_code()
@@ -60,9 +68,10 @@ def declare(
         "surrogate": _surrogate_names(surrogate),
         "approximate": approximate,
     }
-    fn = with_lazy_modules_initialised(fn, args, kwargs)
+    call = args, dict(kwargs)
+    fn = _with_lazy_modules_initialised(fn, call)
     if callable(reference):
-        reference = with_lazy_modules_initialised(reference, args, kwargs)
+        reference = _with_lazy_modules_initialised(reference, call)
 
     if isinstance(reference, str):
         named = NamedReference(find_operator(reference), args, kwargs, fn)
@@ -77,11 +86,11 @@ def declare(
     stated = domain if isinstance(domain, Domain) else Domain()
     domain_function = None if isinstance(domain, Domain) else domain
     with isolated("cpu"):
-        example = _read_example(arguments, modules, stated, is_recorded=recorded is not None)
+        example = ExampleTensors(arguments, modules, stated, is_recorded=recorded is not None)
         inferred = ExampleDomain(example, stated, sharded_from_front(fn, args, example.tensors))
     if domain_function is None:
         inferred.vary_options(fn, named.operator.implementation if named else reference)
-    run = ExampleRun(fn, args, kwargs, needs_parameters=not example.floating)
+    run = _ExampleRun(fn, call, needs_parameters=not example.floating)
     if run.largest_group > 1:
         raise UsageError(NEEDS_RANKS)
     dtype, device = example.dtype_and_device(run.parameters)
@@ -126,35 +135,13 @@ def declare(
             named.share_constants(example)
         refine_specs(example, operator)
     operator = replace(operator, notes=(*inferred.notes(), *(named.notes() if named else ())))
-    if domain_function is not None:
-        return replace(operator, domain=_with_example(domain_function, inferred), promised=True)
-    return replace(operator, domain=named.domain(inferred)) if named else operator
+    if domain_function is None:
+        return replace(operator, domain=named.domain(inferred)) if named else operator
 
+    def stated_or_example(draw: Draw) -> dict[str, Any]:
+        return inferred(draw) if draw.wants_example else domain_function(draw)
 
-def _read_example(
-    arguments: dict[str, Any],
-    modules: Mapping[str, torch.nn.Module],
-    stated: Domain,
-    is_recorded: bool,
-) -> ExampleTensors:
-    """Return the example's tensors. A recorded call is taken more literally than a written one."""
-    if is_recorded:
-        # A training step shows exactly which inputs take a gradient, and which signs they have.
-        example = ExampleTensors(arguments, modules, is_marked=True)
-        example.pin_positive_constants()
-    else:
-        example = ExampleTensors(arguments, modules, is_marked=marks_gradients(arguments))
-        example.allow_other_signs_and_gradients(stated)
-    return example
-
-
-def _with_example(stated: DomainFunction, inferred: ExampleDomain) -> DomainFunction:
-    """Return the user's domain function, extended so that it can also give the example."""
-
-    def domain(draw: Draw) -> dict[str, Any]:
-        return inferred(draw) if draw.wants_example else stated(draw)
-
-    return domain
+    return replace(operator, domain=stated_or_example, promised=True)
 
 
 def _surrogate_names(given: Any) -> tuple[str, ...] | Literal[True]:
@@ -192,3 +179,74 @@ def _validate(
         raise UsageError(
             f"approximate must be between 0 and 1, or a floating dtype, not {approximate!r:.60}"
         )
+
+
+class _ExampleRun:
+    """What only a call of the kernel can show. One call is made, if any of this is in doubt."""
+
+    def __init__(self, fn: Any, call: Arguments, needs_parameters: bool) -> None:
+        self.parameters: list[torch.Tensor] = []  # those that the call reached, by whatever way
+        self.largest_group = 0  # the most ranks in one of its collectives
+        named = adapters_named_by(fn)
+        # The kernel may reach an open `on_ranks` block by a way that no name shows.
+        calls_before = {block: block.calls for block in open_blocks if block not in named}
+        if has_ranks():  # a collective may be in the backward alone
+            self.largest_group = largest_group(lambda: self._run(fn, call, True))
+        elif needs_parameters or calls_before:
+            self._run(fn, call, False)
+        called = [block for block, calls in calls_before.items() if block.calls > calls]
+        self.adapters = (*named, *called)
+
+    def _run(self, fn: Any, call: Arguments, with_backward: bool) -> None:
+        def run() -> Tensors:
+            outputs = _call_on_copies(fn, call, is_tracked=with_backward)
+            if with_backward:
+                sources = {str(id(leaf)): leaf for leaf in leaves_behind(outputs.values())}
+                with suppress(Raised):
+                    Pullback(sources, outputs)(snapshot(outputs))
+            return outputs
+
+        with isolated(_device_of(fn, call)):
+            touched = touched_by(run, {}, ())
+        self.parameters = [tensor for tensor in touched.tensors.values() if tensor.requires_grad]
+
+
+def _with_lazy_modules_initialised(fn: Any, call: Arguments) -> Any:
+    """Return `fn` with its lazy modules shaped by the example. A module is copied first."""
+    passed = [leaf for _, leaf in leaves(call) if isinstance(leaf, torch.nn.Module)]
+    state = [tensor for root in (*modules_of(fn).values(), *passed) for tensor in state_of(root)]
+    if not any(map(torch.nn.parameter.is_lazy, state)):
+        return fn
+    if isinstance(getattr(fn, "__self__", fn), torch.nn.Module):
+        fn = copy.deepcopy(fn)
+    device = _device_of(fn, call)
+    try:
+        with isolated(device):
+            seed_generators(0, device)
+            _call_on_copies(fn, call, is_tracked=False)
+    except Raised as raised:
+        error = one_line(raised.error)
+        raise UsageError(f"the lazy module raises on the example: {error}") from raised.error
+    return fn
+
+
+def _device_of(fn: Any, call: Arguments) -> str:
+    given = [leaf for _, leaf in leaves((call, modules_of(fn)))]
+    given = [leaf for leaf in given if not (torch.is_tensor(leaf) and is_wrapper(leaf))]
+    modules = [leaf for leaf in given if isinstance(leaf, torch.nn.Module)]
+    given += [tensor for module in modules for tensor in state_of(module)]
+    return device_among(leaf for leaf in given if not getattr(leaf, "is_meta", False))
+
+
+def _call_on_copies(fn: Any, call: Arguments, is_tracked: bool) -> Tensors:
+    is_marked = marks_gradients(call)
+
+    def copied(_: str, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor) or is_opaque(leaf):
+            return leaf
+        is_variable = leaf.requires_grad if is_marked else is_inexact(leaf.dtype)
+        return leaf.detach().requires_grad_(is_tracked and is_variable).clone()
+
+    args, kwargs = map_leaves(copied, call)
+    with users_code(Stage.FORWARD):
+        return output_tensors(fn(*args, **kwargs))

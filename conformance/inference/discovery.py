@@ -1,9 +1,8 @@
 """Before a search, a run of the example shows what the kernel touches and what it returns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -77,20 +76,14 @@ def with_backward_reads(operator: Operator, example: Case) -> Operator:
 
 def _run_forward(fn: Callable[..., Any], case: Case) -> Touched:
     """Return what a forward touches. If it raises, it is tried again with leaves for inputs."""
-    for style in STYLES[::2]:
-        inputs = snapshot(case.inputs)
-        function = TorchFunction(fn, case.call, style)
-        forward = partial(_tracked_outputs, function, inputs, case.wrt)
-        touched = touched_by(forward, inputs, case.call.operator.held_modules)
-        touched.opaque_outputs = function.opaque_outputs
-        if touched.outputs:
-            break
-    return touched
 
+    def run(function: TorchFunction) -> Touched:
+        inputs, modules = snapshot(case.inputs), case.call.operator.held_modules
+        touched = touched_by(lambda: function.vjp(inputs, case.wrt)[0], inputs, modules)
+        return replace(touched, opaque_outputs=function.opaque_outputs)
 
-def _tracked_outputs(function: TorchFunction, inputs: Tensors, wrt: Sequence[str]) -> Tensors:
-    outputs, _ = function.vjp(inputs, wrt)
-    return outputs
+    touched = run(TorchFunction(fn, case.call, STYLES[0]))
+    return touched if touched.outputs else run(TorchFunction(fn, case.call, STYLES[2]))
 
 
 def _with_touched_state(
@@ -144,10 +137,8 @@ def _reached_around_module(example: Case, touched: Touched) -> Tensors:
 
 def _unshared(slots: dict[str, Slot], example: Case, reference: Touched) -> frozenset[str]:
     """Return the state that the reference does not read. They agree only at its present values."""
-    names = set()
-    for name, slot in slots.items():
-        if name not in example.call.slots and id(slot.spec.example) not in reference.tensors:
-            names.add(name)
+    free = slots.keys() - example.call.slots.keys()
+    names = {name for name in free if id(slots[name].spec.example) not in reference.tensors}
     for name, slot in example.call.slots.items():
         if isinstance(slot.spec, Initial) and reference.outputs and name not in reference.used:
             names.add(name)

@@ -47,10 +47,7 @@ class ExampleDomain:
     def vary_options(self, fn: Any, reference: Any) -> None:
         """Guess other values for the options that are neither stated nor tied to a tensor."""
         stated, example = self.stated.domain.arguments, self.example
-        settled = set(stated)
-        for name, value in example.arguments.items():
-            if self._repeats_extents(name, value):
-                settled.add(name)
+        settled = {*stated, *filter(self._repeats_extents, example.arguments)}
         for spec in (*example.offsets.values(), *stated.values()):
             if isinstance(spec, Offsets):
                 settled.update(spec.longest_names)
@@ -87,15 +84,16 @@ class ExampleDomain:
             if chosen not in same_axis:
                 draw.guessed_options[name] = value
             return chosen
-        if not self._repeats_extents(name, value):
+        if not self._repeats_extents(name):
             return value
         extent_of = partial(self._shapes.extent, draw)
         if type(value) is int:
             return extent_of(value)
         return type(value)([1 if extent == 1 else extent_of(extent) for extent in value])
 
-    def _repeats_extents(self, name: str, value: Any) -> bool:
+    def _repeats_extents(self, name: str) -> bool:
         """Return whether an option is an extent of the example, or the end of one of its shapes."""
+        value = self.example.arguments[name]
         if type(value) is int:
             return value >= _LEAST_REPEATED_EXTENT and value in self._shapes.axes
         if isinstance(value, list | tuple) and value and all(type(item) is int for item in value):

@@ -1,19 +1,19 @@
 """This module finds the tensors of the example, and says what kind of values each one holds."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from conformance.declaration.domain import Domain
 from conformance.declaration.sparse import LAYOUTS, Sparse
-from conformance.declaration.specs import Floats, Offsets, Positive, Spec
+from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.dispatch import is_ordinary
-from conformance.frameworks.arrays import TORCH, libraries_among
-from conformance.inference.indices import IntegerExample, infer_integers, packed_offsets
+from conformance.frameworks.pairs import TORCH, libraries_among
 from conformance.inference.structure import (
     infer_floats,
     infer_mask,
@@ -22,6 +22,122 @@ from conformance.inference.structure import (
 )
 from conformance.subclasses import Wrap, example_values, has_own_dispatch, is_opaque, wrap_of
 from conformance.trees import Tensors, leaves, tensors_among
+
+# A shorter vector may well be sorted, or a permutation, by chance.
+_SHORTEST_SORTED, _SHORTEST_PERMUTATION = 6, 4
+
+
+@dataclass
+class IntegerExample:
+    """An integer tensor of the example, and the limits that generated values must keep."""
+
+    example: torch.Tensor
+    low: int = 0
+    high: int | None = None  # a fixed bound, where the values may not exceed the example's
+    stays_below: tuple[int, ...] = ()  # extents of the example, which the values may index
+    may_reach: tuple[int, ...] = ()  # extents that the values may also equal, as lengths do
+    ignore: int | None = None
+    # Only offsets have these: their own length, their last value, and the lengths that they cut.
+    described_extents: tuple[int, ...] = ()
+    is_permutation: bool = False
+    is_sorted: bool = False
+
+    def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
+        """Return the spec for one call. `extent_of` maps the example's extents to that call's."""
+        if self.described_extents:
+            return Spec(shape, example=self.example, pinned=True)
+        bounds = [extent_of(extent) for extent in self.stays_below]
+        bounds += [extent_of(extent) + 1 for extent in self.may_reach]
+        return Indices(
+            shape,
+            example=self.example,
+            low=self.low,
+            high=min(bounds if self.high is None else [*bounds, self.high]),
+            ignore=self.ignore,
+            unique=self.is_permutation,
+            dtype=self.example.dtype,
+            transform=(lambda values: values.sort().values) if self.is_sorted else None,
+        )
+
+
+def _infer_integers(
+    example: torch.Tensor,
+    extents: Collection[int],
+    vector_lengths: Collection[int],
+    accepts: Callable[[int], bool | None],
+) -> IntegerExample:
+    """Return what an integer tensor seems to be.
+
+    `extents` are all those of the example, and `vector_lengths` those of its integer vectors.
+    `accepts` says whether the reference takes a value in this tensor, or None if that is unknown.
+    """
+    values = example.detach().flatten().cpu().long()
+    negatives = values[values < 0].unique().tolist()
+    # One negative value among others is a marker, such as -100 or -1 for padding.
+    ignore = negatives[0] if len(negatives) == 1 and (values >= 0).any() else None
+    values = values if ignore is None else values[values >= 0]
+    if not len(values):
+        return IntegerExample(example, high=1)
+    least, most, count = int(values.min()), int(values.max()), len(values)
+    integers = IntegerExample(example, least, most + 1, ignore=ignore)
+
+    # Offsets rise from 0, and either end at an extent or cut another integer vector into parts.
+    is_ascending = example.ndim == 1 and ignore is None and bool((values.diff() >= 0).all())
+    cut_lengths = [length for length in vector_lengths if length > most and length != count]
+    if is_ascending and count > 1 and least == 0 and (most in extents or cut_lengths):
+        integers.described_extents = (count, most, *cut_lengths)
+    integers.is_sorted = is_ascending and count >= _SHORTEST_SORTED and least < most
+
+    # The indexed extent is the first value that the reference refuses.
+    larger = sorted(extent for extent in extents if extent > most)
+    refused = next((extent for extent in larger if accepts(extent) is False), None)
+    if refused is not None and accepts(refused - 1):
+        integers.low = 0 if accepts(0) else least
+        integers.high, integers.stays_below = None, (refused,)
+        if not cut_lengths:
+            integers.described_extents = ()
+    elif least >= 0:  # any extent might be the one indexed, so the values stay below them all
+        integers.low, integers.stays_below = min(least, 1), tuple(larger)
+        integers.may_reach = (most,) if most in extents else ()
+
+    has_each_once = example.ndim == 1 and len(values.unique()) == count == most + 1
+    is_shuffled = count >= _SHORTEST_PERMUTATION and not is_ascending
+    if has_each_once and is_shuffled and count in integers.stays_below:
+        integers.is_permutation, integers.high, integers.stays_below = True, None, (count,)
+    return integers
+
+
+def _packed_offsets(
+    integers: Mapping[str, IntegerExample], tensors: Tensors, arguments: Mapping[str, Any]
+) -> dict[str, Offsets]:
+    """Return specs for the offsets that cut packed rows into segments, so that they can vary.
+
+    None are returned if another integer vector or option might describe the segments too.
+    """
+    totals = {
+        name: integer.described_extents[1]
+        for name, integer in integers.items()
+        if integer.described_extents and name in arguments
+    }
+    others = [tensor for name, tensor in tensors.items() if name not in totals]
+    if any(map(_is_discrete_vector, others)):
+        return {}
+    row_counts = {next((size for size in tensor.shape if size > 1), None) for tensor in others}
+    if not all(
+        len(tensors[name]) < total and total in row_counts for name, total in totals.items()
+    ):
+        return {}
+    longest_segments = {int(tensors[name].diff().max()) for name in totals}
+    numbers = {name: value for name, value in arguments.items() if type(value) is int and value > 1}
+    for name, value in numbers.items():
+        if value not in longest_segments and not ("max" in name and "len" in name):
+            return {}
+    return {
+        name: Offsets(
+            total=total, longest=list(numbers), example=tensors[name], dtype=tensors[name].dtype
+        )
+        for name, total in totals.items()
+    }
 
 
 def marks_gradients(arguments: Any) -> bool:
@@ -34,13 +150,14 @@ def marks_gradients(arguments: Any) -> bool:
 class ExampleTensors:
     """The tensors of the example call by name, with a spec for the values of each.
 
-    If `is_marked`, a tensor that does not require a gradient is a constant.
+    A recorded call is taken more literally than a written one, since a training step shows exactly
+    which inputs take a gradient, and which signs they have.
     """
 
     def __init__(
-        self, arguments: dict[str, Any], modules: Mapping[str, torch.nn.Module], is_marked: bool
+        self, arguments: dict[str, Any], modules: dict[str, Any], stated: Domain, is_recorded: bool
     ) -> None:
-        self.is_marked = is_marked
+        self._is_marked = is_recorded or marks_gradients(arguments)
         self.arguments = {
             name: Sparse.of(value) if self._is_sparse_variable(value) else value
             for name, value in arguments.items()
@@ -51,14 +168,20 @@ class ExampleTensors:
         self.wraps: dict[str, Wrap] = {}  # for the subclasses whose values can be varied
         self.with_fixed_rank: set[str] = set()  # jagged and distributed tensors, which name an axis
         self.sparse_extents: set[int] = set()  # those that a sparse or jagged pattern fixes
-        self._find_tensors()
+        first_places: dict[int, str] = {}
+        for place, leaf in leaves(self.arguments):
+            if isinstance(leaf, torch.Tensor):
+                self._add_tensor(place, first_places.setdefault(id(leaf), place), leaf)
+        for argument in self.arguments.values():
+            if isinstance(argument, Sparse):
+                self.sparse_extents.update(argument.pattern.size, argument.values.shape)
 
         passed = {
             name: leaf for name, leaf in leaves(self.arguments) if isinstance(leaf, torch.nn.Module)
         }
         self.modules = [*modules.values(), *passed.values()]
         self.parameters: list[torch.Tensor] = []
-        for prefix, module in (dict(modules) | passed).items():
+        for prefix, module in (modules | passed).items():
             for name, parameter in torch.nn.Module.named_parameters(module, prefix or "self"):
                 if is_opaque(parameter):
                     self.opaque[name] = parameter
@@ -71,22 +194,23 @@ class ExampleTensors:
         self.tables: set[str] = set()  # inputs with a gradient, which may really be constants
         self.unmarked: set[str] = set()  # constants, which may really take a gradient
         self._infer_specs()
+        for name, spec in self.specs.items():
+            if isinstance(spec, Floats) and is_recorded:
+                if spec.constant and is_non_negative(spec):  # an exponent, say, has its own limits
+                    self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
+            elif isinstance(spec, Floats) and not (spec.pinned or spec.dtype):
+                # Some cases get negative values, and gradients, that the example does not show.
+                if is_non_negative(spec):
+                    self.specs[name] = Positive(**vars(spec))
+                if spec.constant and not getattr(stated.arguments.get(name), "constant", False):
+                    self.unmarked.add(name)
 
     def _is_sparse_variable(self, value: Any) -> bool:
         is_sparse = torch.is_tensor(value) and not is_opaque(value) and value.layout in LAYOUTS
         return is_sparse and not self.is_constant(value)
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
-        return self.is_marked and not tensor.requires_grad
-
-    def _find_tensors(self) -> None:
-        first_places: dict[int, str] = {}
-        for place, leaf in leaves(self.arguments):
-            if isinstance(leaf, torch.Tensor):
-                self._add_tensor(place, first_places.setdefault(id(leaf), place), leaf)
-        for argument in self.arguments.values():
-            if isinstance(argument, Sparse):
-                self.sparse_extents.update(argument.pattern.size, argument.values.shape)
+        return self._is_marked and not tensor.requires_grad
 
     def _add_tensor(self, place: str, name: str, tensor: torch.Tensor) -> None:
         if is_opaque(tensor):
@@ -124,36 +248,19 @@ class ExampleTensors:
                 self.specs[name] = infer_mask(tensor)
             else:
                 self.infer_integers(name, accepts=lambda _: None)
-        if not self.is_marked:  # the first floating input is never taken for a table
+        if not self._is_marked:  # the first floating input is never taken for a table
             for name in floating[1:]:
                 if name in rotations or is_additive_mask(self.tensors[name]):
                     self.tables.add(name)
 
     def infer_integers(self, name: str, accepts: Callable[[int], bool | None]) -> None:
-        """Record what an integer tensor is. `accepts` is as in `indices.infer_integers`."""
+        """Record what an integer tensor is. `accepts` is as in `_infer_integers`."""
         tensors = self.tensors.values()
         extents = {extent for tensor in (*tensors, *self.parameters) for extent in tensor.shape}
-        vectors = [
-            tensor for tensor in tensors if tensor.ndim == 1 and not is_inexact(tensor.dtype)
-        ]
+        vectors = filter(_is_discrete_vector, tensors)
         lengths = [len(vector) for vector in vectors if vector.dtype != torch.bool]
-        self.integers[name] = infer_integers(self.tensors[name], extents, lengths, accepts)
-        self.offsets = packed_offsets(self.integers, self.tensors, self.arguments)
-
-    def allow_other_signs_and_gradients(self, stated: Domain) -> None:
-        """Let some cases have negative values, and gradients, that the example does not show."""
-        for name, spec in self.specs.items():
-            if isinstance(spec, Floats) and not (spec.pinned or spec.dtype):
-                if is_non_negative(spec):
-                    self.specs[name] = Positive(**vars(spec))
-                if spec.constant and not getattr(stated.arguments.get(name), "constant", False):
-                    self.unmarked.add(name)
-
-    def pin_positive_constants(self) -> None:
-        """Keep the values of each positive constant. An exponent, say, has limits of its own."""
-        for name, spec in self.specs.items():
-            if isinstance(spec, Floats) and spec.constant and is_non_negative(spec):
-                self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
+        self.integers[name] = _infer_integers(self.tensors[name], extents, lengths, accepts)
+        self.offsets = _packed_offsets(self.integers, self.tensors, self.arguments)
 
     def is_structured(self, name: str) -> bool:
         """Return whether a tensor's values are tied to its axes, none of which may then go."""
@@ -203,3 +310,7 @@ def is_non_negative(spec: Floats) -> bool:
 
 def _takes_gradient(tensor: torch.Tensor) -> bool:
     return is_inexact(tensor.dtype) and not is_float8(tensor.dtype)
+
+
+def _is_discrete_vector(tensor: torch.Tensor) -> bool:
+    return tensor.ndim == 1 and not is_inexact(tensor.dtype)

@@ -28,11 +28,9 @@ class StatedDomain:
             if isinstance(spec, Floats) and spec.shape is None and not spec.optional
             if name not in tensors
         }
-        stated = {
-            name: value
-            for name, value in domain.arguments.items()
-            if name not in self.parameter_specs
-        }
+        stated = dict(domain.arguments)
+        for name in self.parameter_specs:
+            del stated[name]
         self.domain, self._without_optional = copy.copy(domain), copy.copy(domain)
         self.domain.arguments = stated
         self._without_optional.arguments = {

@@ -24,7 +24,6 @@ _ROW_DIVISOR = 8  # by which the rows of such an example are cut, until it is sm
 _LARGEST_ORTHOGONAL = 512  # the test multiplies two matrices of this size
 _ODDS_AGAINST_CHANCE = 100  # an example counts as sorted if luck would sort it less often
 _LARGEST_SIGN = 8  # a larger drawn value is not turned into a sign
-_LARGEST_ANGLE = 7  # a little over one turn
 # A rotation table may hold each angle twice along its last axis, in one of these ways.
 _ANGLE_REPEATS: tuple[Transform, ...] = (
     lambda angles: angles[..., : angles.shape[-1] // 2].tile(2),
@@ -79,7 +78,8 @@ def infer_floats(example: torch.Tensor, constant: bool, is_alone: bool = False) 
     if constant and least < most and ((values == 0) | (values == 1)).all():
         return spec(transform=lambda drawn: (drawn > 0.5).to(drawn.dtype))
     if constant and least < most and (values.abs() == 1).all():
-        return spec(transform=_make_mostly_signs)
+        # Large values are kept, since the example's may be labels, or just some factor.
+        return spec(transform=lambda drawn: drawn.where(drawn.abs() > _LARGEST_SIGN, _signs(drawn)))
     if constant:  # an input that takes a gradient is tried in any order
         spec = partial(spec, transform=_strict_order(values))
     if least >= 0 and most > 0:
@@ -125,11 +125,6 @@ def _make_mask(filler: float, has_bias: bool, is_causal: bool, drawn: torch.Tens
 def _refill(filler: float, values: torch.Tensor) -> torch.Tensor:
     """Return the mask with its masked entries constant, since rounding swamps a step in them."""
     return values.masked_fill(masked_entries(values.detach()), filler)
-
-
-def _make_mostly_signs(values: torch.Tensor) -> torch.Tensor:
-    """Return signs, but keep large values: the example's may be labels, or just some factor."""
-    return values.where(values.abs() > _LARGEST_SIGN, _signs(values))
 
 
 def _signs(values: torch.Tensor) -> torch.Tensor:
@@ -280,5 +275,5 @@ def _make_table(wave: Transform, repeat: Transform | None, like: torch.Tensor) -
         raise OutsideDomain
     generator = torch.Generator().manual_seed(0)
     fractions = torch.rand(like.shape, dtype=torch.float64, generator=generator, device="cpu")
-    angles = _LARGEST_ANGLE * fractions
+    angles = 7 * fractions  # up to a little over one turn
     return wave(repeat(angles) if repeat else angles).to(like.device)

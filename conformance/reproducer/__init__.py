@@ -14,9 +14,8 @@ from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name
 from conformance.execution.isolation import in_mode
-from conformance.reproducer import torch_only
-from conformance.reproducer.replay_call import write_replay
 from conformance.reproducer.script import Script, Unwritable, comment
+from conformance.reproducer.steps import can_show, write_call_and_assertion, write_replay
 from conformance.results import Finding
 
 _PROMISE = "# This script fails while the fault is there, and is silent once it is repaired."
@@ -24,37 +23,25 @@ _PROMISE = "# This script fails while the fault is there, and is silent once it 
 
 def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding) -> str:
     """Return the text of a script. The finding gets any recorded tensors that the script loads."""
-    context, operator = evaluation.context, evaluation.context.operator
+    context, operator, call = evaluation.context, evaluation.context.operator, evaluation.case.call
     script = Script(has_tensor_file=bool(operator.discovered.recorded))
     title = f"{operator.name}  {context.device} {dtype_name(context.dtype)}  {finding.check}"
     # Python looks for an encoding in the first two lines, so users' words start on the third.
     header = ["#", *comment(title), *comment(finding.message), *comment(f"Case: {finding.case}")]
     try:
-        _write_steps(script, evaluation, failure)
+        if operator.discovered.opaque or operator.discovered.wraps or call.wraps:
+            raise Unwritable("the call holds a tensor subclass")
+        write_steps = write_call_and_assertion if can_show(failure) else write_replay
+        with in_mode(operator.held_modules, call.training):
+            write_steps(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding
         reason = f"No script could be written ({error}). The case is {finding.case_id}."
         return "\n".join(["#", *header, f"raise SystemExit({reason!r})", ""])
-    if script.tensors:
-        _attach_tensors(script, finding)
+    if script.tensors:  # the large ones go into a file that the finding carries
+        file = io.BytesIO()
+        torch.save(script.tensors, file)
+        finding.tensor_bytes = file.getvalue()
+        finding.tensor_file = f"recorded-{hashlib.sha256(finding.tensor_bytes).hexdigest()[:12]}.pt"
+        path = f"{script.library('pathlib')}.Path(__file__).with_name({finding.tensor_file!r})"
+        script.definitions.insert(0, f"recorded = torch.load({path})")
     return script.text([_PROMISE, *header])
-
-
-def _write_steps(script: Script, evaluation: Evaluation, failure: Failure) -> None:
-    operator, call = evaluation.context.operator, evaluation.case.call
-    if operator.discovered.opaque or operator.discovered.wraps or call.wraps:
-        raise Unwritable("the call holds a tensor subclass")
-    with in_mode(operator.held_modules, call.training):
-        if torch_only.can_show(failure):
-            torch_only.write_call_and_assertion(script, evaluation, failure)
-        else:
-            write_replay(script, evaluation, failure)
-
-
-def _attach_tensors(script: Script, finding: Finding) -> None:
-    """Put the script's large tensors in a file that the finding carries, and have it load that."""
-    file = io.BytesIO()
-    torch.save(script.tensors, file)
-    finding.tensor_bytes = file.getvalue()
-    finding.tensor_file = f"recorded-{hashlib.sha256(finding.tensor_bytes).hexdigest()[:12]}.pt"
-    path = f"{script.library('pathlib')}.Path(__file__).with_name({finding.tensor_file!r})"
-    script.definitions.insert(0, f"recorded = torch.load({path})")

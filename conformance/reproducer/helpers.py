@@ -45,11 +45,13 @@ def named(tree, name="output"):
     return {key: tensor for path, item in items for key, tensor in named(item, path).items()}
 
 
-def gradients(outputs, inputs, cotangents, **options):
+def gradients(outputs, inputs, cotangents, accumulate=False, **options):
     """Return torch.autograd.grad, plus what is put in `.grad`, with zeros for missing gradients."""
     pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
     grads = [None] * len(inputs)
-    if pairs:
+    if pairs and accumulate:
+        torch.autograd.backward(*zip(*pairs, strict=True), **options)
+    elif pairs:
         outputs, cotangents = zip(*pairs, strict=True)
         grads = list(torch.autograd.grad(outputs, inputs, cotangents, allow_unused=True, **options))
     for index, source in enumerate(inputs):
@@ -57,17 +59,6 @@ def gradients(outputs, inputs, cotangents, **options):
             grads[index] = source.grad if grads[index] is None else grads[index] + source.grad
         elif grads[index] is None:
             grads[index] = torch.zeros_like(source)
-        source.grad = None
-    return grads
-
-
-def accumulated(outputs, inputs, cotangents, **options):
-    """Return the gradients that `.backward()` leaves, with zeros for missing ones."""
-    pairs = [pair for pair in zip(outputs, cotangents, strict=True) if pair[0].requires_grad]
-    if pairs:
-        torch.autograd.backward(*zip(*pairs, strict=True), **options)
-    grads = [torch.zeros_like(source) if source.grad is None else source.grad for source in inputs]
-    for source in inputs:
         source.grad = None
     return grads
 

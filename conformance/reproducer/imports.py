@@ -64,7 +64,7 @@ def _import(script: Script, scope: Scope, member: str = "") -> str | None:
         if name == "__main__" or not file.is_file():
             return None
         directory, name = _import_location(scope, file)
-        script.add_to_search_path(directory)
+        script.search_path.append(script.path(directory))
     elif not member:
         return script.library(name)
     elif name == "builtins":

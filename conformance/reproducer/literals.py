@@ -19,12 +19,10 @@ _FEWEST_FILLED = 5  # equal entries that are written as `torch.full`
 _MOST_PATCHED = 24  # entries in which a redrawn tensor may differ from its draw
 _MOST_BYTES = 2**22  # once compressed
 _BEST_COMPRESSION = 8  # more than this is not hoped for, so larger data is not tried
-_FLOAT32_DIGITS = 9  # enough to give back any float32
 _WRAPPER = textwrap.TextWrapper(WIDTH, INDENT, f"{INDENT} ", break_on_hyphens=False)
 
 
 def number(value: Any) -> str:
-    """Return an expression for a number, which may be complex, infinite or NaN."""
     if isinstance(value, complex):
         return f"complex({number(value.real)}, {number(value.imag)})"
     if isinstance(value, float) and math.isnan(value):
@@ -52,8 +50,15 @@ def tensor_source(
         text = f"torch.full({shape}, {_entries(first)[0]}, dtype={dtype})"
     elif count <= _MOST_SPELT_OUT:
         text = _spelt_out(values)
+    elif redrawn := drawn_from and _redrawn(values, *drawn_from):
+        text = redrawn
+    elif script.tensors is not None:
+        text = f"recorded[{len(script.tensors)}].clone()"
+        script.tensors.append(values.clone())
     else:
-        text = (drawn_from and _redrawn(values, *drawn_from)) or _packed_tensor(script, values)
+        data = values.flatten().view(torch.uint8).numpy().data
+        literal = packed(data, f"a tensor of shape {tuple(shape)}")
+        text = f"{script.helper(helpers.unpacked)}({literal}, {dtype}, {shape})"
     return text if tensor.is_cpu else f"{text}.to({str(tensor.device)!r})"
 
 
@@ -75,7 +80,7 @@ def _entries(vector: torch.Tensor) -> list[str]:
     exact = vector.tolist()
     shortest = list(exact)
     if vector.is_floating_point() and vector.dtype != torch.float64:
-        for digits in range(_FLOAT32_DIGITS, 0, -1):
+        for digits in range(9, 0, -1):  # nine digits give back any float32
             rounded = [float(f"{entry:.{digits}g}") for entry in exact]
             read_back = torch.tensor(rounded, dtype=torch.float64, device="cpu").to(vector.dtype)
             for position in _same_bits(read_back, vector).nonzero().flatten().tolist():
@@ -138,13 +143,3 @@ def packed(data: bytes | memoryview, description: str) -> str:
         if len(compressed) <= _MOST_BYTES:
             return repr(base64.b64encode(compressed).decode())
     raise Unwritable(f"{description}, too large to write down")
-
-
-def _packed_tensor(script: Script, values: torch.Tensor) -> str:
-    """Return an expression that loads the values from the script's tensor file, or from text."""
-    if script.tensors is not None:
-        script.tensors.append(values.clone())
-        return f"recorded[{len(script.tensors) - 1}].clone()"
-    data = values.flatten().view(torch.uint8).numpy().data
-    text = packed(data, f"a tensor of shape {tuple(values.shape)}")
-    return f"{script.helper(helpers.unpacked)}({text}, {values.dtype}, {list(values.shape)})"

@@ -58,10 +58,10 @@ class Script:
     def __init__(self, has_tensor_file: bool = False) -> None:
         self.tensors: list[Any] | None = [] if has_tensor_file else None  # loaded as `recorded`
         self.imports: list[str] = []  # lines that may need the search path
+        self.search_path: list[str] = []
         self.definitions: list[str] = []
         self.repeats = 1  # how often `reproduce` is called
-        self._libraries = ["torch"]
-        self._search_path: list[str] = []
+        self._libraries = {"torch"}
         self._has_relative_path = False
         self._helpers: dict[str, str] = {}
         self._steps: list[str] = []
@@ -80,20 +80,14 @@ class Script:
 
     def library(self, name: str) -> str:
         """Import an installed module, and return its name."""
-        if name not in self._libraries:
-            self._libraries.append(name)
-            self._taken.add(name.partition(".")[0])
+        self._libraries.add(name)
+        self._taken.add(name.partition(".")[0])
         return name
 
     def path(self, path: Path | str) -> str:
-        """Return a path as the script should spell it."""
         text = shown_path(path)
         self._has_relative_path |= not Path(text).is_absolute()
         return text
-
-    def add_to_search_path(self, directory: Path) -> None:
-        if (text := self.path(directory)) not in self._search_path:
-            self._search_path.append(text)
 
     def helper(self, function: Callable[..., Any]) -> str:
         """Copy the source of a function or class into the script, and return its name."""
@@ -113,7 +107,6 @@ class Script:
         return name
 
     def step(self, *statements: str) -> None:
-        """Add statements to `reproduce`."""
         self._steps += statements
 
     def assign(self, hint: str, expression: str) -> str:
@@ -126,8 +119,8 @@ class Script:
         if self._has_relative_path:
             header = [*header, "#", "# Run it from the directory in which the check was run."]
         imports = list(self.imports)
-        if self._search_path:
-            imports.insert(0, f"{self.library('sys')}.path[:0] = {self._search_path!r}")
+        if directories := list(dict.fromkeys(self.search_path)):
+            imports.insert(0, f"{self.library('sys')}.path[:0] = {directories!r}")
         libraries = sorted(self._libraries, key=lambda name: (name.startswith("torch"), name))
         top = "\n".join([*header, *(f"import {name}" for name in libraries), "", *imports])
         steps = textwrap.indent("\n".join(self._steps) or "pass", INDENT)

@@ -33,7 +33,7 @@ def wrong_when_wide(x):
         "execution.torch_function.seed_generators",
         "checks.diagnosis.same_values",
         "inference.example.map_leaves",
-        "reproducer.torch_only.assert_entry",
+        "reproducer.steps._assert_entry",
     ],
 )
 def test_a_bug_of_ours_is_raised_as_ours(place, monkeypatch):
