@@ -1,13 +1,14 @@
 """Reading and writing results.json. Importing this does not import torch."""
 
+import inspect
 import json
 import math
 import os
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import is_dataclass
 from functools import cache
 from pathlib import Path
 from types import UnionType
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, get_args, get_origin
 
 from conformance.errors import UsageError
 from conformance.results import Run
@@ -86,15 +87,10 @@ def _rounded(number: float) -> float:
 @cache
 def _schema(kind: type) -> list[tuple[str, Any, bool]]:
     """Return the name and type of each stored field, and whether it is required."""
-    hints = get_type_hints(kind)
     return [
-        (
-            field.name,
-            hints[field.name],
-            field.default is MISSING and field.default_factory is MISSING,
-        )
-        for field in fields(kind)
-        if hints[field.name] is not bytes
+        (name, field.annotation, field.default is field.empty)
+        for name, field in inspect.signature(kind, eval_str=True).parameters.items()
+        if field.annotation is not bytes
     ]
 
 

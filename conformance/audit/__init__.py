@@ -1,4 +1,4 @@
 """Recording the kernels that a training step calls, and judging each on its own calls.
 
-Other packages use only `recording`, which runs an audit, and `combining`, which needs no torch.
+A `StepRecorder` records, and an `Examination` judges. Only `combining` needs no torch.
 """

@@ -13,7 +13,7 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from conformance.audit.recorded_calls import Caller
+from conformance.audit.recorded_calls import Arguments, Caller
 from conformance.execution.dispatch import never_compiled
 from conformance.execution.graph import Forward
 from conformance.explain.location import place_of, registered_with
@@ -108,7 +108,6 @@ class Callers:
 
 
 _OPERATORS = "torch._library.autograd"
-_COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 
 
 class KernelCall(NamedTuple):
@@ -118,12 +117,7 @@ class KernelCall(NamedTuple):
     name: str
     place: str
     fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-
-def is_compiled(forward: Forward) -> bool:
-    return forward.function.__module__.startswith(_COMPILER)
+    arguments: Arguments
 
 
 def kernel_call(forward: Forward) -> KernelCall | None:
@@ -136,7 +130,7 @@ def kernel_call(forward: Forward) -> KernelCall | None:
     place = place_of(function.vjp if "vjp" in vars(function) else function.backward)
     identity = function.__module__, function.__qualname__, place
     arguments = forward.arguments, forward.keywords
-    return KernelCall(identity, function.__name__, place, function.apply, *arguments)
+    return KernelCall(identity, function.__name__, place, function.apply, arguments)
 
 
 def _operator_call(function: Any) -> KernelCall:
@@ -148,5 +142,5 @@ def _operator_call(function: Any) -> KernelCall:
     )
     scope = registered_with(function)
     operator, place = scope["op"], place_of(scope["info"]._backward_fn)
-    name = operator._schema.name
-    return KernelCall(operator, name, place, operator, caller["args"], caller["keyword_only_args"])
+    arguments = caller["args"], caller["keyword_only_args"]
+    return KernelCall(operator, operator._schema.name, place, operator, arguments)

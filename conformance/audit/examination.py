@@ -1,7 +1,7 @@
 """From a recording to results: its kernels, what it could not call alone, and then its modules."""
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from functools import cached_property, partial
 from typing import Any
@@ -12,6 +12,7 @@ from torch import nn
 from conformance import policy
 from conformance.api import listed, validate_options
 from conformance.audit.callers import unwrapped
+from conformance.audit.declaration_text import GivenDeclarations, read_declarations
 from conformance.audit.kernel_result import DeclaredArguments, judge_kernel
 from conformance.audit.modules import ModuleCall, calls_with_escapes, has_own_forward, judge_module
 from conformance.audit.recorded_calls import AuditKey, Caller, RecordedCall, RecordedKernel
@@ -21,7 +22,10 @@ from conformance.declaration.operator import Operator
 from conformance.errors import one_line
 from conformance.execution.collectives import largest_group
 from conformance.execution.isolation import SavedState, objects_within, training_as
-from conformance.results import CONTEXT, Result, Verdict
+from conformance.known_failures import known_failures_of, with_known_failures
+from conformance.results import AUDIT, CONTEXT, Result, Verdict
+from conformance.search.trials import run_trial
+from conformance.settings import Settings
 from conformance.trees import tensors_among
 from conformance.trial import Supervisor, Trial
 
@@ -31,18 +35,25 @@ _NOT_CALLED = "The step did not call it as `model(...)`, so only its parts were 
 _Judge = Callable[[Trial], Result]
 
 
-@dataclass
 class Examination:
     """The judging of one recording. A method returns no result if the settings leave it out."""
 
-    recorder: StepRecorder
-    supervisor: Supervisor
-    declarations: Mapping[str, DeclaredArguments]  # by name
-    common_declaration: DeclaredArguments
-    trial_options: Mapping[str, Any]
-    # For each caller of a gradient that is wrong, or declared to be, that gradient's name.
-    # No module around such a caller can be judged.
-    _untrue_gradients: dict[Caller, str] = field(default_factory=dict)
+    def __init__(
+        self,
+        recorder: StepRecorder,
+        settings: Settings,
+        supervisor: Supervisor | None = None,
+        declarations: GivenDeclarations | None = None,
+        common_declaration: DeclaredArguments | None = None,
+        **trial_options: Any,
+    ) -> None:
+        self.recorder, self._settings, self._supervisor = recorder, settings, supervisor
+        self._known = [] if supervisor else known_failures_of(settings)
+        self.declarations = read_declarations(settings, declarations or {})
+        self.common_declaration, self.trial_options = common_declaration or {}, trial_options
+        # For each caller of a gradient that is wrong, or declared to be, that gradient's name.
+        # No module around such a caller can be judged.
+        self._untrue_gradients: dict[Caller, str] = {}
 
     def results(self) -> Iterator[Result]:
         recorder = self.recorder
@@ -99,7 +110,7 @@ class Examination:
             return self._unjudged(key, [why], locations)
 
         def judge(trial: Trial) -> Result:
-            call = RecordedCall(first.module, *first.arguments, autocast, callers[0])
+            call = RecordedCall(first.module, first.arguments, autocast, callers[0])
             result = judge_module(call, places, self._declaration(key.name), trial)
             return replace(
                 result, locations=locations, faulty_locations=1 if result.findings else 0
@@ -146,12 +157,18 @@ class Examination:
         return self._supervised(key, explain)
 
     def _supervised(self, key: AuditKey, judge: _Judge) -> list[Result]:
-        """Give the supervisor one trial, which runs `judge` in place of a search."""
+        """Run one trial under the project's settings, with `judge` in place of a search."""
         placeholder = Operator(key.name, judge, domain=lambda _: {})
         trial = Trial(placeholder, key.device, key.dtype, run=judge, **self.trial_options)
         allow = (*trial.allow, *listed(self.declarations.get(key.name, {}).get("allow", ())))
         validate_options(allow, trial.profile, trial.seed, trial.memory_budget, trial.time_budget)
-        return self.supervisor([replace(trial, allow=allow)])
+        trial = replace(trial, allow=allow)
+        if self._supervisor:
+            return self._supervisor([trial])
+        if not self._settings.selects(*trial.cell[1:]):
+            return []
+        trial = with_known_failures(self._settings.applied_to(trial), self._known, AUDIT)
+        return [replace(run_trial(trial), source=AUDIT)]
 
     @cached_property
     def _has_several_models(self) -> bool:

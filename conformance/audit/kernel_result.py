@@ -52,7 +52,7 @@ def trial_of_call(trial: Trial, call: RecordedCall, declaration: DeclaredArgumen
     are_usable = is_finite and any(map(torch.any, cotangents))
     recorded = Recorded(call.cotangents if are_usable else {}, call.autocast)
     name = trial.operator.name
-    operator = declare(call.fn, call.args, call.kwargs, name=name, recorded=recorded, **declaration)
+    operator = declare(call.fn, *call.arguments, name=name, recorded=recorded, **declaration)
     pins = tuple(pin for pin in trial.pins if pin.check != CONTEXT)
     return replace(trial, operator=operator, pins=pins)
 
@@ -236,7 +236,5 @@ def finished(result: Result, trial: Trial) -> Result:
             fixed = Finding(CONTEXT, "It no longer fails.", pin.target, case_id=pin.case_id)
             result.fixed.append(replace(fixed, reason=pin.reason))
     if result.known and not result.findings:
-        result.verdict = policy.verdict_of(
-            fails=False, is_known=True, is_refused=False, is_judged=True
-        )
+        result.verdict = "known"
     return result

@@ -27,7 +27,7 @@ from conformance.audit.kernel_result import (
     raise_if_declared,
     trial_of_call,
 )
-from conformance.audit.recorded_calls import RecordedCall, kind_of_argument
+from conformance.audit.recorded_calls import Arguments, RecordedCall, kind_of_argument
 from conformance.audit.tensor_copies import copied
 from conformance.boundary import Stage, users_code
 from conformance.devices import autocast_to, device_among
@@ -50,7 +50,7 @@ class ModuleCall:
     """One call of a module."""
 
     module: nn.Module
-    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    arguments: Arguments
     escapes: dict[str, None] = field(default_factory=dict)  # as "file.py:12"
 
     @property

@@ -19,12 +19,14 @@ from conformance.errors import one_line
 from conformance.execution.dispatch import unobserved
 from conformance.execution.isolation import isolated
 from conformance.subclasses import is_opaque
-from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
+from conformance.trees import Tensors, map_leaves, output_tensors, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
 _MOST_KEPT = 4  # calls of one group
 _MAGNITUDE_STEP = 16  # calls whose largest entries are further apart count as different
 _BY_VALUE = (bool, int, float, str, enum.Enum, torch.dtype, type(None))
+
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # `args` and `kwargs`
 
 
 class AuditKey(NamedTuple):
@@ -55,8 +57,7 @@ class RecordedCall:
     """A copy of one call of a kernel or a module, and of what its backward got and returned."""
 
     fn: Callable[..., Any]
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    arguments: Arguments
     autocast: torch.dtype | None
     caller: Caller
     traits: frozenset[Hashable] = frozenset()
@@ -68,14 +69,6 @@ class RecordedCall:
     cotangents: Tensors = field(default_factory=dict)
     # What its backward returned in the step, by position among the tensors of its arguments.
     gradients: dict[int, torch.Tensor] = field(default_factory=dict)
-
-    @property
-    def is_complete(self) -> bool:
-        return self.node is None
-
-    @property
-    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        return self.args, self.kwargs
 
     @property
     def variable_count(self) -> int:
@@ -119,7 +112,7 @@ class CallGroup:
 
     @property
     def complete_calls(self) -> list[RecordedCall]:
-        return [call for call in self.kept if call.is_complete]
+        return [call for call in self.kept if call.node is None]
 
     def wants(self, traits: frozenset[Hashable]) -> bool:
         """Return whether there is room for a call, and it has a trait that no kept one has."""
@@ -188,10 +181,6 @@ class RecordingErrors:
                 yield
         except Exception as error:  # it reads objects of the user's, which may do anything
             self.messages[one_line(error)] = None
-
-
-def group_key(arguments: Any, autocast: torch.dtype | None) -> Hashable:
-    return autocast, *((name, kind_of_argument(value)) for name, value in leaves(arguments))
 
 
 def kind_of_argument(value: Any) -> Hashable:

@@ -2,7 +2,6 @@
 
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 
@@ -28,15 +27,11 @@ _SPREAD = 4  # times the distance between two runs alone, for sums in a varying 
 _ROUNDOFFS = 8  # at another address, the same sum may be vectorised differently
 _EXAMPLE_RECIPE = Recipe(0).choosing(EXAMPLE)
 
-
-class ContextFault(NamedTuple):
-    finding: Finding
-    callers: list[Caller]
+ContextFault = tuple[Finding, list[Caller]]  # with the callers in which it shows
 
 
 def _fault(message: str, target: str, callers: list[Caller]) -> ContextFault:
-    finding = Finding(CONTEXT, message, target, case_id=_EXAMPLE_RECIPE.id, in_step=True)
-    return ContextFault(finding, callers)
+    return Finding(CONTEXT, message, target, case_id=_EXAMPLE_RECIPE.id, in_step=True), callers
 
 
 def overwrite_faults(kernel: RecordedKernel) -> list[ContextFault]:
@@ -70,7 +65,8 @@ class _CallAlone:
         if self._seen.raised:
             raise self._seen.raised
         self._call, self._case, self._kernel = call, self._seen.case, context.kernel(case)
-        arguments = dict(zip(trial.operator.positional, call.args, strict=True)) | call.kwargs
+        args, kwargs = call.arguments
+        arguments = dict(zip(trial.operator.positional, args, strict=True)) | kwargs
         # A tensor that is passed twice goes by its first name.
         self._names = {id(leaf): name for name, leaf in reversed([*leaves(arguments)])}
 
@@ -87,7 +83,7 @@ class _CallAlone:
                 )
                 faults.append(_fault(message, name, callers))
         recorded = self._case.call.operator.discovered.recorded
-        is_explained = any(self._call.caller in fault.callers for fault in faults)
+        is_explained = any(self._call.caller in callers for _, callers in faults)
         if is_explained or not recorded or not recorded.cotangents:
             return faults, []
         if not self._is_same_call():

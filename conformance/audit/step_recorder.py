@@ -12,13 +12,12 @@ import torch
 from torch import nn
 
 from conformance.audit import recorded_calls
-from conformance.audit.callers import Callers, KernelCall, is_compiled, kernel_call
+from conformance.audit.callers import Callers, KernelCall, kernel_call
 from conformance.audit.overwrites import SHARING_NODE, PendingGradients, SavedSamples
 from conformance.audit.recorded_calls import (
     AuditKey,
     Caller,
     CallGroup,
-    CopyBudget,
     RecordedCall,
     RecordedKernel,
 )
@@ -26,12 +25,14 @@ from conformance.audit.tensor_copies import is_readable, sample
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
 from conformance.execution.dispatch import is_ordinary, is_tracing, never_compiled
+from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.subclasses import is_opaque
-from conformance.trees import output_tensors, tensors_among
+from conformance.trees import leaves, output_tensors, tensors_among
 
 _MOST_ROOTS = 32
 _GRAD_CALLS_PER_STEP = 100  # of `autograd.grad`, in a script that never calls `backward`
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+_COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 _COMPILED = (
     "Kernels inside a compiled region cannot be seen. To audit them, "
     "set TORCH_COMPILE_DISABLE=1 for the audit."
@@ -43,12 +44,14 @@ _WRAPPED = "Its tensors are nested, of a subclass, under a transform or in a gra
 class StepRecorder:
     """What has been recorded, and the hooks that add to it. A root is an outermost module."""
 
-    def __init__(self, model: nn.Module | None, memory_budget: int, keeps_roots: bool) -> None:
+    def __init__(
+        self, memory_budget: int | None, model: nn.Module | None = None, keeps_roots: bool = True
+    ) -> None:
         self.kernels: dict[AuditKey, RecordedKernel] = {}
         self.uncallable: dict[AuditKey, recorded_calls.UncallableCode] = {}
         self.roots: dict[nn.Module, RecordedCall] = {}  # the first call of each
         self.model, self.callers = model, Callers(model)
-        self.budget = CopyBudget(memory_budget)
+        self.budget = recorded_calls.CopyBudget(memory_budget or DEFAULT_MEMORY_BUDGET)
         self.errors = recorded_calls.RecordingErrors()
         self._keeps_roots = keeps_roots
         self._names: dict[Hashable, str] = {}
@@ -56,7 +59,8 @@ class StepRecorder:
         self._grad_calls = 0
 
     @contextmanager
-    def active(self, on_step: Callable[[], None]) -> Iterator[None]:
+    def active(self, on_step: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Record the calls in a `with` block, and call `on_step` after each outermost backward."""
         with (
             self.callers.watching(self._record_root),
             graph.around_forwards(self._run_forward),
@@ -78,9 +82,9 @@ class StepRecorder:
             return
         with self.errors.caught():
             device = device_among([*tensors_among((args, kwargs)), *nn.Module.parameters(root)])
-            call = RecordedCall(root, (), {}, autocast_dtype(device), self.callers.of(root))
+            call = RecordedCall(root, ((), {}), autocast_dtype(device), self.callers.of(root))
             if not is_tracing() and (arguments := self.budget.copy(call, (args, kwargs))):
-                call.args, call.kwargs = arguments
+                call.arguments = arguments
                 call.training = {module: module.training for module in root.modules()}
                 self.roots[root] = call
 
@@ -101,7 +105,7 @@ class StepRecorder:
             return None
         if (caller := self.callers.current()) is None:
             return None
-        if is_compiled(forward):
+        if forward.function.__module__.startswith(_COMPILER):
             self._note_uncallable(AuditKey.of("torch.compile", inputs), _COMPILED, caller)
         if (live := kernel_call(forward)) is None:
             return None
@@ -124,21 +128,21 @@ class StepRecorder:
     ) -> tuple[CallGroup, RecordedCall | None]:
         """Add a call to its group. Return that, and the call's copy if it is kept."""
         self._drop_abandoned_calls(kernel)
-        arguments = live.args, live.kwargs
-        key = recorded_calls.group_key(arguments, autocast)
+        kind_of = recorded_calls.kind_of_argument
+        key = autocast, *((name, kind_of(value)) for name, value in leaves(live.arguments))
         if key not in kernel.groups and len(kernel.groups) == recorded_calls.MOST_GROUPS:
             kernel.ungrouped_calls += 1
             return CallGroup(), None
         group = kernel.groups.setdefault(key, CallGroup())
         group.callers[caller] = None
-        traits = recorded_calls.traits_of(arguments) | {live.fn}
+        traits = recorded_calls.traits_of(live.arguments) | {live.fn}
         if not group.wants(traits):
             return group, None
-        call = RecordedCall(live.fn, (), {}, autocast, caller, traits, node=weakref.ref(node))
-        if (copies := self.budget.copy(call, arguments)) is None:
+        call = RecordedCall(live.fn, ((), {}), autocast, caller, traits, node=weakref.ref(node))
+        if (copies := self.budget.copy(call, live.arguments)) is None:
             kernel.calls_over_budget += 1
             return group, None
-        call.args, call.kwargs = copies
+        call.arguments = copies
         group.kept.append(call)
         return group, call
 
@@ -195,7 +199,7 @@ class BackwardHooks:
     group: CallGroup
     caller: Caller
     call: RecordedCall | None  # if it is kept
-    budget: CopyBudget
+    budget: recorded_calls.CopyBudget
     pending: PendingGradients
 
     def attach(self, forward: graph.Forward, live: KernelCall, result: Any) -> None:
@@ -205,7 +209,7 @@ class BackwardHooks:
         self._saved = SavedSamples(node, [*forward.arguments, *outputs])
         if self.call:
             # The node's inputs may be in another order than the tensors of the call.
-            ids = [id(tensor) for tensor in tensors_among((live.args, live.kwargs))]
+            ids = [id(tensor) for tensor in tensors_among(live.arguments)]
             inputs = filter(torch.is_tensor, forward.arguments)
             self._input_positions = [ids.index(id(tensor)) for tensor in inputs]
             self._output_names = ["output"]
@@ -245,15 +249,14 @@ class BackwardHooks:
                 sums = self.call.gradients  # a tensor that is passed twice gets two gradients
                 for position, copy in zip(self._input_positions, copies, strict=False):
                     if copy is not None and is_readable(copy):
-                        sums[position] = (
-                            sums[position] + copy if position in sums else copy.detach()
-                        )
+                        earlier = sums.get(position)
+                        sums[position] = copy.detach() if earlier is None else earlier + copy
         self.pending.add(gradients)
 
     def _copies(self, tensors: Any) -> Any:
         """Return copies in the first unbatched backward of a kept call, and otherwise None."""
         dense = [tensor for tensor in tensors_among(tensors) if tensor.layout == torch.strided]
-        if not self.call or self.call.is_complete or not all(map(is_readable, dense)):
+        if not self.call or self.call.node is None or not all(map(is_readable, dense)):
             return None
         copies = self.budget.copy(self.call, tensors)
         if copies is None:

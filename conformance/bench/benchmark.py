@@ -1,11 +1,14 @@
 """`gradconform bench`: timing the kernel of each `check` call, instead of checking it."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
+
+import torch
+from tabulate import tabulate
 
 from conformance.bench.peak_memory import peak_bytes
 from conformance.bench.scaling import CaseScaler
@@ -14,7 +17,10 @@ from conformance.devices import is_available
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.reports.matrix import by_key
+from conformance.reports.summary import plural
+from conformance.reports.timing_tables import pair_up, timing_table
 from conformance.results import Result, Run, Timing
+from conformance.runner.environment import describe_machine
 from conformance.runner.run_config import source_name
 from conformance.runner.supervisor import TrialReceiver
 from conformance.settings import Settings
@@ -31,16 +37,9 @@ class Benchmark(TrialReceiver):
     It is registered before the `Supervisor`, so its hooks run inside those, and it gets the trials.
     """
 
-    def __init__(
-        self,
-        settings: Settings,
-        sizes: Sequence[int],
-        seconds: float,
-        on_result: Callable[[Result], None],
-    ) -> None:
+    def __init__(self, settings: Settings, sizes: Sequence[int], seconds: float) -> None:
         self.results: list[Result] = []  # all "skipped": nothing is judged here
         self._settings, self._sizes, self._seconds = settings, sorted(set(sizes)), seconds
-        self._on_result = on_result
         self._rounds: dict[tuple[str, str], list[float]] = {}  # seconds, by title and subject
 
     def run_trials(self, trials: list[Trial]) -> list[Result]:
@@ -48,7 +47,6 @@ class Benchmark(TrialReceiver):
             self._call_counts[trial.counted_as] += 1
             if self._is_wanted(trial):
                 self.results.append(self._time(trial))
-                self._on_result(self.results[-1])
         # These passes are never recorded. They let the test reach its next call.
         return [trial.blank_result("pass") for trial in trials]
 
@@ -78,6 +76,11 @@ class Benchmark(TrialReceiver):
                 if not is_available(trial.device):
                     self._node.session.shouldstop = f"{key} left its device unusable"
                     break
+        print(key)
+        if result.timings:
+            headers, rows = timing_table(pair_up(result.timings))
+            print(tabulate(rows, headers, stralign="right", disable_numparse=True))
+        print(*result.notes, "", sep="\n", flush=True)
         return result
 
     def _time_size(self, scaler: CaseScaler, size: int, title: str, timings: list[Timing]) -> None:
@@ -127,11 +130,13 @@ def _is_slow(timing: Timing) -> bool:
     return timing.forward_seconds + (timing.backward_seconds or 0) > _SLOWEST_ROUND
 
 
-def add_timings(run: Run, timed: list[Result], provenance: str) -> None:
-    """Add a benchmark's timings to a run, and leave its verdicts alone.
-
-    `provenance` says how and where they were taken, which may differ from how `run` was checked.
-    """
+def with_timings(run: Run | None, timed: list[Result], command: str) -> Run:
+    """Return the run, or a new one, with a benchmark's timings. Its verdicts are left alone."""
+    machine = describe_machine({result.device for result in timed})
+    run = run or Run(machine | {"command": command}, [])
+    # The run may have been checked elsewhere, so each result says how it was timed.
+    threads = plural(torch.get_num_threads(), "thread")
+    provenance = f"`{command}`, with torch {machine['torch']}, {machine['hardware']}, {threads}"
     recorded = by_key(run.results)
     for key, new in by_key(timed).items():
         if key not in recorded:
@@ -140,3 +145,4 @@ def add_timings(run: Run, timed: list[Result], provenance: str) -> None:
         kept = [note for note in result.notes if not note.startswith((_TIMED_BY, NOT_TIMED))]
         result.notes = [*kept, f"{_TIMED_BY} {provenance}.", *new.notes]
         result.timings = new.timings
+    return run

@@ -51,11 +51,13 @@ def run(arguments: argparse.Namespace) -> int:
     if not arguments.script.is_file():
         raise UsageError(f"{arguments.script}: no such file")
     require_writable(out)
-    from conformance.audit.recording import Audit  # it imports torch, which `--help` should not
+    # These import torch, which `--help` should not.
+    from conformance.audit.examination import Examination
+    from conformance.audit.step_recorder import StepRecorder
 
-    audit, steps = Audit(settings.memory_budget), count(1)
-    # This raises now for a mistake in the project's files, and judges only when it is iterated.
-    results = audit.results(settings, isolate=arguments.isolate or None)
+    recorder, steps = StepRecorder(settings.memory_budget), count(1)
+    # This raises now for a mistake in the project's files.
+    examination = Examination(recorder, settings, isolate=arguments.isolate or None)
 
     def stop_after_last_step() -> None:
         if next(steps) >= arguments.steps:
@@ -63,12 +65,12 @@ def run(arguments: argparse.Namespace) -> int:
 
     report, is_interrupted = Run(describe_run(settings, _command(arguments)), []), False
     with termination_as_interrupt():
-        if script_error := _run_script(arguments, audit.recording(stop_after_last_step)):
+        if script_error := _run_script(arguments, recorder.active(stop_after_last_step)):
             report.complete, report.warnings = False, [script_error]
         if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first rank reports
             return 1 if script_error else 0
         try:
-            for result in results:
+            for result in examination.results():
                 print(audit_progress_line(result), flush=True)
                 report.results.append(result)
             report.results = in_report_order(report.results)

@@ -9,18 +9,13 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tabulate import tabulate
-
 from conformance.cli import INTERRUPTED
 from conformance.errors import UsageError
 from conformance.reports import require_writable, write_reports
-from conformance.reports.matrix import by_key
 from conformance.reports.summary import plural
-from conformance.reports.timing_tables import pair_up, timing_table
-from conformance.results import Result, Run
+from conformance.results import Run
 from conformance.runner.commands import command_line, option_words
 from conformance.runner.controller import Controller
-from conformance.runner.environment import describe_machine
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
 from conformance.runner.run_config import RunConfig
 from conformance.settings import Settings, load_settings
@@ -80,9 +75,9 @@ def run(arguments: argparse.Namespace) -> int:
             raise UsageError(f"{arguments.benchmark_json}: is a folder; name a file")
 
     # Imported before pytest starts, which would hold torch to one thread.
-    from conformance.bench.benchmark import Benchmark
+    from conformance.bench.benchmark import Benchmark, with_timings
 
-    benchmark = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds, _show)
+    benchmark = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds)
     # The controller only selects and runs the tests here, so it gets no folder to write to.
     run_config = RunConfig(replace(settings, out=None, timeout=None), has_catalogue=has_catalogue)
     command = _command(arguments, settings)
@@ -94,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
     timed = [result for result in benchmark.results if result.timings]
     closing_line = f"Timed {plural(len(timed), 'kernel')}"
     if timed:
-        _add_to_reports(timed, command, out)
+        write_reports(with_timings(_earlier_run(out), timed, command), out)
         closing_line += f"; see {out / 'report.html'}"
         if arguments.benchmark_json:
             write_atomically(arguments.benchmark_json, benchmark.rounds_as_json())
@@ -106,27 +101,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _earlier_run(out: Path) -> Run | None:
     return load_run(out / RESULTS_FILE) if (out / RESULTS_FILE).exists() else None
-
-
-def _show(result: Result) -> None:
-    print(*by_key([result]))
-    if result.timings:
-        headers, rows = timing_table(pair_up(result.timings))
-        print(tabulate(rows, headers, stralign="right", disable_numparse=True))
-    print(*result.notes, "", sep="\n", flush=True)
-
-
-def _add_to_reports(timed: list[Result], command: str, out: Path) -> None:
-    import torch
-
-    from conformance.bench.benchmark import add_timings
-
-    machine = describe_machine({result.device for result in timed})
-    setup = f"torch {machine['torch']}, {machine['hardware']}"
-    threads = plural(torch.get_num_threads(), "thread")
-    report = _earlier_run(out) or Run(machine | {"command": command}, [])
-    add_timings(report, timed, f"`{command}`, with {setup}, {threads}")
-    write_reports(report, out)
 
 
 def _command(arguments: argparse.Namespace, settings: Settings) -> str:

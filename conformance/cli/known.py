@@ -5,7 +5,6 @@ from pathlib import Path
 
 from conformance.errors import UsageError
 from conformance.known_failures import KnownFailure, add_known, read_known
-from conformance.results import Finding, Result
 from conformance.settings import load_settings
 from conformance.storage import RESULTS_FILE, load_run, results_path
 from pytest_gradconform import KNOWN_FAILURES_FILE
@@ -38,10 +37,13 @@ def run(arguments: argparse.Namespace) -> int:
             continue
         for finding in result.findings:
             entry = KnownFailure.of(result, finding, arguments.reason or finding.message)
+            subject = result.op, result.device, result.dtype, result.source
+            pins = [other.pin for other in listed + added if other.matches(*subject)]
+            failures = [(pin.check, pin.target, pin.case_id) for pin in pins]
             if not finding.case_id:
                 print(f"not added: {entry} has no case to pin")
                 status = 1
-            elif not any(_lists(other, result, finding) for other in listed + added):
+            elif (finding.check, finding.target, finding.case_id) not in failures:
                 added.append(entry)
     if added:
         add_known(file, added)
@@ -49,13 +51,3 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"added: {entry}")
     print(f"{file}: {len(added)} added, {len(listed)} already listed")
     return status
-
-
-def _lists(entry: KnownFailure, result: Result, finding: Finding) -> bool:
-    """Return whether the entry already lists this very finding."""
-    is_same = (entry.check, entry.target, entry.case) == (
-        finding.check,
-        finding.target,
-        finding.case_id,
-    )
-    return is_same and entry.matches(result.op, result.device, result.dtype, result.source)

@@ -1,8 +1,15 @@
 """Check the installed catalogues, or record the checks that your own tests make."""
 
 import argparse
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
+
+import pytest
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 
 from conformance import policy
 from conformance.cli import INTERRUPTED
@@ -11,7 +18,6 @@ from conformance.reports import require_writable, write_reports
 from conformance.runner.commands import command_line, option_words
 from conformance.runner.controller import Controller
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
-from conformance.runner.progress import CheckProgress, progress_bar
 from conformance.runner.run_config import RunConfig
 from conformance.runner.terminal import summary_text
 from conformance.settings import Settings, load_settings
@@ -48,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
         require_writable(Path(arguments.junit_xml).parent)
         words.append(f"--junit-xml={arguments.junit_xml}")
     with termination_as_interrupt():
-        with progress_bar("checking") as bar:
-            plugins = [CheckProgress(controller, bar)]
+        with _progress_bar("checking") as show:
+            plugins = [_CheckProgress(controller, show)]
             launch(
                 controller, arguments.paths, jobs=settings.jobs, arguments=words, plugins=plugins
             )
@@ -60,6 +66,46 @@ def run(arguments: argparse.Namespace) -> int:
     if controller.interrupted:
         return INTERRUPTED
     return 0 if controller.succeeded else 1
+
+
+@contextmanager
+def _progress_bar(label: str) -> Iterator[Callable[..., None]]:
+    """Yield a function that moves a bar in a terminal, or prints each tenth of the work."""
+    console = Console(file=sys.stdout)
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    progress = Progress(
+        *columns,
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+        refresh_per_second=2,
+    )
+    task, tenths = progress.add_task(label, total=None), 0
+
+    def show(done: int, total: int, failed: int = 0) -> None:
+        nonlocal tenths
+        failures = f", {failed} failed" if failed else ""
+        progress.update(task, completed=done, total=total, description=label + failures)
+        if not console.is_terminal and 10 * done // total > tenths:
+            tenths = 10 * done // total
+            console.out(f"{label} {done}/{total}{failures}", highlight=False)
+
+    with progress if console.is_terminal else nullcontext():
+        yield show
+
+
+class _CheckProgress:
+    """The plugin that moves a bar as pytest finishes tests."""
+
+    def __init__(self, controller: Controller, show: Callable[[int, int, int], None]) -> None:
+        self._controller, self._show = controller, show
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_logfinish(self) -> None:
+        selected = self._controller.selected or set()
+        failed = selected.intersection(self._controller.failures)
+        self._show(len(self._controller.finished), len(selected), len(failed))
 
 
 def _print_failures(controller: Controller) -> None:
@@ -82,8 +128,8 @@ def _add_timings(controller: Controller, settings: Settings) -> None:
     try:
         from conformance.timing import time_results  # it imports torch
 
-        with progress_bar("timing") as bar:
-            time_results(passed, settings, bar.show)
+        with _progress_bar("timing") as show:
+            time_results(passed, settings, show)
     except KeyboardInterrupt:
         controller.interrupted, controller.run.complete = True, False
     write_reports(controller.run, settings.out_or_default)

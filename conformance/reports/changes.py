@@ -33,12 +33,8 @@ def compare_runs(old: Run, new: Run, slowdown: float = DEFAULT_SLOWDOWN) -> Chan
     for key, before, after in _match(old, new):
         if before and after:
             changes.slowdowns += [f"{key}: {text}" for text in _slowdowns(before, after, slowdown)]
-        _compare_verdicts(key, _unless_skipped(before), _unless_skipped(after), changes)
+        _compare_verdicts(key, before, after, changes)
     return changes
-
-
-def _unless_skipped(result: Result | None) -> Result | None:
-    return result if result and result.verdict != "skipped" else None
 
 
 def _match(old: Run, new: Run) -> Iterator[tuple[ResultKey, Result | None, Result | None]]:
@@ -61,7 +57,9 @@ def _compare_verdicts(
     key: ResultKey, old: Result | None, new: Result | None, changes: Changes
 ) -> None:
     """Add one result to the right entry of `changes`."""
-    if new is None:
+    if old and old.verdict == "skipped":
+        old = None
+    if new is None or new.verdict == "skipped":
         if old:
             changes.vanished.append(f"{key}: was {old.verdict}")
         return

@@ -4,8 +4,8 @@ import math
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import groupby
+from typing import Any
 
 from conformance.reports.timing_tables import duration, seconds_of
 from conformance.results import HeatMap, Timing
@@ -18,28 +18,14 @@ _PLOT_X, _PLOT_Y = (56, 304), (150, 12)  # where the data's extremes go in the 3
 _X_LABEL_WIDTH, _MOST_Y_TICKS = 36, 7
 
 
-@dataclass
-class HeatPicture:
-    """A heat map, ready to be drawn."""
-
-    rows: int
-    columns: int
-    width: int
-    height: int
-    paths: dict[int, str]  # an SVG path for each level, in units of one block
-    labels: list[tuple[int, int, int, str]]  # column, row, level, text; only where there is room
-    wrong: int
-    blocks: int
-    exact: bool  # whether each block is one entry
-
-
 def _heat_level(share: float) -> int:
     if not math.isfinite(share):
         return len(HEAT_LEVELS) - 1
     return bisect_left(_HEAT_LIMITS, share)
 
 
-def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
+def heat_picture(heat_map: HeatMap) -> dict[str, Any] | None:
+    """Return what the template needs to draw a heat map, or None if that is empty."""
     cells = heat_map.cells
     rows, columns = len(cells), max(map(len, cells), default=0)
     if not columns:
@@ -54,17 +40,17 @@ def heat_picture(heat_map: HeatMap) -> HeatPicture | None:
     block = max(1, min(_LARGEST_BLOCK, _HEAT_BOX[0] // columns, _HEAT_BOX[1] // rows))
     shares = [(x, y, share) for y, row in enumerate(cells) for x, share in enumerate(row)]
     labelled = shares if block >= _LABELLED_BLOCK else []
-    return HeatPicture(
-        rows,
-        columns,
-        width=max(columns * block, _LABELLED_BLOCK),
-        height=max(rows * block, _LABELLED_BLOCK),  # a single row is still easy to see
-        paths=paths,
-        labels=[(x, y, _heat_level(share), _short_share(share)) for x, y, share in labelled],
-        wrong=sum(_heat_level(share) > 0 for _, _, share in shares),
-        blocks=len(shares),
-        exact=len(shares) == math.prod(heat_map.shape),
-    )
+    return {
+        "rows": rows,
+        "columns": columns,
+        "width": max(columns * block, _LABELLED_BLOCK),
+        "height": max(rows * block, _LABELLED_BLOCK),  # a single row is still easy to see
+        "paths": paths,  # an SVG path for each level, in units of one block
+        "labels": [(x, y, _heat_level(share), _short_share(share)) for x, y, share in labelled],
+        "wrong": sum(_heat_level(share) > 0 for _, _, share in shares),
+        "blocks": len(shares),
+        "exact": len(shares) == math.prod(heat_map.shape),  # each block is one entry
+    }
 
 
 def _short_share(share: float) -> str:
@@ -74,17 +60,8 @@ def _short_share(share: float) -> str:
     return text.replace("e+0", "e").replace("e+", "e")
 
 
-@dataclass
-class Plot:
-    """A plot of timings, in the coordinates of its picture."""
-
-    lines: dict[str, list[tuple[int, int]]]  # points by subject
-    x_ticks: list[tuple[int, str]]
-    y_ticks: list[tuple[int, str]]
-
-
-def timing_plot(timings: list[Timing], phase: str) -> Plot | None:
-    """Return a plot of time against size on logarithmic axes, or None if there are no times."""
+def timing_plot(timings: list[Timing], phase: str) -> dict[str, Any] | None:
+    """Return the lines and ticks of time against size on logarithmic axes, or None if empty."""
     points = sorted(
         (timing.elements, seconds, timing.subject)
         for timing in timings
@@ -105,7 +82,8 @@ def timing_plot(timings: list[Timing], phase: str) -> Plot | None:
         if not x_ticks or x(math.log10(size)) - x_ticks[-1][0] >= _X_LABEL_WIDTH:
             x_ticks.append((x(math.log10(size)), _short_count(size)))
     y_ticks = [(y(decade), duration(float(f"1e{decade}"))) for decade in decades]
-    return Plot(lines, x_ticks, y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)])
+    y_ticks = y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)]
+    return {"lines": lines, "x_ticks": x_ticks, "y_ticks": y_ticks}
 
 
 def _scale(low: float, high: float, start: int, end: int) -> Callable[[float], int]:

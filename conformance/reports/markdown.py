@@ -5,8 +5,6 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from textwrap import indent
 
-from tabulate import tabulate
-
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
 from conformance.reports.summary import SYMBOLS, Summary, environments, plural, summarise
 from conformance.reports.timing_tables import pair_up, timing_table
@@ -79,18 +77,11 @@ def _fitted(items: Sequence[str], limit: int) -> str:
     return "\n".join(items)
 
 
-def _table(headers: Iterable[str], rows: Sequence[Iterable[str]], limit: int) -> str:
+def _table(headers: Sequence[str], rows: Sequence[Sequence[str]], limit: int) -> str:
     if not rows:
         return ""
-    table = tabulate(
-        [[_text(cell) for cell in row] for row in rows],
-        [_text(header) for header in headers],
-        tablefmt="github",
-        disable_numparse=True,
-    )
-    # Padding would let one long name use up the section's share.
-    header, rule, *lines = re.sub(" {2,}", " ", table).split("\n")
-    return _fitted([f"{header}\n{re.sub('-+', '---', rule)}\n{lines[0]}", *lines[1:]], limit)
+    header, first, *others = (f"| {' | '.join(map(_text, row))} |" for row in [headers, *rows])
+    return _fitted([f"{header}\n|{'---|' * len(headers)}\n{first}", *others], limit)
 
 
 def _headed(title: str, body: str) -> str:

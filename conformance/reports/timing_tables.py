@@ -26,8 +26,8 @@ class TimingPair:
             ours, theirs = seconds_of(self.kernel, phase), seconds_of(self.torch, phase)
             ratio = f"{ours / theirs:.2f}×" if ours and theirs else _ABSENT
             row += [duration(ours), duration(theirs), ratio]
-        sides = (self.kernel, self.torch)
-        return row + [memory(side.peak_bytes) if side else _ABSENT for side in sides]
+        peaks = [side.peak_bytes if side else None for side in (self.kernel, self.torch)]
+        return row + [_scaled(peak, 1024, ("B", "KiB", "MiB", "GiB")) for peak in peaks]
 
 
 def pair_up(timings: Iterable[Timing]) -> list[TimingPair]:
@@ -66,10 +66,6 @@ def seconds_of(timing: Timing | None, phase: str) -> float | None:
 
 def duration(seconds: float | None) -> str:
     return _scaled(seconds and seconds * 1e9, 1000, ("ns", "µs", "ms", "s"))
-
-
-def memory(size: int | None) -> str:
-    return _scaled(size, 1024, ("B", "KiB", "MiB", "GiB"))
 
 
 def _scaled(amount: float | None, step: int, units: tuple[str, ...]) -> str:

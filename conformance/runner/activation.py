@@ -9,15 +9,18 @@ from conformance.errors import UsageError
 from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable
 from conformance.runner.commands import relative
-from conformance.runner.controller import Controller, supervise
+from conformance.runner.controller import Controller
 from conformance.runner.run_config import RunConfig
+from conformance.runner.supervisor import Supervisor
 from conformance.settings import Settings, load_settings
 
 
 def activate(config: pytest.Config) -> None:
+    """Register the plugin that this process needs, in a worker or under plain pytest."""
     if hasattr(config, "workerinput"):
         run_config, journal = pickle.loads(config.workerinput["gradconform"])
-        supervise(config, run_config, journal, config.workerinput["workerid"])
+        worker = config.workerinput["workerid"]
+        config.pluginmanager.register(Supervisor(run_config, journal, worker))
         return
     try:
         settings = settings_of(config)

@@ -6,9 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from conformance.settings import Settings
-from conformance.trial import Trial
-
 
 def option_words(options: Mapping[str, object]) -> list[str]:
     """Return the words that give these options, where a list or a tuple repeats its option.
@@ -28,20 +25,6 @@ def option_words(options: Mapping[str, object]) -> list[str]:
 def command_line(*words: object) -> str:
     """Return the `gradconform` command with these words, without this machine's absolute paths."""
     return shlex.join(["gradconform", *map(relative, words)])
-
-
-def replay_command(trial: Trial, case_id: str, test: str, call: int, settings: Settings) -> str:
-    op, device, dtype = trial.cell
-    options = {
-        "--device": device,
-        "--dtype": dtype,
-        "--test": test or None,
-        "--call": call if test and call > 1 else None,
-        "--catalogue": None if test else settings.catalogues,
-        "--mode": settings.modes,
-        "--memory-budget": settings.memory_budget,
-    }
-    return shlex.join(["gradconform", "replay", op, *option_words(options), f"--case={case_id}"])
 
 
 def relative(argument: object) -> str:

@@ -17,27 +17,15 @@ from conformance.errors import UsageError
 from conformance.reports import write_reports
 from conformance.reports.summary import summarise
 from conformance.results import AUDIT, Result, Run
-from conformance.runner.collection import Collection
 from conformance.runner.environment import describe_run, hardware
 from conformance.runner.journal import Inventory, Journal, Running, journal_key
 from conformance.runner.run_config import CATALOGUE_NODE, RunConfig, calling_test
 from conformance.runner.stale import Scope, stale_entries
-from conformance.runner.suite_audit import SuiteAudit
 from conformance.runner.supervisor import ASSERTED, Supervisor
 from conformance.runner.terminal import audit_failures_text, summary_text
 from pytest_gradconform import CONTROLLER
 
 _MOST_RERUNS = 24  # of one test after crashes, since its checks may differ each time
-
-
-def supervise(config: pytest.Config, run_config: RunConfig, journal: Journal, worker: str) -> None:
-    """Register the plugins of a process that runs tests."""
-    collection = Collection(run_config, journal)
-    supervisor = Supervisor(run_config, journal, collection, worker)
-    config.pluginmanager.register(collection)
-    config.pluginmanager.register(supervisor)
-    if config.getoption("gradconform_audit") and not config.getoption("collectonly"):
-        config.pluginmanager.register(SuiteAudit(run_config.settings, journal, supervisor))
 
 
 class Controller:
@@ -82,7 +70,7 @@ class Controller:
         self._journal = Journal(Path(tempfile.mkdtemp(prefix="gradconform-")))
         config.add_cleanup(lambda: shutil.rmtree(self._journal.folder, ignore_errors=True))
         if not config.getoption("tx", None) or config.getoption("collectonly"):
-            supervise(config, self._run_config, self._journal, worker="")
+            config.pluginmanager.register(Supervisor(self._run_config, self._journal, worker=""))
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
@@ -221,9 +209,8 @@ class Controller:
         config = self._config
         is_narrowed = any("::" in path for path in config.args) or config.getoption("lf", False)
         inventory = self._journal.inventory.get() or Inventory()
-        scope = Scope(
-            inventory, self._passed - set(self.failures), config.rootpath, not is_narrowed
-        )
+        passed = self._passed - set(self.failures)
+        scope = Scope(inventory, passed, config.rootpath, not is_narrowed)
         self._stale_warnings = stale_entries(self._run_config, self.run.results, scope)
         self.run.warnings = self._stale_warnings + [
             f"{test} failed for a reason other than a finding." for test in sorted(self.errors)

@@ -6,7 +6,7 @@ import signal
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
 
 import pytest
@@ -16,7 +16,6 @@ from conformance.runner.controller import Controller
 from conformance.settings import Settings
 
 _MOST_DEFAULT_JOBS = 8  # each worker holds its own torch, and its own context on a GPU
-_ONE_THREAD = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
 
 
 class _RealStreams:
@@ -61,14 +60,17 @@ def launch(
         words.append("--capture=no")
         plugins.append(_RealStreams())
     log, error_log = io.StringIO(), io.StringIO()
-    own_tests = ["--continue-on-collection-errors", "--", *paths]
     with (
-        nullcontext(own_tests) if paths else _without_project() as selection,
-        _environment(_ONE_THREAD),
+        tempfile.TemporaryDirectory(prefix="gradconform-") as empty,
+        pytest.MonkeyPatch.context() as patch,
         redirect_stdout(log),
         redirect_stderr(error_log),
     ):
-        status = pytest.main([*words, *selection], plugins)
+        for library in ("OMP", "MKL", "OPENBLAS"):
+            patch.setenv(f"{library}_NUM_THREADS", "1")
+        own_tests = ["--continue-on-collection-errors", "--", *paths]
+        words += own_tests if paths else _without_project(empty, patch)
+        status = pytest.main(words, plugins)
     if controller.usage_error:
         raise UsageError(controller.usage_error)
     if status == pytest.ExitCode.USAGE_ERROR:
@@ -85,18 +87,16 @@ def _require_test_path(path: str) -> None:
         raise UsageError(f"{file}: not a Python file")
 
 
-@contextmanager
-def _without_project() -> Iterator[list[str]]:
-    """Yield arguments for a pytest that takes nothing from the current folder or test."""
-    names = ("ADDOPTS", "PLUGINS", "CURRENT_TEST", "XDIST_WORKER")
-    cleared = {f"PYTEST_{name}": "" for name in names}
-    with tempfile.TemporaryDirectory(prefix="gradconform-") as empty, _environment(cleared):
-        ini_file = Path(empty, "pytest.ini")
-        ini_file.write_text("[pytest]\n", encoding="utf-8")
-        words = ["-c", str(ini_file), "--disable-plugin-autoload", "--assert=plain"]
-        # The latter collects garbage for 1 s.
-        words += ["-p", "no:cacheprovider", "-p", "no:unraisableexception"]
-        yield [*words, "--noconftest", empty]
+def _without_project(empty_folder: str, patch: pytest.MonkeyPatch) -> list[str]:
+    """Return arguments for a pytest that takes nothing from the current folder or test."""
+    for name in ("ADDOPTS", "PLUGINS", "CURRENT_TEST", "XDIST_WORKER"):
+        patch.setenv(f"PYTEST_{name}", "")
+    ini_file = Path(empty_folder, "pytest.ini")
+    ini_file.write_text("[pytest]\n", encoding="utf-8")
+    words = ["-c", str(ini_file), "--disable-plugin-autoload", "--assert=plain"]
+    # The latter collects garbage for 1 s.
+    words += ["-p", "no:cacheprovider", "-p", "no:unraisableexception"]
+    return [*words, "--noconftest", empty_folder]
 
 
 def _gist(text: str) -> str:
@@ -106,14 +106,6 @@ def _gist(text: str) -> str:
     causes += [line.partition("error: ")[2] for line in lines[1:] if ": error: " in line]
     first = lines[0].removeprefix("ERROR: ")
     return " ".join(causes[-1:] if first.startswith("usage:") else [first, *causes[-1:]])
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in variables.items():
-            patch.setenv(name, value)
-        yield
 
 
 @contextmanager

@@ -56,10 +56,8 @@ def _should_have_matched(entry: KnownFailure, scope: Scope) -> bool:
         return entry.op not in catalogue or entry.dtype not in ("", *catalogue[entry.op])
     # Without a test the entry may be a catalogue operator's, of which this run says nothing.
     ran_everything = bool(tests) and scope.whole_files and scope.passed == tests
-    return ran_everything and not _in_catalogue(entry.op)
-
-
-def _in_catalogue(op: str) -> bool:
+    if not ran_everything:
+        return False
     from conformance.catalogue import load_operators
 
-    return op in load_operators()
+    return entry.op not in load_operators()

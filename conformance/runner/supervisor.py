@@ -1,5 +1,6 @@
 """Running the trials of every `check` call in a test process, and recording them in the journal."""
 
+import shlex
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
@@ -10,15 +11,16 @@ import pytest
 
 from conformance import trial as trial_module
 from conformance.crashes import lost_device
-from conformance.errors import DeviceLost, one_line
+from conformance.errors import DeviceLost, UsageError, one_line
 from conformance.known_failures import is_stored_name, with_known_failures
 from conformance.results import AUDIT, Finding, Result, Verdict
 from conformance.runner.collection import Collection
-from conformance.runner.commands import path_from, replay_command
+from conformance.runner.commands import option_words, path_from
 from conformance.runner.debugger import stopping_before
 from conformance.runner.environment import accelerator
 from conformance.runner.journal import Journal, Running, journal_key
 from conformance.runner.run_config import CATALOGUE_NODE, Replay, RunConfig, source_name
+from conformance.runner.terminal import audit_progress_line
 from conformance.runner.watchdog import Watchdog
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
@@ -62,14 +64,14 @@ class Supervisor(TrialReceiver):
     `worker` is the name of the xdist worker, or empty where a crash would end pytest itself.
     """
 
-    def __init__(
-        self, run_config: RunConfig, journal: Journal, collection: Collection, worker: str
-    ) -> None:
+    def __init__(self, run_config: RunConfig, journal: Journal, worker: str) -> None:
         self._run_config, self._settings = run_config, run_config.settings
-        self._journal, self._collection, self._worker = journal, collection, worker
+        self._journal, self._worker = journal, worker
+        self._collection = Collection(run_config, journal)
         self._is_in_check = False
 
-    def pytest_sessionstart(self) -> None:
+    def pytest_sessionstart(self, session: pytest.Session) -> None:
+        session.config.pluginmanager.register(self._collection)
         traceback_file = self._journal.traceback_file(self._worker) if self._worker else None
         self._watchdog = Watchdog(self._settings.timeout, traceback_file)
 
@@ -89,6 +91,32 @@ class Supervisor(TrialReceiver):
         if call.excinfo and call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
             vars(report)[ASSERTED] = True
         return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
+        """For `--gradconform-audit`, record the kernels that the tests call, and check them."""
+        config = session.config
+        if not config.getoption("gradconform_audit") or config.getoption("collectonly"):
+            return (yield)
+        from conformance.audit.examination import Examination
+        from conformance.audit.step_recorder import StepRecorder
+
+        # Modules are left out, since a suite makes them without end.
+        recorder = StepRecorder(self._settings.memory_budget, keeps_roots=False)
+        with recorder.active():
+            outcome = yield
+        terminal = config.pluginmanager.get_plugin("terminalreporter")
+        if terminal:
+            terminal.line("")
+        try:
+            with self.receiving(session):
+                for result in Examination(recorder, self._settings, self.run_trials).results():
+                    if terminal:
+                        terminal.write_line(audit_progress_line(result))
+                        terminal.flush()
+        except UsageError as error:
+            self._journal.usage_error.put(str(error))
+        return outcome
 
     @contextmanager
     def receiving(self, node: pytest.Item | pytest.Collector) -> Iterator[None]:
@@ -275,7 +303,18 @@ class Supervisor(TrialReceiver):
         start = self._node.config.invocation_params.dir  # the test may have changed directory
         test = path_from(start, self._node.path) + colons + names if self._test else ""
         call = self._call_counts[trial.counted_as]
-        return replay_command(trial, case_id, test, call, self._settings)
+        op, device, dtype = trial.cell
+        options = {
+            "--device": device,
+            "--dtype": dtype,
+            "--test": test or None,
+            "--call": call if test and call > 1 else None,
+            "--catalogue": None if test else self._settings.catalogues,
+            "--mode": self._settings.modes,
+            "--memory-budget": self._settings.memory_budget,
+        }
+        words = ["gradconform", "replay", op, *option_words(options), f"--case={case_id}"]
+        return shlex.join(words)
 
 
 def _with_known_crash(searched: Result, pin: Pin, crash: Finding) -> Result:
