@@ -84,9 +84,9 @@ def pytest_configure(config: pytest.Config) -> None:
     spec = find_spec("conformance")
     assert spec
     place = next(iter(spec.submodule_search_locations or [str(spec.origin)]))
-    if not Path(place, "runner", "activation.py").is_file():
+    if not Path(place, "runner", "controller.py").is_file():
         raise pytest.UsageError(f"{place} hides gradconform's `conformance` package; rename it")
-    from conformance.runner.activation import activate
+    from conformance.runner.controller import activate
 
     activate(config)
 

@@ -8,9 +8,9 @@ from statistics import median
 import torch
 from tabulate import tabulate
 
+from conformance.bench.benchmark import time_operator
 from conformance.catalogue import load_operators
 from conformance.reports.timing_tables import duration, pair_up
-from conformance.timing import time_operator
 
 SIZES = (2**16, 2**20)
 MEDIAN_TARGET, TO_EXPLAIN = 1.5, 5

@@ -5,8 +5,8 @@ The profile is quick unless `--gradconform-profile` names another.
 
 import pytest
 
-from conformance.runner.activation import settings_of
 from conformance.runner.cells import selected_cells
+from conformance.runner.controller import settings_of
 
 
 def pytest_generate_tests(metafunc):

@@ -14,7 +14,7 @@ LAYERS = """
     errors crashes facts policy modes results profiles dtypes devices declaration trees boundary
     subclasses catalogue generator execution frameworks oracles inference checks trial reproducer
     plan explain search replay dropin api strategies storage reports settings known_failures audit
-    runner bench timing cli __main__
+    runner bench cli __main__
 """.split()
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
@@ -81,5 +81,4 @@ def test_few_places_catch_every_exception():
         "frameworks.ranks.whole",
         "reproducer.expressions",
         "runner.supervisor",
-        "timing",
     }

@@ -27,8 +27,7 @@ from conformance.audit.kernel_result import (
     raise_if_declared,
     trial_of_call,
 )
-from conformance.audit.recorded_calls import Arguments, RecordedCall, kind_of_argument
-from conformance.audit.tensor_copies import copied
+from conformance.audit.recorded_calls import Arguments, RecordedCall, copied, kind_of_argument
 from conformance.boundary import Stage, users_code
 from conformance.devices import autocast_to, device_among
 from conformance.dtypes import is_inexact

@@ -10,8 +10,7 @@ from typing import Any
 
 import torch
 
-from conformance.audit.recorded_calls import RecordingErrors
-from conformance.audit.tensor_copies import differ, is_readable, sample
+from conformance.audit.recorded_calls import RecordingErrors, differ, is_readable, sample
 from conformance.execution.dispatch import never_compiled, storage_of
 from conformance.execution.graph import node_name, running_node, saved_by
 

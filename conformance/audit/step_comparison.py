@@ -5,8 +5,16 @@ from dataclasses import replace
 
 import torch
 
-from conformance.audit.recorded_calls import Caller, CallGroup, RecordedCall, RecordedKernel
-from conformance.audit.tensor_copies import differ, distance, is_readable, sample
+from conformance.audit.recorded_calls import (
+    Caller,
+    CallGroup,
+    RecordedCall,
+    RecordedKernel,
+    differ,
+    distance,
+    is_readable,
+    sample,
+)
 from conformance.boundary import Raised
 from conformance.checks.calibration import fit_style
 from conformance.checks.context import Context

@@ -11,17 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from conformance.audit import recorded_calls
 from conformance.audit.callers import Callers, KernelCall, kernel_call
 from conformance.audit.overwrites import SHARING_NODE, PendingGradients, SavedSamples
 from conformance.audit.recorded_calls import (
+    MOST_GROUPS,
     AuditKey,
     Caller,
     CallGroup,
+    CopyBudget,
     RecordedCall,
     RecordedKernel,
+    RecordingErrors,
+    UncallableCode,
+    is_readable,
+    kind_of_argument,
+    sample,
+    traits_of,
 )
-from conformance.audit.tensor_copies import is_readable, sample
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
 from conformance.execution.dispatch import is_ordinary, is_tracing, never_compiled
@@ -48,11 +54,11 @@ class StepRecorder:
         self, memory_budget: int | None, model: nn.Module | None = None, keeps_roots: bool = True
     ) -> None:
         self.kernels: dict[AuditKey, RecordedKernel] = {}
-        self.uncallable: dict[AuditKey, recorded_calls.UncallableCode] = {}
+        self.uncallable: dict[AuditKey, UncallableCode] = {}
         self.roots: dict[nn.Module, RecordedCall] = {}  # the first call of each
         self.model, self.callers = model, Callers(model)
-        self.budget = recorded_calls.CopyBudget(memory_budget or DEFAULT_MEMORY_BUDGET)
-        self.errors = recorded_calls.RecordingErrors()
+        self.budget = CopyBudget(memory_budget or DEFAULT_MEMORY_BUDGET)
+        self.errors = RecordingErrors()
         self._keeps_roots = keeps_roots
         self._names: dict[Hashable, str] = {}
         self._pending = PendingGradients(self.errors)
@@ -120,7 +126,7 @@ class StepRecorder:
         return partial(hooks.attach, forward, live)
 
     def _note_uncallable(self, key: AuditKey, reason: str, caller: Caller, place: str = "") -> None:
-        code = self.uncallable.setdefault(key, recorded_calls.UncallableCode(reason, place))
+        code = self.uncallable.setdefault(key, UncallableCode(reason, place))
         code.callers[caller] = None
 
     def _add_call(
@@ -128,14 +134,14 @@ class StepRecorder:
     ) -> tuple[CallGroup, RecordedCall | None]:
         """Add a call to its group. Return that, and the call's copy if it is kept."""
         self._drop_abandoned_calls(kernel)
-        kind_of = recorded_calls.kind_of_argument
-        key = autocast, *((name, kind_of(value)) for name, value in leaves(live.arguments))
-        if key not in kernel.groups and len(kernel.groups) == recorded_calls.MOST_GROUPS:
+        kinds = [(name, kind_of_argument(value)) for name, value in leaves(live.arguments)]
+        key = autocast, *kinds
+        if key not in kernel.groups and len(kernel.groups) == MOST_GROUPS:
             kernel.ungrouped_calls += 1
             return CallGroup(), None
         group = kernel.groups.setdefault(key, CallGroup())
         group.callers[caller] = None
-        traits = recorded_calls.traits_of(live.arguments) | {live.fn}
+        traits = traits_of(live.arguments) | {live.fn}
         if not group.wants(traits):
             return group, None
         call = RecordedCall(live.fn, ((), {}), autocast, caller, traits, node=weakref.ref(node))
@@ -199,7 +205,7 @@ class BackwardHooks:
     group: CallGroup
     caller: Caller
     call: RecordedCall | None  # if it is kept
-    budget: recorded_calls.CopyBudget
+    budget: CopyBudget
     pending: PendingGradients
 
     def attach(self, forward: graph.Forward, live: KernelCall, result: Any) -> None:

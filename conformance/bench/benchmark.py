@@ -1,7 +1,7 @@
-"""`gradconform bench`: timing the kernel of each `check` call, instead of checking it."""
+"""Timing kernels: each `check` call's for `gradconform bench`, and quickly after a run."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -10,23 +10,34 @@ from typing import Any
 import torch
 from tabulate import tabulate
 
-from conformance.bench.peak_memory import peak_bytes
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import NOT_TIMED, NotTimed, time_rounds, timed_dtype, workloads
+from conformance.bench.workload import (
+    NOT_TIMED,
+    NotTimed,
+    peak_bytes,
+    time_rounds,
+    timed_dtype,
+    workloads,
+)
+from conformance.catalogue import load_operators
+from conformance.declaration.operator import Operator
 from conformance.devices import is_available
+from conformance.dtypes import parse_dtype
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.reports.matrix import by_key
 from conformance.reports.summary import plural
 from conformance.reports.timing_tables import pair_up, timing_table
 from conformance.results import Result, Run, Timing
-from conformance.runner.environment import describe_machine
-from conformance.runner.run_config import source_name
+from conformance.runner.journal import source_name
+from conformance.runner.provenance import describe_machine
 from conformance.runner.supervisor import TrialReceiver
+from conformance.runner.watchdog import Watchdog
 from conformance.settings import Settings
 from conformance.trial import Trial
 
 _TIMED_BY = "Timed by"
+_QUICK_SIZES, _SIZES = (2**8, 2**12), (2**8, 2**12, 2**16)
 _SLOWEST_ROUND = 2.0  # seconds; a kernel that takes longer is not tried at larger sizes
 _LIVE_COPIES = 16  # of the largest tensor: inputs, outputs, cotangents and gradients, with spares
 
@@ -146,3 +157,51 @@ def with_timings(run: Run | None, timed: list[Result], command: str) -> Run:
         result.notes = [*kept, f"{_TIMED_BY} {provenance}.", *new.notes]
         result.timings = new.timings
     return run
+
+
+def time_results(
+    results: list[Result], settings: Settings, on_progress: Callable[[int, int], None]
+) -> None:
+    """Add quick timings to the catalogue's results, in one dtype for each operator and device."""
+    operators = load_operators(settings.catalogues)
+    due = [
+        result for result in results if result.dtype == timed_dtype(operators[result.op], settings)
+    ]
+    sizes = _QUICK_SIZES if settings.profile == "quick" else _SIZES
+    watchdog = Watchdog(settings.timeout, None)
+    for done, result in enumerate(due, start=1):
+        watchdog.restart()
+        try:
+            dtype = parse_dtype(result.dtype)
+            result.timings = time_operator(operators[result.op], result.device, dtype, sizes)
+        except Exception as error:
+            result.notes.append(f"{NOT_TIMED}: {one_line(error)}")
+        finally:
+            watchdog.stop()
+        on_progress(done, len(due))
+
+
+def time_operator(
+    operator: Operator,
+    device: str,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    seconds: float = 0.012,
+) -> list[Timing]:
+    """Time the kernel and its reference for about `seconds` at each size that it takes.
+
+    Raises NotTimed if it takes none of them.
+    """
+    timings: dict[tuple[int, str], Timing] = {}  # two sizes may lead to the same call
+    refusals = []
+    scaler = CaseScaler(operator, device, dtype)
+    for elements in sizes:
+        try:
+            with workloads(scaler, elements) as sides:
+                time_rounds(sides, seconds)
+                timings |= {(side.elements, side.subject): side.timing() for side in sides}
+        except NotTimed as refusal:
+            refusals.append(refusal)
+    if refusals and not timings:
+        raise refusals[0]
+    return list(timings.values())

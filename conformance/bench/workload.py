@@ -1,14 +1,17 @@
-"""Timing the forward and the backward of one kernel on one case."""
+"""Measuring the time and the memory of one kernel's forward and backward, on one case."""
 
 import gc
+import os
 import statistics
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
+from torch.autograd.profiler import profile
 
 from conformance.bench.scaling import CaseScaler
 from conformance.boundary import Raised, Stage, users_code
@@ -161,3 +164,32 @@ def _warm_up(subject: str, fn: Callable[..., Any], case: Case, stack: ExitStack)
                 stack.push(attempt.pop_all())
                 return workload
     raise NotTimed(f"the {subject} raises {errors[0]}")
+
+
+def peak_bytes(workload: Workload) -> int | None:
+    """Return the most that a round holds beyond inputs and cotangents, if torch counts that."""
+
+    def one_round() -> None:
+        workload.forward()
+        workload.collect_outputs()
+        workload.backward()
+        workload.release()
+
+    workload.prepare_forward()
+    device = torch.device(workload.device)
+    if device.type == "cpu":
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces every start and stop
+        # The CPU allocator keeps no total, but tells the profiler of each allocation and release.
+        with profile(profile_memory=True) as profiler:
+            one_round()
+        assert profiler.kineto_results
+        events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return max(accumulate((event.nbytes() for event in events), initial=0))
+    allocator = torch.get_device_module(device)
+    if not hasattr(allocator, "max_memory_allocated"):
+        return None
+    allocator.reset_peak_memory_stats(device)
+    before = allocator.memory_allocated(device)
+    one_round()
+    return allocator.max_memory_allocated(device) - before

@@ -16,13 +16,22 @@ from conformance.audit.combining import in_report_order
 from conformance.cli import INTERRUPTED
 from conformance.errors import UsageError, one_line
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import summarise
+from conformance.reports.summary import (
+    audit_failures_text,
+    audit_progress_line,
+    summarise,
+    summary_text,
+)
 from conformance.results import Run
-from conformance.runner.commands import command_line, option_words
-from conformance.runner.environment import accelerator, describe_run, hardware
 from conformance.runner.launch import termination_as_interrupt
+from conformance.runner.provenance import (
+    accelerator,
+    command_line,
+    describe_run,
+    hardware,
+    option_words,
+)
 from conformance.runner.stale import fixed_entries
-from conformance.runner.terminal import audit_failures_text, audit_progress_line, summary_text
 from conformance.settings import load_settings
 from pytest_gradconform import OPTIONS
 

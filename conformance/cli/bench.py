@@ -14,10 +14,10 @@ from conformance.errors import UsageError
 from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import plural
 from conformance.results import Run
-from conformance.runner.commands import command_line, option_words
 from conformance.runner.controller import Controller
+from conformance.runner.journal import RunConfig
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
-from conformance.runner.run_config import RunConfig
+from conformance.runner.provenance import command_line, option_words
 from conformance.settings import Settings, load_settings
 from conformance.storage import RESULTS_FILE, load_run, write_atomically
 from pytest_gradconform import OPTIONS

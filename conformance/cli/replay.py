@@ -9,8 +9,8 @@ from conformance import policy
 from conformance.cli import INTERRUPTED
 from conformance.errors import UsageError
 from conformance.runner.controller import Controller
+from conformance.runner.journal import Replay, RunConfig
 from conformance.runner.launch import launch
-from conformance.runner.run_config import Replay, RunConfig
 from conformance.settings import load_settings
 from pytest_gradconform import OPTIONS
 

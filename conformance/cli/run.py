@@ -15,11 +15,11 @@ from conformance import policy
 from conformance.cli import INTERRUPTED
 from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable, write_reports
-from conformance.runner.commands import command_line, option_words
+from conformance.reports.summary import summary_text
 from conformance.runner.controller import Controller
+from conformance.runner.journal import RunConfig
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
-from conformance.runner.run_config import RunConfig
-from conformance.runner.terminal import summary_text
+from conformance.runner.provenance import command_line, option_words
 from conformance.settings import Settings, load_settings
 from pytest_gradconform import OPTIONS
 
@@ -126,7 +126,7 @@ def _add_timings(controller: Controller, settings: Settings) -> None:
     if not passed:
         return
     try:
-        from conformance.timing import time_results  # it imports torch
+        from conformance.bench.benchmark import time_results  # it imports torch
 
         with _progress_bar("timing") as show:
             time_results(passed, settings, show)

@@ -1,11 +1,11 @@
-"""Results laid out as operators by device and dtype, failures first."""
+"""Results laid out as operators by device and dtype, failures first, and by module."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from conformance.policy import BLOCKING, urgency
+from conformance.policy import BLOCKING, Verdict, urgency, worst
 from conformance.results import Finding, Result
 
 SHORT_DTYPES = {
@@ -151,3 +151,34 @@ def build_matrix(results: list[Result]) -> Matrix:
     rows = [grouped[name] for name in sorted(grouped)]
     rows.sort(key=lambda row: (_urgency(row.cells[row.worst]), row.family))
     return Matrix(sorted({column for row in rows for column in row.cells}, key=column_order), rows)
+
+
+@dataclass
+class ModuleNode:
+    """One module, with the kernels that it calls and the modules inside it."""
+
+    uses: list[tuple[Result, int, int]] = field(default_factory=list)  # with its row and column
+    # These two cover the modules inside it as well.
+    verdict: Verdict = "skipped"
+    is_wrong_in_step: bool = False
+    children: dict[str, "ModuleNode"] = field(default_factory=dict)
+
+    @property
+    def in_order(self) -> list[tuple[str, "ModuleNode"]]:
+        """Return the children by name, with layer 2 before layer 10."""
+        names = sorted(self.children, key=lambda name: name.zfill(9) if name.isdecimal() else name)
+        return [(name, self.children[name]) for name in names]
+
+
+def module_tree(matrix: Matrix) -> ModuleNode:
+    root = ModuleNode()
+    for number, row in enumerate(matrix.rows):
+        for column, result in row.cells.items():
+            for position, location in enumerate(result.locations):
+                node = root
+                for name in filter(None, location.rpartition(" ")[0].split(".")):
+                    node = node.children.setdefault(name, ModuleNode())
+                    node.verdict = worst([node.verdict, result.verdict])
+                    node.is_wrong_in_step |= position < result.faulty_locations
+                node.uses.append((result, number, matrix.columns.index(column)))
+    return root

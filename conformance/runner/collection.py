@@ -7,8 +7,7 @@ import pytest
 
 from conformance.errors import UsageError
 from conformance.known_failures import KnownFailure
-from conformance.runner.journal import Inventory, Journal
-from conformance.runner.run_config import CATALOGUE_NODE, RunConfig
+from conformance.runner.journal import CATALOGUE_NODE, Inventory, Journal, RunConfig
 
 
 class Collection:

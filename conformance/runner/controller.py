@@ -1,6 +1,7 @@
 """Gathering the workers' results in the process that starts them, and recording their deaths."""
 
 import pickle
+import shlex
 import shutil
 import tempfile
 from collections import Counter
@@ -14,15 +15,23 @@ from conformance import policy
 from conformance.audit.combining import join_audits
 from conformance.crashes import cause_of_death
 from conformance.errors import UsageError
-from conformance.reports import write_reports
-from conformance.reports.summary import summarise
+from conformance.known_failures import known_failures_of
+from conformance.reports import require_writable, write_reports
+from conformance.reports.summary import audit_failures_text, summarise, summary_text
 from conformance.results import AUDIT, Result, Run
-from conformance.runner.environment import describe_run, hardware
-from conformance.runner.journal import Inventory, Journal, Running, journal_key
-from conformance.runner.run_config import CATALOGUE_NODE, RunConfig, calling_test
+from conformance.runner.journal import (
+    CATALOGUE_NODE,
+    Inventory,
+    Journal,
+    RunConfig,
+    Running,
+    calling_test,
+    journal_key,
+)
+from conformance.runner.provenance import describe_run, hardware, relative
 from conformance.runner.stale import Scope, stale_entries
 from conformance.runner.supervisor import ASSERTED, Supervisor
-from conformance.runner.terminal import audit_failures_text, summary_text
+from conformance.settings import Settings, load_settings
 from pytest_gradconform import CONTROLLER
 
 _MOST_RERUNS = 24  # of one test after crashes, since its checks may differ each time
@@ -235,3 +244,27 @@ def _node_id(result: Result) -> str:
     """Return pytest's id of the test that made a result."""
     in_catalogue = f"{CATALOGUE_NODE}{result.op}-{result.device}-{result.dtype}"
     return calling_test(result.source) or in_catalogue
+
+
+def activate(config: pytest.Config) -> None:
+    """Register the plugin that this process needs, in a worker or under plain pytest."""
+    if hasattr(config, "workerinput"):
+        run_config, journal = pickle.loads(config.workerinput["gradconform"])
+        worker = config.workerinput["workerid"]
+        config.pluginmanager.register(Supervisor(run_config, journal, worker))
+        return
+    try:
+        settings = settings_of(config)
+        if settings.out:
+            require_writable(settings.out)
+        known = known_failures_of(settings)
+    except UsageError as error:
+        raise pytest.UsageError(f"gradconform: {error}") from None
+    # Only an option adds the catalogue: the project's file also serves `gradconform run`.
+    run_config = RunConfig(settings, known, "catalogues" in settings.options, is_command=False)
+    command = shlex.join(["pytest", *map(relative, config.invocation_params.args)])
+    config.pluginmanager.register(Controller(run_config, command))
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    return load_settings(config.option, config.rootpath)

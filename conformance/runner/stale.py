@@ -5,8 +5,7 @@ from pathlib import Path
 
 from conformance.known_failures import KnownFailure
 from conformance.results import AUDIT, Result
-from conformance.runner.journal import Inventory
-from conformance.runner.run_config import RunConfig, calling_test
+from conformance.runner.journal import Inventory, RunConfig, calling_test
 
 
 @dataclass(frozen=True)

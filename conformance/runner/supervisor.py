@@ -13,14 +13,20 @@ from conformance import trial as trial_module
 from conformance.crashes import lost_device
 from conformance.errors import DeviceLost, UsageError, one_line
 from conformance.known_failures import is_stored_name, with_known_failures
+from conformance.reports.summary import audit_progress_line
 from conformance.results import AUDIT, Finding, Result, Verdict
 from conformance.runner.collection import Collection
-from conformance.runner.commands import option_words, path_from
 from conformance.runner.debugger import stopping_before
-from conformance.runner.environment import accelerator
-from conformance.runner.journal import Journal, Running, journal_key
-from conformance.runner.run_config import CATALOGUE_NODE, Replay, RunConfig, source_name
-from conformance.runner.terminal import audit_progress_line
+from conformance.runner.journal import (
+    CATALOGUE_NODE,
+    Journal,
+    Replay,
+    RunConfig,
+    Running,
+    journal_key,
+    source_name,
+)
+from conformance.runner.provenance import accelerator, option_words, path_from
 from conformance.runner.watchdog import Watchdog
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip

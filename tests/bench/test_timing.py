@@ -1,11 +1,10 @@
 import pytest
 import torch
 
-from conformance.bench.peak_memory import peak_bytes
+from conformance.bench.benchmark import time_operator
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import NotTimed, workloads
+from conformance.bench.workload import NotTimed, peak_bytes, workloads
 from conformance.catalogue import load_operators
-from conformance.timing import time_operator
 from tests.bench.kernels import Clock, costly, operator
 
 DEVICES = [

@@ -7,8 +7,8 @@ import pytest
 from playwright.sync_api import expect
 
 from conformance.checks.case_result import Reason
-from conformance.reports.glossary import WHY_UNJUDGED
 from conformance.reports.merge import merge_runs
+from conformance.reports.page import WHY_UNJUDGED
 from conformance.results import HeatMap, Refusal
 from conformance.storage import load_run
 from tests.reports.chromium import PHONE, clipboard, open_result, operators

@@ -9,8 +9,7 @@ from conformance.cli import main
 from conformance.errors import UsageError
 from conformance.known_failures import KnownFailure, read_known
 from conformance.results import Finding, Result, Run
-from conformance.runner.journal import Inventory
-from conformance.runner.run_config import RunConfig
+from conformance.runner.journal import Inventory, RunConfig
 from conformance.runner.stale import Scope, stale_entries
 from conformance.settings import Settings
 from conformance.storage import save_run

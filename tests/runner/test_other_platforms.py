@@ -8,16 +8,16 @@ import pytest
 import torch
 
 from conformance import Domain, Operator
-from conformance.runner import commands
+from conformance.runner import provenance
 from conformance.search import child_process
 from conformance.trial import Trial
 
 
 def test_a_path_on_another_drive_stays_whole(monkeypatch):
-    monkeypatch.setattr(commands, "os", SimpleNamespace(path=ntpath, sep="\\", curdir=os.curdir))
-    assert commands.path_from(r"D:\project", r"D:\project\tests\test_a.py") == "tests/test_a.py"
-    assert commands.path_from(r"D:\project", r"C:\Temp\empty") == "C:/Temp/empty"
-    assert commands.relative(r"--out=Q:\reports") == "--out=Q:/reports"
+    monkeypatch.setattr(provenance, "os", SimpleNamespace(path=ntpath, sep="\\", curdir=os.curdir))
+    assert provenance.path_from(r"D:\project", r"D:\project\tests\test_a.py") == "tests/test_a.py"
+    assert provenance.path_from(r"D:\project", r"C:\Temp\empty") == "C:/Temp/empty"
+    assert provenance.relative(r"--out=Q:\reports") == "--out=Q:/reports"
 
 
 @pytest.mark.parametrize(("platform", "forks"), [("linux", 1), ("darwin", 0), ("win32", 0)])
