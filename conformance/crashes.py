@@ -29,7 +29,6 @@ def hang(last_words: str, seconds: float) -> str:
 
 
 def lost_device(reason: object) -> str:
-    """Return a sentence on a kernel that left its device unusable."""
     return f"The kernel left its device unusable: {reason}"
 
 

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.discovered import Recorded
-from conformance.declaration.operator import Operator
+from conformance.declaration.operator import Operator, Recorded
 from conformance.inference.declare import declare
 from conformance.modes import parse_modes
 from conformance.search.trials import run_trial

@@ -104,7 +104,6 @@ def _with_departure(case: Case, outputs: list[str], departure: _Departure) -> Re
 
 def _arguments(case: Case) -> dict[str, Any]:
     inputs = {
-        name: placed.tensor.requires_grad_(name in case.wrt)
-        for name, placed in place_inputs(case).items()
+        name: tensor.requires_grad_(name in case.wrt) for name, tensor in place_inputs(case).items()
     }
     return case.call.arguments(inputs)

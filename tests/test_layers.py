@@ -75,7 +75,6 @@ def test_few_places_catch_every_exception():
         "devices",
         "execution.child",
         "execution.dispatch",
-        "execution.pickling",
         "frameworks.ranks.rank",
         "frameworks.ranks.given_group",
         "frameworks.ranks.whole",

@@ -8,7 +8,7 @@ SCRIPT = """
 import subprocess, sys, types
 import torch, triton, triton.language as tl
 import conformance
-from conformance.execution.pickling import pickled
+from conformance.execution.child import pickled
 from conformance.search import child_process
 
 @triton.jit

@@ -17,7 +17,7 @@ from conformance.audit.recorded_calls import (
     RecordedKernel,
 )
 from conformance.audit.step_comparison import ContextFault, compare_with_step, overwrite_faults
-from conformance.declaration.discovered import Recorded
+from conformance.declaration.operator import Recorded
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
 from conformance.facts import Fact

@@ -22,7 +22,7 @@ from conformance.declaration.draw import EXAMPLE
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.function import Gradients
 from conformance.execution.graph import nodes_behind, saved_by
-from conformance.execution.observation import place_cotangents, place_inputs, tensors_of
+from conformance.execution.observation import place_cotangents, place_inputs
 from conformance.execution.on_device import on_device
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
@@ -126,12 +126,12 @@ class _CallAlone:
 
     def _gradients(self, scrambled: str = "") -> Gradients:
         """Return the gradients of a fresh run, in which the named saved tensor is changed."""
-        outputs, pullback = self._kernel.vjp(tensors_of(place_inputs(self._case)), self._case.wrt)
+        outputs, pullback = self._kernel.vjp(place_inputs(self._case), self._case.wrt)
         nodes = (node for node in nodes_behind(outputs.values()) if hasattr(node, "saved_tensors"))
         saved = saved_by(next(nodes)).get(scrambled) if scrambled else None
         if saved is not None and is_readable(saved):
             _scramble(saved)
-        return pullback(tensors_of(place_cotangents(self._case, self._case.cotangents)))
+        return pullback(place_cotangents(self._case, self._case.cotangents))
 
 
 def _scramble(tensor: torch.Tensor) -> None:

@@ -19,7 +19,7 @@ from conformance.checks.in_modes import is_due, raising_in_mode
 from conformance.checks.second_order import derivative_problem
 from conformance.dtypes import roundoff
 from conformance.execution.function import Function
-from conformance.execution.observation import place_inputs, tensors_of
+from conformance.execution.observation import place_inputs
 from conformance.execution.transforms import Tangent, Widened
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
@@ -83,7 +83,7 @@ def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> lis
     names = list(tangents)
     problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
     copies = {name: tangent.clone() for name, tangent in named(tangents).items()}
-    got = Tangent(evaluation.kernel(), names)(tensors_of(place_inputs(evaluation.case)) | copies)
+    got = Tangent(evaluation.kernel(), names)(place_inputs(evaluation.case) | copies)
     if mismatch := against_reverse(own, problem.model, tangents):
         claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"
         return [_failure(mismatch.name, claim, mismatch)]

@@ -6,7 +6,7 @@ from typing import Any
 
 from conformance.boundary import Stage, users_code
 from conformance.declaration.operator import Operator
-from conformance.execution.observation import place_inputs, tensors_of
+from conformance.execution.observation import place_inputs
 from conformance.generator.case import Case
 
 Promise = bool | None | Callable[..., Any]  # a field of a contract: its value, or a predicate
@@ -51,7 +51,7 @@ def holds(promise: Promise, case: Case) -> bool | None:
     """Return a promise's value in a case. A predicate sees the tensors as the kernel gets them."""
     if not callable(promise):
         return promise
-    arguments = case.call.arguments(tensors_of(place_inputs(case)))
+    arguments = case.call.arguments(place_inputs(case))
     with users_code(Stage.DECLARATION):
         value = promise(**arguments)
         return None if value is None else bool(value)

@@ -13,7 +13,6 @@ from conformance.execution.observation import (
     place_cotangents,
     place_inputs,
     same_values,
-    tensors_of,
 )
 from conformance.facts import Fact
 from conformance.generator.case import Case, build_case
@@ -85,10 +84,10 @@ def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
     other = other_case(case)
 
     def backward(pullback: Pullback, cotangents: Tensors, retain: bool) -> Tensors:
-        gradients = pullback(tensors_of(place_cotangents(case, cotangents)), retain)
+        gradients = pullback(place_cotangents(case, cotangents), retain)
         return evaluation.problem.filled(Answer({}, gradients))
 
-    outputs_a, pullback_a = kernel.vjp(tensors_of(place_inputs(case)), case.wrt)
+    outputs_a, pullback_a = kernel.vjp(place_inputs(case), case.wrt)
     require_outputs(outputs_a, evaluation.seen.answer.outputs)
     yield Repeat(_of_outputs(outputs_a), "changes from one call to the next")
 

@@ -106,7 +106,6 @@ class Domain:
 
     @property
     def least_batch(self) -> int:
-        """Return the least length of a batch axis."""
         return self.limits.get("batch", _UNLIMITED).low
 
 

@@ -6,7 +6,7 @@ The functions after it wrap the other private interfaces of torch's dispatcher a
 import math
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import reduce
 from operator import or_
@@ -17,8 +17,6 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
-    _pop_mode,
-    _push_mode,
 )
 
 from conformance.dtypes import is_inexact
@@ -199,22 +197,9 @@ def storage_of(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def swap_contents(first: torch.Tensor, second: torch.Tensor) -> None:
-    """Make each Python object stand for the other's tensor, wherever it is referred to.
-
-    `torch.utils.swap_tensors` does this too, but refuses a tensor that is in a graph.
-    """
-    torch._C._swap_tensor_impl(first, second)
-
-
 def is_custom_operator(primitive: Any) -> bool:
     is_stock = primitive.namespace in ("aten", "prim", "prims", "profiler")
     return not (is_stock or is_collective(primitive))
-
-
-def is_written_in_python(operator: Any) -> bool:
-    """Return whether `torch.library.custom_op` has defined this operator."""
-    return operator._schema.name in torch._library.custom_ops.OPDEFS
 
 
 def is_collective(primitive: Any) -> bool:
@@ -239,18 +224,6 @@ def run_under(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: dict[st
     below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
     with mode:
         return operator.redispatch(keys & below_modes, *args, **kwargs)
-
-
-@contextmanager
-def beneath_other_modes(mode: TorchDispatchMode) -> Iterator[None]:
-    """Activate a mode so that the active ones see its results, and not how it makes them."""
-    with ExitStack() as stack:
-        others = stack.enter_context(_disable_current_modes())
-        stack.enter_context(mode)
-        for other in reversed(others):
-            _push_mode(other)
-            stack.callback(_pop_mode, getattr(other, "_mode_key", None))
-        yield
 
 
 @contextmanager
@@ -304,8 +277,3 @@ def compiled_or_refused() -> AbstractContextManager[Any]:
     if "torch._dynamo" not in sys.modules:
         return nullcontext()
     return torch._dynamo.config.patch(recompile_limit=32, fail_on_recompile_limit_hit=True)
-
-
-def flags_unfrozen() -> AbstractContextManager[Any]:
-    """Return a context that permits setting `torch.backends`, which torch's test helpers forbid."""
-    return torch.backends.__allow_nonbracketed_mutation()

@@ -13,14 +13,12 @@ from conformance.trees import tensors_among
 
 
 def has_fake(operator: Any) -> bool:
-    """Return whether a custom operator has a fake kernel."""
     if definition := torch._library.custom_ops.OPDEFS.get(operator.name()):
         return definition._abstract_fn is not None
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "Meta")
 
 
 def has_vmap(operator: Any) -> bool:
-    """Return whether a custom operator has a rule for vmap."""
     return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "FuncTorchBatched")
 
 

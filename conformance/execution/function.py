@@ -10,8 +10,9 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import at_least, is_inexact
 from conformance.execution.dispatch import as_plain
-from conformance.execution.margins import Allocation
-from conformance.generator.sampling import Constraint
+from conformance.execution.raw_access import Allocation
+from conformance.generator.call import Slot
+from conformance.generator.sampling import Constraint, project
 from conformance.trees import Tensors
 
 Gradients = dict[str, torch.Tensor | None]
@@ -83,6 +84,9 @@ class Pullback:
                 self.written.add(name)
 
 
+VjpResult = tuple[Tensors, Pullback]
+
+
 class Function(ABC):
     """A kernel or an oracle, bound to the options of one call.
 
@@ -91,13 +95,12 @@ class Function(ABC):
 
     device = "cpu"
     seed = 0  # of the random numbers that it draws
+    slots: Mapping[str, Slot] = {}  # they describe the inputs that come from a domain
     on_allocation: Callable[[Allocation], None] | None = None  # told of each that has margins
     precision = torch.bfloat16  # narrower inputs are widened to this, so by default none are
 
     @abstractmethod
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         """Return the outputs and their pullback to the inputs named in `wrt`.
 
         It may overwrite the inputs. With a `seed`, it draws other random numbers than usual.
@@ -109,12 +112,19 @@ class Function(ABC):
 
     def project(self, tensors: Tensors) -> Tensors:
         """Return the part of some inputs, or of their gradients, that lies within the domain."""
-        return tensors
+        return {
+            name: project(self.slots[name].spec, tensor) if name in self.slots else tensor
+            for name, tensor in tensors.items()
+        }
 
     @property
     def constraints(self) -> Mapping[str, Constraint]:
         """Return the constraints that the example's inputs show, which the function may rely on."""
-        return {}
+        return {
+            name: slot.spec.transform
+            for name, slot in self.slots.items()
+            if isinstance(slot.spec.transform, Constraint)
+        }
 
     def outputs(self, inputs: Tensors) -> Tensors:
         """Return the outputs, and leave the inputs as they are."""

@@ -10,7 +10,7 @@ import random
 import threading
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ import torch
 from torch.nn import Module
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
-from conformance.execution.dispatch import compiled_or_refused, flags_unfrozen, is_plain
+from conformance.execution.dispatch import compiled_or_refused, is_plain
 from conformance.generator.floats import examples_summarised_once
 from conformance.trees import tensors_among
 
@@ -43,7 +43,8 @@ def isolated(device: str, modules: Iterable[Module] = ()) -> Iterator[None]:
         stack.enter_context(torch.enable_grad())
         stack.enter_context(torch.autograd.set_detect_anomaly(False))  # it turns NaN into a refusal
         stack.enter_context(compiled_or_refused())
-        stack.enter_context(flags_unfrozen())
+        # Torch's test helpers forbid setting `torch.backends`.
+        stack.enter_context(torch.backends.__allow_nonbracketed_mutation())
         # Odd inputs make kernels warn, and under `-W error` a warning would pass for a refusal.
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         # DTensor logs a whole traceback for each shape that it refuses.
@@ -199,11 +200,6 @@ def training_as(flags: Mapping[Module, bool]) -> Iterator[None]:
         yield
     finally:
         set_training(earlier)
-
-
-def in_mode(roots: Iterable[Module], training: bool | None) -> AbstractContextManager[None]:
-    """Return a context in which these modules are all in one mode. None leaves them as they are."""
-    return training_as({} if training is None else dict.fromkeys(_modules_within(roots), training))
 
 
 def seed_generators(seed: int, device: str) -> None:

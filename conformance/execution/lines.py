@@ -40,17 +40,13 @@ class Lines:
             if code.co_name == "<module>" or not self._is_own(frame):
                 self._foreign[id(code)] = code
                 return None
-            self._note_entry(frame)
+            lines = {line for _, _, line in code.co_lines() if line}
+            self.missing[code] = lines - {code.co_firstlineno}
+            names = frame.f_locals.keys() & {*code.co_freevars, "self", "cls"}
+            closure = {name: frame.f_locals[name] for name in names}
+            self.scopes[code] = ChainMap(closure, frame.f_globals)
+            self.count += 1
         return self._on_line if self.missing[code] else None
-
-    def _note_entry(self, frame: FrameType) -> None:
-        code = frame.f_code
-        lines = {line for _, _, line in code.co_lines() if line}
-        self.missing[code] = lines - {code.co_firstlineno}
-        names = frame.f_locals.keys() & {*code.co_freevars, "self", "cls"}
-        closure = {name: frame.f_locals[name] for name in names}
-        self.scopes[code] = ChainMap(closure, frame.f_globals)
-        self.count += 1
 
     def _on_line(self, frame: FrameType, event: str, argument: object) -> Any:
         missing = self.missing[frame.f_code]

@@ -2,14 +2,16 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 
-from conformance.boundary import Raised, Stage, users_code
+from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import wait_for
 from conformance.dtypes import is_float8, widen
 from conformance.execution.dispatch import Interceptor
@@ -21,12 +23,59 @@ from conformance.execution.function import (
     require_outputs,
     snapshot,
 )
-from conformance.execution.margins import Allocation
-from conformance.execution.raw_backward import RawBackward
+from conformance.execution.graph import function_of, node_name, nodes_behind
+from conformance.execution.raw_access import Allocation
+from conformance.execution.torch_function import NonLeaf
 from conformance.generator.axes import cotangent_of
 from conformance.generator.case import Case
 from conformance.generator.layouts import Placed, place
 from conformance.trees import Tensors
+
+_MOST_NODES = 200  # only this many, nearest to the outputs, are watched
+
+
+class RawBackward:
+    """A record, in sentences, of what hand-written backwards return before autograd repairs it."""
+
+    def __init__(self) -> None:
+        self.repaired: list[str] = []  # gradients of the wrong shape or dtype
+        self.unneeded: list[str] = []  # gradients computed for inputs that require none
+        self._nodes: list[Any] = []
+
+    def watch(self, outputs: Iterable[torch.Tensor]) -> None:
+        """Watch the hand-written nodes behind these outputs, until `release` is called."""
+        for node in islice(nodes_behind(outputs), _MOST_NODES):
+            if function_of(node) not in (None, NonLeaf):
+                vars(node)["apply"] = partial(self._apply, node)
+                self._nodes.append(node)
+
+    def release(self) -> None:
+        while self._nodes:
+            del vars(self._nodes.pop())["apply"]
+
+    def _apply(self, node: Any, *cotangents: Any) -> Any:
+        result = type(node).apply(node, *cotangents)
+        with our_code():
+            self._inspect(node, cotangents, result if isinstance(result, tuple) else (result,))
+        return result
+
+    def _inspect(self, node: Any, cotangents: tuple[Any, ...], returned: tuple[Any, ...]) -> None:
+        edges = (edge for edge in node.next_functions if edge[0] is not None)
+        pairs = zip(node.needs_input_grad, returned, strict=False)
+        for position, (needed, gradient) in enumerate(pairs):
+            successor, number = next(edges, (None, 0)) if needed else (None, 0)
+            if not isinstance(gradient, torch.Tensor):
+                continue
+            where = f"{node_name(node)} returns for its argument {position} a gradient"
+            if successor is not None:
+                wanted = successor._input_metadata[number]
+                shape, wanted_shape = tuple(gradient.shape), tuple(wanted.shape)
+                if (shape, gradient.dtype) != (wanted_shape, wanted.dtype):
+                    repair = f"which autograd turns into {wanted_shape} in {wanted.dtype}"
+                    self.repaired.append(f"{where} of shape {shape} in {gradient.dtype}, {repair}")
+            # Passing a cotangent on costs nothing.
+            elif not any(gradient is cotangent for cotangent in cotangents):
+                self.unneeded.append(f"{where} that was not asked for")
 
 
 class Overrun(NamedTuple):
@@ -79,11 +128,11 @@ class _WatchedRun:
 
     def __init__(self, function: Function, case: Case) -> None:
         self.function, self.seen = function, Observation(case)
-        self.inputs = place_inputs(case)
+        self.inputs = {name: Placed(case.inputs[name], case.layouts[name]) for name in case.inputs}
         self.allocations: list[Allocation] = []  # those whose margins are still intact
 
     def forward(self) -> tuple[Tensors, Pullback]:
-        seen, inputs = self.seen, tensors_of(self.inputs)
+        seen, inputs = self.seen, {name: placed.tensor for name, placed in self.inputs.items()}
         versions = {name: tensor._version for name, tensor in inputs.items()}
         started = time.perf_counter()
         outputs, pullback = self.function.vjp(inputs, seen.case.wrt)
@@ -100,10 +149,13 @@ class _WatchedRun:
 
     def backward(self, outputs: Tensors, pullback: Pullback) -> None:
         seen = self.seen
-        cotangents = place_cotangents(seen.case, seen.case.cotangents)
+        cotangents = {
+            name: Placed(values, seen.case.layouts[cotangent_of(name)])
+            for name, values in seen.case.cotangents.items()
+        }
         seen.raw.watch(outputs.values())
         started = time.perf_counter()
-        seen.answer.gradients = pullback(tensors_of(cotangents))
+        seen.answer.gradients = pullback({name: cotangents[name].tensor for name in cotangents})
         self._stop_clock(Stage.BACKWARD, started)
         watched = {name: placed for name, placed in self.inputs.items() if name not in seen.freed}
         watched |= {cotangent_of(name): placed for name, placed in cotangents.items()}
@@ -165,32 +217,24 @@ def rerun(
     function: Function, case: Case, *, gap: float = math.nan, mode: Interceptor | None = None
 ) -> Answer:
     """Return the answer of an unwatched run, with another value in the gaps or under a mode."""
-    inputs = {name: place(values, case.layouts[name], gap) for name, values in case.inputs.items()}
-    cotangents = {
-        name: place(values, case.layouts[cotangent_of(name)], gap)
-        for name, values in case.cotangents.items()
-    }
+    inputs, cotangents = place_inputs(case, gap), place_cotangents(case, case.cotangents, gap)
     with mode.active() if mode else nullcontext():
         outputs, pullback = function.vjp(inputs, case.wrt)
         require_outputs(outputs, cotangents)
         return Answer(snapshot(outputs), pullback(cotangents))
 
 
-def place_inputs(case: Case, gap: float = math.nan) -> dict[str, Placed]:
+def place_inputs(case: Case, gap: float = math.nan) -> Tensors:
     """Return copies of the case's inputs, in their layouts."""
-    return {name: Placed(values, case.layouts[name], gap) for name, values in case.inputs.items()}
+    return {name: place(values, case.layouts[name], gap) for name, values in case.inputs.items()}
 
 
-def place_cotangents(case: Case, cotangents: Tensors, gap: float = math.nan) -> dict[str, Placed]:
+def place_cotangents(case: Case, cotangents: Tensors, gap: float = math.nan) -> Tensors:
     """Return copies of these cotangents, in the layouts that the case gives its own."""
     return {
-        name: Placed(values, case.layouts[cotangent_of(name)], gap)
+        name: place(values, case.layouts[cotangent_of(name)], gap)
         for name, values in cotangents.items()
     }
-
-
-def tensors_of(placed: dict[str, Placed]) -> Tensors:
-    return {name: placement.tensor for name, placement in placed.items()}
 
 
 def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:

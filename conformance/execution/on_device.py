@@ -6,9 +6,10 @@ the device, which leaves it unusable, is first run on the CPU, where it merely r
 
 import warnings
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -36,7 +37,13 @@ _CHECK_FLOATS = "binary_cross_entropy bernoulli_ multinomial poisson _assert_asy
 @contextmanager
 def on_device(device: str) -> Iterator[None]:
     """Set up both safeguards, and raise `DeviceLost` if the block leaves the device unusable."""
-    with watching(device), assertions_on_cpu(device), float64_on_cpu(device):
+    with watching(device), ExitStack() as stack:
+        if device != "cpu":
+            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
+            _assert_on_cpu(device, library)
+        if not has_float64(device):
+            _Float64OnCpu.active = stack.enter_context(_Float64OnCpu(device))
+            stack.callback(setattr, _Float64OnCpu, "active", None)
         yield
 
 
@@ -82,20 +89,6 @@ def _involves_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     return func.__name__ in _WIDENING or is_split or any(dtype in _WIDE for dtype in dtypes)
 
 
-@contextmanager
-def float64_on_cpu(device: str) -> Iterator[None]:
-    """Do float64 arithmetic on the CPU within the block, if the device has none."""
-    if has_float64(device):
-        yield
-        return
-    with _Float64OnCpu(device) as mode:
-        _Float64OnCpu.active = mode
-        try:
-            yield
-        finally:
-            _Float64OnCpu.active = None
-
-
 def lacks_float64() -> bool:
     """Return whether the device that is being checked has no float64."""
     return _Float64OnCpu.active is not None
@@ -116,40 +109,26 @@ def placed_for(call: CallSpec, inputs: Tensors) -> Tensors:
     }
 
 
-def native_unless_wide(inputs: Tensors) -> AbstractContextManager[None]:
+def native_unless_wide(inputs: Tensors) -> AbstractContextManager[object]:
     """Return a context in which nothing is moved to the CPU, unless some input is in float64."""
     mode = _Float64OnCpu.active
-    return _paused(mode) if mode and not _are_wide(inputs) else nullcontext()
+    is_native = mode and not _are_wide(inputs)
+    return mock.patch.object(mode, "is_paused", True) if is_native else nullcontext()
 
 
 def _are_wide(inputs: Tensors) -> bool:
     return any(tensor.dtype in _WIDE for tensor in inputs.values())
 
 
-@contextmanager
-def _paused(mode: _Float64OnCpu) -> Iterator[None]:
-    before, mode.is_paused = mode.is_paused, True
-    try:
-        yield
-    finally:
-        mode.is_paused = before
-
-
-@contextmanager
-def assertions_on_cpu(device: str) -> Iterator[None]:
-    """Make each primitive that asserts on its arguments run on the CPU first, within the block."""
-    if device == "cpu":
-        yield
-        return
-    key = torch._C._dispatch_key_for_device(torch.device(device).type)
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        with warnings.catch_warnings(action="ignore"):  # torch warns of any override
-            for name in _CHECK_INDICES + _CHECK_FLOATS:
-                for primitive in _overloads(name, key):
-                    own = torch.library.get_kernel(primitive, key)
-                    guarded = partial(_guarded, primitive, own, name in _CHECK_FLOATS, device)
-                    library.impl(primitive, guarded, key, with_keyset=True, allow_override=True)
-        yield
+def _assert_on_cpu(device: str, library: torch.library.Library) -> None:
+    """Make each primitive that asserts run on the CPU first, for as long as `library` lives."""
+    key = torch._C._dispatch_key_for_device(kind_of(device))
+    with warnings.catch_warnings(action="ignore"):  # torch warns of any override
+        for name in _CHECK_INDICES + _CHECK_FLOATS:
+            for primitive in _overloads(name, key):
+                own = torch.library.get_kernel(primitive, key)
+                guarded = partial(_guarded, primitive, own, name in _CHECK_FLOATS, device)
+                library.impl(primitive, guarded, key, with_keyset=True, allow_override=True)
 
 
 def _overloads(name: str, key: str) -> Iterator[Any]:

@@ -1,24 +1,35 @@
-"""Finding whether a call runs code that may read or write past its tensors, given other shapes."""
+"""Finding code that may read or write past its tensors, and the margins that show its stores."""
 
+import math
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode_stack,
+    _pop_mode,
+    _push_mode,
+)
 
 from conformance.execution.dispatch import (
+    ALLOCATORS,
     Interceptor,
     is_custom_operator,
+    is_faking,
     is_plain,
-    is_written_in_python,
+    never_compiled,
     run_under,
     storage_of,
 )
+from conformance.subclasses import has_own_dispatch
 from conformance.trees import tensors_among
 
 _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
@@ -34,6 +45,15 @@ _INTERNAL = ("native_", "_native_", "_batch_norm", "_scaled_dot_product", "lu_un
 _CALLED_AS = {"mkldnn_rnn_layer": "lstm"}
 # The modules whose frames lie between the caller of a primitive and an interceptor.
 _DISPATCHING = ("conformance.execution.", "torch._ops", "torch._library", "torch.utils._")
+# A kernel commonly goes on to write the results of these primitives through a pointer.
+_FILLED = frozenset(
+    """
+    _to_copy clone full full_like new_full new_ones new_zeros ones ones_like zeros zeros_like
+    """.split()
+)
+_ELEMENTS = 1024  # on each side, which also keeps the alignment
+# In every floating dtype these bytes make a small number, so an atomic addition changes them too.
+_PATTERN = 1
 
 
 class BrokenOff(BaseException):
@@ -77,24 +97,21 @@ class RawAccess(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         is_custom = is_custom_operator(primitive)
-        if _is_unchecked(name) or (is_custom and not is_written_in_python(primitive)):
+        is_compiled = is_custom and primitive._schema.name not in torch._library.custom_ops.OPDEFS
+        if is_compiled or _is_unchecked(name):
             self._note()
         elif is_custom:
             return self.run(run_under, self, primitive, args, kwargs)
         if self._breaks_off:
             return self.run(primitive, *args, **kwargs)
         if not primitive.is_view and not name.startswith(_BLANKS):
-            self._inspect(tensors_among((args, kwargs)))
+            for tensor in filter(is_plain, tensors_among((args, kwargs))):
+                if self._blank.pop(storage_of(tensor), None) is not None:
+                    self.is_seen |= bool(tensor.detach().ne(0).any())
         result = self.run(primitive, *args, **kwargs)
         if name.startswith(_BLANKS) and is_plain(result):
             self._blank[storage_of(result)] = result.zero_().untyped_storage()
         return result
-
-    def _inspect(self, tensors: Sequence[torch.Tensor]) -> None:
-        """Note any of these that was left blank, and now holds what no primitive wrote."""
-        for tensor in filter(is_plain, tensors):
-            if self._blank.pop(storage_of(tensor), None) is not None:
-                self.is_seen |= bool(tensor.detach().ne(0).any())
 
 
 class CheckedAttention(Interceptor):
@@ -133,3 +150,77 @@ def _is_users(frame: FrameType) -> bool:
 
 def _module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
+
+
+@dataclass(frozen=True, eq=False)
+class Allocation:
+    """One tensor's memory, between its two margins."""
+
+    buffer: torch.Tensor  # of bytes
+    margin: int  # bytes
+    shape: tuple[int, ...]
+    storage: torch.UntypedStorage  # the tensor's own
+
+    def overwritten_side(self) -> str:
+        """Return "before" or "after" if a margin has changed, and else nothing."""
+        sides = {"after": self.buffer[-self.margin :], "before": self.buffer[: self.margin]}
+        return next((side for side, margin in sides.items() if (margin != _PATTERN).any()), "")
+
+    def holds(self, tensor: torch.Tensor | None) -> bool:
+        """Return whether the tensor lies in this memory."""
+        return tensor is not None and is_plain(tensor) and storage_of(tensor) == self.storage._cdata
+
+
+class Margins(TorchDispatchMode):
+    """A dispatch mode that puts margins around allocations, and tells `on_allocation`."""
+
+    def __init__(self, on_allocation: Callable[[Allocation], None] | None = None) -> None:
+        super().__init__()
+        self._on_allocation = on_allocation
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Lie beneath the active modes, so that they see the results and not how they are made."""
+        with _disable_current_modes() as others, self, ExitStack() as stack:
+            for other in reversed(others):
+                _push_mode(other)
+                stack.callback(_pop_mode, getattr(other, "_mode_key", None))
+            yield
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # a compiled kernel must stay compiled
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if is_faking():
+            return func(*args, **kwargs)
+        if any(map(has_own_dispatch, types)):
+            return NotImplemented
+        if is_custom_operator(func):
+            return run_under(self, func, args, kwargs)
+        if name == "resize_" and is_plain(args[0]) and not args[0].untyped_storage().resizable():
+            if math.prod(args[1]) > args[0].numel():
+                args[0].set_(args[0].clone())  # it gives up its margins, in order to grow
+        result = func(*args, **kwargs)
+        is_allocated = name in ALLOCATORS or name in _FILLED
+        if is_allocated and not func._schema.is_mutable and is_plain(result):
+            if result.numel() and not result.is_quantized:  # an empty one is there to be resized
+                self._move(result)
+        return result
+
+    def _move(self, tensor: torch.Tensor) -> None:
+        """Give the tensor a storage inside a larger one, so that its offset stays the same."""
+        own, margin = tensor.untyped_storage(), _ELEMENTS * tensor.itemsize
+        size = own.nbytes() + 2 * margin
+        buffer = torch.full([size], _PATTERN, dtype=torch.uint8, device=tensor.device)
+        storage = buffer.untyped_storage()[margin : size - margin]
+        storage.copy_(own)
+        tensor.set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+        if self._on_allocation:
+            self._on_allocation(Allocation(buffer, margin, tuple(tensor.shape), storage))

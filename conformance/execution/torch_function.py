@@ -1,6 +1,6 @@
 """A torch callable, with its options and modules, as a `Function`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -9,15 +9,14 @@ from typing import Any
 import torch
 
 from conformance.boundary import Stage, users_code
-from conformance.declaration.sparse import Sparse, assembled
+from conformance.declaration.specs import Sparse, assembled
 from conformance.devices import autocast_to
-from conformance.execution.dispatch import as_plain, swap_contents
-from conformance.execution.function import Function, Pullback
+from conformance.execution.dispatch import as_plain
+from conformance.execution.function import Function, Pullback, VjpResult
 from conformance.execution.isolation import reseed, seed_generators, set_training
-from conformance.execution.margins import Margins
 from conformance.execution.on_device import native_unless_wide, placed_for
+from conformance.execution.raw_access import Margins
 from conformance.generator.call import CallSpec
-from conformance.generator.sampling import Constraint, project
 from conformance.subclasses import values_of
 from conformance.trees import Tensors, output_tensors
 
@@ -33,6 +32,7 @@ class Style:
 
 
 STYLES = (Style(), Style(backward=True), Style(leaves=True), Style(leaves=True, backward=True))
+_FORWARD_SHARE = 1 / 3  # of the cost of one forward and backward
 
 
 class NonLeaf(torch.autograd.Function):
@@ -88,7 +88,9 @@ class StandIns:
             attributes.clear()
             attributes.update(waiting)
         for own, stand_in in self.free_pairs:
-            swap_contents(own, stand_in)
+            # Each object then stands for the other's tensor, wherever it is referred to.
+            # `torch.utils.swap_tensors` does this too, but refuses a tensor that is in a graph.
+            torch._C._swap_tensor_impl(own, stand_in)
 
     def module_tensors(self) -> dict[str, torch.Tensor | None]:
         """Return the modules' tensors as the call left them. It may have replaced a buffer."""
@@ -102,9 +104,6 @@ class CallMeter:
 
     passes: float = 0.0
 
-    def charge(self, has_backward: bool) -> None:
-        self.passes += 1 if has_backward else 1 / 3
-
 
 class TorchFunction(Function):
     """The user's kernel or reference, called with the options and modules of one `CallSpec`."""
@@ -117,7 +116,7 @@ class TorchFunction(Function):
         meter: CallMeter | None = None,
     ) -> None:
         self.fn, self.call, self.style, self._meter = fn, call, style, meter or CallMeter()
-        self.device, self.seed = call.draw.device, call.recipe.seed
+        self.device, self.seed, self.slots = call.draw.device, call.recipe.seed, call.slots
         self.opaque_outputs: list[str] = []  # the latest call left these out, as unreadable
         self._stand_ins: StandIns  # every backward sees the modules as the latest forward left them
         self._discovered = discovered = call.operator.discovered
@@ -127,16 +126,14 @@ class TorchFunction(Function):
     def __call__(self, inputs: Tensors) -> Tensors:
         if self.style.needs_graph:
             return super().__call__(inputs)
-        self._meter.charge(has_backward=False)
+        self._meter.passes += _FORWARD_SHARE
         outputs = self._forward(placed_for(self.call, inputs), None)
         return {name: output.detach() for name, output in outputs.items()}
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         if self.style.needs_graph and not wrt:
             wrt = self.call.differentiable
-        self._meter.charge(has_backward=bool(wrt))
+        self._meter.passes += 1 if wrt else _FORWARD_SHARE
         pullback = self.prepare(placed_for(self.call, inputs), wrt)
         pullback.outputs = self._forward(pullback.arguments, seed)
         # Some kernels read their parameters again in the backward.
@@ -146,28 +143,13 @@ class TorchFunction(Function):
             pullback.scopes += (self._margins,)
         return pullback.outputs, pullback
 
-    def project(self, tensors: Tensors) -> Tensors:
-        slots = self.call.slots
-        return {
-            name: project(slots[name].spec, tensor) if name in slots else tensor
-            for name, tensor in tensors.items()
-        }
-
-    @property
-    def constraints(self) -> Mapping[str, Constraint]:
-        return {
-            name: slot.spec.transform
-            for name, slot in self.call.slots.items()
-            if isinstance(slot.spec.transform, Constraint)
-        }
-
     def prepare(self, inputs: Tensors, wrt: Sequence[str]) -> Pullback:
         """Return a pullback that has its sources and arguments, but no outputs yet."""
         sources = {name: inputs[name].requires_grad_() for name in wrt}
         pullback = Pullback(sources, {}, dict(inputs), self.device, self.style.backward)
         pullback.holders += sources.items()
         for name, source in sources.items():
-            is_argument = not self.style.leaves and self.call.slots[name].role == "argument"
+            is_argument = not self.style.leaves and self.slots[name].role == "argument"
             if is_argument or name in self._discovered.free_tensors:
                 pullback.arguments[name] = NonLeaf.apply(source)
                 if self.style.writes_grad:
@@ -178,7 +160,9 @@ class TorchFunction(Function):
         """Return the callable with all its arguments filled in."""
         for name, attributes in self.call.attributes.items():
             for key, value in attributes.items():
-                vars(tensors[name])[key] = _copied(value)
+                if isinstance(value, torch.Tensor):  # a backward may add to the user's `main_grad`
+                    value = value.detach().clone()
+                vars(tensors[name])[key] = value
         if wrapped := self._discovered.wraps.keys() & tensors.keys():
             tensors = tensors | {name: self.call.wrapped(name, tensors[name]) for name in wrapped}
         keywords = self.call.arguments(tensors, seed)
@@ -202,18 +186,15 @@ class TorchFunction(Function):
     def _margins(self) -> AbstractContextManager[object]:
         return Margins(self.on_allocation).active() if self._has_margins else nullcontext()
 
-    def _autocast(self) -> AbstractContextManager[object]:
-        recorded = self._discovered.recorded
-        return autocast_to(recorded.autocast if recorded else None, self.device)
-
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         """Return the outputs, and the inputs that the call updates, as plain tensors."""
         bound = self.bind(tensors, seed)
         updated = self._discovered.updated
         histories = {name: tensors[name].grad_fn for name in updated if name in tensors}
-        stand_ins = self.installed(tensors, seed)
+        stand_ins, recorded = self.installed(tensors, seed), self._discovered.recorded
         with stand_ins, users_code(Stage.FORWARD, self.device):
-            with native_unless_wide(tensors), self._autocast(), self._margins():
+            autocast = autocast_to(recorded.autocast if recorded else None, self.device)
+            with native_unless_wide(tensors), autocast, self._margins():
                 result = bound()
             outputs = self._readable_outputs(result)
         if stand_ins.free_pairs:  # a free tensor that was returned has its own contents again
@@ -246,8 +227,3 @@ def _updates(tensors: Tensors, stand_ins: StandIns, histories: dict[str, Any]) -
         is_recorded = name not in in_modules and latest.grad_fn is not history
         updates[name] = (latest if is_recorded else latest.detach()).clone()
     return updates
-
-
-def _copied(value: Any) -> Any:
-    """Return a copy if it is a tensor, since a backward may add to the user's `main_grad`."""
-    return value.detach().clone() if isinstance(value, torch.Tensor) else value

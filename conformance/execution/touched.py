@@ -1,15 +1,24 @@
-"""Finding what a call touches besides its arguments, however it reaches it."""
+"""Finding what a call touches besides its arguments, and how much memory it takes."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from conformance.boundary import Raised
-from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, storage_of
+from conformance.execution.dispatch import (
+    Interceptor,
+    is_custom_operator,
+    is_plain,
+    storage_of,
+    tensors_in,
+)
+from conformance.execution.function import Function, floating, snapshot
 from conformance.execution.graph import function_of, leaves_behind, nodes_behind
 from conformance.execution.isolation import SavedState, restore_values
 from conformance.execution.observation import same_values
@@ -125,9 +134,8 @@ def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
     return [tensor for tensor in state if not is_opaque(tensor)]
 
 
-@contextmanager
-def _noting_marks(storages: set[int]) -> Iterator[None]:
-    """Add to `storages` those of the tensors that are given to `mark_non_differentiable`."""
+def _noting_marks(storages: set[int]) -> AbstractContextManager[object]:
+    """Return a context that collects the storages that `mark_non_differentiable` is given."""
     context: Any = torch.autograd.function.FunctionCtx
     mark = context.mark_non_differentiable
 
@@ -135,8 +143,45 @@ def _noting_marks(storages: set[int]) -> Iterator[None]:
         storages.update(map(storage_of, _tensors(tensors)))
         mark(ctx, *tensors)
 
-    context.mark_non_differentiable = noting
-    try:
-        yield
-    finally:
-        context.mark_non_differentiable = mark
+    return mock.patch.object(context, "mark_non_differentiable", noting)
+
+
+class Footprint(Interceptor):
+    """An interceptor that adds up the storages that primitives allocate, while they live."""
+
+    stays_local = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.peak = 0  # bytes that its primitives held at once
+        self._live: dict[int, int] = {}  # the bytes of each storage
+        self._held = 0
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        given = list(filter(is_plain, tensors_in([*args, *kwargs.values()])))
+        result = self.run(primitive, *args, **kwargs)
+        known = set(map(storage_of, given))
+        for tensor in filter(is_plain, tensors_in(result)):
+            key = storage_of(tensor)
+            if key not in self._live and key not in known:
+                self._live[key] = tensor.untyped_storage().nbytes()
+                self._held += self._live[key]
+                weakref.finalize(tensor.untyped_storage(), self._release, key)
+        self.peak = max(self.peak, self._held)
+        return result
+
+    def _release(self, key: int) -> None:
+        self._held -= self._live.pop(key)
+
+
+def footprint_of(
+    function: Function, inputs: Tensors, wrt: Sequence[str], with_backward: bool
+) -> Footprint:
+    """Return the footprint of one call, as far as the call gets."""
+    footprint, inputs = Footprint(), function.copies(inputs)
+    with suppress(Raised, torch.OutOfMemoryError), footprint.active():
+        outputs, pullback = function.vjp(inputs, wrt)
+        cotangents = snapshot(floating(outputs))
+        if with_backward:
+            pullback(cotangents)
+    return footprint

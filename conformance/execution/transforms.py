@@ -10,11 +10,17 @@ from torch.autograd import forward_ad
 from conformance.boundary import Stage, users_code
 from conformance.devices import without_tf32
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.function import Function, Pullback, floating, promote, require_outputs
+from conformance.execution.function import (
+    Function,
+    Pullback,
+    VjpResult,
+    floating,
+    promote,
+    require_outputs,
+)
 from conformance.execution.wrapping import tangent_in
 from conformance.generator.axes import cotangent_of
 from conformance.generator.layouts import FAR, SELF_OVERLAPPING, Layout, place
-from conformance.generator.sampling import Constraint
 from conformance.trees import Tensors
 
 # Handing a small backward to the device's own thread takes longer than running it.
@@ -25,15 +31,8 @@ class Transformed(Function):
     """A function made from another, which is like that one in all that it does not override."""
 
     def __init__(self, function: Function) -> None:
-        self.function = function
+        self.function, self.slots = function, function.slots
         self.device, self.seed, self.precision = function.device, function.seed, function.precision
-
-    def project(self, tensors: Tensors) -> Tensors:
-        return self.function.project(tensors)
-
-    @property
-    def constraints(self) -> Mapping[str, Constraint]:
-        return self.function.constraints
 
 
 class Widened(Transformed):
@@ -47,9 +46,7 @@ class Widened(Transformed):
         with without_tf32(self.device):
             return self.function(promote(inputs, self.precision))
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         with without_tf32(self.device):
             outputs, pullback = self.function.vjp(promote(inputs, self.precision), wrt, seed)
         pullback.scopes += (partial(without_tf32, self.device), _on_this_thread)
@@ -63,9 +60,7 @@ class Intercepted(Transformed):
         super().__init__(function)
         self._make = make
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         mode = self._make()
         with mode.active():
             outputs, pullback = self.function.vjp(inputs, wrt, seed)
@@ -84,9 +79,7 @@ class LaidOut(Transformed):
             if layout.name not in (*SELF_OVERLAPPING, FAR)
         }
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         placed = {
             name: place(values, self._layouts[name])
             for name, values in inputs.items()
@@ -102,9 +95,7 @@ class Derivative(Transformed):
         super().__init__(function)
         self.used, self.wrt = used, wrt
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         sources = {name: inputs[name].requires_grad_() for name in wrt}
         outputs, pullback = self.function.vjp(inputs, self.wrt, seed)
         cotangents = {name: inputs[cotangent_of(name)] for name in self.used}
@@ -142,9 +133,7 @@ class Tangent(Transformed):
         super().__init__(function)
         self.names, self._is_nested, self._fixed = names, is_nested, fixed
 
-    def vjp(
-        self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
-    ) -> tuple[Tensors, Pullback]:
+    def vjp(self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None) -> VjpResult:
         sources = {name: inputs[name].requires_grad_() for name in wrt}
         # The function may overwrite its inputs, so it gets copies of the leaves.
         rest = inputs | {name: source.clone() for name, source in sources.items()}

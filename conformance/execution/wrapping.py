@@ -187,10 +187,7 @@ def reading_replica(fn: Kernel, source: Any, replica: int) -> Kernel:
     """Return a kernel in which `source` gives this copy of a result that it has on each rank."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        source.adapter.replica = replica
-        try:
+        with mock.patch.object(source.adapter, "replica", replica):
             return fn(*args, **kwargs)
-        finally:
-            source.adapter.replica = 0
 
     return call

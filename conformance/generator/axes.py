@@ -4,15 +4,18 @@ An `Axis` here is one choice of a recipe, such as the layout of an input, and no
 Case ids hold these names, so none may change.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
-from conformance.declaration.draw import Axis, Kind, Label
-from conformance.declaration.specs import Floats, Indices, Initial, Positive
+from conformance.declaration.draw import EXAMPLE, Axis, Kind, Label
+from conformance.declaration.specs import EXTREMES, Floats, Indices, Initial, Positive
+from conformance.errors import UsageError
 from conformance.generator import floats
 from conformance.generator.call import CallSpec, Slot
 from conformance.generator.layouts import CONTIGUOUS, EXACT, FAR, LAYOUTS, SELF_OVERLAPPING
+from conformance.generator.recipe import Recipe
 from conformance.generator.sampling import patterns_of
+from conformance.modes import MODES
 
 EVERY_INPUT = "every input"
 EVERY_COTANGENT = "the cotangent"
@@ -38,6 +41,7 @@ GIVEN = "given"
 MOST_VARIED_OUTPUTS = 6  # the subsets of used outputs are taken among this many
 _MOST_LAID_OUT_OUTPUTS = 3  # this many cotangents have a layout of their own
 _MOST_FOR_ALL_SUBSETS = 4
+Specify = Callable[[Recipe], CallSpec | None]
 
 
 def role_axis(tensor: str) -> str:
@@ -157,3 +161,72 @@ def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
         for tensor in (EVERY_COTANGENT, *map(cotangent_of, separately)):
             add(layout_axis(tensor), CONTIGUOUS, [name for name in LAYOUTS if name != EXACT])
     return axes
+
+
+def require_known(recipe: Recipe, specify: Specify, op: str) -> None:
+    """Raise `UsageError` if the recipe has a choice that the operator named `op` never offers.
+
+    A misspelt one would pass for the plain case. One that a neighbouring call offers is accepted.
+    """
+    unknown = dict(recipe.choices.items() - (EXAMPLE | IN_FLOAT32).items())
+    for call in _calls_around(recipe, specify):
+        unknown = {name: label for name, label in unknown.items() if not _offers(call, name, label)}
+        if not unknown:
+            return
+    if unknown:
+        name, label = min(unknown.items())
+        raise UsageError(f"the case {recipe.id} sets {name!r} to {label!r}, which {op} has not")
+
+
+def _calls_around(recipe: Recipe, specify: Specify) -> Iterator[CallSpec]:
+    """Yield the recipe's own call, the plain one, and those one choice away from either."""
+    plain = specify(Recipe(recipe.seed))
+    extents = list(plain.draw.extents) if plain else []
+    extents += [name for name, label in recipe.choices.items() if isinstance(label, int)]
+    for start in (recipe.without(*EXAMPLE, *extents), Recipe(recipe.seed)):
+        call = specify(start)
+        if call is None:
+            continue
+        yield call
+        for axis in call.draw.axes.values():
+            if axis.kind != Kind.EXTENT:
+                labels = (axis.plain, *axis.others)
+                neighbours = (start.choosing({axis.name: label}) for label in labels)
+                yield from filter(None, map(specify, neighbours))
+
+
+def _offers(call: CallSpec, name: str, label: Label) -> bool:
+    """Return whether this call has a choice of this name that takes this label."""
+    if axis := call.draw.axes.get(name):
+        if axis.kind == Kind.EXTENT:
+            return isinstance(label, int) and label >= 0
+        return label in (axis.plain, *axis.others)
+    layouts = (*LAYOUTS, FAR)
+    any_values = (*floats.PATTERNS, *EXTREMES, floats.EXAMPLE_RANGE, floats.EXAMPLE_ROWS)
+    offered: dict[str, tuple[str, ...]] = {
+        MODE: MODES,
+        BATCHED: tuple(subsets(batchable(call))),
+        BATCH_AXIS: tuple(BATCH_POSITIONS),
+        MAPPED: (THE_GRADIENT,),
+        SUBSET: tuple(subsets(call.differentiable)),
+        layout_axis(EVERY_INPUT): layouts,
+        layout_axis(EVERY_COTANGENT): layouts,
+        values_axis(EVERY_INPUT): (
+            *floats.PATTERNS,
+            *floats.SIGNED_PATTERNS,
+            EQUAL,
+            floats.MOVED,
+        ),
+        values_axis(EVERY_COTANGENT): (*floats.COTANGENT_PATTERNS, *EXTREMES),
+    }
+    for slot in call.slots.values():
+        offered[layout_axis(slot.name)] = layouts
+        offered[values_axis(slot.name)] = (*patterns_of(slot.spec), *any_values)
+    if name.startswith(values_axis("")) and name in offered and floats.bound_of(str(label)):
+        return True
+    # The outputs have no names before the kernel has run.
+    if name.startswith(layout_axis(cotangent_of("output"))):
+        return label in layouts
+    if name == USED:
+        return str(label).startswith(("only output", "all but output"))
+    return label in offered.get(name, ())

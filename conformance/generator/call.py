@@ -15,8 +15,8 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Initial, Mask, Offsets, Spec
 from conformance.dtypes import is_float8, is_inexact, roundoff, with_precision
 from conformance.errors import UsageError
-from conformance.generator.integers import with_offsets
 from conformance.generator.recipe import Recipe
+from conformance.generator.sampling import with_offsets
 from conformance.subclasses import Wrap, example_values, is_opaque, wrap_of
 from conformance.trees import leaves, map_leaves
 

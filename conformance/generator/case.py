@@ -51,20 +51,32 @@ class Origin(Enum):
     GUESSED = auto()  # with another rank, broadcast or option than the example, or values it lacks
 
 
-@dataclass(frozen=True)
+@dataclass
 class Case:
-    """The inputs of one call, and the layouts in which the kernel is to get them."""
+    """The inputs of one call, and the layouts in which the kernel is to get them.
+
+    Only `_Builder` changes a case.
+    """
 
     call: CallSpec
-    origin: Origin
-    inputs: Tensors  # contiguous, and never handed to a kernel
-    wrt: tuple[str, ...]  # the inputs that require a gradient
-    layouts: dict[str, Layout]  # of the inputs and the cotangents
     effective: dict[str, Label]  # the choices that changed something; not all suit every shape
-    is_extreme: bool  # some tensor follows one of `EXTREMES`
-    has_unseen_zeros: bool  # in an input that is one-signed in the example
-    leaves_range: frozenset[str]  # the inputs with a sign, or a size past 1, that it does not show
+    inputs: Tensors = field(default_factory=dict)  # contiguous, and never handed to a kernel
+    wrt: tuple[str, ...] = ()  # the inputs that require a gradient
+    layouts: dict[str, Layout] = field(default_factory=dict)  # of the inputs and the cotangents
+    is_extreme: bool = False  # some tensor follows one of `EXTREMES`
+    has_unseen_zeros: bool = False  # in an input that is one-signed in the example
+    # The inputs with a sign, or a size past 1, that the example does not show.
+    leaves_range: frozenset[str] = frozenset()
     cotangents: Tensors = field(default_factory=dict)  # drawn once the outputs are known
+
+    @property
+    def origin(self) -> Origin:
+        draw = self.call.draw
+        if draw.wants_example:
+            return Origin.EXAMPLE
+        has_other_values = self.has_unseen_zeros or self.leaves_range
+        is_guessed = draw.has_other_rank or draw.guessed_options or has_other_values
+        return Origin.GUESSED if is_guessed else Origin.GENERATED
 
     @property
     def recipe(self) -> Recipe:
@@ -94,15 +106,9 @@ class Case:
 
         The same outputs always get the same cotangents.
         """
-        builder = _Builder(self.call, dict(self.layouts), dict(self.effective), self.is_extreme)
-        cotangents = builder.cotangents(outputs, self.inputs)
-        return replace(
-            self,
-            cotangents=cotangents,
-            layouts=builder.layouts,
-            effective=builder.effective,
-            is_extreme=builder.is_extreme,
-        )
+        case = replace(self, layouts=dict(self.layouts), effective=dict(self.effective))
+        case.cotangents = _Builder(case).cotangents(outputs)
+        return case
 
     def describe(self) -> str:
         """Return one line with the case's shapes, unusual strides and options."""
@@ -143,29 +149,10 @@ def case_of(call: CallSpec) -> Case:
     }
     choices = call.recipe.choices
     effective |= {axis: label for axis, label in choices.items() if axis in axes.MODE_AXES}
-    builder = _Builder(call, {}, effective)
-    inputs, wrt = builder.inputs(), builder.wrt()
-    origin = Origin.GENERATED
-    if draw.wants_example:
-        origin = Origin.EXAMPLE
-    elif (
-        draw.has_other_rank
-        or draw.guessed_options
-        or builder.has_unseen_zeros
-        or builder.leaves_range
-    ):
-        origin = Origin.GUESSED
-    return Case(
-        call,
-        origin,
-        inputs,
-        wrt,
-        builder.layouts,
-        effective,
-        is_extreme=builder.is_extreme,
-        has_unseen_zeros=builder.has_unseen_zeros,
-        leaves_range=frozenset(builder.leaves_range),
-    )
+    case = Case(call, effective)
+    builder = _Builder(case)
+    case.inputs, case.wrt = builder.inputs(), builder.wrt()
+    return case
 
 
 def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: str) -> Case:
@@ -173,16 +160,11 @@ def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: s
     return case_of(specify_call(operator, recipe, dtype, device))
 
 
-@dataclass
 class _Builder:
-    """A case under construction, which notes which of the recipe's choices take effect."""
+    """It draws a new case's tensors, and notes in the case which of its choices take effect."""
 
-    call: CallSpec
-    layouts: dict[str, Layout]
-    effective: dict[str, Label]
-    is_extreme: bool = False
-    has_unseen_zeros: bool = False
-    leaves_range: set[str] = field(default_factory=set)
+    def __init__(self, case: Case) -> None:
+        self.case, self.call = case, case.call
 
     def inputs(self) -> Tensors:
         inputs = {name: self._input(slot) for name, slot in self.call.slots.items()}
@@ -200,7 +182,7 @@ class _Builder:
         self._note_effect(axes.SUBSET)
         return subsets[label]
 
-    def cotangents(self, outputs: Tensors, inputs: Tensors) -> Tensors:
+    def cotangents(self, outputs: Tensors) -> Tensors:
         if recorded := self._recorded_cotangents(outputs):
             return recorded
         names = list(outputs)
@@ -209,7 +191,7 @@ class _Builder:
             self._note_effect(axes.USED)
         pattern = self._chosen(_VALUES_OF_COTANGENTS) or NORMAL
         self._note_effect(_VALUES_OF_COTANGENTS)
-        self.is_extreme |= pattern in EXTREMES
+        self.case.is_extreme |= pattern in EXTREMES
         cotangents = {}
         for name in used:
             output, tensor = outputs[name], axes.cotangent_of(name)
@@ -217,7 +199,7 @@ class _Builder:
             source = Source(output.shape, seed, str(output.device))
             values = sample(_COTANGENT, pattern, output.dtype, source).to(output.device)
             if pattern == LOSS_SCALED and output.dtype == torch.float16:
-                values = values / _back_off(inputs)
+                values = values / _back_off(self.case.inputs)
             axis = self._own_or_shared(axes.layout_axis(tensor), _LAYOUT_OF_COTANGENTS)
             cotangents[name] = self._lay_out(tensor, values, axis, self._chosen(axis))
         return cotangents
@@ -231,7 +213,7 @@ class _Builder:
             if name in outputs:
                 if cotangent.shape != outputs[name].shape:  # a random kernel may return another
                     return {}
-                self.layouts[axes.cotangent_of(name)] = layout_of(cotangent)
+                self.case.layouts[axes.cotangent_of(name)] = layout_of(cotangent)
                 cotangents[name] = cotangent.to(outputs[name]).resolve_conj().contiguous()
         return cotangents
 
@@ -246,11 +228,11 @@ class _Builder:
     def _note_effect(self, axis: str) -> None:
         """Note that the recipe's choice on this axis, if it has one, has taken effect."""
         if axis in self.call.recipe.choices:
-            self.effective[axis] = self.call.recipe.choices[axis]
+            self.case.effective[axis] = self.call.recipe.choices[axis]
 
     def _lay_out(self, name: str, values: torch.Tensor, axis: str, wanted: str) -> torch.Tensor:
         """Record a tensor's layout, and return its values fitted to that layout."""
-        self.layouts[name] = layout = find_layout(wanted, values.shape, values.dtype)
+        self.case.layouts[name] = layout = find_layout(wanted, values.shape, values.dtype)
         if layout.name == self._chosen(axis):
             self._note_effect(axis)
         return fit_values(values, layout)
@@ -259,15 +241,15 @@ class _Builder:
         draw, example, contract = self.call.draw, slot.spec.example, self.call.operator.contract
         device = self.call.device_of(slot.name)
         if draw.wants_example and example is not None and example.shape == slot.shape:
-            self.layouts[slot.name] = layout_of(example)
+            self.case.layouts[slot.name] = layout_of(example)
             return example.detach().to(device, slot.dtype).resolve_conj().resolve_neg().contiguous()
         pattern, seed = self._pattern(slot)
         values = sample(slot.spec, pattern, slot.dtype, Source(slot.shape, seed, device))
-        self.is_extreme |= pattern in EXTREMES
+        self.case.is_extreme |= pattern in EXTREMES
         if leaves_range(slot.spec, pattern):
-            self.leaves_range.add(slot.name)
+            self.case.leaves_range |= {slot.name}
         if isinstance(slot.spec, Floats) and pattern in ZERO_PATTERNS:
-            self.has_unseen_zeros |= example is not None and not holds_zero(slot.spec)
+            self.case.has_unseen_zeros |= example is not None and not holds_zero(slot.spec)
         axis = self._own_or_shared(axes.layout_axis(slot.name), _LAYOUT_OF_INPUTS)
         wanted = self._chosen(axis)
         allowed = axes.layouts_of(self.call, slot)
@@ -301,12 +283,12 @@ class _Builder:
         """
         slots = [slot for slot in self.call.slots.values() if slot.is_differentiable]
         for first, slot in zip(slots, slots[1:], strict=False):
-            overlapping = self.layouts[slot.name].name in SELF_OVERLAPPING
+            overlapping = self.case.layouts[slot.name].name in SELF_OVERLAPPING
             alike = (first.shape, first.dtype) == (slot.shape, slot.dtype) and all(
                 getattr(first.spec, limit) == getattr(slot.spec, limit)
                 for limit in ("low", "high", "transform", "pinned")
             )
-            if alike and not overlapping and axes.values_axis(slot.name) not in self.effective:
+            if alike and not overlapping and axes.values_axis(slot.name) not in self.case.effective:
                 inputs[slot.name] = inputs[first.name]
 
 

@@ -144,9 +144,9 @@ def _view(buffer: torch.Tensor, shape: Sequence[int], layout: Layout) -> torch.T
 class Placed:
     """A tensor in a buffer of its own, which can tell afterwards what was written to it."""
 
-    def __init__(self, values: torch.Tensor, layout: Layout, gap: float = math.nan) -> None:
+    def __init__(self, values: torch.Tensor, layout: Layout) -> None:
         self._shape, self._layout = values.shape, layout
-        buffer = _filled_buffer(values, layout, gap)
+        buffer = _filled_buffer(values, layout, math.nan)
         self.tensor = _view(buffer, values.shape, layout)
         self._length, self._bytes = buffer.numel(), buffer.nbytes
         # Bits are compared, since NaN equals nothing. A far-spread tensor is too large to watch.

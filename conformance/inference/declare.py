@@ -11,10 +11,9 @@ import torch
 
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.catalogue import find_operator
-from conformance.declaration.discovered import Discovered, Recorded
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.draw import Draw
-from conformance.declaration.operator import Operator
+from conformance.declaration.operator import Discovered, Operator, Recorded
 from conformance.devices import device_among
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError, one_line

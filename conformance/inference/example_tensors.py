@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.domain import Domain
-from conformance.declaration.sparse import LAYOUTS, Sparse
-from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec
+from conformance.declaration.specs import LAYOUTS, Floats, Indices, Offsets, Positive, Sparse, Spec
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError

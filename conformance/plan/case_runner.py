@@ -22,10 +22,9 @@ from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
 from conformance.declaration.operator import Operator
 from conformance.execution.isolation import StackedActivations
 from conformance.facts import Fact
-from conformance.generator.axes import IN_FLOAT32, axis_kind
+from conformance.generator.axes import IN_FLOAT32, axis_kind, require_known
 from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
-from conformance.generator.known_choices import require_known
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Choices, Recipe
 from conformance.oracles.comparison import CONFIRMING_SAMPLES

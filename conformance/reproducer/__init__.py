@@ -13,7 +13,7 @@ from conformance.boundary import Raised
 from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name
-from conformance.execution.isolation import in_mode
+from conformance.execution.isolation import training_as
 from conformance.reproducer.script import Script, Unwritable, comment
 from conformance.reproducer.steps import can_show, write_call_and_assertion, write_replay
 from conformance.results import Finding
@@ -32,7 +32,7 @@ def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding)
         if operator.discovered.opaque or operator.discovered.wraps or call.wraps:
             raise Unwritable("the call holds a tensor subclass")
         write_steps = write_call_and_assertion if can_show(failure) else write_replay
-        with in_mode(operator.held_modules, call.training):
+        with training_as(call.training_flags):
             write_steps(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding
         reason = f"No script could be written ({error}). The case is {finding.case_id}."

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 
 from conformance.checks.evaluation import Evaluation
-from conformance.declaration.sparse import Sparse, assembled
-from conformance.declaration.specs import Floats
+from conformance.declaration.specs import Floats, Sparse, assembled
 from conformance.devices import autocast_dtype, has_float64, has_tf32, kind_of
 from conformance.dtypes import ALL, is_inexact, roundoff, with_precision
 from conformance.generator.axes import cotangent_of

@@ -19,7 +19,7 @@ import torch
 
 import conformance
 from conformance.errors import one_line
-from conformance.execution.pickling import pickled
+from conformance.execution.child import pickled
 from conformance.frameworks.adapter import Adapter, adapter_of
 from conformance.frameworks.ranks.placements import is_placement
 from conformance.reproducer import helpers

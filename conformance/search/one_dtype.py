@@ -13,12 +13,11 @@ from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.declaration.draw import DOMAIN, EXAMPLE, Guess, Kind
 from conformance.declaration.operator import Operator
-from conformance.execution.footprint import footprint_of
 from conformance.execution.function import floating
 from conformance.execution.graph import nodes_behind
 from conformance.execution.isolation import StackedActivations
 from conformance.execution.lines import Lines
-from conformance.execution.touched import Touched
+from conformance.execution.touched import Touched, footprint_of
 from conformance.explain.counterexample import Counterexample
 from conformance.explain.failure_log import FailureLog
 from conformance.explain.offers import Searched

@@ -55,7 +55,7 @@ def test_it_is_raised_through_a_kernel_that_catches_everything(monkeypatch):
 
 
 def test_it_is_raised_through_a_backward(monkeypatch):
-    monkeypatch.setattr("conformance.execution.raw_backward.RawBackward._inspect", broken)
+    monkeypatch.setattr("conformance.execution.observation.RawBackward._inspect", broken)
     with pytest.raises(InternalError, match="planted"):
         quick(sine(), X)
 

@@ -78,8 +78,8 @@ def test_tensors_have_the_strides_of_their_recipe(name):
     case = case.with_cotangents({"output": case.inputs["input"]})
     cotangents = case.cotangents
     pairs = [
-        (place_inputs(case)["input"].tensor, case.inputs["input"]),
-        (place_cotangents(case, cotangents)["output"].tensor, cotangents["output"]),
+        (place_inputs(case)["input"], case.inputs["input"]),
+        (place_cotangents(case, cotangents)["output"], cotangents["output"]),
     ]
     for placed, expected in pairs:
         assert placed.stride() == STRIDES[name]
@@ -89,7 +89,8 @@ def test_tensors_have_the_strides_of_their_recipe(name):
 
 
 def test_gaps_hold_nan_and_a_write_to_them_is_noticed():
-    placed = place_inputs(case_with({"layout of input": "stepped"}))["input"]
+    case = case_with({"layout of input": "stepped"})
+    placed = layouts.Placed(case.inputs["input"], case.layouts["input"])
     gap = placed.tensor.as_strided((1,), (1,), 1)
     assert gap.isnan().all() and placed.changes() == (False, False)
     gap.fill_(0)

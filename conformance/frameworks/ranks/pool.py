@@ -24,7 +24,7 @@ import torch
 from conformance.boundary import Raised, Stage, users_code
 from conformance.crashes import exit_clause
 from conformance.errors import UsageError
-from conformance.execution.pickling import pickled
+from conformance.execution.child import pickled
 from conformance.frameworks.ranks.messages import Replies
 from conformance.frameworks.ranks.rank import REPORT_INTERVAL, PoolSetup, run_rank
 
