@@ -7,7 +7,6 @@ from pathlib import Path
 
 from conformance import policy
 from conformance.modes import MODES
-from conformance.policy import WORST_FIRST as WORST_FIRST
 from conformance.policy import Verdict as Verdict
 
 LAMBDA = " (lambda)"  # in a result, this follows the name of what a lambda calls

@@ -1,4 +1,4 @@
-"""The checks of whether the kernel ran at all, whether it should have, and at what cost."""
+"""The checks of whether the kernel ran at all, whether it should have, how, and at what cost."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -13,10 +13,10 @@ from conformance.checks.case_result import (
     Reason,
     Symptom,
     Unjudged,
+    result_of,
 )
 from conformance.checks.context import MEDIUM
-from conformance.checks.evaluation import Evaluation
-from conformance.checks.promises import holds
+from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
@@ -41,8 +41,13 @@ def check_accepts(evaluation: Evaluation) -> CaseResult:
 def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
     if seen.raised and evaluation.is_example:
-        _raise_if_misused(seen.raised.error)
-    if holds(context.promises.refuses, case):
+        error = seen.raised.error  # it may come from how the example was put on ranks, or was not
+        if wants_group(error):
+            raise UsageError(NEEDS_RANKS) from error
+        if isinstance(error, OutputMisplaced):
+            raise UsageError(f"on_ranks does not fit the example: {error}") from error
+    contract = context.operator.contract
+    if contract and holds(contract.refuses, case):
         if raised := seen.raised:
             return Failure("forward", "", str(raised), facts=Fact.BY_CONTRACT, raised=raised)
         return Failure("contract", "", "The call is accepted, but its contract refuses it")
@@ -60,14 +65,6 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     if not seen.tracked and case.wrt and context.traits.written_gradients.issuperset(case.wrt):
         return Failure("forward", "", "The backward is not reached", facts=Fact.UNREACHED_BACKWARD)
     return None
-
-
-def _raise_if_misused(error: BaseException) -> None:
-    """Raise UsageError if the example's error comes from how it was put on ranks, or was not."""
-    if wants_group(error):
-        raise UsageError(NEEDS_RANKS) from error
-    if isinstance(error, OutputMisplaced):
-        raise UsageError(f"on_ranks does not fit the example: {error}") from error
 
 
 def _shares_memory(case: Case, name: str) -> bool:
@@ -133,8 +130,9 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
         detail = f"{cause[:1].upper()}{cause[1:]}."
     elif evaluation.is_example:
         claim = f"The {raised.stage} fails on its own example"
-        if is_forward and _runs_without_gradients(evaluation):
-            detail += " It runs if nothing requires a gradient, so mark the inputs that do."
+        with suppress(Raised):
+            if is_forward and evaluation.kernel().outputs(evaluation.case.inputs):
+                detail += " It runs if nothing requires a gradient, so mark the inputs that do."
     elif Fact.PROMISED in evaluation.facts:
         claim = f"The {raised.stage} fails inside its declared domain"
     elif is_forward:
@@ -148,11 +146,31 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
     return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)
 
 
-def _runs_without_gradients(evaluation: Evaluation) -> bool:
-    try:
-        return bool(evaluation.kernel().outputs(evaluation.case.inputs))
-    except Raised:
-        return False
+def check_traits(evaluation: Evaluation) -> CaseResult:
+    """Put before the policy what calibration has learnt, where that widens an allowance."""
+    context, failures = evaluation.context, []
+    if not evaluation.is_first:
+        return Passed()
+    if context.traits.output_roundoff:
+        claim = "The output has a narrower dtype than the inputs"
+        failures.append(Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT))
+    for constants in (context.widening.constants, context.reference_widening.constants):
+        if constants:
+            shown = ", ".join(dict.fromkeys(f"{value:.3g}" for value in constants.values()))
+            failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
+    if context.autocast_dtype:
+        claim = "The call has the precision of autocast"
+        failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
+    if context.traits.is_unrepeatable:
+        evaluation.note(
+            "The forward differs from call to call under one seed, so no gradient can be "
+            "compared. Draw random numbers from torch's generator, or take a seed argument."
+        )
+    if context.is_narrow and not context.has_reference:  # against one, the values show it
+        claim = "The forward computes in a narrower dtype than that of its inputs"
+        facts = Fact.NARROW_FORWARD
+        failures.append(Failure("precision", "output", claim, Symptom.IN_FORWARD, facts=facts))
+    return result_of(failures)
 
 
 _FASTEST_PRIMITIVE = 1e-6  # seconds; the clock only says when a count is worth taking

@@ -89,7 +89,7 @@ def _assess_outputs(evaluation: Evaluation, problem: Problem) -> Assessment:
     compared_in, comparisons = evaluation.right_outputs or (None, {})
     if compared_in is problem and not is_measured:
         return Assessment(dict(comparisons))
-    is_exact_at_jumps = evaluation.context.promises.complete_oracle
+    is_exact_at_jumps = evaluation.context.has_contract
     return problem.assess_outputs(evaluation.seen.answer.outputs, is_exact_at_jumps, is_measured)
 
 
@@ -104,7 +104,7 @@ def _against_reference(
     assessed.gradients |= gradients.right
     assessed.add(problem, gradients.mismatches)
     # Where the reference's gradient is not finite and the kernel's is, differences must judge.
-    if not (evaluation.context.promises.complete_oracle or case.is_extreme):
+    if not (evaluation.context.has_contract or case.is_extreme):
         unreferenced += [
             name
             for name, comparison in gradients.right.items()
@@ -135,7 +135,7 @@ def _without_reference(evaluation: Evaluation, problem: Problem, names: list[str
 def is_forward_only(evaluation: Evaluation, problem: Problem) -> bool:
     """Return whether the reference gives no gradient at all, and so judges the forward alone."""
     has_gradient = any(gradient is not None for gradient in problem.truth.gradients.values())
-    return not (has_gradient or evaluation.context.promises.complete_oracle)
+    return not (has_gradient or evaluation.context.has_contract)
 
 
 def _against_itself(

@@ -1,16 +1,13 @@
 """What the first case shows of a kernel and its reference. Each step returns a new context."""
 
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch.nn import Module
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of
 from conformance.checks.context import Context
 from conformance.checks.reuse import Memo
 from conformance.dtypes import roundoff, widen
@@ -20,15 +17,11 @@ from conformance.execution.isolation import generator_state, seed_generators
 from conformance.execution.observation import Observation, observe, same_values
 from conformance.execution.torch_function import STYLES
 from conformance.execution.wide_run import Substitutes, draws_in, dtype_constants
-from conformance.facts import Fact
 from conformance.generator.case import Case
 from conformance.oracles.choices import FreeChoices
 from conformance.oracles.consistency import measured_roundoff
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
-
-if TYPE_CHECKING:
-    from conformance.checks.evaluation import Evaluation
 
 _REPEATS = 3  # calls under one seed, of which one must give the first call's outputs again
 # Two runs resemble each other within this share of the norm, plus this much.
@@ -68,15 +61,14 @@ def fit_style(context: Context, case: Case) -> tuple[Context, Observation]:
 
 def calibrate(context: Context, seen: Observation) -> Context:
     """Return the context with all that can be learnt from a case that the kernel has accepted."""
-    case, promises = seen.case, context.promises
-    context = replace(context, is_calibrated=True, memo=Memo())
-    if promises.plain_gradients:
+    case, context = seen.case, replace(context, is_calibrated=True, memo=Memo())
+    if context.has_contract:
         context = context.with_style(writes_grad=False)
         context = replace(context, reference_style=context.style)
-    if promises.needs_no_calibration:
+    if context.needs_no_calibration:
         return context
     finest = min((roundoff(tensor.dtype) for tensor in case.cotangents.values()), default=0)
-    has_narrow_outputs = not promises.full_precision and finest > context.arithmetic.roundoff
+    has_narrow_outputs = not context.has_contract and finest > context.arithmetic.roundoff
     # These outputs come from contiguous copies, since `seen` may be wrong for its layout.
     has_drawn, outputs = seeded_forward(context.kernel(case), case)
     outputs = outputs or seen.answer.outputs
@@ -94,39 +86,15 @@ def calibrate(context: Context, seen: Observation) -> Context:
     if context.operator.framework:
         context = _fit_reference(context, case, outputs)
     if context.traits.draws_differ or not context.has_reference:
-        context = context.with_traits(is_unrepeatable=not _is_repeatable(context, case, outputs))
+        repeats = (seeded_forward(context.kernel(case), case)[1] for _ in range(_REPEATS))
+        # A repeat that raises has no outputs, and is not blamed here.
+        is_repeatable = any(not again or resembles(again, outputs) for again in repeats)
+        context = context.with_traits(is_unrepeatable=not is_repeatable)
     context = _fit_kernel_precision(context, case, outputs)
     if context.operator.framework:
         constants = _constants(context, case, context.eager(case), context.reference(case))
         context = context.with_reference_widening(constants=constants)
     return context
-
-
-def check_traits(evaluation: "Evaluation") -> CaseResult:
-    """Put before the policy what calibration has learnt, where that widens an allowance."""
-    context, failures = evaluation.context, []
-    if not evaluation.is_first:
-        return Passed()
-    if context.traits.output_roundoff:
-        claim = "The output has a narrower dtype than the inputs"
-        failures.append(Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT))
-    for constants in (context.widening.constants, context.reference_widening.constants):
-        if constants:
-            shown = ", ".join(dict.fromkeys(f"{value:.3g}" for value in constants.values()))
-            failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
-    if context.autocast_dtype:
-        claim = "The call has the precision of autocast"
-        failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
-    if context.traits.is_unrepeatable:
-        evaluation.note(
-            "The forward differs from call to call under one seed, so no gradient can be "
-            "compared. Draw random numbers from torch's generator, or take a seed argument."
-        )
-    if context.is_narrow and not context.has_reference:  # against one, the values show it
-        claim = "The forward computes in a narrower dtype than that of its inputs"
-        facts = Fact.NARROW_FORWARD
-        failures.append(Failure("precision", "output", claim, Symptom.IN_FORWARD, facts=facts))
-    return result_of(failures)
 
 
 def seeded_forward(function: Function, case: Case) -> tuple[bool, Tensors]:
@@ -162,13 +130,11 @@ def resembles(outputs: Tensors, expected: Tensors) -> bool:
     return True
 
 
-def _precisions(context: Context) -> Iterator[torch.dtype]:
-    """Yield the dtypes that a wide run may have, from the widest down to the tested one."""
+def _precisions(context: Context) -> list[torch.dtype]:
+    """Return the dtypes that a wide run may have, from the widest down to the tested one."""
     tested = context.dtype.to_real()
-    for precision in (torch.float64, torch.float32):
-        if roundoff(precision) < roundoff(tested):
-            yield precision
-    yield tested
+    wider = [wide for wide in (torch.float64, torch.float32) if roundoff(wide) < roundoff(tested)]
+    return [*wider, tested]
 
 
 def _unchecked_indices(context: Context) -> tuple[int, ...]:
@@ -199,12 +165,6 @@ def _reads_requires_grad(context: Context, case: Case, outputs: Tensors) -> bool
     if context.operator.discovered.adapters:
         return False  # an adapter holds its plain calls against its differentiated ones itself
     return not all(same_values(untracked.get(name), outputs[name]) for name in outputs)
-
-
-def _is_repeatable(context: Context, case: Case, outputs: Tensors) -> bool:
-    """Return whether the forward gives the same outputs again. One that raises is not blamed."""
-    repeats = (seeded_forward(context.kernel(case), case)[1] for _ in range(_REPEATS))
-    return any(not again or resembles(again, outputs) for again in repeats)
 
 
 def _fit_draws(context: Context, case: Case) -> Context:

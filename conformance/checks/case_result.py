@@ -8,7 +8,7 @@ from conformance import policy
 from conformance.boundary import Raised, Stage
 from conformance.errors import one_line
 from conformance.facts import Fact
-from conformance.oracles.mismatch import Key, Mismatch, Part
+from conformance.oracles.mismatch import Mismatch, Part
 from conformance.oracles.problem import Problem
 
 FailureKey = tuple[str, str]  # the check and the target
@@ -44,7 +44,6 @@ class Failure:
         return self.check, self.target
 
     def having(self, facts: Fact) -> "Failure":
-        """Return this failure with further facts."""
         return replace(self, facts=self.facts | facts)
 
     def fill(self, template: str) -> str:
@@ -194,6 +193,21 @@ class CaseLog:
         """Return whether the policy lets a check go easier on the kernel, for these facts."""
         return self.excuse(Failure("", "", claim, facts=facts)) is not None
 
+    def record(self, result: CaseResult) -> CaseResult:
+        """Add what the policy leaves of a check's result, and return that."""
+        if isinstance(result, Failed):
+            result = self.rule_on(result)
+        self.agreement.update(result.agreement)
+        self.measurement = self.measurement or result.measurement
+        match result:
+            case Refused():
+                self.refusal, self.failures, self.measurement = result, [], None
+            case Failed():
+                self.failures += result.failures
+            case Unjudged():
+                self.unjudged = self.unjudged or result.reason
+        return result
+
     def rule_on(self, result: Failed) -> CaseResult:
         """Return the failures that no rule excuses, or else the refusal or pass that is left."""
         standing, refusal = [], None
@@ -207,10 +221,19 @@ class CaseLog:
         return replace(result, failures=standing) if standing else refusal or result.otherwise
 
 
-def subject(key: Key) -> str:
-    """Return the words with which a sentence about an output or a gradient begins."""
-    part, name = key
-    return f"The gradient of `{name}`" if part is Part.GRADIENT else output_subject(name)
+def failure_of(
+    check: str,
+    mismatch: Mismatch,
+    predicate: str,
+    symptom: Symptom = Symptom.OTHER,
+    detail: str = "",
+) -> Failure:
+    """Return the failure whose claim says `predicate` of the tensor that has the mismatch."""
+    name, facts = mismatch.name, mismatch.singularity
+    is_gradient = mismatch.part is Part.GRADIENT
+    subject = f"The gradient of `{name}`" if is_gradient else output_subject(name)
+    claim = f"{subject} {predicate}"
+    return Failure(check, name, claim, symptom, detail, facts=facts, mismatch=mismatch)
 
 
 def output_subject(name: str) -> str:

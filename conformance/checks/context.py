@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from conformance.checks.promises import Promises
 from conformance.checks.reuse import Memo
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
@@ -111,13 +110,33 @@ class Context:
         """Return this context with the kernel's wide run in another dtype."""
         return self.with_widening(precision=precision, real_roundoff=roundoff(precision))
 
-    @cached_property
-    def promises(self) -> Promises:
-        return Promises.of(self.operator)
+    @property
+    def has_contract(self) -> bool:
+        """Return whether the operator promises what a plain kernel need not.
+
+        No output is narrower than the inputs. The oracle also rules at jumps, where it is not
+        finite, and where it gives no gradient. Gradients are the forward's derivative, up to the
+        stated order. They are returned, never written to `.grad`, and only if asked for.
+        """
+        return self.operator.contract is not None
+
+    @property
+    def needs_no_calibration(self) -> bool:
+        """Return whether it takes float64, and has a closed form that draws the same numbers."""
+        return self.has_contract and self.operator.analytic is not None
+
+    @property
+    def works_in_place(self) -> bool:
+        contract = self.operator.contract
+        return contract is not None and contract.in_place is self.operator.implementation
 
     @property
     def has_reference(self) -> bool:
         return bool(self.operator.framework or self.operator.analytic)
+
+    @property
+    def has_own_closed_form(self) -> bool:
+        return bool(self.operator.analytic) and not self.operator.discovered.named_reference
 
     @cached_property
     def modes(self) -> tuple[str, ...]:

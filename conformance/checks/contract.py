@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from conformance.checks.case_result import CaseResult, Failure, result_of
-from conformance.checks.evaluation import Evaluation
-from conformance.checks.promises import holds
+from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.operator import Contract
 from conformance.execution.function import floating
 from conformance.execution.observation import Observation, observe
@@ -25,7 +24,7 @@ def check_contract(evaluation: Evaluation) -> CaseResult:
     """Return a failure for each broken promise, and for a gradient that autograd has repaired."""
     context, raw, failures = evaluation.context, evaluation.seen.raw, []
     bad_returns = [*raw.repaired]
-    if context.promises.plain_gradients:
+    if context.has_contract:
         bad_returns += raw.unneeded
     if bad_returns:
         failures.append(Failure("contract", "backward", str(bad_returns[0]), facts=Fact.REPAIRED))
@@ -44,7 +43,7 @@ def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:
     first = next(iter(case.inputs), None)
     if first is None:
         return
-    if evaluation.context.promises.works_in_place:
+    if evaluation.context.works_in_place:
         yield from _of_returning(seen, first)
     else:
         yield from _of_view(contract, seen, first)

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from conformance.boundary import Raised
 from conformance.checks.calibration import is_random
-from conformance.checks.case_result import Failure, Symptom, subject
+from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.context import TF32_ROUNDOFF
 from conformance.checks.evaluation import Evaluation
 from conformance.devices import has_tf32
@@ -32,7 +33,7 @@ _TEN_BITS = "The error has the size of rounding to ten bits."
 def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Failure:
     """Return a mismatch as a failure of the check that its cause belongs to."""
     check, detail = "forward" if mismatch.part is Part.OUTPUT else "gradient", ""
-    facts = mismatch.singularity
+    facts = Fact.NONE
     if not mismatch.singularity:
         cause = _cause(evaluation, problem, mismatch)
         check, detail = cause or (check, _hint(evaluation, mismatch))
@@ -43,16 +44,8 @@ def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Fa
             is_tf32 = has_tf32(evaluation.context.device)
             detail = f"{detail} {_TF32 if is_tf32 else _TEN_BITS}".strip()
             facts = Fact.of(LIKE_TF32=is_tf32)
-    return Failure(
-        check,
-        mismatch.name,
-        f"{subject((mismatch.part, mismatch.name))} is {state}",
-        Symptom.VALUE,
-        detail,
-        facts=facts,
-        mismatch=mismatch,
-        problem=problem,
-    )
+    failure = failure_of(check, mismatch, f"is {state}", Symptom.VALUE, detail)
+    return replace(failure.having(facts), problem=problem)
 
 
 def is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
@@ -163,9 +156,13 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
     # An error that the wider dtype shares, or that takes a long axis, is in the formula.
     labels = case.effective.values()
     is_grown = any(isinstance(label, int) and label >= _LONG_AXIS for label in labels)
-    if not (has_wider or is_grown) and mismatch.bias is None and _is_scattered(got, truth):
-        return "" if _looks_like_tf32(evaluation, problem, mismatch) else None
-    return None
+    if has_wider or is_grown or mismatch.bias is not None:
+        return None
+    # Rounding is in most entries, and is no multiple of the truth.
+    errors = (widen(got) - truth).abs()
+    is_spread = (errors > _NOTICEABLE * errors.max()).double().mean() > 0.5
+    is_scattered = is_spread and not is_factor(got, truth, cosine=0.95)
+    return "" if is_scattered and _looks_like_tf32(evaluation, problem, mismatch) else None
 
 
 def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> bool:
@@ -177,13 +174,6 @@ def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatc
     if error < TF32_ROUNDOFF / _ROUNDINGS * truth.abs().max().item():
         return False
     return is_right(problem.at_roundoff(TF32_ROUNDOFF), evaluation.seen.answer, mismatch)
-
-
-def _is_scattered(got: torch.Tensor, truth: torch.Tensor) -> bool:
-    """Return whether the error is in most entries, as rounding is, and no multiple of the truth."""
-    error = (widen(got) - truth).abs()
-    is_spread = bool((error > _NOTICEABLE * error.max()).double().mean() > 0.5)
-    return is_spread and not is_factor(got, truth, cosine=0.95)
 
 
 def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

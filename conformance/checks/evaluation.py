@@ -2,24 +2,25 @@
 
 import math
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from inspect import signature
+from typing import Any
 
 import torch
 
-from conformance.boundary import Raised, Stage
+from conformance.boundary import Raised, Stage, users_code
 from conformance.checks.calibration import calibrate, fit_reference_precision, fit_style
-from conformance.checks.case_result import CaseLog, Failed, Failure, Refused
+from conformance.checks.case_result import CaseLog, Failed, Failure
 from conformance.checks.context import MEDIUM, SMALL, Context
-from conformance.checks.promises import holds
 from conformance.checks.reuse import PausedRun, are_same
 from conformance.declaration.draw import Kind
 from conformance.errors import UsageError, one_line
 from conformance.execution.dispatch import Poison
 from conformance.execution.function import Answer
-from conformance.execution.observation import Observation, observe
+from conformance.execution.observation import Observation, observe, place_inputs
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.generator.axes import ADDED_AXIS
@@ -86,8 +87,9 @@ class Evaluation(CaseLog):
     @cached_property
     def is_differentiable(self) -> bool:
         """Return whether gradients are due, which `order=0` or a contract may deny."""
-        promise = self.context.promises.differentiable
-        return bool(self.context.operator.order and holds(promise, self.case))
+        operator = self.context.operator
+        promise = operator.contract.differentiable if operator.contract else True
+        return bool(operator.order and holds(promise, self.case))
 
     @property
     def names(self) -> list[str]:
@@ -119,7 +121,6 @@ class Evaluation(CaseLog):
         return {*settled, *(failure.target for failure in self.failures if failure.mismatch)}
 
     def kernel(self) -> TorchFunction:
-        """Return the kernel, ready to be run again with this case's options."""
         return self.context.kernel(self.case)
 
     def own_problem(self) -> Problem:
@@ -167,7 +168,9 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
         claim = "an index that the kernel holds, and does not check, may be out of range"
         return unanswered(context, case, options, Failure("forward", "", claim, facts=Fact.UNSAFE))
     try:
-        if _reference_goes_first(context):
+        # A reference checks its indices, and a kernel may not, so the reference may refuse first.
+        # An operator with a closed form of its own has a domain that needs no such guard.
+        if context.has_reference and not context.has_own_closed_form:
             if not was_calibrated:
                 context = fit_reference_precision(context, case)
             elif case.call.largest <= MEDIUM:
@@ -189,11 +192,7 @@ def unanswered(context: Context, case: Case, options: CheckOptions, why: Failure
     """Return the evaluation of a case that has no answer. The policy says if it is a refusal."""
     seen = Observation(case, Raised(Stage.FORWARD, RuntimeError(why.claim)))
     evaluation = Evaluation(context.facts, context=context, options=options, seen=seen)
-    match evaluation.rule_on(Failed([why])):
-        case Refused() as refusal:
-            evaluation.refusal = refusal
-        case Failed(failures):
-            evaluation.failures += failures
+    evaluation.record(Failed([why]))
     return evaluation
 
 
@@ -208,6 +207,16 @@ def oracle_raising(context: Context, case: Case, raised: Raised) -> Failure:
     who = "the reference" if context.has_reference else "the kernel, in a wider dtype,"
     claim = f"{who} raises {one_line(raised.error)}"
     return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES)
+
+
+def holds(promise: bool | None | Callable[..., Any], case: Case) -> bool | None:
+    """Return a promise's value in a case. A predicate sees the tensors as the kernel gets them."""
+    if not callable(promise):
+        return promise
+    arguments = case.call.arguments(place_inputs(case))
+    with users_code(Stage.DECLARATION):
+        value = promise(**arguments)
+        return None if value is None else bool(value)
 
 
 def filled_parts(problem: Problem, answer: Answer) -> dict[Key, torch.Tensor]:
@@ -238,17 +247,6 @@ def _loses_an_index(context: Context, case: Case) -> bool:
         for name, axis in draw.axes.items()
         if axis.kind == Kind.EXTENT and not name.startswith(ADDED_AXIS)
     )
-
-
-def _reference_goes_first(context: Context) -> bool:
-    """Return whether the reference may refuse a case before the kernel gets it.
-
-    A reference checks its indices, and a kernel may not. An operator with a closed form of its own
-    has a domain that needs no such guard.
-    """
-    operator = context.operator
-    has_own_closed_form = operator.analytic and not operator.discovered.named_reference
-    return context.has_reference and not has_own_closed_form
 
 
 def _start_reference(context: Context, case: Case) -> PausedRun | None:

@@ -17,9 +17,9 @@ from conformance.checks.case_result import (
     Failure,
     Passed,
     Symptom,
+    failure_of,
     output_subject,
     result_of,
-    subject,
 )
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
@@ -191,7 +191,6 @@ def compare_with_plain(
     evaluation: Evaluation,
     function: TorchFunction,
     circumstance: str,
-    *,
     problem: Problem | None = None,
     names: list[str] | None = None,
 ) -> CaseResult:
@@ -216,17 +215,9 @@ def compare_with_plain(
             return Failed([Failure(case.mode, name, claim)])
     due = evaluation.names if names is None else names
     answer.gradients = {name: answer.gradients.get(name) for name in due}
-    failures = [
-        Failure(
-            case.mode,
-            mismatch.name,
-            f"{subject((mismatch.part, mismatch.name))} is wrong {circumstance}",
-            Symptom.VALUE,
-            facts=mismatch.singularity,
-            mismatch=mismatch,
-        )
-        for mismatch in _departures(answer, plain, problem or evaluation.problem)
-    ]
+    mismatches = _departures(answer, plain, problem or evaluation.problem)
+    predicate = f"is wrong {circumstance}"
+    failures = [failure_of(case.mode, wrong, predicate, Symptom.VALUE) for wrong in mismatches]
     return result_of(failures)
 
 

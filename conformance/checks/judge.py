@@ -9,9 +9,8 @@ import torch
 
 from conformance.boundary import Raised, Stage
 from conformance.checks import in_modes
-from conformance.checks.accepts import check_accepts, check_cost
+from conformance.checks.accepts import check_accepts, check_cost, check_traits
 from conformance.checks.autocast import check_autocast
-from conformance.checks.calibration import check_traits
 from conformance.checks.case_result import (
     CaseLog,
     CaseResult,
@@ -95,18 +94,9 @@ def judge(checks: Iterable[Check[Log]], log: Log) -> None:
                 failure.having(Fact.of(FATAL=_is_fatal(failure.raised)))
                 for failure in result.failures
             ]
-            result = log.rule_on(replace(result, failures=failures))
-        log.agreement.update(result.agreement)
-        log.measurement = log.measurement or result.measurement
-        match result:
-            case Refused():
-                log.refusal, log.failures, log.measurement = result, [], None
-                return
-            case Failed():
-                log.failures += result.failures
-            case Unjudged():
-                log.unjudged = log.unjudged or result.reason
-        if result.is_final:
+            result = replace(result, failures=failures)
+        result = log.record(result)
+        if result.is_final or isinstance(result, Refused):
             return
 
 

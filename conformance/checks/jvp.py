@@ -7,16 +7,10 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import (
-    CaseResult,
-    Failure,
-    Passed,
-    output_subject,
-    result_of,
-)
+from conformance.checks.case_result import CaseResult, Failure, Passed, failure_of, result_of
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.in_modes import is_due, raising_in_mode
-from conformance.checks.second_order import derivative_problem
+from conformance.checks.second_order import derivative_problem, derived_problem
 from conformance.dtypes import roundoff
 from conformance.execution.function import Function
 from conformance.execution.observation import place_inputs
@@ -65,14 +59,6 @@ def _reverse_problem(evaluation: Evaluation) -> Problem:
     return own
 
 
-def _tangent_problem(problem: Problem, function: Tangent, tangents: Tensors) -> Problem:
-    """Return the problem whose outputs are tangents, with the kernel's wide run as oracle."""
-    wide = Widened(function, problem.model.precision)
-    arithmetic = replace(problem.arithmetic, per_entry=False, wide_range=False)
-    point = Point(problem.point.inputs | named(tangents), {}, ())
-    return replace(problem, oracle=wide, model=wide, arithmetic=arithmetic, point=point)
-
-
 def _unwidened(problem: Problem) -> Function:
     assert isinstance(problem.model, Widened)
     return problem.model.function
@@ -81,20 +67,15 @@ def _unwidened(problem: Problem) -> Function:
 def _first_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
     """Return the failures of the wide run's tangents, or else of those in the tested dtype."""
     names = list(tangents)
-    problem = _tangent_problem(own, Tangent(_unwidened(own), names), tangents)
+    point = Point(own.point.inputs | named(tangents), {}, ())
+    problem = derived_problem(own, Tangent(_unwidened(own), names), point)
     copies = {name: tangent.clone() for name, tangent in named(tangents).items()}
     got = Tangent(evaluation.kernel(), names)(place_inputs(evaluation.case) | copies)
-    if mismatch := against_reverse(own, problem.model, tangents):
-        claim = f"The forward-mode derivative by `{mismatch.name}` is wrong"
-        return [_failure(mismatch.name, claim, mismatch)]
-    return [
-        _failure(mismatch.name, f"{output_subject(mismatch.name)} has a wrong tangent", mismatch)
-        for mismatch in problem.assess_outputs(got).mismatches
-    ]
-
-
-def _failure(target: str, claim: str, mismatch: Mismatch) -> Failure:
-    return Failure("jvp", target, claim, facts=mismatch.singularity, mismatch=mismatch)
+    if wrong := against_reverse(own, problem.model, tangents):
+        claim = f"The forward-mode derivative by `{wrong.name}` is wrong"
+        return [Failure("jvp", wrong.name, claim, facts=wrong.singularity, mismatch=wrong)]
+    mismatches = problem.assess_outputs(got).mismatches
+    return [failure_of("jvp", mismatch, "has a wrong tangent") for mismatch in mismatches]
 
 
 def _second_order(evaluation: Evaluation, own: Problem, tangents: Tensors) -> list[Failure]:
@@ -132,8 +113,7 @@ def _over_forward(evaluation: Evaluation, own: Problem, tangents: Tensors) -> li
     with each other and not with differences, the nested forward rule is blamed.
     """
     names = list(tangents)
-    problem = _tangent_problem(own, Tangent(_unwidened(own), names, True, fixed=tangents), {})
-    problem = replace(problem, point=own.point)
+    problem = derived_problem(own, Tangent(_unwidened(own), names, True, fixed=tangents), own.point)
     of_reverse = _against_differences(problem, names)
     if not all(mismatch.is_finite for mismatch in of_reverse):
         return _second_order_failures("reverse over forward", of_reverse)
@@ -158,4 +138,7 @@ def _against_reverse(evaluation: Evaluation, problem: Problem, is_nested: bool) 
 
 def _second_order_failures(title: str, mismatches: list[Mismatch]) -> list[Failure]:
     claim = f"The second derivative by {title} is wrong"
-    return [_failure(title, claim, mismatch) for mismatch in mismatches]
+    return [
+        Failure("jvp", title, claim, facts=mismatch.singularity, mismatch=mismatch)
+        for mismatch in mismatches
+    ]

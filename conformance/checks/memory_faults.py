@@ -7,7 +7,14 @@ from contextlib import suppress
 import torch
 
 from conformance.boundary import Raised, Stage
-from conformance.checks.case_result import CaseResult, Failure, Passed, Symptom, result_of, subject
+from conformance.checks.case_result import (
+    CaseResult,
+    Failure,
+    Passed,
+    Symptom,
+    failure_of,
+    result_of,
+)
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import is_inexact
@@ -44,8 +51,8 @@ def check_uninitialised(evaluation: Evaluation) -> CaseResult:
             expected = {"with zeroed memory": zeroed[key][index].item()}
             shares = torch.where(is_leaked, math.inf, 0.0)
             mismatch = Mismatch(part, name, tensor, index, expected, 0.0, shares=shares)
-            claim = f"{subject(key)} holds uninitialised memory"
-            failures.append(Failure("memory", name, claim, detail=_UNWRITTEN, mismatch=mismatch))
+            predicate = "holds uninitialised memory"
+            failures.append(failure_of("memory", mismatch, predicate, detail=_UNWRITTEN))
     return result_of(failures, is_final=True)
 
 
@@ -72,7 +79,7 @@ def _mutations(evaluation: Evaluation) -> Iterator[Failure]:
         return
     asked = Fact.of(ASKED_TO_OVERWRITE=call.asks_to_overwrite)
     for name in seen.written_in_forward:
-        if not (evaluation.context.promises.works_in_place and name in seen.returned):
+        if not (evaluation.context.works_in_place and name in seen.returned):
             claim, facts = f"The forward overwrites `{name}`", asked | _purpose(evaluation, name)
             yield Failure("mutation", name, claim, Symptom.IN_FORWARD, facts=facts)
     for name in seen.written_in_backward:

@@ -37,7 +37,7 @@ def check_other_oracles(evaluation: Evaluation) -> CaseResult:
         agreement["framework"] = _framework_agrees(evaluation, problem)
     if not _are_differences_due(evaluation) or is_forward_only(evaluation, problem):
         return Passed(agreement=agreement)
-    is_of_kernel = context.promises.true_derivative
+    is_of_kernel = context.has_contract
     function = context.wide_kernel(case) if is_of_kernel else context.reference(case)
     names = [name for name in evaluation.names if not context.is_surrogate(name)]
     resolutions, mismatches = by_differences(problem, function, names, 0.0)
@@ -55,7 +55,7 @@ def check_other_oracles(evaluation: Evaluation) -> CaseResult:
 def _are_differences_due(evaluation: Evaluation) -> bool:
     """Return whether the case is measured, or is a float64 one of a promised derivative."""
     context, options = evaluation.context, evaluation.options
-    is_promised = context.promises.true_derivative and context.is_double and options.second_order
+    is_promised = context.has_contract and context.is_double and options.second_order
     if evaluation.case.is_extreme or not (options.measure or is_promised):
         return False
     return evaluation.is_judged and bool(evaluation.seen.tracked)

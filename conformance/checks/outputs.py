@@ -38,7 +38,7 @@ def check_outputs(evaluation: Evaluation) -> CaseResult:
         return Failed(failures, is_final=True)
     failures = _differing_types(evaluation)
     has_wrong_type = any(Fact.WIDER_OUTPUT not in failure.facts for failure in failures)
-    is_meant = context.promises.complete_oracle or case.is_extreme or evaluation.is_example
+    is_meant = context.has_contract or case.is_extreme or evaluation.is_example
     if not (has_wrong_type or is_meant) and (name := _undefined_output(outputs, truth.outputs)):
         claim = f"{output_subject(name)} is not finite"
         failures = [Failure("forward", name, claim, facts=Fact.NOT_FINITE)]
@@ -61,13 +61,13 @@ def differing_shapes(got: Tensors, expected: Tensors) -> list[Failure]:
 
 def _why_oracle_raises(evaluation: Evaluation, raised: Raised) -> list[Failure]:
     """Return the kernel's wrong shapes if they are the cause, or else that there is no oracle."""
-    context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
+    context, case = evaluation.context, evaluation.case
     # The cotangents were cut to the kernel's outputs, which may be what does not fit.
     with suppress(Raised):
         expected = evaluation.problem.oracle.answer(case.inputs, {}, ()).outputs
         if failures := differing_shapes(evaluation.seen.answer.outputs, expected):
             return failures
-    if operator.analytic and not operator.discovered.named_reference:
+    if context.has_own_closed_form:
         raise raised.error from None  # a closed form must take its own domain
     return [oracle_raising(context, case, raised)]
 

@@ -28,7 +28,7 @@ from conformance.oracles.problem import Problem
 def check_draws(evaluation: Evaluation) -> CaseResult:
     """Compare distributions over many seeds, if chance is why the outputs are not the oracle's."""
     context, case, options = evaluation.context, evaluation.case, evaluation.options
-    if context.promises.needs_no_calibration:
+    if context.needs_no_calibration:
         return Passed()
     if not _differing_outputs(evaluation, evaluation.problem):
         needs_own_mask = _may_hide_other_mask(evaluation) and evaluation.allows(Fact.OTHER_DRAWS)

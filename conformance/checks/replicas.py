@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import NamedTuple
 
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, Symptom, result_of, subject
+from conformance.checks.case_result import CaseResult, Failure, Symptom, failure_of, result_of
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.checks.in_modes import in_place_of_kernel
 from conformance.execution.function import Answer
@@ -24,20 +23,18 @@ from conformance.trees import tensors_among
 _CURED = 1 / 64  # the share of an error that may be left in a sum that counts as right
 
 
-class Replica(NamedTuple):
-    """The answer to a case as one rank or device has it."""
-
-    adapter: Adapter
-    number: int
-    answer: Answer
-
-
 def check_replicas(evaluation: Evaluation) -> CaseResult:
     """Return a failure for each output or gradient whose replicas are not all the same."""
     failures: dict[str, Failure] = {}
-    for replica in _differing_replicas(evaluation):
-        for failure in _departures(evaluation, replica):
-            failures.setdefault(failure.target, failure)
+    for adapter, number, answer in _differing_replicas(evaluation):
+        problem, other = evaluation.problem, filled_parts(evaluation.problem, answer)
+        here, there = adapter.replica_name(number), adapter.replica_name(0)
+        for key, first in filled_parts(problem, evaluation.seen.answer).items():
+            if key in other and (mismatch := departure(problem, key, other[key], first, there)):
+                predicate = f"is not the same {here} as {there}"
+                failure = failure_of("replicas", mismatch, predicate, Symptom.VALUE)
+                facts = Fact.of(FORWARD=mismatch.part is Part.OUTPUT)
+                failures.setdefault(failure.target, failure.having(facts))
     for adapter in evaluation.context.operator.discovered.adapters:
         adapter.differing.clear()
     return result_of([failures[name] for name in failures if name not in evaluation.wrong])
@@ -68,31 +65,13 @@ def describe_ranks(evaluation: Evaluation, problem: Problem, mismatch: Mismatch)
     return _describe_shard(mismatch, placement.dim, sizes)
 
 
-def _differing_replicas(evaluation: Evaluation) -> Iterator[Replica]:
-    """Yield the case's answer from each replica that an adapter has seen to differ."""
+def _differing_replicas(evaluation: Evaluation) -> Iterator[tuple[Adapter, int, Answer]]:
+    """Yield each replica that an adapter has seen to differ, by number, with its answer."""
     operator = evaluation.context.operator
     for adapter in operator.discovered.adapters:
         for number in sorted(adapter.differing):
             fn = reading_replica(operator.implementation, adapter.function, number)
-            answer = rerun(in_place_of_kernel(evaluation, fn), evaluation.case)
-            yield Replica(adapter, number, answer)
-
-
-def _departures(evaluation: Evaluation, replica: Replica) -> Iterator[Failure]:
-    """Yield a failure for each tensor in which a replica departs from the first one."""
-    problem = evaluation.problem
-    other = filled_parts(problem, replica.answer)
-    here, there = replica.adapter.replica_name(replica.number), replica.adapter.replica_name(0)
-    for key, first in filled_parts(problem, evaluation.seen.answer).items():
-        if key in other and (mismatch := departure(problem, key, other[key], first, there)):
-            yield Failure(
-                "replicas",
-                mismatch.name,
-                f"{subject(key)} is not the same {here} as {there}",
-                Symptom.VALUE,
-                facts=Fact.of(FORWARD=mismatch.part is Part.OUTPUT),
-                mismatch=mismatch,
-            )
+            yield adapter, number, rerun(in_place_of_kernel(evaluation, fn), evaluation.case)
 
 
 def _describe_disagreement(
@@ -104,9 +83,9 @@ def _describe_disagreement(
     if first is None:
         return ""
     by_rank = {
-        replica.number: parts(replica.answer).get(key, 0 * first)
-        for replica in _differing_replicas(evaluation)
-        if replica.adapter is on_ranks
+        rank: parts(answer).get(key, 0 * first)
+        for adapter, rank, answer in _differing_replicas(evaluation)
+        if adapter is on_ranks
     }
     odd = [rank for rank in by_rank if problem.compare(key, by_rank[rank], first).is_wrong]
     if not odd:

@@ -1,17 +1,9 @@
 """The checks that call the kernel with inputs that autograd tracks in another way than usual."""
 
 from contextlib import suppress
-from dataclasses import replace
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import (
-    CaseResult,
-    Failure,
-    Passed,
-    Symptom,
-    output_subject,
-    result_of,
-)
+from conformance.checks.case_result import CaseResult, Passed, Symptom, failure_of, result_of
 from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Guess
 from conformance.execution.function import Function, require_outputs
@@ -38,10 +30,8 @@ def check_leaves(evaluation: Evaluation) -> CaseResult:
     with suppress(Raised):  # a kernel that works in place refuses leaves
         answer = rerun(context.with_style(leaves=True).kernel(case), case)
         for mismatch in evaluation.problem.assess_gradients(answer, names).wrong:
-            claim = f"The gradient of `{mismatch.name}` is wrong if that is a leaf"
-            failures.append(
-                Failure("gradient", mismatch.name, claim, Symptom.VALUE, _TWICE, mismatch=mismatch)
-            )
+            predicate = "is wrong if that is a leaf"
+            failures.append(failure_of("gradient", mismatch, predicate, Symptom.VALUE, _TWICE))
     return result_of(failures)
 
 
@@ -57,15 +47,12 @@ def check_without_gradients(evaluation: Evaluation) -> CaseResult:
         return Passed()  # the reference makes the same distinction
     failures = []
     for mismatch in wrong:
-        claim = f"{output_subject(mismatch.name)} is wrong if no input requires a gradient"
-        failure = Failure(
-            "subset", mismatch.name, claim, detail=_RIGHT_IF_TRACKED, mismatch=mismatch
-        )
         # A mask of our own making may hide a whole row, for which one path defines no value.
-        if Guess.INVENTED in case.call.guesses and not mismatch.is_finite:
-            claim = f"{output_subject(mismatch.name)} is not finite if no input requires a gradient"
-            failure = replace(failure, claim=claim, facts=Fact.NOT_FINITE)
-        failures.append(failure)
+        is_undefined = Guess.INVENTED in case.call.guesses and not mismatch.is_finite
+        state = "not finite" if is_undefined else "wrong"
+        predicate = f"is {state} if no input requires a gradient"
+        failure = failure_of("subset", mismatch, predicate, detail=_RIGHT_IF_TRACKED)
+        failures.append(failure.having(Fact.of(NOT_FINITE=is_undefined)))
     return result_of(failures)
 
 

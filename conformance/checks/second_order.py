@@ -64,20 +64,19 @@ def derivative_problem(evaluation: Evaluation) -> Problem:
         narrowed = 0.0
     judged_at = measurement.least_roundoff if measurement and not context.is_own_dtype else 0.0
     least = max(first_order.arithmetic.least_roundoff, judged_at, narrowed)
-    wide = context.wide_kernel(case)
-    model = Widened(_backward_of(wide.function, case), wide.precision)
     inner = {cotangent_of(name): tensor for name, tensor in case.cotangents.items()}
     outer = {gradient_of(name): tensor for name, tensor in outer_cotangents(case).items()}
-    return replace(
-        first_order,
-        oracle=model,
-        model=model,
-        arithmetic=replace(
-            first_order.arithmetic, least_roundoff=least, per_entry=False, wide_range=False
-        ),
-        point=Point(case.inputs | inner, outer, [*case.wrt, *inner]),
-        oracle_roundoff=max(first_order.oracle_roundoff, narrowed),
-    )
+    backward = _backward_of(context.wide_kernel(case).function, case)
+    point = Point(case.inputs | inner, outer, [*case.wrt, *inner])
+    problem = derived_problem(first_order.at_roundoff(least), backward, point)
+    return replace(problem, oracle_roundoff=max(first_order.oracle_roundoff, narrowed))
+
+
+def derived_problem(problem: Problem, function: Function, point: Point) -> Problem:
+    """Return the problem of a derivative of a problem's function, with its wide run as oracle."""
+    wide = Widened(function, problem.model.precision)
+    arithmetic = replace(problem.arithmetic, per_entry=False, wide_range=False)
+    return replace(problem, oracle=wide, model=wide, arithmetic=arithmetic, point=point)
 
 
 def _backward_of(function: Function, case: Case) -> Derivative:
@@ -87,7 +86,7 @@ def _backward_of(function: Function, case: Case) -> Derivative:
 def _lacks_unasked_derivative(evaluation: Evaluation) -> bool:
     """Return whether a kernel has no second derivative, and its author may not know that."""
     context, operator = evaluation.context, evaluation.context.operator
-    if not operator.order or context.promises.stated_order or operator.discovered.adapters:
+    if not operator.order or context.has_contract or operator.discovered.adapters:
         return False
     if not (evaluation.is_sound and evaluation.can_repeat):
         return False

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, result_of, subject
+from conformance.checks.case_result import CaseResult, Failure, failure_of, result_of
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, OutsideDomain
 from conformance.execution.function import Answer, Pullback, require_outputs, snapshot
@@ -23,11 +22,8 @@ from conformance.trees import Tensors
 _OVERWRITTEN = "is overwritten by a later call"
 
 
-class Repeat(NamedTuple):
-    """Some results of the case's call, as they stood at one moment in a series of calls."""
-
-    answer: Answer
-    predicate: str  # what is said of a result that has changed there
+# Some results of a call as they stood at one moment, and what is said of one that has changed.
+Repeat = tuple[Answer, str]
 
 
 def check_state(evaluation: Evaluation) -> CaseResult:
@@ -39,8 +35,8 @@ def check_state(evaluation: Evaluation) -> CaseResult:
     except Raised as raised:
         claim = "A repeated call raises"
         failures.append(Failure("state", "", claim, facts=Fact.REPEAT_RAISES, raised=raised))
-    for repeat in repeats:
-        if changes := list(_changes(evaluation, repeat)):
+    for answer, predicate in repeats:
+        if changes := list(_changes(evaluation, answer, predicate)):
             failures += [change for change in changes if change.target not in evaluation.wrong]
             break
     return result_of(failures)
@@ -75,7 +71,7 @@ def _very_first_call(evaluation: Evaluation) -> Iterator[Repeat]:
     if is_alike or not context.traits.is_random:
         # Beside a jump the case has other cotangents by now.
         first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
-        yield Repeat(first, "differs on the very first call")
+        yield first, "differs on the very first call"
 
 
 def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
@@ -89,7 +85,7 @@ def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
 
     outputs_a, pullback_a = kernel.vjp(place_inputs(case), case.wrt)
     require_outputs(outputs_a, evaluation.seen.answer.outputs)
-    yield Repeat(_of_outputs(outputs_a), "changes from one call to the next")
+    yield Answer(snapshot(outputs_a), {}), "changes from one call to the next"
 
     held = pullback_a.arguments | pullback_a.sources  # B has A's very parameters and buffers
     inputs_b = {
@@ -98,33 +94,26 @@ def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
     }
     outputs_b, pullback_b = kernel.vjp(inputs_b, case.wrt, seed=case.recipe.seed ^ 1)
     if all(slots[name].role == "argument" for name in evaluation.seen.aliases):
-        yield Repeat(_of_outputs(outputs_a), _OVERWRITTEN)
+        yield Answer(snapshot(outputs_a), {}), _OVERWRITTEN
 
     gradients_a = backward(pullback_a, case.cotangents, retain=True)
-    yield Repeat(_of_gradients(gradients_a), "changes if another forward runs before the backward")
+    predicate = "changes if another forward runs before the backward"
+    yield Answer({}, {**snapshot(gradients_a)}), predicate
 
     if shapes_of(case.cotangents).items() <= shapes_of(outputs_b).items():
         cotangents_b = {name: -2 * cotangent for name, cotangent in case.cotangents.items()}
         backward(pullback_b, cotangents_b, retain=False)
-    yield Repeat(_of_gradients(gradients_a), _OVERWRITTEN)
+    yield Answer({}, {**snapshot(gradients_a)}), _OVERWRITTEN
 
     again = backward(pullback_a, case.cotangents, retain=False)
-    yield Repeat(Answer({}, {**again}), "changes in a second backward through the same graph")
+    yield Answer({}, {**again}), "changes in a second backward through the same graph"
 
 
-def _of_outputs(outputs: Tensors) -> Answer:
-    return Answer(snapshot(outputs), {})
-
-
-def _of_gradients(gradients: Tensors) -> Answer:
-    return Answer({}, {**snapshot(gradients)})
-
-
-def _changes(evaluation: Evaluation, repeat: Repeat) -> Iterator[Failure]:
+def _changes(evaluation: Evaluation, repeat: Answer, predicate: str) -> Iterator[Failure]:
     """Yield a failure for each result of a repeat that is not what the judged run gave."""
     seen, problem = evaluation.seen, evaluation.problem
     undisturbed = filled_parts(problem, seen.answer)
-    for key, got in parts(repeat.answer).items():
+    for key, got in parts(repeat).items():
         expected = undisturbed.get(key)
         if expected is None or expected.shape != got.shape or same_values(got, expected):
             continue
@@ -137,5 +126,4 @@ def _changes(evaluation: Evaluation, repeat: Repeat) -> Iterator[Failure]:
             WAIVED_OVERWRITE=overwrites and "mutation" in evaluation.context.allow,
             ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
         )
-        claim = f"{subject(key)} {repeat.predicate}"
-        yield Failure("state", mismatch.name, claim, facts=facts, mismatch=mismatch)
+        yield failure_of("state", mismatch, predicate).having(facts)

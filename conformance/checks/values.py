@@ -165,7 +165,7 @@ def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts
     ranks = describe_ranks(evaluation, problem, mismatch)
     failure = replace(failure, detail=f"{ranks} {failure.detail}".strip())
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
-        check = "contract" if evaluation.context.promises.full_precision else "precision"
+        check = "contract" if evaluation.context.has_contract else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
     is_missing = mismatch.part is Part.GRADIENT and (mismatch.got is None or not mismatch.got.any())
     facts |= Fact.of(
