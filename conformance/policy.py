@@ -31,9 +31,6 @@ class Rule:
     unreached: str = ""  # what a pass then does not cover
     verdict: Verdict | None = None  # in an audit, what the result of one call then becomes
 
-    def matches(self, facts: Fact) -> bool:
-        return self.needs in facts and not self.unless & facts
-
 
 # It is the only rule that also applies where a process has died or hung.
 _OTHER_FUNCTION = Rule(
@@ -455,7 +452,7 @@ RULES = (
 def rule_for(facts: Fact) -> Rule | None:
     """Return the first rule that excuses a failure with these facts, if there is one."""
     rules = [_OTHER_FUNCTION] if Fact.FATAL in facts else RULES
-    return next((rule for rule in rules if rule.matches(facts)), None)
+    return next((rule for rule in rules if rule.needs in facts and not rule.unless & facts), None)
 
 
 WORST_FIRST: tuple[Verdict, ...] = (

@@ -1,10 +1,9 @@
-"""The checks that run the kernel in another mode, and hold it to the plain run of the same case.
-
-`autocast` and `jvp` need more than that, and have modules of their own.
-"""
+"""The checks that run the kernel in another mode, and hold it to the plain run of the same case."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,10 +22,14 @@ from conformance.checks.case_result import (
 )
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
-from conformance.checks.state import other_case, shapes_of
+from conformance.checks.repeats import other_case, shapes_of
+from conformance.devices import kind_of
+from conformance.dtypes import roundoff
 from conformance.errors import one_line
+from conformance.execution.dispatch import Interceptor, is_plain, tensors_in
 from conformance.execution.fakes import FakeComparison
 from conformance.execution.function import Answer
+from conformance.execution.graph import running_node
 from conformance.execution.observation import Observation, rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.execution.wrapping import (
@@ -35,15 +38,20 @@ from conformance.execution.wrapping import (
     compiling_apart,
     in_a_batch,
     per_sample,
+    under_autocast,
 )
 from conformance.facts import Fact
 from conformance.generator import axes
 from conformance.generator.case import Case
+from conformance.oracles.choices import FreeChoices
+from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Mismatch, Part
 from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
 _BATCH_SIZE = 3  # under `vmap`
+_PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
+_ADVICE = "It then differentiates other values than the forward gave. Use `torch.amp.custom_bwd`."
 
 
 def check_checkpoint(evaluation: Evaluation) -> CaseResult:
@@ -59,7 +67,7 @@ def check_checkpoint(evaluation: Evaluation) -> CaseResult:
         fn = checkpointed(evaluation.context.operator.implementation, is_reentrant)
         function = in_place_of_kernel(evaluation, fn, uses_backward=is_reentrant)
         circumstance = f"under a checkpoint with use_reentrant={is_reentrant}"
-        return compare_with_plain(evaluation, function, circumstance)
+        return _compare_with_plain(evaluation, function, circumstance)
 
     result = compare(is_reentrant=False)
     return compare(is_reentrant=True) if isinstance(result, Passed) and seen.tracked else result
@@ -74,7 +82,7 @@ def check_compile(evaluation: Evaluation) -> CaseResult:
         if memo.compiled_kernel is None:
             memo.compiled_kernel = compiled(evaluation.context.operator.implementation)
         function = in_place_of_kernel(evaluation, memo.compiled_kernel)
-        return compare_with_plain(evaluation, function, "under `torch.compile`")
+        return _compare_with_plain(evaluation, function, "under `torch.compile`")
 
 
 def check_fake(evaluation: Evaluation) -> CaseResult:
@@ -116,12 +124,12 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
     fn = evaluation.context.operator.implementation
     if axes.MAPPED not in choices:
         function = in_place_of_kernel(evaluation, in_a_batch(fn, others, axis, position))
-        return compare_with_plain(evaluation, function, "under `vmap`")
+        return _compare_with_plain(evaluation, function, "under `vmap`")
     names = [name for name in evaluation.names if name in arguments]
     if evaluation.context.traits.is_random or not (names and seen.tracked):
         return Passed()
     function = in_place_of_kernel(evaluation, per_sample(fn, others, axis, position))
-    return compare_with_plain(evaluation, function, "as a per-sample gradient", names=names)
+    return _compare_with_plain(evaluation, function, "as a per-sample gradient", names=names)
 
 
 def _overwritten(seen: Observation) -> list[str]:
@@ -163,7 +171,7 @@ def _by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
     return {position: by_identity[id(leaf)] for position, leaf in leaves if id(leaf) in by_identity}
 
 
-def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
+def _facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
     """Return whether the mode was asked for by name, or not at all."""
     context = evaluation.context
     is_unasked = context.asked_modes is None and mode not in context.modes
@@ -173,7 +181,7 @@ def facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
 def raising_in_mode(evaluation: Evaluation, raised: Raised) -> Failed:
     """Return the result of a kernel that raises in the case's mode."""
     mode = evaluation.case.mode
-    facts = Fact.MODE_RAISES | facts_of_mode(evaluation, mode)
+    facts = Fact.MODE_RAISES | _facts_of_mode(evaluation, mode)
     claim, detail = f"The kernel raises under `{mode}`", f"It raises {one_line(raised.error)}"
     return Failed([Failure(mode, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)])
 
@@ -187,7 +195,7 @@ def in_place_of_kernel(
     return TorchFunction(fn, evaluation.case.call, style)
 
 
-def compare_with_plain(
+def _compare_with_plain(
     evaluation: Evaluation,
     function: TorchFunction,
     circumstance: str,
@@ -249,3 +257,83 @@ def _departures(answer: Answer, plain: Answer, problem: Problem) -> Iterator[Mis
             assessment = problem.assess_gradients(answer, [name])
         if assessment.mismatches:
             yield replace(mismatch, singularity=assessment.mismatches[0].singularity)
+
+
+def check_autocast(evaluation: Evaluation) -> CaseResult:
+    """Check that the answer is right to bfloat16's precision, and recomputed in no other.
+
+    The backward runs outside autocast, as it does in training.
+    """
+    if not is_due(evaluation, "autocast"):
+        return Passed()
+    context = evaluation.context
+    fn = under_autocast(context.operator.implementation, kind_of(context.device))
+    function = in_place_of_kernel(evaluation, fn)
+    least = max(roundoff(torch.bfloat16), evaluation.problem.arithmetic.least_roundoff)
+    problem = evaluation.problem.at_roundoff(least)
+    result = _compare_with_plain(evaluation, function, "under autocast", problem=problem)
+    if isinstance(result, Failed):
+        return _with_its_choices(evaluation, function, problem, result)
+    recomputation = _Recomputation()
+    with suppress(Raised):
+        rerun(function, evaluation.case, mode=recomputation)
+    if not (product := recomputation.product):
+        return result
+    claim = f"The backward repeats in float32 the `{product}` that autocast has narrowed"
+    facts = Fact.RECOMPUTED | _facts_of_mode(evaluation, "autocast")
+    return Failed([Failure("autocast", "recomputation", claim, detail=_ADVICE, facts=facts)])
+
+
+def _with_its_choices(
+    evaluation: Evaluation, function: TorchFunction, problem: Problem, result: Failed
+) -> CaseResult:
+    """Return the result, given that bfloat16 may select other scores and draw other numbers."""
+    mismatches = [failure.mismatch for failure in result.failures if failure.mismatch]
+    if not mismatches:
+        return result
+    case = evaluation.case
+    run = partial(rerun, function, case)
+    if problem.oracle is problem.model and (choices := FreeChoices.of(run)):
+        problem = choices.followed_in(problem)
+        followed = _compare_with_plain(evaluation, function, "under autocast", problem=problem)
+        if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
+            return followed
+    functions = function, evaluation.kernel()
+    may_be_chance = evaluation.context.traits.is_random and mismatches[0].part is Part.OUTPUT
+    if may_be_chance and draw_differently(functions, case.inputs):
+        samples = Draws(functions, case.inputs, evaluation.seen.answer.outputs)
+        largest = max(mismatch.allowed for mismatch in mismatches)
+        allowed = dict.fromkeys(problem.truth.outputs, 2 * largest)
+        is_constant = any(samples.are_constant([mismatch.name]) for mismatch in mismatches)
+        if not (is_constant or samples.difference(allowed)):
+            return Failed([failure.having(Fact.OTHER_DRAWS) for failure in result.failures])
+    return result
+
+
+class _Recomputation(Interceptor):
+    """An interceptor that finds a float32 product in the backward that was bfloat16 before."""
+
+    is_counting = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.product = ""  # the name of its primitive, once one is found
+        self._narrowed: list[tuple[str, list[torch.Tensor]]] = []  # the forward's, with operands
+
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if name in _PRODUCTS:
+            self._note(name, [operand for operand in tensors_in(args) if is_plain(operand)])
+        return self.run(primitive, *args, **kwargs)
+
+    def _note(self, name: str, operands: list[torch.Tensor]) -> None:
+        real = [operand for operand in operands if not operand.is_complex()]
+        if not operands or any(len(operand.unique()) <= 1 for operand in real):
+            return  # a constant operand might equal another by chance
+        is_backward = running_node() is not None
+        if not is_backward and operands[0].dtype == torch.bfloat16:
+            self._narrowed.append((name, [operand.clone() for operand in operands]))
+        elif is_backward and operands[0].dtype == torch.float32:
+            rounded = [operand.bfloat16() for operand in operands]
+            for earlier_name, earlier in self._narrowed:
+                if earlier_name == name and all(map(torch.equal, earlier, rounded)):
+                    self.product = name

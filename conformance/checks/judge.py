@@ -10,7 +10,6 @@ import torch
 from conformance.boundary import Raised, Stage
 from conformance.checks import in_modes
 from conformance.checks.accepts import check_accepts, check_cost, check_traits
-from conformance.checks.autocast import check_autocast
 from conformance.checks.case_result import (
     CaseLog,
     CaseResult,
@@ -21,7 +20,6 @@ from conformance.checks.case_result import (
     Unjudged,
 )
 from conformance.checks.context import Context
-from conformance.checks.contract import check_contract
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
     CheckOptions,
@@ -29,16 +27,13 @@ from conformance.checks.evaluation import (
     evaluate,
     unanswered,
 )
-from conformance.checks.jvp import check_jvp
-from conformance.checks.memory_faults import check_uninitialised, check_writes
+from conformance.checks.other_derivatives import check_jvp, check_second_order
 from conformance.checks.other_oracles import check_other_oracles
-from conformance.checks.outputs import check_outputs
-from conformance.checks.randomness import check_draws
+from conformance.checks.outputs import check_draws, check_outputs
+from conformance.checks.repeats import check_leaves, check_state, check_without_gradients
 from conformance.checks.replicas import check_replicas
-from conformance.checks.requires_grad import check_leaves, check_without_gradients
 from conformance.checks.same_function import check_other_dtype, differs_at_this_rank
-from conformance.checks.second_order import check_second_order
-from conformance.checks.state import check_state
+from conformance.checks.side_effects import check_contract, check_uninitialised, check_writes
 from conformance.checks.values import check_values
 from conformance.facts import Fact
 from conformance.frameworks.ranks.messages import RankFailed
@@ -69,7 +64,7 @@ CASE_CHECKS: tuple[Check[Evaluation], ...] = (
     in_modes.check_vmap,
     in_modes.check_fake,
     in_modes.check_compile,
-    check_autocast,
+    in_modes.check_autocast,
     in_modes.check_checkpoint,
 )
 

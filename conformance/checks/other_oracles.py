@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.assessment import is_forward_only
 from conformance.checks.case_result import CaseResult, Failed, Passed
 from conformance.checks.context import MEDIUM
 from conformance.checks.diagnosis import diagnose
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.outputs import differing_shapes
+from conformance.checks.values import is_forward_only
 from conformance.errors import one_line
 from conformance.execution.function import Answer
 from conformance.facts import Fact

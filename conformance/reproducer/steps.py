@@ -10,7 +10,7 @@ from typing import Any
 from conformance.catalogue import load_operators
 from conformance.checks.case_result import Failure, Symptom
 from conformance.checks.evaluation import Evaluation
-from conformance.checks.second_order import outer_cotangents
+from conformance.checks.other_derivatives import outer_cotangents
 from conformance.declaration.draw import EXAMPLE, Kind
 from conformance.declaration.operator import Operator
 from conformance.devices import has_tf32, kind_of

@@ -5,7 +5,7 @@ import torch
 from torch.autograd.graph import saved_tensors_hooks
 
 import conformance
-from conformance.checks import assessment
+from conformance.checks import values
 from tests.engine.kernels import assert_passes, kernel, quick, randn, sine
 
 X, WEIGHT = randn(4, 6), randn(6, seed=1)
@@ -98,7 +98,7 @@ HIDDEN = {
 @pytest.fixture
 def cleared(monkeypatch):
     """Whether the parts cleared each case that has `ROWS` rows."""
-    answers, by_parts = [], assessment.is_right_by_parts
+    answers, by_parts = [], values.is_right_by_parts
 
     def watched(problem):
         answer = by_parts(problem)
@@ -106,7 +106,7 @@ def cleared(monkeypatch):
             answers.append(answer)
         return answer
 
-    monkeypatch.setattr(assessment, "is_right_by_parts", watched)
+    monkeypatch.setattr(values, "is_right_by_parts", watched)
     return answers
 
 
