@@ -102,7 +102,7 @@ def test_every_limit_and_known_failure_names_an_operator():
     assert len(CATALOGUE) >= 500
     if IS_TRIED:
         assert LIMITS.keys() - OPERATORS.keys() <= OF_SOME_VERSIONS
-        named = {each.op for each in KNOWN if each.is_of_this_torch}
+        named = {each.op for each in KNOWN if each.applies_to_this_torch}
         assert named <= {operator.name for operator in CATALOGUE}
 
 

@@ -119,7 +119,21 @@ class Trigger:
             recipe = recipe.choosing(choices)
         if DISTINCT in self.remedy.values():  # a layout may repeat indices too
             recipe = recipe.without(*_choices_of(_COINCIDENCES, draw, recipe))
-        return recipe.without(*draw.extents).choosing(self.remedy) if self.remedy else recipe
+        if not self.remedy:
+            return recipe
+        recipe = recipe.without(*draw.extents).choosing(self.remedy)
+        return recipe.choosing(self._as_small_as_control(draw)) if self.by_chance else recipe
+
+    def _as_small_as_control(self, draw: Draw) -> Choices:
+        """Return extents with which a higher rank has no more values than the control to draw."""
+        added = draw.extents.keys() - self.control.keys()
+        shared = draw.extents.keys() & self.control.keys()
+        if not (added and shared):
+            return {}
+        longest = max(sorted(shared), key=self.control.__getitem__)
+        step = draw.axes[longest].step
+        steps = max(self.control[longest] // 2 ** len(added) // step, 2)
+        return {**dict.fromkeys(sorted(added), 2), longest: steps * step}
 
     def _other_size(self, draw: Draw, size: SizeTrigger) -> Choices | None:
         """Return extents at which the fault does not show, or None if the draw has such."""

@@ -120,7 +120,7 @@ def test_layout():
         return g * x.as_strided(x.shape, torch.empty(x.shape).stride()).cos()
 
     finding = only_finding(quick(sine(backward), X), "layout")
-    assert finding.trigger == ["`arg0` is not contiguous"] and "strides (1, 2)" in finding.case
+    assert finding.trigger == ["`arg0` is not contiguous"] and "strides (1, " in finding.case
 
 
 def test_a_forward_fault_in_the_examples_own_layout():
