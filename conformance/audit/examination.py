@@ -56,6 +56,7 @@ class Examination:
         self._untrue_gradients: dict[Caller, str] = {}
 
     def results(self) -> Iterator[Result]:
+        """Yield a result for each kernel, each backward that cannot run alone, and each model."""
         recorder = self.recorder
         for key, kernel in recorder.kernels.items():
             yield from self._examine_kernel(key, kernel)
@@ -63,6 +64,7 @@ class Examination:
             locations = [self._locate(caller, code.place) for caller in code.callers]
             yield from self._unjudged(key, [code.reason], list(filter(None, locations)))
         for root, call in recorder.roots.items():
+            # The model is as it was again before the caller gets a result.
             with training_as(call.training), SavedState(objects_within(call.arguments)):
                 results = list(self._examine_root(root, call))
             yield from results

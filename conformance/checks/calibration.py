@@ -31,7 +31,8 @@ _RESEMBLING_SHARE, _RESEMBLING_FLOOR = 1 / 4, 1e-3
 def fit_reference_precision(context: Context, case: Case) -> Context:
     """Return the context with the widest dtype that the reference takes.
 
-    If it takes none, this raises what it raises in the tested dtype.
+    The dtypes are tried from float64 down to the tested one. If the reference raises in that too,
+    its error is passed on.
     """
     for precision in _precisions(context):
         context = context.with_reference_widening(precision=precision)

@@ -249,7 +249,7 @@ class Context:
         """
         model, unit = self.wide_kernel(case), self.widening.real_roundoff
         least = max(self.arithmetic.least_roundoff, unit if self.is_narrow else 0.0)
-        arithmetic = replace(self.arithmetic, least_roundoff=least, trusted=False)
+        arithmetic = replace(self.arithmetic, least_roundoff=least, is_of_reference=False)
         name = f"itself in {dtype_name(model.precision)}"
         return Problem(model, name, model, arithmetic, _point(case), unit, samples)
 

@@ -65,7 +65,7 @@ def is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
 def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tuple[str, str] | None:
     """Return the check and a sentence on what cures the mismatch, or None if nothing does."""
     case, kernel = evaluation.case, evaluation.kernel()
-    on_copies = partial(kernel.answer, case.inputs, case.cotangents)
+    on_contiguous_copies = partial(kernel.answer, case.inputs, case.cotangents)
 
     def cures(run: Callable[[], Answer]) -> bool:
         with suppress(Raised):  # a circumstance that the kernel refuses cures nothing
@@ -78,12 +78,14 @@ def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tupl
         if cures(partial(rerun, kernel, case)):
             return "state", "The same call is right at other times."
         if not case.is_contiguous:
-            if cures(partial(on_copies, case.wrt)):
+            if cures(partial(on_contiguous_copies, case.wrt)):
                 gaps = "" if mismatch.is_finite else " It reads the gaps between the entries."
                 return "layout", f"Contiguous, it is right.{gaps}"
         elif cures(partial(rerun, kernel, case, gap=0)):
             return "memory", "It depends on memory past the end of a tensor."
-        if case.wrt != case.differentiable and cures(partial(on_copies, case.differentiable)):
+        if case.wrt != case.differentiable and cures(
+            partial(on_contiguous_copies, case.differentiable)
+        ):
             return "subset", "When every input requires a gradient, it is right."
         reason = _imprecision(evaluation, problem, mismatch)
         if reason is not None:

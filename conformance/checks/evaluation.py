@@ -43,8 +43,8 @@ class CheckOptions:
     poison: bool = True  # run again with `torch.empty` filled, which also counts the kernel's work
     state: bool = True  # make repeated and interleaved calls
     second_order: bool = True
-    differences: bool = True  # off where they have judged the same call in another layout
-    by_parts: bool = False  # they are not needed either if the parts of the graph are right
+    differences: bool = True  # take finite differences; off if another layout has had them
+    by_parts: bool = False  # leave those out if the parts of the graph are seen to be right
     settled: frozenset[str] = frozenset()  # gradients that are already known to be wrong
 
 
@@ -176,7 +176,7 @@ def evaluate(context: Context, case: Case, options: CheckOptions) -> Evaluation:
             elif case.call.largest <= MEDIUM:
                 paused = _start_reference(context, case)
     except Raised as raised:
-        return unanswered(context, case, options, oracle_raising(context, case, raised))
+        return unanswered(context, case, options, failure_of_oracle(context, case, raised))
     context, seen = _run_kernel(context, case)
     return Evaluation(
         _facts_of(context, case, seen),
@@ -196,8 +196,12 @@ def unanswered(context: Context, case: Case, options: CheckOptions, why: Failure
     return evaluation
 
 
-def oracle_raising(context: Context, case: Case, raised: Raised) -> Failure:
-    """Return why the case has no oracle, or raise UsageError if the case is the example."""
+def failure_of_oracle(context: Context, case: Case, raised: Raised) -> Failure:
+    """Return the failure of a case on which the source of the right answer has raised.
+
+    The policy makes a refusal of it. But if the user's reference raises on the example itself, in
+    the example's dtype, then the call of `check` is mistaken, and this raises UsageError.
+    """
     if context.has_reference and case.origin is Origin.EXAMPLE and context.is_own_dtype:
         named = context.operator.discovered.named_reference
         names = ", ".join(signature(named.implementation).parameters) if named else ""

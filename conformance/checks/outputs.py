@@ -22,7 +22,7 @@ from conformance.checks.case_result import (
     result_of,
 )
 from conformance.checks.context import MEDIUM
-from conformance.checks.evaluation import Evaluation, oracle_raising
+from conformance.checks.evaluation import Evaluation, failure_of_oracle
 from conformance.checks.reuse import types_of
 from conformance.dtypes import is_inexact
 from conformance.execution.function import floating
@@ -79,7 +79,7 @@ def _why_oracle_raises(evaluation: Evaluation, raised: Raised) -> list[Failure]:
             return failures
     if context.has_own_closed_form:
         raise raised.error from None  # a closed form must take its own domain
-    return [oracle_raising(context, case, raised)]
+    return [failure_of_oracle(context, case, raised)]
 
 
 def _differing_types(evaluation: Evaluation) -> list[Failure]:

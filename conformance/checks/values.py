@@ -181,7 +181,12 @@ def is_forward_only(evaluation: Evaluation, problem: Problem) -> bool:
 def _against_itself(
     evaluation: Evaluation, problem: Problem, names: list[str], assessed: AnswerAssessment
 ) -> None:
-    """Record whether the kernel's wide run fits its own forward, and this run fits that one."""
+    """Record how the gradients fare with no reference, by two comparisons.
+
+    The wide run is the kernel on contiguous inputs in its widest dtype. Finite differences of its
+    forward judge its gradients, which tests the formula. The case's own gradients must then equal
+    the wide run's, which tests the layout, the subset and the precision.
+    """
     answer, options = evaluation.seen.answer, evaluation.options
     may_take_parts = options.by_parts and not evaluation.context.traits.written_gradients
     if not options.differences or (may_take_parts and is_right_by_parts(problem)):

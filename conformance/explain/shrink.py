@@ -18,7 +18,7 @@ from conformance.oracles.mismatch import Mismatch
 
 _MOST_ATTEMPTS = 60
 _FEWEST_ENTRIES = 3  # of a wrong tensor; fewer show no pattern
-_PLAIN_ERROR = 0.1  # as a share of the truth
+_CLEAR_ERROR = 0.1  # as a share of the truth
 _VANISHED = 64  # times the truth; an error beyond it shows only that the truth is all but zero
 _FIRST_EXTENTS = (1, 2, 3, 5, 9, 17, *(block + 1 for block in BLOCKS))
 _CLOSE_ENOUGH = 16  # bisection ends within one part in so many of the extent
@@ -48,7 +48,7 @@ class Shrinker:
         self._extents, self._plain = experiments.extents, experiments.space.plain
         self._original = self._best = original
         self._needed: list[str] = []  # the choices that the failure seems to need
-        self._as_plain_as: Mismatch | None = None  # once set, a smaller case must be as plain
+        self._as_clear_as: Mismatch | None = None  # once set, a smaller case must be as clear
         self.notes = ShrinkingNotes(original.evaluation.case.recipe)
 
     @property
@@ -69,7 +69,7 @@ class Shrinker:
             self._single_out_inputs()
             self._name_hidden_triggers()
             self._simplify_labels()
-            self.notes.unshortened, self._as_plain_as = self._recipe, self._best.failure.mismatch
+            self.notes.unshortened, self._as_clear_as = self._recipe, self._best.failure.mismatch
             self._shorten()
         if self._best is not self._original:
             # Shrinking tends towards marginal cases, so its last one has to stand a closer look.
@@ -82,7 +82,7 @@ class Shrinker:
         return replace(self._best, trigger=trigger, original=self._original)
 
     def _try(self, recipe: Recipe) -> bool | None:
-        """Adopt the recipe if it fails as plainly. Return None if it says nothing either way."""
+        """Adopt the recipe if it fails as clearly. Return None if it says nothing either way."""
         failure = self._original.failure
         evaluation = self._experiments.run(failure, recipe)
         if evaluation is None or evaluation.is_void:
@@ -92,7 +92,7 @@ class Shrinker:
         if mismatch := smaller.failure.mismatch:
             if mismatch.is_slight and failure.mismatch and not failure.mismatch.is_slight:
                 return None
-            if self._as_plain_as and not _is_as_plain(mismatch, self._as_plain_as):
+            if self._as_clear_as and not _is_as_clear(mismatch, self._as_clear_as):
                 return None
         self._best = smaller
         return True
@@ -226,7 +226,7 @@ class Shrinker:
                 return False
             if self._try(recipe) is False and extent > 2:
                 self.notes.right_when_shorter.add(name)
-            if self._experiments.shows(self._original.failure, recipe):  # even if not plainly
+            if self._experiments.shows(self._original.failure, recipe):  # even if not clearly
                 wrong_at.append(extent)
             return self._extent(name) < before
 
@@ -247,7 +247,7 @@ class Shrinker:
     def _leaves_too_few(self, recipe: Recipe) -> bool:
         """Return whether the wrong tensor would become too small to show a pattern."""
         call, target = self._runner.specify(recipe), self._original.failure.target
-        if call is None or self._as_plain_as is None:
+        if call is None or self._as_clear_as is None:
             return False
         before, after = (
             math.prod(spec.slots[target].shape) if target in spec.slots else spec.largest
@@ -262,9 +262,9 @@ def unshrunk(original: Counterexample, plain: Recipe) -> Counterexample:
     return replace(original, trigger=dict(sorted(choices.items() - plain.choices.items())))
 
 
-def _is_as_plain(now: Mismatch, before: Mismatch) -> bool:
+def _is_as_clear(now: Mismatch, before: Mismatch) -> bool:
     """Return whether the error is still large beside the truth, and the truth has not vanished."""
     if not (now.is_finite and before.is_finite):
         return now.is_finite == before.is_finite
     size, earlier = (one.error / (one.true_size or math.ulp(0)) for one in (now, before))
-    return min(earlier / 2, _PLAIN_ERROR) <= size <= _VANISHED * max(earlier, 1)
+    return min(earlier / 2, _CLEAR_ERROR) <= size <= _VANISHED * max(earlier, 1)

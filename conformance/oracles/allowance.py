@@ -196,7 +196,7 @@ class Allowance:
         self.samples, self.arithmetic, self.point = samples, samples.arithmetic, samples.point
         self._oracle, self._oracle_roundoff, self._outputs = oracle, oracle_roundoff, outputs
         # Whether the model may have intermediates that no sample sees.
-        self._is_opaque = self.arithmetic.is_foreign or not self.arithmetic.trusted
+        self._is_opaque = self.arithmetic.is_foreign or not self.arithmetic.is_of_reference
 
     def limits_of(self, dtype: torch.dtype) -> tuple[float, float]:
         """Return the roundoff and the underflow threshold of a result of this dtype."""

@@ -38,7 +38,7 @@ _FINEST_CONFIRMED, _COARSEST_CONFIRMED = 1 / 64, 1 / 8
 
 
 def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolutions, list[Mismatch]]:
-    """Return the outcome of both tests, for a problem whose oracle is the kernel itself."""
+    """Return what finite differences and neighbouring points show of the kernel's wide run."""
     resolutions, mismatches = by_differences(problem, problem.model, names, problem.oracle_roundoff)
     if not _has_finite_outputs(problem):
         return resolutions, mismatches

@@ -75,7 +75,7 @@ class Problem:
     @property
     def is_own(self) -> bool:
         """Whether the oracle is the kernel itself."""
-        return not self.arithmetic.trusted
+        return not self.arithmetic.is_of_reference
 
     def at_roundoff(self, least: float) -> "Problem":
         """Return the same problem in an arithmetic whose roundoff is at least this."""

@@ -44,7 +44,7 @@ class Arithmetic:
     least_roundoff: float = 0.0  # raises the roundoff, as TF32 does for float32
     per_entry: bool = False  # small entries are held to their own size, not the largest's
     wide_range: bool = False  # intermediates neither overflow nor underflow
-    trusted: bool = True  # false when the model is the kernel itself, which may sum badly
+    is_of_reference: bool = True  # false when the model is the kernel itself, which may sum badly
     accuracy: float = 0.0  # of a solver, relative to the largest entry
     is_foreign: bool = False  # the model runs outside torch, where no sample sees its intermediates
 
@@ -126,7 +126,7 @@ class Rounding(Interceptor):
         sums = self._measure_sums(primitive, name, args, kwargs) if is_sum else None
         addends = tensors_in(args) if name in ("add", "sub") and not kwargs else []
         chain = 1 + max((getattr(addend, "_additions", 0) for addend in addends), default=-1)
-        is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.trusted
+        is_long_sum = chain > _LONGEST_CHAIN and not self.arithmetic.is_of_reference
         smaller_addend = torch.minimum(*map(_magnitude, addends)) if len(addends) == 2 else None
         result = self.run(primitive, *args, **kwargs)
         if name in primitives.EXACT_ON_COUNTS and _are_counts(result):
@@ -153,7 +153,9 @@ class Rounding(Interceptor):
 
     def _roundoff(self, tensor: torch.Tensor) -> float:
         own = roundoff(tensor.dtype)
-        if not self.arithmetic.trusted:  # only a reference may choose to round to half precision
+        if (
+            not self.arithmetic.is_of_reference
+        ):  # only a reference may choose to round to half precision
             own = min(own, SINGLE_ROUNDOFF)
         return max(self.arithmetic.roundoff, _OWN_ROUNDINGS * own)
 

@@ -89,7 +89,8 @@ class Search:
         self._cases_after_all_failed = 0
 
     def run(self) -> Result:
-        runner, trial, gap = self._runner, self._runner.trial, ""
+        """Return the result of the whole search, or of the one stored case that is asked for."""
+        runner, trial, why_broken_off = self._runner, self._runner.trial, ""
         try:
             if trial.only_case:
                 self._replay(runner.stored(trial.only_case))
@@ -98,8 +99,10 @@ class Search:
                 self._search()
         except Finished:
             pass
-        except torch.OutOfMemoryError:  # while a case was examined, which may have been wrong
-            gap = "The device ran out of memory between cases, and the search ended there."
+        except torch.OutOfMemoryError:  # perhaps while a wrong answer was being shrunk
+            why_broken_off = (
+                "The device ran out of memory between cases, and the search ended there."
+            )
         for case_id, refusal in runner.unbuilt.items():
             self._statistics.count_unbuilt(case_id, refusal)
         if runner.clock.has_cut:
@@ -110,7 +113,7 @@ class Search:
         if runner.context.lines and not trial.example_only:
             self._note_reach(runner.context.lines)
         needs_example = bool(trial.operator.example and not trial.only_case)
-        return self._statistics.finish(runner.context, runner.log, needs_example, gap)
+        return self._statistics.finish(runner.context, runner.log, needs_example, why_broken_off)
 
     def _replay(self, recipe: Recipe) -> None:
         if case := self._runner.build(recipe, math.inf):
@@ -120,6 +123,7 @@ class Search:
                 self.failures.record(Counterexample(evaluation, failure))
 
     def _search(self) -> None:
+        """Judge the example, learn the plain case from it, and try the plan on each domain."""
         runner = self._runner
         example = self._run_example() if runner.trial.operator.example else None
         self.failures.example = example

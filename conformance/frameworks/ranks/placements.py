@@ -19,7 +19,10 @@ def is_placement(value: Any) -> bool:
 
 
 def validate(role: str, placements: Any, reductions: Sequence[str]) -> None:
-    """Raise UsageError unless a tree holds only None and placements with these reductions."""
+    """Raise UsageError unless a tree holds only None and placements with these reductions.
+
+    `role` is the argument of `on_ranks` that the tree was given as.
+    """
     if isinstance(placements, list | tuple | Mapping):
         for branch in placements.values() if isinstance(placements, Mapping) else placements:
             validate(role, branch, reductions)
