@@ -153,9 +153,7 @@ class Rounding(Interceptor):
 
     def _roundoff(self, tensor: torch.Tensor) -> float:
         own = roundoff(tensor.dtype)
-        if (
-            not self.arithmetic.is_of_reference
-        ):  # only a reference may choose to round to half precision
+        if not self.arithmetic.is_of_reference:  # a kernel may not choose to round to half
             own = min(own, SINGLE_ROUNDOFF)
         return max(self.arithmetic.roundoff, _OWN_ROUNDINGS * own)
 
