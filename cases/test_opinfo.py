@@ -124,6 +124,7 @@ def test_a_sample_is_tried_with_its_own_values_and_with_others():
     assert not torch.equal(drawn.inputs["input"], own)
 
 
+@pytest.mark.slow
 def test_loading_leaves_the_settings_of_torch_and_hypothesis_alone():
     script = """
 import hypothesis, torch

@@ -9,10 +9,10 @@ from cases.faults.corpus import PAIRS
 
 
 def _cases():
-    """Yield each fault with each addition. CI takes one addition for each, by a seeded draw."""
+    """Yield each fault with each addition. CI takes a seeded sample of them."""
     generator = random.Random(0)
     for pair in PAIRS:
-        drawn = int(generator.random() * len(ADDITIONS))
+        drawn = int(generator.random() * 3 * len(ADDITIONS))  # one addition, for one fault in three
         for number, addition in enumerate(ADDITIONS):
             marks = () if number == drawn else pytest.mark.slow
             yield pytest.param(pair, addition, id=f"{pair.name} and {addition}", marks=marks)

@@ -10,7 +10,14 @@ from cases.frameworks.parallel import PARALLEL
 from conformance.search.trials import run_trial
 
 each_layer = pytest.mark.parametrize("layer", PARALLEL, ids=lambda layer: layer.name)
-each_rule = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.build.__name__)
+each_rule = pytest.mark.parametrize(
+    "rule",
+    [
+        pytest.param(rule, marks=() if rule.build.__name__ == "rms_norm" else pytest.mark.slow)
+        for rule in RULES
+    ],
+    ids=lambda rule: rule.build.__name__,
+)
 
 
 @each_layer

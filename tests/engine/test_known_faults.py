@@ -56,7 +56,12 @@ def pins_of(result, with_control=True):
 
 @pytest.mark.parametrize("with_control", ENTRIES)
 @pytest.mark.parametrize(
-    "fault", [each for each in CONDITIONS if each not in ("some rows", "wide rows")]
+    "fault",
+    [
+        pytest.param(fault, marks=pytest.mark.slow if number % 2 else ())
+        for number, fault in enumerate(CONDITIONS)
+        if fault not in ("some rows", "wide rows")
+    ],
 )
 def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
     result = search(fault, pins=pins_of(found(fault), with_control))
@@ -96,6 +101,7 @@ def test_the_control_tells_a_short_trigger_from_none(known):
     ("fault", "example"),
     [("a tail", randn(4, 100)), ("odd widths", randn(4, 5)), ("zeros", randn(4, 16).relu())],
 )
+@pytest.mark.slow
 def test_an_example_that_has_the_trigger_is_covered(fault, example):
     pins = pins_of(search(fault, example=example))
     assert search(fault, pins=pins, example=example).verdict == "known"

@@ -111,7 +111,13 @@ def cleared(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize("part", HIDDEN.values(), ids=HIDDEN)
+@pytest.mark.parametrize(
+    "part",
+    [
+        pytest.param(part, id=name, marks=pytest.mark.slow if number % 3 else ())
+        for number, (name, part) in enumerate(HIDDEN.items())
+    ],
+)
 def test_a_fault_at_one_size_is_never_cleared_by_the_parts(part, cleared, stop_at_first):
     finding = quick(large(part), X, WEIGHT).findings[0]
     assert finding.check == "gradient" and cleared and not any(cleared)

@@ -152,6 +152,7 @@ def test_a_finding_points_at_the_rule_behind_a_wrapper():
     assert " at test_jax.py:" in quick(lambda x: sine(x), normal(6)).findings[0].code
 
 
+@pytest.mark.slow
 def test_a_returned_key_an_unhashable_option_and_a_numpy_reference():
     options = dataclasses.make_dataclass("Options", ["axes"], frozen=True)([0])
     split = quick(

@@ -62,6 +62,7 @@ def test_the_addends_of_a_partial_input_show_what_is_not_linear(placed):
     assert [each.check for each in early.findings] == ["forward"]
 
 
+@pytest.mark.slow
 def test_a_gradient_that_is_summed_later_is_declared(placed):
     def scaled(x):
         return x * (1 + dist.get_rank())
@@ -76,7 +77,9 @@ def test_a_gradient_that_is_summed_later_is_declared(placed):
 @pytest.mark.parametrize(
     ("kernel", "target"),
     [
-        (around(forward=lambda x: x + dist.get_rank()), "output"),
+        pytest.param(
+            around(forward=lambda x: x + dist.get_rank()), "output", marks=pytest.mark.slow
+        ),
         (around(backward=lambda g, x: g * (1 + dist.get_rank())), "x"),
     ],
 )
@@ -109,6 +112,7 @@ def test_replicas_of_other_shapes_are_no_refusal(placed):
         (around(backward=lambda g, x: g * (1 + (not x.is_contiguous()))), "layout"),
     ],
 )
+@pytest.mark.slow
 def test_the_ranks_get_the_checks_of_memory(placed, kernel, expected):
     outcome = quick(placed(Shard(0), Shard(0)), normal(4, 6), kernel)
     assert expected in {each.check for each in outcome.findings}, str(outcome)
@@ -214,6 +218,7 @@ def test_a_slow_rank_has_until_the_timeout_and_no_process_is_left():
         whole(normal(2), kernels.process_id)
 
 
+@pytest.mark.slow
 def test_a_reproducer_starts_its_own_ranks(placed):
     kernel = around(backward=lambda g, x: g * (1 + dist.get_rank()))
     (finding,) = quick(placed(Replicate(), Replicate()), normal(4), kernel).findings
@@ -223,6 +228,7 @@ def test_a_reproducer_starts_its_own_ranks(placed):
     assert "AssertionError: The gradient of `x` is not the same on rank 1" in done.stderr
 
 
+@pytest.mark.slow
 def test_under_torchrun_one_rank_searches_and_all_get_its_outcome():
     script = Path(__file__).with_name("under_torchrun.py")
     command = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone"]

@@ -83,6 +83,7 @@ def test_a_finding_replays_in_the_debugger(first):
     assert finding.case in shown
 
 
+@pytest.mark.slow
 def test_known_failures_hold_under_another_seed_and_stale_ones_are_reported(first):
     project, _ = first
     project.run("gradconform known --file accepted.toml --reason 'Tracked upstream'", status=0)

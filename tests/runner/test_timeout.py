@@ -1,5 +1,7 @@
 """The timeout is for one call of the kernel, however many a case makes."""
 
+import pytest
+
 from tests.runner.project import Project
 
 CHECKS = """
@@ -22,6 +24,7 @@ def test_unhurried():
 """
 
 
+@pytest.mark.slow
 def test_a_case_may_outlast_the_timeout(tmp_path):
     project = Project(tmp_path)
     project.write("unhurried_checks.py", CHECKS)
