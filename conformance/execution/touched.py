@@ -50,7 +50,8 @@ class _OldTensors(Interceptor):
 
     def __init__(self, arguments: Iterable[torch.Tensor]) -> None:
         super().__init__()
-        self.made = set(map(storage_of, arguments))  # these two hold storages
+        # Both hold storages. Each that the call was given or has made comes with its addresses.
+        self.made = {storage_of(tensor): _addresses(tensor) for tensor in arguments}
         self.read: set[int] = set()
         self.operators: set[Any] = set()
         self.old: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}  # each with a copy
@@ -59,7 +60,11 @@ class _OldTensors(Interceptor):
     def is_old(self, tensor: torch.Tensor) -> bool:
         """Return whether a tensor is older than the call, and is no view that the call took."""
         is_dense = is_plain(tensor) and not torch.nn.parameter.is_lazy(tensor)
-        return is_dense and storage_of(tensor) not in self.made and id(tensor) not in self._views
+        if not is_dense or storage_of(tensor) in self.made or id(tensor) in self._views:
+            return False
+        # `torch.frombuffer` can view the call's own memory, which is freed before it is restored.
+        is_borrowed, start = not tensor.untyped_storage().resizable(), _addresses(tensor).start
+        return not (is_borrowed and any(start in addresses for addresses in self.made.values()))
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         given = [] if name == "lift_fresh" else _tensors((args, kwargs))
@@ -70,13 +75,18 @@ class _OldTensors(Interceptor):
             if id(tensor) not in self.old and self.is_old(tensor):
                 self.old[id(tensor)] = tensor, tensor.clone()
         result = self.run(primitive, *args, **kwargs)
-        storages = set(map(storage_of, given)) - self.made
+        storages = {storage for storage in map(storage_of, given) if storage not in self.made}
         for tensor in _tensors(result):
             if storage_of(tensor) not in storages:
-                self.made.add(storage_of(tensor))
+                self.made[storage_of(tensor)] = _addresses(tensor)
             elif id(tensor) not in self.old:
                 self._views[id(tensor)] = tensor
         return result
+
+
+def _addresses(tensor: torch.Tensor) -> range:
+    storage = tensor.untyped_storage()
+    return range(storage.data_ptr(), storage.data_ptr() + storage.nbytes())
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance
+from conformance.execution.touched import touched_by
 from conformance.search import child_process
 from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, wrong_if
 
@@ -284,3 +285,14 @@ def test_checks_in_threads_give_the_results_that_they_give_alone():
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(summary, kernels)) == alone
     assert warnings.filters == filters
+
+
+def test_a_raw_view_of_the_calls_own_memory_is_not_restored_once_that_is_freed():
+    def call():
+        out = torch.zeros(8)
+        memory = (ctypes.c_float * 8).from_address(out.data_ptr())
+        torch.frombuffer(memory, dtype=torch.float32).add_(captured)
+        return {"output": out}
+
+    captured = torch.frombuffer(bytearray(32), dtype=torch.float32)
+    assert list(touched_by(call, {}, ()).tensors) == [id(captured)]
