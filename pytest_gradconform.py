@@ -40,6 +40,7 @@ OPTIONS = {
     "huge-offsets": _option("huge_offsets", "also try offsets beyond 2**31 elements"),
     "known-failures": _option("known_failures", f"default: {KNOWN_FAILURES_FILE}", "FILE"),
     "strict": _option("strict", "also fail on an unsupported dtype or a stale known failure"),
+    "emulate-cuda": _option("emulate_cuda", "with no GPU, run code that asks for one on the CPU"),
 }
 
 
@@ -49,7 +50,19 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     audit = "record the kernels that the tests call, and check them at the end"
     group.addoption(PREFIX + "audit", action="store_true", help=audit)
     for name, option in OPTIONS.items():
-        group.addoption(PREFIX + name, **option)
+        aliases = [f"--{name}"] if name == "emulate-cuda" else []
+        group.addoption(PREFIX + name, *aliases, **option)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_load_initial_conftests(early_config: pytest.Config) -> None:
+    """Start emulating CUDA before any `conftest.py` can import a kernel."""
+    settings = _settings_in(project_root(early_config.rootpath) / "pyproject.toml")
+    is_set = isinstance(settings, dict) and settings.get("emulate-cuda") is True
+    if is_set or getattr(early_config.known_args_namespace, "gradconform_emulate_cuda", None):
+        from conformance import emulate_cuda
+
+        emulate_cuda()
 
 
 def project_root(start: Path) -> Path:
@@ -67,15 +80,16 @@ def _is_wanted(config: pytest.Config) -> bool:
         or config.getoption("gradconform_audit")
         or any(config.getoption(option["dest"]) is not None for option in OPTIONS.values())
         or (root / KNOWN_FAILURES_FILE).is_file()
-        or _has_settings(root / "pyproject.toml")
+        or _settings_in(root / "pyproject.toml") is not None
     )
 
 
-def _has_settings(project: Path) -> bool:
+def _settings_in(project: Path) -> object:
+    """Return the project's `tool.gradconform` as it stands, or None."""
     try:
-        return "gradconform" in tomllib.loads(project.read_text(encoding="utf-8-sig"))["tool"]
+        return tomllib.loads(project.read_text(encoding="utf-8-sig"))["tool"]["gradconform"]
     except (OSError, ValueError, KeyError, TypeError):  # a broken file may not be meant for us
-        return False
+        return None
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from conformance.errors import ConformanceError as ConformanceError
     from conformance.errors import InternalError as InternalError
     from conformance.errors import UsageError as UsageError
+    from conformance.execution.launches.emulation import emulate_cuda as emulate_cuda
     from conformance.frameworks.pairs import from_pair as from_pair
     from conformance.frameworks.ranks.whole import on_ranks as on_ranks
 
@@ -31,6 +32,7 @@ _HOMES = {
     "check": "api",
     "check_operator": "api",
     "record": "audit.recording",
+    "emulate_cuda": "execution.launches.emulation",
     "from_pair": "frameworks.pairs",
     "on_ranks": "frameworks.ranks.whole",
     "Domain": "declaration.domain",

@@ -50,6 +50,9 @@ class Fact(Flag):
     HAS_CRASHED = auto()  # a crash on a case like it is on the record already
     UNSAFE = auto()  # the call might corrupt memory through no fault of the kernel's
     NO_MEMORY = auto()  # the device ran out of memory
+    UNINTERPRETABLE = auto()  # Triton's interpreter lacks something that the kernel uses
+    OVER_COMPILING = auto()  # a Triton kernel would need one specialisation more than is allowed
+    NO_LAUNCH = auto()  # the call raised on the CPU before any of its Triton kernels was launched
     UNREACHED_BACKWARD = auto()  # the backward writes `.grad` itself, and no output leads to it
 
     # A wrong value

@@ -52,6 +52,25 @@ RULES = (
         refusal="{claim}",
     ),
     Rule(
+        "uninterpretable",
+        "What the interpreter cannot run says nothing about the kernel.",
+        Fact.UNINTERPRETABLE,
+        refusal="{claim}",
+    ),
+    Rule(
+        "compilation_budget",
+        "Each specialisation of a Triton kernel takes a compilation on a GPU.",
+        Fact.OVER_COMPILING,
+        refusal="it would take one more specialisation of a Triton kernel than the profile allows",
+        unreached="the cases that need further specialisations; `deep` has no such limit",
+    ),
+    Rule(
+        "needs_gpu",
+        "Code that launches Triton kernels commonly refuses CPU tensors first.",
+        Fact.NO_LAUNCH | Fact.EXAMPLE,
+        refusal="the {stage} raises {error}",
+    ),
+    Rule(
         "no_oracle",
         "Where the oracle raises, nothing says what the answer is.",
         Fact.ORACLE_RAISES,

@@ -1,5 +1,6 @@
 """How hard a check looks. The limits are counts, not times, so that a seed fixes the cases."""
 
+import math
 from dataclasses import dataclass, replace
 
 
@@ -19,11 +20,28 @@ class Profile:
     primitives: int = 300_000  # a fixed pass that would run more, at one call a case, is cut
     is_exhaustive: bool = False  # each rank gets every layout, and each weight every pattern
     passes_named_sizes: bool = True  # whether a size in the source lifts the limit on elements
+    specialisations: float = 15  # of one Triton kernel, besides one for each further config
+    interpreted_calls: float = 100  # of a kernel that Triton's interpreter runs
 
     def lighter(self) -> "Profile":
         """Return the profile for a second dtype, in which layouts and the like add little."""
         fixed_cases, random_cases = max(self.fixed_cases // 4, 16), self.random_cases // 4
-        return replace(self, fixed_cases=fixed_cases, random_cases=random_cases)
+        calls = self.interpreted_calls / 3
+        return replace(
+            self, fixed_cases=fixed_cases, random_cases=random_cases, interpreted_calls=calls
+        )
+
+    def interpreted(self) -> "Profile":
+        """Return the profile for Triton's interpreter, in which each call is slow."""
+        if self.is_exhaustive:
+            return self
+        return replace(
+            self,
+            random_cases=min(self.random_cases, 4),
+            rerun_every=16,
+            reruns_options=False,
+            passes_named_sizes=False,
+        )
 
 
 PROFILES = {
@@ -45,6 +63,7 @@ PROFILES = {
         work=1.6e7,
         rerun_every=6,
         option_cases=80,
+        interpreted_calls=300,
     ),
     "deep": Profile(
         fixed_cases=2000,
@@ -58,6 +77,8 @@ PROFILES = {
         rerun_every=1,
         option_cases=2000,
         is_exhaustive=True,
+        specialisations=math.inf,
+        interpreted_calls=30_000,
     ),
     "large": Profile(
         fixed_cases=16,

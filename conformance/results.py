@@ -171,6 +171,8 @@ class Result:
     unjudged: dict[str, int] = field(default_factory=dict)  # cases that proved nothing, by reason
     unreached: list[str] = field(default_factory=list)  # what the verdict does not cover
     modes: dict[str, int] = field(default_factory=dict)  # the cases compared in each
+    # For each Triton kernel: how many variants of it were compiled, or would be on a GPU.
+    specialisations: dict[str, int] = field(default_factory=dict)
     domain: str = ""  # the shapes and options that an example's kernel took, as Python text
     cases_digest: str = ""  # equal when two runs tried the same cases
     timings: list[Timing] = field(default_factory=list)

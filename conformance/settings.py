@@ -48,6 +48,7 @@ class Settings:
     huge_offsets: bool = False
     known_failures: Path | None = None
     strict: bool = False
+    emulate_cuda: bool = False
     jobs: int | None = None
     timings: bool = True
     declarations: tuple[tuple[str, str], ...] = ()  # for an audit: a kernel's name, and the text
@@ -234,6 +235,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "huge_offsets": _boolean,
     "known_failures": _path,
     "strict": _boolean,
+    "emulate_cuda": _boolean,
     "jobs": lambda value: _whole_number(value, "a number of jobs", 1, 1024),
     "timings": _boolean,
     "declarations": _declarations,

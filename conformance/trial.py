@@ -38,6 +38,9 @@ class FirstCall:
     is_raw: bool = False  # these three are as in `Operator`
     has_raw_reference: bool = False
     has_margins: bool = False
+    launches_triton: bool = False  # and so are these three
+    is_interpreted: bool = False
+    has_interpreted_reference: bool = False
 
     @property
     def may_corrupt_memory(self) -> bool:

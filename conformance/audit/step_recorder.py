@@ -31,6 +31,7 @@ from conformance.audit.recorded_calls import (
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
 from conformance.execution.dispatch import is_ordinary, is_tracing, never_compiled
+from conformance.execution.launches.hooks import watch_launches
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.subclasses import is_opaque
 from conformance.trees import leaves, output_tensors, tensors_among
@@ -67,6 +68,7 @@ class StepRecorder:
     @contextmanager
     def active(self, on_step: Callable[[], None] = lambda: None) -> Iterator[None]:
         """Record the calls in a `with` block, and call `on_step` after each outermost backward."""
+        watch_launches()
         with (
             self.callers.watching(self._record_root),
             graph.around_forwards(self._run_forward),

@@ -21,6 +21,8 @@ from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
+from conformance.execution.launches.emulation import is_emulating
+from conformance.execution.launches.launch_log import TooManySpecialisations, Uninterpretable
 from conformance.execution.observation import observe, rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
@@ -31,6 +33,11 @@ from conformance.generator.case import Case, case_of
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Recipe
 
+_NOT_THE_KERNELS = {
+    Uninterpretable: Fact.UNINTERPRETABLE,
+    TooManySpecialisations: Fact.OVER_COMPILING,
+}
+
 
 def check_accepts(evaluation: Evaluation) -> CaseResult:
     """Return a final failure if the case has no answer that the later checks could judge."""
@@ -40,6 +47,8 @@ def check_accepts(evaluation: Evaluation) -> CaseResult:
 
 def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
+    if seen.raised and (fact := _NOT_THE_KERNELS.get(type(seen.raised.error))):
+        return Failure("forward", "", str(seen.raised.error), facts=fact)
     if seen.raised and evaluation.is_example:
         error = seen.raised.error  # it may come from how the example was put on ranks, or was not
         if wants_group(error):
@@ -139,8 +148,13 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
         claim = "The forward refuses an input"
     else:
         claim = "The backward raises after the forward has accepted the call"
+    context = evaluation.context
+    lacks_gpu = context.device == "cpu" and not is_emulating()
     facts = Fact.RAISES | Fact.of(
-        BACKWARD=not is_forward, FATAL=is_fatal, FORWARD=is_fatal and is_forward
+        BACKWARD=not is_forward,
+        FATAL=is_fatal,
+        FORWARD=is_fatal and is_forward,
+        NO_LAUNCH=lacks_gpu and context.operator.discovered.has_idle_triton,
     )
     check = "forward" if is_forward else "gradient"
     return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)

@@ -34,6 +34,11 @@ def fit_reference_precision(context: Context, case: Case) -> Context:
     The dtypes are tried from float64 down to the tested one. If the reference raises in that too,
     its error is passed on.
     """
+    if context.operator.discovered.has_interpreted_reference and not context.is_double:
+        unrounded = context.with_reference_widening(precision=torch.float64, is_unrounded=True)
+        with suppress(Raised):
+            unrounded.reference(case).outputs(case.inputs)
+            return unrounded
     for precision in _precisions(context):
         context = context.with_reference_widening(precision=precision)
         try:
@@ -198,6 +203,12 @@ def _fit_reference(context: Context, case: Case, outputs: Tensors) -> Context:
 def _fit_kernel_precision(context: Context, case: Case, outputs: Tensors) -> Context:
     """Return the context with the widest run in which the kernel is still the same function."""
     tested = context.dtype.to_real()
+    if context.operator.discovered.is_interpreted and not context.is_double:
+        unrounded = context.with_precision(torch.float64).with_widening(is_unrounded=True)
+        problem = unrounded.own_problem(case, 0)
+        with suppress(Raised):
+            if _is_same_function(unrounded, case, problem, outputs):
+                return _fit_real_roundoff(unrounded, case, problem)
     attempts = [(precision, False) for precision in _precisions(context)]
     if tested == torch.float32:
         attempts.insert(1, (torch.float64, True))

@@ -14,6 +14,7 @@ from conformance.declaration.operator import Contract, Operator
 from conformance.devices import has_tf32
 from conformance.dtypes import dtype_name, roundoff
 from conformance.execution.function import Answer, Function
+from conformance.execution.launches.unrounded import Unrounded
 from conformance.execution.lines import Lines
 from conformance.execution.torch_function import STYLES, Style, TorchFunction
 from conformance.execution.transforms import Intercepted, LaidOut, Widened
@@ -41,10 +42,14 @@ class Widening:
     draws_narrow: bool = False  # it draws its random numbers in the tested dtype
     constants: Substitutes | None = None  # for those picked by dtype, the tested dtype's values
     keeps_layouts: bool = False  # its inputs keep their strides, so that it draws the same mask
+    is_unrounded: bool = False  # it is interpreted, and computes in float64 whatever it casts to
 
     def apply(self, function: Function, case: Case, tested: torch.dtype) -> Widened:
         if self.keeps_layouts:
             function = LaidOut(function, case.layouts)
+        if self.is_unrounded:
+            dtypes = {name: tensor.dtype for name, tensor in case.inputs.items()}
+            function = Unrounded(function, dtypes, tested)
         if self.promotes:
             function = Intercepted(function, Promoting)
         if self.draws_narrow:
@@ -161,6 +166,11 @@ class Context:
         return self.dtype.to_real() == torch.float64
 
     @property
+    def has_tf32(self) -> bool:
+        """Return whether products may be rounded to TF32, as the interpreter's are too."""
+        return has_tf32(self.device) or self.operator.discovered.is_interpreted
+
+    @property
     def is_narrow(self) -> bool:
         """Return whether the forward computes in a narrower dtype than its inputs have."""
         return self.widening.real_roundoff > roundoff(self.dtype)
@@ -177,7 +187,7 @@ class Context:
         operator = self.operator
         contract = (operator.discovered.named_reference or operator).contract or Contract()
         # A kernel that is written for half precision has had no reason to turn TF32 off.
-        may_use_tf32 = operator.tf32 or (self.is_widened and has_tf32(self.device))
+        may_use_tf32 = operator.tf32 or (self.is_widened and self.has_tf32)
         least, accuracy = self.traits.output_roundoff, operator.approximate or 0.0
         if may_use_tf32 and self.dtype.to_real() == torch.float32:
             least = max(least, TF32_ROUNDOFF)

@@ -12,7 +12,6 @@ from conformance.checks.calibration import is_random
 from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.context import TF32_ROUNDOFF
 from conformance.checks.evaluation import Evaluation
-from conformance.devices import has_tf32
 from conformance.dtypes import dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs
@@ -41,7 +40,7 @@ def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Fa
     if check == "precision":
         state = "imprecise"
         if _looks_like_tf32(evaluation, problem, mismatch) and not _half_used(evaluation, mismatch):
-            is_tf32 = has_tf32(evaluation.context.device)
+            is_tf32 = evaluation.context.has_tf32
             detail = f"{detail} {_TF32 if is_tf32 else _TEN_BITS}".strip()
             facts = Fact.of(LIKE_TF32=is_tf32)
     failure = failure_of(check, mismatch, f"is {state}", Symptom.VALUE, detail)

@@ -26,10 +26,11 @@ from conformance.execution.observation import Observation, observe, rerun, same_
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.oracles.mismatch import Mismatch, index_of, parts
+from conformance.oracles.mismatch import Key, Mismatch, index_of, parts
 
 _OVERWRITTEN = "Whatever else uses that tensor, such as a skip connection, then goes wrong."
 _UNWRITTEN = "Some entries come from a `torch.empty` that is never written there."
+_MASKED = "Triton leaves their values undefined, though they are commonly zero."
 # Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
 _REFILL_ERROR = 2**-16
 
@@ -37,8 +38,12 @@ Breach = tuple[str, str]  # a failure's target and claim
 
 
 def check_writes(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each write that the run made to a given tensor, or next to any."""
-    return result_of([*_writes_out_of_bounds(evaluation.seen), *_mutations(evaluation)])
+    """Return a failure for each write to a given tensor or next to any, and each Triton hazard."""
+    hazards = [
+        Failure("memory", f"{hazard.kind} in {hazard.kernel}", hazard.claim, detail=hazard.detail)
+        for hazard in evaluation.seen.triton.hazards
+    ]
+    return result_of([*hazards, *_writes_out_of_bounds(evaluation.seen), *_mutations(evaluation)])
 
 
 def check_uninitialised(evaluation: Evaluation) -> CaseResult:
@@ -60,9 +65,26 @@ def check_uninitialised(evaluation: Evaluation) -> CaseResult:
             expected = {"with zeroed memory": zeroed[key][index].item()}
             shares = torch.where(is_leaked, math.inf, 0.0)
             mismatch = Mismatch(part, name, tensor, index, expected, 0.0, shares=shares)
-            predicate = "holds uninitialised memory"
-            failures.append(failure_of("memory", mismatch, predicate, detail=_UNWRITTEN))
+            predicate, detail = "holds uninitialised memory", _UNWRITTEN
+            if evaluation.seen.triton.is_interpreted:
+                predicate, detail = _undefined_source(evaluation, key, is_leaked)
+            failures.append(failure_of("memory", mismatch, predicate, detail=detail))
     return result_of(failures, is_final=True)
+
+
+def _undefined_source(evaluation: Evaluation, key: Key, is_leaked: torch.Tensor) -> tuple[str, str]:
+    """Return what an interpreted kernel's result depends on, and a sentence with the line."""
+    poison = evaluation.poison
+    for line in poison.masked_loads:
+        again = parts(rerun(evaluation.kernel(), evaluation.case, mode=Poison(0, line)))
+        if (again[key].isnan() & is_leaked).any():
+            return f"depends on masked lanes that are loaded without `other` at {line}", _MASKED
+    lines = [
+        f"The store at {poison.partial_store} leaves some out." * bool(poison.partial_store),
+        f"The first load of such an entry is at {poison.first_nan_load}."
+        * bool(poison.first_nan_load),
+    ]
+    return "holds uninitialised memory", " ".join(filter(None, [_UNWRITTEN, *lines]))
 
 
 def _writes_out_of_bounds(seen: Observation) -> Iterator[Failure]:

@@ -35,7 +35,7 @@ from conformance.runner.stale import fixed_entries
 from conformance.settings import load_settings
 from pytest_gradconform import OPTIONS
 
-_OPTIONS = ("out", "profile", "seed", "time-budget", "memory-budget", "known-failures", "mode")
+_OPTIONS = "out profile seed time-budget memory-budget known-failures mode emulate-cuda".split()
 
 
 class _StopScript(BaseException):
@@ -63,7 +63,10 @@ def run(arguments: argparse.Namespace) -> int:
     # These import torch, which `--help` should not.
     from conformance.audit.examination import Examination
     from conformance.audit.step_recorder import StepRecorder
+    from conformance.execution.launches.emulation import emulate_cuda
 
+    if settings.emulate_cuda:
+        emulate_cuda()
     recorder, steps = StepRecorder(settings.memory_budget), count(1)
     # This raises now for a mistake in the project's files.
     examination = Examination(recorder, settings, isolate=arguments.isolate or None)

@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--test", metavar="NODE", help="the test that made the check, unless OP is in a catalogue")
     add("--call", type=int, default=1, metavar="N", help="which of the test's checks of OP")
     add("--pdb", action="store_true", help="stop in the debugger, just before the kernel runs")
-    for name in ("catalogue", "mode", "memory-budget", "timeout"):
+    for name in ("catalogue", "mode", "memory-budget", "timeout", "emulate-cuda"):
         add(f"--{name}", **OPTIONS[name])
 
 

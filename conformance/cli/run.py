@@ -152,5 +152,6 @@ def _command(arguments: argparse.Namespace, settings: Settings, has_catalogue: b
         "--known-failures": arguments.gradconform_known_failures,
         "--huge-offsets": settings.huge_offsets,
         "--strict": settings.strict,
+        "--emulate-cuda": settings.emulate_cuda,
     }
     return command_line("run", *arguments.paths, *option_words(options))

@@ -45,6 +45,7 @@ class Kind(StrEnum):
     SUBSET = "subset"
     ALIASING = "aliasing"
     MODE = "mode"
+    CONFIG = "config"
     ASSUMPTION = "assumption"  # never varied: the search sets it once, to fit the kernel
 
 

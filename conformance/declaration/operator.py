@@ -60,6 +60,12 @@ class Discovered:
     has_raw_reference: bool = False  # then the reference cannot say which calls are valid
     has_margins: bool = False  # its allocations are padded, so that a stray store does no harm
 
+    # Its Triton kernels
+    launches_triton: bool = False  # in the example's call
+    is_interpreted: bool = False  # those launches are on the CPU
+    has_interpreted_reference: bool = False
+    has_idle_triton: bool = False  # its code names a Triton kernel, and the example launches none
+
     # Its modes
     supplied_modes: tuple[str, ...] = ()  # those for which it has a rule of its own
     drops_tangents: bool = False  # torch gives a custom operator's outputs none, and no error

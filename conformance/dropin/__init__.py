@@ -14,6 +14,7 @@ from conformance.dropin.backward_mode import TorchDefault, check_backward_mode, 
 from conformance.dropin.in_place import InPlaceFunction, as_tuple
 from conformance.dtypes import roundoff
 from conformance.execution.isolation import ONE_AT_A_TIME
+from conformance.execution.launches.hooks import watch_launches
 from conformance.execution.on_device import on_device
 from conformance.trees import leaves
 
@@ -52,6 +53,7 @@ def gradcheck(
     flags = dict(locals())  # the keywords, as torch takes them
     del flags["func"], flags["inputs"], flags["raise_exception"]
     __tracebackhide__ = True
+    watch_launches()
     arguments = as_tuple(inputs)
     try:
         is_misused = check_batched_forward_grad and not check_forward_ad

@@ -29,6 +29,7 @@ import torch
 from conformance import boundary
 from conformance.devices import autocast_dtype, autocast_to
 from conformance.errors import one_line
+from conformance.execution.launches.emulation import emulate_cuda, is_emulating
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Any]
@@ -60,6 +61,7 @@ class _Settings(NamedTuple):
     autocast: dict[str, torch.dtype | None]
     matmul: str
     is_deterministic: bool
+    emulates_cuda: bool
 
     @classmethod
     def current(cls, device: str) -> "_Settings":
@@ -70,6 +72,7 @@ class _Settings(NamedTuple):
             {name: autocast_dtype(name) for name in ("cpu", device)},
             torch.backends.cuda.matmul.fp32_precision,
             torch.are_deterministic_algorithms_enabled(),
+            is_emulating(),
         )
 
     def apply(self) -> None:
@@ -195,6 +198,8 @@ def main() -> None:
     settings, last_words, script, payload = pickle.load(sys.stdin.buffer)
 
     def load() -> Work:
+        if settings.emulates_cuda:
+            emulate_cuda()
         if script:  # for what no pickle holds, such as the operators that it registers
             runpy.run_path(script, run_name="__mp_main__")
         return pickle.loads(payload)

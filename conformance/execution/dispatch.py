@@ -17,10 +17,12 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import (
     TorchDispatchMode,
     _disable_current_modes,
+    _get_current_dispatch_mode_stack,
 )
 
 from conformance.dtypes import is_inexact
 from conformance.errors import InternalError, UsageError
+from conformance.execution.launches.launch_log import Launch
 from conformance.subclasses import has_own_dispatch, values_of
 from conformance.trees import tensors_among
 
@@ -38,6 +40,7 @@ class Cost:
     calls: int = 0  # of primitives
     elements: int = 0  # in all their results, views apart
     largest: int = 0  # elements in one result
+    steps: int = 0  # of Triton's interpreter
 
 
 class Exhausted(RuntimeError):
@@ -54,6 +57,7 @@ class Interceptor(TorchDispatchMode):
     is_counting = True  # off in those that wrap every call of an oracle
     sees_collectives = False  # otherwise they run without `intercept`
     stays_local = False  # otherwise a copy of it goes with each call to every rank
+    widens_launches = False  # under it, Triton's interpreter computes in float64
 
     def __init__(self) -> None:
         super().__init__()
@@ -135,6 +139,13 @@ class Interceptor(TorchDispatchMode):
         """Return the result of one primitive, whose `name` lacks namespace and overload."""
         return self.run(primitive, *args, **kwargs)
 
+    def before_launch(self, launch: Launch) -> None:
+        """Adjust an interpreted Triton launch, which runs no primitive."""
+
+    def after_launch(self, launch: Launch) -> None:
+        self.cost.steps += launch.steps
+        self.cost.elements += launch.elements
+
     def run(self, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Return the primitive's result. An error in it counts as the kernel's, and not as ours."""
         try:
@@ -145,19 +156,42 @@ class Interceptor(TorchDispatchMode):
 
 
 class Poison(Interceptor):
-    """An interceptor that fills what `torch.empty` and its kin return with one value."""
+    """An interceptor that fills what `torch.empty` and its kin return with one value.
 
-    def __init__(self, fill: float) -> None:
+    The masked lanes of a Triton load without `other` get it too, or NaN if it is at `nan_line`.
+    """
+
+    def __init__(self, fill: float, nan_line: str = "") -> None:
         super().__init__()
-        self.fill = fill
+        self.fill, self._nan_line = fill, nan_line
         self.was_used = False
+        self.masked_loads: dict[str, None] = {}  # their lines, in order
+        self.first_nan_load = self.partial_store = ""  # as in `Launch`
+
+    def before_launch(self, launch: Launch) -> None:
+        launch.undefined = self._masked_lane
+
+    def _masked_lane(self, line: str) -> float:
+        self.was_used, self.masked_loads[line] = True, None
+        return math.nan if line == self._nan_line else self.fill
+
+    def after_launch(self, launch: Launch) -> None:
+        super().after_launch(launch)
+        self.first_nan_load = self.first_nan_load or launch.first_nan_load
+        self.partial_store = self.partial_store or launch.partial_store
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_custom_operator(primitive):
+            return self.run(run_under, self, primitive, args, kwargs)
         result = self.run(primitive, *args, **kwargs)
         if name in ALLOCATORS and is_inexact(result.dtype) and is_plain(result) and result.numel():
             self.was_used = True
             result.fill_(self.fill)
         return result
+
+
+def active_interceptors() -> list[Interceptor]:
+    return [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, Interceptor)]
 
 
 def tensors_in(values: Any) -> list[torch.Tensor]:

@@ -24,6 +24,7 @@ from conformance.execution.function import (
     snapshot,
 )
 from conformance.execution.graph import function_of, node_name, nodes_behind
+from conformance.execution.launches.launch_log import LaunchLog, launching
 from conformance.execution.raw_access import Allocation
 from conformance.execution.torch_function import NonLeaf
 from conformance.generator.axes import cotangent_of
@@ -106,6 +107,7 @@ class Observation:
     written_gradients: set[str] = field(default_factory=set)  # found in `.grad`, not returned
     arguments: Tensors = field(default_factory=dict)  # as the kernel left them
     raw: RawBackward = field(default_factory=RawBackward)
+    triton: LaunchLog = field(default_factory=LaunchLog)
     seconds: float = 0.0
 
 
@@ -114,7 +116,8 @@ def observe(function: Function, case: Case) -> Observation:
     run = _WatchedRun(function, case)
     function.on_allocation = run.allocations.append
     try:
-        run.backward(*run.forward())
+        with launching(log=run.seen.triton):
+            run.backward(*run.forward())
     except Raised as raised:
         run.seen.raised = raised
     finally:

@@ -29,6 +29,7 @@ from conformance.execution.dispatch import (
     run_under,
     storage_of,
 )
+from conformance.execution.launches.launch_log import Launch
 from conformance.subclasses import has_own_dispatch
 from conformance.trees import tensors_among
 
@@ -89,6 +90,10 @@ class RawAccess(Interceptor):
 
         with mock.patch.object(torch.Tensor, "data_ptr", watched), super().active():
             yield
+
+    def before_launch(self, launch: Launch) -> None:
+        for tensor in launch.tensors:  # the interpreter checks what it writes there
+            self._blank.pop(storage_of(tensor), None)
 
     def _note(self) -> None:
         self.is_seen = True

@@ -14,8 +14,10 @@ from conformance.devices import autocast_to
 from conformance.execution.dispatch import as_plain
 from conformance.execution.function import Function, Pullback, VjpResult
 from conformance.execution.isolation import reseed, seed_generators, set_training
+from conformance.execution.launches.launch_log import launching
 from conformance.execution.on_device import native_unless_wide, placed_for
 from conformance.execution.raw_access import Margins
+from conformance.generator.axes import config_of
 from conformance.generator.call import CallSpec
 from conformance.subclasses import values_of
 from conformance.trees import Tensors, output_tensors
@@ -103,6 +105,7 @@ class CallMeter:
     """Counts the calls into the user's code, in passes of one forward and one backward."""
 
     passes: float = 0.0
+    kernel_calls: int = 0  # with or without a backward, and not of the reference
 
 
 class TorchFunction(Function):
@@ -122,6 +125,7 @@ class TorchFunction(Function):
         self._discovered = discovered = call.operator.discovered
         is_raw = fn is not call.operator.framework or discovered.has_raw_reference
         self._has_margins = discovered.has_margins and is_raw
+        self._config = config_of(call.recipe)
 
     def __call__(self, inputs: Tensors) -> Tensors:
         if self.style.needs_graph:
@@ -139,8 +143,8 @@ class TorchFunction(Function):
         # Some kernels read their parameters again in the backward.
         if self.call.homes or self._discovered.free_tensors or self.call.training is not None:
             pullback.scopes = (lambda: self._stand_ins,)
-        if self._has_margins:
-            pullback.scopes += (self._margins,)
+        if self._has_margins or self._config:
+            pullback.scopes += (self._margins, self._configured)
         return pullback.outputs, pullback
 
     def prepare(self, inputs: Tensors, wrt: Sequence[str]) -> Pullback:
@@ -186,15 +190,19 @@ class TorchFunction(Function):
     def _margins(self) -> AbstractContextManager[object]:
         return Margins(self.on_allocation).active() if self._has_margins else nullcontext()
 
+    def _configured(self) -> AbstractContextManager[object]:
+        return launching(config=self._config) if self._config else nullcontext()
+
     def _forward(self, tensors: Tensors, seed: int | None) -> Tensors:
         """Return the outputs, and the inputs that the call updates, as plain tensors."""
+        self._meter.kernel_calls += self.fn is self.call.operator.implementation
         bound = self.bind(tensors, seed)
         updated = self._discovered.updated
         histories = {name: tensors[name].grad_fn for name in updated if name in tensors}
         stand_ins, recorded = self.installed(tensors, seed), self._discovered.recorded
         with stand_ins, users_code(Stage.FORWARD, self.device):
             autocast = autocast_to(recorded.autocast if recorded else None, self.device)
-            with native_unless_wide(tensors), autocast, self._margins():
+            with native_unless_wide(tensors), autocast, self._margins(), self._configured():
                 result = bound()
             outputs = self._readable_outputs(result)
         if stand_ins.free_pairs:  # a free tensor that was returned has its own contents again

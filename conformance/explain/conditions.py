@@ -19,7 +19,7 @@ from conformance.plan.case_runner import CaseRunner
 from conformance.plan.extents import SearchSpace
 
 _LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
-_KEEPS_VALUES = (Kind.OPTION, Kind.SUBSET)  # so one seed makes a fair comparison
+_KEEPS_VALUES = (Kind.OPTION, Kind.SUBSET, Kind.CONFIG)  # so one seed makes a fair comparison
 _STRIDED = ("transposed", "stepped", "padded", "expanded")
 _ROUND_LENGTHS, _ROUND_ELEMENTS = (64, 16, 4), 2**13
 _LONG_LOOP = 2048
@@ -42,7 +42,7 @@ def with_conditions(
     if is_erratic or case.call.draw.wants_example:
         return shrunk  # no comparison of two cases would mean anything
     study = _Conditions(shrunk, notes, experiments)
-    conditions = [*study.of_choices(), *study.of_sizes()]
+    conditions = [*study.of_choices(), *study.of_first_config(), *study.of_sizes()]
     by_luck = experiments.extents.of_case(case) if _BY_VALUES in conditions else ()
     return replace(
         shrunk,
@@ -82,6 +82,13 @@ class _Conditions:
                 yield Condition(
                     remark=f"It showed where {clause}, but not again with other such values."
                 )
+
+    def of_first_config(self) -> Iterator[Condition]:
+        """Yield a condition if the plain case's own config is at fault."""
+        recipe, has_others = self._case.recipe, self._shrunk.evaluation.seen.triton.config_count > 1
+        if has_others and axes.CONFIG not in recipe.choices:
+            if self._experiments.is_right(self._failure, recipe.choosing(axes.config_choice(1))):
+                yield Condition(self._clause(axes.CONFIG, ""))
 
     def _is_needed(self, name: str) -> bool:
         """Return whether the failure goes away with that choice, on several seeds."""
@@ -158,6 +165,10 @@ class _Conditions:
         kind, tensor = axes.axis_kind(case.call.draw.axes, name), name.partition(" of ")[2]
         if kind in (*_LAYOUT_KINDS, Kind.VALUES) or name == axes.values_axis(tensor):
             return f"`{tensor}` is {label}" if tensor in case.inputs else f"{tensor} is {label}"
+        if kind == Kind.CONFIG:
+            configs = self._shrunk.evaluation.seen.triton.configs.items()
+            picked = " and ".join(f"{config} for `{kernel}`" for kernel, config in configs)
+            return f"the autotuner picks {picked}"
         if kind == Kind.RANK:
             return self._rank_clause(tensor)
         if kind == Kind.BROADCAST:

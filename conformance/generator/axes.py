@@ -4,6 +4,7 @@ An `Axis` here is one choice of a recipe, such as the layout of an input, and no
 Case ids hold these names, so none may change.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
@@ -29,6 +30,7 @@ BATCHED, BATCH_AXIS, MAPPED = "batched under vmap", "batch axis under vmap", "ma
 BATCH_POSITIONS = {"second": 1, "last": 64}
 THE_GRADIENT = "the gradient"
 MODE_AXES = (MODE, BATCHED, BATCH_AXIS, MAPPED)
+CONFIG = "autotuning"  # which config Triton's autotuners take, as `config_choice` names it
 ALL = "all"
 IN_FLOAT32: dict[str, Label] = {"tested in": "float32"}  # beside the example's half precision
 EQUAL = "equal to one another"
@@ -71,6 +73,15 @@ def cotangent_of(output: str) -> str:
     return f"the cotangent of {output}"
 
 
+def config_choice(position: int) -> dict[str, Label]:
+    """Return the choice of the config at this position. The plain case has the first, at 0."""
+    return {CONFIG: f"config {position + 1}"}
+
+
+def config_of(recipe: Recipe) -> int:
+    return int(str(recipe.choices.get(CONFIG, "config 1")).removeprefix("config ")) - 1
+
+
 def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
     """Return the `Kind` of a choice, be it one of the domain's or one of this module's."""
     if name in domain_axes:
@@ -80,6 +91,8 @@ def axis_kind(domain_axes: Mapping[str, Axis], name: str) -> str:
         return Kind.COTANGENT_LAYOUT if is_cotangent else Kind.LAYOUT
     if name in MODE_AXES:
         return Kind.MODE
+    if name == CONFIG:
+        return Kind.CONFIG
     if name in (USED, values_axis(EVERY_COTANGENT)):
         return Kind.COTANGENT
     return Kind.SUBSET if name == SUBSET else Kind.VALUES
@@ -227,6 +240,8 @@ def _offers(call: CallSpec, name: str, label: Label) -> bool:
     # The outputs have no names before the kernel has run.
     if name.startswith(layout_axis(cotangent_of("output"))):
         return label in layouts
+    if name == CONFIG:
+        return re.fullmatch(r"config [1-9]\d*", str(label)) is not None
     if name == USED:
         return str(label).startswith(("only output", "all but output"))
     return label in offered.get(name, ())

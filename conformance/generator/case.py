@@ -37,6 +37,7 @@ from conformance.trees import Tensors
 _MOST_SHOWN = 8  # a description lists the values of integer tensors up to this size
 _MOST_BACK_OFF = 2.0**9
 _COTANGENT = Floats()
+_ALWAYS_IN_EFFECT = (*axes.MODE_AXES, axes.CONFIG)
 _LAYOUT_OF_INPUTS = axes.layout_axis(axes.EVERY_INPUT)
 _VALUES_OF_INPUTS = axes.values_axis(axes.EVERY_INPUT)
 _LAYOUT_OF_COTANGENTS = axes.layout_axis(axes.EVERY_COTANGENT)
@@ -148,7 +149,7 @@ def case_of(call: CallSpec) -> Case:
         axis: label for axis, label in draw.taken.items() if label != draw.axes[axis].plain
     }
     choices = call.recipe.choices
-    effective |= {axis: label for axis, label in choices.items() if axis in axes.MODE_AXES}
+    effective |= {axis: label for axis, label in choices.items() if axis in _ALWAYS_IN_EFFECT}
     case = Case(call, effective)
     builder = _Builder(case)
     case.inputs, case.wrt = builder.inputs(), builder.wrt()

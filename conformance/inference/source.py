@@ -63,6 +63,19 @@ def functions_of(fn: Any) -> list[FunctionType]:
     return functions
 
 
+def names_triton_kernel(fn: Any) -> bool:
+    """Return whether some function of a kernel names one of Triton's, itself or in a module."""
+    kind = getattr(sys.modules.get("triton.runtime.jit"), "KernelInterface", None)
+    for function in functions_of(fn) if kind else ():
+        named = list(referred_to(function).values())
+        for module in filter(inspect.ismodule, named[:]):
+            if package_of(vars(module)):
+                named += map(vars(module).get, function.__code__.co_names)
+        if any(kind in type(value).__mro__ for value in named):
+            return True
+    return False
+
+
 def _parts(fn: Any) -> list[Any]:
     """Return the objects that a callable directly wraps, holds or names."""
     if isinstance(fn, partial):

@@ -22,6 +22,7 @@ from conformance.execution.dispatch import (
     storage_of,
     tensors_in,
 )
+from conformance.execution.launches.launch_log import Launch, Noise
 from conformance.execution.on_device import lacks_float64
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import allowance_terms, primitives
@@ -118,6 +119,9 @@ class Rounding(Interceptor):
                 is_softmax = name in ("_softmax", "_safe_softmax")
                 return self._renormalised(result, *args[:2]) if is_softmax else result
         return self._run_rounded(primitive, name, args, kwargs)
+
+    def before_launch(self, launch: Launch) -> None:
+        launch.noise = Noise(self._input_key // 3, self.arithmetic.roundoff, self.gain)
 
     def _run_rounded(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return a primitive's result, with an error added to each tensor that it computes."""

@@ -27,6 +27,8 @@ _INTERCEPTED = 2  # what a primitive costs more, for each interceptor that it pa
 _PER_TENSOR = 48  # primitives that it takes to draw an input and to judge its gradient
 _USUAL_PASSES = 6  # that judging one case takes, and for which a profile states its primitives
 _LARGE_CASES = 64  # cases at the profile's size limit, whose elements a fixed pass may spend
+_FEWEST_INTERPRETED = 8  # cases, in place of a part's own least number
+_ALL_SHARES = 6  # of the parts of a plan, and of what precedes it
 FEWEST_CASES = 16  # of a fixed pass, whatever they cost
 
 
@@ -50,6 +52,7 @@ class CostBudget:
         self._plain_primitives = plain.poison.cost.calls if plain else 0
         self._counts = [self._plain_primitives]
         self._weight = 1
+        self._is_interpreted = bool(plain and plain.seen.triton.is_interpreted)
         # With no reference, nearly all calls are wide runs, which pass through these.
         if plain and not (context := plain.context).has_reference:
             layers = (
@@ -66,6 +69,9 @@ class CostBudget:
         """
         left = share * self._profile.primitives
         unreached = f"further {what}, as each call runs so many primitives; `deep` has more room"
+        if self._is_interpreted:
+            least = min(least, _FEWEST_INTERPRETED)
+            unreached = f"further {what}, as the interpreter is slow; `deep` has more room"
 
         def limited(
             choices: Choices, limit: float | None = None, has_example_size: bool = False
@@ -84,6 +90,9 @@ class CostBudget:
 
     def _cost_of(self, evaluation: Evaluation) -> float:
         """Return the primitives of all the calls that a case has taken, as the meter counted."""
+        if self._is_interpreted:  # calls are the budget, whatever each runs
+            each = _ALL_SHARES * self._profile.primitives / self._profile.interpreted_calls
+            return each * evaluation.kernel_calls
         # A solver's count varies with the values, and only some cases are counted.
         primitives = evaluation.poison.cost.calls
         if primitives:

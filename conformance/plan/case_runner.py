@@ -51,7 +51,11 @@ class CaseRunner:
 
     def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
         self.trial, self.clock = trial, clock or Clock(trial)
-        profile = PROFILES[trial.profile]
+        profile, self.is_interpreted = (
+            PROFILES[trial.profile],
+            trial.operator.discovered.is_interpreted,
+        )
+        profile = profile.interpreted() if self.is_interpreted else profile
         self.profile = profile.lighter() if trial.is_widened else profile
         self.context = Context(
             trial.operator,
@@ -74,6 +78,7 @@ class CaseRunner:
         self.unbuilt: dict[str, Refused] = {}  # the cases that the device had no room for, by id
         self.left_out: set[Guess] = set()  # the withheld guesses that the search has asked for
         self.choices_seen: set[tuple[str, Label]] = set()
+        self.config_count = 1  # the most that one of Triton's autotuners has had
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def recipe(self, choices: Choices) -> Recipe:
@@ -170,8 +175,11 @@ class CaseRunner:
         options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
         meter = self.context.memo.meter
         lines_before, passes_before = lines.count if lines else 0, meter.passes
+        calls_before = meter.kernel_calls
         evaluation = self.judge(case, options)
         evaluation.passes = meter.passes - passes_before
+        evaluation.kernel_calls = meter.kernel_calls - calls_before
+        self.config_count = max(self.config_count, evaluation.seen.triton.config_count)
         evaluation.opens_lines = lines is not None and lines.count > lines_before
         if evaluation.context.is_calibrated:
             self.context = evaluation.context

@@ -42,7 +42,9 @@ class Probes:
     def run(self, recipe: Recipe, limit: float | None = None) -> Evaluation | None:
         if self.runner.clock.is_over() or (case := self.runner.build(recipe, limit)) is None:
             return None
-        evaluation = self.runner.run(case, CheckOptions(settled=self._settled))
+        is_full = not self.runner.is_interpreted
+        options = CheckOptions(state=is_full, differences=is_full, settled=self._settled)
+        evaluation = self.runner.run(case, options)
         if not evaluation.is_clean:
             self.unrecorded.append(evaluation)
         return evaluation

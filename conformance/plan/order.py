@@ -19,6 +19,7 @@ from conformance.plan.budget import FEWEST_CASES, CostBudget, TryCase
 from conformance.plan.extents import SearchSpace
 from conformance.plan.fixed_pass import FixedPass, combine_options
 from conformance.plan.growth import Growth, LongCases
+from conformance.plan.launch_pass import LaunchPass
 from conformance.plan.mode_pass import chosen_modes, try_in_mode
 from conformance.plan.reach import named_bounds
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
@@ -27,6 +28,8 @@ _RANDOM_ELEMENTS = 2**14
 _FEWEST_OPTION_CASES = 8
 _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _PAST_BLOCKS = (33, 129)
+_COMMONEST = 3  # the first variations, which are layouts
+_FEWEST_CONFIGS = 32
 _MOST_BRANCHES = 6
 _BEFORE_GROWTH = 24  # variations; most faults that these miss need a long axis
 
@@ -63,6 +66,8 @@ class Plan:
         context, limit = self._runner.context, self._budget.limit
         for mode in chosen_modes(context):
             self._try({axes.MODE: mode})
+        if self._plain and self._plain.seen.triton.launches:
+            self._try_for_launches(self._plain)
         if self._has_example:
             self._try_essentials()
             try_other_signs(limit(self._try_noting_branches, 1 / 4, 3, "cases"), self._fixed)
@@ -93,6 +98,17 @@ class Plan:
         if evaluation and evaluation.opens_lines and evaluation.is_clean:
             self._branches.append(choices)
         return evaluation
+
+    def _try_for_launches(self, plain: Evaluation) -> None:
+        """Try the cases that are most worth a Triton kernel's few specialisations."""
+        launches = LaunchPass(self._space, plain)
+        self._try_variations(self._fixed.variations[:_COMMONEST])
+        for name in reversed(self._space.extents.free):
+            for evaluation in launches.grow(self._try, name):
+                if self._is_triggered(evaluation):
+                    break  # a longer axis would only find the same again
+        self._try(launches.two_long())
+        launches.try_configs(self._budget.limit(self._try, 1 / 2, _FEWEST_CONFIGS, "configs"))
 
     def _try_essentials(self) -> None:
         """Try what an example most often hides, whatever it costs."""
@@ -154,7 +170,7 @@ class Plan:
             try_around_bounds(limited(), fixed, plain, named_bounds(plain, context.lines))
 
     def _try_long_extents(self) -> None:
-        free = self._space.extents.free
+        free = [] if self._plain and self._runner.is_interpreted else self._space.extents.free
         for name in free:
             try_case = self._budget.limit(self._try, 1 / 2 / len(free), _FEWEST_STEPS, "sizes")
             self._long.grow(try_case, name, self._is_triggered)

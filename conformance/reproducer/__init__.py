@@ -14,6 +14,7 @@ from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name
 from conformance.execution.isolation import training_as
+from conformance.execution.launches.emulation import is_emulating
 from conformance.reproducer.script import Script, Unwritable, comment
 from conformance.reproducer.steps import can_show, write_call_and_assertion, write_replay
 from conformance.results import Finding
@@ -31,7 +32,12 @@ def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding)
     try:
         if operator.discovered.opaque or operator.discovered.wraps or call.wraps:
             raise Unwritable("the call holds a tensor subclass")
-        write_steps = write_call_and_assertion if can_show(failure) else write_replay
+        # Only gradconform interprets a launch, or pins an autotuner's config.
+        triton = evaluation.seen.triton
+        is_plain = can_show(failure) and not (triton.is_interpreted or triton.config_count > 1)
+        write_steps = write_call_and_assertion if is_plain else write_replay
+        if is_emulating():
+            script.imports.append(f"{script.library('conformance')}.emulate_cuda()")
         with training_as(call.training_flags):
             write_steps(script, evaluation, failure)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding

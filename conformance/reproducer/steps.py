@@ -31,7 +31,7 @@ from conformance.reproducer.script import INDENT, Script, Unwritable
 _REPEATS = 20  # of a call that is right at other times
 _MOST_SLACK = 4  # times the check's allowance, which a script grants a repaired kernel
 # The choices that the inputs do not show.
-_KEPT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE)
+_KEPT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE, Kind.CONFIG)
 # The fields of an `Operator` that are also arguments of `check`, and those that no replay needs.
 _DECLARED_FIELDS = ("order", "tf32", "surrogate", "approximate")
 _UNNEEDED_FIELDS = ("formula", "family", "notes", "discovered")

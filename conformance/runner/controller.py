@@ -66,6 +66,10 @@ class Controller:
         return summarise(self.run).success and not has_failures
 
     @property
+    def emulates_cuda(self) -> bool:
+        return self._settings.emulate_cuda
+
+    @property
     def _fails_strictly(self) -> bool:
         is_any_unjudged = any(result.verdict in policy.UNJUDGED for result in self.run.results)
         return self._settings.strict and (is_any_unjudged or bool(self._stale_warnings))

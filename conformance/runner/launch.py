@@ -48,6 +48,8 @@ def launch(
     for path in paths:
         _require_test_path(path)
     words = ["-p", "xdist", "-p", "gradconform", "-p", "conformance.runner", *arguments]
+    if controller.emulates_cuda:
+        words.append("--emulate-cuda")
     if jobs is None:
         words += ["-n", "auto", f"--maxprocesses={_MOST_DEFAULT_JOBS}"]
     else:

@@ -318,6 +318,7 @@ class Supervisor(TrialReceiver):
             "--catalogue": None if test else self._settings.catalogues,
             "--mode": self._settings.modes,
             "--memory-budget": self._settings.memory_budget,
+            "--emulate-cuda": self._settings.emulate_cuda,
         }
         words = ["gradconform", "replay", op, *option_words(options), f"--case={case_id}"]
         return shlex.join(words)

@@ -15,7 +15,7 @@ from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.recipe import Recipe
 from conformance.plan.budget import Clock
 from conformance.results import Finding, Result
-from conformance.search.one_dtype import search_one_dtype
+from conformance.search.one_dtype import may_add_float32, search_one_dtype
 from conformance.trial import Trial
 
 
@@ -31,7 +31,7 @@ def search_with_float32(trial: Trial, clock: Clock) -> Searched:
         return replayed._replace(result=replace(replayed.result, dtype=trial.cell[2]))
     own_pins = tuple(pin for pin in trial.pins if not _is_of_float32(pin.case_id))
     first = search(replace(trial, pins=own_pins))
-    is_wanted = (trial.adds_float32 and first.takes_wider) or own_pins != trial.pins
+    is_wanted = (may_add_float32(trial) and first.takes_wider) or own_pins != trial.pins
     if first.result.findings or not is_wanted or trial.example_only:
         return first
     # A fault that is known in half precision is known here too, so this part gets every pin.
@@ -72,5 +72,6 @@ def _joined(half: Result, wide: Result) -> Result:
         refusals=half.refusals + wide.refusals,
         rules=dict(Counter(half.rules) + Counter(wide.rules)),
         unjudged=dict(Counter(half.unjudged) + Counter(wide.unjudged)),
+        specialisations=wide.specialisations,
         coverage=half.coverage | {"dtype": {"float32": wide.judged}},
     )

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from conformance.declaration.operator import Operator
 from conformance.execution.function import floating
 from conformance.execution.graph import nodes_behind
 from conformance.execution.isolation import StackedActivations
+from conformance.execution.launches.launch_log import specialisations_up_to
 from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched, footprint_of
 from conformance.explain.counterexample import Counterexample
@@ -41,17 +42,30 @@ from conformance.results import Result
 from conformance.search.explored import Explored
 from conformance.search.preparation import prepared
 from conformance.search.statistics import Statistics
+from conformance.search.triton_notes import describe_launches
 from conformance.trial import Trial
 
 _MOST_MEASURED = 32  # cases in which the resolution is measured, while some input has none
 _AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
 _COSTLIER = 4  # times the primitives of a costly example, which a generated case may run
+_KEPT_FOR_FLOAT32 = 3  # specialisations
 _LARGE_GRAPH = 40  # nodes; it is mostly judged by its parts
 _FEWER_DIFFERENCES = 4  # times fewer of its cases get differences than get the `state` check
 
 
 class _PlanEnded(Exception):
     """Ends the plan of one domain early."""
+
+
+def may_add_float32(trial: Trial) -> bool:
+    """Return whether a search in float32 is to follow this one, if the kernel takes that."""
+    operator, first = trial.operator, trial.first_call
+    is_own_half = (
+        operator.example and operator.example[0] == trial.dtype and trial.dtype.itemsize == 2
+    )
+    # With no reference, the interpreter's wide run has put the formula to a sharper test.
+    is_covered = first and first.is_interpreted and not (operator.framework or operator.analytic)
+    return bool(is_own_half and trial.adds_float32 and not is_covered)
 
 
 def search_one_dtype(trial: Trial, clock: Clock) -> Searched:
@@ -96,7 +110,8 @@ class Search:
                 self._replay(runner.stored(trial.only_case))
             else:
                 self.failures.known.replay(self._result)
-                self._search()
+                with specialisations_up_to(self._most_specialisations()):
+                    self._search()
         except Finished:
             pass
         except torch.OutOfMemoryError:  # perhaps while a wrong answer was being shrunk
@@ -113,7 +128,14 @@ class Search:
         if runner.context.lines and not trial.example_only:
             self._note_reach(runner.context.lines)
         needs_example = bool(trial.operator.example and not trial.only_case)
-        return self._statistics.finish(runner.context, runner.log, needs_example, why_broken_off)
+        why_idle = describe_launches(trial, self._result, runner.log)
+        gap = why_broken_off or why_idle
+        return self._statistics.finish(runner.context, runner.log, needs_example, gap)
+
+    def _most_specialisations(self) -> float:
+        """Return the profile's limit, less what is kept for the cases in float32 to come."""
+        trial, limit = self._runner.trial, self._runner.profile.specialisations
+        return limit - _KEPT_FOR_FLOAT32 if may_add_float32(trial) else limit
 
     def _replay(self, recipe: Recipe) -> None:
         if case := self._runner.build(recipe, math.inf):
@@ -274,7 +296,9 @@ class Search:
             self._signed |= {
                 name for name in case.leaves_range if (case.inputs[name].real < 0).any()
             }
-        self.failures.add(evaluation, self._space)
+        # Nothing is compiled for the interpreter, so there a failure may take any number.
+        with specialisations_up_to(math.inf) if self._runner.is_interpreted else nullcontext():
+            self.failures.add(evaluation, self._space)
         if case.recipe.without(*EXAMPLE).choices.items() <= self._space.plain.choices.items():
             self.failures.untriggered |= evaluation.keys
             if any(finding.check == "forward" or not finding.target for finding in findings):

@@ -12,12 +12,14 @@ from conformance.devices import without_tf32
 from conformance.execution import child
 from conformance.execution.function import Answer, floating, snapshot
 from conformance.execution.isolation import SavedState, isolated, modules_kept
+from conformance.execution.launches.launch_log import LaunchLog, launching
 from conformance.execution.raw_access import RawAccess
 from conformance.execution.touched import Touched
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
 from conformance.inference.callables import holders_of
 from conformance.inference.discovery import discover, with_backward_reads, with_updates
+from conformance.inference.source import names_triton_kernel
 from conformance.plan.case_runner import CaseRunner
 from conformance.trial import FirstCall, Trial
 
@@ -35,6 +37,7 @@ def first_call(trial: Trial, has_margins: bool = False) -> FirstCall:
     if trial.on_case:
         trial.on_case(case.recipe.id, case.describe())
     kernel, reference = RawAccess(), RawAccess()
+    of_reference = LaunchLog()
     with prepared(own) as (own, touched):
         runner = CaseRunner(own)
         if (case := runner.build(case.recipe, math.inf)) is None:
@@ -44,12 +47,21 @@ def first_call(trial: Trial, has_margins: bool = False) -> FirstCall:
             given = seen.answer.gradients.items()
             gradients = snapshot({name: tensor for name, tensor in given if tensor is not None})
         if own.operator.framework:
-            with suppress(Raised), reference.active():
+            with suppress(Raised), reference.active(), launching(log=of_reference):
                 outputs, pullback = context.eager(case).vjp(snapshot(case.inputs), case.wrt)
                 pullback(snapshot(floating(outputs)))
     answer = None if seen.raised else Answer(snapshot(touched.outputs), {**gradients})
     has_margins &= answer is not None
-    return FirstCall(answer, case.recipe.seed, kernel.is_seen, reference.is_seen, has_margins)
+    return FirstCall(
+        answer,
+        case.recipe.seed,
+        kernel.is_seen,
+        reference.is_seen,
+        has_margins,
+        launches_triton=bool(seen.triton.launches),
+        is_interpreted=seen.triton.is_interpreted,
+        has_interpreted_reference=of_reference.is_interpreted,
+    )
 
 
 def with_first_call(trial: Trial) -> Trial:
@@ -71,9 +83,15 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
     """Give the trial with what its kernel touches, all of which is afterwards as it was."""
     first, touched = trial.first_call or FirstCall(), Touched()
     operator = trial.operator.with_discovered(
-        is_raw=first.is_raw,
-        has_raw_reference=first.has_raw_reference,
+        # An interpreted kernel can do no harm, but it takes its shapes on trust all the same.
+        is_raw=first.is_raw or first.is_interpreted,
+        has_raw_reference=first.has_raw_reference or first.has_interpreted_reference,
         has_margins=first.has_margins,
+        launches_triton=first.launches_triton,
+        is_interpreted=first.is_interpreted,
+        has_interpreted_reference=first.has_interpreted_reference,
+        has_idle_triton=not first.launches_triton
+        and names_triton_kernel(trial.operator.implementation),
     )
     trial = replace(trial, operator=operator)
     with ExitStack() as stack:

@@ -178,10 +178,11 @@ class Statistics:
             log.unreached.append(f"the mode `{mode}`, in which {why}")
             if mode in context.promised_modes and needs_example:
                 gap = gap or f"The mode `{mode}` was asked for, but {why} in it."
+        needs_gpu = context.operator.discovered.has_idle_triton and context.device == "cpu"
         result.verdict = policy.verdict_of(
             fails=bool(result.findings),
             is_known=bool(result.known),
-            is_refused=bool(result.tried and not self._accepted),
+            is_refused=bool(result.tried and not self._accepted) and not needs_gpu,
             is_judged=not gap,
         )
         is_alone = not context.has_reference and context.widening.real_roundoff >= roundoff(

@@ -11,6 +11,8 @@ from conformance.devices import has_float64, is_available, was_available
 from conformance.errors import DeviceLost, UsageError
 from conformance.execution.child import CannotStart
 from conformance.execution.isolation import ONE_AT_A_TIME
+from conformance.execution.launches.hooks import noting_addresses, watch_launches
+from conformance.execution.launches.launch_log import Specialisations, launching
 from conformance.execution.on_device import on_device
 from conformance.execution.raw_access import BrokenOff, RawAccess
 from conformance.explain.offers import offer_declarations
@@ -26,7 +28,8 @@ def run_trial(trial: Trial) -> Result:
     """Return the result of checking one operator on one device in one dtype."""
     if trial.run:
         return trial.run(replace(trial, run=None))
-    with ONE_AT_A_TIME:
+    watch_launches()
+    with ONE_AT_A_TIME, noting_addresses():
         if trial.operator.runs_elsewhere:
             return _run_here(trial)
         may_corrupt_memory = False
@@ -72,7 +75,9 @@ def _run_here(trial: Trial) -> Result:
         return _unsearched(trial, "unsupported", f"The {trial.device} device has no float64.")
     clock = Clock(trial)
     search = partial(search_with_float32, clock=clock)
-    with closing(clock), our_code(), on_device(trial.device):
+    watch_launches()  # a child that is no fork has not done so
+    counting = launching(specialisations=Specialisations())
+    with closing(clock), our_code(), on_device(trial.device), counting:
         try:
             trial = with_first_call(trial)
             searched = search(trial)

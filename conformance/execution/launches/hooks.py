@@ -1,0 +1,207 @@
+"""The hooks on Triton's launches and autotuners, which are set once the user's code imports it."""
+
+import importlib.abc
+import importlib.util
+import math
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cache
+from types import ModuleType
+from typing import Any
+from unittest import mock
+
+import torch
+
+from conformance.errors import one_line
+from conformance.execution.launches.launch_log import Geometry, Uninterpretable, launching, state
+
+SUPPORTED = "3.6 to 3.9"
+_LEAST_BLOCK = 16
+# The storages whose addresses the user's code has taken, each with its dtype
+_addressed: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
+
+
+class _AfterImport(importlib.abc.MetaPathFinder):
+    """Calls a function once Triton has been imported."""
+
+    def __init__(self, function: Callable[[], None]) -> None:
+        self._function = function
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
+        if name != "triton":
+            return None
+        with mock.patch.object(
+            sys, "meta_path", [each for each in sys.meta_path if each is not self]
+        ):
+            spec = importlib.util.find_spec(name)
+        if spec and spec.loader:
+            load = spec.loader.exec_module
+
+            def load_and_call(module: ModuleType) -> None:
+                load(module)
+                self._function()
+
+            spec.loader.exec_module = load_and_call  # type: ignore[method-assign]
+        return spec
+
+
+def with_triton(function: Callable[[], None]) -> None:
+    """Call a function now if Triton has been imported, and otherwise as soon as it is."""
+    if sys.modules.get("triton"):
+        function()
+    else:
+        sys.meta_path.insert(0, _AfterImport(function))
+
+
+@cache
+def watch_launches() -> None:
+    """From now on, interpret each launch on CPU tensors, and let a check see those on any."""
+    with_triton(_set_hooks)
+
+
+def _set_hooks() -> None:
+    from triton.runtime.autotuner import Autotuner
+    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.jit import JITFunction
+
+    JITFunction.run = _hooked(JITFunction.run, _launch)
+    InterpretedFunction.run = _hooked(InterpretedFunction.run, _launch)
+    Autotuner.run = _hooked(Autotuner.run, _launch_one_config)
+
+
+def _hooked(run: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a `run` method that leaves a device's launches alone, outside a check."""
+
+    def hooked_run(kernel: Any, *args: Any, **kwargs: Any) -> Any:
+        tensors = list(_tensors_among([*args, *kwargs.values()]))
+        is_on_cpu = all(tensor.is_cpu for tensor in tensors) and (
+            bool(tensors) or not torch.cuda.is_available()
+        )
+        if is_on_cpu and (mismatch := _mismatch()):
+            raise Uninterpretable(mismatch)
+        if not is_on_cpu and (state.specialisations is None or _mismatch()):
+            return run(kernel, *args, **kwargs)
+        return hook(run, kernel, args, kwargs, tensors if is_on_cpu else None)
+
+    return hooked_run
+
+
+def _tensors_among(values: Sequence[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, tuple):
+            yield from _tensors_among(value)
+        elif isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(base := getattr(value, "base", None), torch.Tensor):
+            yield base  # of a descriptor, or of what `triton.reinterpret` gives
+
+
+@cache
+def _mismatch() -> str:
+    """Return why the hooks cannot be relied on with this Triton, or "" if they can."""
+    try:
+        from conformance.execution.launches.self_test import finds_what_it_should
+
+        why = "" if finds_what_it_should() else "its result is wrong"
+    except Exception as error:
+        why = one_line(error)
+    version = sys.modules["triton"].__version__
+    return why and (
+        f"the internals of Triton {version} differ from those of {SUPPORTED}, which gradconform "
+        f"is written for, and its self-test fails: {why}"
+    )
+
+
+def _launch(
+    run: Callable[..., Any],
+    kernel: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    cpu_tensors: list[torch.Tensor] | None,
+) -> Any:
+    """Count and log one launch, and then interpret it or hand it to its device."""
+    from conformance.execution.launches.interpreter import BoundLaunch, interpret, is_wide_run
+    from conformance.execution.launches.language import as_jit_function
+
+    options = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+    if kwargs["warmup"]:
+        return run(kernel, *args, **kwargs) if cpu_tensors is None else None
+    bound = BoundLaunch(as_jit_function(kernel), args, options, kwargs["grid"])
+    name, log = bound.kernel.__name__, state.log
+    if state.specialisations and not (cpu_tensors and is_wide_run()):
+        state.specialisations.admit(name, repr((bound.specialisation, bound.options)), state.config)
+    if log:
+        blocks = {
+            parameter: value
+            for parameter, value in bound.constants.items()
+            if type(value) is int and value >= _LEAST_BLOCK and value.bit_count() == 1
+        }
+        log.launches.append(Geometry(name, math.prod(bound.grid), blocks))
+        log.is_interpreted |= cpu_tensors is not None
+    if cpu_tensors is None:
+        return run(kernel, *args, **kwargs)
+    for hook in kernel.pre_run_hooks:
+        hook(*args, **options)
+    return interpret(bound, cpu_tensors, log.hazards if log else None)
+
+
+def _launch_one_config(
+    run: Callable[..., Any],
+    tuner: Any,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    cpu_tensors: list[torch.Tensor] | None,
+) -> Any:
+    """Launch the config that the case has chosen, or the next that compiles. Nothing is timed."""
+    from triton.compiler.errors import CompileTimeAssertionFailure
+    from triton.runtime.errors import OutOfResources, PTXASError
+
+    tuner.nargs = named = dict(zip(tuner.arg_names, args, strict=False))
+    configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    tuner.nargs = None
+    # Configs that differ only in warps or stages come last, and are all one to the interpreter.
+    distinct = list({repr(config.kwargs): None for config in configs})
+    firsts = [next(config for config in configs if repr(config.kwargs) == key) for key in distinct]
+    others = [config for config in configs if not any(config is first for first in firsts)]
+    configs = firsts if cpu_tensors is not None else firsts + others
+    chosen = state.config % len(configs)
+    for position in (*range(chosen, len(configs)), *range(chosen)):
+        tuner.best_config = config = configs[position]
+        if state.log:
+            state.log.config_count = max(state.log.config_count, len(configs))
+            if len(configs) > 1:
+                shown = config.kwargs if position < len(firsts) else config.all_kwargs()
+                text = ", ".join(f"{name}={value}" for name, value in shown.items())
+                state.log.configs[tuner.base_fn.__name__] = text
+        if config.pre_hook:
+            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
+        try:
+            with launching(config=position):
+                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
+        except (CompileTimeAssertionFailure, OutOfResources, PTXASError) as error:
+            last_error = error  # the autotuner would pass over this config too
+    raise last_error
+
+
+def noting_addresses() -> AbstractContextManager[object]:
+    """Return a context that remembers each tensor whose address is taken, for `tensor_at`."""
+    take = torch.Tensor.data_ptr
+
+    def data_ptr(tensor: torch.Tensor) -> int:
+        address = take(tensor)
+        if address and tensor.is_cpu:
+            _addressed[tensor.untyped_storage()] = tensor.dtype
+        return address
+
+    return mock.patch.object(torch.Tensor, "data_ptr", data_ptr)
+
+
+def tensor_at(address: int) -> torch.Tensor | None:
+    """Return all of the storage that an address lies in, if that address was taken."""
+    for storage, dtype in list(_addressed.items()):
+        if 0 <= address - storage.data_ptr() < storage.nbytes():
+            with torch._C._DisableTorchDispatch():
+                return torch.empty(0, dtype=dtype).set_(storage)
+    return None

@@ -1,0 +1,130 @@
+"""What the engine asks of Triton's launches, and what it learns from them."""
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+
+class Uninterpretable(RuntimeError):
+    """The interpreter cannot run a launch, which says nothing about the kernel."""
+
+
+class TooManySpecialisations(RuntimeError):
+    """A launch would need one compilation more than the search may cause."""
+
+
+class Hazard(NamedTuple):
+    """A memory access that is wrong, whatever values it happens to give."""
+
+    kind: str  # "load", "store", "atomic" or "race"
+    kernel: str
+    claim: str  # it names the line
+    detail: str
+
+
+class Noise(NamedTuple):
+    """One sample of rounding errors, for a launch that computes in float64."""
+
+    key: int
+    roundoff: float  # the most that a right kernel may round by
+    gain: float
+
+
+@dataclass
+class Launch:
+    """One interpreted launch. The active interceptors adjust it before it runs."""
+
+    kernel: str
+    tensors: list[torch.Tensor]
+    # With this, nothing is rounded. It gives the dtype that a float64 tensor stands for.
+    nominal_dtype: Callable[[torch.Tensor], torch.dtype] | None = None
+    noise: Noise | None = None
+    undefined: Callable[[str], float] | None = None  # by line: a masked lane without `other`
+
+    # What the run has shown
+    steps: int = 0  # loads, stores and products, which make up most of its time
+    elements: int = 0  # in all of those
+    first_nan_load: str = ""  # these two lines are looked for only with `undefined`
+    partial_store: str = ""  # it stores into a tensor that still holds NaN afterwards
+
+
+class Geometry(NamedTuple):
+    """How one launch divides its work."""
+
+    kernel: str
+    programs: int
+    constants: dict[str, int]  # those of its compile-time arguments that may be block sizes
+
+
+@dataclass
+class LaunchLog:
+    """The launches of one run of a kernel."""
+
+    launches: list[Geometry] = field(default_factory=list)
+    is_interpreted: bool = False
+    hazards: list[Hazard] = field(default_factory=list)
+    config_count: int = 1  # the most configs that one autotuner has had to choose from
+    configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
+
+
+class Specialisations:
+    """The variants of each Triton kernel that a check has had compiled, or would have on a GPU."""
+
+    def __init__(self) -> None:
+        self.limit: float = float("inf")  # for each kernel, besides one for each further config
+        self._keys: dict[str, set[Hashable]] = defaultdict(set)
+        self._configs: dict[str, set[int]] = defaultdict(set)
+
+    @property
+    def counts(self) -> dict[str, int]:
+        return {kernel: len(keys) for kernel, keys in self._keys.items() if keys}
+
+    def admit(self, kernel: str, key: Hashable, config: int) -> None:
+        """Count a launch, or raise `TooManySpecialisations` if its variant is one too many."""
+        keys, configs = self._keys[kernel], self._configs[kernel]
+        if key in keys:
+            return
+        is_new_config = config and config not in configs
+        if not is_new_config and len(keys) - len(configs) >= self.limit:
+            raise TooManySpecialisations(f"`{kernel}` would be compiled once more")
+        keys.add(key)
+        if config:
+            configs.add(config)
+
+
+@dataclass
+class LaunchState:
+    """What applies to the launches that are made now, on any thread."""
+
+    config: int = 0  # the position of the config that each autotuner takes
+    log: LaunchLog | None = None
+    specialisations: Specialisations | None = None  # set for as long as a check runs
+
+
+state = LaunchState()
+
+
+@contextmanager
+def launching(**changes: Any) -> Iterator[None]:
+    """Change these fields of `state` for the block."""
+    before = {name: getattr(state, name) for name in changes}
+    vars(state).update(changes)
+    try:
+        yield
+    finally:
+        vars(state).update(before)
+
+
+@contextmanager
+def specialisations_up_to(limit: float) -> Iterator[None]:
+    """Give the running check this limit on each kernel's specialisations, for the block."""
+    counted = state.specialisations or Specialisations()
+    before, counted.limit = counted.limit, limit
+    try:
+        yield
+    finally:
+        counted.limit = before

@@ -1,0 +1,39 @@
+"""What a result says of the Triton kernels that it rests on."""
+
+import sys
+
+from conformance.checks.case_result import CaseLog
+from conformance.execution.launches.emulation import is_emulating
+from conformance.execution.launches.launch_log import state
+from conformance.results import Result
+from conformance.trial import Trial
+
+_NONE_LAUNCHED = "The kernel's code has Triton kernels, and launched none of them."
+_EMULATE = (
+    "If it takes them only on a GPU, call `conformance.emulate_cuda()` before importing it, or "
+    "pass `--emulate-cuda`."
+)
+_OTHER_EXAMPLE = "Give an example that reaches them, or check the fallback function itself."
+
+
+def describe_launches(trial: Trial, result: Result, log: CaseLog) -> str:
+    """Add the notes and counts, and return why it is no pass if nothing was launched."""
+    discovered = trial.operator.discovered
+    result.specialisations = counts = state.specialisations.counts if state.specialisations else {}
+    if is_emulating():
+        log.note("CUDA was emulated on the CPU. Nothing ran on a GPU.")
+    if discovered.launches_triton and counts:
+        most, version = max(counts.values()), sys.modules["triton"].__version__
+        if discovered.is_interpreted:
+            log.note(
+                f"Triton {version} was interpreted on the CPU. A GPU would have compiled up to "
+                f"{most} specialisations of each of {len(counts)} kernels."
+            )
+        else:
+            log.note(
+                f"Triton compiled up to {most} specialisations of each of {len(counts)} kernels."
+            )
+    if not discovered.has_idle_triton or counts:
+        return ""
+    may_emulate = trial.device == "cpu" and not is_emulating()
+    return f"{_NONE_LAUNCHED} {_EMULATE if may_emulate else _OTHER_EXAMPLE}"
