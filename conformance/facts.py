@@ -51,7 +51,7 @@ class Fact(Flag):
     UNSAFE = auto()  # the call might corrupt memory through no fault of the kernel's
     NO_MEMORY = auto()  # the device ran out of memory
     UNINTERPRETABLE = auto()  # Triton's interpreter lacks something that the kernel uses
-    OVER_COMPILING = auto()  # a Triton kernel would need one specialisation more than is allowed
+    OVER_BUDGET = auto()  # a launch would take too many specialisations or interpreted steps
     NO_LAUNCH = auto()  # the call raised on the CPU before any of its Triton kernels was launched
     UNREACHED_BACKWARD = auto()  # the backward writes `.grad` itself, and no output leads to it
 

@@ -58,11 +58,11 @@ RULES = (
         refusal="{claim}",
     ),
     Rule(
-        "compilation_budget",
-        "Each specialisation of a Triton kernel takes a compilation on a GPU.",
-        Fact.OVER_COMPILING,
-        refusal="it would take one more specialisation of a Triton kernel than the profile allows",
-        unreached="the cases that need further specialisations; `deep` has no such limit",
+        "launch_budget",
+        "A Triton kernel is slow to compile for each specialisation, and slow to interpret.",
+        Fact.OVER_BUDGET,
+        refusal="{claim}",
+        unreached="the cases that would cost Triton too much; `deep` has more room",
     ),
     Rule(
         "needs_gpu",

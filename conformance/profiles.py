@@ -22,6 +22,7 @@ class Profile:
     passes_named_sizes: bool = True  # whether a size in the source lifts the limit on elements
     specialisations: float = 15  # of one Triton kernel, besides one for each further config
     interpreted_calls: float = 100  # of a kernel that Triton's interpreter runs
+    interpreter_steps: float = 600  # loads, stores and products in one of those calls
 
     def lighter(self) -> "Profile":
         """Return the profile for a second dtype, in which layouts and the like add little."""
@@ -64,6 +65,7 @@ PROFILES = {
         rerun_every=6,
         option_cases=80,
         interpreted_calls=300,
+        interpreter_steps=1000,
     ),
     "deep": Profile(
         fixed_cases=2000,
@@ -79,6 +81,7 @@ PROFILES = {
         is_exhaustive=True,
         specialisations=math.inf,
         interpreted_calls=30_000,
+        interpreter_steps=100_000,
     ),
     "large": Profile(
         fixed_cases=16,

@@ -22,7 +22,7 @@ from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
 from conformance.execution.launches.emulation import is_emulating
-from conformance.execution.launches.launch_log import TooManySpecialisations, Uninterpretable
+from conformance.execution.launches.launch_log import OverBudget, Uninterpretable
 from conformance.execution.observation import observe, rerun
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
@@ -35,7 +35,7 @@ from conformance.generator.recipe import Recipe
 
 _NOT_THE_KERNELS = {
     Uninterpretable: Fact.UNINTERPRETABLE,
-    TooManySpecialisations: Fact.OVER_COMPILING,
+    OverBudget: Fact.OVER_BUDGET,
 }
 
 

@@ -45,6 +45,7 @@ class CheckOptions:
     second_order: bool = True
     differences: bool = True  # take finite differences; off if another layout has had them
     by_parts: bool = False  # leave those out if the parts of the graph are seen to be right
+    is_one_run: bool = False  # only see whether the kernel raises, and what it does to memory
     settled: frozenset[str] = frozenset()  # gradients that are already known to be wrong
 
 

@@ -43,10 +43,9 @@ Log = TypeVar("Log", bound=CaseLog)
 Check = Callable[[Log], CaseResult]
 
 # They run in this order, until one refuses the case or returns a final result.
+_OF_ONE_RUN = (check_accepts, check_traits, check_writes)
 CASE_CHECKS: tuple[Check[Evaluation], ...] = (
-    check_accepts,
-    check_traits,
-    check_writes,
+    *_OF_ONE_RUN,
     check_cost,
     check_uninitialised,
     check_outputs,
@@ -74,7 +73,8 @@ def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluatio
     try:
         evaluation = evaluate(context, case, options)
         if evaluation.is_clean:
-            judge((partial(_run_check, check) for check in CASE_CHECKS), evaluation)
+            checks = _OF_ONE_RUN if options.is_one_run else CASE_CHECKS
+            judge((partial(_run_check, check) for check in checks), evaluation)
     except torch.OutOfMemoryError:
         return unanswered(context, case, options, OUT_OF_MEMORY)
     return evaluation

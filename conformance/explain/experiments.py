@@ -52,7 +52,8 @@ class Experiments:
         """Return the evaluation of a case, or None if it cannot be built or afforded."""
         done = self._done.get(recipe.id)
         if done and failure.target not in done.options.settled - self.runner.settled:
-            return done
+            if _shows_in_one_run(failure) or not done.options.is_one_run:
+                return done
         if self.is_spent or (case := self.runner.build(recipe, self._limit)) is None:
             return None
         self._left -= 1
@@ -61,6 +62,8 @@ class Experiments:
 
     def _options(self, failure: Failure, case: Case) -> CheckOptions:
         """Return the options that leave out the checks and gradients which cannot show it."""
+        if _shows_in_one_run(failure):
+            return CheckOptions(is_one_run=True)
         if not (failure.problem and failure.mismatch) or failure.check in ("state", "memory"):
             return CheckOptions()
         # A gradient at a kink is judged together with those of the inputs that it is tied with.
@@ -114,3 +117,9 @@ class Experiments:
             return []
         further = self.further()
         return list(filter(None, (further.run(failure, recipe) for recipe in recipes)))
+
+
+def _shows_in_one_run(failure: Failure) -> bool:
+    """Return whether the failure is an exception or a write, which needs no oracle."""
+    checks = ("forward", "gradient") if failure.raised else ("memory", "mutation")
+    return failure.check in checks and failure.mismatch is None

@@ -70,7 +70,7 @@ class CostBudget:
         left = share * self._profile.primitives
         unreached = f"further {what}, as each call runs so many primitives; `deep` has more room"
         if self._is_interpreted:
-            least = min(least, _FEWEST_INTERPRETED)
+            least = least if what == "configs" else min(least, _FEWEST_INTERPRETED)
             unreached = f"further {what}, as the interpreter is slow; `deep` has more room"
 
         def limited(

@@ -6,6 +6,7 @@ from functools import partial
 from conformance.boundary import Stage
 from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
+from conformance.execution.launches.launch_log import keeping_specialisations
 from conformance.generator import axes
 from conformance.generator.layouts import FAR, find_layout
 from conformance.generator.recipe import Choices, draw_choices
@@ -30,6 +31,7 @@ _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _PAST_BLOCKS = (33, 129)
 _COMMONEST = 3  # the first variations, which are layouts
 _FEWEST_CONFIGS = 32
+_KEPT_FOR_OPTIONS = 3  # specialisations
 _MOST_BRANCHES = 6
 _BEFORE_GROWTH = 24  # variations; most faults that these miss need a long axis
 
@@ -103,11 +105,12 @@ class Plan:
         """Try the cases that are most worth a Triton kernel's few specialisations."""
         launches = LaunchPass(self._space, plain)
         self._try_variations(self._fixed.variations[:_COMMONEST])
-        for name in reversed(self._space.extents.free):
-            for evaluation in launches.grow(self._try, name):
-                if self._is_triggered(evaluation):
-                    break  # a longer axis would only find the same again
-        self._try(launches.two_long())
+        with keeping_specialisations(min(len(self._fixed.options), _KEPT_FOR_OPTIONS)):
+            for name in reversed(self._space.extents.free):
+                for evaluation in launches.grow(self._try, name):
+                    if self._is_triggered(evaluation):
+                        break  # a longer axis would only find the same again
+            launches.try_pairs(self._try)
         launches.try_configs(self._budget.limit(self._try, 1 / 2, _FEWEST_CONFIGS, "configs"))
 
     def _try_essentials(self) -> None:

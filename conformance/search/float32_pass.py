@@ -10,10 +10,12 @@ from functools import partial
 import torch
 
 from conformance import policy
+from conformance.execution.launches.launch_log import Specialisations, launching
 from conformance.explain.offers import Searched
 from conformance.generator.axes import IN_FLOAT32
 from conformance.generator.recipe import Recipe
 from conformance.plan.budget import Clock
+from conformance.profiles import PROFILES
 from conformance.results import Finding, Result
 from conformance.search.one_dtype import may_add_float32, search_one_dtype
 from conformance.trial import Trial
@@ -21,6 +23,11 @@ from conformance.trial import Trial
 
 def search_with_float32(trial: Trial, clock: Clock) -> Searched:
     """Return the search of a trial, and if that finds nothing in half precision, of float32 too."""
+    with launching(specialisations=Specialisations(PROFILES[trial.profile].specialisations)):
+        return _search_both(trial, clock)
+
+
+def _search_both(trial: Trial, clock: Clock) -> Searched:
     search = partial(search_one_dtype, clock=clock)
     example = trial.operator.example
     if not (example and example[0] == trial.dtype and trial.dtype.itemsize == 2):

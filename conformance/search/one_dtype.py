@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -16,7 +16,11 @@ from conformance.declaration.operator import Operator
 from conformance.execution.function import floating
 from conformance.execution.graph import nodes_behind
 from conformance.execution.isolation import StackedActivations
-from conformance.execution.launches.launch_log import specialisations_up_to
+from conformance.execution.launches.launch_log import (
+    Specialisations,
+    keeping_specialisations,
+    launching,
+)
 from conformance.execution.lines import Lines
 from conformance.execution.touched import Touched, footprint_of
 from conformance.explain.counterexample import Counterexample
@@ -49,6 +53,7 @@ _MOST_MEASURED = 32  # cases in which the resolution is measured, while some inp
 _AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
 _COSTLIER = 4  # times the primitives of a costly example, which a generated case may run
 _KEPT_FOR_FLOAT32 = 3  # specialisations
+_LONGEST_LAUNCH = 4  # times the steps that a whole call is planned to take
 _LARGE_GRAPH = 40  # nodes; it is mostly judged by its parts
 _FEWER_DIFFERENCES = 4  # times fewer of its cases get differences than get the `state` check
 
@@ -101,6 +106,9 @@ class Search:
         self._tried: set[object] = set()
         self._differenced: set[object] = set()  # the wide runs that differences have judged
         self._cases_after_all_failed = 0
+        # Explaining a failure must not starve the search. The interpreter compiles nothing for it.
+        most = math.inf if runner.is_interpreted else runner.profile.specialisations
+        self._for_explaining = Specialisations(most)
 
     def run(self) -> Result:
         """Return the result of the whole search, or of the one stored case that is asked for."""
@@ -110,7 +118,7 @@ class Search:
                 self._replay(runner.stored(trial.only_case))
             else:
                 self.failures.known.replay(self._result)
-                with specialisations_up_to(self._most_specialisations()):
+                with keeping_specialisations(_KEPT_FOR_FLOAT32 * may_add_float32(trial)):
                     self._search()
         except Finished:
             pass
@@ -132,11 +140,6 @@ class Search:
         gap = why_broken_off or why_idle
         return self._statistics.finish(runner.context, runner.log, needs_example, gap)
 
-    def _most_specialisations(self) -> float:
-        """Return the profile's limit, less what is kept for the cases in float32 to come."""
-        trial, limit = self._runner.trial, self._runner.profile.specialisations
-        return limit - _KEPT_FOR_FLOAT32 if may_add_float32(trial) else limit
-
     def _replay(self, recipe: Recipe) -> None:
         if case := self._runner.build(recipe, math.inf):
             evaluation = self._runner.run(case, CheckOptions(THOROUGH_SAMPLES, measure=True))
@@ -146,9 +149,17 @@ class Search:
 
     def _search(self) -> None:
         """Judge the example, learn the plain case from it, and try the plan on each domain."""
-        runner = self._runner
-        example = self._run_example() if runner.trial.operator.example else None
-        self.failures.example = example
+        example = self._run_example() if self._runner.trial.operator.example else None
+        with launching(most_steps=self._most_steps(example)):
+            self._search_around(example)
+
+    def _most_steps(self, example: Evaluation | None) -> float:
+        """Return the steps after which the interpreter gives up one launch of a generated case."""
+        steps = example.seen.triton.steps if example else math.inf
+        return _LONGEST_LAUNCH * max(self._runner.profile.interpreter_steps, steps)
+
+    def _search_around(self, example: Evaluation | None) -> None:
+        runner, self.failures.example = self._runner, example
         probes = Probes(runner, example)
         if example and runner.trial.example_only:
             if example.keys & self.failures.known.keys:  # its trigger shows in generated cases
@@ -296,8 +307,7 @@ class Search:
             self._signed |= {
                 name for name in case.leaves_range if (case.inputs[name].real < 0).any()
             }
-        # Nothing is compiled for the interpreter, so there a failure may take any number.
-        with specialisations_up_to(math.inf) if self._runner.is_interpreted else nullcontext():
+        with launching(specialisations=self._for_explaining):
             self.failures.add(evaluation, self._space)
         if case.recipe.without(*EXAMPLE).choices.items() <= self._space.plain.choices.items():
             self.failures.untriggered |= evaluation.keys

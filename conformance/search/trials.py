@@ -76,6 +76,7 @@ def _run_here(trial: Trial) -> Result:
     clock = Clock(trial)
     search = partial(search_with_float32, clock=clock)
     watch_launches()  # a child that is no fork has not done so
+    # With this, no autotuner times its configs. Each search then has a count of its own.
     counting = launching(specialisations=Specialisations())
     with closing(clock), our_code(), on_device(trial.device), counting:
         try:

@@ -203,8 +203,7 @@ class Builder(InterpreterBuilder):
             factors = [formats.as_tf32(factor) for factor in factors]
         elif left.dtype.is_int():
             factors = [factor.astype(np.float64) for factor in factors]
-        self.launch.steps += 1
-        self.launch.elements += addend.data.size
+        self.launch.count_step(addend.data.size)
         return self.result(np.matmul(*factors) + addend.data, addend.dtype)
 
     def create_dot_scaled(self, *_: Any) -> Any:

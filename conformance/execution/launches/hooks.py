@@ -144,7 +144,7 @@ def _launch(
         return run(kernel, *args, **kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*args, **options)
-    return interpret(bound, cpu_tensors, log.hazards if log else None)
+    return interpret(bound, cpu_tensors, log)
 
 
 def _launch_one_config(

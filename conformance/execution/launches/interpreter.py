@@ -23,7 +23,13 @@ from conformance.errors import one_line
 from conformance.execution.dispatch import active_interceptors, is_ordinary
 from conformance.execution.launches.formats import TORCH_DTYPES
 from conformance.execution.launches.language import builder, interpreting, runnable, semantic
-from conformance.execution.launches.launch_log import Hazard, Launch, Uninterpretable
+from conformance.execution.launches.launch_log import (
+    Launch,
+    LaunchLog,
+    OverBudget,
+    Uninterpretable,
+    state,
+)
 from conformance.execution.launches.memory import LaunchMemory
 
 TARGET = GPUTarget("cuda", 90, 32)  # an H100, whose compiled code the interpreter imitates
@@ -68,11 +74,9 @@ class BoundLaunch:
         source.make_ir(TARGET, options, functions, modules, context)
 
 
-def interpret(
-    bound: BoundLaunch, tensors: list[torch.Tensor], hazards: list[Hazard] | None
-) -> None:
-    """Run every program of a launch. With a list for `hazards`, its accesses are checked."""
-    launch = Launch(bound.kernel.__name__, tensors)
+def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | None) -> None:
+    """Run every program of a launch. A log gets its hazards."""
+    launch = Launch(bound.kernel.__name__, tensors, most_steps=state.most_steps)
     if not all(map(is_ordinary, tensors)):
         raise Uninterpretable(f"`{launch.kernel}` is given a tensor that has no memory")
     if any(extent > most for extent, most in zip(bound.grid, _MOST_PROGRAMS, strict=True)):
@@ -80,13 +84,17 @@ def interpret(
     interceptors = active_interceptors()
     for interceptor in interceptors:
         interceptor.before_launch(launch)
-    memory = LaunchMemory(launch, hazards)
+    memory = LaunchMemory(launch, log.hazards if log else None)
     try:
         with _one_at_a_time, _untraced(), interpreting():
             builder.start(launch, memory)
-            _run_programs(bound, memory, finds_races=hazards is not None)
+            _run_programs(bound, memory, finds_races=log is not None)
+    except OverBudget:
+        raise
     except Exception as error:
         raise _explained(error, bound, launch) from error
+    if log:
+        log.steps += launch.steps
     if launch.undefined:
         launch.partial_store = memory.partial_store()
     for interceptor in interceptors:

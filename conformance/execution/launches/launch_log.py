@@ -1,5 +1,6 @@
 """What the engine asks of Triton's launches, and what it learns from them."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -13,8 +14,8 @@ class Uninterpretable(RuntimeError):
     """The interpreter cannot run a launch, which says nothing about the kernel."""
 
 
-class TooManySpecialisations(RuntimeError):
-    """A launch would need one compilation more than the search may cause."""
+class OverBudget(RuntimeError):
+    """A launch would need more specialisations, or more interpreted steps, than it may."""
 
 
 class Hazard(NamedTuple):
@@ -45,11 +46,19 @@ class Launch:
     noise: Noise | None = None
     undefined: Callable[[str], float] | None = None  # by line: a masked lane without `other`
 
+    most_steps: float = math.inf
+
     # What the run has shown
-    steps: int = 0  # loads, stores and products, which make up most of its time
+    steps: int = 0  # programs, loads, stores and products, which make up most of its time
     elements: int = 0  # in all of those
     first_nan_load: str = ""  # these two lines are looked for only with `undefined`
     partial_store: str = ""  # it stores into a tensor that still holds NaN afterwards
+
+    def count_step(self, elements: int) -> None:
+        self.steps += 1
+        self.elements += elements
+        if self.steps > self.most_steps:
+            raise OverBudget(f"`{self.kernel}` would take the interpreter too long")
 
 
 class Geometry(NamedTuple):
@@ -66,6 +75,7 @@ class LaunchLog:
 
     launches: list[Geometry] = field(default_factory=list)
     is_interpreted: bool = False
+    steps: int = 0
     hazards: list[Hazard] = field(default_factory=list)
     config_count: int = 1  # the most configs that one autotuner has had to choose from
     configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
@@ -74,8 +84,8 @@ class LaunchLog:
 class Specialisations:
     """The variants of each Triton kernel that a check has had compiled, or would have on a GPU."""
 
-    def __init__(self) -> None:
-        self.limit: float = float("inf")  # for each kernel, besides one for each further config
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit = limit  # for each kernel, besides one for each further config
         self._keys: dict[str, set[Hashable]] = defaultdict(set)
         self._configs: dict[str, set[int]] = defaultdict(set)
 
@@ -84,13 +94,15 @@ class Specialisations:
         return {kernel: len(keys) for kernel, keys in self._keys.items() if keys}
 
     def admit(self, kernel: str, key: Hashable, config: int) -> None:
-        """Count a launch, or raise `TooManySpecialisations` if its variant is one too many."""
+        """Count a launch, or raise `OverBudget` if its variant is one too many."""
         keys, configs = self._keys[kernel], self._configs[kernel]
         if key in keys:
             return
         is_new_config = config and config not in configs
         if not is_new_config and len(keys) - len(configs) >= self.limit:
-            raise TooManySpecialisations(f"`{kernel}` would be compiled once more")
+            raise OverBudget(
+                f"`{kernel}` would need one specialisation more than the profile allows"
+            )
         keys.add(key)
         if config:
             configs.add(config)
@@ -103,6 +115,7 @@ class LaunchState:
     config: int = 0  # the position of the config that each autotuner takes
     log: LaunchLog | None = None
     specialisations: Specialisations | None = None  # set for as long as a check runs
+    most_steps: float = math.inf  # of the interpreter, in one launch
 
 
 state = LaunchState()
@@ -120,11 +133,11 @@ def launching(**changes: Any) -> Iterator[None]:
 
 
 @contextmanager
-def specialisations_up_to(limit: float) -> Iterator[None]:
-    """Give the running check this limit on each kernel's specialisations, for the block."""
+def keeping_specialisations(count: int) -> Iterator[None]:
+    """Keep so many of each kernel's specialisations for what comes after the block."""
     counted = state.specialisations or Specialisations()
-    before, counted.limit = counted.limit, limit
+    counted.limit -= count
     try:
         yield
     finally:
-        counted.limit = before
+        counted.limit += count

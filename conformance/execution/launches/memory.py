@@ -188,6 +188,7 @@ class LaunchMemory:
             self.order.synchronise(address)
 
     def start_program(self, program: tuple[int, ...]) -> None:
+        self._launch.count_step(0)
         self._polls = 0
         self.order.start(program)
 
@@ -195,8 +196,7 @@ class LaunchMemory:
         self, kind: str, pointers: np.ndarray, element: str
     ) -> Iterator[tuple[Region, Lanes, np.ndarray]]:
         """Yield each region that the pointers lie in, with those lanes and their indices in it."""
-        self._launch.steps += 1
-        self._launch.elements += len(pointers)
+        self._launch.count_step(len(pointers))
         if not len(pointers):
             return
         size, addresses = memory_dtype(element).itemsize, pointers.view(np.int64)

@@ -8,7 +8,7 @@ from triton.language.extra import libdevice
 from conformance.execution.dispatch import modes_set_aside, unobserved
 from conformance.execution.launches.interpreter import BoundLaunch, interpret
 from conformance.execution.launches.language import as_jit_function
-from conformance.execution.launches.launch_log import Hazard
+from conformance.execution.launches.launch_log import LaunchLog, launching
 
 _WIDTH, _BLOCK = 3, 4
 
@@ -24,12 +24,12 @@ def _probe(rows, totals, shared, width, BLOCK: tl.constexpr):  # type: ignore[no
 
 def finds_what_it_should() -> bool:
     """Return whether the interpreter gives the right values, and sees both faults."""
-    hazards: list[Hazard] = []
-    with modes_set_aside(), unobserved():
+    log = LaunchLog()
+    with modes_set_aside(), unobserved(), launching(most_steps=100):
         rows = torch.tensor([[0.5, -0.25, 0.125], [1.0, 0.5, -2.0]], dtype=torch.bfloat16)
         totals, shared = torch.zeros(2, dtype=torch.float32), torch.zeros(1, dtype=torch.int32)
         tensors = [rows, totals, shared]
         bound = BoundLaunch(as_jit_function(_probe), [*tensors, _WIDTH, _BLOCK], {}, (2,))
-        interpret(bound, tensors, hazards)
+        interpret(bound, tensors, log)
         is_right = torch.allclose(totals, (2 * rows.float()).sum(1).tanh())
-    return is_right and {hazard.kind for hazard in hazards} == {"load", "race"}
+    return is_right and {hazard.kind for hazard in log.hazards} == {"load", "race"}
