@@ -75,6 +75,8 @@ def test_few_places_catch_every_exception():
         "devices",
         "execution.child",
         "execution.dispatch",
+        "execution.launches.hooks",  # around the self-test
+        "execution.launches.interpreter",
         "frameworks.ranks.rank",
         "frameworks.ranks.given_group",
         "frameworks.ranks.whole",

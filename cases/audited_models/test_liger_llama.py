@@ -1,24 +1,17 @@
-"""A small Llama with the Liger kernels that Triton's interpreter can run."""
+"""A small Llama with Liger's kernels."""
 
-from cases.triton_kernels.device import DEVICE, IS_INTERPRETED, PROFILE
-
-# isort: split
 import pytest
 import torch
 import transformers
-import triton.language as tl
-from liger_kernel.ops import rms_norm
 from liger_kernel.transformers import apply_liger_kernel_to_llama
 
 import conformance
+from cases.triton_kernels.device import DEVICE, PROFILE
 
 
 @pytest.fixture
-def model(monkeypatch):
-    if IS_INTERPRETED:
-        # The interpreter lacks libdevice. Triton's own function has the same meaning.
-        monkeypatch.setattr(rms_norm, "rsqrt", lambda x: tl.rsqrt(x))
-    apply_liger_kernel_to_llama(swiglu=not IS_INTERPRETED)  # it calls a method on a scalar
+def model():
+    apply_liger_kernel_to_llama()
     torch.manual_seed(0)
     sizes = {"hidden_size": 16, "intermediate_size": 24, "vocab_size": 40}
     config = transformers.LlamaConfig(num_hidden_layers=2, num_attention_heads=2, **sizes)

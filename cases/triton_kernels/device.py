@@ -1,13 +1,8 @@
-"""Where Triton runs. Import this before Triton, which reads the variable as it loads."""
-
-import os
+"""Where Triton runs: on a GPU if there is one, and otherwise in the interpreter."""
 
 import torch
 
-if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
-
-IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+IS_INTERPRETED = not torch.cuda.is_available()
 DEVICE = "cpu" if IS_INTERPRETED else "cuda"
 # The interpreter runs one program after another, in Python.
 PROFILE = "quick" if IS_INTERPRETED else "default"

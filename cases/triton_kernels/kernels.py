@@ -1,9 +1,5 @@
 """Example Triton kernels. Each faulty class differs from its right parent in one mistake."""
 
-from cases.triton_kernels import device  # noqa: F401
-
-# isort: split
-
 import torch
 import triton
 import triton.language as tl

@@ -1,8 +1,9 @@
 """A Triton kernel that a script defines reaches a new interpreter, as a GPU's child must be."""
 
-import os
 import subprocess
 import sys
+
+import pytest
 
 SCRIPT = """
 import subprocess, sys, types
@@ -25,22 +26,19 @@ def forward(x):
     unmasked[(triton.cdiv(x.numel(), 256),)](x, y := torch.empty_like(x), x.numel(), 256)
     return y
 
-if isinstance(unmasked, triton.JITFunction):  # without a GPU it can only be loaded
-    load = "import pickle, sys; print(pickle.load(sys.stdin.buffer).cache_key)"
-    command = [sys.executable, "-c", load]
-    done = subprocess.run(command, input=pickled(unmasked), capture_output=True)
-    assert done.stdout.decode().strip() == unmasked.cache_key, done.stderr
-else:
-    child_process.sys = types.SimpleNamespace(platform="win32")
-    options = {"order": 0, "reference": torch.square, "isolate": True, "profile": "quick"}
-    (finding,) = conformance.check(forward, torch.randn(4, 64), **options).findings
-    assert "The forward overwrites memory after `output`" in finding.message
+load = "import pickle, sys; print(pickle.load(sys.stdin.buffer).cache_key)"
+done = subprocess.run([sys.executable, "-c", load], input=pickled(unmasked), capture_output=True)
+assert done.stdout.decode().strip() == unmasked.cache_key, done.stderr
+
+child_process.sys = types.SimpleNamespace(platform="win32")
+options = {"order": 0, "reference": torch.square, "isolate": True, "profile": "quick"}
+(finding,) = conformance.check(forward, torch.randn(4, 64), **options).findings
+assert "`unmasked` stores outside `Y` at script.py:15" in finding.message, finding.message
 """
 
 
-def test_it_is_pickled_both_compiled_and_interpreted(tmp_path):
+@pytest.mark.slow
+def test_it_is_pickled_with_its_source_and_its_lines(tmp_path):
     (script := tmp_path / "script.py").write_text(SCRIPT)
-    for interpret in "01":
-        environment = os.environ | {"TRITON_INTERPRET": interpret}
-        done = subprocess.run([sys.executable, script], env=environment, capture_output=True)
-        assert done.returncode == 0, done.stderr.decode()
+    done = subprocess.run([sys.executable, script], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()

@@ -8,8 +8,7 @@ from cases.faults import eager
 from cases.triton_kernels import kernels
 from cases.triton_kernels.device import IS_INTERPRETED, PROFILE, normal
 
-# The interpreter's bfloat16 arithmetic is wrong.
-DTYPES = [torch.float32, torch.float16, *([] if IS_INTERPRETED else [torch.bfloat16])]
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
 
 
 def check(kernel, **options):
@@ -42,7 +41,11 @@ def test_a_faulty_kernel_fails(kernel, expected):
     assert expected in {finding.check for finding in outcome.findings}, str(outcome)
 
 
-@pytest.mark.parametrize(("is_faulty", "expected"), [(False, set()), (True, {"layout"})])
+# The interpreter also sees the load past an expanded cotangent.
+STRIDE_FAULTS = {"layout", "memory"} if IS_INTERPRETED else {"layout"}
+
+
+@pytest.mark.parametrize(("is_faulty", "expected"), [(False, set()), (True, STRIDE_FAULTS)])
 def test_a_raw_pair_of_launchers(is_faulty, expected):
     pair = conformance.from_pair(*kernels.swiglu_launchers(is_faulty))
     example = normal(4, 16), normal(4, 16).flip(0)

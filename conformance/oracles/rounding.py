@@ -22,7 +22,7 @@ from conformance.execution.dispatch import (
     storage_of,
     tensors_in,
 )
-from conformance.execution.launches.launch_log import Launch, Noise
+from conformance.execution.launches.launch_log import Launch, RoundingSample
 from conformance.execution.on_device import lacks_float64
 from conformance.generator.recipe import derive_seed
 from conformance.oracles import allowance_terms, primitives
@@ -121,7 +121,7 @@ class Rounding(Interceptor):
         return self._run_rounded(primitive, name, args, kwargs)
 
     def before_launch(self, launch: Launch) -> None:
-        launch.noise = Noise(self._input_key // 3, self.arithmetic.roundoff, self.gain)
+        launch.noise = RoundingSample(self._input_key // 3, self.arithmetic.roundoff, self.gain)
 
     def _run_rounded(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return a primitive's result, with an error added to each tensor that it computes."""

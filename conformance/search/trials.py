@@ -11,7 +11,8 @@ from conformance.devices import has_float64, is_available, was_available
 from conformance.errors import DeviceLost, UsageError
 from conformance.execution.child import CannotStart
 from conformance.execution.isolation import ONE_AT_A_TIME
-from conformance.execution.launches.hooks import noting_addresses, watch_launches
+from conformance.execution.launches.addresses import noting_addresses
+from conformance.execution.launches.hooks import watch_launches
 from conformance.execution.launches.launch_log import Specialisations, launching
 from conformance.execution.on_device import on_device
 from conformance.execution.raw_access import BrokenOff, RawAccess

@@ -226,6 +226,9 @@ BY_FACTS = {
     "stated_shapes": Fact.NOT_MADE | Fact.PROMISED,
     "unchecked_shapes": Fact.NOT_MADE | Fact.RAW,
     "withheld": Fact.UNSAFE,
+    "uninterpretable": Fact.UNINTERPRETABLE,
+    "launch_budget": Fact.OVER_BUDGET,
+    "needs_gpu": Fact.NO_LAUNCH | Fact.EXAMPLE,
     "crashed_before": Fact.HAS_CRASHED,
     "out_of_memory": Fact.NO_MEMORY,
     "unreached_backward": Fact.UNREACHED_BACKWARD,
@@ -356,7 +359,8 @@ def test_strict_lets_stand_only_the_refusals_that_are_not_the_kernels():
     no_right_answer = {"refused_by_contract", "no_oracle", "outside_reference", "overlapping_write"}
     undefined = {"outside_example", "refused_range", "unreached_backward"}
     never_run = {"withheld", "crashed_before", "out_of_memory"}
-    assert kept == no_right_answer | undefined | never_run
+    never_launched = {"uninterpretable", "launch_budget", "needs_gpu"}
+    assert kept == no_right_answer | undefined | never_run | never_launched
 
 
 @pytest.mark.parametrize(

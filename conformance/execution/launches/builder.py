@@ -12,9 +12,9 @@ from triton.runtime.interpreter import InterpreterBuilder, InterpreterOptions, T
 
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.execution.launches import formats
+from conformance.execution.launches.addresses import tensor_at
 from conformance.execution.launches.device_library import erf, libdevice_function, ptx_result
-from conformance.execution.launches.hooks import tensor_at
-from conformance.execution.launches.launch_log import Launch, Noise, Uninterpretable
+from conformance.execution.launches.launch_log import Launch, RoundingSample, Uninterpretable
 from conformance.execution.launches.memory import LaunchMemory, kernel_line
 
 _NARROW = frozenset(formats.TORCH_DTYPES) - {"fp64", "fp32"}
@@ -42,7 +42,7 @@ def _least_dot_size(left: Any, right: Any) -> tuple[int, int, int]:
     return 1, 1, 32 if left.scalar.primitive_bitwidth == 8 else 16
 
 
-def _disturbed(values: np.ndarray, noise: Noise, size: float) -> np.ndarray:
+def _disturbed(values: np.ndarray, noise: RoundingSample, size: float) -> np.ndarray:
     """Return float64 values with a relative error that is a function of each, as rounding is."""
     bits = np.asarray(values, np.float64).view(np.int64)
     error = ((bits ^ (bits >> 32)) * np.int64(noise.key | 1)) * (2.0**-63 * size * noise.gain)

@@ -87,7 +87,8 @@ _FUNCTIONS: dict[str, Elementwise] = {
     "popc": lambda x: _bits(x).sum(-1),
     "clz": lambda x: _first_set(_bits(x)[..., ::-1], 8 * x.itemsize),
     "ffs": lambda x: _first_set(_bits(x), -1) + 1,
-} | {
+}
+_FUNCTIONS |= {
     name: getattr(np, name)
     for name in """
         abs add cbrt ceil copysign cos cosh divide exp exp2 expm1 floor fmod hypot isfinite isinf

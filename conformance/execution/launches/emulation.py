@@ -13,7 +13,8 @@ from typing import Any
 import torch
 from torch.utils import _device
 
-from conformance.execution.launches.hooks import noting_addresses, watch_launches, with_triton
+from conformance.execution.launches.addresses import noting_addresses
+from conformance.execution.launches.hooks import watch_launches, with_triton
 
 # An H100, but with few multiprocessors, so that a persistent kernel loops even on a small case.
 _CARD = SimpleNamespace(
@@ -153,7 +154,7 @@ def _move_to_the_cpu() -> None:
             if is_function and not isinstance(getattr(owner, name), type):
                 _redirect(owner, name)
     _redirect(_device.DeviceContext, "__init__")
-    to = torch.Tensor.to
+    to: Any = torch.Tensor.to
 
     def to_any_device(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         has_index = bool(args) and type(args[0]) is int

@@ -4,9 +4,7 @@ import importlib.abc
 import importlib.util
 import math
 import sys
-import weakref
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from functools import cache
 from types import ModuleType
 from typing import Any
@@ -19,8 +17,6 @@ from conformance.execution.launches.launch_log import Geometry, Uninterpretable,
 
 SUPPORTED = "3.6 to 3.9"
 _LEAST_BLOCK = 16
-# The storages whose addresses the user's code has taken, each with its dtype
-_addressed: weakref.WeakKeyDictionary[Any, torch.dtype] = weakref.WeakKeyDictionary()
 
 
 class _AfterImport(importlib.abc.MetaPathFinder):
@@ -183,25 +179,3 @@ def _launch_one_config(
         except (CompileTimeAssertionFailure, OutOfResources, PTXASError) as error:
             last_error = error  # the autotuner would pass over this config too
     raise last_error
-
-
-def noting_addresses() -> AbstractContextManager[object]:
-    """Return a context that remembers each tensor whose address is taken, for `tensor_at`."""
-    take = torch.Tensor.data_ptr
-
-    def data_ptr(tensor: torch.Tensor) -> int:
-        address = take(tensor)
-        if address and tensor.is_cpu:
-            _addressed[tensor.untyped_storage()] = tensor.dtype
-        return address
-
-    return mock.patch.object(torch.Tensor, "data_ptr", data_ptr)
-
-
-def tensor_at(address: int) -> torch.Tensor | None:
-    """Return all of the storage that an address lies in, if that address was taken."""
-    for storage, dtype in list(_addressed.items()):
-        if 0 <= address - storage.data_ptr() < storage.nbytes():
-            with torch._C._DisableTorchDispatch():
-                return torch.empty(0, dtype=dtype).set_(storage)
-    return None

@@ -27,7 +27,7 @@ class Hazard(NamedTuple):
     detail: str
 
 
-class Noise(NamedTuple):
+class RoundingSample(NamedTuple):
     """One sample of rounding errors, for a launch that computes in float64."""
 
     key: int
@@ -43,7 +43,7 @@ class Launch:
     tensors: list[torch.Tensor]
     # With this, nothing is rounded. It gives the dtype that a float64 tensor stands for.
     nominal_dtype: Callable[[torch.Tensor], torch.dtype] | None = None
-    noise: Noise | None = None
+    noise: RoundingSample | None = None
     undefined: Callable[[str], float] | None = None  # by line: a masked lane without `other`
 
     most_steps: float = math.inf

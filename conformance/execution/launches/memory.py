@@ -46,7 +46,7 @@ class Region:
         self._first_byte = int(whole.storage_offset()) * whole.itemsize
         size = min(span_of(whole) * whole.itemsize, self.storage.nbytes() - self._first_byte)
         self._real = self.storage.data_ptr() + self._first_byte
-        self._bytes = (ctypes.c_char * max(size, 0)).from_address(self._real)
+        self._bytes = memoryview((ctypes.c_char * max(size, 0)).from_address(self._real))
         middle = number << _RANGE_BITS | 1 << _RANGE_BITS - 1
         self.start = middle + self._real % _ALIGNMENT
         self.end = self.start + len(self._bytes) // self._shrink
