@@ -9,10 +9,11 @@ from conformance import policy
 from conformance import trial as trials
 from conformance.declaration.domain import Domain, DomainFunction
 from conformance.declaration.operator import Operator
-from conformance.devices import parse_device
+from conformance.devices import kind_of, parse_device
 from conformance.dtypes import parse_dtype
 from conformance.errors import ConformanceError, UsageError
 from conformance.execution.isolation import ONE_AT_A_TIME
+from conformance.execution.launches.emulation import is_emulating
 from conformance.frameworks.examples import in_torch
 from conformance.frameworks.ranks.whole import driven_by_rank_zero
 from conformance.inference.declare import declare
@@ -135,6 +136,8 @@ def check_operator(
     kinds = [parse_dtype(each) for each in listed(operator.dtypes if dtypes is None else dtypes)]
     if not places or not kinds:
         raise UsageError(f"the list of {'dtypes' if places else 'devices'} is empty")
+    if is_emulating() and "cuda" in map(kind_of, places):  # that one itself is skipped
+        places.insert(0, "cpu")
     asked_modes = parse_modes(modes)
     planned = [
         trials.Trial(

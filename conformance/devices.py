@@ -35,7 +35,8 @@ def is_available(device: str) -> bool:
     """Return whether a tensor can be made on the device and read back now."""
     try:
         with suppress(torch.OutOfMemoryError):  # it is full, but it is there
-            torch.zeros(1, dtype=torch.float32, device=device).cpu()
+            # Emulation redirects `torch.zeros`, and not its primitive.
+            torch.ops.aten.zeros([1], dtype=torch.float32, device=device).cpu()
     except Exception:  # each backend has its own way to say that it is absent
         return False
     _working_kinds.add(kind_of(device))

@@ -198,7 +198,8 @@ def _against_itself(
             return
     surrogates = [name for name in names if evaluation.context.is_surrogate(name)]
     derivatives = [name for name in names if name not in surrogates]
-    resolutions, mismatches = self_consistency(problem, derivatives) if derivatives else ({}, [])
+    formula = _for_the_formula(evaluation, problem)
+    resolutions, mismatches = self_consistency(formula, derivatives) if derivatives else ({}, [])
     if resolutions or unexplained(mismatches):
         assessed.agreement["numerical"] = not unexplained(mismatches)
     # A surrogate need not be the derivative, but must be finite where its neighbours are.
@@ -218,6 +219,18 @@ def _against_itself(
         elif name in resolutions:
             resolution = resolutions[name]
             assessed.gradients[name] = _resolved(evaluation, problem, name, comparison, resolution)
+
+
+def _for_the_formula(evaluation: Evaluation, problem: Problem) -> Problem:
+    """Return the problem in which differences judge the wide run's gradients.
+
+    The interpreter's wide run rounds nothing, so its formula is held to float32 in any dtype.
+    """
+    if not (evaluation.context.widening.is_unrounded and problem.arithmetic.dtype.itemsize == 2):
+        return problem
+    sharper = replace(problem, arithmetic=replace(problem.arithmetic, dtype=torch.float32))
+    vars(sharper)["truth"] = problem.truth  # it is cached, and would cost another run
+    return sharper
 
 
 def _resolved(

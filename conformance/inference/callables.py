@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -144,11 +144,17 @@ def referred_to(fn: Any) -> dict[str, Any]:
     if inspect.isfunction(fn):
         with suppress(ValueError):  # a closure cell that is still empty
             variables = inspect.getclosurevars(fn)
-            inner_codes = filter(inspect.iscode, fn.__code__.co_consts)
-            inner_names = [name for code in inner_codes for name in code.co_names]
+            inner_names = _inner_names(fn.__code__)
             inner = {name: fn.__globals__[name] for name in inner_names if name in fn.__globals__}
             return {**inner, **variables.globals, **variables.nonlocals}
     return {}
+
+
+def _inner_names(code: CodeType) -> Iterator[str]:
+    """Yield the names in the functions and classes that the code defines, at any depth."""
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from inner.co_names
+        yield from _inner_names(inner)
 
 
 def modules_of(fn: Any) -> dict[str, torch.nn.Module]:

@@ -58,7 +58,7 @@ def first_call(trial: Trial, has_margins: bool = False) -> FirstCall:
         kernel.is_seen,
         reference.is_seen,
         has_margins,
-        launches_triton=bool(seen.triton.launches),
+        launches_triton=bool(seen.triton.launches) or seen.triton.is_interpreted,
         is_interpreted=seen.triton.is_interpreted,
         has_interpreted_reference=of_reference.is_interpreted,
     )

@@ -75,6 +75,8 @@ def _hooked(run: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., 
         is_on_cpu = all(tensor.is_cpu for tensor in tensors) and (
             bool(tensors) or not torch.cuda.is_available()
         )
+        if state.log:
+            state.log.is_interpreted |= is_on_cpu
         if is_on_cpu and (mismatch := _mismatch()):
             raise Uninterpretable(mismatch)
         if not is_on_cpu and (state.specialisations is None or _mismatch()):
@@ -135,7 +137,6 @@ def _launch(
             if type(value) is int and value >= _LEAST_BLOCK and value.bit_count() == 1
         }
         log.launches.append(Geometry(name, math.prod(bound.grid), blocks))
-        log.is_interpreted |= cpu_tensors is not None
     if cpu_tensors is None:
         return run(kernel, *args, **kwargs)
     for hook in kernel.pre_run_hooks:

@@ -1,0 +1,100 @@
+"""Code that insists on CUDA runs unedited. Emulation lasts, so each test has its own process."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is never emulated")
+ROOT = Path(__file__).parents[2]
+
+QUERIES = """
+import sys
+import conformance, torch
+conformance.emulate_cuda()
+assert "triton" not in sys.modules
+import triton
+
+x = torch.randn(2, 4, device="cuda")
+moved = [torch.ones(2).cuda(), torch.ones(2).to("cuda:0"), x.new_zeros(2), x.to(x.device)]
+with torch.device("cuda"):
+    moved.append(torch.arange(3))
+layer = torch.nn.Linear(4, 4, device="cuda").cuda().to(torch.device("cuda"))
+assert all(each.is_cuda and each.device.type == "cuda" for each in [x, layer.weight, *moved])
+assert torch.cuda.is_available() and torch.cuda.get_device_capability(x.device) == (9, 0)
+assert torch.cuda.get_device_properties(0).multi_processor_count > 1
+assert triton.runtime.driver.active.get_current_target().backend == "cuda"
+torch.randn(2, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+
+stream = torch.cuda.Stream()
+stream.wait_stream(torch.cuda.current_stream())
+with torch.cuda.device(x.device), torch.cuda.stream(stream):
+    torch.cuda.Event(enable_timing=True).record()
+torch.cuda.synchronize()
+
+with torch.autocast("cuda"):
+    assert torch.is_autocast_enabled("cuda") and layer(x).dtype == torch.float16
+with torch.autocast("cuda", torch.bfloat16):
+    assert torch.get_autocast_dtype("cuda") == layer(x).dtype == torch.bfloat16
+
+@torch.library.custom_op("emulated::twice", mutates_args=(), device_types="cuda")
+def twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+assert torch.equal(twice(x), 2 * x)
+
+outcome = conformance.check(torch.sin, x, devices=["cuda"], profile="quick")
+assert [(e.device, e.verdict) for e in outcome.results] == [("cpu", "pass"), ("cuda", "skipped")]
+assert "emulated" in str(outcome)
+"""
+
+TEST_FILE = """
+import torch, conformance
+from tests.launches.kernels import eager_gate, gate
+
+X = torch.randn(3, 32, device="cuda")
+
+def kernel(x, w):
+    return gate("race")(x, w) if x.is_cuda else eager_gate(x, w)
+
+def test_gate():
+    conformance.assert_conforms(kernel, X, X[0].clone(), reference=eager_gate, profile="quick")
+"""
+
+
+def python(folder, *arguments):
+    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (tmp_path / "test_gate.py").write_text(TEST_FILE)
+    return tmp_path
+
+
+def test_tensors_queries_streams_and_autocast(tmp_path):
+    done = python(tmp_path, "-c", QUERIES)
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_flag_of_pytest(project):
+    done = python(project, "-m", "pytest", "--emulate-cuda")
+    assert done.returncode == 1 and "race for an entry of `DW`" in done.stdout, done.stdout
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [["--emulate-cuda"], []])
+def test_a_run_and_its_replay(project, flags):
+    if not flags:
+        (project / "pyproject.toml").write_text("[tool.gradconform]\nemulate-cuda = true\n")
+    assert python(project, "-m", "conformance", "run", "test_gate.py", *flags).returncode == 1
+    (result,) = json.loads((project / "reports" / "results.json").read_text())["results"]
+    assert result["device"] == "cpu" and "emulated" in " ".join(result["notes"])
+    (finding,) = result["findings"]
+    replay = python(project, "-m", "conformance", *shlex.split(finding["replay"])[1:])
+    assert replay.returncode == 1 and "race for an entry" in replay.stdout, replay
+    assert "race for an entry" in python(project, "-c", finding["reproducer"]).stderr
