@@ -39,6 +39,9 @@ class InternalError(RuntimeError):
 
 def one_line(error: BaseException) -> str:
     """Return an exception's type and first line, and its second if the first ends in a colon."""
-    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    while hasattr(error, "error_message") and not error.error_message and error.__cause__:
+        error = error.__cause__  # Triton's compiler quotes the source first, once for each caller
+    message = getattr(error, "error_message", None) or error
+    lines = [line.strip() for line in str(message).splitlines() if line.strip()]
     text = " ".join(lines[: 2 if lines and lines[0].endswith(":") else 1])
     return f"{type(error).__name__}: {text[:_LONGEST_MESSAGE]}" if text else type(error).__name__

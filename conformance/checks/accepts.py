@@ -212,7 +212,8 @@ def check_cost(evaluation: Evaluation) -> CaseResult:
     """
     case, limit = evaluation.case, evaluation.context.most_primitives
     is_slow = evaluation.seen.seconds > limit * _FASTEST_PRIMITIVE and evaluation.size <= _LARGEST
-    if not is_slow or evaluation.is_example:
+    # The interpreter is always slow, and has a limit of its own.
+    if not is_slow or evaluation.is_example or evaluation.seen.triton.is_interpreted:
         return Passed()
     meter = _Meter()
     meter.patience = limit

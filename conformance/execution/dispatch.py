@@ -40,7 +40,6 @@ class Cost:
     calls: int = 0  # of primitives
     elements: int = 0  # in all their results, views apart
     largest: int = 0  # elements in one result
-    steps: int = 0  # of Triton's interpreter
 
 
 class Exhausted(RuntimeError):
@@ -143,7 +142,6 @@ class Interceptor(TorchDispatchMode):
         """Adjust an interpreted Triton launch, which runs no primitive."""
 
     def after_launch(self, launch: Launch) -> None:
-        self.cost.steps += launch.steps
         self.cost.elements += launch.elements
 
     def run(self, primitive: Any, /, *args: Any, **kwargs: Any) -> Any:

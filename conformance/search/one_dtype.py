@@ -53,7 +53,7 @@ _MOST_MEASURED = 32  # cases in which the resolution is measured, while some inp
 _AFTER_ALL_FAILED = 32  # cases that look for other faults, once every gradient is known to be wrong
 _COSTLIER = 4  # times the primitives of a costly example, which a generated case may run
 _KEPT_FOR_FLOAT32 = 3  # specialisations
-_LONGEST_LAUNCH = 4  # times the steps that a whole call is planned to take
+_LONGEST_CALL = 8  # times the interpreter's steps that a call is planned to take
 _LARGE_GRAPH = 40  # nodes; it is mostly judged by its parts
 _FEWER_DIFFERENCES = 4  # times fewer of its cases get differences than get the `state` check
 
@@ -154,9 +154,9 @@ class Search:
             self._search_around(example)
 
     def _most_steps(self, example: Evaluation | None) -> float:
-        """Return the steps after which the interpreter gives up one launch of a generated case."""
+        """Return the steps after which the interpreter gives up a generated case."""
         steps = example.seen.triton.steps if example else math.inf
-        return _LONGEST_LAUNCH * max(self._runner.profile.interpreter_steps, steps)
+        return _LONGEST_CALL * max(self._runner.profile.interpreter_steps, steps)
 
     def _search_around(self, example: Evaluation | None) -> None:
         runner, self.failures.example = self._runner, example

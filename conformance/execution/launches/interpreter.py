@@ -76,7 +76,8 @@ class BoundLaunch:
 
 def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | None) -> None:
     """Run every program of a launch. A log gets its hazards."""
-    launch = Launch(bound.kernel.__name__, tensors, most_steps=state.most_steps)
+    steps_left = state.most_steps - (log.steps if log else 0)
+    launch = Launch(bound.kernel.__name__, tensors, most_steps=steps_left)
     if not all(map(is_ordinary, tensors)):
         raise Uninterpretable(f"`{launch.kernel}` is given a tensor that has no memory")
     if any(extent > most for extent, most in zip(bound.grid, _MOST_PROGRAMS, strict=True)):

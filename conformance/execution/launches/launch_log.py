@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+_ELEMENTS_OF_A_STEP = 8192  # so many take about as long as the step's own Python
+
 
 class Uninterpretable(RuntimeError):
     """The interpreter cannot run a launch, which says nothing about the kernel."""
@@ -49,13 +51,13 @@ class Launch:
     most_steps: float = math.inf
 
     # What the run has shown
-    steps: int = 0  # programs, loads, stores and products, which make up most of its time
+    steps: float = 0  # programs, loads, stores and products, which make up most of its time
     elements: int = 0  # in all of those
     first_nan_load: str = ""  # these two lines are looked for only with `undefined`
     partial_store: str = ""  # it stores into a tensor that still holds NaN afterwards
 
     def count_step(self, elements: int) -> None:
-        self.steps += 1
+        self.steps += 1 + elements / _ELEMENTS_OF_A_STEP
         self.elements += elements
         if self.steps > self.most_steps:
             raise OverBudget(f"`{self.kernel}` would take the interpreter too long")
@@ -75,7 +77,7 @@ class LaunchLog:
 
     launches: list[Geometry] = field(default_factory=list)
     is_interpreted: bool = False
-    steps: int = 0
+    steps: float = 0
     hazards: list[Hazard] = field(default_factory=list)
     config_count: int = 1  # the most configs that one autotuner has had to choose from
     configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
@@ -115,7 +117,7 @@ class LaunchState:
     config: int = 0  # the position of the config that each autotuner takes
     log: LaunchLog | None = None
     specialisations: Specialisations | None = None  # set for as long as a check runs
-    most_steps: float = math.inf  # of the interpreter, in one launch
+    most_steps: float = math.inf  # of the interpreter, in one run of the kernel
 
 
 state = LaunchState()
