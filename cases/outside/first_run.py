@@ -1,6 +1,8 @@
 """The verdicts on a set of outside callables, each in a process of its own.
 
 python -m cases.outside.first_run cases.outside.held_out.set_1
+
+CUDA is emulated for the sets of Triton kernels.
 """
 
 import os
@@ -24,6 +26,8 @@ def processor_time():
 
 
 def check_one(module, name):
+    if "triton" in module:
+        conformance.emulate_cuda()
     (call,) = [each for each in import_module(module).CALLS if each.name == name]
     resource.setrlimit(resource.RLIMIT_CPU, (PATIENCE, PATIENCE + 1))
     resource.setrlimit(resource.RLIMIT_DATA, (MEMORY, MEMORY))

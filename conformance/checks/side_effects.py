@@ -40,7 +40,7 @@ Breach = tuple[str, str]  # a failure's target and claim
 def check_writes(evaluation: Evaluation) -> CaseResult:
     """Return a failure for each write to a given tensor or next to any, and each Triton hazard."""
     hazards = [
-        Failure("memory", f"{hazard.kind} in {hazard.kernel}", hazard.claim, detail=hazard.detail)
+        Failure("memory", hazard.target, f"{hazard.claim} at {hazard.line}", detail=hazard.detail)
         for hazard in evaluation.seen.triton.hazards
     ]
     return result_of([*hazards, *_writes_out_of_bounds(evaluation.seen), *_mutations(evaluation)])

@@ -16,6 +16,7 @@ from conformance.plan.extents import SearchSpace
 
 SEEDS = 3  # on which a case must be right, before it is said to be
 _MOST_EXPERIMENTS = 64
+_MANY_ENTRIES = 256
 _OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 
 
@@ -90,8 +91,12 @@ class Experiments:
 
     def is_rare(self, failure: Failure, recipe: Recipe) -> bool:
         """Return whether most other values are right in this call."""
-        outcomes = [self.shows(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS)]
-        return outcomes.count(False) > SEEDS / 2
+        reseeded = [recipe.reseeded(1 + seed) for seed in range(SEEDS)]
+        if [self.shows(failure, other) for other in reseeded].count(False) <= SEEDS / 2:
+            return False
+        # One wrong entry may be too small to show. Then it is the same entry whenever it does.
+        again = [Counterexample.find(self.run(failure, other), failure.key) for other in reseeded]
+        return not any(_is_same_entry(failure, other.failure) for other in again if other)
 
     def with_other_values(self, shrunk: Counterexample) -> list[Evaluation]:
         """Return the case with other values, and with longer axes, in which a pattern must hold."""
@@ -123,3 +128,11 @@ def _shows_in_one_run(failure: Failure) -> bool:
     """Return whether the failure is an exception or a write, which needs no oracle."""
     checks = ("forward", "gradient") if failure.raised else ("memory", "mutation")
     return failure.check in checks and failure.mismatch is None
+
+
+def _is_same_entry(first: Failure, second: Failure) -> bool:
+    """Return whether both are worst at one entry, among too many for that to be chance."""
+    one, other = first.mismatch, second.mismatch
+    if not (one and other and one.got is not None):
+        return False
+    return one.index == other.index and one.got.numel() >= _MANY_ENTRIES

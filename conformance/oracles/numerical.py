@@ -174,7 +174,7 @@ class VjpCheck:
         sees_factor = is_sharp and allowed < SINGLE_ROUNDOFF / 2 * abs(claimed)
         gap = abs(estimate.value - claimed)
         slopes: list[Slope] = []
-        if gap > allowed:
+        if gap > allowed and gap > self._least_provable_gap(direction):
             for name, vector in direction.items():
                 own = estimate if len(direction) == 1 else differences.slope({name: vector}, step)
                 slope = self._find_wrong_entry(name, vector, own, step, keeps_ties)
@@ -185,6 +185,11 @@ class VjpCheck:
             for name in direction:
                 self._resolutions[name] = min(self._resolutions.get(name, 1), uncertainty / signal)
         return _DirectionResult(slopes, is_sharp, is_smooth, sees_factor)
+
+    def _least_provable_gap(self, direction: Tensors) -> float:
+        """Return the gap below which no input could be refuted, as a cut constant leaves."""
+        sizes = [self.refuter.claim({name: vector})[1] for name, vector in direction.items()]
+        return min(sizes) * min(self._unit, SINGLE_ROUNDOFF)
 
     def _find_wrong_entry(
         self, name: str, direction: torch.Tensor, estimate: Estimate, step: float, keeps_ties: bool

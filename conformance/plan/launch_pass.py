@@ -9,19 +9,23 @@ from conformance.generator.recipe import Choices
 from conformance.plan.budget import TryCase
 from conformance.plan.extents import SearchSpace
 
-_SEVERAL = 19  # more than a least block of 16, and than the multiprocessors that are emulated
-_LEAST_BLOCK, _USUAL_BLOCK, _LARGEST_BLOCK = 16, 64, 4096
+_SEVERAL = 11  # more than the multiprocessors that are emulated
+_USUAL_BLOCK, _LARGEST_BLOCK = 64, 4096
+_LARGEST_SURE_BLOCK = 128  # a case past one block up to this size is tried, however slow
 _TAIL = 3
-_FEWEST_PROGRAMS = 3
 _LONGER = 6  # times the plain case's steps, which a case may take whatever the profile says
 _MOST_PAIRS = 2
 
 
 class LaunchPass:
-    """Lengthens each extent as far as the launches show to matter, and tries each config."""
+    """Lengthens each extent as far as the launches show to matter, and tries each config.
 
-    def __init__(self, space: SearchSpace, plain: Evaluation) -> None:
-        self._runner, self._extents, self._plain = space.runner, space.extents, plain
+    Each new length may be a new specialisation, so the cases that find most faults come first.
+    """
+
+    def __init__(self, space: SearchSpace, example: Evaluation, plain: Evaluation) -> None:
+        self._runner, self._extents = space.runner, space.extents
+        self._example, self._plain = example, plain
         steps = plain.seen.triton.steps
         self._most_steps = max(self._runner.profile.interpreter_steps, _LONGER * steps)
         # For each extent that is looped over or blocked: its longest case, and its block.
@@ -29,34 +33,52 @@ class LaunchPass:
         self._blocks: dict[str, int] = {}
         self._several_blocks: Choices = {}  # a case past a block that the kernel has taken
 
-    def grow(self, try_case: TryCase, name: str) -> Iterator[Evaluation]:
-        """Yield the evaluations of one extent at each length that is worth a case."""
-        # The other extents stay as they are, since a new length may be a new specialisation.
-        longest = try_case(self._extents.resized(name, _SEVERAL))
-        if longest is None or longest.refusal:
-            return
-        yield longest
-        if self._sets_the_grid(name, longest):
-            return
-        wanted = block = self._block_beside(longest)
-        while self._steps_at(name, longest, 2 * block + _TAIL) > self._most_steps:
-            if (block := block // 2) < _LEAST_BLOCK:
-                break
-        if block < wanted:
-            why = f"{name} past {max(2 * block + _TAIL, _SEVERAL)}, as the interpreter is slow"
-            self._runner.log.unreached.append(f"{why}; `deep` has more room")
-        for length in (block - 1, 2 * block + _TAIL) if block >= _LEAST_BLOCK else ():
-            evaluation = try_case(self._extents.resized(name, length))
-            if evaluation and not evaluation.refusal and length > _SEVERAL:
-                self._longest[name], self._blocks[name] = evaluation, block
-                self._several_blocks = self._extents.resized(name, length)
-                yield evaluation
+    def try_past_blocks(self, try_case: TryCase) -> None:
+        """Try each extent that is looped over or blocked with whole blocks and a tail."""
+        # A sequence or a width is longer in an example than its batch and its heads.
+        names = sorted(self._extents.free, key=lambda name: self._length(name, self._example))
+        for name in reversed(names):
+            longer = self._somewhat_longer(try_case, name)
+            if longer is None or self._sets_the_grid(name, longer):
+                continue
+            block = self._block_beside(longer)
+            for length in self._lengths_past(name, longer, block):
+                choices = self._extents.resized(name, length)
+                if (evaluation := try_case(choices)) and not evaluation.refusal:
+                    self._longest[name], self._blocks[name] = evaluation, min(block, length - _TAIL)
+                    self._several_blocks = choices
+                    break
+            if self._blocks.get(name, 0) < block:
+                why = f"{name} past a block of {block}, which is refused or slow"
+                self._runner.log.unreached.append(f"{why}; `deep` has more room")
+
+    def _somewhat_longer(self, try_case: TryCase, name: str) -> Evaluation | None:
+        """Return a case in which the extent is longer than in the plain one."""
+        if self._length(name, self._example) > max(self._length(name, self._plain), _SEVERAL):
+            return self._example
+        longer = try_case(
+            self._extents.resized(name, max(_SEVERAL, self._length(name, self._plain) + 1))
+        )
+        return None if longer is None or longer.refusal else longer
+
+    def _lengths_past(self, name: str, longer: Evaluation, block: int) -> Iterator[int]:
+        """Yield the lengths to try until one is taken, from two blocks and a tail downwards."""
+        sure, whole = min(block, _LARGEST_SURE_BLOCK), 2 * block
+        while whole >= sure // 2:
+            if whole <= sure or self._steps_at(name, longer, whole + _TAIL) <= self._most_steps:
+                yield whole + _TAIL
+            whole //= 2
+
+    def try_short_of_blocks(self, try_case: TryCase) -> None:
+        """Try each of those extents one short of a block."""
+        for name, block in self._blocks.items():
+            try_case(self._extents.resized(name, block - 1))
 
     def _sets_the_grid(self, name: str, longer: Evaluation) -> bool:
         """Return whether each launch has programs in proportion to the extent, as for heads."""
-        was, now = _length(name, self._plain), _length(name, longer)
+        was, now = self._length(name, self._plain), self._length(name, longer)
         before, after = self._plain.seen.triton.launches, longer.seen.triton.launches
-        if was == now or len(before) != len(after) or max(was, now) < _FEWEST_PROGRAMS:
+        if was == now or len(before) != len(after):
             return False
         pairs = zip(before, after, strict=True)
         return all(first.programs * now == second.programs * was for first, second in pairs)
@@ -69,7 +91,7 @@ class LaunchPass:
 
     def _steps_at(self, name: str, longer: Evaluation, length: int) -> float:
         """Return the interpreter's steps at a length, if they go on growing as they have."""
-        was, now = _length(name, self._plain), _length(name, longer)
+        was, now = self._length(name, self._plain), self._length(name, longer)
         before, after = self._plain.seen.triton.steps, longer.seen.triton.steps
         return before + (after - before) * (length - was) / (now - was or 1)
 
@@ -100,9 +122,9 @@ class LaunchPass:
             if evaluation is None or evaluation.refusal:
                 try_case(config_choice(position))
 
-
-def _length(name: str, evaluation: Evaluation) -> int:
-    return int(evaluation.case.call.draw.taken[name])
+    def _length(self, name: str, evaluation: Evaluation) -> int:
+        """Return an extent's length in a case. The example has drawn none, and has its own."""
+        return int(evaluation.case.call.draw.taken.get(name, self._extents.axes[name].plain))
 
 
 def _blocks_of(evaluation: Evaluation) -> set[tuple[str, str, int]]:

@@ -29,7 +29,7 @@ _RANDOM_ELEMENTS = 2**14
 _FEWEST_OPTION_CASES = 8
 _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _PAST_BLOCKS = (33, 129)
-_COMMONEST = 3  # the first variations, which are layouts
+_COMMONEST = 3  # the first variations, which are layouts; the last is an expanded cotangent
 _FEWEST_CONFIGS = 32
 _KEPT_FOR_OPTIONS = 3  # specialisations
 _MOST_BRANCHES = 6
@@ -50,6 +50,7 @@ class Plan:
         self._space, self._try, self._is_triggered = space, try_case, is_triggered
         self._has_example = runner.trial.operator.example is not None
         self._plain = accepted[-1] if accepted and self._has_example else None
+        self._accepted = accepted
         self._fixed = FixedPass(
             space, list(accepted[0].case.cotangents) if accepted else ["output"]
         )
@@ -103,14 +104,12 @@ class Plan:
 
     def _try_for_launches(self, plain: Evaluation) -> None:
         """Try the cases that are most worth a Triton kernel's few specialisations."""
-        launches = LaunchPass(self._space, plain)
-        self._try_variations(self._fixed.variations[:_COMMONEST])
+        launches = LaunchPass(self._space, self._accepted[0], plain)
+        self._try_variations(self._fixed.variations[:_COMMONEST][::-1])
         with keeping_specialisations(min(len(self._fixed.options), _KEPT_FOR_OPTIONS)):
-            for name in reversed(self._space.extents.free):
-                for evaluation in launches.grow(self._try, name):
-                    if self._is_triggered(evaluation):
-                        break  # a longer axis would only find the same again
+            launches.try_past_blocks(self._try)
             launches.try_pairs(self._try)
+            launches.try_short_of_blocks(self._try)
         launches.try_configs(self._budget.limit(self._try, 1 / 2, _FEWEST_CONFIGS, "configs"))
 
     def _try_essentials(self) -> None:

@@ -24,15 +24,8 @@ def describe_launches(trial: Trial, result: Result, log: CaseLog) -> str:
         log.note("CUDA was emulated on the CPU. Nothing ran on a GPU.")
     if discovered.launches_triton and counts:
         most, version = max(counts.values()), sys.modules["triton"].__version__
-        if discovered.is_interpreted:
-            log.note(
-                f"Triton {version} was interpreted on the CPU. A GPU would have compiled up to "
-                f"{most} specialisations of each of {len(counts)} kernels."
-            )
-        else:
-            log.note(
-                f"Triton compiled up to {most} specialisations of each of {len(counts)} kernels."
-            )
+        how = "was interpreted on the CPU" if discovered.is_interpreted else "compiled the kernels"
+        log.note(f"Triton {version} {how}. The most specialisations of one kernel: {most}.")
     if not discovered.has_idle_triton or counts:
         return ""
     may_emulate = trial.device == "cpu" and not is_emulating()

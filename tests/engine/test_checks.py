@@ -89,7 +89,7 @@ def test_precision(reference):
 
 
 def test_tf32_is_named_and_can_be_declared(monkeypatch):
-    monkeypatch.setattr("conformance.checks.diagnosis.has_tf32", lambda _: True)
+    monkeypatch.setattr("conformance.checks.context.has_tf32", lambda _: True)
 
     def rounded(t):
         bits = (t.contiguous().view(torch.int32) + 0x1000) & ~0x1FFF

@@ -13,7 +13,6 @@ import torch.nn.functional as F
 
 import conformance
 from conformance import Domain, Floats
-from conformance.checks import diagnosis
 from conformance.inference.callables import name_of
 from tests.engine.kernels import kernel, quick, randn, sine, wrong_if
 
@@ -402,7 +401,7 @@ def test_tf32_is_named_only_on_a_device_that_has_it(monkeypatch):
     fn = sine(lambda g, x: ten_bits(g * x.cos()))
     finding = first(fn, X, reference=torch.sin)
     assert "ten bits" in finding.message and "tf32" not in str(finding).lower()
-    monkeypatch.setattr(diagnosis, "has_tf32", lambda _: True)
+    monkeypatch.setattr("conformance.checks.context.has_tf32", lambda _: True)
     assert "looks like TF32" in first(fn, X, reference=torch.sin).message
 
 

@@ -13,7 +13,9 @@ def hazards_of(kernel, grid, *args, **kwargs):
     log = LaunchLog()
     with launching(log=log):
         kernel[grid](*args, **kwargs)
-    return {hazard.kind: f"{hazard.claim} {hazard.detail}" for hazard in log.hazards}
+    return {
+        hazard.kind: f"{hazard.claim} at {hazard.line}. {hazard.detail}" for hazard in log.hazards
+    }
 
 
 def line_of(kernel, marker):

@@ -25,8 +25,13 @@ class Hazard(NamedTuple):
 
     kind: str  # "load", "store", "atomic" or "race"
     kernel: str
-    claim: str  # it names the line
+    line: str
+    claim: str
     detail: str
+
+    @property
+    def target(self) -> str:
+        return f"{self.kind} in {self.kernel}"
 
 
 class RoundingSample(NamedTuple):

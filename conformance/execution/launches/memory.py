@@ -231,8 +231,10 @@ class LaunchMemory:
         detail = f"Program {self.order.program} reaches offset {offset:,}, "
         if offset < first and first <= offset % 2**32 < end:
             detail += f"since {offset % 2**32:,} overflows 32 bits."
+        elif offset < first:
+            detail += f"and the tensor's first is {first:,}."
         else:
-            detail += f"and the tensor spans {end - first:,} elements."
+            detail += f"and the tensor's last is {end - 1:,}."
         name = f"`{region.name}`" if " " not in region.name else region.name
         self._note(kind, f"`{self._launch.kernel}` {_VERBS[kind]} outside {name}", detail)
 
@@ -256,4 +258,4 @@ class LaunchMemory:
     def _note(self, kind: str, claim: str, detail: str) -> None:
         kernel, hazards = self._launch.kernel, self._hazards
         if hazards is not None and all(hazard[:2] != (kind, kernel) for hazard in hazards):
-            hazards.append(Hazard(kind, kernel, f"{claim} at {kernel_line()}", detail))
+            hazards.append(Hazard(kind, kernel, kernel_line(), claim, detail))
