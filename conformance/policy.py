@@ -53,7 +53,7 @@ RULES = (
     ),
     Rule(
         "uninterpretable",
-        "What the interpreter cannot run says nothing about the kernel.",
+        "What the interpreter or the emulation cannot run says nothing about the kernel.",
         Fact.UNINTERPRETABLE,
         refusal="{claim}",
     ),

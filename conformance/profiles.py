@@ -23,13 +23,17 @@ class Profile:
     specialisations: float = 15  # of one Triton kernel, besides one for each further config
     interpreted_calls: float = 100  # of a kernel that Triton's interpreter runs
     interpreter_steps: float = 600  # loads, stores and products in one of those calls
+    interpreted_work: float = 80_000  # such steps in all the calls of a plan
 
     def lighter(self) -> "Profile":
         """Return the profile for a second dtype, in which layouts and the like add little."""
         fixed_cases, random_cases = max(self.fixed_cases // 4, 16), self.random_cases // 4
-        calls = self.interpreted_calls / 3
         return replace(
-            self, fixed_cases=fixed_cases, random_cases=random_cases, interpreted_calls=calls
+            self,
+            fixed_cases=fixed_cases,
+            random_cases=random_cases,
+            interpreted_calls=self.interpreted_calls / 3,
+            interpreted_work=self.interpreted_work / 3,
         )
 
     def interpreted(self) -> "Profile":
@@ -66,6 +70,7 @@ PROFILES = {
         option_cases=80,
         interpreted_calls=300,
         interpreter_steps=1000,
+        interpreted_work=200_000,
     ),
     "deep": Profile(
         fixed_cases=2000,
@@ -82,6 +87,7 @@ PROFILES = {
         specialisations=math.inf,
         interpreted_calls=30_000,
         interpreter_steps=100_000,
+        interpreted_work=math.inf,
     ),
     "large": Profile(
         fixed_cases=16,

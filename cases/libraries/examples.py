@@ -1,6 +1,8 @@
-"""Ordinary tensors for the examples, as code for a GPU would make them."""
+"""Ordinary tensors for the examples, as code for a GPU would make them, and their check."""
 
 import torch
+
+import conformance
 
 
 def normal(*shape, dtype=torch.bfloat16, scale=1.0):
@@ -18,3 +20,11 @@ def mapped(function, tensor):
 
 def labels(count, classes):
     return torch.randint(classes, (count,), device="cuda")
+
+
+def assert_has_only(faults, name, make_call, **declared):
+    """Check one kernel, and hold the checks that it fails against those that are confirmed."""
+    torch.manual_seed(0)
+    outcome = conformance.check(*make_call(), name=name, **declared)
+    assert {finding.check for finding in outcome.findings} == set(faults.split()), str(outcome)
+    assert outcome.verdict == ("fail" if faults else "pass"), str(outcome)

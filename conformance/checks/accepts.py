@@ -21,7 +21,7 @@ from conformance.declaration.draw import Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
-from conformance.execution.launches.emulation import is_emulating
+from conformance.execution.launches.emulation import is_emulating, may_be_a_gap
 from conformance.execution.launches.launch_log import OverBudget, Uninterpretable
 from conformance.execution.observation import observe, rerun
 from conformance.execution.torch_function import TorchFunction
@@ -49,6 +49,9 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
     if seen.raised and (fact := _NOT_THE_KERNELS.get(type(seen.raised.error))):
         return Failure("forward", "", str(seen.raised.error), facts=fact)
+    if seen.raised and evaluation.is_example and may_be_a_gap(seen.raised.error):
+        claim = f"the emulated CUDA may lack what the example needs: {one_line(seen.raised.error)}"
+        return Failure("forward", "", claim, facts=Fact.UNINTERPRETABLE)
     if seen.raised and evaluation.is_example:
         error = seen.raised.error  # it may come from how the example was put on ranks, or was not
         if wants_group(error):

@@ -60,6 +60,7 @@ class Evaluation(CaseLog):
     opens_lines: bool = False  # it ran some line of the kernel's that no earlier case did
     passes: float = 0.0  # of the kernel and its reference, that judging it has taken
     kernel_calls: int = 0  # likewise
+    steps: float = 0  # of Triton's interpreter, likewise
     paused_reference: PausedRun | None = None  # its forward ran before the kernel
 
     # What one check leaves for those after it

@@ -33,7 +33,8 @@ from conformance.checks.outputs import check_draws, check_outputs
 from conformance.checks.repeats import check_leaves, check_state, check_without_gradients
 from conformance.checks.replicas import check_replicas
 from conformance.checks.same_function import check_other_dtype, differs_at_this_rank
-from conformance.checks.side_effects import check_contract, check_uninitialised, check_writes
+from conformance.checks.side_effects import check_contract, check_writes
+from conformance.checks.uninitialised import check_uninitialised
 from conformance.checks.values import check_values
 from conformance.facts import Fact
 from conformance.frameworks.ranks.messages import RankFailed

@@ -1,6 +1,5 @@
 """The checks `mutation`, `memory` and `contract`: what a kernel does besides giving values."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,26 +10,19 @@ from conformance.boundary import Raised, Stage
 from conformance.checks.case_result import (
     CaseResult,
     Failure,
-    Passed,
     Symptom,
-    failure_of,
     result_of,
 )
-from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.operator import Contract
 from conformance.dtypes import is_inexact
-from conformance.execution.dispatch import Poison
 from conformance.execution.function import floating
-from conformance.execution.observation import Observation, observe, rerun, same_values
+from conformance.execution.observation import Observation, observe, same_values
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING
-from conformance.oracles.mismatch import Key, Mismatch, index_of, parts
 
 _OVERWRITTEN = "Whatever else uses that tensor, such as a skip connection, then goes wrong."
-_UNWRITTEN = "Some entries come from a `torch.empty` that is never written there."
-_MASKED = "Triton leaves their values undefined, though they are commonly zero."
 # Rebuilding an input amplifies rounding without bound, but not to a third of float64's digits.
 _REFILL_ERROR = 2**-16
 
@@ -44,47 +36,6 @@ def check_writes(evaluation: Evaluation) -> CaseResult:
         for hazard in evaluation.seen.triton.hazards
     ]
     return result_of([*hazards, *_writes_out_of_bounds(evaluation.seen), *_mutations(evaluation)])
-
-
-def check_uninitialised(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each result that is NaN only if `torch.empty` returns NaN."""
-    if not evaluation.options.poison or evaluation.size > MEDIUM:
-        return Passed()
-    case, kernel = evaluation.case, evaluation.kernel()
-    poisoned = parts(rerun(kernel, case, mode=evaluation.poison))
-    if not (evaluation.poison.was_used and any(part.isnan().any() for part in poisoned.values())):
-        return Passed()
-    zeroed, failures = parts(rerun(kernel, case, mode=Poison(0))), []
-    for key, tensor in poisoned.items():
-        if key not in zeroed or zeroed[key].shape != tensor.shape:
-            continue
-        is_leaked = tensor.isnan() & ~zeroed[key].isnan()
-        if is_leaked.any():
-            part, name = key
-            index = index_of(int(is_leaked.flatten().nonzero()[0]), tensor.shape)
-            expected = {"with zeroed memory": zeroed[key][index].item()}
-            shares = torch.where(is_leaked, math.inf, 0.0)
-            mismatch = Mismatch(part, name, tensor, index, expected, 0.0, shares=shares)
-            predicate, detail = "holds uninitialised memory", _UNWRITTEN
-            if evaluation.seen.triton.is_interpreted:
-                predicate, detail = _undefined_source(evaluation, key, is_leaked)
-            failures.append(failure_of("memory", mismatch, predicate, detail=detail))
-    return result_of(failures, is_final=True)
-
-
-def _undefined_source(evaluation: Evaluation, key: Key, is_leaked: torch.Tensor) -> tuple[str, str]:
-    """Return what an interpreted kernel's result depends on, and a sentence with the line."""
-    poison = evaluation.poison
-    for line in poison.masked_loads:
-        again = parts(rerun(evaluation.kernel(), evaluation.case, mode=Poison(0, line)))
-        if (again[key].isnan() & is_leaked).any():
-            return f"depends on masked lanes that are loaded without `other` at {line}", _MASKED
-    lines = [
-        f"The store at {poison.partial_store} leaves some out." * bool(poison.partial_store),
-        f"The first load of such an entry is at {poison.first_nan_load}."
-        * bool(poison.first_nan_load),
-    ]
-    return "holds uninitialised memory", " ".join(filter(None, [_UNWRITTEN, *lines]))
 
 
 def _writes_out_of_bounds(seen: Observation) -> Iterator[Failure]:

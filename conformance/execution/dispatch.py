@@ -156,12 +156,13 @@ class Interceptor(TorchDispatchMode):
 class Poison(Interceptor):
     """An interceptor that fills what `torch.empty` and its kin return with one value.
 
-    The masked lanes of a Triton load without `other` get it too, or NaN if it is at `nan_line`.
+    The masked lanes of a Triton load without `other` get it too. Given `nan_lines`, they are NaN
+    at those lines instead, and zero elsewhere.
     """
 
-    def __init__(self, fill: float, nan_line: str = "") -> None:
+    def __init__(self, fill: float, nan_lines: list[str] | None = None) -> None:
         super().__init__()
-        self.fill, self._nan_line = fill, nan_line
+        self.fill, self._nan_lines = fill, nan_lines
         self.was_used = False
         self.masked_loads: dict[str, None] = {}  # their lines, in order
         self.first_nan_load = self.partial_store = ""  # as in `Launch`
@@ -171,7 +172,9 @@ class Poison(Interceptor):
 
     def _masked_lane(self, line: str) -> float:
         self.was_used, self.masked_loads[line] = True, None
-        return math.nan if line == self._nan_line else self.fill
+        if self._nan_lines is None:
+            return self.fill
+        return math.nan if line in self._nan_lines else 0
 
     def after_launch(self, launch: Launch) -> None:
         super().after_launch(launch)

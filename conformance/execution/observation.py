@@ -148,6 +148,7 @@ class _WatchedRun:
         seen.freed = [name for name, placed in self.inputs.items() if placed.is_resized]
         self._note_writes(self.inputs, seen.written_in_forward)
         seen.overruns += self._overruns(Stage.FORWARD, outputs)
+        seen.triton.has_forward_hazard = bool(seen.triton.hazards)
         return outputs, pullback
 
     def backward(self, outputs: Tensors, pullback: Pullback) -> None:

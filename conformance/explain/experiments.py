@@ -47,7 +47,8 @@ class Experiments:
 
     @property
     def is_spent(self) -> bool:
-        return self._left <= 0 or self.runner.clock.is_over()
+        runner = self.runner
+        return self._left <= 0 or runner.steps_for_experiments < 0 or runner.clock.is_over()
 
     def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
         """Return the evaluation of a case, or None if it cannot be built or afforded."""
@@ -59,6 +60,7 @@ class Experiments:
             return None
         self._left -= 1
         self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
+        self.runner.steps_for_experiments -= self._done[recipe.id].steps
         return self._done[recipe.id]
 
     def _options(self, failure: Failure, case: Case) -> CheckOptions:

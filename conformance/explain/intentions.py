@@ -39,11 +39,10 @@ def declarations_for(
     """Return the declarations that might answer a failure, the narrowest first, all untried."""
     failure, runner, context = shrunk.failure, experiments.runner, experiments.runner.context
     operator, call = context.operator, shrunk.evaluation.case.call
-    if not operator.discovered.redeclare or failure.check not in (
-        "forward",
-        "gradient",
-        "precision",
-    ):
+    # A forward that strays is not written for such a call, and then neither is its backward.
+    forward_strays = shrunk.evaluation.seen.triton.has_forward_hazard
+    checks = ("forward", "gradient", "memory" if forward_strays else "precision")
+    if not operator.discovered.redeclare or failure.check not in checks:
         return []
     kinds = {axes.axis_kind(call.draw.axes, name) for name in shrunk.trigger}
     # A solver's error varies from case to case, so what seems to trigger it is often luck.
@@ -53,7 +52,9 @@ def declarations_for(
     is_generated = not fails_on_example and stated_entries(operator) is not None
     may_narrow = is_generated and not operator.promised
     is_other_function = (
-        Fact.FORWARD in failure.facts or Fact.RAISES | Fact.BACKWARD in failure.facts
+        forward_strays
+        or Fact.FORWARD in failure.facts
+        or Fact.RAISES | Fact.BACKWARD in failure.facts
     )
 
     declarations = narrower_domains(shrunk, experiments) if may_narrow and is_other_function else []

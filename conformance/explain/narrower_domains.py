@@ -69,7 +69,7 @@ def _extent_limits(original: Counterexample, experiments: Experiments, name: str
     """Return the widest limits that hold the example's extent, and none at which it fails.
 
     A forward that goes wrong past some size, or below one, is not meant to. A backward that raises
-    may need a least size.
+    may need a least size, and so may a Triton kernel that reads a fixed number of entries.
     """
     case, failure, extents = original.evaluation.case, original.failure, experiments.extents
     example = int(extents.axes[name].plain)
@@ -86,7 +86,7 @@ def _extent_limits(original: Counterexample, experiments: Experiments, name: str
     for multiple in _MULTIPLES:
         low = max((extent for extent in wrong if extent % multiple == 0), default=-1) + 1
         highest_low = 1 if multiple > 1 else 0
-        if Fact.RAISES in failure.facts:
+        if Fact.RAISES in failure.facts or original.evaluation.seen.triton.has_forward_hazard:
             highest_low = min(example, _LEAST_SIZE)
         if example % multiple == 0 and low <= highest_low:
             return Extent(low=low, multiple_of=multiple)

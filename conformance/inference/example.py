@@ -143,7 +143,8 @@ class ExampleDomain:
             if type(spec) is Floats and is_non_negative(spec) and not spec.constant:
                 yield f"`{name}` has no negative entry in the example, so it was given none."
             if integers and integers.described_extents and name not in example.offsets:
-                yield f"`{name}` looks like offsets, so it kept the example's values."
+                kind = "the sizes of groups" if integers.is_group_sizes else "offsets"
+                yield f"`{name}` looks like {kind}, so it kept the example's values."
             if integers and integers.is_permutation:
                 yield f"`{name}` is a permutation in the example, so no index was repeated."
 

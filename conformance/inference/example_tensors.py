@@ -36,8 +36,9 @@ class IntegerExample:
     stays_below: tuple[int, ...] = ()  # extents of the example, which the values may index
     may_reach: tuple[int, ...] = ()  # extents that the values may also equal, as lengths do
     ignore: int | None = None
-    # Only offsets have these: their own length, their last value, and the lengths that they cut.
+    # Only offsets and sizes have these: their own length, their total, and the lengths they cut.
     described_extents: tuple[int, ...] = ()
+    is_group_sizes: bool = False
     is_permutation: bool = False
     is_sorted: bool = False
 
@@ -106,6 +107,22 @@ def _infer_integers(
     return integers
 
 
+def _as_group_sizes(example: torch.Tensor, others: list[torch.Tensor]) -> IntegerExample | None:
+    """Return a vector as the sizes of groups of rows, such as an expert's tokens, if it seems so.
+
+    Its sum is some tensor's length. Labels may have such a sum by chance, so its own length must be
+    that of a stack of matrices, or of nothing.
+    """
+    if example.ndim != 1 or len(example) < 2 or example.min() < 0:
+        return None
+    count, total = len(example), int(example.sum())
+    is_of_groups = any(other.ndim == 3 and len(other) == count for other in others)
+    is_of_groups |= all(count not in other.shape for other in others)
+    if is_of_groups and total > count and any(other.shape[:1] == (total,) for other in others):
+        return IntegerExample(example, described_extents=(count, total), is_group_sizes=True)
+    return None
+
+
 def _packed_offsets(
     integers: Mapping[str, IntegerExample], tensors: Tensors, arguments: Mapping[str, Any]
 ) -> dict[str, Offsets]:
@@ -116,7 +133,7 @@ def _packed_offsets(
     totals = {
         name: integer.described_extents[1]
         for name, integer in integers.items()
-        if integer.described_extents and name in arguments
+        if integer.described_extents and not integer.is_group_sizes and name in arguments
     }
     others = [tensor for name, tensor in tensors.items() if name not in totals]
     if any(map(_is_discrete_vector, others)):
@@ -258,7 +275,11 @@ class ExampleTensors:
         extents = {extent for tensor in (*tensors, *self.parameters) for extent in tensor.shape}
         vectors = filter(_is_discrete_vector, tensors)
         lengths = [len(vector) for vector in vectors if vector.dtype != torch.bool]
-        self.integers[name] = _infer_integers(self.tensors[name], extents, lengths, accepts)
+        example = self.tensors[name]
+        self.integers[name] = integers = _infer_integers(example, extents, lengths, accepts)
+        if not integers.described_extents and integers.high is not None:  # it indexes nothing known
+            others = [other for other in (*tensors, *self.parameters) if other is not example]
+            self.integers[name] = _as_group_sizes(example, others) or integers
         self.offsets = _packed_offsets(self.integers, self.tensors, self.arguments)
 
     def is_structured(self, name: str) -> bool:

@@ -62,27 +62,32 @@ class CostBudget:
             )
             self._weight += _INTERCEPTED * len([layer for layer in layers if layer])
 
-    def limit(self, try_case: TryCase, share: float, least: int, what: str) -> TryCase:
+    def limit(
+        self, try_case: TryCase, share: float, least: int, what: str, is_for_launches: bool = False
+    ) -> TryCase:
         """Return `try_case` for a part of the plan, which stops when its share is spent.
 
-        It tries `least` cases in any event. `what` names those that the result says are left out.
+        It tries `least` cases in any event, unless they use up its share of interpreted steps.
+        `what` names those that the result says are left out.
         """
         left = share * self._profile.primitives
+        steps_left = share / _ALL_SHARES * self._profile.interpreted_work
         unreached = f"further {what}, as each call runs so many primitives; `deep` has more room"
         if self._is_interpreted:
-            least = least if what == "configs" else min(least, _FEWEST_INTERPRETED)
+            least = least if is_for_launches else min(least, _FEWEST_INTERPRETED)
             unreached = f"further {what}, as the interpreter is slow; `deep` has more room"
 
         def limited(
             choices: Choices, limit: float | None = None, has_example_size: bool = False
         ) -> Evaluation | None:
-            nonlocal left, least
-            if left < 0 and least <= 0:
+            nonlocal left, steps_left, least
+            if (left < 0 and least <= 0) or steps_left < 0:
                 if unreached not in self._log.unreached:
                     self._log.unreached.append(unreached)
                 return None
             if evaluation := try_case(choices, limit, has_example_size):
                 left -= self._cost_of(evaluation)
+                steps_left -= evaluation.steps
                 least -= 1
             return evaluation
 

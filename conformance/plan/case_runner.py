@@ -21,6 +21,7 @@ from conformance.checks.reuse import UNSEEN_BY_ORACLE
 from conformance.declaration.draw import Guess, Kind, Label, OutsideDomain
 from conformance.declaration.operator import Operator
 from conformance.execution.isolation import StackedActivations
+from conformance.execution.launches import launch_log
 from conformance.facts import Fact
 from conformance.generator.axes import IN_FLOAT32, axis_kind, require_known
 from conformance.generator.call import CallSpec, specify_call
@@ -51,10 +52,8 @@ class CaseRunner:
 
     def __init__(self, trial: Trial, clock: Clock | None = None) -> None:
         self.trial, self.clock = trial, clock or Clock(trial)
-        profile, self.is_interpreted = (
-            PROFILES[trial.profile],
-            trial.operator.discovered.is_interpreted,
-        )
+        profile = PROFILES[trial.profile]
+        self.is_interpreted = trial.operator.discovered.is_interpreted
         profile = profile.interpreted() if self.is_interpreted else profile
         self.profile = profile.lighter() if trial.is_widened else profile
         self.context = Context(
@@ -79,6 +78,7 @@ class CaseRunner:
         self.left_out: set[Guess] = set()  # the withheld guesses that the search has asked for
         self.choices_seen: set[tuple[str, Label]] = set()
         self.config_count = 1  # the most that one of Triton's autotuners has had
+        self.steps_for_experiments = self.profile.interpreted_work / 2  # that are left
         self._uses_empty = False  # then every case looks for uninitialised memory
 
     def recipe(self, choices: Choices) -> Recipe:
@@ -175,10 +175,11 @@ class CaseRunner:
         options = replace(options, poison=options.poison or self._uses_empty, settled=settled)
         meter = self.context.memo.meter
         lines_before, passes_before = lines.count if lines else 0, meter.passes
-        calls_before = meter.kernel_calls
+        calls_before, steps_before = meter.kernel_calls, launch_log.state.steps_done
         evaluation = self.judge(case, options)
         evaluation.passes = meter.passes - passes_before
         evaluation.kernel_calls = meter.kernel_calls - calls_before
+        evaluation.steps = launch_log.state.steps_done - steps_before
         self.config_count = max(self.config_count, evaluation.seen.triton.config_count)
         evaluation.opens_lines = lines is not None and lines.count > lines_before
         if evaluation.context.is_calibrated:

@@ -30,7 +30,7 @@ _FEWEST_OPTION_CASES = 8
 _FEWEST_STEPS = 4  # of an extent's growth, which then passes a block of 32
 _PAST_BLOCKS = (33, 129)
 _COMMONEST = 3  # the first variations, which are layouts; the last is an expanded cotangent
-_FEWEST_CONFIGS = 32
+_FEWEST_FOR_LAUNCHES = 32  # cases of sizes, and of configs
 _KEPT_FOR_OPTIONS = 3  # specialisations
 _MOST_BRANCHES = 6
 _BEFORE_GROWTH = 24  # variations; most faults that these miss need a long axis
@@ -106,11 +106,15 @@ class Plan:
         """Try the cases that are most worth a Triton kernel's few specialisations."""
         launches = LaunchPass(self._space, self._accepted[0], plain)
         self._try_variations(self._fixed.variations[:_COMMONEST][::-1])
+        limit = partial(
+            self._budget.limit, self._try, least=_FEWEST_FOR_LAUNCHES, is_for_launches=True
+        )
         with keeping_specialisations(min(len(self._fixed.options), _KEPT_FOR_OPTIONS)):
-            launches.try_past_blocks(self._try)
-            launches.try_pairs(self._try)
-            launches.try_short_of_blocks(self._try)
-        launches.try_configs(self._budget.limit(self._try, 1 / 2, _FEWEST_CONFIGS, "configs"))
+            try_case = limit(3, what="sizes")
+            launches.try_past_blocks(try_case)
+            launches.try_pairs(try_case)
+            launches.try_short_of_blocks(try_case)
+        launches.try_configs(limit(2, what="configs"))
 
     def _try_essentials(self) -> None:
         """Try what an example most often hides, whatever it costs."""

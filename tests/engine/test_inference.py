@@ -230,3 +230,42 @@ def test_only_a_constant_stays_sorted(is_constant):
     fn, calls = spy(lambda x, times: x * times)
     quick(fn, randn(6).requires_grad_(), torch.linspace(-1, 2, 6).requires_grad_(not is_constant))
     assert all(times.ndim == 0 or (times.diff() > 0).all() for _, times in calls) == is_constant
+
+
+def per_group(backward_sizes):
+    """A grouped product, which leaves rows unwritten if its sizes do not add up."""
+
+    def multiply(x, weights, sizes):
+        y, start = x.new_empty(len(x), weights.shape[2]), 0
+        for weight, size in zip(weights, sizes.tolist(), strict=True):
+            y[start : start + size] = x[start : start + size] @ weight
+            start += size
+        return y
+
+    class Grouped(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weights, sizes):
+            ctx.save_for_backward(weights, sizes)
+            return multiply(x, weights, sizes)
+
+        @staticmethod
+        def backward(ctx, grad):
+            weights, sizes = ctx.saved_tensors
+            return multiply(grad, weights.mT, backward_sizes(sizes)), None, None
+
+    return Grouped.apply
+
+
+def test_sizes_of_groups_keep_their_sum():
+    example = randn(12, 5).requires_grad_(), randn(3, 5, 7).detach(), torch.tensor([5, 0, 7])
+    outcome = quick(per_group(lambda sizes: sizes), *example)
+    assert outcome.verdict == "pass" and "looks like the sizes of groups" in str(outcome)
+    assert quick(per_group(lambda sizes: sizes.flip(0)), *example).verdict == "fail"
+
+
+def test_labels_whose_sum_is_an_extent_by_chance_are_varied():
+    def loss(x, weight, labels):
+        return torch.nn.functional.cross_entropy(x @ weight.T, labels)
+
+    outcome = quick(loss, randn(3, 5), randn(12, 5), torch.tensor([5, 0, 7]))
+    assert outcome.verdict == "pass" and "sizes of groups" not in str(outcome)

@@ -126,3 +126,9 @@ def product(fault="", dtype=torch.bfloat16):
             return launch(grad, b.T), launch(a.T, grad, fault)
 
     return Product.apply
+
+
+@triton.jit
+def double_blocks(X, Y):
+    at = tl.program_id(0) * 16 + tl.arange(0, 16)
+    tl.store(Y + at, 2 * tl.load(X + at))

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 
 import conformance
 from conformance.execution.launches import hooks, self_test
@@ -133,3 +134,27 @@ def other_triton(monkeypatch):
 def test_a_triton_whose_internals_differ_is_refused(other_triton):
     outcome = quick(gate(), X, W, reference=eager_gate)
     assert outcome.verdict == "unsupported" and "its self-test fails" in str(outcome), outcome
+
+
+def test_a_forward_that_needs_whole_blocks_is_offered_that_domain():
+    def doubled(x):
+        y = torch.empty_like(x := x.contiguous())
+        kernels.double_blocks[(triton.cdiv(x.numel(), 16),)](x, y)
+        return y
+
+    outcome = quick(doubled, randn(32), reference=lambda x: 2 * x, order=0)
+    assert checks_failed(outcome) == {"memory"} and "multiple_of=16" in outcome.declaration
+
+
+def test_a_backward_that_strays_is_offered_nothing():
+    assert not quick(gate("load"), X, W, reference=eager_gate).findings[0].declaration
+
+
+def test_an_autotuner_of_a_packages_own_is_pinned_too(monkeypatch):
+    class Timing(triton.runtime.Autotuner):
+        def run(self, *args, **kwargs):
+            raise AssertionError("it would time its configs")
+
+    monkeypatch.setattr(gate_backward, "__class__", Timing)
+    (finding,) = quick(gate("last config"), X, W, reference=eager_gate).findings
+    assert "BLOCK=64" in finding.message

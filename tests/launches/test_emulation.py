@@ -48,7 +48,11 @@ assert torch.equal(twice(x), 2 * x)
 
 outcome = conformance.check(torch.sin, x, devices=["cuda"], profile="quick")
 assert [(e.device, e.verdict) for e in outcome.results] == [("cpu", "pass"), ("cuda", "skipped")]
-assert "emulated" in str(outcome)
+assert "emulated" in str(outcome) and torch.version.cuda
+
+outcome = conformance.check(lambda x: torch.ops.absent.extension(x), x)
+assert outcome.verdict == "unsupported" and "the emulated CUDA may lack" in str(outcome)
+assert conformance.check(lambda x: x @ x, x).verdict == "fail"
 """
 
 TEST_FILE = """

@@ -1,5 +1,7 @@
 """Each access is held against its own tensor, and against those of the other programs."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import triton
@@ -165,3 +167,27 @@ def test_a_pointer_from_a_table_has_its_own_tensors_bounds():
         table = torch.tensor([tensor.data_ptr() for tensor in tensors])
     assert not hazards_of(_from_table, (2,), table, y, 2) and y.tolist() == [2, 12]
     assert "Program (1, 0, 0)" in hazards_of(_from_table, (2,), table, y, 3)["load"]
+
+
+def test_anything_with_an_address_and_a_dtype_is_a_pointer():
+    x, y = torch.arange(8.0), torch.zeros(8)
+    pointer = SimpleNamespace(dtype=x.dtype, data_ptr=lambda: x.data_ptr() + 3 * x.itemsize)
+    with noting_addresses():
+        assert not hazards_of(_copy, (1,), pointer, y, 0, 5, 5) and y[:5].equal(x[3:])
+        assert "load" in hazards_of(_copy, (1,), pointer, y, 0, 6, 5)
+
+
+@triton.jit
+def _fill(Y, value, BLOCK: tl.constexpr):
+    tl.store(Y + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), value)
+
+
+def test_what_a_launch_returns_can_be_launched_again():
+    y = torch.zeros(4)
+    compiled = _fill.warmup(y, 2.0, BLOCK=2, num_warps=2, grid=(1,))
+    compiled._init_handles()
+    assert compiled.n_regs and compiled.metadata.shared and not y.any()
+    compiled[(1, 1, 1)](y, 3.0, 2)
+    assert y.tolist() == [3, 3, 0, 0]
+    _fill[(1,)](y, 4.0, 2)[(2, 1, 1)](y, 5.0)
+    assert y.tolist() == [5] * 4

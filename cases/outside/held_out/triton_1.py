@@ -1,6 +1,9 @@
 """Released Triton kernels with a backward, each called as on an NVIDIA GPU: the first set."""
 
+import os
+
 import torch
+import torch.utils.cpp_extension
 from torch import nn
 
 from cases.outside.calls import Call, collector
@@ -8,6 +11,10 @@ from cases.outside.held_out.submodules import bare_package, submodule
 
 CALLS: list[Call] = []
 call = collector(CALLS)
+
+# Emulation supplies neither `nvidia-smi` nor the toolkit, which two of these packages look for.
+os.environ["GEMS_VENDOR"] = "nvidia"
+torch.utils.cpp_extension.CUDA_HOME = torch.utils.cpp_extension.CUDA_HOME or "cuda"
 
 
 def _randn(*shape, dtype=torch.bfloat16, std=1.0, mean=0.0):

@@ -1,4 +1,4 @@
-"""Finding the tensor behind a raw address, for kernels that read a table of pointers."""
+"""Finding the tensor behind a raw address, or behind an argument that stands for one."""
 
 import weakref
 from contextlib import AbstractContextManager
@@ -31,3 +31,17 @@ def tensor_at(address: int) -> torch.Tensor | None:
             with torch._C._DisableTorchDispatch():
                 return torch.empty(0, dtype=dtype).set_(storage)
     return None
+
+
+def tensor_behind(argument: Any) -> torch.Tensor | None:
+    """Return the tensor that a launch's argument points into, if it is a pointer.
+
+    Triton takes for one anything with a `data_ptr` and a `dtype`.
+    """
+    for tensor in (argument, getattr(argument, "base", None)):  # a descriptor has a base
+        if isinstance(tensor, torch.Tensor):
+            return tensor
+    if not hasattr(argument, "data_ptr") or (whole := tensor_at(argument.data_ptr())) is None:
+        return None
+    with torch._C._DisableTorchDispatch():
+        return whole[(argument.data_ptr() - whole.untyped_storage().data_ptr()) // whole.itemsize :]

@@ -7,11 +7,12 @@ import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
-from types import SimpleNamespace
+from importlib.util import find_spec
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils import _device
+from torch.utils import _device, _triton
 
 from conformance.execution.launches.addresses import noting_addresses
 from conformance.execution.launches.hooks import watch_launches, with_triton
@@ -31,6 +32,7 @@ _CARD = SimpleNamespace(
     shared_memory_per_block_optin=232448,
     shared_memory_per_multiprocessor=233472,
 )
+_CUDA_VERSION = "12.8"
 _CUDA, _CPU = torch.device("cuda", 0), torch.device("cpu")
 # These take a device, though no primitive of their name does.
 _FURTHER_FACTORIES = ("tensor", "as_tensor", "asarray", "new_tensor", "load")
@@ -58,6 +60,12 @@ def emulate_cuda() -> None:
 
 def is_emulating() -> bool:
     return _is_emulating
+
+
+def may_be_a_gap(error: BaseException) -> bool:
+    """Return whether an error may come from something of CUDA that is not emulated."""
+    kinds = AttributeError | ImportError | NotImplementedError | OSError
+    return _is_emulating and (isinstance(error, kinds) or "CUDA" in str(error))
 
 
 def is_user_calling() -> bool:
@@ -104,9 +112,20 @@ def _answer_queries() -> None:
     _for_users(torch.accelerator, "current_accelerator", _constant(torch.device("cuda")))
     for name in ("is_available", "device_count", "synchronize"):
         _for_users(torch.accelerator, name, _constant(answers[name]))
+    _for_users(_triton, "has_triton", lambda: find_spec("triton") is not None)
+    _for_users(torch.backends.cuda, "is_built", _constant(True))
+    torch.version.__class__ = _Versions
     _for_users(torch.Tensor, "get_device", _constant(0))
     for name, value in {"is_cuda": True, "is_cpu": False, "device": _CUDA}.items():
         setattr(torch.Tensor, name, _property_for_users(name, value))
+
+
+class _Versions(ModuleType):
+    """The class of `torch.version`, in which the user's code finds a build for CUDA."""
+
+    @property
+    def cuda(self) -> str | None:
+        return _CUDA_VERSION if is_user_calling() else vars(self)["cuda"]
 
 
 def _property_for_users(name: str, value: Any) -> property:
@@ -180,9 +199,9 @@ def _generator_class() -> type:
 
 
 class _Finished(nullcontext[None]):
-    """A stream or an event. On the CPU, all work is done by the time that it is asked about."""
+    """A stream, an event or a device guard. On the CPU, all work is done when it is asked about."""
 
-    cuda_stream, device = 0, _CUDA
+    cuda_stream, idx, device = 0, 0, _CUDA
     record = synchronize = wait = wait_stream = wait_event = staticmethod(_constant(None))
     query, elapsed_time = staticmethod(_constant(True)), staticmethod(_constant(0.0))
 
@@ -196,6 +215,7 @@ def _stand_in_for_streams() -> None:
         getattr(torch.cuda, name).__new__ = _constant(stream)
     for name in ("current_stream", "default_stream", "stream", "set_stream"):
         _for_users(torch.cuda, name, _constant(stream))
+    vars(torch._C)["_cuda_getCurrentRawStream"] = _constant(0)
     torch.Tensor.record_stream = _constant(None)  # type: ignore[method-assign]
 
 

@@ -2,17 +2,19 @@
 
 import importlib.abc
 import importlib.util
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
 from conformance.errors import one_line
+from conformance.execution.launches.addresses import tensor_behind
 from conformance.execution.launches.launch_log import Geometry, Uninterpretable, launching, state
 
 SUPPORTED = "3.6 to 3.9"
@@ -64,7 +66,17 @@ def _set_hooks() -> None:
 
     JITFunction.run = _hooked(JITFunction.run, _launch)
     InterpretedFunction.run = _hooked(InterpretedFunction.run, _launch)
-    Autotuner.run = _hooked(Autotuner.run, _launch_one_config)
+    _hook_autotuner(Autotuner)
+    Autotuner.__init_subclass__ = classmethod(_hook_autotuner)
+
+
+def _hook_autotuner(kind: Any) -> None:
+    """Hook a class and its subclasses, apart from those that leave the tuning to their parent."""
+    run = vars(kind).get("run")
+    if run and "super" not in run.__code__.co_names:
+        kind.run = _hooked(run, _launch_one_config)
+    for subclass in kind.__subclasses__():
+        _hook_autotuner(subclass)
 
 
 def _hooked(run: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
@@ -90,10 +102,8 @@ def _tensors_among(values: Sequence[Any]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, tuple):
             yield from _tensors_among(value)
-        elif isinstance(value, torch.Tensor):
-            yield value
-        elif isinstance(base := getattr(value, "base", None), torch.Tensor):
-            yield base  # of a descriptor, or of what `triton.reinterpret` gives
+        elif (tensor := tensor_behind(value)) is not None:
+            yield tensor
 
 
 @cache
@@ -125,7 +135,11 @@ def _launch(
 
     options = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
     if kwargs["warmup"]:
-        return run(kernel, *args, **kwargs) if cpu_tensors is None else None
+        return (
+            run(kernel, *args, **kwargs)
+            if cpu_tensors is None
+            else _AsIfCompiled(kernel, args, options)
+        )
     bound = BoundLaunch(as_jit_function(kernel), args, options, kwargs["grid"])
     name, log = bound.kernel.__name__, state.log
     if state.specialisations and not (cpu_tensors and is_wide_run()):
@@ -141,7 +155,34 @@ def _launch(
         return run(kernel, *args, **kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*args, **options)
-    return interpret(bound, cpu_tensors, log)
+    interpret(bound, cpu_tensors, log)
+    return _AsIfCompiled(kernel, args, options)
+
+
+class _AsIfCompiled:
+    """What a launch returns. Code may keep it, to launch it again or to work out an occupancy."""
+
+    n_regs, n_spills, metadata = 32, 0, SimpleNamespace(shared=1024, num_warps=4)
+
+    def __init__(self, kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
+        given = dict(zip(kernel.arg_names, args, strict=False)) | options
+        parameters = inspect.signature(kernel.fn).parameters.values()
+        self._kernel = kernel
+        self._variables = [
+            each.name for each in parameters if "constexpr" not in str(each.annotation)
+        ]
+        self._constants = {name: given[name] for name in given.keys() - self._variables}
+
+    def _init_handles(self) -> None:
+        """Do nothing, where Triton would load the machine code."""
+
+    def __getitem__(self, grid: Any) -> Callable[..., Any]:
+        def launch(*args: Any, stream: Any = None) -> None:
+            has_all = len(args) == len(self._kernel.arg_names)
+            names = self._kernel.arg_names if has_all else self._variables
+            self._kernel[grid](**self._constants | dict(zip(names, args, strict=True)))
+
+        return launch
 
 
 def _launch_one_config(

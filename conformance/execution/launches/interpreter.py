@@ -21,6 +21,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from conformance.errors import one_line
 from conformance.execution.dispatch import active_interceptors, is_ordinary
+from conformance.execution.launches.addresses import tensor_behind
 from conformance.execution.launches.formats import TORCH_DTYPES
 from conformance.execution.launches.language import builder, interpreting, runnable, semantic
 from conformance.execution.launches.launch_log import (
@@ -94,6 +95,8 @@ def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | 
         raise
     except Exception as error:
         raise _explained(error, bound, launch) from error
+    finally:
+        state.steps_done += launch.steps
     if log:
         log.steps += launch.steps
     if launch.undefined:
@@ -134,7 +137,9 @@ def _converted(name: str, value: Any, kind: Any, memory: LaunchMemory) -> Any:
     dtype = tl.str_to_ty(kind, None)
     if not dtype.is_ptr():
         return semantic.scalar_constant(value, dtype)
-    region = memory.region_for(name, value if isinstance(value, torch.Tensor) else value.base)
+    if (tensor := tensor_behind(value)) is None:
+        raise Uninterpretable(f"it is not known which tensor `{name}` points into")
+    region = memory.region_for(name, tensor)
     if region.is_widened:
         dtype = tl.pointer_type(tl.dtype(_TYPE_NAMES[region.nominal]))
     return tl.tensor(TensorHandle(np.array([region.pointer], np.uint64), dtype), dtype)

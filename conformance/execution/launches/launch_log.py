@@ -84,6 +84,7 @@ class LaunchLog:
     is_interpreted: bool = False
     steps: float = 0
     hazards: list[Hazard] = field(default_factory=list)
+    has_forward_hazard: bool = False
     config_count: int = 1  # the most configs that one autotuner has had to choose from
     configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
 
@@ -123,6 +124,7 @@ class LaunchState:
     log: LaunchLog | None = None
     specialisations: Specialisations | None = None  # set for as long as a check runs
     most_steps: float = math.inf  # of the interpreter, in one run of the kernel
+    steps_done: float = 0  # in this process
 
 
 state = LaunchState()
