@@ -45,6 +45,11 @@ with torch.autocast("cuda", torch.bfloat16):
 def twice(x: torch.Tensor) -> torch.Tensor:
     return 2 * x
 assert torch.equal(twice(x), 2 * x)
+library = torch.library.Library("emulated", "FRAGMENT")
+library.define("thrice(Tensor x) -> Tensor")
+torch.library.impl(library, "thrice", "CUDA")(lambda x: 3 * x)
+library.impl("thrice", lambda x: 0 * x, "CPU")
+assert torch.equal(torch.ops.emulated.thrice(x), 3 * x)
 
 outcome = conformance.check(torch.sin, x, devices=["cuda"], profile="quick")
 assert [(e.device, e.verdict) for e in outcome.results] == [("cpu", "pass"), ("cuda", "skipped")]

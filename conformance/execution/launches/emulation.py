@@ -243,6 +243,7 @@ def _register_for_the_cpu() -> None:
     """Make a custom operator's CUDA kernel the one that CPU tensors get."""
     definition: Any = torch._library.custom_ops.CustomOpDef
     register, implement = definition.register_kernel, torch.library.Library.impl
+    moved: set[tuple[str, Any]] = set()  # a kernel for the CPU does not replace these
 
     def register_kernel(operator: Any, device_types: Any, *args: Any, **kwargs: Any) -> Any:
         kinds = [device_types] if isinstance(device_types, str) else device_types
@@ -250,7 +251,11 @@ def _register_for_the_cpu() -> None:
         return register(operator, kinds, *args, **kwargs)
 
     def impl(library: Any, name: Any, fn: Any, dispatch_key: str = "", **kwargs: Any) -> Any:
-        if dispatch_key == "CUDA" and is_user_calling():
+        if dispatch_key == "CPU" and (library.ns, name) in moved:
+            return None
+        is_users = (getattr(fn, "__module__", None) or "").partition(".")[0] != "torch"
+        if dispatch_key == "CUDA" and is_users:
+            moved.add((library.ns, name))
             dispatch_key, kwargs = "CPU", kwargs | {"allow_override": True}
         return implement(library, name, fn, dispatch_key, **kwargs)
 

@@ -197,7 +197,9 @@ def _launch_one_config(
     from triton.runtime.errors import OutOfResources, PTXASError
 
     tuner.nargs = named = dict(zip(tuner.arg_names, args, strict=False))
-    configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
+    # A model of performance would ask the GPU for its clock rates.
+    with mock.patch.object(tuner, "perf_model", tuner.perf_model if cpu_tensors is None else None):
+        configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
     tuner.nargs = None
     # Configs that differ only in warps or stages come last, and are all one to the interpreter.
     distinct = list({repr(config.kwargs): None for config in configs})
