@@ -71,7 +71,7 @@ class Shrinker:
             self._simplify_labels()
             self.notes.unshortened, self._as_clear_as = self._recipe, self._best.failure.mismatch
             self._shorten()
-        if self._best is not self._original:
+        if self._best is not self._original and not self._best.evaluation.options.is_one_run:
             # Shrinking tends towards marginal cases, so its last one has to stand a closer look.
             thorough = self._runner.attempt(self._recipe, THOROUGH_SAMPLES)
             self._best = Counterexample.find(thorough, self._original.failure.key) or self._original

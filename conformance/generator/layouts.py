@@ -1,6 +1,7 @@
 """The layouts that a tensor can have in memory, with NaN in every gap and margin."""
 
 import math
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,9 @@ _MARGIN = 1024  # elements after the last one
 _ROW_PADDING = 8
 _ODD_OFFSET = 67  # it spoils every alignment
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
+_placed: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
 @dataclass(frozen=True)
@@ -136,8 +140,14 @@ def _filled_buffer(values: torch.Tensor, layout: Layout, gap: float) -> torch.Te
     return buffer
 
 
+def own_bytes(storage: torch.UntypedStorage) -> tuple[int, int]:
+    """Return the first byte and the size of a storage, without the margins of a placed tensor."""
+    return _placed.get(storage, (0, storage.nbytes()))
+
+
 def _view(buffer: torch.Tensor, shape: Sequence[int], layout: Layout) -> torch.Tensor:
     view = buffer.as_strided(shape, layout.strides, layout.offset)
+    _placed[buffer.untyped_storage()] = layout.offset * view.itemsize, span_of(view) * view.itemsize
     return (view.conj() if layout.conjugate else view).detach()
 
 

@@ -110,16 +110,19 @@ def _infer_integers(
 def _as_group_sizes(example: torch.Tensor, others: list[torch.Tensor]) -> IntegerExample | None:
     """Return a vector as the sizes of groups of rows, such as an expert's tokens, if it seems so.
 
-    Its sum is some tensor's length. Labels may have such a sum by chance, so its own length must be
-    that of a stack of matrices, or of nothing.
+    Its sum is some tensor's length, or its last entry is, if it holds running sums. Labels may do
+    so by chance, so its own length must be that of a stack of matrices, or of nothing.
     """
     if example.ndim != 1 or len(example) < 2 or example.min() < 0:
         return None
-    count, total = len(example), int(example.sum())
+    count, totals = len(example), [int(example.sum())]
+    if (example.diff() >= 0).all():
+        totals.append(int(example[-1]))
     is_of_groups = any(other.ndim == 3 and len(other) == count for other in others)
     is_of_groups |= all(count not in other.shape for other in others)
-    if is_of_groups and total > count and any(other.shape[:1] == (total,) for other in others):
-        return IntegerExample(example, described_extents=(count, total), is_group_sizes=True)
+    for total in totals if is_of_groups else ():
+        if total > count and any(other.shape[:1] == (total,) for other in others):
+            return IntegerExample(example, described_extents=(count, total), is_group_sizes=True)
     return None
 
 

@@ -269,3 +269,11 @@ def test_labels_whose_sum_is_an_extent_by_chance_are_varied():
 
     outcome = quick(loss, randn(3, 5), randn(12, 5), torch.tensor([5, 0, 7]))
     assert outcome.verdict == "pass" and "sizes of groups" not in str(outcome)
+
+
+def test_running_sums_of_sizes_keep_their_end():
+    def by_ends(x, weights, ends):
+        return per_group(lambda sizes: sizes)(x, weights, ends.diff(prepend=ends.new_zeros(1)))
+
+    example = randn(12, 5).requires_grad_(), randn(3, 5, 7).detach(), torch.tensor([5, 5, 12])
+    assert quick(by_ends, *example).verdict == "pass"

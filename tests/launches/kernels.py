@@ -19,6 +19,7 @@ def gate_forward(X, W, Y, width, BLOCK: tl.constexpr):
 @triton.autotune(CONFIGS, key=["width"], reset_to_zero=["DW"])
 @triton.jit
 def gate_backward(G, X, W, DX, DW, width, FAULT: tl.constexpr, BLOCK: tl.constexpr):
+    tl.static_assert(BLOCK > 16 or FAULT != "no small blocks")
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = tl.program_id(0) * width + columns, columns < width
     g, x = tl.load(G + at, inside).to(tl.float32), tl.load(X + at, inside).to(tl.float32)

@@ -158,3 +158,28 @@ def test_an_autotuner_of_a_packages_own_is_pinned_too(monkeypatch):
     monkeypatch.setattr(gate_backward, "__class__", Timing)
     (finding,) = quick(gate("last config"), X, W, reference=eager_gate).findings
     assert "BLOCK=64" in finding.message
+
+
+@torch.library.custom_op("launches::scaled", mutates_args=())
+def scaled(x: torch.Tensor, factor: float) -> torch.Tensor:
+    y = x.new_empty(x.shape, dtype=torch.float32)
+    rows, width = x.shape
+    launch = kernels.centre_rows[(rows,)]
+    launch(x.contiguous()[0], y[0], width, True, triton.next_power_of_2(width))
+    return (factor * y).to(x.dtype)
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1.0, "pass"), (1.002, "fail")])
+def test_casts_and_views_inside_a_custom_operator(factor, verdict):
+    class Centre(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: scaled(x, 1.0))
+        backward = staticmethod(lambda ctx, grad: scaled(grad, factor))
+
+    outcome = quick(Centre.apply, X.bfloat16())
+    assert outcome.verdict == verdict, str(outcome)
+    assert all(finding.check == "gradient" for finding in outcome.findings)
+
+
+def test_a_config_that_fails_a_static_assertion_is_passed_over_in_the_wide_run_too():
+    (result,) = quick(gate("no small blocks"), X.bfloat16(), W.bfloat16()).results
+    assert result.verdict == "pass" and "itself in float64" in result.oracles, str(result)

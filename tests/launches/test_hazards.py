@@ -33,7 +33,7 @@ def test_a_load_outside_is_found_though_its_value_is_never_used(shift, loaded, o
 
 def test_a_store_outside_is_found_and_does_no_harm():
     memory = torch.zeros(8)
-    y = torch.empty(0).set_(memory.untyped_storage(), 0, (5,))
+    y = torch.empty(0).set_(memory.untyped_storage()[: 5 * memory.itemsize], 0, (5,))
     found = hazards_of(_copy, (1,), torch.ones(8), y, 0, 8, 8)
     assert f"stores outside `Y` at {line_of(_copy, 'store')}" in found["store"]
     assert memory.tolist() == [1] * 5 + [0] * 3
@@ -41,6 +41,7 @@ def test_a_store_outside_is_found_and_does_no_harm():
 
 def test_a_view_may_reach_the_rest_of_its_base():
     assert not hazards_of(_copy, (1,), torch.ones(8)[:1], torch.zeros(8), 0, 8, 8)
+    assert not hazards_of(_copy, (1,), torch.ones(8)[:1].detach(), torch.zeros(8), 0, 8, 8)
     assert "load" in hazards_of(_copy, (1,), torch.ones(8)[2:3], torch.zeros(8), 0, 8, 8)
 
 

@@ -15,6 +15,7 @@ import triton.language as tl
 from triton._C.libtriton import ir
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import create_function_from_signature
 from triton.tools.tensor_descriptor import TensorDescriptor
@@ -91,7 +92,7 @@ def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | 
         with _one_at_a_time, _untraced(), interpreting():
             builder.start(launch, memory)
             _run_programs(bound, memory, finds_races=log is not None)
-    except OverBudget:
+    except (OverBudget, CompileTimeAssertionFailure):
         raise
     except Exception as error:
         raise _explained(error, bound, launch) from error

@@ -4,6 +4,7 @@ The compiler gives each builtin its `_semantic`. Here `callee` does that, under 
 kernel calls it. Operators and methods belong to classes, which `interpreting` patches.
 """
 
+import ast
 import builtins
 import inspect
 import math
@@ -15,6 +16,7 @@ from typing import Any
 
 import numpy as np
 import triton.language as tl
+from triton.compiler.errors import CompileTimeAssertionFailure
 from triton.language.extra import libdevice
 from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.language.semantic import TritonSemantic
@@ -24,6 +26,7 @@ from triton.runtime.jit import JITFunction
 from conformance.execution.launches import reductions
 from conformance.execution.launches.builder import Builder
 from conformance.execution.launches.launch_log import Uninterpretable
+from conformance.execution.launches.memory import kernel_line
 from conformance.execution.launches.rewriting import rewritten
 
 _ABSENT = object()
@@ -141,7 +144,8 @@ def _loop(*args: Any, **kwargs: Any) -> Iterator[Any]:
 
 def _static_assert(condition: Any, message: str = "") -> None:
     if not condition:
-        raise AssertionError(message)
+        text = f"the static assertion at {kernel_line()} fails. {message}".strip()
+        raise CompileTimeAssertionFailure(None, ast.Pass(), text)  # an autotuner goes on after it
 
 
 def _extreme(builtin: Callable[..., Any], elementwise: Callable[..., Any], *values: Any) -> Any:

@@ -16,7 +16,7 @@ import torch
 from conformance.execution.launches.formats import TORCH_DTYPES, decoded, encoded, memory_dtype
 from conformance.execution.launches.launch_log import Hazard, Launch, Uninterpretable
 from conformance.execution.launches.races import Access, AccessOrder, StorageAccesses
-from conformance.generator.layouts import span_of
+from conformance.generator.layouts import own_bytes
 
 _RANGE_BITS = 48
 _ALIGNMENT = 128  # bytes; an address keeps its real remainder
@@ -39,12 +39,11 @@ class Region:
     """The memory that one pointer argument may reach. For a view, that is all of its base."""
 
     def __init__(self, number: int, name: str, tensor: torch.Tensor, nominal: torch.dtype) -> None:
-        whole = tensor if tensor._base is None else tensor._base
         self.name, self.storage = name, tensor.untyped_storage()
         self.is_widened = nominal != tensor.dtype  # then it holds float64, and is addressed as not
         self.nominal, self._shrink = nominal, tensor.itemsize // nominal.itemsize
-        self._first_byte = int(whole.storage_offset()) * whole.itemsize
-        size = min(span_of(whole) * whole.itemsize, self.storage.nbytes() - self._first_byte)
+        self._first_byte, size = own_bytes(self.storage)
+        size = min(size, self.storage.nbytes() - self._first_byte)  # it may have been resized
         self._real = self.storage.data_ptr() + self._first_byte
         self._bytes = memoryview((ctypes.c_char * max(size, 0)).from_address(self._real))
         middle = number << _RANGE_BITS | 1 << _RANGE_BITS - 1

@@ -79,6 +79,10 @@ class _InFloat64(Interceptor):
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(primitive):
             return self.run(run_under, self, primitive, args, kwargs)
+        # Inside a custom operator, a call such as `to` has not been taken apart yet.
+        if primitive.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:
+                return self.run(primitive.decompose, *args, **kwargs)
         if primitive is torch.ops.aten.view.dtype:
             is_real = args[0].dtype == self.nominal_dtype(args[0])
             self.run(torch._check, is_real, lambda: "the bits of a widened tensor are read")
