@@ -27,6 +27,7 @@ def test_a_right_kernel_passes(kernel):
     assert [result.verdict for result in outcome.results] == ["pass"] * len(DTYPES), str(outcome)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kernel", "expected"),
     [

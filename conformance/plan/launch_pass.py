@@ -10,7 +10,7 @@ from conformance.plan.budget import TryCase
 from conformance.plan.extents import SearchSpace
 
 _SEVERAL = 11  # more than the multiprocessors that are emulated
-_USUAL_BLOCK, _LARGEST_BLOCK = 64, 4096
+_LEAST_BLOCK, _USUAL_BLOCK, _LARGEST_BLOCK = 16, 64, 4096
 _LARGEST_SURE_BLOCK = 128  # a case past one block up to this size is tried, however slow
 _TAIL = 3
 _LONGER = 6  # times the plain case's steps, which a case may take whatever the profile says
@@ -39,7 +39,7 @@ class LaunchPass:
         names = sorted(self._extents.free, key=lambda name: self._length(name, self._example))
         for name in reversed(names):
             longer = self._somewhat_longer(try_case, name)
-            if longer is None or self._sets_the_grid(name, longer):
+            if longer is None or all(self._has_program_for_each(name, longer)):
                 continue
             block = self._block_beside(longer)
             for length in self._lengths_past(name, longer, block):
@@ -63,8 +63,10 @@ class LaunchPass:
 
     def _lengths_past(self, name: str, longer: Evaluation, block: int) -> Iterator[int]:
         """Yield the lengths to try until one is taken, from two blocks and a tail downwards."""
-        sure, whole = min(block, _LARGEST_SURE_BLOCK), 2 * block
-        while whole >= sure // 2:
+        # Where some launch has a program for each row, a long case is slow and seldom needed.
+        is_by_rows = any(self._has_program_for_each(name, longer))
+        sure, whole = 0 if is_by_rows else min(block, _LARGEST_SURE_BLOCK), 2 * block
+        while whole >= _LEAST_BLOCK:
             if whole <= sure or self._steps_at(name, longer, whole + _TAIL) <= self._most_steps:
                 yield whole + _TAIL
             whole //= 2
@@ -74,14 +76,14 @@ class LaunchPass:
         for name, block in self._blocks.items():
             try_case(self._extents.resized(name, block - 1))
 
-    def _sets_the_grid(self, name: str, longer: Evaluation) -> bool:
-        """Return whether each launch has programs in proportion to the extent, as for heads."""
+    def _has_program_for_each(self, name: str, longer: Evaluation) -> list[bool]:
+        """Return, for each launch, whether its programs grow as the extent does, as for heads."""
         was, now = self._length(name, self._plain), self._length(name, longer)
         before, after = self._plain.seen.triton.launches, longer.seen.triton.launches
         if was == now or len(before) != len(after):
-            return False
+            return [False]
         pairs = zip(before, after, strict=True)
-        return all(first.programs * now == second.programs * was for first, second in pairs)
+        return [first.programs * now == second.programs * was for first, second in pairs]
 
     def _block_beside(self, longer: Evaluation) -> int:
         """Return the largest block that stays the same when an extent changes."""

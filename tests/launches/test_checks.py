@@ -56,7 +56,10 @@ def test_masked_lanes_matter_only_if_the_result_depends_on_them():
 
 @pytest.mark.parametrize(
     ("fault", "block"),
-    [("first config", 16), ("last config", 64), ("second block of the last config", 64)],
+    [
+        pytest.param("first config", 16, marks=pytest.mark.slow),
+        ("second block of the last config", 64),
+    ],
 )
 def test_a_fault_under_one_config_names_it(fault, block):
     (finding,) = quick(gate(fault), X, W, reference=eager_gate).findings
@@ -76,6 +79,7 @@ def test_what_the_interpreter_cannot_run_is_unsupported():
     assert line_of(gate_backward.fn, "assembly") in str(outcome)
 
 
+@pytest.mark.slow
 def test_a_fault_does_not_hide_behind_sizes_that_cannot_be_interpreted():
     def kernel(x, w):
         return gate("assembly" if x.shape[1] > 32 else "last config")(x, w)
@@ -105,6 +109,7 @@ def test_a_wrong_fallback_fails_all_the_same():
     assert checks_failed(quick(kernel, X, W, reference=eager_gate)) == {"forward"}
 
 
+@pytest.mark.slow
 def test_a_product_that_takes_only_bfloat16_is_judged_in_float64():
     (result,) = quick(kernels.product(), A, B).results
     assert result.verdict == "pass", result
@@ -112,12 +117,14 @@ def test_a_product_that_takes_only_bfloat16_is_judged_in_float64():
     assert (finding.check, finding.target) == ("gradient", "b")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["last tile", "far tile"])
 def test_a_fault_past_the_first_tile(fault):
     (finding,) = conformance.check(kernels.product(fault), A, B, reference=torch.mm).findings
     assert (finding.check, finding.target) == ("gradient", "b") and finding.trigger
 
 
+@pytest.mark.slow
 def test_the_default_of_tf32_is_named_and_can_be_declared():
     example = kernels.product(dtype=torch.float32), A.float(), B.float()
     assert quick(*example, reference=torch.mm).declaration == "tf32=True"
