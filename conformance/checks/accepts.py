@@ -49,11 +49,12 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     case, seen, context = evaluation.case, evaluation.seen, evaluation.context
     if seen.raised and (fact := _NOT_THE_KERNELS.get(type(seen.raised.error))):
         return Failure("forward", "", str(seen.raised.error), facts=fact)
-    if seen.raised and evaluation.is_example and may_be_a_gap(seen.raised.error):
-        claim = f"the emulated CUDA may lack what the example needs: {one_line(seen.raised.error)}"
-        return Failure("forward", "", claim, facts=Fact.UNINTERPRETABLE)
     if seen.raised and evaluation.is_example:
-        error = seen.raised.error  # it may come from how the example was put on ranks, or was not
+        error = seen.raised.error
+        if may_be_a_gap(error):
+            claim = f"the emulated CUDA may lack what the example needs: {one_line(error)}"
+            return Failure("forward", "", claim, facts=Fact.UNINTERPRETABLE)
+        # It may come from how the example was put on ranks, or was not.
         if wants_group(error):
             raise UsageError(NEEDS_RANKS) from error
         if isinstance(error, OutputMisplaced):

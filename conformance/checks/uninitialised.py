@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 
 from conformance.checks.case_result import CaseResult, Failure, Passed, failure_of, result_of
-from conformance.checks.evaluation import MEDIUM, Evaluation
+from conformance.checks.context import MEDIUM
+from conformance.checks.evaluation import Evaluation
 from conformance.execution.dispatch import Poison
 from conformance.execution.observation import rerun
 from conformance.oracles.mismatch import Key, Mismatch, index_of, parts

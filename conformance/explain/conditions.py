@@ -166,11 +166,10 @@ class _Conditions:
         if kind in (*_LAYOUT_KINDS, Kind.VALUES) or name == axes.values_axis(tensor):
             return f"`{tensor}` is {label}" if tensor in case.inputs else f"{tensor} is {label}"
         if kind == Kind.CONFIG:
-            log, target = self._shrunk.evaluation.seen.triton, self._failure.target
-            at_fault = {hazard.kernel for hazard in log.hazards if hazard.target == target}
-            configs = [pair for pair in log.configs.items() if pair[0] in at_fault]
-            configs = configs or list(log.configs.items())
-            picked = " and ".join(f"{config} for `{kernel}`" for kernel, config in configs)
+            log = self._shrunk.evaluation.seen.triton
+            hazard = log.hazard_of(self._failure.target)
+            kernels = [hazard.kernel] if hazard and hazard.kernel in log.configs else [*log.configs]
+            picked = " and ".join(f"{log.configs[kernel]} for `{kernel}`" for kernel in kernels)
             return f"the autotuner picks {picked}"
         if kind == Kind.RANK:
             return self._rank_clause(tensor)

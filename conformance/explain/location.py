@@ -57,9 +57,8 @@ def _users_frames(error: BaseException) -> list[tuple[CodeType, int]]:
 
 def code_of(evaluation: Evaluation, failure: Failure) -> str:
     """Return the names and places of the hand-written functions that may cause a failure."""
-    for hazard in evaluation.seen.triton.hazards:
-        if hazard.target == failure.target:
-            return f"{hazard.kernel} at {hazard.line}"
+    if hazard := evaluation.seen.triton.hazard_of(failure.target):
+        return f"{hazard.kernel} at {hazard.line}"
     method, places = _method_at_fault(failure), []
     for node in _nodes_to(failure.target, evaluation):
         function = inspect.unwrap(_users_function(node, method))

@@ -147,7 +147,8 @@ def own_bytes(storage: torch.UntypedStorage) -> tuple[int, int]:
 
 def _view(buffer: torch.Tensor, shape: Sequence[int], layout: Layout) -> torch.Tensor:
     view = buffer.as_strided(shape, layout.strides, layout.offset)
-    _placed[buffer.untyped_storage()] = layout.offset * view.itemsize, span_of(view) * view.itemsize
+    itemsize = buffer.itemsize
+    _placed[buffer.untyped_storage()] = layout.offset * itemsize, layout.span(shape) * itemsize
     return (view.conj() if layout.conjugate else view).detach()
 
 

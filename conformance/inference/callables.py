@@ -144,17 +144,17 @@ def referred_to(fn: Any) -> dict[str, Any]:
     if inspect.isfunction(fn):
         with suppress(ValueError):  # a closure cell that is still empty
             variables = inspect.getclosurevars(fn)
-            inner_names = _inner_names(fn.__code__)
+            inner_codes = filter(inspect.iscode, fn.__code__.co_consts)
+            inner_names = [name for code in inner_codes for name in names_read(code)]
             inner = {name: fn.__globals__[name] for name in inner_names if name in fn.__globals__}
             return {**inner, **variables.globals, **variables.nonlocals}
     return {}
 
 
-def _inner_names(code: CodeType) -> Iterator[str]:
-    """Yield the names in the functions and classes that the code defines, at any depth."""
-    for inner in filter(inspect.iscode, code.co_consts):
-        yield from inner.co_names
-        yield from _inner_names(inner)
+def names_read(code: CodeType) -> list[str]:
+    """Return the globals and attributes that some code, or a function inside it, names."""
+    inner = [name for part in filter(inspect.iscode, code.co_consts) for name in names_read(part)]
+    return list(dict.fromkeys([*code.co_names, *inner]))
 
 
 def modules_of(fn: Any) -> dict[str, torch.nn.Module]:

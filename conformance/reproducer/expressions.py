@@ -22,6 +22,7 @@ from conformance.errors import one_line
 from conformance.execution.child import pickled
 from conformance.frameworks.adapter import Adapter, adapter_of
 from conformance.frameworks.ranks.placements import is_placement
+from conformance.inference.callables import names_read
 from conformance.reproducer import helpers
 from conformance.reproducer.imports import import_object, import_operator, is_installed, scope_of
 from conformance.reproducer.literals import number, packed, tensor_source
@@ -160,7 +161,7 @@ class ExpressionWriter:
     def _restore_globals(self, function: Any, expression: str) -> None:
         """Set the global tensors and modules that a function reads, which an import draws anew."""
         if isinstance(function, FunctionType) and not is_installed(function.__globals__):
-            for name in _names_read(function.__code__):
+            for name in names_read(function.__code__):
                 value = function.__globals__.get(name)
                 if isinstance(value, torch.Tensor | torch.nn.Module):
                     line = f"{expression}.__globals__[{name!r}] = {self.source(value, name)}"
@@ -233,12 +234,6 @@ def _literal(value: Any) -> str | None:
     if value is None or value is ... or type(value) in (bool, int, str, bytes, range, torch.Size):
         return repr(value)
     return f"torch.device({str(value)!r})" if isinstance(value, torch.device) else None
-
-
-def _names_read(code: CodeType) -> list[str]:
-    """Return the globals and attributes that some code, or a function inside it, names."""
-    inner = [name for part in filter(inspect.iscode, code.co_consts) for name in _names_read(part)]
-    return list(dict.fromkeys([*code.co_names, *inner]))
 
 
 class Packer(cloudpickle.Pickler):

@@ -7,6 +7,7 @@ import torch.utils.cpp_extension
 from torch import nn
 
 from cases.outside.calls import Call, collector
+from cases.outside.held_out.gpu_tensors import normal, random_labels, rotary_angles, routed
 from cases.outside.held_out.submodules import bare_package, submodule
 
 CALLS: list[Call] = []
@@ -15,25 +16,6 @@ call = collector(CALLS)
 # Emulation supplies neither `nvidia-smi` nor the toolkit, which two of these packages look for.
 os.environ["GEMS_VENDOR"] = "nvidia"
 torch.utils.cpp_extension.CUDA_HOME = torch.utils.cpp_extension.CUDA_HOME or "cuda"
-
-
-def _randn(*shape, dtype=torch.bfloat16, std=1.0, mean=0.0):
-    return (mean + std * torch.randn(shape, device="cuda", dtype=dtype)).requires_grad_()
-
-
-def _labels(vocabulary, *shape):
-    return torch.randint(vocabulary, shape, device="cuda")
-
-
-def _angles(length, width):
-    """Rotary angles, of shape (length, width / 2)."""
-    frequencies = 10000.0 ** (-torch.arange(0, width, 2, device="cuda") / width)
-    return torch.arange(length, device="cuda")[:, None] * frequencies
-
-
-def _route(tokens, experts, top_k):
-    """Each token's router weights and its chosen experts."""
-    return torch.randn(tokens, experts, device="cuda").softmax(-1).topk(top_k)
 
 
 def _unsloth(name):
@@ -51,16 +33,16 @@ def unsloth_rms_norm():
     # Unsloth trains adapters, so the norm's weight is frozen.
     norm = nn.RMSNorm(128, eps=1e-6, device="cuda", dtype=torch.bfloat16).requires_grad_(False)
     nn.init.normal_(norm.weight, mean=1.0, std=0.1)
-    return lambda hidden: fast_rms_layernorm(norm, hidden), _randn(2, 16, 128)
+    return lambda hidden: fast_rms_layernorm(norm, hidden), normal(2, 16, 128)
 
 
 @call("unsloth.fast_cross_entropy_loss", "unsloth", is_handwritten=True)
 def unsloth_cross_entropy():
     loss = _unsloth("cross_entropy_loss").fast_cross_entropy_loss
 
-    labels = _labels(128, 2, 16)
+    labels = random_labels(128, 2, 16)
     labels[:, :3] = -100
-    return loss, _randn(2, 16, 128), labels
+    return loss, normal(2, 16, 128), labels
 
 
 @call("unsloth.fast_rope_embedding", "unsloth", is_handwritten=True)
@@ -71,8 +53,8 @@ def unsloth_rotary():
         # The kernel may write in place, so it is given activations, not leaves.
         return fast_rope_embedding(q.clone().transpose(1, 2), k.clone().transpose(1, 2), cos, sin)
 
-    angles = _angles(16, 32).repeat(1, 2)
-    q, k = _randn(2, 16, 4, 32), _randn(2, 16, 2, 32)
+    angles = rotary_angles(16, 32).repeat(1, 2)
+    q, k = normal(2, 16, 4, 32), normal(2, 16, 2, 32)
     return rotate, q, k, angles.cos().bfloat16(), angles.sin().bfloat16()
 
 
@@ -93,9 +75,9 @@ def unsloth_grouped_gemm():
             kernel_config_bwd_dW=interface.KernelConfigBackward_dW(),
         )
 
-    experts = _route(32, 4, 2).indices.flatten()
+    experts = routed(32, 4, 2).indices.flatten()
     counts, order = experts.bincount(minlength=4).int(), experts.argsort(stable=True)
-    return first_projection, _randn(32, 64), _randn(4, 32, 64, std=0.1), counts, order
+    return first_projection, normal(32, 64), normal(4, 32, 64, std=0.1), counts, order
 
 
 @call("mamba_ssm.mamba_chunk_scan_combined", "mamba-ssm", is_handwritten=True)
@@ -107,10 +89,10 @@ def mamba_2_scan():
             x, dt, A, B, C, chunk_size=32, D=D, dt_bias=dt_bias, dt_softplus=True
         )
 
-    x, dt = _randn(1, 64, 2, 32), _randn(1, 64, 2)
+    x, dt = normal(1, 64, 2, 32), normal(1, 64, 2)
     A = torch.empty(2, device="cuda").uniform_(-16, -1).requires_grad_()
-    B, C = _randn(1, 64, 1, 16), _randn(1, 64, 1, 16)
-    D, dt_bias = _randn(2, dtype=torch.float32), _randn(2, dtype=torch.float32, mean=-4.0)
+    B, C = normal(1, 64, 1, 16), normal(1, 64, 1, 16)
+    D, dt_bias = normal(2, dtype=torch.float32), normal(2, dtype=torch.float32, mean=-4.0)
     return scan, x, dt, A, B, C, D, dt_bias
 
 
@@ -118,12 +100,12 @@ def mamba_2_scan():
 def mamba_3_scan():
     kernels = submodule("mamba_ssm.ops.triton.mamba3.mamba3_siso_combined")
 
-    q, k, v = _randn(1, 64, 1, 64), _randn(1, 64, 1, 64), _randn(1, 64, 2, 32)
+    q, k, v = normal(1, 64, 1, 64), normal(1, 64, 1, 64), normal(1, 64, 2, 32)
     dt = torch.empty(1, 2, 64, device="cuda").uniform_(0.001, 0.1)
     log_decay = (-dt * torch.empty_like(dt).uniform_(0.5, 2.0)).requires_grad_()
     trapezoid = torch.rand(1, 2, 64, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    biases = (_randn(2, 64, dtype=torch.float32, std=0.1, mean=1.0) for _ in "qk")
-    angles, skip = _randn(1, 64, 2, 16), _randn(2, dtype=torch.float32)
+    biases = (normal(2, 64, dtype=torch.float32, std=0.1, mean=1.0) for _ in "qk")
+    angles, skip = normal(1, 64, 2, 16), normal(2, dtype=torch.float32)
     steps = log_decay, dt.requires_grad_(), trapezoid
     return kernels.mamba3_siso_combined, q, k, v, *steps, *biases, angles, skip
 
@@ -132,44 +114,44 @@ def mamba_3_scan():
 def mamba_gated_rms_norm():
     rmsnorm_fn = submodule("mamba_ssm.ops.triton.layernorm_gated").rmsnorm_fn
 
-    return rmsnorm_fn, _randn(2, 16, 128), _randn(128, std=0.1, mean=1.0), None, _randn(2, 16, 128)
+    return rmsnorm_fn, normal(2, 16, 128), normal(128, std=0.1, mean=1.0), None, normal(2, 16, 128)
 
 
 @call("mamba_ssm.swiglu", "mamba-ssm", is_handwritten=True)
 def mamba_swiglu():
-    return submodule("mamba_ssm.ops.triton.k_activations").swiglu, _randn(2, 16, 128)
+    return submodule("mamba_ssm.ops.triton.k_activations").swiglu, normal(2, 16, 128)
 
 
 @call("flag_gems.scaled_dot_product_attention", "flag-gems", is_handwritten=True, is_causal=True)
 def gems_attention():
     from flag_gems import scaled_dot_product_attention
 
-    return scaled_dot_product_attention, *(_randn(1, 2, 64, 32) for _ in "qkv")
+    return scaled_dot_product_attention, *(normal(1, 2, 64, 32) for _ in "qkv")
 
 
 @call("flag_gems.gelu_and_mul", "flag-gems", is_handwritten=True, approximate="tanh")
 def gems_geglu():
     from flag_gems import gelu_and_mul
 
-    return gelu_and_mul, _randn(32, 128), _randn(32, 128)
+    return gelu_and_mul, normal(32, 128), normal(32, 128)
 
 
 @call("flag_gems.conv2d", "flag-gems", is_handwritten=True, padding=1)
 def gems_convolution():
     from flag_gems import conv2d
 
-    images = _randn(2, 16, 8, 8, dtype=torch.float32)
-    weight = _randn(16, 16, 3, 3, dtype=torch.float32, std=0.1)
-    return conv2d, images, weight, _randn(16, dtype=torch.float32, std=0.1)
+    images = normal(2, 16, 8, 8, dtype=torch.float32)
+    weight = normal(16, 16, 3, 3, dtype=torch.float32, std=0.1)
+    return conv2d, images, weight, normal(16, dtype=torch.float32, std=0.1)
 
 
 @call("flag_gems.instance_norm", "flag-gems", is_handwritten=True)
 def gems_instance_norm():
     from flag_gems import instance_norm
 
-    images = _randn(2, 8, 12, 12, dtype=torch.float32)
-    weight = _randn(8, dtype=torch.float32, std=0.1, mean=1.0)
-    return instance_norm, images, weight, _randn(8, dtype=torch.float32, std=0.1)
+    images = normal(2, 8, 12, 12, dtype=torch.float32)
+    weight = normal(8, dtype=torch.float32, std=0.1, mean=1.0)
+    return instance_norm, images, weight, normal(8, dtype=torch.float32, std=0.1)
 
 
 @call(
@@ -178,17 +160,22 @@ def gems_instance_norm():
 def cut_linear_cross_entropy():
     from cut_cross_entropy import linear_cross_entropy
 
-    return linear_cross_entropy, _randn(2, 16, 64), _randn(128, 64, std=0.1), _labels(128, 2, 16)
+    return (
+        linear_cross_entropy,
+        normal(2, 16, 64),
+        normal(128, 64, std=0.1),
+        random_labels(128, 2, 16),
+    )
 
 
 @call("trifast.triangle_attention", "trifast", is_handwritten=True)
 def triangle_self_attention():
     from trifast import triangle_attention
 
-    q, k, v = (_randn(1, 1, 16, 16, 32) for _ in "qkv")
+    q, k, v = (normal(1, 1, 16, 16, 32) for _ in "qkv")
     is_padding = torch.zeros(1, 16, 16, device="cuda", dtype=torch.bool)
     is_padding[..., 14:] = True
-    return triangle_attention, q, k, v, _randn(1, 1, 16, 16), is_padding
+    return triangle_attention, q, k, v, normal(1, 1, 16, 16), is_padding
 
 
 @call(
@@ -199,7 +186,7 @@ def triangle_self_attention():
 def native_sparse_attention():
     kernels = submodule("native_sparse_attention_pytorch.triton_native_sparse_attention")
 
-    q, k, v = _randn(1, 2, 64, 64), _randn(1, 1, 64, 64), _randn(1, 1, 64, 64)
+    q, k, v = normal(1, 2, 64, 64), normal(1, 1, 64, 64), normal(1, 1, 64, 64)
     # Each query selects up to two of the blocks before its own.
     is_earlier = torch.arange(4, device="cuda") < torch.arange(64, device="cuda")[:, None] // 16
     importance, blocks = (torch.rand(1, 1, 64, 4, device="cuda") * is_earlier).topk(2)
@@ -216,7 +203,7 @@ def int8_linear():
     layer = Int8MixedPrecisionTrainingLinear(
         64, 64, config=Int8MixedPrecisionTrainingConfig(), device="cuda", dtype=torch.bfloat16
     )
-    return layer, _randn(2, 32, 64)
+    return layer, normal(2, 32, 64)
 
 
 @call("torchao.Float8BlockwiseLinear", "torchao", is_handwritten=True)
@@ -225,7 +212,7 @@ def float8_blockwise_linear():
 
     # Every dimension is a multiple of the scaling block, 128.
     layer = Float8BlockwiseLinear(128, 128, bias=False, device="cuda", use_triton=True)
-    return layer.bfloat16(), _randn(1, 128, 128)
+    return layer.bfloat16(), normal(1, 128, 128)
 
 
 @call("flashrnn.flashrnn", "flashrnn", is_handwritten=True, function="lstm", backend="triton_fused")
@@ -233,8 +220,8 @@ def fused_lstm():
     from flashrnn import flashrnn
 
     # (batch, time, gates, heads, width); the kernel works on 16 sequences at a time.
-    inputs = _randn(16, 16, 4, 1, 16)
-    return flashrnn, inputs, _randn(4, 1, 16, 16, std=0.25), _randn(4, 1, 16, std=0.1)
+    inputs = normal(16, 16, 4, 1, 16)
+    return flashrnn, inputs, normal(4, 1, 16, 16, std=0.25), normal(4, 1, 16, std=0.1)
 
 
 @call("megatron.fused_apply_mla_rope_for_q", "megatron-core", is_handwritten=True)
@@ -245,8 +232,8 @@ def latent_attention_rotary():
         # The kernel writes in place, so it is given an activation, not a leaf.
         return kernels.fused_apply_mla_rope_for_q(q.clone(), cos, sin, qk_head_dim=32, emb_dim=16)
 
-    angles = _angles(16, 16).repeat(1, 2)[:, None, None]
-    return rotate, _randn(16, 2, 4, 48), angles.cos().bfloat16(), angles.sin().bfloat16()
+    angles = rotary_angles(16, 16).repeat(1, 2)[:, None, None]
+    return rotate, normal(16, 2, 4, 48), angles.cos().bfloat16(), angles.sin().bfloat16()
 
 
 @call("xformers.scaled_index_add", "xformers", is_handwritten=True)
@@ -260,6 +247,6 @@ def stochastic_depth_residual():
         # The kernel writes in place, so it is given an activation, not a leaf.
         return scaled_index_add(x.clone(), kept, residual, scaling=layer_scale, alpha=2.0)
 
-    x, residual = _randn(4, 16, 64, dtype=torch.float16), _randn(2, 16, 64, dtype=torch.float16)
+    x, residual = normal(4, 16, 64, dtype=torch.float16), normal(2, 16, 64, dtype=torch.float16)
     kept = torch.randperm(4, device="cuda")[:2]
-    return add_residual, x, kept, residual, _randn(64, dtype=torch.float16)
+    return add_residual, x, kept, residual, normal(64, dtype=torch.float16)

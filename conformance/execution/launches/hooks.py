@@ -2,7 +2,6 @@
 
 import importlib.abc
 import importlib.util
-import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -134,13 +133,12 @@ def _launch(
     from conformance.execution.launches.language import as_jit_function
 
     options = {name: value for name, value in kwargs.items() if name not in ("grid", "warmup")}
+    function = as_jit_function(kernel)
+    if kwargs["warmup"] and cpu_tensors is None:
+        return run(kernel, *args, **kwargs)
     if kwargs["warmup"]:
-        return (
-            run(kernel, *args, **kwargs)
-            if cpu_tensors is None
-            else _AsIfCompiled(kernel, args, options)
-        )
-    bound = BoundLaunch(as_jit_function(kernel), args, options, kwargs["grid"])
+        return _AsIfCompiled(function, args, options)
+    bound = BoundLaunch(function, args, options, kwargs["grid"])
     name, log = bound.kernel.__name__, state.log
     if state.specialisations and not (cpu_tensors and is_wide_run()):
         state.specialisations.admit(name, repr((bound.specialisation, bound.options)), state.config)
@@ -156,7 +154,7 @@ def _launch(
     for hook in kernel.pre_run_hooks:
         hook(*args, **options)
     interpret(bound, cpu_tensors, log)
-    return _AsIfCompiled(kernel, args, options)
+    return _AsIfCompiled(function, args, options)
 
 
 class _AsIfCompiled:
@@ -166,11 +164,8 @@ class _AsIfCompiled:
 
     def __init__(self, kernel: Any, args: Sequence[Any], options: dict[str, Any]) -> None:
         given = dict(zip(kernel.arg_names, args, strict=False)) | options
-        parameters = inspect.signature(kernel.fn).parameters.values()
         self._kernel = kernel
-        self._variables = [
-            each.name for each in parameters if "constexpr" not in str(each.annotation)
-        ]
+        self._variables = [each.name for each in kernel.params if not each.is_constexpr]
         self._constants = {name: given[name] for name in given.keys() - self._variables}
 
     def _init_handles(self) -> None:

@@ -88,6 +88,10 @@ class LaunchLog:
     config_count: int = 1  # the most configs that one autotuner has had to choose from
     configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
 
+    def hazard_of(self, target: str) -> Hazard | None:
+        """Return the hazard that a failure with this target reports, if it reports one."""
+        return next((hazard for hazard in self.hazards if hazard.target == target), None)
+
 
 class Specialisations:
     """The variants of each Triton kernel that a check has had compiled, or would have on a GPU."""
