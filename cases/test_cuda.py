@@ -171,7 +171,7 @@ def kernel(x):
 example = torch.randn(3, 5)
 for fn in (kernel, torch.sin):
     try:
-        conformance.check(fn, example, devices=sys.argv[1], profile="quick")
+        print(conformance.check(fn, example, devices=sys.argv[1], profile="quick").verdict)
     except DeviceLost:
         print("DeviceLost")
 """
@@ -180,7 +180,11 @@ for fn in (kernel, torch.sin):
 def test_a_lost_context_is_no_refusal_and_no_absent_device(device):
     command = [sys.executable, "-c", LOSES_ITS_DEVICE, device]
     done = subprocess.run(command, capture_output=True, text=True, timeout=300)
-    assert done.stdout.splitlines().count("DeviceLost") == 2, done.stdout + done.stderr
+    assert done.stdout.split() == ["crash", "DeviceLost"], done.stdout + done.stderr
+
+
+def test_a_recurrent_network_of_cudnn_passes(device):
+    assert_passes(quick(torch.nn.LSTM(3, 5).to(device), randn(4, 2, 3).to(device)))
 
 
 def test_running_out_of_memory_is_a_refusal(device):

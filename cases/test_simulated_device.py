@@ -3,16 +3,22 @@
 import ctypes
 import subprocess
 import sys
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.tensor import Shard
 
 import conformance
 from conformance.api import check_operator
+from conformance.bench.benchmark import default_sizes, time_operator
 from conformance.catalogue import find_operator
 from conformance.errors import DeviceLost
+from conformance.frameworks.pairs import forward_on
 from tests.engine import kernels
 from tests.engine.kernels import assert_passes, checks_failed, quick, randn, sine, wrong_if
 from tests.runner.project import Project
@@ -99,9 +105,149 @@ def fatal_when_wide(x):
 
 def test_a_lost_device_is_no_refusal_and_no_absent_device():
     example = randn(3, 5)
-    for fn in (fatal_when_wide, torch.sin):
-        with pytest.raises(DeviceLost):
-            quick(fn, example, devices="sim")
+    outcome = quick(fatal_when_wide, example, devices="sim", dtypes=["float32", "float64"])
+    assert [result.verdict for result in outcome.results] == ["crash", "inconclusive"]
+    (finding,) = outcome.findings
+    assert "illegal memory access" in finding.message and finding.case.startswith("x (")
+    with pytest.raises(DeviceLost, match="`fatal_when_wide` on x"):
+        quick(torch.sin, example, devices="sim")
+
+
+def vectorised_sine(x):
+    x = x.contiguous()
+    simdevice.load_vectors(x)
+    return x.sin()
+
+
+def test_a_misaligned_case_comes_last_and_is_named():
+    x = randn(3, 5).to("sim")
+    right = assert_passes(conformance.check(lambda x: vectorised_sine(x.clone()), x)).results[0]
+    (result,) = conformance.check(lambda x: wrong_if(len(x) == 1, vectorised_sine(x)), x).results
+    crash, earlier = result.findings
+    assert (result.verdict, earlier.check) == ("crash", "gradient")
+    assert "misaligned address" in crash.message and "`.clone()`" in crash.message
+    assert "offset 67" in crash.case and right.coverage["layout"]["offset"]
+    simdevice.recover()
+    assert conformance.check(vectorised_sine, x).results[0].judged > 0.9 * right.judged
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward"])
+def test_an_unchecked_launch_is_the_kernels_own_error(stage):
+    def launching(is_due, tensor):
+        simdevice.launch(len(tensor) - 1 if is_due and tensor.ndim else 1)
+        return tensor
+
+    fn = kernels.kernel(
+        lambda x: launching(stage == "forward", x.sin()),
+        lambda g, x: launching(stage == "backward", g * x.cos()),
+    )
+    outcome = conformance.check(fn, randn(3, 5).to("sim"))
+    if stage == "forward":
+        assert "invalid configuration" in assert_passes(outcome).results[0].refusals[0].reason
+    else:
+        (finding,) = outcome.findings
+        assert "invalid configuration" in finding.message and finding.case.startswith("arg0 (1")
+
+
+def test_a_stock_backward_may_need_training_mode_but_a_hand_written_one_may_not():
+    class Forgetful(nn.Module):
+        def forward(self, x):
+            cosine = x.detach().cos() if self.training else None
+            return sine(lambda g, _: g * cosine)(x)
+
+    x = randn(4, 2, 3).to("sim")
+    result = assert_passes(quick(nn.LSTM(3, 5).to("sim"), x)).results[0]
+    assert any("training mode" in refusal.reason for refusal in result.refusals)
+    assert checks_failed(quick(Forgetful(), x)) == {"gradient"}
+
+
+def test_ranks_that_lose_their_device_name_the_case_and_are_replaced():
+    def fatal_when_narrow(x):
+        if x.shape[-1] == 1:
+            __import__("simdevice").lose()
+        return x.sin()
+
+    x = randn(4, 16).to("sim")
+    with conformance.on_ranks(fatal_when_narrow, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole:
+        (finding,) = conformance.check(whole, x, reference=torch.sin).findings
+        assert finding.check == "crash" and "1)" in finding.case
+        assert torch.equal(whole(x), x.sin())
+
+
+def test_ranks_refuse_what_would_assert_and_send_through_the_cpu():
+    def passed_on(x):
+        rank, received = dist.get_rank(), torch.empty_like(x)
+        for work in [dist.isend(x.contiguous(), 1 - rank), dist.irecv(received, 1 - rank)]:
+            work.wait()
+        return received[:, [2]]
+
+    x = randn(4, 3).to("sim")
+    with conformance.on_ranks(passed_on, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole:
+        with pytest.raises(RuntimeError, match="raises IndexError"):
+            whole(x[:, :2].contiguous())
+        assert torch.equal(whole(x), x.roll(2, 0)[:, [2]])
+
+
+class DeviceArray:
+    """An array that, like CuPy's, takes no memory of the CPU."""
+
+    __module__ = "devicepy"
+
+    def __init__(self, tensor):
+        assert not tensor.is_cpu
+        self.tensor = tensor
+
+    def __dlpack__(self):
+        raise NotImplementedError
+
+
+def test_numpy_arrays_beside_a_devices_and_a_numpy_reference_for_them(monkeypatch):
+    def forward(x, scale):
+        assert isinstance(scale, np.ndarray)
+        factor = torch.from_numpy(scale).to("sim")
+        return DeviceArray(x.tensor * factor), (x.tensor, factor)
+
+    def backward(saved, g):
+        x, factor = saved
+        return DeviceArray(g.tensor * factor), (g.tensor * x).sum_to_size(
+            factor.shape
+        ).cpu().numpy()
+
+    monkeypatch.setitem(sys.modules, "devicepy", SimpleNamespace(from_dlpack=DeviceArray))
+    monkeypatch.setattr(torch, "from_dlpack", lambda array: array.tensor)
+    x, scale = DeviceArray(randn(3, 5).to("sim")), randn(5).numpy()
+    assert_passes(quick(conformance.from_pair(forward, backward), x, scale))
+    assert_passes(quick(torch.sin, x.tensor, reference=forward_on("numpy", np.sin)))
+
+
+def test_timings_use_events_after_a_flush_and_pass_the_cache(monkeypatch):
+    log = []
+
+    class Event:
+        def __init__(self, *args, own=torch.Event, **kwargs):
+            self.own = own(*args, **kwargs)
+            self.synchronize = self.own.synchronize
+            self.elapsed_time = lambda end: self.own.elapsed_time(end.own)
+
+        def record(self):
+            log.append("event")
+            self.own.record()
+
+    def sine(input):
+        log.append("kernel")
+        return input.sin()
+
+    def zero_(tensor):
+        log.append("flush" if tensor.nbytes >= 2 * simdevice.CACHE_BYTES else "")
+        return tensor.fill_(0)
+
+    monkeypatch.setattr(torch, "Event", Event)
+    monkeypatch.setattr(torch.Tensor, "zero_", zero_)
+    operator = conformance.Operator("sine", sine, domain=conformance.Domain(input="n"))
+    *_, last = time_operator(operator, "sim", torch.float32, default_sizes("sim", torch.float32))
+    assert log[-7:] == ["flush", "event", "kernel", "event", "flush", "event", "event"]
+    assert 4 * last.elements > 3 * simdevice.CACHE_BYTES and 0 < last.forward_seconds < 1
+    assert last.forward_bytes == last.backward_bytes == 2 * 4 * last.elements
 
 
 LOSES_ITS_DEVICE = """

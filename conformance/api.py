@@ -20,7 +20,8 @@ from conformance.inference.declare import declare
 from conformance.modes import parse_modes
 from conformance.profiles import DEFAULT_MEMORY_BUDGET, PROFILES
 from conformance.results import CHECKS, Outcome
-from conformance.search.trials import run_trial
+from conformance.search.lost_device import raise_if_lost_earlier
+from conformance.search.trials import run_to_the_end
 
 Dtypes = Iterable[torch.dtype | str] | torch.dtype | str | None
 Devices = Iterable[torch.device | str] | torch.device | str | None
@@ -160,7 +161,8 @@ def check_operator(
     ]
     if trials.supervisor:
         return Outcome(trials.supervisor(planned))
-    return Outcome([run_trial(each) for each in planned])
+    raise_if_lost_earlier(planned[0])
+    return Outcome([run_to_the_end(each) for each in planned])
 
 
 def validate_options(

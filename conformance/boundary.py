@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.draw import OutsideDomain
-from conformance.devices import raise_if_lost
+from conformance.devices import raise_if_lost, raise_launch_errors, watching
 from conformance.errors import DebuggerQuit, DeviceLost, InternalError, UsageError, one_line
 
 # These say by their type what happened, whoever raised them.
@@ -43,6 +43,8 @@ def tell_listeners() -> None:
 class users_code:
     """A context around a call into the user's code, which turns its errors into `Raised`.
 
+    On an accelerator it ends by waiting, so that an error there is blamed on this call.
+
     It is a class because it wraps every call, and `contextmanager` costs several times as much.
     """
 
@@ -53,6 +55,9 @@ class users_code:
         tell_listeners()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is None and self._device != "cpu":
+            with users_code(self._stage), watching(self._device):
+                raise_launch_errors(self._device, self._stage is Stage.BACKWARD)
         if error is None or isinstance(error, (*_EXPLAINED, DebuggerQuit, Raised)):
             return
         if isinstance(error, Exception | SystemExit):

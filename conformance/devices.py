@@ -1,7 +1,9 @@
 """The one module that knows what differs between devices. Any backend of torch's will do."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from functools import cache
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ import torch
 from conformance.errors import DeviceLost, UsageError, one_line
 
 _working_kinds: set[str] = set()  # the kinds of device that have worked in this process
+_USUAL_CACHE = 2**26  # bytes, for a backend that does not say
+is_tf32_off = False  # within `without_tf32`, for the hook on Triton's launches
 
 
 def parse_device(device: str | torch.device) -> str:
@@ -67,6 +71,12 @@ def hardware_name(device: str) -> str:
     if device == "cpu" or not is_available(device):
         return ""
     return _call_backend(device, "get_device_name", device) or kind_of(device)
+
+
+def cache_bytes(device: str) -> int:
+    """Return the size of an accelerator's last cache."""
+    properties = _call_backend(device, "get_device_properties", device)
+    return getattr(properties, "L2_cache_size", _USUAL_CACHE)
 
 
 def has_float64(device: str) -> bool:
@@ -147,12 +157,41 @@ def wait_for(device: str) -> None:
         torch.accelerator.synchronize(device)
 
 
+def raise_launch_errors(device: str, has_run_backward: bool) -> None:
+    """Raise the error of any launch on an accelerator that nobody has checked.
+
+    Waiting does not. A launch with an invalid grid only sets a flag on its own thread, which the
+    next launch there reads. A backward has a thread of its own, so a tiny one runs too.
+    """
+    hidden: Any = torch._C
+    with hidden.DisableTorchFunction(), hidden._DisableTorchDispatch(), hidden._DisableFuncTorch():
+        leaf, root = _tiny_graph(device)
+        if has_run_backward and torch.autograd.is_multithreading_enabled():
+            torch.autograd.grad(root, leaf, leaf.data, retain_graph=True)
+        leaf.data.neg_()
+
+
+@cache
+def _tiny_graph(device: str) -> tuple[torch.Tensor, torch.Tensor]:
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf = torch.zeros((), dtype=torch.float32, device=device, requires_grad=True)
+        return leaf, -leaf
+
+
 def raise_if_lost(device: str, error: BaseException) -> None:
     """Raise `DeviceLost` if the device no longer works after this error.
 
     After an illegal access every later call fails too, which must not pass for refusals.
     """
-    if device != "cpu" and not is_available(device):
+    if device == "cpu":
+        if not isinstance(error, torch.AcceleratorError):
+            return
+        # The kernel has moved its tensors to an accelerator itself.
+        device = str(torch.accelerator.current_accelerator() or "cuda")
+    for _ in range(2):  # each of the two threads may hold an error, which no later call must get
+        with suppress(Exception):
+            raise_launch_errors(device, has_run_backward=True)
+    if not is_available(device):
         raise DeviceLost(f"{device} is unusable after {one_line(error)}") from error
 
 
@@ -162,7 +201,7 @@ def has_tf32(device: str) -> bool:
 
 @contextmanager
 def without_tf32(device: str) -> Iterator[None]:
-    """Make float32 on CUDA mean float32.
+    """Make float32 on CUDA mean float32, in torch, Triton and JAX.
 
     Torch has older flags and newer switches, and raises when a flag is read that disagrees with
     its switch, as `cudnn.flags()` does. So the flags are turned off too, where they are in use.
@@ -170,6 +209,7 @@ def without_tf32(device: str) -> Iterator[None]:
     if not has_tf32(device):
         yield
         return
+    global is_tf32_off
     backends: Any = torch.backends
     matmul, cudnn = backends.cuda.matmul, backends.cudnn
     with ExitStack() as stack:
@@ -188,7 +228,13 @@ def without_tf32(device: str) -> Iterator[None]:
             if switch.fp32_precision == "tf32":
                 stack.callback(_restore, switch, "tf32")
                 switch.fp32_precision = "ieee"
-        yield
+        if jax := sys.modules.get("jax"):
+            stack.enter_context(jax.default_matmul_precision("highest"))
+        was_off, is_tf32_off = is_tf32_off, True
+        try:
+            yield
+        finally:
+            is_tf32_off = was_off
 
 
 def _restore(switch: Any, precision: str) -> None:

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from conformance.results import Outcome
+    from conformance.results import Outcome, Result
 
 _LONGEST_MESSAGE = 300  # characters
 
@@ -22,6 +22,8 @@ class ConformanceError(AssertionError):
 
 class DeviceLost(RuntimeError):
     """The kernel left its device unusable, so this process can check nothing more on it."""
+
+    result: "Result | None" = None  # of the trial that it ended, with what had been found by then
 
 
 class DebuggerQuit(SystemExit):

@@ -101,3 +101,5 @@ PROFILES = {
     ),
 }
 DEFAULT_MEMORY_BUDGET = 4 * 2**30
+# The environment of a process that we start. JAX would otherwise take three quarters of a GPU.
+SHARING_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}

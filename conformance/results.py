@@ -142,6 +142,8 @@ class Timing:
     backward_seconds: float | None
     spread: float  # interquartile range over median
     peak_bytes: int | None = None
+    forward_bytes: int | None = None  # of the inputs and the outputs
+    backward_bytes: int | None = None  # of the cotangents and the gradients
 
 
 @dataclass

@@ -1,4 +1,7 @@
-"""Released GPU kernels, each with one ordinary example and no reference."""
+"""Released GPU kernels, each with one ordinary example and no reference.
+
+The examples are made on the CPU, and moved.
+"""
 
 import torch
 import torch.nn.functional as F
@@ -11,24 +14,11 @@ BFLOAT16 = torch.bfloat16
 
 
 def normal(*shape, dtype=torch.float32):
-    return torch.randn(shape, dtype=dtype).cuda().requires_grad_()
-
-
-def shares(*shape):
-    return torch.randn(shape).softmax(-1).cuda()
+    return torch.randn(shape, dtype=dtype).requires_grad_()
 
 
 def integers(values, dtype=torch.int64):
-    return torch.tensor(values, dtype=dtype, device="cuda")
-
-
-def liger(name, example, **kwargs):
-    def build():
-        from liger_kernel.transformers import functional
-
-        return getattr(functional, f"liger_{name}"), *example()
-
-    return Call(f"liger.{name}", "liger-kernel", build, kwargs)
+    return torch.tensor(values, dtype=dtype)
 
 
 def torchvision(name, example, **kwargs):
@@ -50,7 +40,7 @@ def torchaudio(name, example, **kwargs):
 
 
 def stock(name, build, **kwargs):
-    return Call(f"torch.{name}", "torch", build, kwargs)
+    return Call(f"stock.{name}", "torch", build, kwargs)
 
 
 def attention(backend, dtype):
@@ -62,9 +52,7 @@ def attention(backend, dtype):
 
 
 def regions():
-    return normal(1, 4, 9, 9), torch.tensor(
-        [[0, 0.7, 1.2, 6.3, 7.1], [0, 2.2, 0.4, 7.6, 5.3]]
-    ).cuda()
+    return normal(1, 4, 9, 9), torch.tensor([[0, 0.7, 1.2, 6.3, 7.1], [0, 2.2, 0.4, 7.6, 5.3]])
 
 
 def transducer_call():
@@ -73,9 +61,7 @@ def transducer_call():
 
 
 def filter_call():
-    taps = (
-        torch.tensor(each).cuda().requires_grad_() for each in ([1, -0.4, 0.1], [0.3, 0.2, 0.1])
-    )
+    taps = (torch.tensor(each).requires_grad_() for each in ([1, -0.4, 0.1], [0.3, 0.2, 0.1]))
     return normal(2, 20), *taps
 
 
@@ -91,17 +77,6 @@ def ctc_call():
 
 
 CALLS = [
-    liger("geglu", lambda: (normal(4, 16), normal(4, 16))),
-    liger("swiglu", lambda: (normal(4, 16, dtype=BFLOAT16), normal(4, 16, dtype=BFLOAT16))),
-    liger("layer_norm", lambda: (normal(4, 16), normal(16), normal(16), 1e-5)),
-    liger("group_norm", lambda: (normal(2, 6, 10), normal(6), normal(6), 6, 3, 1e-5)),
-    liger("dyt", lambda: (normal(4, 16), normal(1), normal(16), normal(16))),
-    liger("relu_squared", lambda: (normal(4, 16),)),
-    liger("sparsemax", lambda: (normal(4, 16),)),
-    liger("poly_norm", lambda: (normal(4, 16), normal(3), normal(1)), in_place=False),
-    liger("tvd", lambda: (shares(4, 16).requires_grad_(), shares(4, 16))),
-    liger("kl_div", lambda: (shares(4, 16).log().requires_grad_(), shares(4, 16))),
-    liger("jsd", lambda: (shares(4, 16).log().requires_grad_(), shares(4, 16).log())),
     torchvision("roi_align", regions, output_size=2),
     torchvision("roi_pool", regions, output_size=2),
     torchvision(
@@ -111,11 +86,11 @@ CALLS = [
     torchaudio("lfilter", filter_call, clamp=False),
     stock("flash_attention", attention(SDPBackend.FLASH_ATTENTION, BFLOAT16)),
     stock("efficient_attention", attention(SDPBackend.EFFICIENT_ATTENTION, torch.float32)),
-    stock("conv2d", lambda: (nn.Conv2d(32, 32, 3).cuda(), normal(2, 32, 8, 8))),
-    stock("lstm", lambda: (nn.LSTM(8, 6).cuda(), normal(5, 3, 8))),
-    stock("batch_norm", lambda: (nn.BatchNorm2d(3).cuda(), normal(4, 3, 5, 6))),
-    stock("rms_norm", lambda: (nn.RMSNorm(16).to("cuda", BFLOAT16), normal(4, 16, dtype=BFLOAT16))),
-    stock("linear", lambda: (nn.Linear(16, 8).cuda().half(), normal(4, 16, dtype=torch.float16))),
+    stock("conv2d", lambda: (nn.Conv2d(32, 32, 3), normal(2, 32, 8, 8))),
+    stock("lstm", lambda: (nn.LSTM(8, 6), normal(5, 3, 8))),
+    stock("batch_norm", lambda: (nn.BatchNorm2d(3), normal(4, 3, 5, 6))),
+    stock("rms_norm", lambda: (nn.RMSNorm(16).to(BFLOAT16), normal(4, 16, dtype=BFLOAT16))),
+    stock("linear", lambda: (nn.Linear(16, 8).half(), normal(4, 16, dtype=torch.float16))),
     stock("ctc_loss", ctc_call),
-    stock("encoder_layer", lambda: (nn.TransformerEncoderLayer(8, 2, 16).cuda(), normal(5, 3, 8))),
+    stock("encoder_layer", lambda: (nn.TransformerEncoderLayer(8, 2, 16), normal(5, 3, 8))),
 ]

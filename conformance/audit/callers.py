@@ -15,8 +15,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.audit.recorded_calls import Arguments, Caller
 from conformance.execution.dispatch import never_compiled
-from conformance.execution.graph import Forward
-from conformance.explain.location import place_of, registered_with
+from conformance.execution.graph import Forward, Registration, registered_with
+from conformance.explain.location import place_of
 
 _CALL_CODE = nn.Module._call_impl.__code__
 _CHECKING_MODULES = (
@@ -123,8 +123,8 @@ class KernelCall(NamedTuple):
 def kernel_call(forward: Forward) -> KernelCall | None:
     """Return the call behind a forward, or None for torch's own Functions, as a checkpoint."""
     function = forward.function
-    if function.__name__.startswith("GeneratedBackwardFor_"):
-        return _operator_call(function)
+    if registered := registered_with(function):
+        return _operator_call(registered)
     if function.__module__.partition(".")[0] == "torch":
         return None
     place = place_of(function.vjp if "vjp" in vars(function) else function.backward)
@@ -133,14 +133,13 @@ def kernel_call(forward: Forward) -> KernelCall | None:
     return KernelCall(identity, function.__name__, place, function.apply, arguments)
 
 
-def _operator_call(function: Any) -> KernelCall:
+def _operator_call(registered: Registration) -> KernelCall:
     """Return the call of a `torch.library` operator from the stack, where it is not flattened."""
     caller = next(
         frame.f_locals
         for frame, _ in walk_stack(sys._getframe())
         if frame.f_code.co_name == "autograd_impl" and frame.f_globals["__name__"] == _OPERATORS
     )
-    scope = registered_with(function)
-    operator, place = scope["op"], place_of(scope["info"]._backward_fn)
+    operator, place = registered.operator, place_of(registered.backward)
     arguments = caller["args"], caller["keyword_only_args"]
     return KernelCall(operator, operator._schema.name, place, operator, arguments)

@@ -163,14 +163,12 @@ class StepRecorder:
             if abandoned and not group.kept:
                 del kernel.groups[key]
 
-    def _run_backward(
-        self, on_step: Callable[[], None], run: Callable[[], Any], outputs: Any, accumulates: bool
-    ) -> Any:
+    def _run_backward(self, on_step: Callable[[], None], backward: graph.Backward) -> Any:
         """Run a call of `backward`, which accumulates gradients, or of `autograd.grad`."""
+        tensors, accumulates, _, run = backward
         if is_tracing() or self.callers.current() is None:
             return run()
         hooks, is_outermost = [], graph.running_node() is None
-        tensors = [output for output in outputs if isinstance(output, torch.Tensor)]
         for node in graph.nodes_behind(tensors):
             if graph.is_native(node):
                 name = graph.node_name(node).removeprefix("torch::autograd::")

@@ -1,6 +1,7 @@
 """Timing kernels: each `check` call's for `gradconform bench`, and quickly after a run."""
 
 import json
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
@@ -13,6 +14,7 @@ from tabulate import tabulate
 from conformance.bench.scaling import CaseScaler
 from conformance.bench.workload import (
     NOT_TIMED,
+    PAST_CACHE,
     NotTimed,
     peak_bytes,
     time_rounds,
@@ -21,7 +23,7 @@ from conformance.bench.workload import (
 )
 from conformance.catalogue import load_operators
 from conformance.declaration.operator import Operator
-from conformance.devices import is_available
+from conformance.devices import cache_bytes, is_available
 from conformance.dtypes import parse_dtype
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
@@ -37,7 +39,7 @@ from conformance.settings import Settings
 from conformance.trial import Trial
 
 _TIMED_BY = "Timed by"
-_QUICK_SIZES, _SIZES = (2**8, 2**12), (2**8, 2**12, 2**16)
+_SIZES = (2**8, 2**12, 2**16, 2**20)  # the timings after a run take the first few, on the CPU
 _SLOWEST_ROUND = 2.0  # seconds; a kernel that takes longer is not tried at larger sizes
 _LIVE_COPIES = 16  # of the largest tensor: inputs, outputs, cotangents and gradients, with spares
 
@@ -74,7 +76,7 @@ class Benchmark(TrialReceiver):
         (key,) = by_key([result])
         budget = self._settings.memory_budget or DEFAULT_MEMORY_BUDGET
         scaler = CaseScaler(trial.operator, trial.device, trial.dtype)
-        for size in self._sizes:
+        for size in self._sizes or default_sizes(trial.device, trial.dtype):
             try:
                 if size * trial.dtype.itemsize * _LIVE_COPIES > budget:
                     raise NotTimed("over the memory budget; see --memory-budget")
@@ -118,6 +120,14 @@ class Benchmark(TrialReceiver):
             "version": version("pytest-benchmark"),
         }
         return json.dumps(document, indent=4)
+
+
+def default_sizes(device: str, dtype: torch.dtype, most_on_cpu: int = len(_SIZES)) -> list[int]:
+    """Return the sizes to time. On an accelerator, the last is several times its cache."""
+    if device == "cpu":
+        return list(_SIZES[:most_on_cpu])
+    last = 2 ** math.ceil(math.log2(PAST_CACHE * cache_bytes(device) / dtype.itemsize))
+    return [*(size for size in _SIZES[1:] if size < last), last]
 
 
 def _json_entry(group: str, subject: str, seconds: list[float]) -> dict[str, Any]:
@@ -167,12 +177,12 @@ def time_results(
     due = [
         result for result in results if result.dtype == timed_dtype(operators[result.op], settings)
     ]
-    sizes = _QUICK_SIZES if settings.profile == "quick" else _SIZES
     watchdog = Watchdog(settings.timeout, None)
     for done, result in enumerate(due, start=1):
         watchdog.restart()
         try:
             dtype = parse_dtype(result.dtype)
+            sizes = default_sizes(result.device, dtype, 2 if settings.profile == "quick" else 3)
             result.timings = time_operator(operators[result.op], result.device, dtype, sizes)
         except Exception as error:
             result.notes.append(f"{NOT_TIMED}: {one_line(error)}")
@@ -196,11 +206,13 @@ def time_operator(
     refusals = []
     scaler = CaseScaler(operator, device, dtype)
     for elements in sizes:
+        if any(map(_is_slow, timings.values())):
+            break
         try:
             with workloads(scaler, elements) as sides:
                 time_rounds(sides, seconds)
                 timings |= {(side.elements, side.subject): side.timing() for side in sides}
-        except NotTimed as refusal:
+        except (NotTimed, torch.OutOfMemoryError) as refusal:
             refusals.append(refusal)
     if refusals and not timings:
         raise refusals[0]

@@ -4,9 +4,8 @@ import gc
 import os
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -16,6 +15,7 @@ from torch.autograd.profiler import profile
 from conformance.bench.scaling import CaseScaler
 from conformance.boundary import Raised, Stage, users_code
 from conformance.declaration.operator import Operator
+from conformance.devices import cache_bytes
 from conformance.dtypes import dtype_name
 from conformance.errors import one_line
 from conformance.execution.function import snapshot
@@ -27,6 +27,7 @@ from conformance.settings import Settings
 from conformance.trees import Tensors, output_tensors
 
 NOT_TIMED = "Not timed"  # begins a note
+PAST_CACHE = 4  # times a device's cache, which then holds nothing of use
 _WARM_UP_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 500
 
 
@@ -34,7 +35,7 @@ class Workload:
     """One kernel on one case, and the times that its rounds have taken.
 
     Every round gets fresh copies, since a kernel may overwrite or free what it is given. Only
-    `forward` and `backward` are timed. Both wait for the device.
+    `forward` and `backward` are timed.
     """
 
     def __init__(self, subject: str, function: TorchFunction, case: Case, stack: ExitStack) -> None:
@@ -42,7 +43,7 @@ class Workload:
         self.device = case.call.draw.device
         self._function, self._case = function, case
         self._round = stack.enter_context(ExitStack())
-        self._synchronize = partial(torch.get_device_module(self.device).synchronize, self.device)
+        self._seconds = _seconds_on_cpu if self.device == "cpu" else _DeviceTimer(self.device)
         self._cotangents: Tensors = {}
         # The first round is a warm-up too: it compiles, tunes and fills caches.
         self.prepare_forward()
@@ -53,19 +54,22 @@ class Workload:
         tracked = {name: output for name, output in outputs.items() if output.requires_grad}
         self._cotangents = case.with_cotangents(tracked).cotangents
         self.samples: dict[str, list[float]] = {}  # seconds, for "forward" and any "backward"
+        # The least that each must read and write, if it reads all that it is given.
+        self._forward_bytes = _bytes_in([*case.inputs.values(), *outputs.values()])
+        gradients = [case.inputs[name] for name in case.wrt]
+        self._backward_bytes = _bytes_in([*self._cotangents.values(), *gradients])
         self.run_round()
 
     def prepare_forward(self) -> None:
         self.release()
         self._cotangent_copies = snapshot(self._cotangents)
         self._pullback = self._function.prepare(snapshot(self._case.inputs), self._case.wrt)
+        self._pullback.device = "cpu"  # or it would end by waiting, within the timed span
         self._round.enter_context(self._function.installed(self._pullback.arguments))
         self._call = self._function.bind(self._pullback.arguments)
-        self._synchronize()
 
     def forward(self) -> None:
         self._returned: Any = self._call()
-        self._synchronize()
 
     def collect_outputs(self) -> None:
         self._pullback.outputs = output_tensors(self._returned)
@@ -73,7 +77,6 @@ class Workload:
     def backward(self) -> None:
         # The gradients are kept, so that freeing them is not timed.
         self._gradients: Any = self._pullback(self._cotangent_copies)
-        self._synchronize()
 
     def release(self) -> None:
         """Give the modules their own parameters back, and free the last round's results."""
@@ -82,9 +85,10 @@ class Workload:
 
     def run_round(self, is_timed: bool = False) -> None:
         self.prepare_forward()
-        forward_seconds = _seconds(self.forward)
-        self.collect_outputs()
-        backward_seconds = _seconds(self.backward)
+        with _without_collection():
+            forward_seconds = self._seconds(self.forward)
+            self.collect_outputs()
+            backward_seconds = self._seconds(self.backward)
         self.release()
         if is_timed:
             self.samples.setdefault("forward", []).append(forward_seconds)
@@ -98,7 +102,10 @@ class Workload:
             low, medians[phase], high = statistics.quantiles(seconds, method="inclusive")
             spreads.append((high - low) / medians[phase])
         forward, backward = medians["forward"], medians.get("backward")
-        return Timing(self.subject, self.elements, forward, backward, max(spreads))
+        timing = Timing(self.subject, self.elements, forward, backward, max(spreads))
+        timing.forward_bytes = self._forward_bytes
+        timing.backward_bytes = self._backward_bytes if backward else None
+        return timing
 
 
 def time_rounds(sides: Sequence[Workload], seconds: float) -> None:
@@ -113,13 +120,44 @@ def time_rounds(sides: Sequence[Workload], seconds: float) -> None:
             side.run_round(is_timed=True)
 
 
-def _seconds(step: Callable[[], None]) -> float:
+def _bytes_in(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(tensor.numel() * tensor.itemsize for tensor in tensors)
+
+
+def _seconds_on_cpu(step: Callable[[], None]) -> float:
+    start = time.perf_counter()
+    step()
+    return time.perf_counter() - start
+
+
+class _DeviceTimer:
+    """A timer that uses an accelerator's own events, and first clears its cache.
+
+    Triton's `do_bench` does the same, but repeats one call, and ours needs new inputs each time.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self._filler = torch.empty(
+            PAST_CACHE * cache_bytes(device), dtype=torch.int8, device=device
+        )
+
+    def __call__(self, step: Callable[[], None]) -> float:
+        start, end = (torch.Event(self._device, enable_timing=True) for _ in range(2))
+        self._filler.zero_()
+        start.record()
+        step()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
     was_collecting = gc.isenabled()
     gc.disable()
     try:
-        start = time.perf_counter()
-        step()
-        return time.perf_counter() - start
+        yield
     finally:
         if was_collecting:
             gc.enable()

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import suppress
+from traceback import walk_tb
 
 from conformance.boundary import Raised, Stage
 from conformance.checks.case_result import (
@@ -17,7 +18,7 @@ from conformance.checks.case_result import (
 )
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, holds
-from conformance.declaration.draw import Guess, OutsideDomain
+from conformance.declaration.draw import TRAINING, Guess, OutsideDomain
 from conformance.errors import UsageError, one_line
 from conformance.execution.collectives import NEEDS_RANKS, wants_group
 from conformance.execution.dispatch import Cost, Exhausted, Interceptor
@@ -32,6 +33,7 @@ from conformance.generator.call import CallSpec, specify_call
 from conformance.generator.case import Case, case_of
 from conformance.generator.layouts import SELF_OVERLAPPING
 from conformance.generator.recipe import Recipe
+from conformance.inference.source import package_of
 
 _NOT_THE_KERNELS = {
     Uninterpretable: Fact.UNINTERPRETABLE,
@@ -70,6 +72,8 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
             return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES, raised=raised)
         if raised.stage is Stage.BACKWARD and _raises_when_linked(evaluation):
             evaluation.facts &= ~Fact.GUESSED
+        if _is_torchs_in_evaluation_mode(case, raised):
+            evaluation.facts |= Fact.GUESSED
         return _raising(evaluation, raised)
     for name in seen.written_in_forward:
         if _shares_memory(case, name):
@@ -78,6 +82,13 @@ def _why_unanswered(evaluation: Evaluation) -> Failure | None:
     if not seen.tracked and case.wrt and context.traits.written_gradients.issuperset(case.wrt):
         return Failure("forward", "", "The backward is not reached", facts=Fact.UNREACHED_BACKWARD)
     return None
+
+
+def _is_torchs_in_evaluation_mode(case: Case, raised: Raised) -> bool:
+    """Return whether torch itself raises once we have called `eval`, as cuDNN's backwards do."""
+    if not case.call.draw.guessed_options.get(TRAINING):  # that is the example's value
+        return False
+    return not any(package_of(frame.f_globals) for frame, _ in walk_tb(raised.error.__traceback__))
 
 
 def _shares_memory(case: Case, name: str) -> bool:

@@ -22,7 +22,6 @@ from conformance.settings import Settings, load_settings
 from conformance.storage import RESULTS_FILE, load_run, write_atomically
 from pytest_gradconform import OPTIONS
 
-DEFAULT_SIZES = (2**8, 2**12, 2**16, 2**20)
 DEFAULT_SECONDS, LONGEST_SECONDS = 0.1, 3600
 
 
@@ -38,7 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=_size,
         action="append",
         metavar="N",
-        help="elements in the largest tensor, as 4096 or 2^12 (repeatable; default: 2^8 to 2^20)",
+        help="elements in the largest tensor, as 4096 or 2^12 (repeatable; default: 2^8 to 2^20, "
+        "and on a device up to four times its cache)",
     )
     add(
         "--seconds",
@@ -77,7 +77,7 @@ def run(arguments: argparse.Namespace) -> int:
     # Imported before pytest starts, which would hold torch to one thread.
     from conformance.bench.benchmark import Benchmark, with_timings
 
-    benchmark = Benchmark(settings, arguments.sizes or DEFAULT_SIZES, arguments.seconds)
+    benchmark = Benchmark(settings, arguments.sizes or (), arguments.seconds)
     # The controller only selects and runs the tests here, so it gets no folder to write to.
     run_config = RunConfig(replace(settings, out=None, timeout=None), has_catalogue=has_catalogue)
     command = _command(arguments, settings)

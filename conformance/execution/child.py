@@ -30,6 +30,7 @@ from conformance import boundary
 from conformance.devices import autocast_dtype, autocast_to
 from conformance.errors import one_line
 from conformance.execution.launches.emulation import emulate_cuda, is_emulating
+from conformance.profiles import SHARING_A_GPU
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Any]
@@ -130,7 +131,9 @@ class Child:
 
     def _spawn(self, setup: tuple[Any, ...]) -> IO[bytes]:
         command = [sys.executable, "-c", _MAIN, *map(str, sys.path)]
-        self._process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        self._process = subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=SHARING_A_GPU | os.environ
+        )
         self._pid, stdin, stdout = self._process.pid, self._process.stdin, self._process.stdout
         assert stdin and stdout
         self._stack.enter_context(suppress(BrokenPipeError))

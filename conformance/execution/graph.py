@@ -1,5 +1,6 @@
 """Reading autograd's graph, and seeing the calls that put hand-written nodes into it."""
 
+import inspect
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -31,6 +32,21 @@ def node_name(node: Any) -> str:
 def function_of(node: Any) -> Any:
     """Return the `autograd.Function` that made this node, or None if none did."""
     return getattr(type(node), "_forward_cls", None)
+
+
+class Registration(NamedTuple):
+    operator: Any
+    backward: Callable[..., Any]
+
+
+def registered_with(function: Any) -> Registration | None:
+    """Return what lies behind a Function, if `torch.library` has generated it."""
+    if not function.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    scope = inspect.getclosurevars(function.backward).nonlocals
+    if "orig_backward" in scope:  # it takes lists of tensors
+        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
+    return Registration(scope["op"], scope["info"]._backward_fn)
 
 
 def nodes_behind(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
@@ -160,13 +176,24 @@ def around_forwards(handle: Callable[[Forward], Any]) -> Iterator[None]:
         unpatch()
 
 
+class Backward(NamedTuple):
+    """A call of `backward` or of `autograd.grad`, about to be made."""
+
+    roots: list[torch.Tensor]
+    accumulates: bool  # into `.grad`, as only `backward` does
+    inputs: tuple[Any, ...]  # if any are named, it gives no other gradient
+    run: Callable[[], Any]
+
+
 @contextmanager
-def around_backwards(handle: Callable[..., Any]) -> Iterator[None]:
-    """Let `handle(run, roots, accumulates)` make each `backward` and `grad` in the block."""
+def around_backwards(handle: Callable[[Backward], Any]) -> Iterator[None]:
+    """Let `handle` make each `backward` and `grad` in the block."""
     engine = vars(torch.autograd)["_engine_run_backward"]
 
     def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        return handle(partial(engine, roots, *args, **kwargs), roots, kwargs["accumulate_grad"])
+        run, inputs = partial(engine, roots, *args, **kwargs), tuple(args[3] or ())
+        tensors = list(filter(torch.is_tensor, roots))
+        return handle(Backward(tensors, kwargs["accumulate_grad"], inputs, run))
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", never_compiled(watched)):
         yield

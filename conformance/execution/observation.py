@@ -11,8 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from conformance.boundary import Raised, Stage, our_code, users_code
-from conformance.devices import wait_for
+from conformance.boundary import Raised, Stage, our_code
 from conformance.dtypes import is_float8, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import (
@@ -139,7 +138,7 @@ class _WatchedRun:
         versions = {name: tensor._version for name, tensor in inputs.items()}
         started = time.perf_counter()
         outputs, pullback = self.function.vjp(inputs, seen.case.wrt)
-        self._stop_clock(Stage.FORWARD, started)
+        seen.seconds += time.perf_counter() - started
         seen.answer.outputs = snapshot(outputs)
         seen.tracked = tuple(name for name, output in outputs.items() if output.requires_grad)
         seen.case = seen.case.with_cotangents(self._outputs_with_cotangents())
@@ -160,7 +159,7 @@ class _WatchedRun:
         seen.raw.watch(outputs.values())
         started = time.perf_counter()
         seen.answer.gradients = pullback({name: cotangents[name].tensor for name in cotangents})
-        self._stop_clock(Stage.BACKWARD, started)
+        seen.seconds += time.perf_counter() - started
         watched = {name: placed for name, placed in self.inputs.items() if name not in seen.freed}
         watched |= {cotangent_of(name): placed for name, placed in cotangents.items()}
         self._note_writes(watched, seen.written_in_backward)
@@ -173,11 +172,6 @@ class _WatchedRun:
                 if name not in aliases
                 and not same_values(outputs[name].detach(), seen.answer.outputs[name])
             ]
-
-    def _stop_clock(self, stage: Stage, started: float) -> None:
-        with users_code(stage, self.function.device):
-            wait_for(self.function.device)
-        self.seen.seconds += time.perf_counter() - started
 
     def _outputs_with_cotangents(self) -> Tensors:
         """Return the outputs that get a cotangent. Without a contract, a side output gets none."""

@@ -5,7 +5,7 @@ the device, which leaves it unusable, is first run on the CPU, where it merely r
 """
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
@@ -37,10 +37,7 @@ _CHECK_FLOATS = "binary_cross_entropy bernoulli_ multinomial poisson _assert_asy
 @contextmanager
 def on_device(device: str) -> Iterator[None]:
     """Set up both safeguards, and raise `DeviceLost` if the block leaves the device unusable."""
-    with watching(device), ExitStack() as stack:
-        if device != "cpu":
-            library = stack.enter_context(torch.library._scoped_library("aten", "IMPL"))
-            _assert_on_cpu(device, library)
+    with watching(device), assertions_on_cpu(device), ExitStack() as stack:
         if not has_float64(device):
             _Float64OnCpu.active = stack.enter_context(_Float64OnCpu(device))
             stack.callback(setattr, _Float64OnCpu, "active", None)
@@ -120,20 +117,34 @@ def _are_wide(inputs: Tensors) -> bool:
     return any(tensor.dtype in _WIDE for tensor in inputs.values())
 
 
-def _assert_on_cpu(device: str, library: torch.library.Library) -> None:
-    """Make each primitive that asserts run on the CPU first, for as long as `library` lives."""
+def assertions_on_cpu(device: str) -> AbstractContextManager[object]:
+    """Return a context in which each primitive that asserts runs on the CPU first."""
+    if device == "cpu":
+        return nullcontext()
+    return overriding("aten", _CHECK_INDICES + _CHECK_FLOATS, device, partial(_guarded, device))
+
+
+@contextmanager
+def overriding(
+    namespace: str, names: Iterable[str], device: str, handle: Callable[..., Any]
+) -> Iterator[None]:
+    """Let `handle(primitive, run, args, kwargs)` stand in for these primitives on a device."""
+
+    def kernel(primitive: Any, own: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return handle(primitive, partial(own.call_boxed, keys, *args, **kwargs), args, kwargs)
+
     key = torch._C._dispatch_key_for_device(kind_of(device))
-    with warnings.catch_warnings(action="ignore"):  # torch warns of any override
-        for name in _CHECK_INDICES + _CHECK_FLOATS:
-            for primitive in _overloads(name, key):
-                own = torch.library.get_kernel(primitive, key)
-                guarded = partial(_guarded, primitive, own, name in _CHECK_FLOATS, device)
-                library.impl(primitive, guarded, key, with_keyset=True, allow_override=True)
+    packets = (getattr(getattr(torch.ops, namespace), name) for name in names)
+    with torch.library._scoped_library(namespace, "IMPL") as library:
+        with warnings.catch_warnings(action="ignore"):  # torch warns of any override
+            for primitive in (each for packet in packets for each in _overloads(packet, key)):
+                bound = partial(kernel, primitive, torch.library.get_kernel(primitive, key))
+                library.impl(primitive, bound, key, with_keyset=True, allow_override=True)
+        yield
 
 
-def _overloads(name: str, key: str) -> Iterator[Any]:
+def _overloads(packet: Any, key: str) -> Iterator[Any]:
     """Yield the overloads of a primitive that have kernels both for the CPU and for this key."""
-    packet = getattr(torch.ops.aten, name)
     keys = [torch.DispatchKey.CPU, getattr(torch.DispatchKey, key)]
     for overload in packet.overloads():
         primitive = getattr(packet, overload)
@@ -142,17 +153,16 @@ def _overloads(name: str, key: str) -> Iterator[Any]:
             yield primitive
 
 
-def _guarded(
-    primitive: Any, own: Any, reads_floats: bool, device: str, keys: Any, *args: Any, **kwargs: Any
-) -> Any:
-    """Return the result of the device's `own` kernel, once the CPU's has taken the arguments."""
+def _guarded(device: str, primitive: Any, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
+    """Return the result of the device's own kernel, once the CPU's has taken the arguments."""
     if not is_capturing(device):
+        reads_floats = primitive.overloadpacket.__name__ in _CHECK_FLOATS
         cpu_args, cpu_kwargs = tree_map(partial(_stand_in, reads_floats), (args, kwargs))
         state = torch.get_rng_state()
         with suppress(NotImplementedError):  # the CPU lacks this dtype
             primitive(*cpu_args, **cpu_kwargs)
         torch.set_rng_state(state)
-    return own.call_boxed(keys, *args, **kwargs)
+    return run()
 
 
 def _stand_in(reads_floats: bool, value: Any) -> Any:

@@ -11,7 +11,7 @@ from conformance.boundary import Raised, Stage
 from conformance.checks.case_result import Failure, Symptom
 from conformance.checks.evaluation import Evaluation
 from conformance.execution.function import Pullback
-from conformance.execution.graph import nodes_behind
+from conformance.execution.graph import nodes_behind, registered_with
 from conformance.execution.torch_function import TorchFunction
 from conformance.inference.source import line_in, package_of
 from conformance.oracles.mismatch import Part
@@ -101,16 +101,8 @@ def _users_function(node: Any, method: str) -> Any:
         return backward if method == "backward" else None
     if (function := getattr(type(node), "_forward_cls", None)) is None:
         return None
-    if function.__name__.startswith("GeneratedBackwardFor_"):
-        return registered_with(function)["info"]._backward_fn if method == "backward" else None
+    if registered := registered_with(function):
+        return registered.backward if method == "backward" else None
     if method == "backward" and "vjp" in vars(function):
         return function.vjp
     return getattr(function, method)
-
-
-def registered_with(function: Any) -> dict[str, Any]:
-    """Return the `op` and the `info` behind a Function that `torch.library` has generated."""
-    scope = inspect.getclosurevars(function.backward).nonlocals
-    if "orig_backward" in scope:  # it takes lists of tensors
-        scope = inspect.getclosurevars(scope["orig_backward"]).nonlocals
-    return dict(scope)

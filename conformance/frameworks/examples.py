@@ -31,7 +31,7 @@ def in_torch(fn: Any, args: tuple[Any, ...], kwargs: Any, reference: Any) -> tup
         return fn, args, kwargs, reference
     adapt: Callable[[Any], Any]
     if isinstance(adapter_of(fn), Pair) and libraries:
-        library = min(libraries)  # an accelerator's arrays may come with NumPy's
+        library = min(libraries - {NUMPY} or libraries)  # an accelerator's may come with NumPy's
         converted, adapt = _with_tensors((args, dict(kwargs))), partial(_on_arrays, library)
     elif _holds_jax_arrays((args, dict(kwargs))):
         from conformance.frameworks.jax_functions import as_example, from_jax

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from conformance.devices import device_among
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
 from conformance.frameworks.adapter import (
@@ -71,20 +72,29 @@ class Pair(Adapter):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if self.backward is None:
-            args, kwargs = as_arrays((args, kwargs), self.library)
-            return as_tensors(self.kernel(*args, **kwargs), self.library)
+            return self._call_as_reference((args, kwargs))
         # A reference is first called on the example's own arrays, and is then just its forward.
         if self.library == TORCH and TORCH not in libraries_among((args, kwargs)):
             return _output_and_saved(self.kernel(*args, **kwargs))[0]
         return super().__call__(*args, **kwargs)
 
+    def _call_as_reference(self, arguments: Arguments) -> Any:
+        """Return the forward's output. NumPy computes it on the CPU, wherever the tensors are."""
+        device = device_among(tensors_among(arguments))
+        if self.library == NUMPY:
+            arguments = _moved(arguments, "cpu")
+        args, kwargs = as_arrays(arguments, self.library, device)
+        output = as_tensors(self.kernel(*args, **kwargs), self.library)
+        return _moved(output, device) if self.library == NUMPY else output
+
     def forward(self, arguments: Arguments, needed: Sequence[bool]) -> ForwardResult:
-        args, kwargs = as_arrays(arguments, self.library)
+        device = device_among(tensors_among(arguments))
+        args, kwargs = as_arrays(arguments, self.library, device)
         arrays, saved = _output_and_saved(self.kernel(*args, **kwargs))
         output = as_tensors(arrays, self.library, tensors_among(arguments))
 
         def pullback(cotangents: OptionalTensors) -> OptionalTensors:
-            cotangent = as_arrays(cotangent_like(output, cotangents), self.library)
+            cotangent = as_arrays(cotangent_like(output, cotangents), self.library, device)
             returned = as_tensors(self.backward(saved, cotangent), self.library)
             gradients = _gradients_by_name(returned, self._in_signature_order(arguments))
             named_leaves = (*leaves(arguments[0]), *leaves(arguments[1]))
@@ -175,11 +185,19 @@ def as_tensor(array: Any) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def as_arrays(tree: Any, library: str) -> Any:
+def as_arrays(tree: Any, library: str, device: str) -> Any:
+    """Return a tree with a library's arrays. Beside an accelerator's, the CPU's are NumPy's."""
+    on_cpu = library if device == "cpu" or library == TORCH else NUMPY
+
     def converted(_: str, leaf: Any) -> Any:
-        return _as_array(leaf, library) if isinstance(leaf, torch.Tensor) else leaf
+        is_tensor = isinstance(leaf, torch.Tensor)
+        return _as_array(leaf, on_cpu if leaf.is_cpu else library) if is_tensor else leaf
 
     return map_leaves(converted, tree)
+
+
+def _moved(tree: Any, device: str) -> Any:
+    return map_leaves(lambda _, leaf: leaf.to(device) if torch.is_tensor(leaf) else leaf, tree)
 
 
 def as_tensors(result: Any, library: str, inputs: Sequence[torch.Tensor] = ()) -> Any:

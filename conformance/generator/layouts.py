@@ -12,6 +12,7 @@ from conformance.dtypes import is_inexact
 CONTIGUOUS = "contiguous"
 EXACT = "alone in its storage"
 FAR = "spread past offset 2**31"
+MISALIGNED = "offset"
 SELF_OVERLAPPING = ("expanded", "expanded over rows", "expanded over columns", "overlapping")
 LAYOUTS = (
     CONTIGUOUS,
@@ -20,7 +21,7 @@ LAYOUTS = (
     "channels-last",
     "stepped",
     "padded",
-    "offset",
+    MISALIGNED,
     *SELF_OVERLAPPING,
     "a conjugate view",
     EXACT,
@@ -80,7 +81,7 @@ def find_layout(name: str, shape: Sequence[int], dtype: torch.dtype) -> Layout:
             return Layout(name, tuple(2 * stride for stride in plain))
         case "padded" if rank >= 2:
             return Layout(name, _dense([*shape[:-1], shape[-1] + _ROW_PADDING], axes))
-        case "offset":
+        case _ if name == MISALIGNED:
             return Layout(name, plain, offset=_ODD_OFFSET)
         case "expanded" if rank >= 1:
             return Layout(name, (0,) * rank)

@@ -16,6 +16,7 @@ from conformance.dtypes import widen
 from conformance.errors import UsageError
 from conformance.execution.fakes import has_fake, has_vmap
 from conformance.execution.function import floating, snapshot
+from conformance.execution.graph import registered_with
 from conformance.execution.isolation import held_generators
 from conformance.execution.observation import same_values
 from conformance.execution.torch_function import STYLES, TorchFunction
@@ -40,7 +41,7 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
         differentiable_outputs=_differentiable_outputs(operator, kernel, reference),
         supplied_modes=_supplied_modes(kernel),
         # `torch.library` has no forward rule, and gives a custom operator's output no tangent.
-        drops_tangents=any(fn.__name__.startswith("GeneratedBackwardFor_") for fn in functions),
+        drops_tangents=any(map(registered_with, functions)),
         # `torch.func.grad` refuses a Function with no `setup_context`, and any custom operator.
         takes_func_transforms=all(fn.setup_context is not _BASE.setup_context for fn in functions),
     )

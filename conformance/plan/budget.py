@@ -17,7 +17,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.generator.call import CallSpec, working_bytes
 from conformance.generator.recipe import Choices
 from conformance.profiles import Profile
-from conformance.results import Finding
+from conformance.results import Finding, Result
 from conformance.trees import Tensors
 from conformance.trial import Trial
 
@@ -164,13 +164,14 @@ def _elements(shape: torch.Size, grown: dict[int, int]) -> int:
 
 
 class Clock:
-    """The time that a trial may take, and its progress on a terminal."""
+    """The time that a trial may take, and its progress, which a terminal shows."""
 
     def __init__(self, trial: Trial) -> None:
         self._title, self._budget = " ".join(trial.cell), trial.time_budget or math.inf
         self._started, self._cases, self._is_shown = time.perf_counter(), 0, False
         self._unshown: list[str] = []
         self.activity = "checking"
+        self.results: list[Result] = []  # of its searches so far, for when one is cut off
         self.has_cut = False  # something was left out for want of time
 
     @property
@@ -181,6 +182,11 @@ class Clock:
         """Return whether the time is up. The caller then leaves work out, so this is recorded."""
         self.has_cut = self.seconds > self._budget
         return self.has_cut
+
+    def begin(self, result: Result) -> None:
+        """Note the result that a search is about to fill in, unless it only tries a declaration."""
+        if self.activity == "checking":
+            self.results.append(result)
 
     def count_case(self) -> None:
         self._cases += 1

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from conformance.results import Timing
 
-_TIME_HEADERS = ("elements", "forward", "torch", "ratio", "backward", "torch", "ratio")
+_BESIDE_A_TIME = ("torch", "ratio", "bandwidth")
+_TIME_HEADERS = ("elements", "forward", *_BESIDE_A_TIME, "backward", *_BESIDE_A_TIME)
 _HEADERS = (*_TIME_HEADERS, "peak memory", "torch")
 _ABSENT = "–"
 
@@ -25,7 +26,10 @@ class TimingPair:
         for phase in ("forward", "backward"):
             ours, theirs = seconds_of(self.kernel, phase), seconds_of(self.torch, phase)
             ratio = f"{ours / theirs:.2f}×" if ours and theirs else _ABSENT
-            row += [duration(ours), duration(theirs), ratio]
+            moved = getattr(self.kernel, f"{phase}_bytes", None)
+            rate = moved / ours / 1000 if moved and ours else None
+            bandwidth = _scaled(rate, 1000, ("kB/s", "MB/s", "GB/s", "TB/s"))
+            row += [duration(ours), duration(theirs), ratio, bandwidth]
         peaks = [side.peak_bytes if side else None for side in (self.kernel, self.torch)]
         return row + [_scaled(peak, 1024, ("B", "KiB", "MiB", "GiB")) for peak in peaks]
 
@@ -53,8 +57,9 @@ def timing_table(pairs: list[TimingPair]) -> tuple[list[str], list[list[str]]]:
 def narrow_table(pairs: list[TimingPair], measure: str) -> tuple[list[str], list[list[str]]]:
     """Return headers and rows for one measure alone, which fit a phone."""
     start = _HEADERS.index(measure)
-    rows = [[row[0], *row[start : start + 3]] for row in map(TimingPair.columns, pairs)]
-    headers = ["elements", "kernel", *_HEADERS[start + 1 : start + 3]]
+    end = start + 1 + len(_BESIDE_A_TIME)
+    rows = [[row[0], *row[start:end]] for row in map(TimingPair.columns, pairs)]
+    headers = ["elements", "kernel", *_HEADERS[start + 1 : end]]
     return headers, [row for row in rows if set(row[1:]) != {_ABSENT}]
 
 

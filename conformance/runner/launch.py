@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from conformance.errors import UsageError
+from conformance.profiles import SHARING_A_GPU
 from conformance.runner.controller import Controller
 from conformance.settings import Settings
 
@@ -70,6 +71,8 @@ def launch(
     ):
         for library in ("OMP", "MKL", "OPENBLAS"):
             patch.setenv(f"{library}_NUM_THREADS", "1")
+        for name, value in SHARING_A_GPU.items():
+            patch.setenv(name, os.environ.get(name, value))
         own_tests = ["--continue-on-collection-errors", "--", *paths]
         words += own_tests if paths else _without_project(empty, patch)
         status = pytest.main(words, plugins)

@@ -292,6 +292,8 @@ class Supervisor(TrialReceiver):
             self._watchdog.exit_after_device_loss(error)
         reason = "a kernel left its device unusable; use -n to go on after it"
         self._node.session.shouldstop = reason
+        if error.result and result.findings:  # it has what was found before
+            return replace(error.result, source=result.source)
         return result
 
     def _blank_result(self, trial: Trial, verdict: Verdict) -> Result:

@@ -1,9 +1,10 @@
 """The search in one dtype: the example, the plain case, and then the plan."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -30,6 +31,7 @@ from conformance.facts import Fact
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.floats import EITHER_SIGN
+from conformance.generator.layouts import FAR, MISALIGNED
 from conformance.generator.recipe import Choices, Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.inference.discovery import with_backward_reads
@@ -99,6 +101,7 @@ class Search:
                 runner.context = replace(runner.context, lines=lines_of(trial.operator))
         runner.log.unreached += _out_of_reach(trial.operator, touched)
         self._result = trial.blank_result("inconclusive")
+        runner.clock.begin(self._result)
         self._statistics, self._explored = Statistics(self._result), Explored()
         self.failures = FailureLog(runner, self._result)
         self._space = SearchSpace(runner, Extents([]), runner.recipe({}))
@@ -106,6 +109,7 @@ class Search:
         self._tried: set[object] = set()
         self._differenced: set[object] = set()  # the wide runs that differences have judged
         self._cases_after_all_failed = 0
+        self._put_off: list[Callable[[], object]] = []  # the cases that may lose the device
         # Explaining a failure must not starve the search. The interpreter compiles nothing for it.
         most = math.inf if runner.is_interpreted else runner.profile.specialisations
         self._for_explaining = Specialisations(most)
@@ -150,8 +154,12 @@ class Search:
     def _search(self) -> None:
         """Judge the example, learn the plain case from it, and try the plan on each domain."""
         example = self._run_example() if self._runner.trial.operator.example else None
+        is_on_device = self._runner.trial.device != "cpu"
         with launching(most_steps=self._most_steps(example)):
-            self._search_around(example)
+            with keeping_specialisations(is_on_device):
+                self._search_around(example)
+            for try_case in self._put_off:
+                try_case()
 
     def _most_steps(self, example: Evaluation | None) -> float:
         """Return the steps after which the interpreter gives up a generated case."""
@@ -233,6 +241,9 @@ class Search:
         """Try a case of the plan, and end that if the time is up or all is known to be wrong."""
         if self._runner.clock.is_over():
             raise _PlanEnded
+        if self._runner.trial.device != "cpu" and {MISALIGNED, FAR} & {*choices.values()}:
+            self._put_off.append(partial(self._try_in, self._space, choices, limit))
+            return None
         evaluation = self._try(choices, limit, has_example_size)
         inputs = evaluation.case.differentiable if evaluation else ()
         if inputs and self._runner.settled.issuperset(inputs):
@@ -240,6 +251,10 @@ class Search:
         if self._cases_after_all_failed == _AFTER_ALL_FAILED:
             raise _PlanEnded
         return evaluation
+
+    def _try_in(self, space: SearchSpace, choices: Choices, limit: float | None) -> None:
+        self._space = space
+        self._try(choices, limit)
 
     def _try(
         self, choices: Choices, limit: float | None = None, has_example_size: bool = False

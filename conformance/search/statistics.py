@@ -13,7 +13,7 @@ from conformance.checks.case_result import CaseLog, Measurement, Reason, Refused
 from conformance.checks.context import Context
 from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
-from conformance.dtypes import roundoff, widen
+from conformance.dtypes import SINGLE_ROUNDOFF, roundoff, widen
 from conformance.execution.function import Answer
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Origin
@@ -185,9 +185,9 @@ class Statistics:
             is_refused=bool(result.tried and not self._accepted) and not needs_gpu,
             is_judged=not gap,
         )
-        is_alone = not context.has_reference and context.widening.real_roundoff >= roundoff(
-            context.dtype
-        )
+        # A wide run that rounds to TF32 is no sharper than float16 is.
+        coarse = min(roundoff(context.dtype), 16 * SINGLE_ROUNDOFF)
+        is_alone = not context.has_reference and context.widening.real_roundoff >= coarse
         if result.verdict == "inconclusive" and Reason.UNREPEATABLE not in self._unjudged:
             log.note(gap)
         elif is_alone and (result.resolution or 0) > _COARSE:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from conformance.boundary import our_code
-from conformance.devices import has_float64, is_available, was_available
+from conformance.devices import has_float64, is_available
 from conformance.errors import DeviceLost, UsageError
 from conformance.execution.child import CannotStart
 from conformance.execution.isolation import ONE_AT_A_TIME
@@ -15,28 +15,42 @@ from conformance.execution.launches.addresses import noting_addresses
 from conformance.execution.launches.hooks import watch_launches
 from conformance.execution.launches.launch_log import Specialisations, launching
 from conformance.execution.on_device import on_device
+from conformance.execution.private_interfaces import require_graph_interfaces
 from conformance.execution.raw_access import BrokenOff, RawAccess
 from conformance.explain.offers import offer_declarations
 from conformance.plan.budget import Clock
 from conformance.results import Result, Verdict
 from conformance.search.child_process import run_in_child
 from conformance.search.float32_pass import search_with_float32
+from conformance.search.lost_device import naming_the_case, raise_if_lost_earlier, result_of_loss
 from conformance.search.preparation import first_call, with_first_call
 from conformance.trial import Trial
 
 
 def run_trial(trial: Trial) -> Result:
-    """Return the result of checking one operator on one device in one dtype."""
+    """Return the result of checking one operator on one device in one dtype.
+
+    If the device is lost, it raises `DeviceLost`, so that a new process can go on.
+    """
     if trial.run:
         return trial.run(replace(trial, run=None))
     watch_launches()
     with ONE_AT_A_TIME, noting_addresses():
+        require_graph_interfaces()
         if trial.operator.runs_elsewhere:
             return _run_here(trial)
         may_corrupt_memory = False
         if trial.isolate is None and trial.device == "cpu":
             trial, may_corrupt_memory = _assessed(trial)
         return _run_isolated(trial) if trial.isolate or may_corrupt_memory else _run_here(trial)
+
+
+def run_to_the_end(trial: Trial) -> Result:
+    """Return the trial's result, even if its device is lost. No new process is to go on."""
+    try:
+        return run_trial(trial)
+    except DeviceLost as lost:
+        return lost.result or result_of_loss(trial, lost)
 
 
 def _assessed(trial: Trial) -> tuple[Trial, bool]:
@@ -69,17 +83,21 @@ def _run_isolated(trial: Trial) -> Result:
 
 def _run_here(trial: Trial) -> Result:
     if not is_available(trial.device):
-        if was_available(trial.device):
-            raise DeviceLost(f"{trial.device} is unusable after an earlier error in this process")
+        raise_if_lost_earlier(trial)
         return _unsearched(trial, "skipped", f"There is no {trial.device} device here.")
     if trial.dtype.to_real() == torch.float64 and not has_float64(trial.device):
         return _unsearched(trial, "unsupported", f"The {trial.device} device has no float64.")
     clock = Clock(trial)
+    with closing(clock), naming_the_case(trial, clock.results) as trial:
+        return _search(trial, clock)
+
+
+def _search(trial: Trial, clock: Clock) -> Result:
     search = partial(search_with_float32, clock=clock)
     watch_launches()  # a child that is no fork has not done so
     # With this, no autotuner times its configs. Each search then has a count of its own.
     counting = launching(specialisations=Specialisations())
-    with closing(clock), our_code(), on_device(trial.device), counting:
+    with our_code(), on_device(trial.device), counting:
         try:
             trial = with_first_call(trial)
             searched = search(trial)

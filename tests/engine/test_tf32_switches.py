@@ -54,3 +54,14 @@ def test_an_inherited_switch_still_follows_its_parent():
         pass
     backends.fp32_precision = "ieee"
     assert backends.cuda.matmul.fp32_precision == "ieee"
+
+
+def test_jax_multiplies_in_full_precision_inside():
+    jax = pytest.importorskip("jax")
+
+    def text():
+        return str(jax.make_jaxpr(lambda x: x @ x)(jax.numpy.ones((2, 2))))
+
+    with without_tf32("cuda"):
+        assert "HIGHEST" in text()
+    assert "HIGHEST" not in text()

@@ -287,3 +287,37 @@ def test_bad_arguments_are_named(arguments, words):
 def test_placements_that_do_not_fit_the_example_are_named(placed, placement, words):
     with pytest.raises(UsageError, match=words):
         check(placed(placement, Shard(0)), normal(4, 6), torch.sin)
+
+
+def test_an_accelerators_error_that_stays_is_no_refusal():
+    def lost_when_narrow(x):
+        if x.shape[-1] == 1:
+            raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+        return x.sin()
+
+    with on_ranks(lost_when_narrow, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole:
+        for fn in (whole, lost_when_narrow):
+            outcome = check(fn, torch.randn(4, 16), reference=torch.sin)
+            assert outcome.verdict == "crash" or torch.accelerator.is_available()
+
+
+def test_a_deadlock_in_which_the_ranks_spin_is_named_at_once():
+    def spinning(x):
+        from conformance.frameworks.ranks.on_gpus import blocking_collectives
+
+        waits, rank = [], dist.get_rank()
+
+        def wait():  # as on a stream whose collective the other rank never joins
+            waits.append(None)
+            while len(waits) == 2 and rank == 0:
+                pass
+
+        with blocking_collectives("cpu", wait):
+            torch.distributed.all_reduce(x.clone())
+        return x
+
+    with (
+        on_ranks(spinning, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole,
+        pytest.raises(RuntimeError, match="0 waits forever at test_ranks.py"),
+    ):
+        whole(torch.ones(4))

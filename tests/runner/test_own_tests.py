@@ -132,3 +132,17 @@ def test_a_known_crash_hides_no_wrong_gradient(tmp_path):
     assert result.verdict == "known" and result.judged > 5
     project.run(command, status=1, SLOPE="1")
     assert "1 new failure" in project.run("gradconform diff accepted reports", status=1).stdout
+
+
+def test_workers_do_not_let_jax_take_the_whole_gpu(tmp_path):
+    project = Project(tmp_path)
+    text = """
+import os, conformance, kernels
+
+def test_environment():
+    assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+    conformance.assert_conforms(kernels.square, kernels.example(), profile="quick")
+"""
+    project.write("checks.py", text)
+    project.run("gradconform run checks.py --jobs 1", status=0)
+    assert len(project.stored().results) == 1

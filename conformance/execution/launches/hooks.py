@@ -12,6 +12,7 @@ from unittest import mock
 
 import torch
 
+from conformance import devices
 from conformance.errors import one_line
 from conformance.execution.launches.addresses import tensor_behind
 from conformance.execution.launches.launch_log import Geometry, Uninterpretable, launching, state
@@ -150,11 +151,24 @@ def _launch(
         }
         log.launches.append(Geometry(name, math.prod(bound.grid), blocks))
     if cpu_tensors is None:
-        return run(kernel, *args, **kwargs)
+        return _launch_on_device(run, kernel, args, kwargs)
     for hook in kernel.pre_run_hooks:
         hook(*args, **options)
     interpret(bound, cpu_tensors, log)
     return _AsIfCompiled(function, args, options)
+
+
+def _launch_on_device(
+    run: Callable[..., Any], kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Any:
+    """Hand a launch to its device. In a run of an oracle, `dot` then defaults to full float32."""
+    if not devices.is_tf32_off:
+        return run(kernel, *args, **kwargs)
+    knobs = sys.modules["triton"].knobs.language
+    with knobs.scope():
+        knobs.fp32_default = "ieee"
+        # The key of Triton's cache in memory leaves that setting out, but has every option.
+        return run(kernel, *args, **kwargs | {"default_dot_input_precision": "ieee"})
 
 
 class _AsIfCompiled:

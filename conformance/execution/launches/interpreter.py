@@ -63,8 +63,8 @@ class BoundLaunch:
             if parameter.is_constexpr
         }
 
-    def compile_front_end(self) -> None:
-        """Raise what Triton's compiler would raise for the source. This needs no GPU."""
+    def compile_front_end(self) -> str:
+        """Return the text of Triton's first IR, or raise as its compiler would. It needs no GPU."""
         options, signature, constants, attributes = self.kernel._pack_args(
             _backend, self._kwargs, self.arguments, self.specialisation, self.options
         )
@@ -73,7 +73,7 @@ class BoundLaunch:
         _backend.load_dialects(context)
         functions, modules = _backend.get_codegen_implementation(options), _backend.get_module_map()
         source = ASTSource(self.kernel, signature, constants, attributes)
-        source.make_ir(TARGET, options, functions, modules, context)
+        return str(source.make_ir(TARGET, options, functions, modules, context))
 
 
 def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | None) -> None:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from conformance.errors import UsageError
 from conformance.execution.collectives import default_group_as, has_ranks
-from conformance.frameworks.ranks.messages import Replies
+from conformance.frameworks.ranks.messages import Ending, Replies
 from conformance.frameworks.ranks.rank import Rank
 
 Returned = TypeVar("Returned")
@@ -91,8 +91,11 @@ class GivenGroup:
         """Answer this rank's request, and return the replies of all."""
         started = time.monotonic()
         with default_group_as(self._twin):
-            reply, has_raised = self._rank.serve(request)
+            reply, ending = self._rank.serve(request)
+        has_raised = ending is not Ending.RETURNED
         raised_after = time.monotonic() - started if has_raised else None
+        if ending is Ending.LOST_DEVICE:
+            raised_after = 0  # so that no other rank's error counts as the first
         if has_raised:
             self._drop_twin()  # this wakes the ranks that wait for this one
         gathered: list[Any] = [None] * dist.get_world_size()

@@ -2,6 +2,7 @@
 
 import io
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
 
 import cloudpickle
@@ -39,7 +40,8 @@ class Request:
     interceptors: list[Interceptor]
     seed: int
     random_state: bytearray  # an array or a tensor takes longer to pickle
-    autocast: tuple[torch.dtype | None, str]  # and the kind of device
+    device: str  # its kind
+    autocast: torch.dtype | None
     default_dtype: torch.dtype
 
 
@@ -55,6 +57,14 @@ class Reply:
     random_state: torch.Tensor | None = None
     error: str = ""  # what the kernel raised
     fatal_error: Exception | None = None  # an error that is no refusal, such as one of our own
+
+
+class Ending(IntEnum):
+    """How a call has ended on one rank. The driver is told of the worst."""
+
+    RETURNED = 0
+    RAISED = 1
+    LOST_DEVICE = 2
 
 
 class Replies(NamedTuple):

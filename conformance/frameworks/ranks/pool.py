@@ -13,11 +13,12 @@ import sys
 import tempfile
 import time
 import weakref
+from collections.abc import Container
 from contextlib import ExitStack, suppress
 from importlib import import_module
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -25,8 +26,8 @@ from conformance.boundary import Raised, Stage, users_code
 from conformance.crashes import exit_clause
 from conformance.errors import UsageError
 from conformance.execution.child import pickled
-from conformance.frameworks.ranks.messages import Replies
-from conformance.frameworks.ranks.rank import REPORT_INTERVAL, PoolSetup, run_rank
+from conformance.frameworks.ranks.messages import Ending, Replies
+from conformance.frameworks.ranks.rank import REPORT_INTERVAL, PoolSetup, Whereabouts, run_rank
 
 # Seconds for which all ranks must wait before it is a deadlock. After one, the check has failed.
 _FIRST_GRACE, _LATER_GRACE = 2.0, 0.2
@@ -120,11 +121,9 @@ def main(descriptor: int) -> None:
     os._exit(0)  # unloading torch takes longer than all else
 
 
-class _Wait(NamedTuple):
-    """A rank's stay in a collective."""
-
-    since: float
-    place: str
+def _worst(raised: dict[int, Ending]) -> int:
+    """Return the first rank that has lost its device, or else the first that has raised."""
+    return max(sorted(raised), key=raised.__getitem__)
 
 
 class _RankProcesses:
@@ -153,9 +152,9 @@ class _RankProcesses:
                 pipe.send_bytes(request)
         replies, raised, lost = self._collect(self._setup.timeout, grace)
         # If only some have raised, the others are waiting for them, or are a collective ahead.
-        if lost or 0 < len(raised) < self._setup.count:
+        if lost or 0 < len(raised) < self._setup.count or Ending.LOST_DEVICE in raised.values():
             self.stop()
-        return Replies({min(raised): replies[min(raised)]} if raised else replies, lost)
+        return Replies({_worst(raised): replies[_worst(raised)]} if raised else replies, lost)
 
     def _start(self) -> str:
         """Fork the ranks. Return why they cannot start, or "" if they have."""
@@ -172,27 +171,27 @@ class _RankProcesses:
         replies, raised, lost = self._collect(_START_TIMEOUT, _START_TIMEOUT)
         return replies[min(raised)] if raised else lost
 
-    def _collect(self, timeout: float, grace: float) -> tuple[dict[int, Any], list[int], str]:
+    def _collect(
+        self, timeout: float, grace: float
+    ) -> tuple[dict[int, Any], dict[int, Ending], str]:
         """Return the replies by rank, the ranks that raised, and what became of a lost one.
 
-        Until it replies, a rank keeps reporting where it waits, or None if it is working.
+        Until it replies, a rank keeps reporting where it is.
         """
         replies: dict[int, Any] = {}
-        raised: list[int] = []
-        waits: dict[int, _Wait] = {}
+        raised: dict[int, Ending] = {}
+        places: dict[int, str] = {}
+        waits: dict[int, float] = {}  # since when each has been in a collective
         pending: dict[Any, int] = {pipe: rank for rank, pipe in enumerate(self._pipes)}
         deadline = time.monotonic() + timeout
         while pending:
             now = time.monotonic()
             is_deadlock = all(
-                rank in waits and now - waits[rank].since > grace for rank in pending.values()
+                rank in waits and now - waits[rank] > grace for rank in pending.values()
             )
             if now > deadline or is_deadlock:
-                return (
-                    replies,
-                    raised,
-                    "" if raised else self._describe_hang(replies, waits, timeout),
-                )
+                lost = "" if raised else self._describe_hang(replies, places, waits, timeout)
+                return replies, raised, lost
             for pipe in wait([self._driver, *pending], min(REPORT_INTERVAL, deadline - now)):
                 if pipe is self._driver:
                     raise EOFError  # it says nothing while it waits, so it has gone
@@ -200,19 +199,20 @@ class _RankProcesses:
                 try:
                     message = self._pipes[rank].recv()
                 except (EOFError, OSError):
-                    return {}, [], self._describe_death(rank)
-                if message is None:
-                    waits.pop(rank, None)
-                elif isinstance(message, str):
-                    waits.setdefault(rank, _Wait(now, message))
+                    return {}, {}, self._describe_death(rank)
+                if isinstance(message, Whereabouts):
+                    places[rank] = message.place
+                    since = waits.pop(rank, now)
+                    if message.is_waiting:
+                        waits[rank] = since
                 else:
-                    replies[rank], has_raised = message
+                    replies[rank], ending = message
                     del pending[pipe]
                     # Its last collective may just have ended the others' wait.
                     replied = time.monotonic()
-                    waits = {other: _Wait(replied, place) for other, (_, place) in waits.items()}
-                    if has_raised:
-                        raised.append(rank)
+                    waits = dict.fromkeys(waits, replied)
+                    if ending:
+                        raised[rank] = ending
                         deadline = min(deadline, replied + _WAIT_AFTER_ERROR)
         return replies, raised, ""
 
@@ -221,16 +221,17 @@ class _RankProcesses:
         return f"rank {rank} {exit_clause(self._processes[rank].exitcode or 0)}"
 
     def _describe_hang(
-        self, replies: dict[int, Any], waits: dict[int, _Wait], timeout: float
+        self, replies: Container[int], places: dict[int, str], waits: Container[int], timeout: float
     ) -> str:
         stuck = [rank for rank in range(self._setup.count) if rank not in replies]
         verb = "waits forever" if all(rank in waits for rank in stuck) else "waits"
         running = f"is still running after the timeout of {timeout:g} s"
         clauses = [
-            f"rank {rank} {verb + waits[rank].place if rank in waits else running}"
+            f"rank {rank} {verb if rank in waits else running}{places.get(rank, '')}"
             for rank in stuck
         ]
-        return ", and ".join([*clauses, *(f"rank {rank} has returned" for rank in sorted(replies))])
+        returned = [rank for rank in range(self._setup.count) if rank in replies]
+        return ", and ".join([*clauses, *(f"rank {rank} has returned" for rank in returned)])
 
     def stop(self) -> None:
         for process in self._processes:

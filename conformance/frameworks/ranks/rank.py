@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import FrameType
@@ -22,13 +23,19 @@ import torch.distributed as dist
 
 from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import autocast_to
-from conformance.errors import UsageError, one_line
+from conformance.errors import DeviceLost, UsageError, one_line
 from conformance.execution.dispatch import as_plain, storage_of
 from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.observation import same_values
+from conformance.execution.on_device import assertions_on_cpu
 from conformance.frameworks.adapter import with_tensors_replaced
-from conformance.frameworks.ranks.messages import Reply, Request, packed
+from conformance.frameworks.ranks.messages import Ending, Reply, Request, packed
+from conformance.frameworks.ranks.on_gpus import (
+    blocking_collectives,
+    send_through_cpu,
+    wait_in_collective,
+)
 from conformance.trees import tensors_among
 
 REPORT_INTERVAL = 0.1  # seconds between a busy rank's reports to its pool
@@ -74,15 +81,16 @@ class Rank:
         self._fn, self._device = fn, device
         self._forwards: dict[int, _KeptForward] = {}
 
-    def serve(self, message: bytes) -> tuple[bytes, bool]:
-        """Return the packed reply to a packed request, and whether that reply is an error."""
+    def serve(self, message: bytes) -> tuple[bytes, Ending]:
+        """Return the packed reply to a packed request, and how the call has ended."""
         reply = Reply()
         try:
             with our_code():
                 self._answer(message, reply)
-                return packed(reply), bool(reply.error)
+                return packed(reply), Ending.RAISED if reply.error else Ending.RETURNED
         except Exception as error:  # it is raised again in the driver
-            return packed(Reply(interceptors=reply.interceptors, fatal_error=error)), True
+            ending = Ending.LOST_DEVICE if isinstance(error, DeviceLost) else Ending.RAISED
+            return packed(Reply(interceptors=reply.interceptors, fatal_error=error)), ending
 
     def _answer(self, message: bytes, reply: Reply) -> None:
         try:
@@ -112,7 +120,7 @@ class Rank:
                         tensor.requires_grad_(), gradients, position
                     )
             args, kwargs = with_tensors_replaced(request.values, given)
-            with users_code(Stage.FORWARD):
+            with users_code(Stage.FORWARD, request.device):
                 output = self._fn(*args, **kwargs)
         outputs = tensors_among(output)
         for leaf in leaves_behind(outputs):
@@ -142,7 +150,7 @@ class Rank:
         ]
         if used:
             roots, cotangents = zip(*used, strict=True)
-            with self._as_in_driver(request, reply), users_code(Stage.BACKWARD):
+            with self._as_in_driver(request, reply), users_code(Stage.BACKWARD, request.device):
                 torch.autograd.backward(roots, cotangents, retain_graph=True)
         reply.values = [None] * len(inputs)
         for position, gradient in gradients.items():
@@ -157,7 +165,8 @@ class Rank:
         torch.set_default_dtype(request.default_dtype)
         with ExitStack() as stack:
             stack.enter_context(warnings.catch_warnings(action="ignore"))
-            stack.enter_context(autocast_to(*request.autocast))
+            stack.enter_context(autocast_to(request.autocast, request.device))
+            stack.enter_context(assertions_on_cpu(request.device))
             for interceptor in request.interceptors:
                 stack.enter_context(interceptor.active())
             yield
@@ -209,15 +218,15 @@ def run_rank(setup: PoolSetup, rank: int, store: Path, pipe: Connection, inherit
     """Be one rank of a pool: close the `inherited` pipes, join the group, and serve requests."""
     for other in inherited:
         other.close()
-    reporter = _WaitReporter(pipe)
+    reporter, for_good = _WaitReporter(pipe), ExitStack()
     try:
         with users_code(Stage.DECLARATION):
-            device = _join_group(setup, rank, store)
+            device = _join_group(setup, rank, store, for_good)
             served = Rank(pickle.loads(setup.fn), device)
     except (Raised, UsageError) as error:
-        reporter.reply(one_line(getattr(error, "error", error)), has_raised=True)
+        reporter.reply(one_line(getattr(error, "error", error)), Ending.RAISED)
         return
-    reporter.reply("", has_raised=False)
+    reporter.reply("", Ending.RETURNED)
     with suppress(EOFError):
         while True:
             request = pipe.recv_bytes()
@@ -225,17 +234,31 @@ def run_rank(setup: PoolSetup, rank: int, store: Path, pipe: Connection, inherit
             reporter.reply(*served.serve(request))
 
 
-def _join_group(setup: PoolSetup, rank: int, store: Path) -> str:
+def _join_group(setup: PoolSetup, rank: int, store: Path, for_good: ExitStack) -> str:
     """Join the default process group, and return this rank's device."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(setup.count))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
     device = f"cuda:{rank % setup.gpus}" if setup.gpus else "cpu"
     if setup.gpus:
         torch.cuda.set_device(device)
-    # NCCL wants a GPU for each rank. Gloo takes CUDA tensors too.
-    backend = "cpu:gloo,cuda:nccl" if setup.gpus >= setup.count else "gloo"
-    dist.init_process_group(backend, store.as_uri(), world_size=setup.count, rank=rank)
+    join = partial(dist.init_process_group, init_method=store.as_uri(), world_size=setup.count)
+    if setup.gpus >= setup.count:  # NCCL wants a GPU for each rank
+        # With its device it connects now. In the first collective, that would look like a deadlock.
+        join("cpu:gloo,cuda:nccl", rank=rank, device_id=torch.device(device))
+        for_good.enter_context(
+            blocking_collectives(device, lambda: torch.cuda.current_stream().synchronize())
+        )
+    else:
+        join("gloo", rank=rank)
+        send_through_cpu()
     return device
+
+
+class Whereabouts(NamedTuple):
+    """A busy rank's report to its pool."""
+
+    place: str
+    is_waiting: bool
 
 
 class _WaitReporter:
@@ -247,10 +270,10 @@ class _WaitReporter:
         self._main_thread = threading.get_ident()
         threading.Thread(target=self._report, args=(os.getppid(),), daemon=True).start()
 
-    def reply(self, message: bytes | str, has_raised: bool) -> None:
+    def reply(self, message: bytes | str, ending: Ending) -> None:
         with self._lock:
             self.is_busy = False
-            self._pipe.send((message, has_raised))
+            self._pipe.send((message, ending))
 
     def _report(self, pool: int) -> None:
         while os.getppid() == pool:
@@ -260,14 +283,16 @@ class _WaitReporter:
             with self._lock:
                 if self.is_busy:
                     frame = sys._current_frames()[self._main_thread]
-                    is_waiting = is_idle and _is_in_collective(frame)
-                    self._pipe.send(
-                        _users_place(traceback.extract_stack(frame)) if is_waiting else None
-                    )
+                    place = _users_place(traceback.extract_stack(frame))
+                    self._pipe.send(Whereabouts(place, _is_in_collective(frame, is_idle)))
         os._exit(1)  # the pool has gone
 
 
-def _is_in_collective(frame: FrameType) -> bool:
-    """Return whether an idle frame waits for other ranks, and not for a compiler, say."""
+def _is_in_collective(frame: FrameType, is_idle: bool) -> bool:
+    """Return whether a frame waits for other ranks, and not for a compiler, say."""
+    if any(each.f_code is wait_in_collective.__code__ for each, _ in traceback.walk_stack(frame)):
+        return True
+    if not is_idle:
+        return False
     is_torch = frame.f_globals.get("__name__", "").startswith(("torch.distributed", "torch._ops"))
     return is_torch or ".wait(" in linecache.getline(frame.f_code.co_filename, frame.f_lineno)

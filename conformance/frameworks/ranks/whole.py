@@ -272,7 +272,8 @@ class OnRanks(Adapter):
             interceptors=interceptors,
             seed=torch.initial_seed(),
             random_state=bytearray(torch.get_rng_state().numpy()),
-            autocast=(autocast_dtype(kind), kind),
+            device=kind,
+            autocast=autocast_dtype(kind),
             default_dtype=torch.get_default_dtype(),
         )
         requests = [packed(request(own)) for own in values]

@@ -12,18 +12,45 @@ import contextlib  # noqa: E402
 import ctypes  # noqa: E402
 import os  # noqa: E402
 import types  # noqa: E402
+from unittest import mock  # noqa: E402
 
 import torch  # noqa: E402  (it looks `autoload` up, so that must be defined by now)
 
 from simdevice.build import load_backend  # noqa: E402
-from simdevice.primitives import OWN  # noqa: E402
+from simdevice.primitives import OWN, lstm  # noqa: E402
 
 NAME = "sim"
+CACHE_BYTES = 2**18
 
 
 def lose():
     """As an illegal access does."""
     _control("lose")
+
+
+def load_vectors(tensor):
+    """Read 16 bytes at a time. From any other alignment, that loses the device."""
+    _control("load", tensor.data_ptr())
+
+
+def launch(blocks):
+    """Launch a grid without checking it. The next launch raises if it was empty or too large."""
+    _control("launch", blocks)
+
+
+def waits():
+    """Return how often the host has waited for the device, or has read a value from it."""
+    return _control("waits")
+
+
+@contextlib.contextmanager
+def capturing():
+    """As while a graph is captured, when nothing may wait for the device."""
+    before = waits()
+    with mock.patch.object(torch.sim, "is_current_stream_capturing", lambda: True):
+        yield
+    if waits() > before:
+        raise RuntimeError("sim error: operation not permitted when stream is capturing")
 
 
 def recover():
@@ -42,11 +69,6 @@ def limit_memory(nbytes=2**62):
 
 def _control(what, value=0):
     return _backend.sim_control(what.encode(), ctypes.c_int64(value))
-
-
-def _synchronize(device=None):
-    if _control("lost"):
-        raise RuntimeError("sim error: device-side assert triggered")
 
 
 def _host_primitives():
@@ -70,7 +92,9 @@ def _install():
         device_count=lambda: 1,
         current_device=lambda: 0,
         get_device_name=lambda device=None: "a simulated device",
-        synchronize=_synchronize,
+        get_device_properties=lambda device=None: types.SimpleNamespace(L2_cache_size=CACHE_BYTES),
+        synchronize=torch.accelerator.synchronize,
+        is_current_stream_capturing=lambda: False,
         manual_seed=lambda seed: generator.manual_seed(seed),
         manual_seed_all=lambda seed: generator.manual_seed(seed),
         get_rng_state=lambda device=None: generator.get_state(),
@@ -85,6 +109,7 @@ def _install():
     library = torch.library.Library("aten", "IMPL")
     for name, primitive in OWN.items():
         library.impl(name, primitive, "PrivateUse1")
+    library.impl("lstm.input", lstm, "AutogradPrivateUse1")
     return library
 
 

@@ -11,6 +11,7 @@
 #include <torch/library.h>
 
 #include <atomic>
+#include <chrono>
 #include <cstring>
 
 using namespace c10;
@@ -20,12 +21,19 @@ namespace {
 
 constexpr auto SIM = DeviceType::PrivateUse1;
 const Device DEV(SIM, 0);
-std::atomic<bool> lost{false};
+std::atomic<const char*> lost{nullptr};  // the error that every later call repeats
+thread_local bool has_bad_launch = false;  // as `cudaGetLastError` has it, for each thread
+std::atomic<int64_t> waits{0};  // how often the host has waited for the device
 std::atomic<int64_t> held{0}, peak{0}, limit{INT64_MAX};  // bytes
 bool has_double = true;
 bool gives_default_generator = false;  // once, since Python has no other way to get hold of it
 
-void require_alive() { TORCH_CHECK(!lost, "sim error: device-side assert triggered"); }
+void require_alive() { TORCH_CHECK(!lost, "sim error: ", lost.load()); }
+
+// Only a launch of a kernel reads this error. A copy, a memset or a wait does not.
+void require_good_launch() {
+  TORCH_CHECK(!std::exchange(has_bad_launch, false), "sim error: invalid configuration argument");
+}
 
 [[noreturn]] void refuse(const std::string& text) { TORCH_CHECK(false, text); }
 
@@ -144,13 +152,27 @@ struct Guard : impl::NoOpDeviceGuardImpl<SIM> {
 
   Stream exchangeStream(Stream) const noexcept override { return getStream(DEV); }
 
-  void record(void**, const Stream&, const DeviceIndex, const EventFlag) const override {}
+  // An event holds the nanoseconds at which it was recorded.
+  void record(void** event, const Stream&, const DeviceIndex, const EventFlag) const override {
+    *event = (void*)std::chrono::steady_clock::now().time_since_epoch().count();
+  }
+
+  double elapsedTime(void* start, void* end, const DeviceIndex) const override {
+    return ((int64_t)end - (int64_t)start) / 1e6;
+  }
+
+  void synchronizeEvent(void*) const override { synchronizeDevice(0); }
+
+  void synchronizeStream(const Stream&) const override { synchronizeDevice(0); }
 
   void block(void*, const Stream&) const override {}
 
   bool queryEvent(void*) const override { return true; }
 
-  void synchronizeDevice(const DeviceIndex) const override { require_alive(); }
+  void synchronizeDevice(const DeviceIndex) const override {
+    waits++;
+    require_alive();
+  }
 };
 
 // Running a primitive: its tensors go `down` to the host, and its results come `up`.
@@ -240,6 +262,10 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
                                                   schema.returns()[0].alias_info() &&
                                                   !schema.returns()[0].alias_info()->isWrite();
   if (!is_view) require_alive();
+  bool reads_back = name == "aten::_local_scalar_dense" || name == "aten::equal" ||
+                    (is_copy && (*stack)[stack->size() - formal.size()].toTensor().is_cpu());
+  waits += reads_back;
+  if (!is_view && !is_copy && !reads_back && name != "aten::zero_") require_good_launch();
   Twins twins;
   std::vector<Tensor> on_cpu;
   bool seeded = false;
@@ -310,7 +336,7 @@ void run_on_host(const OperatorHandle& op, torch::jit::Stack* stack) {
     if (!checks_values || !is_value ||
         contains_any(text, {"Dimension out of range", "with size 0"}))
       throw;
-    lost = true;
+    lost = "device-side assert triggered";
     refuse("sim error: device-side assert triggered (" + name + ": " + text + ")");
   }
   trade();
@@ -363,11 +389,14 @@ void sim_install(const char** names) {
 // Sets or reads one quantity.
 int64_t sim_control(const char* what, int64_t value) {
   std::string w = what;
-  if (w == "lose") lost = true;
-  if (w == "recover") lost = false;
+  if (w == "lose") lost = "an illegal memory access was encountered";
+  if (w == "load" && value % 16) lost = "misaligned address";
+  if (w == "launch" && (value < 1 || value > 65535)) has_bad_launch = true;
+  if (w == "recover") lost = nullptr;
+  if (w == "waits") return waits;
   if (w == "float64") has_double = value;
   if (w == "limit") limit = value;
   if (w == "reset peak") peak = held.load();
-  return w == "held" ? held.load() : w == "peak" ? peak.load() : lost.load();
+  return w == "held" ? held.load() : w == "peak" ? peak.load() : 0;
 }
 }

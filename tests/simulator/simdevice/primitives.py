@@ -36,4 +36,14 @@ def native_dropout(x, p, train):
     return x * mask * (1 / (1 - p)), mask
 
 
+def lstm(x, states, weights, has_biases, layers, dropout, train, *options):
+    """As with cuDNN, it has a backward only in training mode."""
+    states, weights = ([each.cpu() for each in group] for group in (states, weights))
+    outputs = torch.lstm(x.cpu(), states, weights, has_biases, layers, dropout, train, *options)
+    if not train and any(output.requires_grad for output in outputs):
+        message = "sim RNN backward can only be called in training mode"
+        outputs = torch._C._functions.DelayedError(message, len(outputs))(*outputs)
+    return tuple(output.to(x.device) for output in outputs)
+
+
 OWN = {each.__name__: each for each in (index_add_, scatter_add_, native_dropout)}
