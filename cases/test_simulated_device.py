@@ -3,6 +3,7 @@
 import ctypes
 import subprocess
 import sys
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,6 +20,7 @@ from conformance.bench.benchmark import default_sizes, time_operator
 from conformance.catalogue import find_operator
 from conformance.errors import DeviceLost
 from conformance.frameworks.pairs import forward_on
+from tests.audit import steps
 from tests.engine import kernels
 from tests.engine.kernels import assert_passes, checks_failed, quick, randn, sine, wrong_if
 from tests.runner.project import Project
@@ -303,3 +305,27 @@ def test_a_store_past_an_output_on_a_device_is_seen():
 
     x = randn(3, 5).to("sim")
     assert checks_failed(quick(kernels.kernel(copy, lambda g, _: g), x)) == {"memory"}
+
+
+def test_an_audit_names_the_case_that_loses_the_device_and_keeps_the_rest():
+    fatal = kernels.kernel(fatal_when_wide, lambda g, x: g * x.cos())
+    model, x = steps.model_of(steps.bad_sine, fatal, steps.sine).to("sim"), randn(4, 6).to("sim")
+    results = steps.audit(model, lambda model: model(x).square().sum().backward())
+    assert steps.verdicts(results) == {"Kernel": "crash", "BadSine": "fail", "Sine": "inconclusive"}
+    assert results["Kernel"].findings[0].case and "`Kernel` on" in results["Sine"].notes[0]
+
+
+@pytest.mark.parametrize("context", [nullcontext, simdevice.capturing])
+def test_a_recording_never_waits_for_the_device(context):
+    model, x = steps.model_of(steps.sine, steps.sine).to("sim"), randn(4, 6).to("sim")
+    optimizer, labels = torch.optim.SGD(model.parameters()), torch.arange(4).to("sim")
+    with conformance.record() as recording, context():
+        before = simdevice.waits()
+        for _ in range(2):
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), labels).backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        assert simdevice.waits() == before
+    verdict = "pass" if context is nullcontext else "inconclusive"
+    assert recording.check(profile="quick").verdict == verdict

@@ -1,7 +1,7 @@
 """The boundary between the user's code, which may raise, and ours, whose errors are bugs."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from enum import StrEnum
 from typing import Any
 
@@ -33,6 +33,8 @@ class Raised(Exception):
 
 # These are called before each call into the user's code, so that a timeout can apply to one call.
 listeners: list[Callable[[], None]] = []
+# Each trial runs within these. A recording puts one here, so that a check is no part of its step.
+around_trials: list[Callable[[], AbstractContextManager[None]]] = []
 
 
 def tell_listeners() -> None:

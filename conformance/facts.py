@@ -109,6 +109,8 @@ class Fact(Flag):
     NOT_REPEATABLE = auto()  # the call ran in the step, and raises when it is repeated alone
     RESOLVED_ELSEWHERE = auto()  # nothing is wrong in it, and another call resolved every gradient
     UNJUDGED_MODULE = auto()  # values leave autograd in it, and its gradient could not be judged
+    OUTSIDE_STEP = auto()  # the fault needs a use of the kernel that the model does not make
+    UNCHECKED = auto()  # the kernel could not be judged, and the settings name it as unchecked
     BESIDE_GRADIENT = auto()  # a module fails another check than `gradient`
 
     @classmethod

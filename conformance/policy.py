@@ -452,6 +452,18 @@ RULES = (
         verdict="skipped",
     ),
     Rule(
+        "outside_the_step",
+        "A run meets other sizes and values, but no other layouts, subsets or repeated backwards.",
+        Fact.OUTSIDE_STEP,
+        unless=Fact.STRICT,
+    ),
+    Rule(
+        "unchecked_by_name",
+        "The settings may accept that a kernel cannot be judged.",
+        Fact.UNCHECKED,
+        verdict="skipped",
+    ),
+    Rule(
         "stock_module",
         "Only a module's gradient is in question; how its stock operators round is not.",
         Fact.BESIDE_GRADIENT,

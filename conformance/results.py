@@ -18,6 +18,9 @@ def anonymous(op: str) -> str:
 
 
 CONTEXT = "context"  # an audit's own check: a call in its step against the same call alone
+THE_STEP = "the step"  # the name of an audit's result for all that lies around the kernels
+STEP_CHECKS = ("finite", "disconnected", "accumulation", "saved", "hook", "token_weights")
+PARAMETERS, STEPS, BACKWARDS = "parameter", "optimizer step", "backward"  # its `counts`
 # The names that failures carry, and that `allow`, known failures and the reports use.
 CHECKS = (
     "forward",
@@ -33,6 +36,7 @@ CHECKS = (
     "second_order",
     *MODES,
     CONTEXT,
+    *STEP_CHECKS,
 )
 AUDIT = "audit"  # the `source` of an audit's results, unless a test made it
 _BRIEF = 4  # entries of a list that a summary prints
@@ -188,6 +192,8 @@ class Result:
     # In an audit: the path of each module that calls it, if known, a space, and "file.py:12".
     locations: list[str] = field(default_factory=list)
     faulty_locations: int = 0  # how many of them, from the first, are wrong in the step
+    remarks: list[str] = field(default_factory=list)  # what may be a mistake, and fails nothing
+    counts: dict[str, int] = field(default_factory=dict)  # of what the step's checks covered
 
     @property
     def may_be_deliberate(self) -> bool:
@@ -202,7 +208,7 @@ class Result:
         rows = {
             "code": [location.rpartition(" ")[2] for location in self.locations],
             "wrong in": wrong,
-            "also called in" if any(wrong) else "called in": others,
+            "also affects" if any(wrong) else "called in": others,
         }
         return [(label, _in_brief(texts)) for label, texts in rows.items() if any(texts)]
 
@@ -221,7 +227,9 @@ class Result:
         counts = f"  cases: {self.tried} tried, {self.judged} judged, {refused} refused"
         if self.resolution is not None:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
-        if self.tried or self.verdict != "skipped":
+        if self.counts:
+            lines.append(f"  checked: {', '.join(map(plural, self.counts.values(), self.counts))}")
+        elif self.tried or self.verdict != "skipped":
             lines.append(counts)
         for label, counted in (("modes", self.modes), ("excused", self.rules)):
             if counted:
@@ -235,7 +243,12 @@ class Result:
             lines.append(
                 f"  not checked: {len(rest)} more, listed in `unreached` and in the report"
             )
+        lines += [f"  remark: {remark}" for remark in self.remarks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def _in_brief(texts: list[str]) -> str:

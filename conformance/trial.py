@@ -73,6 +73,7 @@ class Trial:
     ends_at_fatal: bool = False  # the last of them ends the search
     modes: Modes = None
     example_only: bool = False
+    keeps_options: bool = False  # a model passes the same ones in every step
     adds_float32: bool = True  # to a half-precision example; off if that has a trial of its own
     is_widened: bool = False  # this is the part that was added
     run: Callable[[Trial], Result] | None = None  # in place of the search, which it may repeat

@@ -3,20 +3,27 @@
 Both are read from the stack and the graph, since hooks would change how a model runs.
 """
 
+import re
 import sys
+import threading
+import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from traceback import walk_stack
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.audit.recorded_calls import Arguments, Caller
 from conformance.execution.dispatch import never_compiled
 from conformance.execution.graph import Forward, Registration, registered_with
 from conformance.explain.location import place_of
+from conformance.inference.source import line_in, package_of
 
 _CALL_CODE = nn.Module._call_impl.__code__
 _CHECKING_MODULES = (
@@ -24,6 +31,20 @@ _CHECKING_MODULES = (
     "conformance.execution.torch_function",
     "conformance.inference",
 )
+
+
+_WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
+
+
+def users_line() -> str:
+    """Return the innermost running line that is neither torch's nor ours."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and not package_of(frame.f_globals):
+        frame = frame.f_back
+    return _line_in(frame.f_code, frame.f_lineno) if frame else "a line of torch's"
+
+
+_line_in = lru_cache(4096)(line_in)
 
 
 def unwrapped(module: nn.Module) -> nn.Module:
@@ -38,7 +59,11 @@ class Callers:
     """The path of each module, from the given model or else from the outermost module."""
 
     def __init__(self, model: nn.Module | None) -> None:
+        self.is_in_module = False
+        self.roots = 0  # whose paths have been added
+        self._lock = threading.Lock()
         self._callers: Any = WeakIdKeyDictionary()
+        self._parents: Any = WeakIdKeyDictionary()  # a weak reference to that of each module
         self._given: set[nn.Module] = set()
         if model is not None:
             self._add_paths(unwrapped(model))
@@ -46,6 +71,10 @@ class Callers:
 
     def of(self, module: nn.Module) -> Caller:
         return self._callers.get(module, Caller(type(module).__name__))
+
+    def known(self) -> list[tuple[nn.Module, Caller]]:
+        with self._lock:
+            return list(self._callers.items())
 
     def current(self) -> Caller | None:
         """Return the innermost running module, or None inside a recomputation or a check."""
@@ -75,10 +104,11 @@ class Callers:
             if torch.compiler.is_compiling():
                 return call(module, *args, **kwargs)
             note_root(unwrapped(module), args, kwargs)
-            module_class.__call__ = call
+            module_class.__call__, self.is_in_module = call, True
             try:
                 return call(module, *args, **kwargs)
             finally:
+                self.is_in_module = False
                 if is_active:
                     module_class.__call__ = outermost
 
@@ -87,24 +117,43 @@ class Callers:
             if not isinstance(root, Hashable):
                 return  # torch cannot list its modules or parameters either
             if root not in self._callers:
+                self._add_paths(unwrapped(self._top_of(root)))
+            if root not in self._callers:  # it has been taken out of its parent
                 self._add_paths(root)
             if torch.is_grad_enabled() and (root in self._given or self._contains_given(root)):
                 on_root(root, args, kwargs)
 
+        @never_compiled
+        def note_parent(parent: nn.Module, _: str, child: nn.Module | None) -> None:
+            if child is not None:
+                self._parents[child] = weakref.ref(parent)
+
         module_class.__call__ = never_compiled(outermost, with_callees=False)
         try:
-            yield
+            with register_module_module_registration_hook(note_parent):
+                yield
         finally:
             module_class.__call__, is_active = call, False
+
+    def _top_of(self, module: nn.Module) -> nn.Module:
+        """Return the outermost module that was seen to take this one in. It may never be called."""
+        chain: list[Any] = [module]
+        while (link := self._parents.get(chain[-1])) and (parent := link()) is not None:
+            if not isinstance(parent, Hashable) or any(parent is each for each in chain):
+                break
+            chain.append(parent)
+        return chain[-1]
 
     def _contains_given(self, root: nn.Module) -> bool:
         return not self._given or not self._given.isdisjoint(root.modules())
 
     def _add_paths(self, root: nn.Module) -> None:
+        self.roots += 1
         for path, module in root.named_modules():
             if module not in self._given:
-                path = f".{path}".replace("._orig_mod", "").removeprefix(".")
-                self._callers[module] = Caller(type(root).__name__, path)
+                path = _WRAPPERS.sub("", f".{path}").removeprefix(".")
+                with self._lock:
+                    self._callers[module] = Caller(type(root).__name__, path)
 
 
 _OPERATORS = "torch._library.autograd"

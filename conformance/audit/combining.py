@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 
 from conformance import policy
-from conformance.results import AUDIT, Agreement, Finding, Result
+from conformance.results import AUDIT, THE_STEP, Agreement, Finding, Result
 
 _IN_STEP, _ELSEWHERE = "is wrong in your step", "is wrong on other inputs or in other uses"
 _NOTHING = (
-    "There was nothing to check: no hand-written backward ran where the audit could see it. "
-    "It needs a forward and a backward of an `autograd.Function` or a `torch.library` operator."
+    "There was nothing to check: no gradient of a parameter could be judged, and no hand-written "
+    "backward ran where the audit could see it."
 )
 
 
@@ -27,6 +27,13 @@ def labelled(finding: Finding, op: str) -> Finding:
     in_step, elsewhere = f"`{op}` {_IN_STEP}. ", f"`{op}` {_ELSEWHERE}. "
     message = finding.message.removeprefix(in_step).removeprefix(elsewhere)
     return replace(finding, message=(in_step if finding.in_step else elsewhere) + message)
+
+
+def as_remark(finding: Finding) -> str:
+    """Return the one sentence of a labelled finding that states its fault, and what that means."""
+    sentences = re.split(r"(?<=\.) (?=[A-Z`])", finding.message)[1:]
+    claims = (each for each in sentences if not each.startswith("The recorded call"))
+    return f"{next(claims, finding.message)} That harms nothing in this step."
 
 
 def combined(results: list[Result]) -> Result:
@@ -57,7 +64,9 @@ def combined(results: list[Result]) -> Result:
         known=known,
         fixed=[fixed for fixed in first.fixed if fault_key(fixed) not in map(fault_key, known)],
         notes=list(dict.fromkeys(joined("notes"))),
+        remarks=list(dict.fromkeys(joined("remarks"))),
         unreached=list(dict.fromkeys(joined("unreached"))),
+        counts=added("counts"),
         tried=sum(result.tried for result in results),
         judged=sum(result.judged for result in results),
         seconds=sum(result.seconds for result in results),
@@ -84,10 +93,10 @@ def _distinct_faults(findings: Iterable[Finding]) -> list[Finding]:
 def in_report_order(results: list[Result]) -> list[Result]:
     """Return the results, worst first. If all are skipped, an inconclusive one says so."""
     if all(result.verdict == "skipped" for result in results):
-        nothing = Result(
-            "the step", "cpu", "float32", "inconclusive", notes=[_NOTHING], source=AUDIT
-        )
-        results = [nothing, *results]
+        blank = Result(THE_STEP, "cpu", "float32", "skipped", source=AUDIT)
+        step = next((result for result in results if result.op == THE_STEP), blank)
+        others = [result for result in results if result is not step]
+        results = [replace(step, verdict="inconclusive", notes=[_NOTHING]), *others]
     return sorted(
         results, key=lambda result: (policy.urgency(result.verdict), not result.faulty_locations)
     )

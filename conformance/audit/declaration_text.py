@@ -11,7 +11,7 @@ from conformance.declaration.specs import Floats, Indices, Mask, Offsets
 from conformance.errors import UsageError, one_line
 from conformance.settings import Settings, one_of
 
-_KEYWORDS = ("surrogate", "approximate", "tf32", "domain", "allow")
+_KEYWORDS = ("surrogate", "approximate", "tf32", "domain", "allow", "unchecked")
 _CONSTRUCTORS = {kind.__name__: kind for kind in (Domain, Extent, Floats, Indices, Mask, Offsets)}
 
 GivenDeclarations = Mapping[str, str | Mapping[str, Any]]  # texts or arguments, by kernel name

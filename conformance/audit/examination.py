@@ -1,4 +1,4 @@
-"""From a recording to results: its kernels, what it could not call alone, and then its modules."""
+"""From a recording to results: its step, its kernels, what cannot run alone, and its modules."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -13,24 +13,32 @@ from conformance import policy
 from conformance.api import listed, validate_options
 from conformance.audit.callers import unwrapped
 from conformance.audit.declaration_text import GivenDeclarations, read_declarations
-from conformance.audit.kernel_result import DeclaredArguments, judge_kernel
+from conformance.audit.kernel_result import DeclaredArguments, apply_rule, finished, judge_kernel
 from conformance.audit.modules import ModuleCall, calls_with_escapes, has_own_forward, judge_module
 from conformance.audit.recorded_calls import AuditKey, Caller, RecordedCall, RecordedKernel
+from conformance.audit.step_checks import StepChecks
 from conformance.audit.step_recorder import StepRecorder
 from conformance.boundary import Raised
 from conformance.declaration.operator import Operator
+from conformance.devices import device_among, is_available
 from conformance.errors import one_line
 from conformance.execution.collectives import largest_group
 from conformance.execution.isolation import SavedState, objects_within, training_as
+from conformance.facts import Fact
 from conformance.known_failures import known_failures_of, with_known_failures
-from conformance.results import AUDIT, CONTEXT, Result, Verdict
-from conformance.search.trials import run_trial
+from conformance.results import AUDIT, CONTEXT, THE_STEP, Result, Verdict
+from conformance.search.lost_device import raise_if_lost_earlier
+from conformance.search.trials import run_to_the_end, run_trial
 from conformance.settings import Settings
 from conformance.trees import tensors_among
 from conformance.trial import Supervisor, Trial
 
 _COLLECTIVE = "It calls a collective, so it cannot be checked on one rank alone; see `on_ranks`."
 _NOT_CALLED = "The step did not call it as `model(...)`, so only its parts were checked."
+_EAGER = (
+    "Compiled regions ran eagerly, so that their kernels were seen. The compiler was not checked."
+)
+_RECORDING = "the recording"
 
 _Judge = Callable[[Trial], Result]
 
@@ -45,9 +53,11 @@ class Examination:
         supervisor: Supervisor | None = None,
         declarations: GivenDeclarations | None = None,
         common_declaration: DeclaredArguments | None = None,
+        is_command: bool = False,
         **trial_options: Any,
     ) -> None:
         self.recorder, self._settings, self._supervisor = recorder, settings, supervisor
+        self._is_command = is_command
         self._known = [] if supervisor else known_failures_of(settings)
         self.declarations = read_declarations(settings, declarations or {})
         self.common_declaration, self.trial_options = common_declaration or {}, trial_options
@@ -56,14 +66,36 @@ class Examination:
         self._untrue_gradients: dict[Caller, str] = {}
 
     def results(self) -> Iterator[Result]:
-        """Yield a result for each kernel, each backward that cannot run alone, and each model."""
+        """Yield the step's result, and one for each kernel, unseen backward and suspect module.
+
+        A block with no optimizer step may be there for its kernels alone. The step then has a
+        result only if there is something to say of it, or nothing else to judge.
+        """
+        recorder, is_suite = self.recorder, self.recorder.is_suite
+        checks = StepChecks(recorder.step, recorder.rank_record, has_script=not is_suite)
+        has_news = checks.has_anything_to_say or recorder.has_met_compiled_code
+        is_due = recorder.rank_record.step_count or self._is_command or (has_news and not is_suite)
+        if is_due:
+            yield from self._examine_step(checks)
+        verdicts = set()
+        for result in self._of_kernels_and_modules():
+            verdicts.add(result.verdict)
+            yield result
+        if not (is_due or is_suite) and verdicts <= {"skipped"}:
+            yield from self._examine_step(checks)
+
+    def _of_kernels_and_modules(self) -> Iterator[Result]:
         recorder = self.recorder
         for key, kernel in recorder.kernels.items():
             yield from self._examine_kernel(key, kernel)
         for key, code in recorder.uncallable.items():
             locations = [self._locate(caller, code.place) for caller in code.callers]
-            yield from self._unjudged(key, [code.reason], list(filter(None, locations)))
+            yield from self._unjudged(
+                key, [code.reason], [*filter(None, locations)], "inconclusive"
+            )
         for root, call in recorder.roots.items():
+            if not is_available(device_among([*nn.Module.parameters(root)])):
+                continue  # a kernel has lost it
             # The model is as it was again before the caller gets a result.
             with training_as(call.training), SavedState(objects_within(call.arguments)):
                 results = list(self._examine_root(root, call))
@@ -73,15 +105,32 @@ class Examination:
             if model not in recorder.roots and has_own_forward(model):
                 yield from self._unjudged(self._key_of(model, (), model), [_NOT_CALLED])
         if notes := [f"A call could not be recorded: {text}" for text in recorder.errors.messages]:
-            key = AuditKey("the recording", "cpu", torch.float32)
+            key = AuditKey(_RECORDING, "cpu", torch.float32)
             yield from self._unjudged(key, notes, verdict="inconclusive")
+
+    def _examine_step(self, checks: StepChecks) -> list[Result]:
+        def judge(trial: Trial) -> Result:
+            result = finished(checks.result(trial), trial)
+            result.remarks += [_EAGER] * self.recorder.has_met_compiled_code
+            return result
+
+        return self._supervised(AuditKey(THE_STEP, self.recorder.step.device, torch.float32), judge)
 
     def _examine_kernel(self, key: AuditKey, kernel: RecordedKernel) -> list[Result]:
         calls = [call for group in kernel.groups.values() for call in group.complete_calls]
-        if any(largest_group(partial(call.repeat, key.device)) > 1 for call in calls):
-            locations = [self._locate(caller, kernel.place) for caller in kernel.callers]
-            return self._unjudged(key, [_COLLECTIVE], locations)
-        judge = partial(judge_kernel, kernel, self._declaration(key.name), self._locate)
+        has_step = bool(self.recorder.rank_record.step_count) or not self.recorder.is_suite
+        declaration = self._declaration(key.name)
+
+        def judge(trial: Trial) -> Result:
+            raise_if_lost_earlier(trial)
+            if any(largest_group(partial(call.repeat, key.device)) > 1 for call in calls):
+                locations = [self._locate(caller, kernel.place) for caller in kernel.callers]
+                blank = trial.blank_result("inconclusive")
+                return replace(blank, notes=[_COLLECTIVE], locations=locations)
+            result = judge_kernel(kernel, declaration, self._locate, has_step, trial)
+            is_refused = result.verdict == "unsupported"  # though it has run in the step
+            return replace(result, verdict="inconclusive") if is_refused else result
+
         with SavedState(objects_within([call.arguments for call in calls])):
             return self._judged(key, judge, list(kernel.callers))
 
@@ -114,9 +163,8 @@ class Examination:
         def judge(trial: Trial) -> Result:
             call = RecordedCall(first.module, first.arguments, autocast, callers[0])
             result = judge_module(call, places, self._declaration(key.name), trial)
-            return replace(
-                result, locations=locations, faulty_locations=1 if result.findings else 0
-            )
+            faulty = 1 if result.findings else 0
+            return replace(result, locations=locations, faulty_locations=faulty, family="module")
 
         return self._judged(key, judge, callers)
 
@@ -126,8 +174,7 @@ class Examination:
 
     def _declaration(self, name: str) -> DeclaredArguments:
         arguments = {**self.common_declaration, **self.declarations.get(name, {})}
-        arguments.pop("allow", None)  # it belongs to the trial
-        return arguments
+        return {key: value for key, value in arguments.items() if key not in ("allow", "unchecked")}
 
     def _judged(self, key: AuditKey, judge: _Judge, callers: list[Caller]) -> list[Result]:
         """Return what `judge` finds, and remember the callers if the gradient is not true."""
@@ -160,9 +207,19 @@ class Examination:
 
     def _supervised(self, key: AuditKey, judge: _Judge) -> list[Result]:
         """Run one trial under the project's settings, with `judge` in place of a search."""
+        declared = self.declarations.get(key.name, {})
+
+        def run(trial: Trial) -> Result:
+            result = run_to_the_end(replace(trial, run=judge))
+            if result.verdict == "inconclusive" and key.name not in (THE_STEP, _RECORDING):
+                if declared.get("unchecked"):
+                    return apply_rule(result, Fact.UNCHECKED) or result
+                result.notes.append(f"To accept that, declare `{key.name}` as 'unchecked=True'.")
+            return result
+
         placeholder = Operator(key.name, judge, domain=lambda _: {})
-        trial = Trial(placeholder, key.device, key.dtype, run=judge, **self.trial_options)
-        allow = (*trial.allow, *listed(self.declarations.get(key.name, {}).get("allow", ())))
+        trial = Trial(placeholder, key.device, key.dtype, run=run, **self.trial_options)
+        allow = (*trial.allow, *listed(declared.get("allow", ())))
         validate_options(allow, trial.profile, trial.seed, trial.memory_budget, trial.time_budget)
         trial = replace(trial, allow=allow)
         if self._supervisor:

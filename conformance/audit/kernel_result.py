@@ -1,14 +1,16 @@
 """One kernel's result, from its recorded calls."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from conformance import policy
-from conformance.audit.combining import combined, fault_key, labelled
+from conformance.audit.combining import as_remark, combined, fault_key, labelled
 from conformance.audit.recorded_calls import (
     MOST_GROUPS,
     Caller,
@@ -17,17 +19,23 @@ from conformance.audit.recorded_calls import (
     RecordedKernel,
 )
 from conformance.audit.step_comparison import ContextFault, compare_with_step, overwrite_faults
+from conformance.boundary import Raised
 from conformance.declaration.operator import Recorded
+from conformance.devices import is_available
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
+from conformance.execution.dispatch import Interceptor
 from conformance.facts import Fact
 from conformance.inference.declare import declare
 from conformance.modes import MODES
-from conformance.results import CONTEXT, Finding, Result
-from conformance.search.trials import run_trial
+from conformance.results import CONTEXT, THE_STEP, Finding, Result
+from conformance.search.trials import run_to_the_end
+from conformance.trees import leaves
 from conformance.trial import Trial
 
 DeclaredArguments = Mapping[str, Any]  # the keyword arguments of `declare`
+# The checks of uses that a model either makes in every step, or in none.
+_FIXED_BY_THE_MODEL = ("mutation", "state", "subset", "layout")
 
 
 class _CallToJudge(NamedTuple):
@@ -50,11 +58,23 @@ def trial_of_call(trial: Trial, call: RecordedCall, declaration: DeclaredArgumen
     is_finite = all(cotangent.isfinite().all() for cotangent in cotangents)
     # Cotangents that are all zero, or not finite, would show nothing.
     are_usable = is_finite and any(map(torch.any, cotangents))
-    recorded = Recorded(call.cotangents if are_usable else {}, call.autocast)
+    autocast = call.autocast if _is_narrowed(call, trial.device) else None
+    recorded = Recorded(call.cotangents if are_usable else {}, autocast)
     name = trial.operator.name
     operator = declare(call.fn, *call.arguments, name=name, recorded=recorded, **declaration)
     pins = tuple(pin for pin in trial.pins if pin.check != CONTEXT)
     return replace(trial, operator=operator, pins=pins)
+
+
+def _is_narrowed(call: RecordedCall, device: str) -> bool:
+    """Return whether autocast has any part in a call. It leaves most of float32 as it is."""
+    if not call.autocast or isinstance(call.fn, torch.nn.Module):
+        return bool(call.autocast)
+    watcher = Interceptor()
+    with suppress(Raised), watcher.active():
+        call.repeat(device)
+        return call.autocast in watcher.dtypes
+    return True
 
 
 def raise_if_declared(trial: Trial, declaration: DeclaredArguments, error: UsageError) -> None:
@@ -75,12 +95,19 @@ def judge_kernel(
     kernel: RecordedKernel,
     declaration: DeclaredArguments,
     locate: Callable[[Caller, str], str],
+    has_step: bool,
     trial: Trial,
 ) -> Result:
-    """Judge each kept call of a kernel, alone and against the step, and return one result."""
+    """Judge each kept call of a kernel, alone and against the step, and return one result.
+
+    Without `has_step` the calls are those of a suite of tests, and any use of the kernel counts.
+    """
+    trial = replace(trial, keeps_options=has_step and not trial.strict)
     if kernel.is_differentiated_twice:
         declaration = {**declaration, "order": 2}
-    judged = [_judge_call(task, declaration, trial) for task in _calls_to_judge(kernel, trial)]
+    judged = [
+        _judge_call(task, kernel, declaration, trial) for task in _calls_to_judge(kernel, trial)
+    ]
     context_faults, wrong_in_step = overwrite_faults(kernel), []
     for task, result, faults, _ in judged:
         context_faults += faults
@@ -100,6 +127,8 @@ def judge_kernel(
             faulty_callers += callers
 
     result = finished(combined(results), trial)
+    if has_step:
+        result = _with_remarks(result, trial)
     result.unreached = list(dict.fromkeys(_left_out(kernel) + unreached + results[0].unreached))
     similar_callers = [caller for task in wrong_in_step for caller in task.group.callers]
     callers = [*faulty_callers, *similar_callers, *kernel.callers]
@@ -107,6 +136,28 @@ def judge_kernel(
     paths = {locate(caller, "") for caller in faulty_callers}
     result.faulty_locations = len(paths) if result.findings else 0
     return result
+
+
+def _with_remarks(result: Result, trial: Trial) -> Result:
+    """Return the result with those findings waived that no step of this model can meet."""
+    harmless = [
+        finding
+        for finding in result.findings
+        if finding.in_step is False and finding.check in _FIXED_BY_THE_MODEL
+    ]
+    facts = Fact.OUTSIDE_STEP | Fact.of(STRICT=trial.strict)
+    if not harmless or (excused := apply_rule(result, facts)) is None:
+        return result
+    excused.findings = [finding for finding in result.findings if finding not in harmless]
+    excused.waived = [*result.waived, *harmless]
+    firsts = {finding.check: finding for finding in reversed(harmless)}
+    excused.remarks = [as_remark(finding) for finding in reversed(firsts.values())]
+    if not excused.findings:
+        is_judged = (result.resolution or math.inf) <= policy.COARSEST_RESOLUTION
+        excused.verdict = policy.verdict_of(
+            fails=False, is_known=bool(result.known), is_refused=False, is_judged=is_judged
+        )
+    return excused
 
 
 def _calls_to_judge(kernel: RecordedKernel, trial: Trial) -> Iterator[_CallToJudge]:
@@ -122,11 +173,15 @@ def _calls_to_judge(kernel: RecordedKernel, trial: Trial) -> Iterator[_CallToJud
         searched.add(group)
 
 
-def _judge_call(task: _CallToJudge, declaration: DeclaredArguments, trial: Trial) -> _JudgedCall:
+def _judge_call(
+    task: _CallToJudge, kernel: RecordedKernel, declaration: DeclaredArguments, trial: Trial
+) -> _JudgedCall:
+    if not is_available(trial.device):  # an earlier call has lost it, and has said so
+        return _JudgedCall(task, trial.blank_result("inconclusive"))
     try:
         own = trial_of_call(trial, task.call, declaration)
         own = replace(own, profile=task.profile or trial.profile, example_only=not task.profile)
-        result = run_trial(own)
+        result = run_to_the_end(own)
     except UsageError as error:
         if task.is_first:  # another call may lack the tensor that a declaration names
             raise_if_declared(trial, declaration, error)
@@ -136,14 +191,18 @@ def _judge_call(task: _CallToJudge, declaration: DeclaredArguments, trial: Trial
         why = f"Its call ran in the step, but cannot be repeated. {result.findings[0].message}"
         unjudged = replace(trial.blank_result(result.verdict), notes=[why])
         return _JudgedCall(task, apply_rule(unjudged, Fact.NOT_REPEATABLE) or result)
-    _mark_findings_in_step(result, own, task.call, declaration)
-    if result.verdict == "crash" or not result.oracles:
+    _mark_findings_in_step(result, own, task.call, kernel, declaration)
+    if result.verdict == "crash" or not (result.oracles and is_available(trial.device)):
         return _JudgedCall(task, result)
     return _JudgedCall(task, result, *compare_with_step(own, task.call, task.group))
 
 
 def _mark_findings_in_step(
-    result: Result, trial: Trial, call: RecordedCall, declaration: DeclaredArguments
+    result: Result,
+    trial: Trial,
+    call: RecordedCall,
+    kernel: RecordedKernel,
+    declaration: DeclaredArguments,
 ) -> None:
     """Set `in_step` on each finding.
 
@@ -152,25 +211,35 @@ def _mark_findings_in_step(
     """
     findings, hidden = [*result.findings, *result.waived], set()
     is_half = call.autocast or roundoff(trial.dtype) > SINGLE_ROUNDOFF
+    is_half = is_half and is_available(trial.device)
     if is_half and any(finding.check == "gradient" and not finding.in_step for finding in findings):
         wide = trial_of_call(trial, replace(call, autocast=None), declaration)
         wide = replace(
             wide, dtype=torch.float32, example_only=True, is_tentative=True, allow=(), pins=()
         )
-        in_float32 = run_trial(wide).findings
+        in_float32 = run_to_the_end(wide).findings
         hidden = {fault_key(finding) for finding in in_float32 if finding.check == "gradient"}
+    args, kwargs = call.arguments
+    arguments = dict(zip(trial.operator.positional, args, strict=True)) | kwargs
+    names = [name for name, leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
     for finding in findings:
         is_shown = finding.in_step is not False or fault_key(finding) in hidden
-        finding.in_step = is_shown and _can_harm_step(finding)
+        finding.in_step = is_shown and _can_harm_step(finding, kernel, names)
 
 
-def _can_harm_step(finding: Finding) -> bool:
+def _can_harm_step(finding: Finding, kernel: RecordedKernel, names: list[str]) -> bool:
     """Return whether such a fault matters to a step, which runs each backward once, plainly.
 
-    An overwritten cotangent matters only if another node needs it, and `context` reports that.
+    An overwrite matters if the tensor outlives the step, or the rest of the forward reads it.
+    Where a backward needs it, `context` or `saved` says so.
     """
-    is_cotangent = finding.check == "mutation" and finding.target.startswith("the cotangent")
-    return finding.check not in ("state", *MODES) and not is_cotangent
+    if finding.check == "mutation":
+        is_in_forward = "forward overwrites" in finding.message
+        needed = kernel.lasting | (kernel.reread if is_in_forward else set())
+        if finding.target in names:
+            return names.index(finding.target) in needed
+        return not finding.target.startswith(("the cotangent", "output"))
+    return finding.check not in ("state", *MODES)
 
 
 def _decisive_results(judged: list[_JudgedCall]) -> tuple[list[Result], list[str]]:
@@ -220,20 +289,20 @@ def _result_without_calls(kernel: RecordedKernel, trial: Trial) -> Result:
 
 
 def finished(result: Result, trial: Trial) -> Result:
-    """Return the result with its findings labelled, and the known failures of `context` applied.
+    """Return the result with its findings labelled, and the known failures of the step applied.
 
     The search applies the other known failures, by repeating their cases. These have no case.
     """
     result.findings = [labelled(finding, result.op) for finding in result.findings]
     for pin in trial.pins:
-        if pin.check != CONTEXT:
+        if pin.check != CONTEXT and result.op != THE_STEP:
             continue
         key = pin.check, pin.target
         covered = [finding for finding in result.findings if fault_key(finding) == key]
         result.findings = [finding for finding in result.findings if finding not in covered]
         result.known += [replace(finding, reason=pin.reason) for finding in covered]
         if result.judged and key not in map(fault_key, result.known):
-            fixed = Finding(CONTEXT, "It no longer fails.", pin.target, case_id=pin.case_id)
+            fixed = Finding(pin.check, "It no longer fails.", pin.target, case_id=pin.case_id)
             result.fixed.append(replace(fixed, reason=pin.reason))
     if result.known and not result.findings:
         result.verdict = "known"

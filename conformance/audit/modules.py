@@ -39,7 +39,7 @@ from conformance.execution.isolation import SavedState, isolated
 from conformance.facts import Fact
 from conformance.inference.source import package_of
 from conformance.results import CHECKS, Result
-from conformance.search.trials import run_trial
+from conformance.search.trials import run_to_the_end
 from conformance.trees import leaves, map_leaves, tensors_among
 from conformance.trial import Trial
 
@@ -192,7 +192,7 @@ def judge_module(
         own = replace(
             own, example_only=True, modes=(), profile="large", allow=(*trial.allow, *other_checks)
         )
-        result = replace(run_trial(own), profile=trial.profile)
+        result = replace(run_to_the_end(own), profile=trial.profile)
     except UsageError as error:
         raise_if_declared(trial, declaration, error)
         result = replace(trial.blank_result("skipped"), notes=[f"{error}."])

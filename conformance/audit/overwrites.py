@@ -3,14 +3,15 @@
 A raw kernel does not move a tensor's version counter, so autograd cannot.
 """
 
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
-from conformance.audit.recorded_calls import RecordingErrors, differ, is_readable, sample
+from conformance.audit.recorded_calls import RecordingErrors
+from conformance.audit.samples import LateComparisons, is_readable, sample
 from conformance.execution.dispatch import never_compiled, storage_of
 from conformance.execution.graph import node_name, running_node, saved_by
 
@@ -26,14 +27,12 @@ class SavedSamples:
         tensors = filter(is_readable, filter(torch.is_tensor, candidates))
         self._samples = {_view_key(tensor): sample(tensor) for tensor in tensors}
 
-    def overwritten(self, node: Any) -> list[str]:
-        """Return the names of the saved tensors that have changed since the forward."""
-        names = []
+    def compare(self, node: Any, late: LateComparisons, note: Callable[[str], None]) -> None:
+        """Have `note` told the name of each saved tensor that has changed since the forward."""
         for name, tensor in saved_by(node).items():
             before = self._samples.get(_view_key(tensor)) if is_readable(tensor) else None
-            if before is not None and differ(before, sample(tensor)):
-                names.append(name)
-        return names
+            if before is not None:
+                late.if_different(before, sample(tensor), partial(note, name))
 
 
 def _view_key(tensor: torch.Tensor) -> Hashable:
@@ -51,8 +50,8 @@ class _PendingGradient:
 class PendingGradients:
     """The gradients that one node has returned, and that the next has not yet taken."""
 
-    def __init__(self, errors: RecordingErrors) -> None:
-        self.errors = errors
+    def __init__(self, errors: RecordingErrors, late: LateComparisons) -> None:
+        self.errors, self.late = errors, late
         # Each tensor is held, so that autograd accumulates into a copy and not into it.
         self._gradients: dict[_PendingGradient, torch.Tensor] = {}
 
@@ -90,16 +89,15 @@ class PendingGradients:
         gradient.hook.remove()
         self._gradients.pop(gradient, None)  # a leaf takes over a gradient that nobody else holds
 
-    def take_overwritten(self) -> list[str]:
-        """Release the gradients that have changed, and return the names of their consumers."""
+    def resample(self, note: Callable[[str], None] | None = None) -> None:
+        """Take new samples, and have `note` told the consumer of each that has changed."""
         node = running_node()  # its own are no longer pending, whichever hook is the first to run
-        consumers = []
         for gradient, tensor in list(self._gradients.items()):
-            is_pending = gradient.consumer is not node and is_readable(tensor)
-            if is_pending and differ(gradient.sample, sample(tensor)):
-                self._release(gradient)
-                consumers.append(node_name(gradient.consumer).rpartition("::")[2])
-        return consumers
+            if gradient.consumer is not node and is_readable(tensor):
+                before, gradient.sample = gradient.sample, sample(tensor)
+                if note:
+                    consumer = node_name(gradient.consumer).rpartition("::")[2]
+                    self.late.if_different(before, gradient.sample, partial(note, consumer))
 
     def clear(self) -> None:
         for gradient in list(self._gradients):

@@ -3,21 +3,21 @@
 import enum
 import inspect
 import math
-import sys
+import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from conformance.audit.samples import is_readable, sample
 from conformance.boundary import Stage, users_code
-from conformance.devices import device_among
-from conformance.dtypes import ALL, REAL, roundoff, widen
+from conformance.devices import autocast_to, device_among
+from conformance.dtypes import ALL, REAL, roundoff
 from conformance.errors import one_line
-from conformance.execution.dispatch import is_ordinary, unobserved
+from conformance.execution.dispatch import unobserved
 from conformance.execution.isolation import isolated
 from conformance.generator.layouts import memory_of, span_of
 from conformance.subclasses import is_opaque
@@ -26,9 +26,6 @@ from conformance.trees import Tensors, map_leaves, output_tensors, tensors_among
 MOST_GROUPS = 8  # of one kernel
 _MOST_KEPT = 4  # calls of one group
 _MAGNITUDE_STEP = 16  # calls whose largest entries are further apart count as different
-_SAMPLE_SIZE = 512  # entries
-_PRIME = 1_000_003  # a step that no row length divides
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _BY_VALUE = (bool, int, float, str, enum.Enum, torch.dtype, type(None))
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # `args` and `kwargs`
@@ -101,7 +98,8 @@ class RecordedCall:
         """Run its forward and backward again, on copies."""
         with isolated(device), users_code(Stage.FORWARD, device):
             args, kwargs = self.cloned_arguments()
-            outputs = output_tensors(self.fn(*args, **kwargs))
+            with autocast_to(self.autocast, device):
+                outputs = output_tensors(self.fn(*args, **kwargs))
             used = {outputs[name]: cotangent.clone() for name, cotangent in self.cotangents.items()}
             torch.autograd.backward([*used], [*used.values()])
 
@@ -138,6 +136,9 @@ class RecordedKernel:
     calls_over_budget: int = 0  # that were wanted, and did not fit the memory budget
     # By the name of another node, the callers for which it overwrote that node's cotangent.
     overwritten_gradients: dict[str, list[Caller]] = field(default_factory=dict)
+    # The positions of the tensors that outlive the step, and of those that a later call reads.
+    lasting: set[int] = field(default_factory=set)
+    reread: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -177,12 +178,13 @@ class RecordingErrors:
 
     def __init__(self) -> None:
         self.messages: dict[str, None] = {}
+        self._lock = threading.RLock()  # steps may run on several threads
 
     @contextmanager
     def caught(self) -> Iterator[None]:
         """Run a block unseen by the step's dispatch modes, and only note any error."""
         try:
-            with unobserved():
+            with self._lock, unobserved():
                 yield
         except Exception as error:  # it reads objects of the user's, which may do anything
             self.messages[one_line(error)] = None
@@ -201,13 +203,18 @@ def kind_of_argument(value: Any) -> Hashable:
     return value.dtype, value.device, value.requires_grad, is_contiguous, parities
 
 
-def traits_of(arguments: Any) -> frozenset[Hashable]:
-    """Return what tells the calls of a group apart: shapes, signs, magnitudes and settings."""
+def traits_of(arguments: Any, caller: Caller) -> frozenset[Hashable]:
+    """Return what tells the calls of a group apart: shapes, signs, magnitudes and settings.
+
+    Reading values from a device would wait for it, so there the caller stands in for them.
+    """
     tensors = tensors_among(arguments)
     traits: set[Hashable] = {tuple(tensor.shape for tensor in tensors)}
     peak = 1.0
     for position, tensor in enumerate(tensors):
-        if tensor.dtype in REAL and is_readable(tensor) and tensor.numel():
+        if not tensor.is_cpu:
+            traits.add(caller)
+        elif tensor.dtype in REAL and is_readable(tensor) and tensor.numel():
             low, high = torch.stack(sample(tensor).aminmax()).tolist()
             if low < 0:
                 traits.add((position, "negative"))
@@ -217,43 +224,6 @@ def traits_of(arguments: Any) -> frozenset[Hashable]:
                 traits.add((position, str(low)))
             peak = max([peak, *filter(math.isfinite, (-low, high))])
     return frozenset({*traits, math.floor(math.log(peak, _MAGNITUDE_STEP))})
-
-
-def is_readable(tensor: torch.Tensor) -> bool:
-    """Return whether it is plain and has its storage, which a reversible layer may free."""
-    if not is_ordinary(tensor):
-        return False
-    return tensor.untyped_storage().nbytes() >= span_of(tensor) * tensor.itemsize
-
-
-def sample(tensor: torch.Tensor) -> torch.Tensor:
-    """Return a few entries, from the same places in every tensor of one shape."""
-    values = tensor.detach() if tensor.dtype in ALL else tensor.view(_BITS[tensor.itemsize])
-    return values.take(_positions(tensor.numel(), tensor.device))
-
-
-@lru_cache(256)
-def _positions(count: int, device: torch.device) -> torch.Tensor:
-    steps = torch.arange(min(count, _SAMPLE_SIZE), device="cpu")
-    if count > _SAMPLE_SIZE:  # the last entry, the first, and then strides that wrap around
-        steps = ((steps - 1) * _PRIME).clamp(min=-1) % count
-    return steps.to(device)
-
-
-def differ(first: torch.Tensor, second: torch.Tensor) -> bool:
-    """Return whether they differ by more than rounding, which a restored input may show."""
-    if first.shape != second.shape or first.dtype not in ALL:
-        return not torch.equal(first, second)
-    return not torch.equal(first, second) and distance(first, second) > roundoff(first.dtype) ** 0.5
-
-
-def distance(first: torch.Tensor, second: torch.Tensor) -> float:
-    """Return their relative distance. An entry that is finite in only one makes it infinite."""
-    first, second = widen(first.cpu()), widen(second.cpu())
-    if not torch.equal(first.isfinite(), second.isfinite()):
-        return torch.inf
-    first, second = first.nan_to_num(0, 0, 0), second.nan_to_num(0, 0, 0)
-    return float((first - second).norm() / max(first.norm(), second.norm(), sys.float_info.min))
 
 
 def size_of(tree: Any) -> int:

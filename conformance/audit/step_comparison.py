@@ -10,11 +10,8 @@ from conformance.audit.recorded_calls import (
     CallGroup,
     RecordedCall,
     RecordedKernel,
-    differ,
-    distance,
-    is_readable,
-    sample,
 )
+from conformance.audit.samples import differ, distance, is_readable, sample
 from conformance.boundary import Raised
 from conformance.checks.calibration import fit_style
 from conformance.checks.context import Context
@@ -34,12 +31,13 @@ from conformance.trial import Trial
 _SPREAD = 4  # times the distance between two runs alone, for sums in a varying order
 _ROUNDOFFS = 8  # at another address, the same sum may be vectorised differently
 _EXAMPLE_RECIPE = Recipe(0).choosing(EXAMPLE)
+EXAMPLE_ID = _EXAMPLE_RECIPE.id  # of a finding that only the step itself shows
 
 ContextFault = tuple[Finding, list[Caller]]  # with the callers in which it shows
 
 
 def _fault(message: str, target: str, callers: list[Caller]) -> ContextFault:
-    return Finding(CONTEXT, message, target, case_id=_EXAMPLE_RECIPE.id, in_step=True), callers
+    return Finding(CONTEXT, message, target, case_id=EXAMPLE_ID, in_step=True), callers
 
 
 def overwrite_faults(kernel: RecordedKernel) -> list[ContextFault]:

@@ -2,15 +2,17 @@
 
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import nn
 
+from conformance import boundary
 from conformance.audit.callers import Callers, KernelCall, kernel_call
 from conformance.audit.overwrites import SHARING_NODE, PendingGradients, SavedSamples
 from conformance.audit.recorded_calls import (
@@ -23,14 +25,21 @@ from conformance.audit.recorded_calls import (
     RecordedKernel,
     RecordingErrors,
     UncallableCode,
-    is_readable,
     kind_of_argument,
-    sample,
     traits_of,
 )
+from conformance.audit.samples import LateComparisons, is_readable, sample
+from conformance.audit.self_tests import require_audit_interfaces
+from conformance.audit.step_records import RankRecord
+from conformance.audit.step_watcher import StepWatcher
 from conformance.devices import autocast_dtype, device_among, is_capturing
 from conformance.execution import graph
-from conformance.execution.dispatch import is_ordinary, is_tracing, never_compiled
+from conformance.execution.dispatch import (
+    is_ordinary,
+    is_tracing,
+    never_compiled,
+    noting_compiled_calls,
+)
 from conformance.execution.launches.hooks import watch_launches
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.subclasses import is_opaque
@@ -41,8 +50,7 @@ _GRAD_CALLS_PER_STEP = 100  # of `autograd.grad`, in a script that never calls `
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
 _COMPILED = (
-    "Kernels inside a compiled region cannot be seen. To audit them, "
-    "set TORCH_COMPILE_DISABLE=1 for the audit."
+    "It ran compiled although the audit had asked for eager code, so no kernel in it was seen."
 )
 _NATIVE = "Its backward is C++ code, of which the graph shows only the name."
 _WRAPPED = "Its tensors are nested, of a subclass, under a transform or in a graph capture."
@@ -52,7 +60,7 @@ class StepRecorder:
     """What has been recorded, and the hooks that add to it. A root is an outermost module."""
 
     def __init__(
-        self, memory_budget: int | None, model: nn.Module | None = None, keeps_roots: bool = True
+        self, memory_budget: int | None, model: nn.Module | None = None, is_suite: bool = False
     ) -> None:
         self.kernels: dict[AuditKey, RecordedKernel] = {}
         self.uncallable: dict[AuditKey, UncallableCode] = {}
@@ -60,21 +68,80 @@ class StepRecorder:
         self.model, self.callers = model, Callers(model)
         self.budget = CopyBudget(memory_budget or DEFAULT_MEMORY_BUDGET)
         self.errors = RecordingErrors()
-        self._keeps_roots = keeps_roots
+        self.is_suite = is_suite  # of tests, which make modules and odd backwards without end
+        self.has_met_compiled_code = False
+        self.backwards = 0
+        self.rank_record = RankRecord()
+        self._late = LateComparisons()
+        self.step = StepWatcher(self.callers, self.errors, self._late)
+        self.step.operations.on_values_read = self._note_reads
+        # By storage: each kernel that was given it, with its position among the call's tensors.
+        self._given: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self._names: dict[Hashable, str] = {}
-        self._pending = PendingGradients(self.errors)
+        self._pending = PendingGradients(self.errors, self._late)
         self._grad_calls = 0
 
     @contextmanager
-    def active(self, on_step: Callable[[], None] = lambda: None) -> Iterator[None]:
-        """Record the calls in a `with` block, and call `on_step` after each outermost backward."""
+    def active(self) -> Iterator[None]:
+        """Record all that a `with` block does."""
+        with self.patches(), self.step.operations:
+            yield
+
+    @contextmanager
+    def patches(self, on_progress: Callable[[], None] = lambda: None) -> Iterator[None]:
+        """Record on every thread all but the torch calls. Any thread may end the block.
+
+        `on_progress` is called after each backward and each optimizer step, but not within one.
+        """
+
+        def on_update() -> None:
+            if not graph.running_node():
+                on_progress()
+
         watch_launches()
+        require_audit_interfaces()
+        boundary.around_trials.append(self._paused)
+        try:
+            with (
+                torch.compiler.set_stance("force_eager"),
+                noting_compiled_calls(partial(setattr, self, "has_met_compiled_code", True)),
+                self.callers.watching(self._record_root),
+                self.step.active(on_update),
+                graph.around_forwards(self._run_forward),
+                graph.around_backwards(partial(self._run_backward, on_progress)),
+            ):
+                yield
+        finally:
+            boundary.around_trials.remove(self._paused)
+            with self.errors.caught():
+                self._late.run()
+                self.rank_record = self.step.finish()
+
+    @contextmanager
+    def _paused(self) -> Iterator[None]:
+        """Leave alone a check that is made within the recording."""
         with (
-            self.callers.watching(self._record_root),
-            graph.around_forwards(self._run_forward),
-            graph.around_backwards(partial(self._run_backward, on_step)),
+            mock.patch.object(self.step.operations, "is_paused", True),
+            torch.compiler.set_stance("default"),
         ):
             yield
+
+    def _note_reads(self, values: list[Any]) -> None:
+        for value in values if self._given else ():
+            if isinstance(value, torch.Tensor) and is_ordinary(value):
+                for kernel, position in self._given.get(value.untyped_storage(), ()):
+                    kernel.reread.add(position)
+
+    def _note_given(self, kernel: RecordedKernel, live: KernelCall, result: Any) -> None:
+        """Note which of a call's tensors would matter to others, if it were to overwrite them."""
+        for position, tensor in enumerate(tensors_among(live.arguments)):
+            if is_ordinary(tensor):
+                if (tensor._base if tensor._is_view() else tensor).grad_fn is None:  # type: ignore[union-attr]
+                    kernel.lasting.add(position)
+                else:
+                    self._given[tensor.untyped_storage()] = [(kernel, position)]
+        for output in filter(is_ordinary, tensors_among(result)):
+            self._given.pop(output.untyped_storage(), None)
 
     def unique_name(self, identity: Hashable, name: str) -> str:
         """Return the name, with a number if another kernel or module has it already."""
@@ -85,7 +152,7 @@ class StepRecorder:
         return self._names[identity]
 
     def _record_root(self, root: nn.Module, args: Any, kwargs: Any) -> None:
-        is_wanted = self._keeps_roots and root not in self.roots and len(self.roots) < _MOST_ROOTS
+        is_wanted = not self.is_suite and root not in self.roots and len(self.roots) < _MOST_ROOTS
         if not is_wanted or graph.running_node() or self.callers.current() is None:
             return
         with self.errors.caught():
@@ -101,8 +168,10 @@ class StepRecorder:
         with self.errors.caught():
             attach_hooks = self._record_forward(forward)
         result = forward.run()
-        if attach_hooks:
-            with self.errors.caught():
+        with self.errors.caught():
+            if not is_tracing():
+                self.step.note_function(forward, result)
+            if attach_hooks:
                 attach_hooks(result)
         return result
 
@@ -124,8 +193,13 @@ class StepRecorder:
         kernel = self.kernels.setdefault(key, RecordedKernel(live.place))
         kernel.callers[caller] = None
         group, call = self._add_call(kernel, live, caller, autocast_dtype(key.device), forward.node)
-        hooks = BackwardHooks(kernel, group, caller, call, self.budget, self._pending)
-        return partial(hooks.attach, forward, live)
+        hooks = BackwardHooks(kernel, group, caller, call, self.budget, self._pending, key.device)
+
+        def after_forward(result: Any) -> None:
+            self._note_given(kernel, live, result)
+            hooks.attach(forward, live, result)
+
+        return after_forward
 
     def _note_uncallable(self, key: AuditKey, reason: str, caller: Caller, place: str = "") -> None:
         code = self.uncallable.setdefault(key, UncallableCode(reason, place))
@@ -143,7 +217,7 @@ class StepRecorder:
             return CallGroup(), None
         group = kernel.groups.setdefault(key, CallGroup())
         group.callers[caller] = None
-        traits = traits_of(live.arguments) | {live.fn}
+        traits = traits_of(live.arguments, caller) | {live.fn}
         if not group.wants(traits):
             return group, None
         call = RecordedCall(live.fn, ((), {}), autocast, caller, traits, node=weakref.ref(node))
@@ -163,30 +237,27 @@ class StepRecorder:
             if abandoned and not group.kept:
                 del kernel.groups[key]
 
-    def _run_backward(self, on_step: Callable[[], None], backward: graph.Backward) -> Any:
+    def _run_backward(self, on_progress: Callable[[], None], backward: graph.Backward) -> Any:
         """Run a call of `backward`, which accumulates gradients, or of `autograd.grad`."""
-        tensors, accumulates, _, run = backward
         if is_tracing() or self.callers.current() is None:
-            return run()
-        hooks, is_outermost = [], graph.running_node() is None
-        for node in graph.nodes_behind(tensors):
-            if graph.is_native(node):
-                name = graph.node_name(node).removeprefix("torch::autograd::")
-                self._note_uncallable(AuditKey.of(name, tensors), _NATIVE, Caller())
-            elif self.kernels and type(node).__name__ == SHARING_NODE:
-                hooks.append(node.register_hook(self._pending.add))
-        try:
-            result = run()
-        finally:
-            for hook in hooks:
-                hook.remove()
+            return backward.run()
+        is_outermost, nodes = graph.running_node() is None, list(graph.nodes_behind(backward.roots))
+        is_watched = self.kernels and not is_capturing(device_among(backward.roots))
+        with ExitStack() as hooks:
             if is_outermost:
-                self._pending.clear()
+                hooks.callback(self._pending.clear)
+            for node in nodes:
+                if graph.is_native(node):
+                    name = graph.node_name(node).removeprefix("torch::autograd::")
+                    self._note_uncallable(AuditKey.of(name, backward.roots), _NATIVE, Caller())
+                elif is_watched and type(node).__name__ == SHARING_NODE:
+                    hooks.enter_context(node.register_hook(self._pending.add))
+            result = self.step.run_backward(backward, nodes)
         if is_outermost:
-            if not accumulates:
-                self._grad_calls += 1
-            if accumulates or self._grad_calls % _GRAD_CALLS_PER_STEP == 0:
-                on_step()
+            self._grad_calls += not backward.accumulates
+            if backward.accumulates or self._grad_calls % _GRAD_CALLS_PER_STEP == 0:
+                self.backwards += 1
+                on_progress()
         return result
 
 
@@ -207,6 +278,7 @@ class BackwardHooks:
     call: RecordedCall | None  # if it is kept
     budget: CopyBudget
     pending: PendingGradients
+    device: str
 
     def attach(self, forward: graph.Forward, live: KernelCall, result: Any) -> None:
         """Record what the forward has returned and saved, and register the hooks on its node."""
@@ -233,9 +305,11 @@ class BackwardHooks:
         self.kernel.is_differentiated_twice |= torch.is_grad_enabled()
         with self.pending.errors.caught():
             self.kernel.has_run_backward = True
-            self.pending.take_overwritten()  # what has changed so far is not this kernel's doing
-            for name in self._saved.overwritten(graph.running_node()):
-                self.group.overwritten_saves.setdefault(name, []).append(self.caller)
+            if is_capturing(self.device):
+                return
+            self.pending.resample()  # what has changed so far is not this kernel's doing
+            note = partial(self._note, self.group.overwritten_saves)
+            self._saved.compare(graph.running_node(), self.pending.late, note)
             copies = self._copies(cotangents)
             if copies and self.call:
                 self.call.is_packed = graph.has_packed(graph.running_node())
@@ -247,8 +321,9 @@ class BackwardHooks:
     @never_compiled
     def _after_backward(self, gradients: Any, _: Any) -> None:
         with self.pending.errors.caught():
-            for consumer in self.pending.take_overwritten():
-                self.kernel.overwritten_gradients.setdefault(consumer, []).append(self.caller)
+            if is_capturing(self.device):
+                return
+            self.pending.resample(partial(self._note, self.kernel.overwritten_gradients))
             copies = self._copies(gradients)
             if copies and self.call:
                 self.call.node = None
@@ -258,6 +333,9 @@ class BackwardHooks:
                         earlier = sums.get(position)
                         sums[position] = copy.detach() if earlier is None else earlier + copy
         self.pending.add(gradients)
+
+    def _note(self, callers: dict[str, list[Caller]], name: str) -> None:
+        callers.setdefault(name, []).append(self.caller)
 
     def _copies(self, tensors: Any) -> Any:
         """Return copies in the first unbatched backward of a kept call, and otherwise None."""

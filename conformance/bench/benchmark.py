@@ -28,9 +28,8 @@ from conformance.dtypes import parse_dtype
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.reports.matrix import by_key
-from conformance.reports.summary import plural
 from conformance.reports.timing_tables import pair_up, timing_table
-from conformance.results import Result, Run, Timing
+from conformance.results import Result, Run, Timing, plural
 from conformance.runner.journal import source_name
 from conformance.runner.provenance import describe_machine
 from conformance.runner.supervisor import TrialReceiver

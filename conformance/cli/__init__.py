@@ -4,7 +4,7 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib import import_module
 from importlib.metadata import version
 from typing import NoReturn
@@ -38,11 +38,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
+
+    def run() -> int:
         # Importing only the subcommand that was asked for keeps the start quick.
         named = [word for word in words[:1] if word in SUBCOMMANDS]
         arguments = _parser(named or SUBCOMMANDS).parse_args(words)
-        status: int = arguments.subcommand.run(arguments)
+        return arguments.subcommand.run(arguments)
+
+    return exit_status(run)
+
+
+def exit_status(run: Callable[[], int]) -> int:
+    """Return what a command returns, or the status of an error that has been told to the user."""
+    try:
+        status = run()
         sys.stdout.flush()
     except UsageError as error:
         print("gradconform: error:", " ".join(str(error).splitlines()), file=sys.stderr)

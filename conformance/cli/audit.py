@@ -1,4 +1,4 @@
-"""Run a training script up to its first backward, and check the kernels that it called.
+"""Run a training script for two optimizer steps, and check their gradients and kernels.
 
 The script needs no edit. Options go before its name; all that follows it is the script's own.
 """
@@ -8,12 +8,14 @@ import os
 import runpy
 import sys
 import traceback
-from contextlib import AbstractContextManager, suppress
-from itertools import count
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NoReturn
 
 from conformance.audit.combining import in_report_order
-from conformance.cli import INTERRUPTED
+from conformance.cli import INTERRUPTED, exit_status
 from conformance.errors import UsageError, one_line
 from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import (
@@ -32,94 +34,143 @@ from conformance.runner.provenance import (
     option_words,
 )
 from conformance.runner.stale import fixed_entries
-from conformance.settings import load_settings
+from conformance.settings import Settings, load_settings
 from pytest_gradconform import OPTIONS
 
 _OPTIONS = "out profile seed time-budget memory-budget known-failures mode emulate-cuda".split()
 
 
-class _StopScript(BaseException):
-    """The signal that ends the script. A training loop might catch an `Exception` and retry."""
-
-
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--steps", type=int, default=1, metavar="N", help="how many backwards to record")
+    add("--steps", type=int, metavar="N", help="stop after so many backwards instead")
     for name in _OPTIONS:
         add(f"--{name}", **OPTIONS[name])
     add("--isolate", action="store_true", help="check every kernel in a child process")
-    add("script", type=Path, metavar="SCRIPT")
+    add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
+    add("script", metavar="SCRIPT")
     add("arguments", nargs=argparse.REMAINDER, metavar="ARGS")
 
 
 def run(arguments: argparse.Namespace) -> int:
     settings = load_settings(arguments)
-    out = settings.out_or_default
-    if arguments.steps < 1:
+    if arguments.steps is not None and arguments.steps < 1:
         raise UsageError(f"--steps must be at least 1, not {arguments.steps}")
-    if not arguments.script.is_file():
+    if arguments.is_module:
+        sys.path.insert(0, os.getcwd())
+        # Looking any deeper would import the package, before the recording has begun.
+        package = arguments.script.partition(".")[0]
+        if not (package.isidentifier() and find_spec(package)):
+            raise UsageError(f"{arguments.script}: no such module")
+    elif not Path(arguments.script).is_file():
         raise UsageError(f"{arguments.script}: no such file")
-    require_writable(out)
-    # These import torch, which `--help` should not.
-    from conformance.audit.examination import Examination
-    from conformance.audit.step_recorder import StepRecorder
-    from conformance.execution.launches.emulation import emulate_cuda
+    require_writable(settings.out_or_default)
+    _ScriptAudit(arguments, settings).run()
 
-    if settings.emulate_cuda:
-        emulate_cuda()
-    recorder, steps = StepRecorder(settings.memory_budget), count(1)
-    # This raises now for a mistake in the project's files.
-    examination = Examination(recorder, settings, isolate=arguments.isolate or None)
 
-    def stop_after_last_step() -> None:
-        if next(steps) >= arguments.steps:
-            raise _StopScript
+class _ScriptAudit:
+    """One run of the command. It ends the process, from wherever the script has got to."""
 
-    report, is_interrupted = Run(describe_run(settings, _command(arguments)), []), False
-    with termination_as_interrupt():
-        if script_error := _run_script(arguments, recorder.active(stop_after_last_step)):
-            report.complete, report.warnings = False, [script_error]
-        if os.environ.get("RANK", "0") != "0":  # under torchrun, only the first rank reports
-            return 1 if script_error else 0
+    def __init__(self, arguments: argparse.Namespace, settings: Settings) -> None:
+        # These import torch, which `--help` should not.
+        from conformance.audit.examination import Examination
+        from conformance.audit.step_recorder import StepRecorder
+        from conformance.execution.launches.emulation import emulate_cuda
+
+        if settings.emulate_cuda:
+            emulate_cuda()
+        self._arguments, self._out = arguments, settings.out_or_default
+        self._recorder = StepRecorder(settings.memory_budget)
+        # This raises now for a mistake in the project's files.
+        self._examination = Examination(
+            self._recorder, settings, is_command=True, isolate=arguments.isolate or None
+        )
+        self._report = Run(describe_run(settings, _command(arguments)), [])
+        self._recording, self._pid = ExitStack(), os.getpid()
+
+    def run(self) -> NoReturn:
+        recorder, stack = self._recorder, self._recording
+        stack.callback(os.chdir, Path.cwd())
+        stack.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
+        stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
+        stack.enter_context(recorder.patches(self._stop_if_due))
         try:
-            for result in examination.results():
+            with termination_as_interrupt(), recorder.step.operations:
+                self._run_script()
+            recorder.step.is_over = True
+        except SystemExit as stop:
+            recorder.step.is_over = not stop.code
+            self._report.warnings += [f"The script exited with {stop.code!r}."] * bool(stop.code)
+        except Exception as error:
+            traceback.print_exc()
+            self._report.warnings.append(f"The script raised {one_line(error)}")
+        self._report.complete = not self._report.warnings
+        self._finish()
+
+    def _run_script(self) -> None:
+        name = self._arguments.script
+        sys.argv = [name, *self._arguments.arguments]
+        if self._arguments.is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            sys.path.insert(0, str(Path(name).absolute().parent))
+            runpy.run_path(str(Path(name).absolute()), run_name="__main__")
+
+    def _stop_if_due(self) -> None:
+        from conformance.audit.stopping import has_seen_enough
+
+        recorder, steps, is_due = self._recorder, self._arguments.steps, False
+        with recorder.errors.caught():
+            backwards = recorder.backwards
+            is_due = backwards >= steps if steps else has_seen_enough(recorder.step.log, backwards)
+        if is_due and os.getpid() == self._pid:  # and not in a process that the script has forked
+            self._finish()
+
+    def _finish(self) -> NoReturn:
+        from conformance.audit.stopping import disarm_signals, end_process
+
+        status = 1
+        try:
+            disarm_signals()
+            status = exit_status(self._examine_and_report)
+        except Exception:
+            traceback.print_exc()
+        finally:
+            end_process(status)
+
+    def _examine_and_report(self) -> int:
+        report, step, is_interrupted = self._report, self._recorder.step, False
+        self._recording.close()
+        if step.has_group and os.environ.get("RANK", "0") != "0":  # only the first rank reports
+            if step.exchange:
+                step.exchange.wait_for_all()
+            return 0 if report.complete else 1
+        devices = {step.device, *(key.device for key in self._recorder.kernels)}
+        report.environment["hardware"] = hardware(map(accelerator, sorted(devices)))
+        results = report.results
+
+        def examine() -> None:
+            for result in self._examination.results():
                 print(audit_progress_line(result), flush=True)
-                report.results.append(result)
-            report.results = in_report_order(report.results)
+                results.append(result)
+
+        try:
+            # The script's autocast, modes and hooks belong to this thread.
+            ThreadPoolExecutor(1).submit(examine).result()
+            report.results = in_report_order(results)
         except KeyboardInterrupt:
-            report.complete, is_interrupted = False, True
-    report.warnings += fixed_entries(report.results)
-    accelerators = (accelerator(result.device) for result in report.results)
-    report.environment["hardware"] = hardware(accelerators)
-    write_reports(report, out)
-    print(f"{audit_failures_text(report.results)}\n{summary_text(report, out)}")
-    if is_interrupted:
-        return INTERRUPTED
-    return 0 if summarise(report).success else 1
-
-
-def _run_script(arguments: argparse.Namespace, recording: AbstractContextManager[None]) -> str:
-    """Run the script while recording. Return a sentence on its error, or "" if it had none."""
-    script, here, streams = arguments.script.absolute(), Path.cwd(), (sys.stdout, sys.stderr)
-    sys.argv = [str(script), *arguments.arguments]
-    sys.path.insert(0, str(script.parent))
-    try:
-        with suppress(_StopScript), recording:
-            runpy.run_path(str(script), run_name="__main__")
-    except SystemExit as stop:
-        return f"The script exited with {stop.code!r}." if stop.code else ""
-    except Exception as error:
-        traceback.print_exc()
-        return f"The script raised {one_line(error)}"
-    finally:
-        os.chdir(here)
-        sys.stdout, sys.stderr = streams
-    return ""
+            report.complete, report.results, is_interrupted = False, list(results), True
+        report.warnings += fixed_entries(report.results)
+        write_reports(report, self._out)
+        print(f"{audit_failures_text(report.results)}\n{summary_text(report, self._out)}")
+        if is_interrupted:
+            return INTERRUPTED
+        return 0 if summarise(report).success else 1
 
 
 def _command(arguments: argparse.Namespace) -> str:
-    options = {"--steps": arguments.steps if arguments.steps > 1 else None}
+    options = {"--steps": arguments.steps}
     for name in _OPTIONS:
         if name != "out":
             options[f"--{name}"] = getattr(arguments, OPTIONS[name]["dest"])
-    return command_line("audit", *option_words(options), arguments.script, *arguments.arguments)
+    words = option_words(options | {"-m": arguments.is_module})
+    return command_line("audit", *words, arguments.script, *arguments.arguments)

@@ -12,8 +12,7 @@ from pathlib import Path
 from conformance.cli import INTERRUPTED
 from conformance.errors import UsageError
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import plural
-from conformance.results import Run
+from conformance.results import Run, plural
 from conformance.runner.controller import Controller
 from conformance.runner.journal import RunConfig
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue

@@ -10,8 +10,8 @@ from textwrap import indent
 
 from conformance.errors import UsageError
 from conformance.reports.changes import DEFAULT_SLOWDOWN, compare_runs
-from conformance.reports.summary import plural, summarise
-from conformance.results import Run, anonymous
+from conformance.reports.summary import summarise
+from conformance.results import Run, anonymous, plural
 from conformance.storage import load_run, results_path
 
 _ALWAYS_DIFFER = ("started", "command")

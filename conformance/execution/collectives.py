@@ -17,19 +17,19 @@ NEEDS_RANKS = (
 )
 
 
-class _Refusing(Interceptor):
-    """An interceptor that lets a collective run only in a group of one, where it cannot wait."""
+class GroupWatcher(Interceptor):
+    """An interceptor that notes collectives. It may refuse those that need another rank."""
 
     stays_local = sees_collectives = True
 
-    def __init__(self) -> None:
+    def __init__(self, refuses: bool) -> None:
         super().__init__()
-        self.largest_group = 0
+        self.largest_group, self._refuses = 0, refuses
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         size = _group_size(primitive, args, kwargs) if is_collective(primitive) else 0
         self.largest_group = max(self.largest_group, size)
-        return self.run(self._refuse if size > 1 else primitive, *args, **kwargs)
+        return self.run(self._refuse if size > 1 and self._refuses else primitive, *args, **kwargs)
 
     def _refuse(self, *_: Any, **__: Any) -> None:
         raise RuntimeError("it calls a collective, which needs the other ranks")
@@ -54,9 +54,21 @@ def has_ranks() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def world_size() -> int:
+    """Return the number of ranks that really run, which is 1 without a process group."""
+    return dist.get_world_size() if has_ranks() and dist.get_backend() != "fake" else 1
+
+
+@contextmanager
+def noting_collectives() -> Iterator[GroupWatcher]:
+    watcher = GroupWatcher(refuses=False)
+    with watcher.active() if has_ranks() else nullcontext():
+        yield watcher
+
+
 def without_collectives() -> AbstractContextManager[None]:
     """Return a context in which a collective that needs another rank raises."""
-    return _Refusing().active() if has_ranks() else nullcontext()
+    return GroupWatcher(refuses=True).active() if has_ranks() else nullcontext()
 
 
 def largest_group(run: Callable[[], object]) -> int:
@@ -66,7 +78,7 @@ def largest_group(run: Callable[[], object]) -> int:
     """
     if not has_ranks():
         return 0
-    refusing = _Refusing()
+    refusing = GroupWatcher(refuses=True)
     with suppress(Raised), refusing.active():
         run()
     return refusing.largest_group

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from functools import reduce
 from operator import or_
 from typing import Any, TypeVar
+from unittest import mock
 
 import torch
 from torch._decomp import decomposition_table
@@ -287,6 +288,19 @@ def run_eagerly() -> AbstractContextManager[Any]:
     return torch.compiler.set_stance("force_eager") if is_compiling else nullcontext()
 
 
+def noting_compiled_calls(note: Callable[[], None]) -> AbstractContextManager[Any]:
+    """Return a context in which `note` is called whenever a compiled function is."""
+    frames = torch._dynamo.eval_frame
+    choose = frames._callback_from_stance
+
+    def watched(callback: Any) -> Any:
+        if callback:
+            note()
+        return choose(callback)
+
+    return mock.patch.object(frames, "_callback_from_stance", watched)
+
+
 def never_compiled(function: Code, with_callees: bool = True) -> Code:
     """Mark a function for the compiler to skip, even at a graph break, and return it.
 
@@ -301,7 +315,9 @@ def never_compiled(function: Code, with_callees: bool = True) -> Code:
 
 def is_tracing() -> bool:
     """Return whether the compiler, or an exporter, is running code to learn what it does."""
-    return torch.compiler.is_compiling() or torch._guards.TracingContext.try_get() is not None
+    if torch.compiler.is_compiling() or torch.jit.is_tracing():
+        return True
+    return torch._guards.TracingContext.try_get() is not None
 
 
 def compiled_or_refused() -> AbstractContextManager[Any]:

@@ -49,6 +49,14 @@ def registered_with(function: Any) -> Registration | None:
     return Registration(scope["op"], scope["info"]._backward_fn)
 
 
+def node_of(tensor: torch.Tensor) -> Any:
+    """Return a tensor's `grad_fn`. A view from under `no_grad` may raise for that, and has none."""
+    try:
+        return tensor.grad_fn
+    except RuntimeError:
+        return None
+
+
 def nodes_behind(tensors: Iterable[torch.Tensor]) -> Iterator[Any]:
     """Yield once each node of the graph that leads to these tensors."""
     pending: list[Any] = [tensor.grad_fn for tensor in tensors]
@@ -65,8 +73,12 @@ def leaves_behind(tensors: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     """Return the leaves in which the gradients of these tensors would accumulate."""
     tensors = list(tensors)
     own = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
-    nodes = (node for node in nodes_behind(tensors) if node_name(node).endswith("AccumulateGrad"))
-    return own + [node.variable for node in nodes]
+    return own + [node.variable for node in nodes_behind(tensors) if is_accumulator(node)]
+
+
+def is_accumulator(node: Any) -> bool:
+    """Return whether a node adds a gradient to the `.grad` of its `variable`."""
+    return node_name(node).endswith("AccumulateGrad")
 
 
 def saved_by(node: Any) -> Tensors:
@@ -181,7 +193,6 @@ class Backward(NamedTuple):
 
     roots: list[torch.Tensor]
     accumulates: bool  # into `.grad`, as only `backward` does
-    inputs: tuple[Any, ...]  # if any are named, it gives no other gradient
     run: Callable[[], Any]
 
 
@@ -191,9 +202,8 @@ def around_backwards(handle: Callable[[Backward], Any]) -> Iterator[None]:
     engine = vars(torch.autograd)["_engine_run_backward"]
 
     def watched(roots: Any, *args: Any, **kwargs: Any) -> Any:
-        run, inputs = partial(engine, roots, *args, **kwargs), tuple(args[3] or ())
-        tensors = list(filter(torch.is_tensor, roots))
-        return handle(Backward(tensors, kwargs["accumulate_grad"], inputs, run))
+        run, tensors = partial(engine, roots, *args, **kwargs), list(filter(torch.is_tensor, roots))
+        return handle(Backward(tensors, kwargs["accumulate_grad"], run))
 
     with mock.patch.object(torch.autograd, "_engine_run_backward", never_compiled(watched)):
         yield

@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from textwrap import indent
 
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
-from conformance.reports.summary import SYMBOLS, Summary, environments, plural, summarise
+from conformance.reports.summary import SYMBOLS, Summary, environments, summarise
 from conformance.reports.timing_tables import pair_up, timing_table
-from conformance.results import Result, Run
+from conformance.results import Result, Run, plural
 
 # GitHub refuses a comment over 65,536 characters. Each section has its share, in characters.
 _SHORT_SECTION, _LONG_SECTION = 2_000, 14_000

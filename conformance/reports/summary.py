@@ -9,7 +9,16 @@ from tabulate import tabulate
 
 from conformance.policy import FAILING, SUCCESSFUL, WORST_FIRST, Verdict, succeeds
 from conformance.reports.matrix import dtype_order
-from conformance.results import AUDIT, Result, Run, refused_devices
+from conformance.results import (
+    AUDIT,
+    PARAMETERS,
+    STEPS,
+    THE_STEP,
+    Result,
+    Run,
+    plural,
+    refused_devices,
+)
 
 SYMBOLS: dict[Verdict, str] = {
     "crash": "‼",
@@ -35,10 +44,6 @@ class Summary:
     counts: dict[Verdict, int]  # worst first, without zeros
     checked: int
     success: bool
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
 def summarise(run: Run) -> Summary:
@@ -72,12 +77,27 @@ def summarise(run: Run) -> Summary:
     operators = {result.op for result in run.results if result.verdict != "skipped"}
     judged = sum(result.judged for result in run.results)
     scope = f"{plural(len(operators), 'operator')}, {plural(judged, 'case')} judged."
+    if audited := [result for result in run.results if result.source == AUDIT]:
+        scope = f"{scope} " * (len(audited) < len(run.results)) + _audit_scope(audited)
     if waivers := sum(bool(result.allow) for result in run.results):
         scope += f" Checks are waived in {plural(waivers, 'result')}."
     if unchecked := _devices(run.results, ["skipped"]) - _devices(run.results, _RAN):
         scope += f" Not checked on {_listed(unchecked)}."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
     return Summary(headline, tone, scope, alerts, ordered, checked, success)
+
+
+def _audit_scope(results: list[Result]) -> str:
+    judged = [result for result in results if result.verdict in FAILING | SUCCESSFUL]
+    kernels = {
+        result.op for result in judged if result.op != THE_STEP and result.family != "module"
+    }
+    counts = sum((Counter(result.counts) for result in results), Counter[str]())
+    parameters, steps = (plural(counts[noun], noun) for noun in (PARAMETERS, STEPS))
+    return (
+        f"The audit checked {plural(len(kernels), 'kernel')}, {parameters} and {steps}. "
+        "It has no reference, so it cannot know of a wrong forward, loss or update rule."
+    )
 
 
 def environments(run: Run) -> list[dict[str, str]]:
@@ -164,7 +184,11 @@ def audit_progress_line(result: Result) -> str:
 
 
 def audit_failures_text(results: list[Result]) -> str:
-    """Return in full each result of an audit that failed or was left unchecked."""
+    """Return in full each result of an audit that did not pass, and the remarks on the rest."""
     audited = [result for result in results if result.source == AUDIT]
     audited.sort(key=lambda result: result.may_be_deliberate)
-    return "".join(f"\n{result}\n" for result in audited if result.verdict not in SUCCESSFUL)
+    texts = [f"\n{result}\n" for result in audited if result.verdict not in SUCCESSFUL]
+    for result in audited:
+        if result.verdict in SUCCESSFUL:
+            texts += [f"\nremark on {result.op}: {remark}\n" for remark in result.remarks]
+    return "".join(texts)

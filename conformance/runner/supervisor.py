@@ -107,8 +107,7 @@ class Supervisor(TrialReceiver):
         from conformance.audit.examination import Examination
         from conformance.audit.step_recorder import StepRecorder
 
-        # Modules are left out, since a suite makes them without end.
-        recorder = StepRecorder(self._settings.memory_budget, keeps_roots=False)
+        recorder = StepRecorder(self._settings.memory_budget, is_suite=True)
         with recorder.active():
             outcome = yield
         terminal = config.pluginmanager.get_plugin("terminalreporter")

@@ -266,6 +266,8 @@ class Search:
         case = runner.build(runner.recipe({**plain.choices, **choices}), limit)
         if case is None or (self._result.tried and runner.clock.is_over()):
             return None
+        if runner.trial.keeps_options and case.call.draw.guessed_options:
+            return None
         has_wrong_input = self.failures.reported or self.failures.known.keys
         if axes.ALIASING in case.effective and (has_wrong_input or runner.trial.operator.surrogate):
             return None  # what is known of one input would show again in the other

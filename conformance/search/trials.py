@@ -1,12 +1,12 @@
 """Running one trial: in this process or in a child, and then the declarations that it may offer."""
 
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from functools import partial
 
 import torch
 
-from conformance.boundary import our_code
+from conformance.boundary import around_trials, our_code
 from conformance.devices import has_float64, is_available
 from conformance.errors import DeviceLost, UsageError
 from conformance.execution.child import CannotStart
@@ -35,7 +35,9 @@ def run_trial(trial: Trial) -> Result:
     if trial.run:
         return trial.run(replace(trial, run=None))
     watch_launches()
-    with ONE_AT_A_TIME, noting_addresses():
+    with ONE_AT_A_TIME, noting_addresses(), ExitStack() as stack:
+        for context in around_trials:
+            stack.enter_context(context())
         require_graph_interfaces()
         if trial.operator.runs_elsewhere:
             return _run_here(trial)

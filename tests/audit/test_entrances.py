@@ -1,7 +1,9 @@
 """`gradconform audit` and `pytest --gradconform-audit`, on code that knows nothing of them."""
 
 import sys
+from contextlib import suppress
 
+import psutil
 import pytest
 
 from conformance.cli import main
@@ -57,7 +59,8 @@ def test_a_script_is_audited_reproduced_and_accepted_as_known(tmp_path):
     printed = project.run(command, status=1).stdout
     assert "`Halved` is wrong in your step" in printed and "wrong in: act" in printed
     run = project.stored()
-    assert {e.op: e.verdict for e in run.results} == {"Halved": "fail", "Square": "pass"}
+    judged = {e.op: e.verdict for e in run.results if e.verdict != "skipped"}
+    assert judged == {"Halved": "fail", "Square": "pass"}
     assert run.results[0].locations == ["act train.py:15"]
     assert str(tmp_path) not in (tmp_path / "reports" / "results.json").read_text("utf-8")
 
@@ -77,7 +80,12 @@ def test_a_script_that_raises_leaves_an_incomplete_report(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("words", "cause"), [(["absent.py"], "no such file"), (["--steps=0", __file__], "at least 1")]
+    ("words", "cause"),
+    [
+        (["absent.py"], "no such file"),
+        (["-m", "absent.train"], "no such module"),
+        (["--steps=0", __file__], "at least 1"),
+    ],
 )
 def test_bad_usage_is_named(words, cause, capsys):
     assert main(["audit", *words]) == 2 and cause in capsys.readouterr().err
@@ -102,3 +110,63 @@ def test_a_passing_suite_fails_for_its_faulty_kernel(tmp_path, workers):
     found = [(each.op, each.verdict, each.source) for each in project.stored().results]
     assert found == [("Halved", "fail", "audit"), ("Square", "pass", "audit")]
     assert len(list((tmp_path / "reports" / "reproducers").iterdir())) == 2
+
+
+STOPPED = """
+import atexit, os, subprocess, sys, torch
+from pathlib import Path
+
+def save():
+    Path("last.ckpt").write_text("overwritten")
+
+atexit.register(save)
+quiet = dict.fromkeys(["stdout", "stderr"], subprocess.DEVNULL)
+worker = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)"], **quiet)
+Path("worker").write_text(str(worker.pid))
+first, second = torch.nn.Linear(3, 3), torch.nn.Linear(3, 3)
+optimizers = [torch.optim.SGD(each.parameters()) for each in (first, second)]
+try:
+    for step in range(100):
+        print("step", step)
+        try:
+            second(first(torch.randn(4, 3))).square().mean().backward()
+            for optimizer in optimizers[: 1 + step % 2]:
+                optimizer.step()
+                optimizer.zero_grad()
+        except:
+            pass
+finally:
+    save()
+"""
+
+
+def test_a_module_is_stopped_when_each_optimizer_has_stepped_twice_and_no_more_runs(tmp_path):
+    project = Project(tmp_path)
+    project.write("package/train.py", STOPPED)
+    printed = project.run("gradconform audit -m package.train", status=0).stdout
+    assert "step 3" in printed and "step 4" not in printed
+    assert "0 kernels, 4 parameters and 6 optimizer steps" in printed and "wrong forward" in printed
+    assert not (tmp_path / "last.ckpt").exists()
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int((tmp_path / "worker").read_text())).status() == "zombie"
+    assert (
+        "RANK is set to 1" in project.run("gradconform audit -m package.train", 1, RANK="1").stdout
+    )
+
+
+def test_a_suites_own_steps_are_judged(tmp_path):
+    project = Project(tmp_path)
+    text = """
+import torch
+
+def test_it_trains():
+    model = torch.nn.Linear(3, 3)
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        model(torch.randn(4, 3)).square().sum().backward()
+        optimizer.step()
+"""
+    project.write("test_suite.py", text)
+    assert (
+        "still holds that of the step before" in project.run("pytest --gradconform-audit", 1).stdout
+    )

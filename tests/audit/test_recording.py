@@ -90,9 +90,10 @@ def test_a_call_beyond_the_budget_is_inconclusive_and_says_why():
     assert result.verdict == "inconclusive" and "memory budget" in str(result)
 
 
-def test_a_step_with_nothing_to_check_is_inconclusive():
+def test_a_block_with_nothing_to_check_is_inconclusive_and_one_with_stock_operators_is_not():
+    assert verdicts(audit(model_of(torch.sin))) == {"the step": "pass"}
     with conformance.record() as recording:
-        step(model_of(torch.sin))
+        model_of(torch.sin)(randn(4, 6))
     outcome = recording.check()
     assert outcome.verdict == "inconclusive" and "nothing to check" in str(outcome)
 
@@ -170,30 +171,22 @@ def test_two_kernels_of_one_name_get_a_result_each():
     assert verdicts(audit(model_of(sine, other.apply))) == {"Sine": "pass", "Sine (2)": "fail"}
 
 
-def test_a_compiled_region_is_listed_and_a_kernel_outside_it_is_judged():
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_a_compiled_region_runs_eagerly_and_the_result_says_so(fullgraph):
+    model, graphs = model_of(sine, bad_sine), []
+    compiled = torch.compile(model, backend=lambda g, _: graphs.append(g) or g, fullgraph=fullgraph)
+    results = audit(model, lambda _: step(compiled))
+    assert verdicts(results) == {"BadSine": "fail", "Sine": "pass", "the step": "pass"}
+    assert modules(results["BadSine"]) == ["1"] and "ran eagerly" in str(results["the step"])
+    assert not graphs
+
+
+def test_a_check_inside_a_recording_still_compiles():
     graphs = []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    def run(model):
-        step(torch.compile(model, backend=backend))
-
-    def counted(run):
-        torch.compiler.reset()
-        graphs.clear()
-        return run(model_of(lambda x: Sine.apply(x), torch.compiler.disable(bad_sine))), len(graphs)
-
-    (results, with_recording), (_, without) = counted(lambda m: audit(m, run)), counted(run)
-    assert verdicts(results) == {"BadSine": "fail", "torch.compile": "skipped"}
-    assert modules(results["BadSine"]) == ["1"] and with_recording == without
-
-
-def test_a_model_called_from_compiled_code_breaks_no_graph():
-    model = model_of(lambda x: Sine.apply(x))
-    compiled = torch.compile(lambda x: model(x), backend="eager", fullgraph=True)
-    assert audit(model, lambda _: step(compiled))["torch.compile"].verdict == "skipped"
+    compiled = torch.compile(torch.sin, backend=lambda graph, _: graphs.append(graph) or graph)
+    with conformance.record():
+        conformance.check(compiled, randn(3), profile="quick")
+    assert graphs
 
 
 def test_a_call_under_a_transform_is_listed():
@@ -208,7 +201,7 @@ def test_a_call_under_a_transform_is_listed():
     assert recording.check().verdict == "inconclusive"
 
 
-@pytest.mark.parametrize(("ranks", "verdict"), [(1, "pass"), (2, "skipped")])
+@pytest.mark.parametrize(("ranks", "verdict"), [(1, "pass"), (2, "inconclusive")])
 def test_under_ddp_paths_are_the_models_and_a_collective_of_several_is_listed(ranks, verdict):
     class Summed(torch.autograd.Function):
         @staticmethod
@@ -258,7 +251,26 @@ def test_a_node_of_cpp_code_is_listed():
         library.define("copy(Tensor x) -> Tensor")
         library.impl("copy", lambda x: x.detach().clone(), "CPU")
         results = audit(model_of(lambda x: torch.ops.unrecorded.copy(x)))
+        waiver = {"WarnNotImplemented": "unchecked=True"}
+        waived = audit(model_of(lambda x: torch.ops.unrecorded.copy(x)), declarations=waiver)
     assert "C++" in str(results["WarnNotImplemented"]) and results["Layer"].verdict == "fail"
+    assert [each["WarnNotImplemented"].verdict for each in (results, waived)] == [
+        "inconclusive",
+        "skipped",
+    ]
+
+
+def test_no_waiver_hides_a_fault():
+    results = audit(model_of(bad_sine), declarations={"BadSine": "unchecked=True"})
+    assert results["BadSine"].verdict == "fail"
+
+
+def test_a_float32_kernel_is_held_to_float32_under_autocast():
+    def run(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            step(model)
+
+    assert audit(model_of(lambda x: bad_sine(x.float())), run)["BadSine"].findings[0].in_step
 
 
 class Settings(dict):

@@ -201,7 +201,55 @@ def test_an_overwritten_cotangent_harms_the_step_only_where_it_is_shared(is_shar
         skip = x.tanh().view(6, 4).view(4, 6)
         (torch.add if is_shared else torch.mul)(skip, in_place(x)).square().sum().backward()
     (result,) = recording.check(profile="quick").results
-    assert checks(result) == [("context", True)] * is_shared + [("mutation", False)]
+    assert checks(result) == [("context", True)] * is_shared
+    assert "overwrites" in result.remarks[0] and result.waived[0].check == "mutation"
+    assert recording.check(profile="quick", strict=True).verdict == "fail"
+
+
+def scaling_its_input(x):
+    return x.data.mul_(2).clone()
+
+
+@pytest.mark.parametrize(
+    ("layer", "verdict"),
+    [
+        (lambda fn, x: fn(x + 1), "pass"),
+        (lambda fn, x: fn(y := x + 1) + y, "fail"),
+        (lambda fn, x: x + fn(nn.Parameter(randn(6)).view(1, 6)), "fail"),
+    ],
+    ids=["needed by nothing", "read again", "a parameter"],
+)
+def test_an_overwritten_input_fails_only_if_something_needs_it(layer, verdict):
+    doubling = kernel(scaling_its_input, lambda g, x: 2 * g)
+    assert audit(model_of(lambda x: layer(doubling, x)))["Kernel"].verdict == verdict
+
+
+def test_an_overwrite_in_a_backward_fails_the_step_if_another_backward_reads_it():
+    reusing = kernel(torch.square, lambda g, x: x.data.mul_(2 * g))
+    results = audit(model_of(lambda x: reusing(x.tanh())))
+    assert [each.check for each in results["the step"].findings] == ["saved"]
+
+
+def test_a_wrong_formula_does_not_hide_behind_a_harmless_overwrite():
+    reusing = kernel(torch.square, lambda g, x: x.data.mul_(2.1 * g))
+    assert ("gradient", True) in checks(audit(model_of(reusing))["Kernel"])
+
+
+def test_an_identity_that_injects_a_gradient_is_offered_its_surrogate():
+    class Balancing(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, loss):
+            return x
+
+        @staticmethod
+        def backward(ctx, g):
+            return g, g.new_ones(())
+
+    model = model_of(lambda x: Balancing.apply(x, x.square().mean()))
+    (finding,) = audit(model)["Balancing"].findings
+    assert finding.declaration == 'surrogate=["loss"]', finding
+    declared = audit(model, declarations={"Balancing": finding.declaration})
+    assert declared["Balancing"].verdict == "pass"
 
 
 def doubled_outside(x):
@@ -307,7 +355,7 @@ def test_a_cotangent_that_shows_nothing_is_replaced(scale):
         audit(model_of(each), lambda model: (model(randn(4, 6)) * scale).sum().backward())
         for each in (sine, bad_sine)
     ]
-    assert [*map(verdicts, results)] == [{"Sine": "pass"}, {"BadSine": "fail"}]
+    assert (results[0]["Sine"].verdict, results[1]["BadSine"].verdict) == ("pass", "fail")
 
 
 def test_hooks_may_narrow_what_is_saved_but_not_change_it():
@@ -400,3 +448,20 @@ def test_a_misspelt_declaration_is_pointed_out():
     assert "`Rond` may be meant" in str(
         audit(model_of(Round.apply), declarations={"Rond": "tf32=True"})["Round"]
     )
+
+
+def test_an_option_that_the_model_does_not_pass_is_tried_only_if_strict():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, twice):
+            return x * (1 + twice)
+
+        @staticmethod
+        def backward(ctx, g):
+            return g, None
+
+    model = model_of(lambda x: Doubled.apply(x, False))
+    assert [audit(model, strict=each)["Doubled"].verdict for each in (False, True)] == [
+        "pass",
+        "fail",
+    ]

@@ -244,6 +244,8 @@ BY_FACTS = {
     "further_call": Fact.RESOLVED_ELSEWHERE,
     "unjudged_module": Fact.UNJUDGED_MODULE,
     "stock_module": Fact.BESIDE_GRADIENT,
+    "outside_the_step": Fact.OUTSIDE_STEP,
+    "unchecked_by_name": Fact.UNCHECKED,
     "few_samples": Fact.FEW_SAMPLES,
     "varying_order": Fact.MARGINAL | Fact.ONCE,
     "unlucky_values": Fact.MARGINAL | Fact.ONE_SEED,

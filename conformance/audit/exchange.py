@@ -1,0 +1,55 @@
+"""Bringing the records of all ranks together.
+
+They go through the store of the process group. A collective could meet one of the script's own,
+or wait for a rank that has stopped elsewhere.
+"""
+
+import pickle
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from conformance.execution.collectives import world_size
+
+_PATIENCE = timedelta(seconds=60)
+_CHUNK = 2**22  # bytes; a store takes no long values
+_exchanges: Counter[str] = Counter()  # so that each recording of a process has keys of its own
+
+
+class Exchange:
+    """This rank's place among the others. It still works once the script has left its group."""
+
+    def __init__(self) -> None:
+        self.rank, self.size = dist.get_rank(), world_size()
+        _exchanges["count"] += 1
+        store = dist.distributed_c10d._get_default_store()
+        self._store = dist.PrefixStore(f"gradconform {_exchanges['count']}", store)
+
+    def post(self, record: Any) -> None:
+        data = pickle.dumps(record)
+        starts = range(0, len(data), _CHUNK)
+        with suppress(dist.DistError):  # the rank that holds the store has gone
+            for start in starts:
+                self._store.set(f"{self.rank} {start}", data[start : start + _CHUNK])  # type: ignore[arg-type]
+            self._store.set(f"{self.rank}", str(len(data)))
+
+    def collect(self) -> list[Any] | None:
+        """Return the record of every rank, or None if one has not posted its own in time."""
+        records = []
+        try:
+            self._store.wait([str(rank) for rank in range(self.size)], _PATIENCE)
+            for rank in range(self.size):
+                starts = range(0, int(self._store.get(str(rank))), _CHUNK)
+                data = b"".join(self._store.get(f"{rank} {start}") for start in starts)
+                records.append(pickle.loads(data))
+        except dist.DistError:
+            return None
+        return records
+
+    def wait_for_all(self) -> None:
+        """Wait until each rank has posted its record, and so needs this one for nothing more."""
+        with suppress(dist.DistError):
+            self._store.wait([str(rank) for rank in range(self.size)], _PATIENCE)

@@ -1,0 +1,74 @@
+"""Naming the tensors that gradients accumulate in.
+
+A sharded model has several tensors for one parameter, which take turns in one place of a module.
+So a parameter is known by that place.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from conformance.audit.callers import Callers
+from conformance.audit.step_records import GradientRecord
+
+
+@dataclass(eq=False)
+class Leaf:
+    """A parameter, or any other tensor that has got a gradient."""
+
+    name: str = ""  # the model, a dot, and the path in it; other tensors have none
+    bit: int = 0  # which stands for it in a set of parameters
+    gradient: GradientRecord = field(default_factory=GradientRecord)
+    is_placed: bool = False  # it has been found in a module
+    has_had_gradient: bool = False
+    steps: int = 0
+
+
+class Leaves:
+    """The `Leaf` of each tensor. It keeps no tensor and no module alive."""
+
+    def __init__(self, callers: Callers) -> None:
+        self.named: list[Leaf] = []
+        self._callers = callers
+        self._by_tensor: Any = WeakIdKeyDictionary()
+        self._by_place: Any = WeakIdKeyDictionary()  # by module, and then by attribute
+        self._counts: Counter[str] = Counter()
+        self._roots = 0  # that had been called at the latest search
+
+    def known(self, tensor: torch.Tensor) -> Leaf | None:
+        return self._by_tensor.get(tensor)
+
+    def of(self, tensor: torch.Tensor, is_trained: bool = False) -> Leaf:
+        """Return a tensor's leaf. It is named if it is a parameter, or an optimizer holds it."""
+        is_trained |= isinstance(tensor, nn.Parameter)
+        if is_trained and (tensor not in self._by_tensor or self._roots != self._callers.roots):
+            self._search_modules()
+        leaf: Leaf = self._by_tensor.get(tensor) or self._by_tensor.setdefault(tensor, Leaf())
+        if is_trained and not leaf.name:
+            self._name(leaf, f"a tensor of shape {tuple(tensor.shape)}")
+        return leaf
+
+    def _search_modules(self) -> None:
+        self._roots = self._callers.roots
+        for module, caller in self._callers.known():
+            places = self._by_place.setdefault(module, {})
+            for key, tensor in vars(module)["_parameters"].items():
+                if tensor is None or not tensor.requires_grad:
+                    continue
+                leaf = self._by_tensor.get(tensor) or places.get(key) or Leaf()
+                # One that was met as it was initialised had no model yet.
+                if not (leaf.is_placed or leaf.has_had_gradient or leaf.steps):
+                    self._name(leaf, ".".join(filter(None, [caller.root, caller.path, key])))
+                    leaf.is_placed = True
+                self._by_tensor[tensor] = places[key] = leaf
+
+    def _name(self, leaf: Leaf, name: str) -> None:
+        self._counts[name] += 1
+        leaf.name = name if self._counts[name] == 1 else f"{name} ({self._counts[name]})"
+        if not leaf.bit:
+            leaf.bit = 1 << len(self.named)
+            self.named.append(leaf)
