@@ -1,6 +1,7 @@
 """What a check found, as plain data. Importing this does not import torch."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
@@ -21,6 +22,7 @@ CONTEXT = "context"  # an audit's own check: a call in its step against the same
 THE_STEP = "the step"  # the name of an audit's result for all that lies around the kernels
 STEP_CHECKS = ("finite", "disconnected", "accumulation", "saved", "hook", "token_weights")
 PARAMETERS, STEPS, BACKWARDS = "parameter", "optimizer step", "backward"  # its `counts`
+MODULES = "module"  # a comparison counts these too
 # The names that failures carry, and that `allow`, known failures and the reports use.
 CHECKS = (
     "forward",
@@ -39,6 +41,7 @@ CHECKS = (
     *STEP_CHECKS,
 )
 AUDIT = "audit"  # the `source` of an audit's results, unless a test made it
+COMPARISON = "compare"  # and that of the result of `gradconform compare`
 _BRIEF = 4  # entries of a list that a summary prints
 _BRIEF_REFUSALS = 3
 
@@ -151,6 +154,15 @@ class Timing:
 
 
 @dataclass
+class CurvePoint:
+    """The relative error between two runs at one module or parameter, and its allowance."""
+
+    name: str
+    error: float
+    allowed: float
+
+
+@dataclass
 class Result:
     """The verdict on one operator, on one device, in one dtype."""
 
@@ -194,6 +206,7 @@ class Result:
     faulty_locations: int = 0  # how many of them, from the first, are wrong in the step
     remarks: list[str] = field(default_factory=list)  # what may be a mistake, and fails nothing
     counts: dict[str, int] = field(default_factory=dict)  # of what the step's checks covered
+    curves: dict[str, list[CurvePoint]] = field(default_factory=dict)  # along a compared model
 
     @property
     def may_be_deliberate(self) -> bool:
@@ -210,7 +223,7 @@ class Result:
             "wrong in": wrong,
             "also affects" if any(wrong) else "called in": others,
         }
-        return [(label, _in_brief(texts)) for label, texts in rows.items() if any(texts)]
+        return [(label, in_words(texts)) for label, texts in rows.items() if any(texts)]
 
     def __str__(self) -> str:
         title = f"{self.op}  {self.device} {self.dtype}"
@@ -225,11 +238,11 @@ class Result:
         lines += [f"  {label}: {text}" for label, text in self.places]
         refused = sum(refusal.count for refusal in self.refusals)
         counts = f"  cases: {self.tried} tried, {self.judged} judged, {refused} refused"
+        if self.counts:
+            counts = f"  checked: {in_words(map(plural, self.counts.values(), self.counts))}"
         if self.resolution is not None:
             counts += f"; a relative error of {self.resolution:.1g} would be seen"
-        if self.counts:
-            lines.append(f"  checked: {', '.join(map(plural, self.counts.values(), self.counts))}")
-        elif self.tried or self.verdict != "skipped":
+        if self.tried:
             lines.append(counts)
         for label, counted in (("modes", self.modes), ("excused", self.rules)):
             if counted:
@@ -251,11 +264,12 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" + ("" if count == 1 else "s")
 
 
-def _in_brief(texts: list[str]) -> str:
-    """Return the first few distinct texts, and how many more there are."""
-    texts = list(dict.fromkeys(filter(None, texts)))
-    shown = ", ".join(texts[:_BRIEF])
-    return f"{shown} and {len(texts) - _BRIEF} more" if len(texts) > _BRIEF else shown
+def in_words(texts: Iterable[str], most: int = _BRIEF) -> str:
+    """Return the first few distinct texts as a list in a sentence, with a count of any others."""
+    listed = list(dict.fromkeys(filter(None, texts))) or [""]
+    if len(listed) > most + 1:
+        listed[most:] = [f"{len(listed) - most} more"]
+    return f"{', '.join(listed[:-1])} and {listed[-1]}" if listed[1:] else listed[0]
 
 
 def refused_devices(results: list[Result]) -> list[str]:

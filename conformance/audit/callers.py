@@ -7,6 +7,7 @@ import re
 import sys
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
@@ -58,7 +59,8 @@ def unwrapped(module: nn.Module) -> nn.Module:
 class Callers:
     """The path of each module, from the given model or else from the outermost module."""
 
-    def __init__(self, model: nn.Module | None) -> None:
+    def __init__(self, model: nn.Module | None, numbers_models: bool = True) -> None:
+        self._models: Counter[str] | None = Counter() if numbers_models else None  # by class
         self.is_in_module = False
         self.roots = 0  # whose paths have been added
         self._lock = threading.Lock()
@@ -75,6 +77,13 @@ class Callers:
     def known(self) -> list[tuple[nn.Module, Caller]]:
         with self._lock:
             return list(self._callers.items())
+
+    def include_uncalled(self) -> None:
+        """If no model has been called outside compiled code, take every one that was built."""
+        if not any(caller.path for _, caller in self.known()):
+            for child in list(self._parents):
+                if child not in self._callers:
+                    self._add_paths(unwrapped(self._top_of(child)))
 
     def current(self) -> Caller | None:
         """Return the innermost running module, or None inside a recomputation or a check."""
@@ -149,11 +158,18 @@ class Callers:
 
     def _add_paths(self, root: nn.Module) -> None:
         self.roots += 1
+        model = type(root).__name__
+        if self._models is not None and next(nn.Module.parameters(root), None) is not None:
+            if root in self._callers and not self._callers[root].path:
+                model = self._callers[root].root
+            else:
+                self._models[model] += 1
+                model += f" ({self._models[model]})" * (self._models[model] > 1)
         for path, module in root.named_modules():
             if module not in self._given:
                 path = _WRAPPERS.sub("", f".{path}").removeprefix(".")
                 with self._lock:
-                    self._callers[module] = Caller(type(root).__name__, path)
+                    self._callers[module] = Caller(model, path)
 
 
 _OPERATORS = "torch._library.autograd"

@@ -41,7 +41,7 @@ class GradientLog:
         self.running: BackwardRecord | None = None
         # Each optimizer that is known, with its number and the steps that it has made.
         self.optimizers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
-        self._optimizer_count = self._kept_gradients = 0
+        self._optimizer_count = self._kept_gradients = self._arrivals = 0
         self._hooked: set[Any] = set()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -74,7 +74,7 @@ class GradientLog:
         hooks.callback(self._hooked.remove, accumulator)
         tensor = accumulator.variable
         leaf, unhooked = self.leaves.of(tensor), list[Any]()
-        if leaf.name and not (leaf.has_had_gradient or leaf.steps) and tensor.grad is not None:
+        if leaf.name and not (leaf.arrival or leaf.steps) and tensor.grad is not None:
             self._add(leaf, BEFORE_RECORDING, tensor.grad, sketch(tensor.grad))
         if others := tensor._backward_hooks:
             leaf.gradient.hook = place_of(next(iter(others.values())))
@@ -100,7 +100,8 @@ class GradientLog:
                 backward.reached |= {leaf.name} - {""}
 
     def _add(self, leaf: Leaf, number: int, gradient: torch.Tensor, sketched: Any) -> None:
-        history, leaf.has_had_gradient = leaf.gradient, True
+        self._arrivals += 1
+        history, leaf.arrival = leaf.gradient, leaf.arrival or self._arrivals
         produced = history.produced
         history.dtypes.add(gradient.dtype)
         if sketched is None or (history.size and history.size != gradient.numel()):
@@ -156,16 +157,32 @@ class GradientLog:
         step.scale = getattr(optimizer, "grad_scale", None)
         step.overflows = getattr(optimizer, "found_inf", None)
         for leaf, tensor in trained.items():
-            history, leaf.gradient = leaf.gradient, GradientRecord()
-            for earlier in history.produced.keys() & record.backwards.keys():
+            for earlier in leaf.gradient.produced.keys() & record.backwards.keys():
                 step.backwards[earlier] = record.backwards[earlier]
             if is_kept:
-                step.gradients[leaf.name] = _completed(history, tensor, is_first=not count)
+                step.gradients[leaf.name] = history = self.take_history(leaf, tensor)
+                if not count and world_size() > 1 and history.piece:
+                    local = getattr(tensor, "_local_tensor", tensor).real
+                    history.weights = sketch(tensor)
+                    history.extremes = torch.stack(local.aminmax()) if local.numel() else None
+            leaf.gradient = GradientRecord()
         self._kept_gradients += len(step.gradients)
         if is_kept:
             record.steps.append(step)
         for backward in step.backwards.values():
             backward.is_read |= not is_kept  # nothing more is asked of it
+
+    def take_history(self, leaf: Leaf, tensor: torch.Tensor) -> GradientRecord:
+        """Return a gradient's history up to what an optimizer now finds, and begin a new one."""
+        history, leaf.gradient = leaf.gradient, GradientRecord()
+        if history.size not in (0, tensor.numel()):  # it is a part of a flat buffer
+            history.piece = None
+        history.size = tensor.numel()
+        if (gradient := tensor.grad) is not None:
+            history.received = sketch(gradient)
+            history.dtypes.add(gradient.dtype)
+        history.piece = history.piece and piece_of(tensor if gradient is None else gradient)
+        return history
 
     def count_update(self, optimizer: Optimizer) -> None:
         """Count a step for each parameter, unless a loss scaler has had the optimizer skip it."""
@@ -180,19 +197,3 @@ class GradientLog:
         named = self.leaves.named
         record.pending = {leaf.name: leaf.gradient for leaf in named if leaf.gradient.produced}
         return read_back(record)
-
-
-def _completed(history: GradientRecord, tensor: Any, is_first: bool) -> GradientRecord:
-    """Return a gradient's history with what the optimizer finds in the parameter."""
-    if history.size not in (0, tensor.numel()):  # it is a part of a flat buffer
-        history.piece = None
-    history.size = tensor.numel()
-    if (gradient := tensor.grad) is not None:
-        history.received = sketch(gradient)
-        history.dtypes.add(gradient.dtype)
-    history.piece = history.piece and piece_of(tensor if gradient is None else gradient)
-    if is_first and world_size() > 1 and history.piece:
-        local = getattr(tensor, "_local_tensor", tensor).real
-        history.weights = sketch(tensor)
-        history.extremes = torch.stack(local.aminmax()) if local.numel() else None
-    return history

@@ -24,7 +24,7 @@ class Leaf:
     bit: int = 0  # which stands for it in a set of parameters
     gradient: GradientRecord = field(default_factory=GradientRecord)
     is_placed: bool = False  # it has been found in a module
-    has_had_gradient: bool = False
+    arrival: int = 0  # the place of its first gradient among all, or 0 if it has had none
     steps: int = 0
 
 
@@ -61,7 +61,7 @@ class Leaves:
                     continue
                 leaf = self._by_tensor.get(tensor) or places.get(key) or Leaf()
                 # One that was met as it was initialised had no model yet.
-                if not (leaf.is_placed or leaf.has_had_gradient or leaf.steps):
+                if not (leaf.is_placed or leaf.arrival or leaf.steps):
                     self._name(leaf, ".".join(filter(None, [caller.root, caller.path, key])))
                     leaf.is_placed = True
                 self._by_tensor[tensor] = places[key] = leaf

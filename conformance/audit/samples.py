@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from conformance.dtypes import ALL, roundoff, widen
+from conformance.dtypes import ALL, at_least, roundoff, widen
 from conformance.execution.dispatch import is_ordinary
 from conformance.generator.layouts import span_of
 
@@ -112,6 +112,22 @@ def piece_of(tensor: Any) -> Piece | None:
     return Piece((*offsets, *addends), tuple(mesh.mesh.flatten().tolist()), copies)
 
 
+def sample_of_piece(tensor: Any) -> torch.Tensor:
+    """Return the entries of the whole tensor's sample that this rank holds, among zeros."""
+    piece, local = piece_of(tensor), getattr(tensor, "_local_tensor", tensor).detach()
+    dtype = at_least(local.dtype, torch.float32)
+    if not (piece and piece.ranks):
+        return sample(local).to(dtype)
+    positions = _positions(tensor.numel(), local.device)
+    is_here, index = torch.ones_like(positions, dtype=torch.bool), torch.zeros_like(positions)
+    for axis, whole in enumerate(torch.unravel_index(positions, tensor.shape)):
+        own = whole - piece.offsets[axis]
+        is_here &= (own >= 0) & (own < local.shape[axis])
+        index = index * local.shape[axis] + own
+    values = local.take(index * is_here) if local.numel() else local.new_zeros(len(index))
+    return (values * is_here).to(dtype) / piece.copies
+
+
 def sketch(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the sketch of this rank's piece, or None if that cannot be read.
 
@@ -125,8 +141,7 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor | None:
     if local.is_complex():
         local, shape = torch.view_as_real(local.resolve_conj()), torch.Size([*shape, 2])
         offsets += (0,)
-    dtype = torch.float64 if local.dtype == torch.float64 else torch.float32
-    sums = local.new_zeros(_SUMS, dtype=dtype)
+    sums = local.new_zeros(_SUMS, dtype=at_least(local.dtype, torch.float32))
     signs = _signs(local.device)
     for start, block in _blocks(local, shape, offsets):
         before = start % _SUMS

@@ -14,10 +14,9 @@ from conformance.audit.step_comparison import EXAMPLE_ID
 from conformance.audit.step_records import BackwardRecord, RankRecord, StepRecord
 from conformance.audit.step_watcher import StepWatcher
 from conformance.audit.token_weights import total_weight, unequal_weights
-from conformance.results import BACKWARDS, PARAMETERS, STEPS, Finding, Result
+from conformance.results import BACKWARDS, PARAMETERS, STEPS, Finding, Result, in_words
 from conformance.trial import Trial
 
-_MOST_NAMED = 4  # parameters or lines in one sentence
 _MOST_FINDINGS = 4  # of one check
 _SAVED = {
     "overwrite": "What the call at {line} saved for its backward, {what}, is overwritten before "
@@ -105,7 +104,7 @@ class StepChecks:
         return name.removeprefix(self._prefix)
 
     def _listed(self, names: Iterable[str]) -> str:
-        return _in_words([f"`{self._short(name)}`" for name in names])
+        return in_words([f"`{self._short(name)}`" for name in names])
 
     def _compare_steps(self) -> None:
         exchange, ranks = self._watcher.exchange, [self._own]
@@ -193,10 +192,10 @@ class StepChecks:
         first = min(departure.backwards or sums.used & history.produced.keys(), default=0)
         writes = [line for line, after in history.writes.items() if after >= first]
         suspects = [f"the hook at {history.hook}"] * bool(history.hook) + writes
-        where = f" It is written by {_in_words(suspects)}." if suspects else ""
+        where = f" It is written by {in_words(suspects)}." if suspects else ""
         if kind == "wiped":
             lost = [step.backwards[each] for each in departure.backwards if each in step.backwards]
-            lines = _in_words([each.line for each in lost if each.number not in used])
+            lines = in_words([each.line for each in lost if each.number not in used])
             message = (
                 f"{subject} lacks {len(departure.backwards)} of its {len(history.produced)} "
                 f"backwards, at {lines}. It was cleared before any optimizer had used them."
@@ -295,12 +294,12 @@ class StepChecks:
         missed = [
             leaf
             for leaf in leaves
-            if leaf.bit & watcher.needed and not (leaf.has_had_gradient or leaf.name in served)
+            if leaf.bit & watcher.needed and not (leaf.arrival or leaf.name in served)
         ]
         if missed and self._steps:
             self._judged += [leaf.name for leaf in missed]
             lines = [line for line, bits in watcher.cuts.items() if bits & missed[0].bit]
-            where = f" Its values leave autograd at {_in_words(lines)}." if lines else ""
+            where = f" Its values leave autograd at {in_words(lines)}." if lines else ""
             message = (
                 f"The loss depends on {self._listed(leaf.name for leaf in missed)}, which an "
                 f"optimizer holds, but no gradient gets there.{where}"
@@ -321,7 +320,7 @@ class StepChecks:
         ]
         if lines and not watcher.lost_terms:
             self._remarks.append(
-                f"Values that are detached at {_in_words(lines)} go into a loss, so its gradient "
+                f"Values that are detached at {in_words(lines)} go into a loss, so its gradient "
                 "is not its whole derivative."
             )
 
@@ -366,10 +365,3 @@ def _common_model(names: list[str]) -> str:
     """Return the model's name and a dot, if all parameters begin with them, and else nothing."""
     models = {name.partition(".")[0] for name in names if "." in name}
     return f"{models.pop()}." if len(models) == 1 else ""
-
-
-def _in_words(texts: Iterable[str]) -> str:
-    *others, last = list(dict.fromkeys(texts)) or [""]
-    if len(others) >= _MOST_NAMED:
-        others, last = others[: _MOST_NAMED - 1], f"{len(others) + 2 - _MOST_NAMED} more"
-    return f"{', '.join(others)} and {last}" if others else last

@@ -65,7 +65,7 @@ class StepRecorder:
         self.kernels: dict[AuditKey, RecordedKernel] = {}
         self.uncallable: dict[AuditKey, UncallableCode] = {}
         self.roots: dict[nn.Module, RecordedCall] = {}  # the first call of each
-        self.model, self.callers = model, Callers(model)
+        self.model, self.callers = model, Callers(model, numbers_models=not is_suite)
         self.budget = CopyBudget(memory_budget or DEFAULT_MEMORY_BUDGET)
         self.errors = RecordingErrors()
         self.is_suite = is_suite  # of tests, which make modules and odd backwards without end

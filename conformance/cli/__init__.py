@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from conformance.errors import UsageError
 
-SUBCOMMANDS = ("audit", "run", "list", "replay", "known", "report", "diff", "bench")
+SUBCOMMANDS = ("audit", "compare", "run", "list", "replay", "known", "report", "diff", "bench")
 BAD_USAGE = 2
 INTERRUPTED = 130
 

@@ -8,13 +8,14 @@ from itertools import groupby
 from typing import Any
 
 from conformance.reports.timing_tables import duration, seconds_of
-from conformance.results import HeatMap, Timing
+from conformance.results import CurvePoint, HeatMap, Timing
 
 HEAT_LEVELS = ("within the allowance", "up to 10×", "up to 1,000×", "more", "NaN or infinite")
 _HEAT_LIMITS = (1, 10, 1000)  # the largest share of the allowance in each of the first levels
 _HEAT_BOX = (384, 224)  # pixels
 _LARGEST_BLOCK, _LABELLED_BLOCK = 56, 40  # pixels; a smaller block has no room for its number
 _PLOT_X, _PLOT_Y = (56, 304), (150, 12)  # where the data's extremes go in the 320 by 190 view
+_CURVE_X, _LEAST_DECADE = (48, 468), -10  # in a view that is 480 wide
 _X_LABEL_WIDTH, _MOST_Y_TICKS = 36, 7
 
 
@@ -84,6 +85,27 @@ def timing_plot(timings: list[Timing], phase: str) -> dict[str, Any] | None:
     y_ticks = [(y(decade), duration(float(f"1e{decade}"))) for decade in decades]
     y_ticks = y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)]
     return {"lines": lines, "x_ticks": x_ticks, "y_ticks": y_ticks}
+
+
+def error_plot(points: list[CurvePoint]) -> dict[str, Any]:
+    """Return the lines and ticks of an error and its allowance along a model, on a log scale."""
+    values = [value for point in points for value in (point.error, point.allowed)]
+    exponents = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
+    low, high = max(math.floor(min(exponents)), _LEAST_DECADE), math.floor(max(exponents)) + 1
+    decades = range(min(low, high - 1), high + 1)
+    x, y = _scale(0, len(points) - 1, *_CURVE_X), _scale(decades[0], high, *_PLOT_Y)
+
+    def height(value: float) -> int:  # zero lies on the lowest line, and infinity on the highest
+        return y(min(max(math.log10(value), decades[0]), high) if value > 0 else decades[0])
+
+    marks = [(x(at), height(point.error), point) for at, point in enumerate(points)]
+    y_ticks = [(y(decade), f"1e{decade}") for decade in decades]
+    return {
+        "marks": marks,
+        "allowance": [(x(at), height(point.allowed)) for at, point in enumerate(points)],
+        "first": next((mark for mark in marks if mark[2].error > mark[2].allowed), None),
+        "y_ticks": y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)],
+    }
 
 
 def _scale(low: float, high: float, start: int, end: int) -> Callable[[float], int]:

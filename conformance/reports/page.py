@@ -27,7 +27,7 @@ from conformance.reports.matrix import (
     module_tree,
 )
 from conformance.reports.timing_tables import duration, narrow_table, pair_up
-from conformance.results import Result, Run
+from conformance.results import Result, Run, plural
 
 # What the page's words mean, for a reader who has not seen the manual.
 MEANINGS: dict[Verdict, str] = {
@@ -106,7 +106,7 @@ def _searchable_texts(result: Result) -> Iterator[str]:
     for finding in (*result.findings, *result.known, *result.waived, *result.fixed):
         yield from (finding.check, finding.target, finding.message, finding.reason)
         yield from (finding.code, finding.exception, *finding.trigger)
-    yield from (*result.notes, *result.unreached, *result.locations, *result.modes)
+    yield from (*result.notes, *result.remarks, *result.unreached, *result.locations, *result.modes)
     if result.allow:
         yield from ("waived waiver", *result.allow)
     if result.verdict == "unsupported":
@@ -168,13 +168,14 @@ def _templates() -> Environment:
         SHORT_DTYPES=SHORT_DTYPES,
     )
     environment.filters.update(
-        plural=summary.plural,
+        plural=plural,
         numbers_first=_numbers_first,
         percent=_percent,
         figure="{:.2g}".format,
         duration=duration,
         pair_up=pair_up,
         narrow_table=narrow_table,
+        error_plot=charts.error_plot,
         timing_plot=charts.timing_plot,
         heat_picture=charts.heat_picture,
         packed_detail=_packed_detail,

@@ -11,11 +11,13 @@ from conformance.policy import FAILING, SUCCESSFUL, WORST_FIRST, Verdict, succee
 from conformance.reports.matrix import dtype_order
 from conformance.results import (
     AUDIT,
+    COMPARISON,
     PARAMETERS,
     STEPS,
     THE_STEP,
     Result,
     Run,
+    in_words,
     plural,
     refused_devices,
 )
@@ -30,6 +32,11 @@ SYMBOLS: dict[Verdict, str] = {
     "skipped": "–",
 }
 _LONGEST_TABLE = 100  # rows; a longer table leaves out those in which everything passes
+_OF_A_COMPARISON = {
+    "pass": "The two runs compute the same step",
+    "fail": "The two runs part at {}",
+    "inconclusive": "The two runs could not be compared",
+}
 _RAN = frozenset(WORST_FIRST) - {"skipped"}
 
 
@@ -79,6 +86,10 @@ def summarise(run: Run) -> Summary:
     scope = f"{plural(len(operators), 'operator')}, {plural(judged, 'case')} judged."
     if audited := [result for result in run.results if result.source == AUDIT]:
         scope = f"{scope} " * (len(audited) < len(run.results)) + _audit_scope(audited)
+    if [result.source for result in run.results] == [COMPARISON]:
+        counted = run.results[0].counts
+        scope = f"Compared: {in_words(map(plural, counted.values(), counted)) or 'nothing'}."
+        headline = _OF_A_COMPARISON[tone].format(run.results[0].op)
     if waivers := sum(bool(result.allow) for result in run.results):
         scope += f" Checks are waived in {plural(waivers, 'result')}."
     if unchecked := _devices(run.results, ["skipped"]) - _devices(run.results, _RAN):
@@ -140,8 +151,7 @@ def _where(results: list[Result], verdicts: Collection[Verdict]) -> str:
 
 
 def _listed(names: Iterable[str]) -> str:
-    *others, last = sorted(names) or [""]
-    return f"{', '.join(others)} and {last}" if others else last
+    return in_words(sorted(names), most=16)
 
 
 def summary_text(run: Run, out: Path | None) -> str:

@@ -20,7 +20,7 @@ from conformance.generator.case import Origin
 from conformance.modes import MODES
 from conformance.oracles.problem import Problem
 from conformance.policy import COARSEST_RESOLUTION
-from conformance.results import Agreement, Refusal, Result
+from conformance.results import Agreement, Refusal, Result, in_words
 
 _MOST_REFUSALS = 12
 _MOST_LISTED = 6
@@ -234,8 +234,7 @@ class Statistics:
 
 
 def _listed(names: list[str]) -> str:
-    shown = ", ".join(f"`{name}`" for name in names[:_MOST_LISTED])
-    return f"{shown} and {len(names) - _MOST_LISTED} more" if names[_MOST_LISTED:] else shown
+    return in_words((f"`{name}`" for name in names), _MOST_LISTED)
 
 
 def _relative_error(problem: Problem, answer: Answer) -> float | None:

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch.utils import _device, _triton
 
+from conformance.after_import import after_import
 from conformance.execution.launches.addresses import noting_addresses
-from conformance.execution.launches.hooks import watch_launches, with_triton
+from conformance.execution.launches.hooks import watch_launches
 
 # An H100, but with few multiprocessors, so that a persistent kernel loops even on a small case.
 _CARD = SimpleNamespace(
@@ -55,7 +56,7 @@ def emulate_cuda() -> None:
     _register_for_the_cpu()
     watch_launches()
     noting_addresses().__enter__()
-    with_triton(_give_triton_a_driver)
+    after_import("triton", _give_triton_a_driver)
 
 
 def is_emulating() -> bool:

@@ -1,18 +1,17 @@
 """The hooks on Triton's launches and autotuners, which are set once the user's code imports it."""
 
-import importlib.abc
-import importlib.util
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
 
 from conformance import devices
+from conformance.after_import import after_import
 from conformance.errors import one_line
 from conformance.execution.launches.addresses import tensor_behind
 from conformance.execution.launches.launch_log import Geometry, Uninterpretable, launching, state
@@ -21,42 +20,10 @@ SUPPORTED = "3.6 to 3.9"
 _LEAST_BLOCK = 16
 
 
-class _AfterImport(importlib.abc.MetaPathFinder):
-    """Calls a function once Triton has been imported."""
-
-    def __init__(self, function: Callable[[], None]) -> None:
-        self._function = function
-
-    def find_spec(self, name: str, path: Any, target: Any = None) -> Any:
-        if name != "triton":
-            return None
-        with mock.patch.object(
-            sys, "meta_path", [each for each in sys.meta_path if each is not self]
-        ):
-            spec = importlib.util.find_spec(name)
-        if spec and spec.loader:
-            load = spec.loader.exec_module
-
-            def load_and_call(module: ModuleType) -> None:
-                load(module)
-                self._function()
-
-            spec.loader.exec_module = load_and_call  # type: ignore[method-assign]
-        return spec
-
-
-def with_triton(function: Callable[[], None]) -> None:
-    """Call a function now if Triton has been imported, and otherwise as soon as it is."""
-    if sys.modules.get("triton"):
-        function()
-    else:
-        sys.meta_path.insert(0, _AfterImport(function))
-
-
 @cache
 def watch_launches() -> None:
     """From now on, interpret each launch on CPU tensors, and let a check see those on any."""
-    with_triton(_set_hooks)
+    after_import("triton", _set_hooks)
 
 
 def _set_hooks() -> None:

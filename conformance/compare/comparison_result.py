@@ -1,0 +1,207 @@
+"""From the traces of two commands to one result."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import cycle, islice
+from statistics import median
+
+import numpy as np
+from numpy.linalg import norm
+
+from conformance import policy
+from conformance.compare.blame import (
+    ParameterGaps,
+    Parting,
+    first_module,
+    first_parameter,
+    named,
+    parameter_gaps,
+)
+from conformance.compare.differences import LEAST_ROUNDOFF, EventGap, Gap, Runs
+from conformance.compare.matching import renamed, renamings, with_whole_tensors
+from conformance.compare.traces import Passage, Trace
+from conformance.results import (
+    COMPARISON,
+    MODULES,
+    PARAMETERS,
+    STEPS,
+    THE_STEP,
+    CurvePoint,
+    Finding,
+    Result,
+    in_words,
+)
+
+_MOST_POINTS = 300  # of one curve
+_WEIGHT_ROUNDOFFS = 4  # one run may hold the same weights in a narrower dtype
+
+
+def compare_traces(
+    baseline: list[Trace], candidate: list[Trace], perturb: Callable[[float], list[Trace]]
+) -> Result:
+    """Return the result. `perturb` runs the baseline again, with errors of this roundoff."""
+    narrowest = max([*baseline, *candidate], key=lambda trace: trace.roundoff)
+    roundoff = max(narrowest.roundoff, LEAST_ROUNDOFF)
+    baseline, candidate = with_whole_tensors(baseline), with_whole_tensors(candidate)
+    ours, theirs = renamings(baseline[0], candidate[0])
+    baseline = [renamed(trace, ours) for trace in baseline]
+    candidate = [renamed(trace, theirs) for trace in candidate]
+    result = Result(
+        THE_STEP, candidate[0].device, narrowest.dtype, "inconclusive", source=COMPARISON
+    )
+    result.unreached += _only_in_one(baseline[0], candidate[0])
+    if obstacle := _obstacle(baseline, candidate, roundoff):
+        return replace(result, notes=[obstacle])
+    perturbed = [renamed(trace, ours) for trace in with_whole_tensors(perturb(roundoff))]
+    # Each rank is held against the same one, or against the only one.
+    triples = zip(cycle(baseline), cycle(candidate), cycle(perturbed))
+    ranks = [Runs(*each, roundoff) for each in islice(triples, max(len(baseline), len(candidate)))]
+    return _judged(ranks, result)
+
+
+def _obstacle(baseline: list[Trace], candidate: list[Trace], roundoff: float) -> str:
+    """Return why the runs cannot be compared at all, or nothing."""
+    if errors := [error for trace in (*baseline, *candidate) for error in trace.errors]:
+        return f"A run could not be recorded: {errors[0]}"
+    ours, theirs = baseline[0], candidate[0]
+    if ours.parameters.keys().isdisjoint(theirs.parameters):
+        return "The runs train no parameter of the same name."
+    differing = [
+        f"`{name}`"
+        for name, weights in ours.initial.items()
+        if (other := theirs.initial.get(name)) and other.shape == weights.shape
+        if norm(other.sample - weights.sample) > _WEIGHT_ROUNDOFFS * roundoff * norm(weights.sample)
+    ]
+    if differing:
+        return f"The runs have different initial weights, in {in_words(differing)}."
+    return ""
+
+
+def _only_in_one(baseline: Trace, candidate: Trace) -> Iterable[str]:
+    def contents(trace: Trace) -> dict[str, Sequence[tuple[str, ...]]]:
+        modules = [(event.key.module,) for event in trace.events]
+        weights = [(name, str(each.shape)) for name, each in trace.initial.items()]
+        trained = [(name,) for name, _ in trace.parameters]
+        return {"calls the modules": modules, "has": weights, "trains": trained}
+
+    ours, theirs = contents(baseline), contents(candidate)
+    for who, own, other in (("baseline", ours, theirs), ("candidate", theirs, ours)):
+        for verb in own:
+            shared = set(other[verb])
+            if names := [named(entry[0]) for entry in own[verb] if entry not in shared]:
+                yield f"what only the {who} {verb}: {in_words(names, most=12)}"
+
+
+def _data(trace: Trace) -> list[tuple[int, ...]]:
+    return [event.key.shape for event in trace.events if event.key.passage is Passage.DATA]
+
+
+def _is_split_alike(runs: Runs) -> bool:
+    ours, theirs = runs.baseline, runs.candidate
+    # A run may be given a further mask, say, or be compiled with its model inside.
+    extents = [{shape[:1] for shape in _data(trace)} for trace in (ours, theirs)]
+    has_same_rows = not all(extents) or not extents[0].isdisjoint(extents[1])
+    return (ours.ranks, ours.backwards) == (theirs.ranks, theirs.backwards) and has_same_rows
+
+
+def _judged(ranks: list[Runs], result: Result) -> Result:
+    is_split_alike = all(map(_is_split_alike, ranks))
+    events = [runs.event_gaps() if is_split_alike else [] for runs in ranks]
+    parameters = [parameter_gaps(runs) for runs in ranks]
+    has_same_gradients = all(each.unclipped.share <= 1 for gaps in parameters for each in gaps)
+    partings: list[Parting | None] = []
+    harmless: list[str] = []
+    for runs, of_modules, of_parameters in zip(ranks, events, parameters, strict=True):
+        parting, passed_over = first_module(of_modules, has_same_gradients)
+        partings += [parting, first_parameter(runs, of_parameters, is_split_alike)]
+        harmless += passed_over
+    first = min(filter(None, partings), key=lambda parting: parting.when, default=None)
+    _add_evidence(result, events[0], parameters[0])
+    if not is_split_alike:
+        result.notes.append("The batch is split differently, so only parameters were compared.")
+    if any(runs.baseline.is_cut or runs.candidate.is_cut for runs in ranks):
+        result.unreached.append("the later calls of modules, as there are too many to keep")
+    if harmless and not first:
+        modules = in_words(map(named, harmless))
+        result.remarks.append(f"Some tensors of {modules} differ, but no gradient does.")
+    if first is None:
+        if (result.resolution or 0) <= policy.COARSEST_RESOLUTION:
+            return replace(result, verdict="pass")
+        result.notes.append(
+            f"Rounding alone moves the baseline's gradients so far that an error of "
+            f"{result.resolution:.0%} would not be seen. Compare the runs in float32."
+        )
+        return result
+    if why := first.message if not first.check else _unseen_cause(ranks, first, bool(events[0])):
+        result.notes.insert(0, why)
+        return result
+    finding = Finding(first.check, first.message, first.place)
+    return replace(result, op=first.place or "the model", verdict="fail", findings=[finding])
+
+
+def _unseen_cause(ranks: list[Runs], parting: Parting, has_events: bool) -> str:
+    """Return why gradients that differ prove nothing, where the modules could not be compared."""
+    baseline, candidate = ranks[0].baseline, ranks[0].candidate
+    if has_events or parting.check == "optimizer":
+        return ""
+    totals = []
+    for traces in (
+        {id(r.baseline): r.baseline for r in ranks},
+        {id(r.candidate): r.candidate for r in ranks},
+    ):
+        sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(2))
+        for event in (event for trace in traces.values() for event in trace.events):
+            if event.key.passage is Passage.DATA:
+                sums[event.key.module, event.key.shape[1:], event.key.position] += event.totals
+        totals.append(sums)
+    for key in totals[0].keys() & totals[1].keys():
+        (total, squares), other = totals[0][key], totals[1][key]
+        allowed = 4 * ranks[0].roundoff * np.array([abs(total) + 32 * squares**0.5, squares])
+        if (np.abs(other - totals[0][key]) > allowed).any():
+            return "The gradients differ, but so do the data that the runs are given."
+    for event in (event for event in (*baseline.events, *candidate.events) if event.has_drawn):
+        is_own = event.key.passage is Passage.OUTPUT or not event.callers
+        module = event.key.module if is_own else event.callers[-1][0]
+        return (
+            f"The gradients differ, but so do the random masks that {named(module)} draws. "
+            "Switch off its dropout in both runs."
+        )
+    return ""
+
+
+def _add_evidence(result: Result, events: list[EventGap], parameters: list[ParameterGaps]) -> None:
+    """Add the counts, the resolution and the curves, which end with the first step."""
+    modules = {each.baseline.key.module for each in events}
+    result.counts = {
+        MODULES: len(modules),
+        PARAMETERS: len({each.name for each in parameters}),
+        STEPS: len({each.step for each in parameters}),
+    }
+    result.tried = result.judged = len(events) + 2 * len(parameters)
+    firsts = [each for each in parameters if each.step == 0]
+    result.resolution = median(each.unclipped.allowed for each in firsts) if firsts else np.inf
+    end = max((each.after for each in firsts), default=0)
+
+    def of_modules(passage: Passage) -> list[tuple[str, Gap]]:
+        due = (each for each in events if each.position < end)
+        return [
+            (each.baseline.key.module, each.gap)
+            for each in due
+            if each.baseline.key.passage is passage
+        ]
+
+    curves = {
+        "forward": of_modules(Passage.OUTPUT),
+        "backward": of_modules(Passage.INPUT_COTANGENT),
+        "gradients": [(each.name, each.unclipped) for each in firsts],
+    }
+    result.curves = {title: _thinned(points) for title, points in curves.items() if points}
+
+
+def _thinned(points: list[tuple[str, Gap]]) -> list[CurvePoint]:
+    """Return the worst of each run of neighbouring points, so that few are left."""
+    width = -(-len(points) // _MOST_POINTS)
+    runs = (points[start : start + width] for start in range(0, len(points), width))
+    worst = (max(run, key=lambda point: point[1].share) for run in runs)
+    return [CurvePoint(name or "the model", *gap) for name, gap in worst]

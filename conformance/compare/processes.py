@@ -1,0 +1,129 @@
+"""Running one command until each of its ranks has written a trace, and then ending all of it."""
+
+import os
+import pickle
+import re
+import shlex
+import subprocess
+import tempfile
+import threading
+import time
+from collections import deque
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from conformance.compare.startup import VARIABLE, Orders, environment_for
+from conformance.compare.traces import SUFFIX, Trace
+from conformance.crashes import exit_clause
+from conformance.errors import UsageError
+
+_POLL = 0.02  # seconds
+_LAST_LINES, _LONGEST_LINE = 30, 400
+_ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
+
+
+class CommandFailed(UsageError):
+    """A command gave no trace. `output` is the end of what it printed."""
+
+    def __init__(self, message: str, output: str) -> None:
+        super().__init__(message)
+        self.output = output
+
+
+def parse_command(command: str) -> tuple[list[str], dict[str, str]]:
+    """Return a command's words, and the environment with the variables that it begins by setting.
+
+    Those are taken out, since a PYTHONPATH among them would replace ours.
+    """
+    try:
+        words = shlex.split(command)
+    except ValueError as error:
+        raise UsageError(f"{command}: {error}") from None
+    environment = dict(os.environ)
+    if words[:1] == ["env"] and len(words) > 1 and not words[1].startswith("-"):
+        del words[0]
+    while words and _ASSIGNMENT.match(words[0]):
+        name, _, environment[name] = words.pop(0).partition("=")
+    if not words:
+        raise UsageError(f"{command!r} names no program")
+    return words, environment
+
+
+def traces_of(command: str, orders: Orders, timeout: float) -> list[Trace]:
+    """Return the trace of each rank of a command, in order."""
+    words, environment = parse_command(command)
+    lines: deque[bytes] = deque(maxlen=_LAST_LINES)
+    with tempfile.TemporaryDirectory(prefix="gradconform-") as folder:
+        environment = environment_for(orders._replace(folder=folder), environment)
+        try:
+            process = subprocess.Popen(
+                words,
+                env=environment | {"PYTHONUNBUFFERED": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,  # or Ctrl-C would run the script's `finally` blocks
+            )
+        except OSError as error:
+            raise UsageError(f"`{command}` cannot be started: {error.strerror}") from None
+        reader = threading.Thread(target=_keep_last_lines, args=(process, lines), daemon=True)
+        reader.start()
+        try:
+            traces, trouble = _wait(process, Path(folder), timeout)
+        finally:
+            _kill(process, environment[VARIABLE])
+        reader.join(1)
+    if trouble:
+        output = b"".join(lines).decode(errors="replace")
+        raise CommandFailed(f"`{command}` {trouble}", output)
+    return traces
+
+
+def _keep_last_lines(process: "subprocess.Popen[bytes]", lines: deque[bytes]) -> None:
+    assert process.stdout
+    with process.stdout as output:
+        while line := output.readline(_LONGEST_LINE):
+            lines.append(line)
+
+
+def _wait(
+    process: "subprocess.Popen[bytes]", folder: Path, timeout: float
+) -> tuple[list[Trace], str]:
+    """Return the traces, and a clause on what went wrong if anything did."""
+    traces: dict[Path, Trace] = {}
+    started = time.monotonic()
+    while True:
+        status = process.poll()
+        for path in set(folder.glob(f"*{SUFFIX}")) - traces.keys():
+            traces[path] = pickle.loads(path.read_bytes())
+        by_rank = sorted(traces.values(), key=lambda trace: trace.rank)
+        has_all = bool(by_rank) and len(by_rank) >= by_rank[0].ranks
+        # A script that raises writes its trace too, so it is given time to say how it ended.
+        if status:
+            return [], exit_clause(status)
+        if status == 0 or (has_all and all(trace.is_stopped for trace in by_rank)):
+            has_step = has_all and all(trace.parameters for trace in by_rank)
+            return (
+                by_rank,
+                "" if has_step else "made no step of a torch optimizer that could be seen",
+            )
+        if timeout and time.monotonic() - started > timeout:
+            return [], f"had not made its steps after {timeout:g} s; see --timeout"
+        time.sleep(_POLL)
+
+
+def _kill(process: "subprocess.Popen[bytes]", orders: str) -> None:
+    """Kill every process of a command. Those that have left its tree still have its environment."""
+    doomed = []
+    with suppress(psutil.Error):
+        doomed += psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    for other in psutil.process_iter(["environ"]):
+        if (other.info["environ"] or {}).get(VARIABLE) == orders:
+            doomed.append(other)
+    for other in doomed:
+        with suppress(psutil.Error):
+            other.kill()
+    process.wait()

@@ -1,0 +1,49 @@
+"""Getting the tracer into each Python process of a command, whichever launcher starts them."""
+
+import json
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from conformance.after_import import after_import
+
+VARIABLE = "GRADCONFORM_COMPARE"
+# Python imports the first module of this name at its start. Any other one gets its turn here.
+_SITECUSTOMIZE = f"""\
+import os, sys
+ours = sys.modules.pop(__name__)
+sys.path.remove(os.path.dirname(__file__))
+try:
+    import sitecustomize
+except ModuleNotFoundError:
+    sys.modules[__name__] = ours
+from {__name__} import begin
+begin()
+"""
+
+
+class Orders(NamedTuple):
+    """What the tracer is to do in one run."""
+
+    folder: str  # for the traces
+    supervisor: int  # the id of the process that waits for them
+    seed: int
+    emulates_cuda: bool
+    is_plain: bool = False  # it runs uncompiled, and without checkpointing
+    perturbation: float = 0.0  # the unit roundoff of the errors that it adds
+
+
+def environment_for(orders: Orders, environment: dict[str, str]) -> dict[str, str]:
+    """Return the environment in which Python traces a run once it has imported torch."""
+    Path(orders.folder, "sitecustomize.py").write_text(_SITECUSTOMIZE, encoding="utf-8")
+    path = os.pathsep.join(filter(None, [orders.folder, environment.get("PYTHONPATH")]))
+    return environment | {"PYTHONPATH": path, VARIABLE: json.dumps(orders)}
+
+
+def begin() -> None:
+    def trace() -> None:
+        from conformance.compare.tracer import Tracer
+
+        Tracer(Orders(*json.loads(os.environ[VARIABLE]))).start()
+
+    after_import("torch", trace)

@@ -1,0 +1,207 @@
+"""Tracing one process of a command, with the audit's hooks, up to where an audit would stop."""
+
+import atexit
+import os
+import pickle
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, NoReturn
+from unittest import mock
+
+import psutil
+import torch
+import torch.distributed as dist
+import torch.utils.checkpoint
+from torch import nn
+from torch.optim import Optimizer
+
+from conformance.audit.callers import Callers
+from conformance.audit.gradient_log import GradientLog
+from conformance.audit.optimizers import after_calls, around_clipping, around_steps
+from conformance.audit.parameters import Leaves
+from conformance.audit.recorded_calls import RecordingErrors
+from conformance.audit.samples import piece_of, sample_of_piece
+from conformance.audit.step_records import BEFORE_RECORDING, read_back
+from conformance.audit.stopping import STEPS, end_process, has_seen_enough
+from conformance.compare.module_events import ModuleEvents
+from conformance.compare.perturbation import Perturbation
+from conformance.compare.startup import Orders
+from conformance.compare.traces import SUFFIX, InitialWeights, ParameterStep, Trace
+from conformance.devices import device_among, hardware_name
+from conformance.dtypes import REAL, roundoff
+from conformance.execution import graph
+from conformance.execution.collectives import world_size
+from conformance.execution.dispatch import is_tracing, noting_compiled_calls
+from conformance.execution.isolation import seed_generators
+from conformance.execution.launches.emulation import emulate_cuda
+from conformance.execution.launches.hooks import watch_launches
+from conformance.execution.private_interfaces import require_graph_interfaces
+
+_CHECKPOINT_OPTIONS = (
+    "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop"
+)
+
+
+class Tracer:
+    """The hooks of one process, and its trace."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders, self._trace, self._errors = orders, Trace(), RecordingErrors()
+        self._callers = Callers(None)
+        self._log = GradientLog(Leaves(self._callers), self._errors)
+        self._perturbation = Perturbation(orders.perturbation) if orders.perturbation else None
+        self._modules = ModuleEvents(self._trace, self._callers, self._errors, self._perturbation)
+        self._hooks = ExitStack()  # they are never removed
+        self._moved: set[int] = set()  # the parameters that have been perturbed, by id
+        self._stepping: dict[tuple[str, int], torch.Tensor] = {}
+
+    def start(self) -> None:
+        orders = self._orders
+        require_graph_interfaces()
+        if orders.emulates_cuda:
+            emulate_cuda()
+        watch_launches()
+        seed_generators(orders.seed % 2**32, "cpu")
+        torch.manual_seed(orders.seed)
+        hooks: list[Any] = [
+            self._callers.watching(self._on_root),
+            mock.patch.object(nn.Module, "_call_impl", self._modules.wrapped(nn.Module._call_impl)),
+            graph.around_backwards(self._run_backward),
+            after_calls(Optimizer, "__init__", self._log.add_optimizer),
+            around_steps(self._on_gradients, self._on_update),
+            around_clipping(self._log.clip),
+        ]
+        if orders.is_plain:
+            hooks += [
+                torch.compiler.set_stance("force_eager"),
+                noting_compiled_calls(self._note_altered),
+                mock.patch.object(torch.utils.checkpoint, "checkpoint", self._without_checkpoint),
+            ]
+        for hook in hooks:
+            self._hooks.enter_context(hook)
+        atexit.register(self._write)  # for a script that ends sooner
+
+    def _note_altered(self) -> None:
+        self._trace.is_altered = True
+
+    def _without_checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._note_altered()
+        options = _CHECKPOINT_OPTIONS.split()
+        return function(
+            *args, **{key: value for key, value in kwargs.items() if key not in options}
+        )
+
+    def _on_root(self, root: nn.Module, *_: Any) -> None:
+        """Perturb a model's weights before its first call."""
+        if self._perturbation and not self._log.record.step_count:
+            with self._errors.caught():
+                for parameter in nn.Module.parameters(root):
+                    if id(parameter) not in self._moved and _can_compare(parameter):
+                        self._moved.add(id(parameter))
+                        self._perturbation.move(parameter)
+
+    def _run_backward(self, backward: graph.Backward) -> Any:
+        if is_tracing() or not backward.accumulates:
+            return backward.run()
+        with ExitStack() as hooks:
+            with self._errors.caught():
+                self._callers.include_uncalled()
+                record = self._log.running or hooks.enter_context(self._log.during_backward())
+                for node in filter(graph.is_accumulator, graph.nodes_behind(backward.roots)):
+                    self._log.watch(node, record, hooks)
+            result = backward.run()
+        self._stop_if_due()
+        return result
+
+    def _on_gradients(self, optimizer: Optimizer) -> None:
+        trace, log = self._trace, self._log
+        with self._errors.caught():
+            if not log.record.step_count:
+                self._note_start()
+            log.add_optimizer(optimizer)
+            log.record.step_count += 1
+            for leaf, tensor in log.trained(optimizer).items():
+                history = log.take_history(leaf, tensor)
+                if leaf.steps >= STEPS or not (history.piece and _can_compare(tensor)):
+                    continue
+                for dtype in history.dtypes:
+                    self._modules.note_dtype(dtype)
+                addends = [v for k, v in history.produced.items() if k != BEFORE_RECORDING]
+                scale = getattr(optimizer, "grad_scale", None)
+                received = history.received
+                if received is not None and scale is not None:
+                    received = received / scale
+                # A closure is called again after the weights have moved, so its first call counts.
+                if (key := (leaf.name, leaf.steps)) not in self._stepping:
+                    self._stepping[key] = tensor
+                    trace.parameters[key] = ParameterStep(
+                        len(trace.events),
+                        leaf.arrival,
+                        history.piece.ranks,
+                        roundoff(tensor.dtype),
+                        sum(addends) if addends else None,
+                        history.clippings[0].before if history.clippings else received,
+                        received,
+                        sample_of_piece(tensor),
+                    )
+
+    def _note_start(self) -> None:
+        trace = self._trace
+        if world_size() > 1:
+            trace.rank, trace.ranks = dist.get_rank(), world_size()
+        seen: set[int] = set()
+        for module, caller in self._callers.known():
+            for key, tensor in vars(module)["_parameters"].items():
+                if tensor is not None and id(tensor) not in seen and _can_compare(tensor):
+                    seen.add(id(tensor))
+                    piece: Any = piece_of(tensor)
+                    weights = InitialWeights(
+                        tuple(tensor.shape), piece.ranks, sample_of_piece(tensor)
+                    )
+                    trace.initial[".".join(filter(None, [*caller, key]))] = weights
+                    trace.device = device_among([tensor])
+
+    def _on_update(self, optimizer: Optimizer) -> None:
+        with self._errors.caught():
+            stepping, self._stepping = self._stepping, {}
+            for key, tensor in stepping.items():
+                step = self._trace.parameters[key]
+                step.update = sample_of_piece(tensor) - step.weights
+            self._log.count_update(optimizer)
+        self._stop_if_due()
+
+    def _stop_if_due(self) -> None:
+        if not graph.running_node():
+            is_due = False
+            with self._errors.caught():
+                is_due = has_seen_enough(self._log, self._log.record.backward_count)
+            if is_due:
+                self._trace.is_stopped = True
+                self._write()
+                self._wait_to_be_killed()
+
+    def _write(self) -> None:
+        trace = self._trace
+        trace.backwards, trace.errors = self._log.record.backward_count, list(self._errors.messages)
+        if trace.backwards or trace.parameters:  # a launcher has neither
+            trace.hardware = hardware_name(trace.device)
+            draft = Path(self._orders.folder, str(os.getpid()))
+            draft.write_bytes(pickle.dumps(read_back(trace)))
+            draft.replace(draft.with_suffix(SUFFIX))
+
+    def _wait_to_be_killed(self) -> NoReturn:
+        """Run no more of the script. If this rank left now, a launcher might stop the others."""
+        try:
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+            while psutil.pid_exists(self._orders.supervisor):
+                time.sleep(0.5)
+        finally:
+            end_process(0)
+
+
+def _can_compare(tensor: torch.Tensor) -> bool:
+    return tensor.dtype in REAL and tensor.numel() > 0 and piece_of(tensor) is not None
