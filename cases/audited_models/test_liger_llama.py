@@ -26,11 +26,12 @@ def audited(model):
 
 
 def faults(result):
-    return {(each.check, each.target, each.in_step) for each in result.findings}
+    return {(each.check, each.target, each.in_step) for each in (*result.findings, *result.waived)}
 
 
 def test_the_known_faults_are_found_and_do_not_harm_a_plain_step(model):
     results = audited(model)
+    assert {result.verdict for result in results.values()} == {"pass"}
     norm = results["LigerRMSNormFunction"]
     assert faults(norm) == {("mutation", "the cotangent of output", False)}
     assert any(each.startswith("model.layers.1.input_layernorm ") for each in norm.locations)

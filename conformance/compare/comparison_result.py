@@ -47,10 +47,12 @@ def compare_traces(
     ours, theirs = renamings(baseline[0], candidate[0])
     baseline = [renamed(trace, ours) for trace in baseline]
     candidate = [renamed(trace, theirs) for trace in candidate]
+    sees_modules = not (baseline[0].is_compiled or candidate[0].is_compiled)
     result = Result(
         THE_STEP, candidate[0].device, narrowest.dtype, "inconclusive", source=COMPARISON
     )
-    result.unreached += _only_in_one(baseline[0], candidate[0])
+    result.unreached += _only_in_one(baseline[0], candidate[0], sees_modules)
+    result.unreached += ["the modules inside compiled regions"] * (not sees_modules)
     if obstacle := _obstacle(baseline, candidate, roundoff):
         return replace(result, notes=[obstacle])
     perturbed = [renamed(trace, ours) for trace in with_whole_tensors(perturb(roundoff))]
@@ -78,12 +80,12 @@ def _obstacle(baseline: list[Trace], candidate: list[Trace], roundoff: float) ->
     return ""
 
 
-def _only_in_one(baseline: Trace, candidate: Trace) -> Iterable[str]:
+def _only_in_one(baseline: Trace, candidate: Trace, sees_modules: bool) -> Iterable[str]:
     def contents(trace: Trace) -> dict[str, Sequence[tuple[str, ...]]]:
-        modules = [(event.key.module,) for event in trace.events]
+        modules = [(event.key.module,) for event in trace.events if sees_modules]
         weights = [(name, str(each.shape)) for name, each in trace.initial.items()]
         trained = [(name,) for name, _ in trace.parameters]
-        return {"calls the modules": modules, "has": weights, "trains": trained}
+        return {"calls": modules, "has": weights, "trains": trained}
 
     ours, theirs = contents(baseline), contents(candidate)
     for who, own, other in (("baseline", ours, theirs), ("candidate", theirs, ours)):
@@ -173,8 +175,8 @@ def _unseen_cause(ranks: list[Runs], parting: Parting, has_events: bool) -> str:
 def _add_evidence(result: Result, events: list[EventGap], parameters: list[ParameterGaps]) -> None:
     """Add the counts, the resolution and the curves, which end with the first step."""
     modules = {each.baseline.key.module for each in events}
-    result.counts = {
-        MODULES: len(modules),
+    result.counts = {MODULES: len(modules)} if modules else {}
+    result.counts |= {
         PARAMETERS: len({each.name for each in parameters}),
         STEPS: len({each.step for each in parameters}),
     }

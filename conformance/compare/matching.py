@@ -65,7 +65,8 @@ def renamings(baseline: Trace, candidate: Trace) -> tuple[Rename, Rename]:
 def _without(prefix: list[str]) -> Rename:
     def rename(name: str) -> str:
         parts = name.split(".")
-        return ".".join(parts[len(prefix) :]) if parts[: len(prefix)] == prefix else name
+        is_inside_or_around = all(a == b for a, b in zip(parts, prefix, strict=False))
+        return ".".join(parts[len(prefix) :]) if is_inside_or_around else name
 
     return rename
 

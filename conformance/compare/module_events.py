@@ -147,11 +147,24 @@ class ModuleEvents:
                 event.random_state = _random_digest(str(tensor.device))
                 event.has_drawn = event.random_state != self._random_state
                 self._random_state = event.random_state
-            trace.events.append(event)
+            trace.events.insert(_place_of(event, trace.events), event)
 
     def note_dtype(self, dtype: torch.dtype | None) -> None:
         if dtype and dtype.is_floating_point and roundoff(dtype) > self._trace.roundoff:
             self._trace.dtype, self._trace.roundoff = dtype_name(dtype), roundoff(dtype)
+
+
+def _place_of(event: ModuleEvent, events: list[ModuleEvent]) -> int:
+    """Return where a new event belongs, which is nearly always last.
+
+    Nested modules may return one tensor. Its hooks run from the inside out, unlike the backward.
+    """
+    place = len(events)
+    while place and event.key.passage is events[place - 1].key.passage is Passage.OUTPUT_COTANGENT:
+        if event.key[:2] not in events[place - 1].callers:
+            break
+        place -= 1
+    return place
 
 
 def _keyed(call: Call, passage: Passage, values: list[Any]) -> Iterator[tuple[EventKey, Any]]:

@@ -29,7 +29,8 @@ class Orders(NamedTuple):
     supervisor: int  # the id of the process that waits for them
     seed: int
     emulates_cuda: bool
-    is_plain: bool = False  # it runs uncompiled, and without checkpointing
+    compiles: bool = True  # where the script asks for that; likewise the next
+    checkpoints: bool = True
     perturbation: float = 0.0  # the unit roundoff of the errors that it adds
 
 

@@ -14,7 +14,6 @@ from unittest import mock
 import psutil
 import torch
 import torch.distributed as dist
-import torch.utils.checkpoint
 from torch import nn
 from torch.optim import Optimizer
 
@@ -73,22 +72,22 @@ class Tracer:
             after_calls(Optimizer, "__init__", self._log.add_optimizer),
             around_steps(self._on_gradients, self._on_update),
             around_clipping(self._log.clip),
+            noting_compiled_calls(self._note_compiled_call),
         ]
-        if orders.is_plain:
-            hooks += [
-                torch.compiler.set_stance("force_eager"),
-                noting_compiled_calls(self._note_altered),
-                mock.patch.object(torch.utils.checkpoint, "checkpoint", self._without_checkpoint),
-            ]
+        if not orders.compiles:
+            hooks.append(torch.compiler.set_stance("force_eager"))
+        if not orders.checkpoints:
+            hooks.append(mock.patch("torch.utils.checkpoint.checkpoint", self._without_checkpoint))
         for hook in hooks:
             self._hooks.enter_context(hook)
         atexit.register(self._write)  # for a script that ends sooner
 
-    def _note_altered(self) -> None:
-        self._trace.is_altered = True
+    def _note_compiled_call(self) -> None:
+        self._trace.is_compiled = self._orders.compiles
+        self._trace.is_altered |= not self._orders.compiles
 
     def _without_checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self._note_altered()
+        self._trace.is_altered = True
         options = _CHECKPOINT_OPTIONS.split()
         return function(
             *args, **{key: value for key, value in kwargs.items() if key not in options}

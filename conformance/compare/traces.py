@@ -80,5 +80,6 @@ class Trace:
     initial: dict[str, InitialWeights] = field(default_factory=dict)
     is_stopped: bool = False  # by us, and not by its own end or error
     is_cut: bool = False  # there were more events than are kept
-    is_altered: bool = False  # a plain run has met a compiled function or a checkpoint
+    is_compiled: bool = False  # in some region
+    is_altered: bool = False  # a region ran uncompiled or without its checkpoint, as ordered
     errors: list[str] = field(default_factory=list)

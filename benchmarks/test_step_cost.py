@@ -1,0 +1,77 @@
+"""What an audit's checks of the step itself cost. It needs `tox -e audit`'s packages.
+
+pytest benchmarks/test_step_cost.py -s
+"""
+
+import time
+from contextlib import nullcontext
+from itertools import accumulate
+from statistics import median
+
+import pytest
+import torch
+
+import conformance
+
+pytest.importorskip("transformers")
+import transformers
+
+from cases.audited_models import gpt2
+
+
+def train(model, optimizer, loss_of):
+    for _ in range(2):
+        loss_of(model).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def seconds(run):
+    started = time.process_time()
+    run()
+    return time.process_time() - started
+
+
+def test_time_in_steps_of_distilgpt2():
+    model = transformers.AutoModelForCausalLM.from_pretrained(gpt2.NAME, use_cache=False).train()
+    optimizer, (tokens, _) = torch.optim.AdamW(model.parameters(), 1e-5), gpt2.batch(4, 128)
+    recordings = []
+
+    def plain():
+        train(model, optimizer, lambda model: model(tokens, labels=tokens).loss)
+
+    def recorded():
+        with conformance.record(model) as recording:
+            plain()
+        recordings[:] = [recording]
+
+    recorded()
+    pairs = [(seconds(plain), seconds(recorded)) for _ in range(5)]
+    step, ratios = median(first for first, _ in pairs), [second / first for first, second in pairs]
+    judging = seconds(lambda: print(recordings[0].check())) / step
+    print(f"\nTwo steps take {step:.1f} s, and {median(ratios):.3f} times that when recorded.")
+    print(f"Judging them, with a second forward for the modules, takes {judging:.2f} times more.")
+    assert median(ratios) <= 1.15
+
+
+def added_peak_bytes(width):
+    """What a recording adds to the peak of two steps of one square layer."""
+    model = torch.nn.Linear(width, width)
+    optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(2, width)
+
+    def peak(context):
+        with torch.autograd.profiler.profile(profile_memory=True) as profiler, context:
+            train(model, optimizer, lambda model: model(x).square().mean())
+        events = [each for each in profiler.kineto_results.events() if each.name() == "[memory]"]
+        events.sort(key=lambda event: event.start_ns())
+        return max(accumulate(event.nbytes() for event in events))
+
+    return peak(conformance.record(model)) - peak(nullcontext())
+
+
+def test_memory_does_not_grow_with_a_parameter():
+    added = {width: added_peak_bytes(width) / 2**20 for width in (1024, 4096, 8192)}
+    for width, mebibytes in added.items():
+        print(f"\nA weight of {width**2 * 4 // 2**20} MiB adds {mebibytes:.1f} MiB to the peak.")
+    assert added[8192] <= 1.25 * added[1024] + 1

@@ -1,0 +1,67 @@
+"""The runs that one comparison makes, and the result that they lead to."""
+
+import sys
+from dataclasses import replace
+
+from conformance.compare.comparison_result import compare_traces
+from conformance.compare.processes import CommandFailed, traces_of
+from conformance.compare.startup import Orders
+from conformance.compare.traces import Trace
+from conformance.errors import UsageError
+from conformance.results import COMPARISON, THE_STEP, Result
+
+_UNALTERED = "The command is neither compiled nor checkpointed, so give a second one to compare."
+_EMULATED = "CUDA was emulated on the CPU. Nothing ran on a GPU."
+_EAGER = "The runs differ when compiled too. They ran again eagerly, to show their modules."
+_ONLY_COMPILED = "The runs agree when nothing is compiled."
+
+
+class Comparison:
+    """A baseline and a candidate. One command is both, and as the baseline it runs plainly."""
+
+    def __init__(self, commands: list[str], orders: Orders, timeout: float) -> None:
+        self._commands, self._orders, self._timeout = commands, orders, timeout
+        self._traces: dict[tuple[str, Orders], list[Trace]] = {}
+        self._is_compiled = False
+        self.hardware = ""
+
+    def result(self) -> Result:
+        result = self._compare(self._orders)
+        if result.verdict == "fail" and self._is_compiled:
+            eager = self._compare(self._orders._replace(compiles=False))
+            if eager.verdict == "fail":
+                result = replace(eager, notes=[*eager.notes, _EAGER])
+            elif eager.verdict == "pass":
+                result.findings[0].message += f" {_ONLY_COMPILED}"
+        if self._orders.emulates_cuda and result.device == "cpu":
+            result.notes.append(_EMULATED)
+        return result
+
+    def _compare(self, orders: Orders) -> Result:
+        first, last, is_alone = self._commands[0], self._commands[-1], len(self._commands) == 1
+        ours = orders._replace(compiles=False, checkpoints=False) if is_alone else orders
+
+        def perturb(roundoff: float) -> list[Trace]:
+            title = "the baseline with rounding errors"
+            return self._run(title, first, ours._replace(perturbation=roundoff))
+
+        baseline = self._run("the baseline", first, ours)
+        if is_alone and not baseline[0].is_altered:
+            cell = THE_STEP, baseline[0].device, baseline[0].dtype
+            return Result(*cell, "inconclusive", source=COMPARISON, notes=[_UNALTERED])
+        candidate = self._run("the candidate", last, orders)
+        self._is_compiled |= baseline[0].is_compiled or candidate[0].is_compiled
+        self.hardware = candidate[0].hardware
+        return compare_traces(baseline, candidate, perturb)
+
+    def _run(self, title: str, command: str, orders: Orders) -> list[Trace]:
+        if (command, orders) not in self._traces:
+            print(f"running {title}", flush=True)
+            try:
+                traces = self._traces[command, orders] = traces_of(command, orders, self._timeout)
+            except CommandFailed as failure:
+                print(f"The end of its output:\n{failure.output}", file=sys.stderr)
+                raise UsageError(f"{title}: {failure}") from None
+            if not traces[0].is_compiled:  # so an eager run would be the same
+                self._traces[command, orders._replace(compiles=False)] = traces
+        return self._traces[command, orders]

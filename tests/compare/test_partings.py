@@ -1,0 +1,102 @@
+"""Where two traced runs are said to part, and when they are not."""
+
+import pytest
+
+from tests.compare.training import compared
+
+HALF, DROPOUT = {"bfloat16": True}, {"dropout": 0.2}
+
+
+@pytest.mark.parametrize(
+    ("candidate", "common"),
+    [
+        ({"norm": "fused"}, {}),
+        ({"norm": "fused"}, HALF),
+        ({"norm": "fused"}, DROPOUT),
+        (HALF, {}),
+        ({"parts": 4}, {}),
+        ({"wraps": True}, {}),
+        ({"scaler": True}, {}),
+        ({"reentrant": True}, DROPOUT),
+        ({"reentrant": False}, DROPOUT),
+    ],
+    ids=str,
+)
+def test_the_same_step_passes(candidate, common):
+    result = compared(candidate, common)
+    assert result.verdict == "pass" and not result.unreached, str(result)
+    assert result.counts["parameter"] == 10 and result.counts["optimizer step"] == 2
+
+
+@pytest.mark.parametrize(
+    ("candidate", "common", "check", "place", "words"),
+    [
+        ({"norm": "forward"}, {}, "forward", "second.norm", "The forward of `second.norm`"),
+        ({"norm": "forward"}, HALF, "forward", "second.norm", "The forward of `second.norm`"),
+        ({"norm": "forward", "wraps": True}, {}, "forward", "second.norm", "All before it agrees"),
+        ({"norm": "nan"}, {}, "forward", "second.norm", "is not finite"),
+        ({"residual": 1.01}, {}, "forward", "second", "The forward of `second`"),
+        ({"norm": "backward"}, {}, "gradient", "second.norm", "The backward of `second.norm`"),
+        ({"norm": "backward"}, HALF, "gradient", "second.norm", "The backward of `second.norm`"),
+        ({"norm": "backward", "scaler": True}, {}, "gradient", "second.norm", "The backward"),
+        ({"norm": "backward", "reentrant": True}, {}, "gradient", "second.norm", "The backward"),
+        ({"norm": "weight"}, {}, "gradient", "second.norm", "each by a factor of 1.2"),
+        ({"smoothing": 0.1}, {}, "gradient", "the loss", "another loss"),
+        ({"divisor": 2}, {}, "gradient", "every parameter", "is 0.5 times"),
+        ({"parts": 4, "divisor": 1}, {}, "gradient", "every parameter", "is 4 times"),
+        ({"halves": True}, {}, "gradient", "first.up.bias", "the accumulation or the reduction"),
+        ({"stale": True}, {}, "gradient", "head.", "In step 2, the backward agrees"),
+        ({"clip": 0.01}, {}, "gradient", "head.", "agree until they are clipped"),
+        ({"beta": 0.5}, {}, "optimizer", "head.", "In step 2, the optimizer is at fault"),
+    ],
+    ids=str,
+)
+def test_only_the_first_difference_fails(candidate, common, check, place, words):
+    result = compared(candidate, common)
+    (finding,) = result.findings
+    assert (result.verdict, finding.check) == ("fail", check), str(result)
+    assert finding.target == place or (place.endswith(".") and finding.target.startswith(place))
+    assert words in finding.message
+
+
+@pytest.mark.parametrize(
+    ("candidate", "common", "words"),
+    [
+        ({"seed": 1}, {}, "different initial weights, in `stem.weight`"),
+        ({"data": 1}, {}, "different data"),
+        ({"data": 1, "parts": 4}, {}, "so do the data"),
+        ({"draws": 3}, DROPOUT, "different random masks in `first.drop`"),
+        ({"parts": 4}, DROPOUT, "masks that `first.drop` draws"),
+    ],
+    ids=str,
+)
+def test_runs_that_cannot_be_compared_are_inconclusive(candidate, common, words):
+    result = compared(candidate, common)
+    assert result.verdict == "inconclusive" and words in result.notes[0], str(result)
+
+
+def test_a_fault_does_not_hide_behind_equal_masks():
+    result = compared({"norm": "backward"}, DROPOUT)
+    assert (result.verdict, result.op) == ("fail", "second.norm")
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_a_plain_baseline_shows_a_checkpoint_that_forgets_its_masks(reentrant):
+    options = {"reentrant": reentrant, "forgets_masks": True, **DROPOUT}
+    result = compared({}, options, is_plain=True)
+    assert result.verdict == "fail" and "The backward of `second.drop`" in str(result)
+
+
+def test_what_only_one_run_has_is_listed():
+    result = compared({"extra": True, "freezes": True})
+    assert result.unreached == [
+        "what only the baseline trains: `stem.weight` and `stem.bias`",
+        "what only the candidate calls: `second.extra`",
+    ]
+
+
+def test_the_curves_jump_at_the_fault():
+    curves = compared({"norm": "backward"}).curves
+    assert all(point.error <= point.allowed for point in curves["forward"])
+    above = [point.name for point in curves["backward"] if point.error > point.allowed]
+    assert above[0] == "second.norm" and curves["backward"][0].name == "head"

@@ -1,0 +1,122 @@
+"""A small training run with many switches, and a quick way to trace it in another process."""
+
+import multiprocessing
+import pickle
+import tempfile
+from collections import OrderedDict
+from functools import cache
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils import checkpoint
+
+from conformance.compare.comparison_result import compare_traces
+from conformance.compare.startup import Orders
+from conformance.compare.tracer import Tracer
+from conformance.compare.traces import SUFFIX
+
+NOBODY = 2**22 + 1  # a process id that Linux never gives, so the tracer does not wait
+
+
+def scale_gradient(x, factor):
+    return x.detach() + factor * (x - x.detach())
+
+
+class Norm(nn.RMSNorm):
+    def forward(self, x):
+        if not self.kind:
+            return super().forward(x)
+        x = scale_gradient(x, 1.2 if self.kind == "backward" else 1).float()
+        weight = scale_gradient(self.weight, 1.2 if self.kind == "weight" else 1)
+        count = x.shape[-1] - 4 * (self.kind == "forward")
+        normed = x * (x.square().sum(-1, keepdim=True) / count + self.eps).rsqrt() * weight
+        return normed * torch.nan if self.kind == "nan" else normed
+
+
+class Block(nn.Module):
+    def __init__(self, options):
+        super().__init__()
+        self.options, self.norm, self.up = options, Norm(32, 1e-6), nn.Linear(32, 32)
+        self.norm.kind = options.get("norm")
+        self.drop = nn.Dropout(options.get("dropout", 0))
+        self.extra = nn.Identity() if options.get("extra") else None
+
+    def branch(self, x):
+        return self.drop(F.gelu(self.up(self.norm(x))))
+
+    def forward(self, x):
+        x = self.extra(x) if self.extra else x
+        if "reentrant" in self.options:
+            return x + checkpoint.checkpoint(
+                self.branch,
+                x,
+                use_reentrant=self.options["reentrant"],
+                preserve_rng_state=not self.options.get("forgets_masks"),
+            )
+        return x + self.options.get("residual", 1) * self.branch(x)
+
+
+def train(options):
+    get = options.get
+    if "seed" in options:
+        torch.manual_seed(options["seed"])
+    model = nn.Sequential(
+        OrderedDict(
+            stem=nn.Linear(8, 32),
+            first=Block({"dropout": get("dropout", 0)}),
+            second=Block(options),
+            head=nn.Linear(32, 5),
+        )
+    )
+    model.stem.requires_grad_(not get("freezes"))
+    wrapped = nn.Sequential(OrderedDict(module=model)) if get("wraps") else model
+    optimizer = torch.optim.AdamW(model.parameters(), 0.01, betas=(get("beta", 0.9), 0.999))
+    scaler = torch.amp.GradScaler("cpu", 256, enabled=bool(get("scaler")))
+    data, parts = torch.Generator().manual_seed(get("data", 0)), get("parts", 1)
+    torch.rand(get("draws", 0))
+    for _ in range(5):
+        x, y = torch.randn(16, 8, generator=data), torch.randint(5, (16,), generator=data)
+        for xs, ys in zip(x.chunk(parts), y.chunk(parts), strict=True):
+            with torch.autocast("cpu", torch.bfloat16, enabled=bool(get("bfloat16"))):
+                loss = F.cross_entropy(wrapped(xs), ys, label_smoothing=get("smoothing", 0))
+            scaler.scale(loss / get("divisor", parts)).backward()
+        scaler.unscale_(optimizer)
+        if get("halves"):
+            model.first.up.bias.grad /= 2
+        nn.utils.clip_grad_norm_(model.parameters(), get("clip", 100))
+        scaler.step(optimizer)
+        scaler.update()
+        if not get("stale"):
+            optimizer.zero_grad()
+
+
+def train_traced(orders, options):
+    torch.set_num_threads(1)
+    Tracer(orders).start()
+    train(options)
+
+
+@cache
+def stored_trace(perturbation, is_plain, **options):
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch._dynamo", "conformance.compare.tracer"])
+    with tempfile.TemporaryDirectory() as folder:
+        orders = Orders(folder, NOBODY, 0, False, True, not is_plain, perturbation)
+        process = context.Process(target=train_traced, args=(orders, options))
+        process.start()
+        process.join()
+        (path,) = Path(folder).glob(f"*{SUFFIX}")
+        return path.read_bytes()
+
+
+def compared(candidate, common=None, is_plain=False):
+    """The result for a run with these switches, against one with only the common ones."""
+    common = common or {}
+
+    def traces(options, perturbation=0.0, is_plain=is_plain):
+        return [pickle.loads(stored_trace(perturbation, is_plain, **options))]
+
+    other = traces(common | candidate, is_plain=False)
+    return compare_traces(traces(common), other, lambda roundoff: traces(common, roundoff))
