@@ -80,5 +80,5 @@ def _joined(half: Result, wide: Result) -> Result:
         rules=dict(Counter(half.rules) + Counter(wide.rules)),
         unjudged=dict(Counter(half.unjudged) + Counter(wide.unjudged)),
         specialisations=wide.specialisations,
-        coverage=half.coverage | {"dtype": {"float32": wide.judged}},
+        coverage=half.coverage | ({"dtype": {"float32": wide.judged}} if wide.judged else {}),
     )

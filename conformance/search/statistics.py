@@ -129,7 +129,7 @@ class Statistics:
                 agreement.disagreed += 1
             elif is_judged and not is_partial:
                 agreement.agreed += 1
-        for name, label in case.effective.items():
+        for name, label in case.effective.items() if is_judged else ():
             kind = str(axis_kind(case.call.draw.axes, name))
             values = result.coverage.setdefault(kind, {})
             value = f"{name}={label}" if kind in (Kind.OPTION, Kind.MODE) else str(label)
@@ -169,7 +169,9 @@ class Statistics:
         result.resolution = self.coverage.resolution
         gap = gap or self._gap(context, needs_example)
         if not (gap or self._has_repeated or result.findings):
-            log.unreached.append("repeated and interleaved calls, as every case is too large")
+            has_answer = self._has_gradient or not context.operator.order
+            why = "every case is too large" if has_answer else "no output is differentiable"
+            log.unreached.append(f"repeated and interleaved calls, as {why}")
             if context.operator.order == 2 and needs_example:
                 gap = "No case is small enough for a second derivative. Give a smaller example."
         result.modes = {mode: result.modes[mode] for mode in MODES if mode in result.modes}

@@ -1,12 +1,14 @@
 """Small kernels for the engine's tests."""
 
 import functools
+from unittest.mock import patch
 
 import torch
 
 import conformance
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
+from conformance.search.statistics import Statistics
 from conformance.search.trials import run_trial
 from conformance.trial import Trial
 
@@ -39,12 +41,18 @@ def quick(fn, *args, **options):
     return conformance.check(fn, *args, profile="quick", **options)
 
 
+def run_and_list_cases(trial):
+    """The result and the cases that it counted. Its coverage has only the judged ones."""
+    with patch.object(Statistics, "count", autospec=True, side_effect=Statistics.count) as count:
+        return run_trial(trial), [call.args[1].case for call in count.call_args_list]
+
+
 def at(choices, fn, *args, reference=None, order=1):
     """The result of one generated case, in which every one of the choices took effect."""
     operator = declare(fn, args, {}, reference, None, None, order, False)
-    result = run_trial(Trial(operator, "cpu", args[0].dtype, only_case=Recipe(3, choices).id))
-    taken = sum(sum(counts.values()) for counts in result.coverage.values())
-    assert result.refusals or taken == len(choices)
+    trial = Trial(operator, "cpu", args[0].dtype, only_case=Recipe(3, choices).id)
+    result, cases = run_and_list_cases(trial)
+    assert result.refusals or sum(len(case.effective) for case in cases) == len(choices)
     return result
 
 

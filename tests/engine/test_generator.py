@@ -1,5 +1,6 @@
 import math
 import weakref
+from collections import defaultdict
 
 import pytest
 import torch
@@ -14,8 +15,8 @@ from conformance.execution.observation import place_cotangents, place_inputs
 from conformance.generator import axes, floats, layouts
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe, draw_choices
-from conformance.search.trials import run_trial
 from conformance.trial import Trial
+from tests.engine.kernels import run_and_list_cases
 
 PAIR = Operator("pair", lambda x, y: (x * y, x + y), domain=Domain(x="... d", y="... d"))
 
@@ -42,7 +43,10 @@ def test_the_search_reaches_each_value_of_each_axis(monkeypatch):
         return {"x": Floats(shape, extremes=EXTREMES), "y": Floats(draw.broadcastable("y", shape))}
 
     operator = Operator("pair", PAIR.implementation, domain=domain, framework=PAIR.implementation)
-    reached = run_trial(Trial(operator, "cpu", torch.complex64, "deep")).coverage
+    reached = defaultdict(set)
+    for case in run_and_list_cases(Trial(operator, "cpu", torch.complex64, "deep"))[1]:
+        for name, label in case.effective.items():
+            reached[str(axes.axis_kind(case.call.draw.axes, name))].add(str(label))
     layouts_reached = set(layouts.LAYOUTS) - {layouts.CONTIGUOUS}
     assert set(reached["layout"]) == layouts_reached
     assert set(reached["cotangent layout"]) == layouts_reached - {layouts.EXACT}
