@@ -23,7 +23,7 @@ _PROMISE = "# This script fails while the fault is there, and is silent once it 
 
 
 def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding) -> str:
-    """Return the text of a script. The finding gets any recorded tensors that the script loads."""
+    """Return the text of a script. The finding gets its allowed error and the tensors it loads."""
     context, operator, call = evaluation.context, evaluation.context.operator, evaluation.case.call
     script = Script(has_tensor_file=bool(operator.discovered.recorded))
     title = f"{operator.name}  {context.device} {dtype_name(context.dtype)}  {finding.check}"
@@ -43,6 +43,8 @@ def write_reproducer(evaluation: Evaluation, failure: Failure, finding: Finding)
     except (Unwritable, Raised) as error:  # a finding without a script is still a finding
         reason = f"No script could be written ({error}). The case is {finding.case_id}."
         return "\n".join(["#", *header, f"raise SystemExit({reason!r})", ""])
+    if finding.entry and script.allowed is not None:
+        finding.entry.allowed = script.allowed
     if script.tensors:  # the large ones go into a file that the finding carries
         file = io.BytesIO()
         torch.save(script.tensors, file)

@@ -61,6 +61,7 @@ class Script:
         self.search_path: list[str] = []
         self.definitions: list[str] = []
         self.repeats = 1  # how often `reproduce` is called
+        self.allowed: float | None = None  # the error that it allows, if it tests one entry
         self._libraries = {"torch"}
         self._has_relative_path = False
         self._helpers: dict[str, str] = {}

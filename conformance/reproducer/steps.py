@@ -1,7 +1,6 @@
 """The steps of a script: a call and an assertion that need only torch, or else a replay."""
 
 import dataclasses
-import math
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping
@@ -29,7 +28,6 @@ from conformance.reproducer.literals import number
 from conformance.reproducer.script import INDENT, Script, Unwritable
 
 _REPEATS = 20  # of a call that is right at other times
-_MOST_SLACK = 4  # times the check's allowance, which a script grants a repaired kernel
 # The choices that the inputs do not show.
 _KEPT_KINDS = (Kind.COTANGENT, Kind.COTANGENT_LAYOUT, Kind.SUBSET, Kind.MODE, Kind.CONFIG)
 # The fields of an `Operator` that are also arguments of `check`, and those that no replay needs.
@@ -110,8 +108,9 @@ class _CallWriter(CaseVariables):
     def _seed_generators(self) -> None:
         """Seed each global generator from which the kernel may draw."""
         context, seed = self._context, self._case.recipe.seed
-        # A kernel with a contract, or one that raised, was never watched for random draws.
-        if context.traits.is_random or context.operator.contract or not context.is_calibrated:
+        # Draws are watched for only with the example's options, no contract and no exception.
+        is_unwatched = context.operator.contract or not context.is_calibrated
+        if context.traits.is_random or is_unwatched or self._case.call.draw.guessed_options:
             self.script.step(f"torch.manual_seed({seed})")
         if not context.traits.is_random or self.evaluation.seen.raised:
             return
@@ -180,29 +179,29 @@ class _CallWriter(CaseVariables):
 
 
 def _assert_entry(script: Script, claim: str, mismatch: Mismatch, tensor: str) -> None:
-    """Write an assertion that the worst entry of `tensor` has the oracle's value."""
+    """Write an assertion that the worst entry of `tensor` is within its allowance of the oracle."""
     oracle, expected = next(iter(mismatch.expected.items()))
-    allowed, index = mismatch.allowed, list(mismatch.index)
+    index = list(mismatch.index)
     got = 0.0 if mismatch.got is None else mismatch.got[mismatch.index].item()
     entry = f"{tensor}{index or ''}.item()"
     if isinstance(expected, complex):
         # Differences examine one part. The other is copied from the kernel, and may be wrong too.
         if mismatch.truth is None and (part := _examined_part(got, expected)):
             entry, got, expected = f"{entry}.{part}", getattr(got, part), getattr(expected, part)
-    elif mismatch.sides and mismatch.truth is not None:
-        low, high = mismatch.sides
-        oracle, expected, allowed = "either side", (low + high) / 2, (high - low) / 2 + allowed
     if expected != expected:  # only that the slope is not zero is known
         script.step(f"assert {tensor}.any(), {claim!r}")
         return
-    error = abs(got - expected)
-    if mismatch.bias is not None:
-        allowed = error / 2
-    elif not (mismatch.sides and error > allowed):
-        allowed = _relaxed(allowed, error)
     seen = script.assign("got", entry)
-    wanted = script.assign("expected", f"{number(expected)}  # {oracle}")
-    limit = script.assign("allowed", number(float(f"{allowed:.3g}")))
+    value = f"{number(expected)}  # {oracle}"
+    if mismatch.sides and mismatch.truth is not None and not isinstance(expected, complex):
+        low, high = mismatch.sides
+        expected = min(high, max(low, got))
+        value = f"min({number(high)}, max({number(low)}, {seen}))  # any slope between the sides"
+    script.allowed, error = float(f"{mismatch.allowed:.3g}"), abs(got - expected)
+    if mismatch.bias is not None or script.allowed >= error:  # it is not clearly wrong alone
+        script.allowed = float(f"{error / 2:.3g}")
+    wanted = script.assign("expected", value)
+    limit = script.assign("allowed", number(script.allowed))
     opening = f"{claim}: {f'entry {index}' if index else 'it'} is "
     script.step(
         f"assert {seen} == {wanted} or abs({seen} - {wanted}) <= {limit}, (",
@@ -217,15 +216,6 @@ def _examined_part(got: complex, expected: complex) -> str:
     if repr(got.imag) == repr(expected.imag):  # as text, so that NaN equals NaN
         return "real"
     return "imag" if repr(got.real) == repr(expected.real) else ""
-
-
-def _relaxed(allowed: float, error: float) -> float:
-    """Return a limit that leaves a repair more room than the check did, and is below the error."""
-    most = _MOST_SLACK * allowed
-    if math.isnan(error):
-        return most
-    survives_rounding = error > 1.01 * allowed  # the limit is written with three digits
-    return min(most, max(error / 2, allowed) if survives_rounding else error / 2)
 
 
 def write_replay(script: Script, evaluation: Evaluation, failure: Failure) -> None:

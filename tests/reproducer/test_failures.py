@@ -111,7 +111,7 @@ def test_a_replay_keeps_what_the_check_was_told(shows_its_fault):
 def test_a_replay_of_an_audit_has_the_recorded_cotangent(shows_its_fault):
     with conformance.record() as recording:
         (switchable.OverwritesSevens.apply(normal(2, 3).requires_grad_()) * 7).sum().backward()
-    (finding,) = recording.check(profile="quick").findings
+    (finding,) = recording.check(profile="quick", strict=True).findings
     shows_its_fault(finding.reproducer, is_replay=True)
 
 
