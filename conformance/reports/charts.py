@@ -15,7 +15,7 @@ _HEAT_LIMITS = (1, 10, 1000)  # the largest share of the allowance in each of th
 _HEAT_BOX = (384, 224)  # pixels
 _LARGEST_BLOCK, _LABELLED_BLOCK = 56, 40  # pixels; a smaller block has no room for its number
 _PLOT_X, _PLOT_Y = (56, 304), (150, 12)  # where the data's extremes go in the 320 by 190 view
-_CURVE_X, _LEAST_DECADE = (48, 468), -10  # in a view that is 480 wide
+_LEAST_DECADE = -10  # of an error, so that a tiny one does not squeeze the rest
 _X_LABEL_WIDTH, _MOST_Y_TICKS = 36, 7
 
 
@@ -90,20 +90,23 @@ def timing_plot(timings: list[Timing], phase: str) -> dict[str, Any] | None:
 def error_plot(points: list[CurvePoint]) -> dict[str, Any]:
     """Return the lines and ticks of an error and its allowance along a model, on a log scale."""
     values = [value for point in points for value in (point.error, point.allowed)]
-    exponents = [math.log10(value) for value in values if 0 < value < math.inf] or [0]
-    low, high = max(math.floor(min(exponents)), _LEAST_DECADE), math.floor(max(exponents)) + 1
-    decades = range(min(low, high - 1), high + 1)
-    x, y = _scale(0, len(points) - 1, *_CURVE_X), _scale(decades[0], high, *_PLOT_Y)
+    exponents = [math.floor(math.log10(value)) for value in values if 0 < value < math.inf] + [-1]
+    allowances = [math.log10(point.allowed) for point in points if 0 < point.allowed < math.inf]
+    # There is always room beneath the allowance, so that an error within it is seen to be.
+    low = math.floor(min(max(min(exponents), _LEAST_DECADE), min(allowances, default=0) - 2))
+    high = max(exponents) + 1
+    x, y = _scale(0, len(points) - 1, *_PLOT_X), _scale(low, high, *_PLOT_Y)
 
-    def height(value: float) -> int:  # zero lies on the lowest line, and infinity on the highest
-        return y(min(max(math.log10(value), decades[0]), high) if value > 0 else decades[0])
+    def height(value: float) -> int:  # zero lies on the lowest line, and NaN on the highest
+        return y(math.log10(max(value, 10.0**low)) if value < math.inf else high)
 
     marks = [(x(at), height(point.error), point) for at, point in enumerate(points)]
-    y_ticks = [(y(decade), f"1e{decade}") for decade in decades]
+    over = [mark for mark in marks if not mark[2].error <= mark[2].allowed]
+    y_ticks = [(y(decade), f"{'≤' * (decade == low)}1e{decade}") for decade in range(low, high + 1)]
     return {
         "marks": marks,
+        "over": over,
         "allowance": [(x(at), height(point.allowed)) for at, point in enumerate(points)],
-        "first": next((mark for mark in marks if mark[2].error > mark[2].allowed), None),
         "y_ticks": y_ticks[:: math.ceil(len(y_ticks) / _MOST_Y_TICKS)],
     }
 

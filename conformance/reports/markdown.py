@@ -8,7 +8,7 @@ from textwrap import indent
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
 from conformance.reports.summary import SYMBOLS, Summary, environments, summarise
 from conformance.reports.timing_tables import pair_up, timing_table
-from conformance.results import Result, Run, plural
+from conformance.results import Result, Run, in_words, plural
 
 # GitHub refuses a comment over 65,536 characters. Each section has its share, in characters.
 _SHORT_SECTION, _LONG_SECTION = 2_000, 14_000
@@ -34,6 +34,8 @@ def render_markdown(run: Run) -> str:
         _headed("Needs attention", _verdicts(matrix, urgent, _LONG_SECTION // 2)),
         _headed("Failures", _failures(urgent)),
         _headed("Known failures and waivers", _known_and_waived(matrix)),
+        _headed("Remarks, which fail nothing", _remarks(matrix)),
+        _headed("Checked", _checked(matrix)),
         _folded(
             plural(len(others), "other operator" if urgent else "operator"),
             _verdicts(matrix, others, _LONG_SECTION),
@@ -44,9 +46,9 @@ def render_markdown(run: Run) -> str:
     return "\n\n".join(section.rstrip() for section in sections if section) + "\n"
 
 
-def _text(raw: str) -> str:
+def _text(raw: str, limit: int = _LONGEST_TEXT) -> str:
     """Return `raw` on one line with nothing that Markdown, HTML or GitHub would act on."""
-    line = _clipped(" ".join(raw.split()), _LONGEST_TEXT)
+    line = _clipped(" ".join(raw.split()), limit)
     pieces = _WORD_OR_OTHER.findall(line) if _ACTED_ON.search(line) else [line]
     return "".join(map(_literal, pieces))
 
@@ -156,6 +158,26 @@ def _known_and_waived(matrix: Matrix) -> str:
     return _table(["operator", "check", "status", "where"], rows, 2 * _SHORT_SECTION)
 
 
+def _remarks(matrix: Matrix) -> str:
+    remarks = (
+        f"- **{_text(_name(row))}**: {_text(remark, 3 * _LONGEST_TEXT)}"
+        for row in matrix.rows
+        for result in row.cells.values()
+        for remark in result.remarks
+    )
+    return _fitted(list(dict.fromkeys(remarks)), 2 * _SHORT_SECTION)
+
+
+def _checked(matrix: Matrix) -> str:
+    rows = [
+        [_name(row), _where([column]), in_words(map(plural, result.counts.values(), result.counts))]
+        for row in matrix.rows
+        for column, result in row.cells.items()
+        if result.counts
+    ]
+    return _table(["operator", "where", "checked"], rows, _SHORT_SECTION)
+
+
 def _timings(matrix: Matrix) -> str:
     timed = [
         (_name(row), _where([column]), pair_up(result.timings)[-1])
@@ -165,7 +187,7 @@ def _timings(matrix: Matrix) -> str:
     ]
     headers, figures = timing_table([pair for _, _, pair in timed])
     rows = [[name, where, *rest] for (name, where, _), rest in zip(timed, figures, strict=True)]
-    return _table(["operator", "where", *headers], rows, _LONG_SECTION)
+    return _table(["operator", "where", *headers], rows, _LONG_SECTION // 2)
 
 
 def _environment(run: Run) -> str:

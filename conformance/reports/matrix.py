@@ -157,6 +157,7 @@ def build_matrix(results: list[Result]) -> Matrix:
 class ModuleNode:
     """One module, with the kernels that it calls and the modules inside it."""
 
+    path: str = ""
     uses: list[tuple[Result, int, int]] = field(default_factory=list)  # with its row and column
     # These two cover the modules inside it as well.
     verdict: Verdict = "skipped"
@@ -164,10 +165,10 @@ class ModuleNode:
     children: dict[str, "ModuleNode"] = field(default_factory=dict)
 
     @property
-    def in_order(self) -> list[tuple[str, "ModuleNode"]]:
+    def in_order(self) -> list["ModuleNode"]:
         """Return the children by name, with layer 2 before layer 10."""
         names = sorted(self.children, key=lambda name: name.zfill(9) if name.isdecimal() else name)
-        return [(name, self.children[name]) for name in names]
+        return [self.children[name] for name in names]
 
 
 def module_tree(matrix: Matrix) -> ModuleNode:
@@ -177,7 +178,8 @@ def module_tree(matrix: Matrix) -> ModuleNode:
             for position, location in enumerate(result.locations):
                 node = root
                 for name in filter(None, location.rpartition(" ")[0].split(".")):
-                    node = node.children.setdefault(name, ModuleNode())
+                    path = f"{node.path}.{name}".removeprefix(".")
+                    node = node.children.setdefault(name, ModuleNode(path))
                     node.verdict = worst([node.verdict, result.verdict])
                     node.is_wrong_in_step |= position < result.faulty_locations
                 node.uses.append((result, number, matrix.columns.index(column)))

@@ -16,7 +16,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from conformance.policy import RULES, Verdict
+from conformance.policy import FAILING, RULES, Verdict
 from conformance.reports import charts, summary
 from conformance.reports.matrix import (
     EVERY_DTYPE,
@@ -64,7 +64,8 @@ WHY_UNJUDGED = {
 
 
 _STYLES = ("page.css", "detail.css")
-_SCRIPTS = ("matrix.js", "keyboard.js", "panel.js", "address.js", "page.js")  # share one scope
+# These share one scope.
+_SCRIPTS = ("matrix.js", "tree.js", "keyboard.js", "panel.js", "address.js", "page.js")
 _IN_BACKTICKS = re.compile(r"(?<!`)`([^`\n]+)`(?!`)")
 
 
@@ -106,7 +107,12 @@ def _searchable_texts(result: Result) -> Iterator[str]:
     for finding in (*result.findings, *result.known, *result.waived, *result.fixed):
         yield from (finding.check, finding.target, finding.message, finding.reason)
         yield from (finding.code, finding.exception, *finding.trigger)
-    yield from (*result.notes, *result.remarks, *result.unreached, *result.locations, *result.modes)
+        yield finding.declaration and f"deliberate declaration {finding.declaration}"
+    yield from (*result.notes, *result.remarks, *result.unreached, *result.modes, *result.rules)
+    yield from (location.rpartition(" ")[2] for location in result.locations)  # the tree has paths
+    yield "failed failure" if result.verdict in FAILING else ""
+    if result.unreached or result.verdict == "skipped":
+        yield "not checked"
     if result.allow:
         yield from ("waived waiver", *result.allow)
     if result.verdict == "unsupported":
@@ -144,6 +150,8 @@ def _numbers_first(counts: dict[str, int]) -> list[tuple[str, int]]:
 def _percent(share: float) -> str:
     if not math.isfinite(share):
         return str(share)
+    if 0.99 < share < 1:  # rounded down, since 100% would say that no room was left
+        return f"{math.floor(1000 * share) / 10:g}%"
     return f"{share:.0%}" if share >= 0.1 or share == 0 else f"{100 * share:.2g}%"
 
 

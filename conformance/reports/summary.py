@@ -94,6 +94,8 @@ def summarise(run: Run) -> Summary:
         scope += f" Checks are waived in {plural(waivers, 'result')}."
     if unchecked := _devices(run.results, ["skipped"]) - _devices(run.results, _RAN):
         scope += f" Not checked on {_listed(unchecked)}."
+    elif _devices(run.results, _RAN) == {"cpu"}:
+        scope += " No device but the CPU was checked."
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
     return Summary(headline, tone, scope, alerts, ordered, checked, success)
 

@@ -2,8 +2,19 @@
 
 import math
 from dataclasses import replace
+from itertools import cycle, product
 
-from conformance.results import Agreement, Entry, Finding, HeatMap, Refusal, Result, Run, Timing
+from conformance.results import (
+    Agreement,
+    CurvePoint,
+    Entry,
+    Finding,
+    HeatMap,
+    Refusal,
+    Result,
+    Run,
+    Timing,
+)
 
 ENVIRONMENT = {
     "torch": "2.13.0",
@@ -35,7 +46,7 @@ def finding(check="layout", **changes):
 
 def timings(kernel=1.0, torch=1.0, spread=0.02):
     return [
-        Timing(subject, size, size * cost * scale, size * cost * scale * 2, spread, size * 4)
+        Timing(subject, size, size * cost * scale, size * cost * scale * 2, spread, *[size * 4] * 3)
         for size in (1_000, 100_000)
         for subject, cost, scale in (("kernel", 2**-26, kernel), ("torch", 2**-27, torch))
     ]
@@ -84,6 +95,26 @@ def mixed_run():
     return run_of(*results, *skipped)
 
 
+def large_run():
+    """Every verdict on 120 operators in three dtypes, on a CPU and a GPU."""
+    verdicts = ["pass"] * 6 + [
+        "fail",
+        "crash",
+        "known",
+        "inconclusive",
+        "unsupported",
+        "skipped",
+        "pass",
+    ]
+    cells = product(range(120), ["cpu", "cuda"], ["float64", "float32", "bfloat16"])
+    return run_of(
+        *(
+            result(f"op{n:03}", verdict if n % 3 else "pass", *where, family=f"family{n % 4}")
+            for (n, *where), verdict in zip(cells, cycle(verdicts))
+        )
+    )
+
+
 def awkward_run():
     """Markup in every field that holds a user's text."""
     texts = ["message", "target", "case", "reproducer", "replay", "reason"]
@@ -96,6 +127,9 @@ def awkward_run():
         known=[found],
         allow=[AWKWARD],
         notes=[AWKWARD],
+        remarks=[AWKWARD],
+        counts={AWKWARD: 1},
+        curves={AWKWARD: [CurvePoint(AWKWARD, math.nan, 0.0)]},
         oracles={AWKWARD: Agreement(1)},
         coverage={AWKWARD: {AWKWARD: 1}},
         refusals=[Refusal(AWKWARD, 1, AWKWARD)],

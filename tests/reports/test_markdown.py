@@ -95,8 +95,18 @@ def test_a_failure_reads_as_in_the_terminal_and_once_for_all_dtypes():
 def test_timings_stand_beside_torch():
     assert [
         *("add", "cpu float32", "100,000"),
-        *("1.49 ms", "745 µs", "2.00×", "2.98 ms", "1.49 ms", "2.00×", "391 KiB", "391 KiB"),
+        *("1.49 ms", "745 µs", "2.00×", "268 MB/s", "2.98 ms", "1.49 ms", "2.00×", "134 MB/s"),
+        *("391 KiB", "391 KiB"),
     ] in table_rows(mixed_run())
+
+
+def test_remarks_and_counts_are_listed_under_their_operator():
+    remark = "The gradient of 1 parameter is never used" + ", and so on" * 40
+    step = result("the step", remarks=[remark], counts={"parameter": 12, "optimizer step": 1})
+    run = run_of(step, replace(step, dtype="float64", counts={}))
+    assert render_markdown(run).count(f"- **the step**: {remark}\n") == 1
+    assert ["the step", "cpu float32", "12 parameters and 1 optimizer step"] in table_rows(run)
+    assert "Remarks" not in render_markdown(mixed_run())
 
 
 def test_equally_named_kernels_each_get_a_row():
@@ -144,9 +154,10 @@ def test_what_github_acts_on_despite_escapes_is_set_as_code(text, as_code):
 
 def test_a_huge_run_still_fits_a_pull_request_comment():
     long = finding(message="wrong " * 5_000, reason="why " * 200)
+    extras = {"remarks": ["odd " * 50], "counts": {"parameter": 3}}
     run = run_of(
         *(result(f"bad{n}", "fail", findings=[long], known=[long]) for n in range(300)),
-        *(result(f"good{n}", timings=timings()) for n in range(1_000)),
+        *(result(f"good{n}", timings=timings(), **extras) for n in range(1_000)),
     )
     run.warnings = ["stale " * 100] * 100
     text = render_markdown(run)

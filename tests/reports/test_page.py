@@ -1,5 +1,6 @@
 """What report.html shows, in a real browser."""
 
+import math
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,7 +10,7 @@ from playwright.sync_api import expect
 from conformance.checks.case_result import Reason
 from conformance.reports.merge import merge_runs
 from conformance.reports.page import WHY_UNJUDGED
-from conformance.results import HeatMap, Refusal
+from conformance.results import CurvePoint, HeatMap, Refusal
 from conformance.storage import load_run
 from tests.reports.chromium import PHONE, clipboard, open_result, operators
 from tests.reports.samples import (
@@ -150,7 +151,7 @@ def test_a_phone_keeps_every_label_and_the_whole_timing_table(show):
         expect(section.get_by_text(label, exact=True)).to_be_visible()
     expect(
         section.get_by_label("Backward", exact=True).locator("tr").last.locator("td")
-    ).to_have_text(["100,000", "2.98 ms", "1.49 ms", "2.00×"])
+    ).to_have_text(["100,000", "2.98 ms", "1.49 ms", "2.00×", "134 MB/s"])
     expect(section.get_by_label("Peak memory").locator("td").last).to_have_text("391 KiB")
     rightmost = "all => Math.max(...all.map(each => each.getBoundingClientRect().right))"
     assert section.locator(".timings td, .command code").evaluate_all(rightmost) <= 360
@@ -190,15 +191,57 @@ def test_an_audit_shows_its_modules_opened_where_a_call_was_wrong(show):
     right = result("Norm", "pass", locations=["layers.3.norm norm.py:9"])
     page = show(run_of(wrong, right))
     expect(page.locator("#modules summary code:visible")).to_have_text(
-        ["layers", "2", "3", "10", "<b>mlp"]
+        ["layers", "layers.2", "layers.3", "layers.10", "layers.10.<b>mlp"]
     )
-    expect(page.locator("#modules summary:visible > span")).to_contain_text(
+    expect(page.locator("#modules summary:visible > .name + span")).to_contain_text(
         ["fail", "fail", "pass", "fail", "fail"]
     )
     expect(page.locator("#modules summary > b")).to_have_count(3)
     page.locator("#modules button:visible").click()
     expect(page.locator("#detail-title")).to_have_text("Gate")
     expect(page.locator("#detail")).to_contain_text("<b>mlp gate.py:7 wrong here in the step")
+
+
+def test_a_comparison_plots_the_jump_over_the_allowance_legibly_on_a_phone(show):
+    names = ["head", "act", AWKWARD, "model.layers.10.self_attn.q_proj"]
+    errors = {"forward": [0] * 4, "backward": [0, 1e-7, 0.2, 0.3], "gradients": [0, math.nan, 0, 0]}
+    curves = {
+        title: [CurvePoint(name, error, 2e-5) for name, error in zip(names, each, strict=True)]
+        for title, each in errors.items()
+    }
+    compared = result("norm", "fail", source="compare", curves=curves, counts={"module": 4})
+    page = show(run_of(compared), **PHONE)
+    section = open_result(page, ".fail")
+    expect(section.locator(".curve p")).to_have_text(
+        [
+            "None is above its allowance.",
+            f"The first above its allowance is {AWKWARD}, with 0.2 against 2e-05.",
+            "The first above its allowance is act, with nan against 2e-05.",
+        ]
+    )
+    backward = section.locator(".curve").nth(1)
+    expect(backward.locator("title").nth(2)).to_have_text(f"{AWKWARD}: 0.2, allowed 2e-05")
+    expect(page.locator("script")).to_have_count(1)
+    expect(backward.locator("text").first).to_have_text("≤1e-7")  # where zero lies too
+    limit, ring = (backward.locator(name).bounding_box() for name in ("polygon", ".first"))
+    zero, _, jump, _ = (mark.bounding_box() for mark in backward.locator("circle").all())
+    assert jump["y"] + 40 < limit["y"] < zero["y"] - 20
+    assert ring["x"] < jump["x"] < ring["x"] + ring["width"]
+    expect(backward.locator("circle.over")).to_have_count(2)
+    first, last = (label.bounding_box() for label in backward.locator("text").all()[-2:])
+    assert first["height"] >= 11 and first["x"] + first["width"] < last["x"]
+    assert page.locator("dialog").evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_a_report_says_when_only_the_cpu_was_checked_and_rounds_no_error_up_to_its_limit(show):
+    page = show(run_of(result(error_share=0.998), result("mm", error_share=0.99996)))
+    expect(page.locator(".verdict")).to_contain_text("No device but the CPU was checked.")
+    for op, share in [("add", "99.8%"), ("mm", "99.9%")]:
+        section = open_result(page, f"th button:text-is('{op}')")
+        expect(section).to_contain_text(f"{share} of the allowance")
+        page.keyboard.press("Escape")
+    page = show(run_of(result(), result(device="cuda")))
+    expect(page.locator(".verdict p")).to_have_text("1 operator, 40 cases judged.")
 
 
 def test_backticks_are_set_as_code_wherever_a_sentence_has_them(show):

@@ -2,12 +2,21 @@
 
 import re
 import time
+from collections import Counter
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.reports.chromium import PHONE, clipboard, open_result, operators
-from tests.reports.samples import EVERY_OPERATOR, mixed_run, result, run_of, timings
+from tests.reports.samples import (
+    EVERY_OPERATOR,
+    finding,
+    large_run,
+    mixed_run,
+    result,
+    run_of,
+    timings,
+)
 
 DTYPES = ["float64", "float32", "float16", "bfloat16", "complex128", "complex64"]
 # Whether the focused element can be seen at its top left corner, and not something over it.
@@ -33,6 +42,13 @@ def expect_open(page, op, status):
     expect(page.locator("dialog .status:visible")).to_contain_text(status)
 
 
+def counts(page):
+    chips = page.locator("#verdicts [value]:visible")
+    return chips.evaluate_all(
+        "all => Object.fromEntries(all.map(chip => [chip.value, +chip.lastChild.textContent]))"
+    )
+
+
 def press(page, *keys):
     for key in keys:
         page.keyboard.press(key)
@@ -43,11 +59,11 @@ def test_search_and_filters_combine_and_can_be_cleared_at_any_time(show):
     expect(page.locator("#reset")).to_be_hidden()
     page.fill("#search", "TRANSPOSED soft")
     assert operators(page) == ["softmax"]
-    expect(page.locator("#shown")).to_have_text("1 of 6 shown")
+    expect(page.locator("#shown")).to_have_text("1 of 6 operators")
     page.get_by_role("button", name="Clear the filters").click()
     page.click("#verdicts .fail")
     page.click("#verdicts .unsupported")
-    assert operators(page) == ["softmax", "mm"]
+    assert operators(page) == ["unsafe", "softmax", "mm"]
     page.select_option("#dtype", "float64")
     assert operators(page) == ["mm"]
     page.select_option("#family", "elementwise")
@@ -58,13 +74,85 @@ def test_search_and_filters_combine_and_can_be_cleared_at_any_time(show):
     expect(page.locator("#reset")).to_be_hidden()
 
 
+def test_the_counts_are_of_the_results_that_the_filters_let_through(show):
+    page = show(mixed_run())
+    expect(page.locator("#verdicts > *")).to_contain_text(
+        ["Results:", "✗ fail 2", "of which ‼ crash 1", "6 of 6 operators"]
+    )
+    page.select_option("#device", "cuda")
+    assert counts(page) == {"skipped": 9}
+    page.fill("#search", "f64")
+    assert counts(page) == {"skipped": 3}
+    expect(page.locator("#shown")).to_have_text("3 of 6 operators")
+
+
+def test_a_large_report_on_a_phone_counts_filters_and_closes_rightly(show):
+    run = large_run()
+    page = show(run, **PHONE)
+    expect(page.locator("h1")).to_contain_text(f"{counts(page)['fail']} of ")
+    expect(page.locator(".verdict")).not_to_contain_text("No device but")
+    names = page.locator("#matrix th button")
+    assert names.evaluate_all("all => Math.min(...all.map(each => each.offsetHeight))") >= 44
+
+    results = run.results
+    for menu, value in [("device", "cuda"), ("dtype", "bfloat16"), ("family", "family1")]:
+        page.select_option(f"#{menu}", value)
+        results = [each for each in results if getattr(each, menu) == value]
+        wanted = Counter(each.verdict for each in results)
+        wanted["fail"] += wanted["crash"]
+        assert counts(page) == wanted
+    failed = {each.op for each in results if each.verdict in ("fail", "crash")}
+    page.click("#verdicts .fail")
+    assert wanted["crash"] and (set(operators(page)), counts(page)) == (failed, wanted)
+    expect(page.locator("#shown")).to_have_text(f"{len(failed)} of 120 operators")
+    page.fill("#search", "failed")
+    assert set(operators(page)) == failed
+
+    address, steps = page.url, page.evaluate("navigation.currentEntry.index")
+    for selector in (".crash:visible", ".fail:visible"):
+        open_result(page, selector)
+        page.get_by_role("button", name="Close").click()
+        expect(page).to_have_url(address)
+    assert page.evaluate("navigation.currentEntry.index") == steps
+
+
+def test_closing_never_leaves_the_report_or_undoes_the_next_click(show):
+    page = show(mixed_run(), "#op=mm")
+    page.get_by_role("button", name="Close").click()
+    assert (link_in(page.url), page.evaluate("navigation.currentEntry.index")) == ("", 0)
+    open_result(page, ".fail")
+    page.evaluate(  # all before the browser has gone back
+        "['#close', '#close', '#verdicts .known'].forEach(at => document.querySelector(at).click())"
+    )
+    expect(page).to_have_url(re.compile("#verdict=known$"))
+    assert operators(page) == ["scan"]
+
+
+def test_search_and_filters_prune_the_tree_of_modules(show):
+    gate = result("Gate", "fail", locations=[f"layers.{n}.mlp gate.py:7" for n in range(3)])
+    page = show(run_of(gate, result("Scale", locations=["layers.1.norm scale.py:9", "a.py:1"])))
+    paths = page.locator("#modules summary code:visible")
+    for words, found, shown in [
+        ("layers.2", ["Gate"], ["layers", "layers.2", "layers.2.mlp"]),
+        ("scale.py", ["Scale"], ["layers", "layers.1", "layers.1.norm"]),
+        ("layers.1 fail", ["Gate"], ["layers", "layers.1", "layers.1.mlp"]),
+        ("nothing", [], []),
+        ("", ["Gate", "Scale"], ["layers", "layers.0", "layers.1", "layers.2"]),
+    ]:
+        page.fill("#search", words)
+        assert (operators(page), paths.all_inner_texts()) == (found, shown), words
+    page.click("#verdicts .pass")
+    assert paths.all_inner_texts() == ["layers", "layers.1"]
+
+
 def test_a_skipped_device_counts_only_for_the_dtypes_that_it_skipped(show):
     cells = [("real", "float32"), ("both", "float32"), ("both", "complex64")]
     results = [result(op, dtype=dtype) for op, dtype in cells]
     results += [result(op, "skipped", "cuda", dtype) for op, dtype in [*cells, ("gpu", "float16")]]
     page = show(run_of(*results))
     page.select_option("#dtype", "complex64")
-    expect(page.locator("#shown")).to_have_text("1 of 3 shown")
+    expect(page.locator("#shown")).to_have_text("1 of 3 operators")
+    assert counts(page) == {"pass": 1, "skipped": 1}
     page.select_option("#device", "cuda")
     assert operators(page) == ["both"]
     page.select_option("#dtype", "float16")
@@ -76,13 +164,18 @@ def test_search_finds_verdicts_dtypes_devices_and_notes_in_one_result(show):
     run.results += [
         result("half", dtype="float16", notes=["It works in place on `out`."]),
         result("brain", dtype="bfloat16", unreached=["kernel.py:12"]),
+        result("round", waived=[finding(declaration="surrogate=True")]),
     ]
     page = show(run)
     for words, found in {
         "inconclusive": ["sign"],
         "float16": ["half"],
         "bf16": ["brain"],
-        "fail float32": ["softmax"],
+        "fail float32": ["unsafe", "softmax"],
+        "failed": ["unsafe", "softmax"],
+        "crash": ["unsafe"],
+        "surrogate=True": ["round"],
+        "cpu not checked": ["brain"],
         "fail float64": [],
         "cuda pass": [],
         "in place on out": ["half"],
@@ -133,14 +226,14 @@ def test_back_and_forward_keep_the_panel_the_filters_and_the_address_in_step(sho
         lambda: page.click("#verdicts .fail"),
         lambda: page.select_option("#dtype", "float32"),
         lambda: open_result(page, ".fail") and page.get_by_label("cpu float64: pass").click(),
-        lambda: press(page, "Escape"),
     ]:
         step()
         states.append(state())
     assert states[4][0] == "#search=soft&dtype=float32&verdict=fail&op=softmax&on=cpu&in=float64"
     assert states[4][1:] == ["soft", "float32", "✗ fail 1", "softmax", "✓ pass"]
-    assert states[5] == states[3]
-    for earlier in reversed(states[:-1]):
+    press(page, "Escape")
+    comes_to(states[3])
+    for earlier in reversed(states[:3]):
         page.go_back()
         comes_to(earlier)
     for later in states[1:5]:
@@ -204,7 +297,7 @@ def test_only_a_whole_click_outside_the_panel_closes_it(show):
     assert "The gradient" in page.evaluate("getSelection().toString()")
     page.mouse.click(*outside)
     expect(page.locator("dialog")).to_be_hidden()
-    assert link_in(page.url) == ""
+    expect(page).to_have_url(page.url.partition("#")[0])
 
 
 def test_the_way_to_another_dtypes_timings_ends_at_them(show):

@@ -3,6 +3,7 @@
 const byId = (id) => document.getElementById(id);
 const all = (selector, root = document) => [...root.querySelectorAll(selector)];
 const numbers = (text) => text?.split(" ").map(Number) ?? [];
+const figure = (count) => count.toLocaleString("en");
 // The page shows no backticks, and a message pasted from a terminal has them.
 const searchable = (text) => text.toLowerCase().replaceAll("`", "");
 
@@ -10,6 +11,7 @@ const matrix = byId("matrix");
 const columns = all("#columns th");
 const texts = searchable(byId("texts").content.textContent).split("\n");
 const shortDtypes = new Map(all("#dtype option").map((option) => [option.value, option.dataset.short]));
+const verdictsOf = (verdict) => (verdict === "crash" ? [verdict, "fail"] : [verdict]);
 const rows = [...matrix.tBodies].map(readRow);
 
 function readRow(body) {
@@ -28,17 +30,18 @@ function readResult(row, column) {
   const { device, dtype } = columns[column].dataset;
   // A device on which everything was skipped has one cell for all its dtypes.
   const dtypes = cell.dataset.dtypes?.split(" ") ?? [dtype];
-  return { row, column, cell, button, device, dtype, dtypes, verdict: button.className };
+  return { row, column, cell, button, device, dtype, dtypes, verdicts: verdictsOf(button.className), modules: "" };
 }
 
 // The results that a name, or the line of a failure, stands for. The worst comes first.
 const resultsOf = (row, button) => numbers(button.dataset.columns).map((at) => row.results[at]);
 
-function mentions({ row, cell, verdict, device, dtypes }, word) {
+function mentions({ row, cell, verdicts, device, dtypes, modules }, word) {
   // By their start, or "float16" would find bfloat16.
-  const labels = [verdict, ...dtypes, ...dtypes.map((dtype) => shortDtypes.get(dtype) ?? "")];
+  const labels = [...verdicts, ...dtypes, ...dtypes.map((dtype) => shortDtypes.get(dtype) ?? "")];
   return (
     row.text.includes(word) ||
+    modules.includes(word) ||
     labels.some((label) => label.startsWith(word)) ||
     searchable(device).includes(word) ||
     numbers(cell.dataset.texts).some((at) => texts[at].includes(word))
@@ -52,7 +55,7 @@ function matcher({ search, device, dtype, family, verdicts }) {
     (!device || result.device === device) &&
     (!dtype || result.dtypes.includes(dtype)) &&
     (!family || result.row.family === family) &&
-    (!verdicts.length || verdicts.includes(result.verdict)) &&
+    (!verdicts.length || verdicts.some((verdict) => result.verdicts.includes(verdict))) &&
     words.every((word) => mentions(result, word));
 }
 
@@ -82,10 +85,22 @@ function filterMatrix(filters) {
   showColumns(filters);
   const matches = matcher(filters);
   for (const { body, results } of rows) body.toggleAttribute("hidden", !results.some(matches));
-  const shown = rows.filter(({ body }) => !body.hidden).length;
-  byId("shown").textContent = `${shown} of ${rows.length} shown`;
+  const [shown, total] = [rows.filter(({ body }) => !body.hidden), rows]
+    .map((some) => new Set(some.map(({ op }) => op)).size);
+  byId("shown").textContent = `${figure(shown)} of ${figure(total)} operator${total === 1 ? "" : "s"}`;
   byId("nothing").hidden = shown > 0;
   fitMatrix();
+}
+
+// The verdicts of the results that the other filters let through. A cell may stand for several.
+function countedVerdicts(filters) {
+  const matches = matcher({ ...filters, verdicts: [] });
+  return rows
+    .flatMap(({ results }) => results.filter(matches))
+    .flatMap((result) => result.dtypes.length > 1
+      ? result.dtypes.map((dtype) => ({ ...result, dtypes: [dtype] })).filter(matches)
+      : result)
+    .flatMap(({ verdicts }) => verdicts);
 }
 
 // The frame scrolls by itself only when it must. Focus has to stop short of what sticks to its edges.

@@ -1,6 +1,7 @@
 // What each control does. A change goes through `go`, so the page, the address and Back stay in step.
 const chips = all("#verdicts [value]");
 let filters;
+let isGoingBack = false; // out of the panel; the browser takes a moment
 
 function showFilters(wanted) {
   if (JSON.stringify(wanted) === JSON.stringify(filters)) return;
@@ -8,9 +9,17 @@ function showFilters(wanted) {
   for (const name of ["search", ...MENUS]) {
     if (byId(name).value !== filters[name]) byId(name).value = filters[name];
   }
-  for (const chip of chips) chip.setAttribute("aria-pressed", filters.verdicts.includes(chip.value));
+  const counted = countedVerdicts(filters);
+  for (const chip of chips) {
+    const count = counted.filter((verdict) => verdict === chip.value).length;
+    const isPressed = filters.verdicts.includes(chip.value);
+    chip.setAttribute("aria-pressed", isPressed);
+    chip.lastElementChild.textContent = figure(count);
+    chip.hidden = !count && !isPressed && chip !== document.activeElement;
+  }
   byId("reset").hidden = Object.values(filters).every((value) => !value.length);
   filterMatrix(filters);
+  filterTree(filters);
   keepTabStopShown();
 }
 
@@ -35,18 +44,37 @@ function followAddress() {
 function go(changes, result, isTyping = false) {
   showFilters({ ...filters, ...changes });
   showProblems([]);
-  const address = addressOf(filters, result);
-  if (isTyping && history.state?.isTyping) history.replaceState({ isTyping }, "", address);
-  else if (address !== location.href) history.pushState({ isTyping }, "", address);
+  if (!isGoingBack) writeAddress(result, isTyping);
   return showPanel(result);
 }
 
+function writeAddress(result, isTyping) {
+  const [address, state] = [addressOf(filters, result), { isTyping, hasOpened: Boolean(result) }];
+  if (isTyping && history.state?.isTyping) history.replaceState(state, "", address);
+  else if (address !== location.href) history.pushState(state, "", address);
+}
+
 const openPanel = (result) => go({}, result);
-const closePanel = () => go({});
+
+// Closing takes back the step that opened the panel. After a link, there is no such step.
+function closePanel() {
+  if (!openResult) return;
+  showPanel();
+  if (isGoingBack) return;
+  isGoingBack = Boolean(history.state?.hasOpened);
+  if (isGoingBack) history.back();
+  else history.replaceState(null, "", addressOf(filters));
+}
+
+function onNewAddress() {
+  if (isGoingBack) writeAddress(openResult); // in case the reader has gone on meanwhile
+  else followAddress();
+  isGoingBack = false;
+}
 
 function switchColumn(column) {
   const result = openResult.row.results[column];
-  history.replaceState(null, "", addressOf(filters, result));
+  history.replaceState(history.state, "", addressOf(filters, result));
   return showPanel(result);
 }
 
@@ -109,6 +137,6 @@ byId("search").addEventListener("input", ({ target }) => go({ search: target.val
 for (const name of MENUS) byId(name).addEventListener("change", ({ target }) => go({ [name]: target.value }));
 onClickOutside(closePanel);
 dialog.addEventListener("cancel", closePanel);
-addEventListener("hashchange", followAddress);
+addEventListener("hashchange", onNewAddress);
 addEventListener("resize", fitMatrix);
 followAddress();
