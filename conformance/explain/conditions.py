@@ -7,7 +7,7 @@ from itertools import count
 from conformance.checks.case_result import Symptom
 from conformance.declaration.draw import Kind, Label
 from conformance.explain.counterexample import Counterexample
-from conformance.explain.experiments import Experiments
+from conformance.explain.experiments import SEEDS, Experiments
 from conformance.explain.shrink import ShrinkingNotes
 from conformance.explain.size_rules import Condition, Sweep
 from conformance.facts import Fact
@@ -108,7 +108,7 @@ class _Conditions:
             tried = self._experiments.run(self._failure, recipe) if other != label else None
             if tried is None or name not in tried.case.effective:
                 continue
-            if tried.shows(self._failure):
+            if self._experiments.has(self._failure, recipe):
                 wrong.append(other)
             elif self._experiments.is_right(self._failure, recipe):
                 right.append(other)
@@ -130,8 +130,7 @@ class _Conditions:
             return
         if not names and self._is_right_at_round_sizes():
             names = list(sizes)
-        is_gradual = self._failure.check == "precision"
-        if names and not is_gradual and self._experiments.is_rare(self._failure, recipe):
+        if names and self._failure.check != "precision" and self._depends_on_values():
             yield _BY_VALUES  # a larger tensor is merely likelier to hold the values that it takes
             return
         described: set[str] = set()
@@ -146,6 +145,12 @@ class _Conditions:
             elif (listing := sweep.listing()) and self._is_needed(name) and self._recurs(recipe):
                 yield Condition(f"{name} is {sizes[name]}", [name], listing)
 
+    def _depends_on_values(self) -> bool:
+        """Return whether most other values pass, and not merely by hiding the same error."""
+        experiments, failure, recipe = self._experiments, self._failure, self._case.recipe
+        others = (experiments.has(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS))
+        return experiments.is_rare(failure, recipe) and not all(others)
+
     def _is_costly(self) -> bool:
         """Return whether a size in the source has led so far that one case takes seconds."""
         call, primitives = self._case.call, self._shrunk.evaluation.poison.cost.calls
@@ -157,7 +162,7 @@ class _Conditions:
             self._experiments.space, self._case.recipe, self._sizes, _ROUND_LENGTHS
         )
         recipe = next(rounded, None)
-        return recipe is not None and self._experiments.shows(self._failure, recipe) is False
+        return recipe is not None and self._experiments.has(self._failure, recipe) is False
 
     def _clause(self, name: str, label: Label) -> str:
         """Return the words for one choice, as they follow "when"."""

@@ -24,9 +24,7 @@ _SHRUNK_WITHIN = 3 / 4  # shrinking comes this close to where a fault begins, an
 def control_for(shrunk: Counterexample, experiments: Experiments) -> Recipe | None:
     """Return a plain case in which this failure does not show, if there is one."""
     controls = _controls(shrunk.evaluation.case, experiments.space)
-    return next(
-        (recipe for recipe in controls if experiments.is_right(shrunk.failure, recipe)), None
-    )
+    return next((recipe for recipe in controls if experiments.passes(shrunk.failure, recipe)), None)
 
 
 def _controls(case: Case, space: SearchSpace) -> Iterator[Recipe]:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice, permutations, product
 
 import torch
 
@@ -22,6 +23,7 @@ PATTERNLESS = ("memory", "precision")  # checks whose errors follow no formula
 _FEWEST_CASES = 2  # in which a pattern must hold
 _MOST_INPUTS = 3  # that are named in a sentence, or tried for a swap
 _MOST_COTANGENT_ENTRIES = 40  # each costs a call
+_MOST_PAIRS = 12  # of inputs that may have been mixed up
 _RESEEDINGS = 4
 _SMALLEST_BLOCK = 4  # block sizes are taken to be multiples of this
 _NEAR_ONE = 0.01  # a factor so near is shown as "1 + ..."
@@ -66,10 +68,11 @@ def _guesses(tensors: Sequence[WrongTensor]) -> Iterator[Iterator[ErrorPattern]]
     can_rerun = has_oracle and first.kernel is not None
     yield _constant_factor(tensors)
     if has_oracle:
-        yield _swapped_gradients(first)
+        yield _mixed_up_gradients(first)
         yield _missing_conjugate(first)
         yield _misread_cotangents(first)
         yield _ignored_options(first)
+        yield _mixed_up_inputs(first)
     if can_rerun:
         yield _random_backward()
     yield _tail_block(first)
@@ -132,19 +135,60 @@ def _factor_text(factor: complex) -> str:
 # The right gradient of another call
 
 
-def _swapped_gradients(first: WrongTensor) -> Iterator[ErrorPattern]:
-    def is_swapped_with(other: str, wrong: WrongTensor) -> bool | None:
-        if not wrong.agree(wrong.answer.gradients.get(other), wrong.truth):
-            return False
-        if wrong.case.inputs[other].shape != wrong.got.shape:
+def _mixed_up_gradients(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def holds(relation: Callable[..., bool], other: str, wrong: WrongTensor) -> bool | None:
+        theirs = wrong.answer.gradients.get(other)
+        if theirs is None or theirs.shape != wrong.got.shape:
             return None
-        return wrong.equals(wrong.true_gradient(other))
+        return relation(wrong, theirs.to(wrong.got), wrong.true_gradient(other).to(wrong.got))
 
+    def is_theirs(wrong: WrongTensor, _: torch.Tensor, truth: torch.Tensor) -> bool:
+        return wrong.equals(truth)
+
+    def is_swapped(wrong: WrongTensor, got: torch.Tensor, truth: torch.Tensor) -> bool:
+        return wrong.equals(truth) and wrong.agree(got, wrong.truth)
+
+    def has_right_sum(wrong: WrongTensor, got: torch.Tensor, truth: torch.Tensor) -> bool:
+        are_opposite = wrong.agree(-truth, wrong.truth)  # as for `a - b`, whatever is wrong
+        return not are_opposite and wrong.equals(wrong.truth + truth - got)
+
+    sentences = {
+        is_swapped: "It is the gradient of `{}`: the two are swapped.",
+        is_theirs: "It equals the true gradient of `{}`.",
+        has_right_sum: "The gradient of `{}` has the opposite error: the sum of the two is right.",
+    }
     others = [name for name in first.case.wrt if name != first.name]
     same_shape = [name for name in others if first.case.inputs[name].shape == first.got.shape]
-    for other in same_shape[:_MOST_INPUTS]:
-        sentence = f"It is the gradient of `{other}`: the two are swapped."
-        yield ErrorPattern(sentence, partial(is_swapped_with, other))
+    for (relation, sentence), other in product(sentences.items(), same_shape[:_MOST_INPUTS]):
+        yield ErrorPattern(sentence.format(other), partial(holds, relation, other))
+
+
+def _mixed_up_inputs(first: WrongTensor) -> Iterator[ErrorPattern]:
+    def is_for(sources: dict[str, str], wrong: WrongTensor) -> bool | None:
+        inputs = wrong.case.inputs
+        if not all(_can_stand_in(inputs, source, name) for name, source in sources.items()):
+            return None
+        misread = inputs | {name: inputs[source] for name, source in sources.items()}
+        return wrong.equals(wrong.true_gradient(wrong.name, inputs=misread))
+
+    inputs = first.case.inputs
+    alike = (pair for pair in permutations(inputs, 2) if _can_stand_in(inputs, *pair))
+    pairs, sentence = list(islice(alike, _MOST_PAIRS)), "It is what the right formula gives with"
+    for one, other in pairs:
+        claim = f"{sentence} `{one}` in place of `{other}`."
+        yield ErrorPattern(claim, partial(is_for, {other: one}))
+    for one, other in pairs:
+        if one < other:
+            claim = f"{sentence} `{one}` and `{other}` exchanged."
+            yield ErrorPattern(claim, partial(is_for, {one: other, other: one}))
+
+
+def _can_stand_in(inputs: Tensors, source: str, name: str) -> bool:
+    """Return whether one input has the form of another. A constant one would prove nothing."""
+    one, other = inputs.get(source), inputs.get(name)
+    if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
+        return False
+    return one.is_floating_point() and bool((one != one.flatten()[:1]).any())
 
 
 def _missing_conjugate(first: WrongTensor) -> Iterator[ErrorPattern]:

@@ -21,6 +21,7 @@ class SizeRule(NamedTuple):
     holds: Callable[[int], bool]
     tests: Sequence[int]  # the extents that would refute it, if it were wrong
     threshold: int = 0
+    period: int = 0
 
 
 class Condition(NamedTuple):
@@ -66,7 +67,7 @@ class Sweep:
             if relation := self._relation():
                 return relation
             if rule := self._rule(least=min(plain, _DEGENERATE + 1)):
-                return self._product(rule.threshold) or self._beside_others(rule)
+                return self._product(rule) or self._beside_others(rule)
         return self._large(is_gradual)
 
     def listing(self) -> str:
@@ -86,7 +87,7 @@ class Sweep:
         call = self._experiments.runner.specify(recipe)
         if call is None or not sizes.items() <= call.draw.taken.items():
             return None
-        return self._experiments.shows(self._shrunk.failure, recipe)
+        return self._experiments.has(self._shrunk.failure, recipe)
 
     def _fails(self, extent: int) -> bool | None:
         extent = math.ceil(extent / self._step) * self._step
@@ -173,15 +174,19 @@ class Sweep:
             middle = right + (wrong - right) // step // 2 * step
         return right if self._is_always(False, right) and self._is_always(True, wrong) else None
 
-    def _product(self, threshold: int) -> Condition | None:
-        """Return the rule for the number of rows or of elements, if that is what passes it."""
-        half, name = threshold // 2, self._name
+    def _product(self, own: SizeRule) -> Condition | None:
+        """Return the rule for the number of rows or of elements, if that is what decides it."""
+        half, name = (own.threshold or own.period) // 2, self._name
+        # Each is a length of this extent, and a factor by which the other one grows.
+        points = [(half + self._step, 2), (half, 2), *[(half, 3), (half, 6)] * bool(own.period)]
         factors = [
             other
-            for other in self._others
-            if threshold
-            and self._fails_at({name: half + self._step, other: 2 * self._sizes[other]})
-            if self._fails_at({name: half, other: 2 * self._sizes[other]}) is False
+            for other in (self._others if half else ())
+            if all(
+                self._fails_at({name: length, other: times * self._sizes[other]})
+                is own.holds(length * times)
+                for length, times in points
+            )
         ]
         if not factors:
             return None
@@ -235,8 +240,8 @@ def _by_remainder(size: int, step: int) -> Iterator[SizeRule]:
     words = f"not a multiple of {size}", f"a multiple of {size}"
     if size == 2:
         tests, words = [4, 5, 6, 7, 16, 17], ("odd", "even")
-    yield SizeRule(f"is {words[0]}", lambda n: n % size > 0, tests)
-    yield SizeRule(f"is {words[1]}", lambda n: n % size == 0, tests)
+    yield SizeRule(f"is {words[0]}", lambda n: n % size > 0, tests, period=size)
+    yield SizeRule(f"is {words[1]}", lambda n: n % size == 0, tests, period=size)
 
 
 def _shorter(extent: int, step: int) -> list[int]:

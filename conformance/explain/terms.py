@@ -239,6 +239,8 @@ def of_forward(first: WrongTensor) -> Iterator[ErrorPattern]:
     assert first.problem
     if first.problem.oracle_roundoff > _STEP**2:
         return
+    if first.agree(first.truth, first.truth - first.got):
+        return  # beside a gradient that is all but zero, every path would seem to be missing
     function = "forward" if first.problem.is_own else "reference"
 
     def holds(known: _ForwardTerms, position: int, mistake: int, wrong: WrongTensor) -> bool | None:

@@ -146,6 +146,11 @@ def test_sizes_that_follow_no_rule_are_listed():
         (lambda x: rows(x) > 16, randn(9, 4), "x.shape[0] is greater than 16"),
         (lambda x: x.numel() > 100, X, "the number of elements of `x` is greater than 100"),
         (
+            lambda x: x.numel() % 64,
+            randn(4, 16),
+            "the number of elements of `x` is not a multiple of 64",
+        ),
+        (
             lambda x: x.ndim == 3 and x.shape[1] > 64,
             randn(2, 5, 4),
             "x.shape[1] is greater than 64",
@@ -154,6 +159,37 @@ def test_sizes_that_follow_no_rule_are_listed():
 )
 def test_a_threshold_names_what_passes_it(is_wrong, example, words):
     assert trigger(is_wrong, example) == [words]
+
+
+def test_two_remainders_are_not_taken_for_that_of_a_product():
+    words = trigger(lambda x: x.ndim == 2 and len(x) % 8 and width(x) % 8, randn(8, 8))
+    assert not any("number of" in each for each in words)
+
+
+def biased(is_affected):
+    """A sine whose bfloat16 gradient is too large, by about as much as is allowed."""
+
+    def backward(g, x):
+        wide = torch.promote_types(x.dtype, torch.float32)
+        factor = 1.03 if x.dtype == torch.bfloat16 and is_affected(x) else 1
+        return (g.to(wide) * x.to(wide).cos() * factor).to(x.dtype)
+
+    return sine(backward)
+
+
+@pytest.mark.parametrize("shape", [pytest.param((4, 16), marks=pytest.mark.slow), (64, 32)])
+def test_a_uniform_bias_is_not_blamed_on_the_size_at_which_it_happened_to_show(shape):
+    outcome = conformance.check(
+        biased(lambda x: True), randn(*shape).bfloat16(), reference=torch.sin
+    )
+    (finding,) = outcome.findings
+    assert "too large, by 0.03" in finding.message and finding.trigger == []
+
+
+def test_a_slight_bias_keeps_the_trigger_that_it_has():
+    fn = biased(lambda x: width(x) > 32)
+    (finding,) = conformance.check(fn, randn(4, 16).bfloat16(), reference=torch.sin).findings
+    assert [each.partition(" ")[0] for each in finding.trigger] == ["input.shape[1]"]
 
 
 def test_two_extents_that_must_be_equal():
@@ -240,6 +276,37 @@ def test_a_factor(scale, words, is_referenced):
 def test_swapped(forward, backward, is_swapped, is_referenced):
     message = of(forward, backward, X, Y, is_referenced=is_referenced).message
     assert ("swapped" in message) == is_swapped
+
+
+@pytest.mark.parametrize(
+    ("forward", "backward", "words"),
+    [
+        (
+            lambda a, b: (a + b).sin() + a * a,
+            lambda g, a, b: (g * (a + b).cos(),) * 2,
+            "It equals the true gradient of",
+        ),
+        (
+            lambda a, b: a * b + a.sin(),
+            lambda g, a, b: (g * b, g * a + g * a.cos()),
+            "has the opposite error",
+        ),
+        (lambda a, b: a * b.sin(), lambda g, b, a: (g * b.sin(), g * a * b.cos()), "` exchanged."),
+        (lambda a, b: a.sin() + b, lambda g, a, b: (g * b.cos(), g), "` in place of `"),
+        (lambda a, b: a.sin() + b, lambda g, a, b: (1e-9 * g * a, g), ""),
+    ],
+    ids=["one for both", "added to the other", "saved in turn", "the other saved", "stale"],
+)
+def test_buffers_that_are_mixed_up_are_no_missing_term(forward, backward, words):
+    outcome = quick(kernel(forward, backward), X, Y, reference=forward)
+    assert outcome.findings and words in str(outcome) and " term " not in str(outcome)
+
+
+def test_the_opposite_errors_of_a_difference_are_no_mix_up():
+    def backward(g, a, b):
+        return g * (a - b).sigmoid(), -g * (a - b).sigmoid()
+
+    assert "A term is missing" in of(lambda a, b: silu(a - b), backward, X, Y).message
 
 
 def silu(x):
