@@ -8,6 +8,7 @@ import sys
 import tomllib
 from collections.abc import Generator
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ import pytest
 PREFIX = "--gradconform-"
 KNOWN_FAILURES_FILE = "gradconform-known.toml"
 CONTROLLER = "gradconform-controller"  # the name of the plugin that gathers the results
+_UNREACHED = "gradconform_unreached"  # the attribute by which a report carries them from a worker
+_MOST_UNREACHED = 12  # lines in the summary, without -v
 
 
 def _option(setting: str, text: str, metavar: str = "", action: str = "store") -> dict[str, Any]:
@@ -41,6 +44,7 @@ OPTIONS = {
     "known-failures": _option("known_failures", f"default: {KNOWN_FAILURES_FILE}", "FILE"),
     "strict": _option("strict", "also fail on an unsupported dtype or a stale known failure"),
     "emulate-cuda": _option("emulate_cuda", "with no GPU, run code that asks for one on the CPU"),
+    "verbose": _option("verbose", "print every result, with its refusals and what was excused"),
 }
 
 
@@ -109,13 +113,33 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Skip a test whose `assert_conforms` asks only for absent devices."""
+    """Skip a test whose `assert_conforms` asks only for absent devices, and note what it missed."""
     report = yield
+    if unreached := getattr(sys.modules.get("conformance.api"), "unreached_by_passes", None):
+        vars(report)[_UNREACHED] = list(unreached)
+        unreached.clear()
     error_type = getattr(sys.modules.get("conformance.errors"), "ConformanceError", ())
     error: Any = call.excinfo and call.excinfo.value
     if isinstance(error, error_type) and error.outcome.verdict == "skipped":
         skip(report, item, "no device of this check is available")
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
+    """Say once each thing that an `assert_conforms` passed without reaching."""
+    kernels: dict[str, set[str]] = {}  # by what was not reached
+    for report in chain.from_iterable(terminalreporter.stats.values()):
+        for kernel, text in getattr(report, _UNREACHED, ()):
+            kernels.setdefault(text, set()).add(kernel)
+    verbosity = terminalreporter.verbosity
+    if not kernels or verbosity < -1:  # as under -qq
+        return
+    lines = sorted(f"{', '.join(sorted(names))}: {text}" for text, names in kernels.items())
+    if verbosity < 1 and len(lines) > _MOST_UNREACHED:
+        lines[_MOST_UNREACHED:] = [f"and {len(lines) - _MOST_UNREACHED} more, which -v shows"]
+    terminalreporter.section("gradconform: passed, but not checked")
+    terminalreporter.line("\n".join(lines))
 
 
 def skip(report: pytest.TestReport, item: pytest.Item, reason: str) -> None:

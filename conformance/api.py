@@ -26,6 +26,9 @@ from conformance.search.trials import run_to_the_end
 Dtypes = Iterable[torch.dtype | str] | torch.dtype | str | None
 Devices = Iterable[torch.device | str] | torch.device | str | None
 
+# Each kernel's name with what its pass did not reach. The pytest plugin takes them for its summary.
+unreached_by_passes: set[tuple[str, str]] = set()
+
 
 @driven_by_rank_zero
 def check(
@@ -112,6 +115,10 @@ def assert_conforms(fn: Callable[..., Any], /, *example_args: Any, **options: An
     # No result at all means that the run's `--dtype` or `--device` left this call out.
     if outcome.results and outcome.verdict not in policy.SUCCESSFUL:
         raise ConformanceError(outcome)
+    for result in outcome.results:
+        unjudged = f"{result.device} {result.dtype}, which is {result.verdict}"
+        unreached = result.unreached if result.verdict in policy.SUCCESSFUL else [unjudged]
+        unreached_by_passes.update((result.op, text) for text in unreached)
     return outcome
 
 

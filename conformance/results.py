@@ -43,7 +43,6 @@ CHECKS = (
 AUDIT = "audit"  # the `source` of an audit's results, unless a test made it
 COMPARISON = "compare"  # and that of the result of `gradconform compare`
 _BRIEF = 4  # entries of a list that a summary prints
-_BRIEF_REFUSALS = 3
 
 
 def covers(wanted: str, device: str) -> bool:
@@ -138,6 +137,9 @@ class Refusal:
     count: int
     first: str  # the first case refused for this reason
 
+    def __str__(self) -> str:
+        return f"refused {self.count}: {self.reason} (first: {self.first})"
+
 
 @dataclass
 class Timing:
@@ -226,6 +228,10 @@ class Result:
         return [(label, in_words(texts)) for label, texts in rows.items() if any(texts)]
 
     def __str__(self) -> str:
+        return self.describe()
+
+    def describe(self, verbose: bool = False) -> str:
+        """Return what a reader acts on, and if `verbose` all that was refused or excused too."""
         title = f"{self.op}  {self.device} {self.dtype}"
         lines = []
         groups = {self.verdict.upper(): self.findings, "KNOWN": self.known, "WAIVED": self.waived}
@@ -236,28 +242,46 @@ class Result:
         if not self.findings and not self.known:
             lines.insert(0, f"{self.verdict.upper()} {title}")
         lines += [f"  {label}: {text}" for label, text in self.places]
-        refused = sum(refusal.count for refusal in self.refusals)
-        counts = f"  cases: {self.tried} tried, {self.judged} judged, {refused} refused"
-        if self.counts:
-            counts = f"  checked: {in_words(map(plural, self.counts.values(), self.counts))}"
-        if self.resolution is not None:
-            counts += f"; a relative error of {self.resolution:.1g} would be seen"
         if self.tried:
-            lines.append(counts)
-        for label, counted in (("modes", self.modes), ("excused", self.rules)):
-            if counted:
-                listed = ", ".join(f"{name} {count}" for name, count in counted.items())
-                lines.append(f"  {label}: {listed}")
-        for refusal in self.refusals[:_BRIEF_REFUSALS]:
-            lines.append(f"  refused {refusal.count}: {refusal.reason} (first: {refusal.first})")
-        unreached = [] if self.findings else self.unreached
-        lines += [f"  not checked: {text}" for text in unreached[:_BRIEF]]
-        if rest := unreached[_BRIEF:]:
-            lines.append(
-                f"  not checked: {len(rest)} more, listed in `unreached` and in the report"
-            )
+            lines.append(f"  {self._tally()}")
+        lines += [f"  {line}" for line in (self._details() if verbose else self._gaps())]
         lines += [f"  remark: {remark}" for remark in self.remarks]
         return "\n".join(lines + [f"  note: {note}" for note in self.notes])
+
+    def _tally(self) -> str:
+        """Return the line that says how much was checked, and how sharply."""
+        refused = sum(refusal.count for refusal in self.refusals)
+        rest = self.tried - self.judged - refused
+        line = f"cases: {self.tried} tried, {self.judged} judged"
+        line += f", {refused} refused" * bool(refused) + f", {rest} proved nothing" * (rest > 0)
+        if self.counts:
+            line = f"checked: {in_words(map(plural, self.counts.values(), self.counts))}"
+        if self.resolution is not None and not self.findings:
+            line += f"; a relative error of {self.resolution:.1g} would be seen"
+        return line
+
+    def _gaps(self) -> list[str]:
+        """Return the lines on what a result without findings leaves open."""
+        if self.findings:
+            return []
+        lines = [f"not checked: {text}" for text in self.unreached]
+        if rest := lines[_BRIEF + 1 :]:
+            lines[_BRIEF:] = [f"not checked: {len(rest) + 1} more, listed in `unreached`"]
+        refused = sum(refusal.count for refusal in self.refusals)
+        if refused > self.judged or (refused and self.verdict in policy.UNJUDGED):
+            lines.insert(0, str(max(self.refusals, key=lambda refusal: refusal.count)))
+        return lines
+
+    def _details(self) -> list[str]:
+        """Return the lines that account for every case."""
+        lines = [
+            f"{label}: {', '.join(f'{name} {count}' for name, count in counted.items())}"
+            for label, counted in (("modes", self.modes), ("excused", self.rules))
+            if counted
+        ]
+        lines += map(str, self.refusals)
+        lines += [f"proved nothing {count}: {why}" for why, count in self.unjudged.items()]
+        return lines + [f"not checked: {text}" for text in self.unreached]
 
 
 def plural(count: int, noun: str) -> str:

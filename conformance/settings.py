@@ -49,6 +49,7 @@ class Settings:
     known_failures: Path | None = None
     strict: bool = False
     emulate_cuda: bool = False
+    verbose: bool = False
     jobs: int | None = None
     timings: bool = True
     declarations: tuple[tuple[str, str], ...] = ()  # for an audit: a kernel's name, and the text
@@ -236,6 +237,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "known_failures": _path,
     "strict": _boolean,
     "emulate_cuda": _boolean,
+    "verbose": _boolean,
     "jobs": lambda value: _whole_number(value, "a number of jobs", 1, 1024),
     "timings": _boolean,
     "declarations": _declarations,

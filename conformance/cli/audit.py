@@ -19,12 +19,12 @@ from conformance.cli import INTERRUPTED, exit_status
 from conformance.errors import UsageError, one_line
 from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import (
-    audit_failures_text,
     audit_progress_line,
     summarise,
     summary_text,
 )
 from conformance.results import Run
+from conformance.runner.controller import results_text
 from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
     accelerator,
@@ -37,13 +37,13 @@ from conformance.runner.stale import fixed_entries
 from conformance.settings import Settings, load_settings
 from pytest_gradconform import OPTIONS
 
-_OPTIONS = "out profile seed time-budget memory-budget known-failures mode emulate-cuda".split()
+_OPTIONS = "profile seed time-budget memory-budget known-failures mode emulate-cuda".split()
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--steps", type=int, metavar="N", help="stop after so many backwards instead")
-    for name in _OPTIONS:
+    for name in ("out", *_OPTIONS, "verbose"):
         add(f"--{name}", **OPTIONS[name])
     add("--isolate", action="store_true", help="check every kernel in a child process")
     add("-m", dest="is_module", action="store_true", help="SCRIPT is a module, as for python -m")
@@ -79,6 +79,7 @@ class _ScriptAudit:
         if settings.emulate_cuda:
             emulate_cuda()
         self._arguments, self._out = arguments, settings.out_or_default
+        self._verbose = settings.verbose
         self._recorder = StepRecorder(settings.memory_budget)
         # This raises now for a mistake in the project's files.
         self._examination = Examination(
@@ -161,7 +162,8 @@ class _ScriptAudit:
             report.complete, report.results, is_interrupted = False, list(results), True
         report.warnings += fixed_entries(report.results)
         write_reports(report, self._out)
-        print(f"{audit_failures_text(report.results)}\n{summary_text(report, self._out)}")
+        print(results_text(report.results, self._verbose))
+        print(summary_text(report, self._out))
         if is_interrupted:
             return INTERRUPTED
         return 0 if summarise(report).success else 1
@@ -170,7 +172,6 @@ class _ScriptAudit:
 def _command(arguments: argparse.Namespace) -> str:
     options = {"--steps": arguments.steps}
     for name in _OPTIONS:
-        if name != "out":
-            options[f"--{name}"] = getattr(arguments, OPTIONS[name]["dest"])
+        options[f"--{name}"] = getattr(arguments, OPTIONS[name]["dest"])
     words = option_words(options | {"-m": arguments.is_module})
     return command_line("audit", *words, arguments.script, *arguments.arguments)

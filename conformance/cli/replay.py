@@ -34,8 +34,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", default="float32", help="default: float32")
     add("--test", metavar="NODE", help="the test that made the check, unless OP is in a catalogue")
     add("--call", type=int, default=1, metavar="N", help="which of the test's checks of OP")
+    add("--example", metavar="HASH", help="of the run's example; a note says if it has changed")
     add("--pdb", action="store_true", help="stop in the debugger, just before the kernel runs")
-    for name in ("catalogue", "mode", "memory-budget", "timeout", "emulate-cuda"):
+    for name in (
+        "seed",
+        "catalogue",
+        "mode",
+        "memory-budget",
+        "timeout",
+        "emulate-cuda",
+        "verbose",
+    ):
         add(f"--{name}", **OPTIONS[name])
 
 
@@ -47,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
     settings = replace(
         settings, out=None, timeout=0 if arguments.pdb else settings.timeout_or_default
     )
-    replay = Replay(arguments.op, arguments.case, arguments.call, arguments.pdb)
+    replay = Replay(arguments.op, arguments.case, arguments.call, arguments.pdb, arguments.example)
     run_config = RunConfig(settings, has_catalogue=not arguments.test, replay=replay)
     controller, output = Controller(run_config, ""), _KernelOutput()
     paths = [arguments.test] if arguments.test else []
@@ -57,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         return INTERRUPTED
     results = controller.run.results
     for result in results:
-        print(result)
+        print(result.describe(settings.verbose))
     if not results:
         if arguments.pdb and any("DebuggerQuit" in text for text in controller.errors.values()):
             return 1  # the user quit the debugger

@@ -59,7 +59,7 @@ def run(arguments: argparse.Namespace) -> int:
             launch(
                 controller, arguments.paths, jobs=settings.jobs, arguments=words, plugins=plugins
             )
-        _print_failures(controller)
+        _print_results(controller, settings.verbose)
         if has_catalogue and settings.timings and not controller.interrupted:
             _add_timings(controller, settings)
     print(f"\n{summary_text(controller.run, out)}")
@@ -108,12 +108,12 @@ class _CheckProgress:
         self._show(len(self._controller.finished), len(selected), len(failed))
 
 
-def _print_failures(controller: Controller) -> None:
+def _print_results(controller: Controller, verbose: bool) -> None:
     for test, text in controller.errors.items():
         print(f"\nERROR {test}\n{text.strip()}")
     for result in sorted(controller.run.results, key=lambda result: result.may_be_deliberate):
-        if result.verdict in policy.BLOCKING:
-            print(f"\n{result}", flush=True)
+        if result.verdict in policy.BLOCKING or (verbose and result.verdict != "skipped"):
+            print(f"\n{result.describe(verbose)}", flush=True)
 
 
 def _add_timings(controller: Controller, settings: Settings) -> None:

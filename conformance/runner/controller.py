@@ -236,8 +236,15 @@ class Controller:
             terminalreporter.line(f"ERROR: gradconform: {self.usage_error}", red=True)
         elif self._should_report and self._config.getoption("verbose") > -2:  # not under -qq
             terminalreporter.section("gradconform")
-            terminalreporter.write(audit_failures_text(self.run.results))
+            terminalreporter.write(results_text(self.run.results, self._settings.verbose))
             terminalreporter.line(summary_text(self.run, self._settings.out))
+
+
+def results_text(results: list[Result], verbose: bool) -> str:
+    """Return every result in full if `verbose`, and otherwise only what an audit has found."""
+    if verbose:
+        return "".join(f"\n{result.describe(verbose)}\n" for result in results)
+    return audit_failures_text(results)
 
 
 def _is_made_on_import(result: Result) -> bool:

@@ -23,6 +23,7 @@ class Replay:
     case_id: str
     call: int = 1
     debug: bool = False
+    example: str | None = None  # the digest of the example that the run had
 
 
 @dataclass(frozen=True)

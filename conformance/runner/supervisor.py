@@ -27,6 +27,7 @@ from conformance.runner.journal import (
     source_name,
 )
 from conformance.runner.provenance import accelerator, option_words, path_from
+from conformance.runner.seeding import Seeding, example_digest
 from conformance.runner.watchdog import Watchdog
 from conformance.trial import Pin, Trial
 from pytest_gradconform import skip
@@ -34,6 +35,10 @@ from pytest_gradconform import skip
 ASSERTED = "gradconform_asserted"  # marks the report of a test that failed by an assertion
 _MOST_DEVICE_LOSSES = 3  # in one result; each takes a new worker
 _IMPORT_SECONDS = 600  # importing a test file may load torch, or compile an extension
+_ANOTHER_EXAMPLE = (
+    "The test made another example than in the run, so the numbers may differ. "
+    "If it draws random numbers, give it a seed of its own."
+)
 
 
 class TrialReceiver:
@@ -78,6 +83,7 @@ class Supervisor(TrialReceiver):
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.pluginmanager.register(self._collection)
+        session.config.pluginmanager.register(Seeding(self._run_config))
         traceback_file = self._journal.traceback_file(self._worker) if self._worker else None
         self._watchdog = Watchdog(self._settings.timeout, traceback_file)
 
@@ -146,6 +152,7 @@ class Supervisor(TrialReceiver):
 
     def run_trials(self, trials: list[Trial]) -> list[Result]:
         results = []
+        self._example = example_digest(trials[0]) if self._test else None
         try:
             for trial in trials:
                 self._call_counts[trial.counted_as] += 1
@@ -187,6 +194,9 @@ class Supervisor(TrialReceiver):
         if not is_wanted:  # this pass is never recorded, and lets the test reach the wanted call
             return self._blank_result(trial, "pass")
         trial = replace(self._settings.applied_to(trial), only_case=replay.case_id, pins=())
+        if replay.example not in (None, self._example):
+            notes = (*trial.operator.notes, _ANOTHER_EXAMPLE)
+            trial = replace(trial, operator=replace(trial.operator, notes=notes))
         return self._run(stopping_before(trial) if replay.debug else trial)
 
     def _configured(self, trial: Trial) -> Trial:
@@ -316,6 +326,8 @@ class Supervisor(TrialReceiver):
             "--dtype": dtype,
             "--test": test or None,
             "--call": call if test and call > 1 else None,
+            "--seed": self._settings.seed if "seed" in self._settings.options else None,
+            "--example": self._example,
             "--catalogue": None if test else self._settings.catalogues,
             "--mode": self._settings.modes,
             "--memory-budget": self._settings.memory_budget,
