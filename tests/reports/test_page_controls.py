@@ -88,6 +88,9 @@ def test_the_counts_are_of_the_results_that_the_filters_let_through(show):
 
 def test_a_large_report_on_a_phone_counts_filters_and_closes_rightly(show):
     run = large_run()
+    for each in run.results:
+        each.error_share, each.locations = 0.998, [f"layers.{each.op[2:]} ops.py:1"]
+        each.judged *= each.verdict != "unsupported"
     page = show(run, **PHONE)
     expect(page.locator("h1")).to_contain_text(f"{counts(page)['fail']} of ")
     expect(page.locator(".verdict")).not_to_contain_text("No device but")
@@ -109,11 +112,18 @@ def test_a_large_report_on_a_phone_counts_filters_and_closes_rightly(show):
     assert set(operators(page)) == failed
 
     address, steps = page.url, page.evaluate("navigation.currentEntry.index")
-    for selector in (".crash:visible", ".fail:visible"):
-        open_result(page, selector)
+    for verdict in ("crash", "fail"):
+        section = open_result(page, f".{verdict}:visible")
+        expect(section).to_contain_text("99.8% of the allowance")
         page.get_by_role("button", name="Close").click()
         expect(page).to_have_url(address)
     assert page.evaluate("navigation.currentEntry.index") == steps
+    paths = page.locator("#modules summary code:visible").all_inner_texts()
+    assert set(paths) == {"layers", *(f"layers.{op[2:]}" for op in failed)}
+    page.goto(page.url.partition("#")[0] + "#device=cuda")
+    expect(page.locator("#dtype")).to_have_value("")
+    expect(page.locator("#frame")).not_to_have_class("sideways")
+    assert open_result(page, ".unsupported:visible").locator(".coverage").count() == 0
 
 
 def test_closing_never_leaves_the_report_or_undoes_the_next_click(show):
