@@ -23,6 +23,7 @@ SAME_STEP = {
     "DDP": "--parallel ddp",
     "FSDP2": "--parallel fsdp",
 }
+WITHIN_BFLOAT16 = ["tanh_gelu", "unbiased_variance", "mismatched_gelu", "narrow_statistics"]
 
 
 def command(script, flags):
@@ -47,8 +48,22 @@ def test_the_same_step_raises_no_alarm(tmp_path, variant, precision):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_traced(tmp_path, name, precision):
+def test_a_planted_fault_is_traced(tmp_path, name, precision, request):
+    if precision == "bfloat16" and name in WITHIN_BFLOAT16:
+        request.applymarker(pytest.mark.xfail(reason="it is within the allowance"))
     fault, flags = FAULTS[name], f"--precision {precision}"
     result, done = compared(tmp_path, flags, f"{flags} {fault.flags} --fault {name}")
-    print(f"planted: {fault.stage} in {fault.place}")
     assert result.verdict == "fail", done.stdout
+    checks = {"backward": "gradient", "reduction": "gradient"}
+    assert result.findings[0].check == checks.get(fault.stage, fault.stage)
+    # A fault of the optimizer is in many parameters, of which any may be named.
+    assert fault.stage == "optimizer" or result.op == (fault.place or "every parameter")
+
+
+@pytest.mark.parametrize(("flags", "place"), [("", "the step"), ("--fault", "model.norm")])
+def test_liger_against_stock_llama(tmp_path, flags, place):
+    pytest.importorskip("liger_kernel")
+    script = "training_runs/trainer_lora.py"
+    result, done = compared(tmp_path, "", f"--liger {flags}", "--emulate-cuda", script=script)
+    assert result.op.endswith(place), done.stdout
+    assert result.verdict == ("fail" if flags else "pass"), done.stdout

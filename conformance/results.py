@@ -206,6 +206,7 @@ class Result:
     # In an audit: the path of each module that calls it, if known, a space, and "file.py:12".
     locations: list[str] = field(default_factory=list)
     faulty_locations: int = 0  # how many of them, from the first, are wrong in the step
+    module_classes: dict[str, str] = field(default_factory=dict)  # by path, down to each caller
     remarks: list[str] = field(default_factory=list)  # what may be a mistake, and fails nothing
     counts: dict[str, int] = field(default_factory=dict)  # of what the step's checks covered
     curves: dict[str, list[CurvePoint]] = field(default_factory=dict)  # along a compared model

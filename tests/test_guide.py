@@ -53,7 +53,7 @@ def test_the_examples_run_as_one_script_and_print_what_is_shown(page, tmp_path, 
     assert wording(printed)[: len(wording(shown))] == wording(shown), printed
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
 def test_every_link_resolves(page):
     def resolves(link):
         path, _, anchor = link.partition("#")

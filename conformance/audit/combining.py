@@ -77,6 +77,7 @@ def combined(results: list[Result]) -> Result:
         oracles=dict(oracles),
         locations=list(dict.fromkeys(faulty + joined("locations"))),
         faulty_locations=len(set(faulty)),
+        module_classes=dict(item for result in results for item in result.module_classes.items()),
     )
 
 

@@ -211,6 +211,7 @@ class Examination:
 
         def run(trial: Trial) -> Result:
             result = run_to_the_end(replace(trial, run=judge))
+            result.module_classes = self._classes_along(result.locations)
             if result.verdict == "inconclusive" and key.name not in (THE_STEP, _RECORDING):
                 if declared.get("unchecked"):
                     return apply_rule(result, Fact.UNCHECKED) or result
@@ -233,6 +234,16 @@ class Examination:
     def _has_several_models(self) -> bool:
         callers = (caller for kernel in self.recorder.kernels.values() for caller in kernel.callers)
         return len({caller.root for caller in callers if caller.path}) > 1
+
+    def _classes_along(self, locations: list[str]) -> dict[str, str]:
+        """Return by path the class of each module that calls at these locations, or holds one."""
+        paths = [location.rpartition(" ")[0].split(".") for location in locations]
+        wanted = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
+        classes = {
+            self._locate(caller, "").rstrip(): type(unwrapped(module)).__name__
+            for module, caller in self.recorder.callers.known()
+        }
+        return {path: classes[path] for path in sorted(wanted & classes.keys())}
 
     def _locate(self, caller: Caller, place: str) -> str:
         """Return an entry of `Result.locations`. It names the model only if there are several."""

@@ -9,7 +9,7 @@ import os
 import shlex
 from dataclasses import replace
 
-from conformance.compare.comparison import Comparison
+from conformance.compare.commands import ComparedCommands
 from conformance.compare.processes import parse_command
 from conformance.compare.startup import Orders
 from conformance.reports import require_writable, write_reports
@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
     # The project's own timeout is for one case of a check.
     timeout = settings.timeout_or_default if "timeout" in settings.options else _TIMEOUT
     orders = Orders("", os.getpid(), settings.seed, settings.emulate_cuda)
-    comparison = Comparison(commands, orders, timeout)
+    comparison = ComparedCommands(commands, orders, timeout)
     options = option_words(
         {"--seed": settings.seed or None, "--emulate-cuda": orders.emulates_cuda}
     )

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from conformance.compare.differences import EventGap, Gap, Runs, slope_of, update_gap
+from conformance.compare.gaps import EventGap, Gap, Runs, slope_of, update_gap
 from conformance.compare.traces import Passage
 
 OUTSIDE = "the loss"  # the code around the outermost modules
 _GROSS = 0.25  # a relative error that no later module could hide
-_SUSPECT = 0.5  # of an allowance
+_ABSORBED = 0.5  # of an allowance
 
 
 class Parting(NamedTuple):
@@ -33,10 +33,10 @@ def _amount(gap: Gap) -> str:
     return f"differs by {gap.error:.2g}, where rounding explains {gap.allowed:.2g}"
 
 
-def first_module(
+def without_harmless(
     gaps: list[EventGap], has_same_gradients: bool
-) -> tuple[Parting | None, list[str]]:
-    """Return the first module that differs, and those before it that differ to no effect.
+) -> tuple[list[EventGap], list[str]]:
+    """Return the gaps that matter, and the modules that differ to no effect.
 
     Another implementation may pass a tensor in another form, or leave its padding unwritten. Such a
     difference is gross, and yet the module around it, or else every gradient, comes out right.
@@ -44,64 +44,71 @@ def first_module(
     results: dict[Any, list[float]] = {}
     for each in gaps:
         key = each.baseline.key
-        if key.passage in (Passage.OUTPUT, Passage.INPUT_COTANGENT):
+        if key.passage.is_result:
             results.setdefault((key[:2], key.passage.is_backward), []).append(each.gap.share)
-    harmless = []
-    for position, each in enumerate(gaps):
-        if each.gap.share <= 1:
-            continue
+
+    def is_harmless(each: EventGap) -> bool:
         key, callers = each.baseline.key, each.baseline.callers
-        around = (
-            callers
-            if key.passage in (Passage.OUTPUT, Passage.INPUT_COTANGENT)
-            else (*callers, key[:2])
-        )
+        if each.gap.share <= 1 or each.gap.error < _GROSS:
+            return False
+        around = callers if key.passage.is_result else (*callers, key[:2])
         shares = [results.get((call, key.passage.is_backward)) for call in around]
-        is_absorbed = has_same_gradients or any(max(some) <= _SUSPECT for some in shares if some)
-        if each.gap.error >= _GROSS and is_absorbed:
-            harmless.append(key.module)
-        else:
-            return _module_parting(_origin(gaps, position)), harmless
-    return None, harmless
+        return has_same_gradients or any(max(some) <= _ABSORBED for some in shares if some)
+
+    harmless = [each.baseline.key.module for each in gaps if is_harmless(each)]
+    return [each for each in gaps if not is_harmless(each)], harmless
 
 
-def _origin(gaps: list[EventGap], position: int) -> EventGap:
-    """Return the event at which an error began, which may have been just within its allowance."""
-    found = gaps[position]
-    for earlier in reversed(gaps[:position]):
-        key, other = found.baseline.key, earlier.baseline.key
-        feeds = key[:2] == other[:2] and (other.passage, key.passage) in (
-            (Passage.INPUT, Passage.OUTPUT),
-            (Passage.OUTPUT_COTANGENT, Passage.INPUT_COTANGENT),
-        )
-        is_same_tensor = np.array_equal(earlier.baseline.sketch, found.baseline.sketch)
-        is_raised = earlier.gap.share > _SUSPECT and earlier.gap.error < _GROSS
-        if is_raised and (feeds or is_same_tensor):
-            found = earlier
-    return found
+def first_module(gaps: list[EventGap], roundoff: float) -> Parting | None:
+    """Return the module whose error is the first to pass its allowance, or leads to that."""
+    for position, each in enumerate(gaps):
+        if each.gap.share > 1:
+            origin = _steepest_rise([one.gap for one in gaps[: position + 1]], roundoff)
+            shown = f"{_tensor(each)} {_amount(each.gap)}" if origin < position else ""
+            return _module_parting(gaps[origin], shown)
+    return None
 
 
-def _module_parting(found: EventGap) -> Parting:
-    event, other, amount = found.baseline, found.candidate, _amount(found.gap)
-    module, passage, when = event.key.module, event.key.passage, (found.position, 1)
-    what = f"the {passage} of {named(module)}" + f", in its call {event.key.call + 1}," * bool(
-        event.key.call
-    )
+def _steepest_rise(gaps: list[Gap], roundoff: float) -> int:
+    """Return the position of the error that those before it explain least.
+
+    An allowance covers the rounding of all that comes before, so a fault may stay within it at
+    first, and pass it only in a later module that is right.
+    """
+    rises, level = [], 0.0
+    for gap in gaps:
+        rises.append(gap.error / max(level and level * gap.allowed, roundoff))
+        level = max(level, gap.share)
+    return rises.index(max(rises))
+
+
+def _tensor(found: EventGap, is_named: bool = False) -> str:
+    key = found.baseline.key
+    tensor = f"its {key.passage}" if is_named else f"the {key.passage} of {named(key.module)}"
+    return f"{tensor}, in call {key.call + 1}," if key.call else tensor
+
+
+def _module_parting(found: EventGap, later_excess: str) -> Parting:
+    event, other, passage = found.baseline, found.candidate, found.baseline.key.passage
+    what, when = f"{_tensor(found, passage.is_result)} {_amount(found.gap)}", (found.position, 1)
     if passage is Passage.DATA:
-        return Parting("", "", f"The runs are given different data: {what} {amount}.", when)
-    is_own = passage in (Passage.OUTPUT, Passage.INPUT_COTANGENT)
-    place = module if is_own else event.callers[-1][0] if event.callers else OUTSIDE
-    subject = named(place) if is_own or event.callers else "the code outside the modules"
+        return Parting("", "", f"The runs are given different data: {what}.", when)
+    place = event.key.module if passage.is_result else [(OUTSIDE, 0), *event.callers][-1][0]
+    subject = "the code outside the modules" if place == OUTSIDE else named(place)
     has_same_draws = event.random_state == other.random_state and found.gap.error < 0.1
     if (event.has_drawn or other.has_drawn) and not has_same_draws:
-        message = (
-            f"The runs draw different random masks in {subject}: {what} {amount}. "
-            "Switch off its dropout in both."
+        advice = "Switch off its dropout in both."
+        return Parting(
+            "", "", f"The runs draw different random masks in {subject}: {what}. {advice}", when
         )
-        return Parting("", "", message, when)
     stage = "backward" if passage.is_backward else "forward"
-    message = f"The {stage} of {subject} is at fault. All before it agrees, but {what} {amount}."
-    if not (is_own or event.callers) and passage.is_backward:
+    message = f"The {stage} of {subject} is at fault. All before it agrees, but {what}."
+    if later_excess:
+        message = (
+            f"The {stage} of {subject} is most likely at fault, since the error rises most there: "
+            f"{what}. Further on, {later_excess}."
+        )
+    if place == OUTSIDE and passage.is_backward:
         message += " The runs have another loss, or other targets."
     return Parting("gradient" if passage.is_backward else "forward", place, message, when)
 
@@ -130,11 +137,18 @@ def parameter_gaps(runs: Runs) -> list[ParameterGaps]:
     ]
 
 
-def first_parameter(runs: Runs, gaps: list[ParameterGaps], is_split_alike: bool) -> Parting | None:
-    """Return the first gradient or update that differs."""
+def first_parameter(
+    runs: Runs, gaps: list[ParameterGaps], events: list[EventGap]
+) -> Parting | None:
+    """Return the first gradient or update that differs, or the module that has led to that."""
     for (after, step), grouped in groupby(gaps, lambda each: (each.after, each.step)):
-        together = list(grouped)
-        for check, place, message in _partings(runs, together, is_split_alike):
+        together, before = list(grouped), [each for each in events if each.position < after]
+        if first := next((each for each in together if each.unclipped.share > 1), None):
+            origin = _steepest_rise([*(one.gap for one in before), first.unclipped], runs.roundoff)
+            if origin < len(before):
+                excess = f"the gradient of `{first.name}` {_amount(first.unclipped)}"
+                return _module_parting(before[origin], excess)
+        for check, place, message in _partings(runs, together, bool(events)):
             return Parting(check, place, f"In step {step + 1}, {message}", (after, 0, step))
     return None
 

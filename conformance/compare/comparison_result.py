@@ -17,8 +17,9 @@ from conformance.compare.blame import (
     first_parameter,
     named,
     parameter_gaps,
+    without_harmless,
 )
-from conformance.compare.differences import LEAST_ROUNDOFF, EventGap, Gap, Runs
+from conformance.compare.gaps import LEAST_ROUNDOFF, EventGap, Gap, Runs
 from conformance.compare.matching import renamed, renamings, with_whole_tensors
 from conformance.compare.traces import Passage, Trace
 from conformance.results import (
@@ -115,8 +116,10 @@ def _judged(ranks: list[Runs], result: Result) -> Result:
     partings: list[Parting | None] = []
     harmless: list[str] = []
     for runs, of_modules, of_parameters in zip(ranks, events, parameters, strict=True):
-        parting, passed_over = first_module(of_modules, has_same_gradients)
-        partings += [parting, first_parameter(runs, of_parameters, is_split_alike)]
+        gaps, passed_over = without_harmless(of_modules, has_same_gradients)
+        parting = first_module(gaps, runs.roundoff)
+        before = [each for each in of_parameters if not parting or each.after <= parting.when[0]]
+        partings.append(first_parameter(runs, before, gaps) or parting)
         harmless += passed_over
     first = min(filter(None, partings), key=lambda parting: parting.when, default=None)
     _add_evidence(result, events[0], parameters[0])

@@ -5,11 +5,9 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from conformance.after_import import after_import
-
 VARIABLE = "GRADCONFORM_COMPARE"
 # Python imports the first module of this name at its start. Any other one gets its turn here.
-_SITECUSTOMIZE = f"""\
+_SITECUSTOMIZE = """\
 import os, sys
 ours = sys.modules.pop(__name__)
 sys.path.remove(os.path.dirname(__file__))
@@ -17,8 +15,11 @@ try:
     import sitecustomize
 except ModuleNotFoundError:
     sys.modules[__name__] = ours
-from {__name__} import begin
-begin()
+from conformance.after_import import after_import
+def trace():
+    from conformance.compare.tracer import start_as_ordered
+    start_as_ordered()
+after_import("torch", trace)
 """
 
 
@@ -39,12 +40,3 @@ def environment_for(orders: Orders, environment: dict[str, str]) -> dict[str, st
     Path(orders.folder, "sitecustomize.py").write_text(_SITECUSTOMIZE, encoding="utf-8")
     path = os.pathsep.join(filter(None, [orders.folder, environment.get("PYTHONPATH")]))
     return environment | {"PYTHONPATH": path, VARIABLE: json.dumps(orders)}
-
-
-def begin() -> None:
-    def trace() -> None:
-        from conformance.compare.tracer import Tracer
-
-        Tracer(Orders(*json.loads(os.environ[VARIABLE]))).start()
-
-    after_import("torch", trace)

@@ -1,6 +1,7 @@
 """Tracing one process of a command, with the audit's hooks, up to where an audit would stop."""
 
 import atexit
+import json
 import os
 import pickle
 import sys
@@ -27,7 +28,7 @@ from conformance.audit.step_records import BEFORE_RECORDING, read_back
 from conformance.audit.stopping import STEPS, end_process, has_seen_enough
 from conformance.compare.module_events import ModuleEvents
 from conformance.compare.perturbation import Perturbation
-from conformance.compare.startup import Orders
+from conformance.compare.startup import VARIABLE, Orders
 from conformance.compare.traces import SUFFIX, InitialWeights, ParameterStep, Trace
 from conformance.devices import device_among, hardware_name
 from conformance.dtypes import REAL, roundoff
@@ -200,6 +201,10 @@ class Tracer:
                 time.sleep(0.5)
         finally:
             end_process(0)
+
+
+def start_as_ordered() -> None:
+    Tracer(Orders(*json.loads(os.environ[VARIABLE]))).start()
 
 
 def _can_compare(tensor: torch.Tensor) -> bool:

@@ -14,12 +14,17 @@ class Passage(StrEnum):
     DATA = "data"  # an input of the outermost module that needs no gradient
     INPUT = "input"
     OUTPUT = "output"
-    OUTPUT_COTANGENT = "cotangent of the output"
-    INPUT_COTANGENT = "cotangent of the input"
+    OUTPUT_COTANGENT = "output cotangent"
+    INPUT_COTANGENT = "input cotangent"
 
     @property
     def is_backward(self) -> bool:
         return self in (Passage.OUTPUT_COTANGENT, Passage.INPUT_COTANGENT)
+
+    @property
+    def is_result(self) -> bool:
+        """Return whether the module itself makes such a tensor, and not its caller."""
+        return self in (Passage.OUTPUT, Passage.INPUT_COTANGENT)
 
 
 class EventKey(NamedTuple):

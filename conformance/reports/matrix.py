@@ -158,6 +158,7 @@ class ModuleNode:
     """One module, with the kernels that it calls and the modules inside it."""
 
     path: str = ""
+    class_name: str = ""
     uses: list[tuple[Result, int, int]] = field(default_factory=list)  # with its row and column
     # These two cover the modules inside it as well.
     verdict: Verdict = "skipped"
@@ -180,6 +181,7 @@ def module_tree(matrix: Matrix) -> ModuleNode:
                 for name in filter(None, location.rpartition(" ")[0].split(".")):
                     path = f"{node.path}.{name}".removeprefix(".")
                     node = node.children.setdefault(name, ModuleNode(path))
+                    node.class_name = node.class_name or result.module_classes.get(path, "")
                     node.verdict = worst([node.verdict, result.verdict])
                     node.is_wrong_in_step |= position < result.faulty_locations
                 node.uses.append((result, number, matrix.columns.index(column)))

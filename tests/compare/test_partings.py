@@ -2,6 +2,9 @@
 
 import pytest
 
+from conformance.compare.blame import first_module
+from conformance.compare.gaps import EventGap, Gap
+from conformance.compare.traces import EventKey, ModuleEvent, Passage
 from tests.compare.training import compared
 
 HALF, DROPOUT = {"bfloat16": True}, {"dropout": 0.2}
@@ -85,6 +88,27 @@ def test_a_plain_baseline_shows_a_checkpoint_that_forgets_its_masks(reentrant):
     options = {"reentrant": reentrant, "forgets_masks": True, **DROPOUT}
     result = compared({}, options, is_plain=True)
     assert result.verdict == "fail" and "The backward of `second.drop`" in str(result)
+
+
+def test_garbage_in_padding_is_a_remark_and_elsewhere_a_fault():
+    padded = compared({"norm": "last row"}, {"pads": True})
+    assert padded.verdict == "pass" and "`second.norm` differ" in padded.remarks[0]
+    assert compared({"norm": "last row"}).op == "second.norm"
+
+
+def test_an_error_that_begins_within_its_allowance_is_traced_back():
+    def gaps(*errors):
+        keys = (EventKey(name, 0, Passage.OUTPUT, (64,), 0) for name in "abc")
+        events = (ModuleEvent(key, (), None) for key in keys)
+        return [
+            EventGap(position, event, event, Gap(errors[position], 0.1))
+            for position, event in enumerate(events)
+        ]
+
+    parting = first_module(gaps(0.004, 0.06, 0.11), roundoff=0.004)
+    assert parting.place == "b" and "Further on, the output of `c`" in parting.message
+    assert first_module(gaps(0.004, 0.006, 0.11), roundoff=0.004).place == "c"
+    assert first_module(gaps(0.004, 0.06, 0.09), roundoff=0.004) is None
 
 
 def test_what_only_one_run_has_is_listed():

@@ -32,6 +32,8 @@ class Norm(nn.RMSNorm):
         weight = scale_gradient(self.weight, 1.2 if self.kind == "weight" else 1)
         count = x.shape[-1] - 4 * (self.kind == "forward")
         normed = x * (x.square().sum(-1, keepdim=True) / count + self.eps).rsqrt() * weight
+        if self.kind == "last row":
+            normed = torch.cat([normed[:-1], 100 + normed[-1:]])
         return normed * torch.nan if self.kind == "nan" else normed
 
 
@@ -44,7 +46,10 @@ class Block(nn.Module):
         self.extra = nn.Identity() if options.get("extra") else None
 
     def branch(self, x):
-        return self.drop(F.gelu(self.up(self.norm(x))))
+        normed = self.norm(x)
+        if self.options.get("pads"):
+            normed = F.pad(normed[:-1], (0, 0, 0, 1))
+        return self.drop(F.gelu(self.up(normed)))
 
     def forward(self, x):
         x = self.extra(x) if self.extra else x

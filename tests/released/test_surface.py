@@ -1,4 +1,4 @@
-"""The names, parameters and flags of the release still exist, and take the same calls."""
+"""The names, parameters and flags of each release still exist, and take the same calls."""
 
 import inspect
 import re
@@ -9,9 +9,13 @@ import pytest
 
 import conformance
 from conformance.cli import main
-from tests.released.frozen import RELEASE, read_json
+from tests.released.frozen import RELEASES, read_json
 
-SURFACE = read_json(RELEASE / "surface.json")
+SURFACES = [read_json(release / "surface.json") for release in RELEASES]
+SURFACE = {}  # for each name, what any release has, the earlier first
+for surface in SURFACES:
+    for name, words in surface.items():
+        SURFACE[name] = list(dict.fromkeys([*SURFACE.get(name, ()), *words]))
 COMMANDS = [name for name in SURFACE if name.startswith("gradconform ")]
 NAMES = [name for name in SURFACE if name not in COMMANDS]
 # surface.json lists parameters in order, but not how many of them could be given by position.
@@ -28,7 +32,12 @@ POSITIONAL = {
     "gradgradcheck": 3,
 }
 # The manual never showed these. The engine finds them out, so they are no part of a declaration.
-UNDOCUMENTED = {"Operator": {"bystanders", "captured", "lender"}}
+DISCOVERED = """
+    adapters bystanders captured differentiable_outputs drops_tangents free_tensors generators
+    lender parameter_specs recorded redeclare supplied_modes takes_func_transforms unshared
+    unvaried
+"""
+UNDOCUMENTED = {"Operator": set(DISCOVERED.split())}
 DECLARATION = {
     "domain": "Domain DomainFunction Extent",
     "draw": "ASSUMPTION Axis BLOCKS Draw EXAMPLE EXTENTS Label OutsideDomain Value",
@@ -52,7 +61,8 @@ def test_a_name_is_exported_with_its_parameters(name):
         if each.default is Parameter.empty
         and each.kind not in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
     ]
-    assert [each for each in required if each not in SURFACE[name]] == []
+    for surface in SURFACES:
+        assert [each for each in required if each not in surface.get(name, required)] == []
 
 
 @pytest.mark.parametrize(("name", "count"), POSITIONAL.items())

@@ -6,15 +6,15 @@ from xml.etree import ElementTree
 
 import pytest
 
-from tests.released.frozen import RELEASE, read_json, users_project
+from tests.released.frozen import FIRST, SECOND, read_json, users_project
 
-RESULTS = read_json(RELEASE / "results.json")["results"]
+RESULTS = read_json(FIRST / "results.json")["results"]
 FINDINGS = {result["op"]: finding for result in RESULTS for finding in result.get("findings", [])}
 
 
 @pytest.fixture(scope="module")
 def project(tmp_path_factory):
-    return users_project(tmp_path_factory.mktemp("released"))
+    return users_project(tmp_path_factory.mktemp("released"), FIRST)
 
 
 def test_the_program_passes_with_its_three_failures_known_and_none_stale(project):
@@ -35,7 +35,7 @@ def test_the_program_passes_with_its_three_failures_known_and_none_stale(project
 
 
 def test_the_known_failures_of_the_later_release_cover_their_faults_unedited(tmp_path):
-    project = users_project(tmp_path, RELEASE.with_name("b9c758b"))
+    project = users_project(tmp_path, SECOND)
     command = "gradconform run test_program.py --known-failures known.toml --strict --jobs 1"
     assert "5 known, 4 pass" in project.run(command, status=0).stdout
 
@@ -55,3 +55,13 @@ def test_the_examples_of_the_guide_run(project):
     script = "import runpy, torch; torch.manual_seed(0); runpy.run_path('guide.py')"
     shown = project.run(f'"{sys.executable}" -c "{script}"', status=0).stdout
     assert shown.startswith("FAIL Square")
+
+
+@pytest.mark.slow
+def test_the_later_release_s_commands_replay_and_its_manual_runs(tmp_path):
+    project = users_project(tmp_path, SECOND)
+    for result in read_json(SECOND / "results.json")["results"]:
+        for finding in result.get("findings", []):
+            shown = project.run(finding["replay"], status=1).stdout
+            assert re.search(rf"^FAIL {result['op']} .* {finding['check']}$", shown, re.MULTILINE)
+    assert "FAIL Swish" in project.run(f'"{sys.executable}" guide.py', status=0).stdout

@@ -10,6 +10,7 @@ from conformance.generator.axes import layout_axis
 from conformance.results import Run
 from conformance.search.trials import run_trial
 from conformance.trial import Trial
+from tests.audit.steps import audit, bad_sine, model_of, sine
 from tests.engine.kernels import at, kernel
 from tests.reports.chromium import open_result
 from tests.reports.samples import result
@@ -34,6 +35,14 @@ def test_a_kernel_without_a_gradient_is_not_called_too_large(show):
     section = open_result(show(Run({}, [passed])), ".pass")
     expect(section).to_contain_text("interleaved calls, as no output is differentiable")
     expect(section).not_to_contain_text("too large")
+
+
+def test_the_tree_of_an_audit_gives_each_modules_class_and_search_finds_it(show):
+    model = torch.nn.Sequential(model_of(sine), torch.nn.Sequential(model_of(bad_sine)[0]))
+    model[1].__class__ = type("Block", (torch.nn.Sequential,), {})
+    page = show(Run({}, list(audit(model).values())))
+    page.fill("#search", "block")
+    expect(page.locator("#modules .name:visible")).to_have_text(["1 Block", "1.0 Layer"])
 
 
 def test_the_page_and_the_reproducer_allow_the_same_error(show):

@@ -16,7 +16,7 @@ _EAGER = "The runs differ when compiled too. They ran again eagerly, to show the
 _ONLY_COMPILED = "The runs agree when nothing is compiled."
 
 
-class Comparison:
+class ComparedCommands:
     """A baseline and a candidate. One command is both, and as the baseline it runs plainly."""
 
     def __init__(self, commands: list[str], orders: Orders, timeout: float) -> None:
