@@ -149,7 +149,7 @@ class _Conditions:
         """Return whether most other values pass, and not merely by hiding the same error."""
         experiments, failure, recipe = self._experiments, self._failure, self._case.recipe
         others = (experiments.has(failure, recipe.reseeded(1 + seed)) for seed in range(SEEDS))
-        return experiments.is_rare(failure, recipe) and not all(others)
+        return experiments.is_rare(failure, recipe) and False in others
 
     def _is_costly(self) -> bool:
         """Return whether a size in the source has led so far that one case takes seconds."""

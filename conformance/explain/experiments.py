@@ -5,26 +5,19 @@ offered all ask it. Each case runs once, however many of them ask.
 """
 
 from collections.abc import Iterable
-from contextlib import suppress
 
-import torch
-
-from conformance.boundary import Raised
 from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import CheckOptions, Evaluation
-from conformance.dtypes import widen
 from conformance.explain.counterexample import Counterexample
+from conformance.explain.near_misses import has_error, is_of_coarse_differences
 from conformance.explain.patterns import PATTERNLESS
 from conformance.generator.case import Case
 from conformance.generator.recipe import Recipe
-from conformance.oracles.allowance import slope_of
-from conformance.oracles.mismatch import is_factor, parts
 from conformance.plan.extents import SearchSpace
 
 SEEDS = 3  # on which a case must be right, before it is said to be
 _MOST_EXPERIMENTS = 64
 _MANY_ENTRIES = 256
-_MOSTLY_A_FACTOR = 0.7  # the cosine between an error and the truth
 _OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 
 
@@ -83,7 +76,11 @@ class Experiments:
         )
         needs_differences = failure.check not in _OF_ONE_RUN
         return CheckOptions(
-            poison=False, state=False, differences=needs_differences, settled=frozenset(others)
+            measure=is_of_coarse_differences(failure),
+            poison=False,
+            state=False,
+            differences=needs_differences,
+            settled=frozenset(others),
         )
 
     def shows(self, failure: Failure, recipe: Recipe) -> bool | None:
@@ -94,9 +91,7 @@ class Experiments:
     def has(self, failure: Failure, recipe: Recipe) -> bool | None:
         """Return whether the case has the failure's error, even if within its allowance."""
         evaluation = self.run(failure, recipe)
-        if evaluation is None or (shows := evaluation.shows(failure)) is None:
-            return None
-        return shows or _has_same_bias(evaluation, failure)
+        return has_error(evaluation, failure) if evaluation else None
 
     def is_right(self, failure: Failure, recipe: Recipe) -> bool:
         """Return whether the case is free of the error, also with other values."""
@@ -149,33 +144,6 @@ def _shows_in_one_run(failure: Failure) -> bool:
     """Return whether the failure is an exception or a write, which needs no oracle."""
     checks = ("forward", "gradient") if failure.raised else ("memory", "mutation")
     return failure.check in checks and failure.mismatch is None
-
-
-def _has_same_bias(evaluation: Evaluation, failure: Failure) -> bool:
-    """Return whether a case that passes leans as the failing one does.
-
-    A bias near its allowance fails in some cases and passes in others, by luck alone.
-    """
-    mismatch = failure.mismatch
-    if not (failure.problem and mismatch and mismatch.is_marginal and evaluation.has_run):
-        return False
-    if mismatch.got is None or mismatch.truth is None or mismatch.is_of_wide_run:
-        return False
-    if mismatch.bias is None and not is_factor(mismatch.got, mismatch.truth, _MOSTLY_A_FACTOR):
-        return False
-    key = mismatch.part, mismatch.name
-    with suppress(Raised):
-        got, truth = (
-            parts(evaluation.seen.answer).get(key),
-            parts(evaluation.problem.truth).get(key),
-        )
-        if got is not None and truth is not None and got.shape == truth.shape and got.numel():
-            return bool(_bias(got, truth) / _bias(mismatch.got, mismatch.truth) > 1 / 2)
-    return False
-
-
-def _bias(got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
-    return slope_of(widen(got) - widen(truth).to(got.device), widen(truth).to(got.device))
 
 
 def _is_same_entry(first: Failure, second: Failure) -> bool:

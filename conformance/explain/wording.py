@@ -9,6 +9,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import dtype_name, roundoff, widen
 from conformance.explain.counterexample import Counterexample
 from conformance.explain.location import code_of, exception_text, raising_line
+from conformance.explain.near_misses import has_error
 from conformance.explain.patterns import PATTERNLESS, describe_pattern, rounded
 from conformance.explain.stock import stock_fault
 from conformance.explain.wrong_tensor import (
@@ -84,6 +85,7 @@ def _describe_example(found: Counterexample, example: Evaluation | None, may_cal
         if is_audit:  # it says itself whether the step is affected
             return ""
         is_right = example.is_clean and example.is_judged
+        is_right = is_right and has_error(example, found.failure) is False
         return "The example itself is right." if is_right else "The example does not show this."
     failure = in_example.failure
     if failure.raised:  # the claim says so

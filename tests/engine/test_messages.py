@@ -186,6 +186,16 @@ def test_a_uniform_bias_is_not_blamed_on_the_size_at_which_it_happened_to_show(s
     assert "too large, by 0.03" in finding.message and finding.trigger == []
 
 
+def test_a_case_too_coarse_to_show_a_bias_is_not_called_right():
+    def forward(x):
+        assert x.dtype == torch.bfloat16
+        return x.sin()
+
+    fn = kernel(forward, lambda g, x: (1.15 * g.float() * x.float().cos()).to(x.dtype))
+    (finding,) = conformance.check(fn, randn(8, 16).bfloat16()).findings
+    assert finding.trigger == [] and "is right" not in finding.message
+
+
 def test_a_slight_bias_keeps_the_trigger_that_it_has():
     fn = biased(lambda x: width(x) > 32)
     (finding,) = conformance.check(fn, randn(4, 16).bfloat16(), reference=torch.sin).findings
