@@ -10,6 +10,7 @@ from conformance.compare.gaps import EventGap, Gap, Runs, slope_of, update_gap
 from conformance.compare.traces import Passage
 
 OUTSIDE = "the loss"  # the code around the outermost modules
+EVERY_PARAMETER = "every parameter"
 _GROSS = 0.25  # a relative error that no later module could hide
 _ABSORBED = 0.5  # of an allowance
 
@@ -128,8 +129,8 @@ def parameter_gaps(runs: Runs) -> list[ParameterGaps]:
         ParameterGaps(
             *key,
             steps[0].after,
-            runs.gap(*(step.unclipped for step in steps)),
-            runs.gap(*(step.received for step in steps)),
+            runs.gradient_gap(*(step.unclipped for step in steps)),
+            runs.gradient_gap(*(step.received for step in steps)),
             update_gap(*steps),
             (steps[0], steps[1], steps[2]),
         )
@@ -176,7 +177,7 @@ def _partings(
                 f"every gradient is {factor:.3g} times the baseline's. Look at how the loss is "
                 "scaled, and at how it is averaged over micro-batches and ranks."
             )
-            yield "gradient", "every parameter", message
+            yield "gradient", EVERY_PARAMETER, message
         elif is_split_alike and _was_produced_alike(runs, first):
             message = (
                 f"the backward agrees, but {what}. It changes in the accumulation or the reduction."
@@ -213,7 +214,7 @@ def _common_factor(runs: Runs, gaps: list[ParameterGaps], field: str) -> float:
 
 def _fits(runs: Runs, gaps: ParameterGaps, field: str, factor: float) -> bool:
     ours, theirs, moved = (getattr(step, field) for step in gaps.records)
-    return runs.gap(ours, None if theirs is None else theirs / factor, moved).share <= 1
+    return runs.gradient_gap(ours, None if theirs is None else theirs / factor, moved).share <= 1
 
 
 def _was_produced_alike(runs: Runs, gaps: ParameterGaps) -> bool:

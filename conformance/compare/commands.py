@@ -42,7 +42,7 @@ class ComparedCommands:
         ours = orders._replace(compiles=False, checkpoints=False) if is_alone else orders
 
         def perturb(roundoff: float) -> list[Trace]:
-            title = "the baseline with rounding errors"
+            title = f"the baseline with errors of {roundoff:+.0e}"
             return self._run(title, first, ours._replace(perturbation=roundoff))
 
         baseline = self._run("the baseline", first, ours)

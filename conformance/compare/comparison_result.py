@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from itertools import cycle, islice
 from statistics import median
@@ -11,6 +12,7 @@ from numpy.linalg import norm
 
 from conformance import policy
 from conformance.compare.blame import (
+    EVERY_PARAMETER,
     ParameterGaps,
     Parting,
     first_module,
@@ -19,7 +21,7 @@ from conformance.compare.blame import (
     parameter_gaps,
     without_harmless,
 )
-from conformance.compare.gaps import LEAST_ROUNDOFF, EventGap, Gap, Runs
+from conformance.compare.gaps import LEAST_ROUNDOFF, MARGIN, EventGap, Gap, Runs, first_other_size
 from conformance.compare.matching import renamed, renamings, with_whole_tensors
 from conformance.compare.traces import Passage, Trace
 from conformance.results import (
@@ -56,11 +58,20 @@ def compare_traces(
     result.unreached += ["the modules inside compiled regions"] * (not sees_modules)
     if obstacle := _obstacle(baseline, candidate, roundoff):
         return replace(result, notes=[obstacle])
-    perturbed = [renamed(trace, ours) for trace in with_whole_tensors(perturb(roundoff))]
+
+    def perturbed(multiple: float) -> list[Trace]:
+        return [renamed(trace, ours) for trace in with_whole_tensors(perturb(multiple * roundoff))]
+
     # Each rank is held against the same one, or against the only one.
-    triples = zip(cycle(baseline), cycle(candidate), cycle(perturbed))
+    triples = zip(cycle(baseline), cycle(candidate), cycle(perturbed(1)))
     ranks = [Runs(*each, roundoff) for each in islice(triples, max(len(baseline), len(candidate)))]
-    return _judged(ranks, result)
+    judged = _judged(ranks, deepcopy(result))
+    # If the candidate's rounding has flipped a choice, larger errors of one sign flip it too.
+    for multiple in (-MARGIN, MARGIN):
+        if judged.verdict == "fail" and judged.op != EVERY_PARAMETER:
+            ranks = list(map(Runs.widened, ranks, cycle(perturbed(multiple))))
+            judged = _judged(ranks, deepcopy(result))
+    return judged
 
 
 def _obstacle(baseline: list[Trace], candidate: list[Trace], roundoff: float) -> str:
@@ -138,17 +149,34 @@ def _judged(ranks: list[Runs], result: Result) -> Result:
             f"{result.resolution:.0%} would not be seen. Compare the runs in float32."
         )
         return result
-    if why := first.message if not first.check else _unseen_cause(ranks, first, bool(events[0])):
+    if not first.check:
+        why = first.message
+    else:
+        why = _other_routes(ranks, first) if events[0] else _unseen_cause(ranks, first)
+    if why:
         result.notes.insert(0, why)
         return result
     finding = Finding(first.check, first.message, first.place)
     return replace(result, op=first.place or "the model", verdict="fail", findings=[finding])
 
 
-def _unseen_cause(ranks: list[Runs], parting: Parting, has_events: bool) -> str:
+def _other_routes(ranks: list[Runs], parting: Parting) -> str:
+    """Return that rounding may have sent tokens to other modules before the runs part."""
+    for runs in ranks:
+        position = first_other_size(runs.baseline, runs.candidate)
+        if runs.can_be_rerouted and position <= parting.when[0]:
+            module = named(runs.baseline.events[int(position)].key.module)
+            return (
+                f"The runs agree until {module} gets inputs of other sizes, as when a router "
+                "picks other experts. Rounding alone does that here. Compare the runs in float32."
+            )
+    return ""
+
+
+def _unseen_cause(ranks: list[Runs], parting: Parting) -> str:
     """Return why gradients that differ prove nothing, where the modules could not be compared."""
     baseline, candidate = ranks[0].baseline, ranks[0].candidate
-    if has_events or parting.check == "optimizer":
+    if parting.check == "optimizer":
         return ""
     totals = []
     for traces in (

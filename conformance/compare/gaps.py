@@ -1,20 +1,24 @@
 """How far a candidate is from its baseline, beside how far rounding has moved that baseline."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 from numpy.linalg import norm
 
-from conformance.compare.traces import EventKey, ModuleEvent, ParameterStep, Trace, Values
+from conformance.compare.traces import EventKey, ModuleEvent, ParameterStep, Passage, Trace, Values
 
 # Two right sums in float32 may be many roundoffs apart, and nothing is lost by allowing for that.
 LEAST_ROUNDOFF = 2.0**-19
-_MARGIN = 4  # times the distance that one perturbed run shows
+MARGIN = 4  # times the distance that one perturbed run shows
 _FEW = 32  # entries; one run says little of so few, so they get a neighbour's allowance and more
 _QUANTILE = 0.75
+_PARALLEL = 0.6  # a cosine
+_AGREEING = 0.05  # the relative error of one entry of a gradient
 
 
 class Gap(NamedTuple):
@@ -45,6 +49,7 @@ class Runs:
     perturbed: Trace
     roundoff: float
     scale: float = 1.0  # of the candidate's cotangents, which a loss scaler may multiply
+    can_be_rerouted: bool = False  # larger errors have changed the size of some input
     _latest_noise: float = 0.0
 
     def gap(self, wanted: Values, got: Values, moved: Values) -> Gap:
@@ -60,7 +65,58 @@ class Runs:
         elif noise < 0.1:
             self._latest_noise = noise
         error = float(norm(got - wanted)) / size
-        return Gap(error if math.isfinite(error) else math.inf, _MARGIN * noise)
+        return Gap(error if math.isfinite(error) else math.inf, MARGIN * noise)
+
+    def widened(self, further: Trace) -> "Runs":
+        """Return these runs, allowing for the jumps of a run with a multiple of the same errors.
+
+        A tensor moves the same way in both, unless a discrete choice flips, as in a router.
+        """
+
+        def farther(wanted: Values, moved: Values, other: Values) -> Values:
+            if wanted is None or moved is None or other is None:
+                return moved
+            near, far = moved - wanted, other - wanted
+            has_jumped = abs(near @ far) <= _PARALLEL * norm(near) * norm(far)
+            far = far if has_jumped else far / MARGIN
+            return wanted + far if norm(far) > norm(near) else moved
+
+        ours, others, events = _by_key(self.baseline), _by_key(further), []
+        for key, (_, event) in _by_key(self.perturbed).items():
+            if key in ours and key in others:
+                sketch = farther(ours[key][1].sketch, event.sketch, others[key][1].sketch)
+                event = replace(event, sketch=sketch)
+            events.append(event)
+        parameters = dict(self.perturbed.parameters)
+        for name, own, _, moved in self.steps():
+            steps = own, moved, further.parameters.get(name, moved)
+            sketches = {
+                field: farther(*(getattr(step, field) for step in steps))
+                for field in ("produced", "unclipped", "received")
+            }
+            parameters[name] = replace(moved, **sketches)
+        perturbed = replace(self.perturbed, events=events, parameters=parameters)
+        is_rerouted = self.can_be_rerouted or first_other_size(self.baseline, further) < math.inf
+        return replace(self, perturbed=perturbed, can_be_rerouted=is_rerouted)
+
+    def gradient_gap(self, wanted: Values, got: Values, moved: Values) -> Gap:
+        """Return the gap between two gradients.
+
+        One that should cancel to zero is all rounding, of terms as large as other gradients have.
+        """
+        gap = self.gap(wanted, got, moved)
+        is_noise = gap.allowed > MARGIN / 2 or not np.any(wanted)
+        if is_noise and got is not None and 1 < gap.share < math.inf:
+            size = norm(got if wanted is None else got - wanted) / gap.error
+            return gap._replace(allowed=max(gap.allowed, float(MARGIN * self._usual_noise / size)))
+        return gap
+
+    @cached_property
+    def _usual_noise(self) -> float:
+        """Return how far rounding has moved the median gradient."""
+        pairs = ((ours.unclipped, moved.unclipped) for _, ours, _, moved in self.steps())
+        distances = [norm(a - b) for a, b in pairs if a is not None and b is not None]
+        return float(np.nanmedian(distances)) if distances else 0.0
 
     def event_gaps(self) -> list[EventGap]:
         """Return a gap for each event that all three runs have, in the baseline's order."""
@@ -106,6 +162,17 @@ def _by_key(trace: Trace) -> dict[tuple[EventKey, int], tuple[int, ModuleEvent]]
     return events
 
 
+def first_other_size(baseline: Trace, other: Trace) -> float:
+    """Return the position of the first input whose call has none of that size in the other run."""
+    sizes = defaultdict(set)
+    for key in (event.key for event in other.events if event.key.passage is Passage.INPUT):
+        sizes[key[:3]].add(math.prod(key.shape))
+    for position, key in enumerate(event.key for event in baseline.events):
+        if key[:3] in sizes and math.prod(key.shape) not in sizes[key[:3]]:
+            return position
+    return math.inf
+
+
 def slope_of(got: Values, wanted: Values) -> float:
     """Return the factor that brings one array nearest to another, or 0 if there is none."""
     if got is None or wanted is None or not np.any(wanted):
@@ -114,18 +181,20 @@ def slope_of(got: Values, wanted: Values) -> float:
 
 
 def update_gap(ours: ParameterStep, theirs: ParameterStep, moved: ParameterStep) -> Gap:
-    """Return the gap between two updates, in most of their entries.
+    """Return the gap between two updates, in most of the entries whose gradients agree.
 
-    Adam takes a full step by the sign of a gradient that is only noise, so a few may differ freely.
+    Adam takes a full step by the sign of a gradient that is only noise, so the rest differ freely.
     """
-    if ours.update is None or theirs.update is None or moved.update is None:
+    where: Values = np.ones(len(ours.weights), bool)
+    if ours.gradient is not None and theirs.gradient is not None:
+        where = np.abs(theirs.gradient - ours.gradient) <= _AGREEING * np.abs(ours.gradient)
+    if ours.update is None or theirs.update is None or moved.update is None or not where.any():
         return Gap(0, math.inf)
 
-    def typical(values: Values) -> float:
-        return float(np.quantile(np.nan_to_num(np.abs(values), nan=1e300), _QUANTILE))
+    def typical(values: Values, quantile: float = _QUANTILE) -> float:
+        return float(np.quantile(np.nan_to_num(np.abs(values[where]), nan=1e300), quantile))
 
     size = typical(ours.update) or typical(theirs.update) or 1.0
     rounding = max(ours.roundoff, theirs.roundoff) * (typical(ours.weights) + size)
-    noise = float(np.abs(moved.update - ours.update).max()) if len(ours.update) < _FEW else 0
-    noise = max(noise, typical(moved.update - ours.update), rounding)
-    return Gap(typical(theirs.update - ours.update) / size, _MARGIN * noise / size)
+    noise = typical(moved.update - ours.update, 1 if where.sum() < _FEW else _QUANTILE)
+    return Gap(typical(theirs.update - ours.update) / size, MARGIN * max(noise, rounding) / size)

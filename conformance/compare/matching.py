@@ -8,7 +8,7 @@ from typing import Any
 from conformance.compare.traces import Trace
 
 Rename = Callable[[str], str]
-_ARRAYS = ("unclipped", "received", "weights", "update", "sample")
+_ARRAYS = ("unclipped", "received", "weights", "gradient", "update", "sample")
 
 
 def with_whole_tensors(traces: list[Trace]) -> list[Trace]:

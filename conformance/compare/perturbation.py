@@ -9,7 +9,10 @@ _BLOCK = 2**20  # entries of a parameter that are changed at a time
 
 
 class Perturbation:
-    """A source of such errors, which leaves the run's own random numbers as they are."""
+    """A source of such errors, which leaves the run's own random numbers as they are.
+
+    A negative roundoff gives the same errors with the other sign.
+    """
 
     def __init__(self, roundoff: float) -> None:
         self._limit = _AMPLITUDE * roundoff
@@ -21,7 +24,7 @@ class Perturbation:
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(0)
         shares = torch.empty(values.shape, dtype=torch.float32, device=device)
-        shares.uniform_(-self._limit, self._limit, generator=self._generators[device])
+        shares.uniform_(-1, 1, generator=self._generators[device]).mul_(self._limit)
         moved = (values + values * shares).to(values.dtype)
         return (moved - values).nan_to_num(0, 0, 0)
 

@@ -130,10 +130,12 @@ class Tracer:
                 for dtype in history.dtypes:
                     self._modules.note_dtype(dtype)
                 addends = [v for k, v in history.produced.items() if k != BEFORE_RECORDING]
-                scale = getattr(optimizer, "grad_scale", None)
-                received = history.received
-                if received is not None and scale is not None:
-                    received = received / scale
+                received, gradient = history.received, _sample_of_gradient(tensor)
+                # A fused optimizer unscales the gradients itself.
+                if (scale := getattr(optimizer, "grad_scale", None)) is not None:
+                    received, gradient = (
+                        None if each is None else each / scale for each in (received, gradient)
+                    )
                 # A closure is called again after the weights have moved, so its first call counts.
                 if (key := (leaf.name, leaf.steps)) not in self._stepping:
                     self._stepping[key] = tensor
@@ -146,6 +148,7 @@ class Tracer:
                         history.clippings[0].before if history.clippings else received,
                         received,
                         sample_of_piece(tensor),
+                        gradient,
                     )
 
     def _note_start(self) -> None:
@@ -205,6 +208,12 @@ class Tracer:
 
 def start_as_ordered() -> None:
     Tracer(Orders(*json.loads(os.environ[VARIABLE]))).start()
+
+
+def _sample_of_gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    gradient = tensor.grad
+    is_readable = gradient is not None and not gradient.is_sparse and _can_compare(gradient)
+    return sample_of_piece(gradient) if is_readable else None
 
 
 def _can_compare(tensor: torch.Tensor) -> bool:

@@ -60,7 +60,8 @@ class ParameterStep:
     produced: Values  # by this rank's own backwards
     unclipped: Values
     received: Values
-    weights: Values  # this and the next are samples
+    weights: Values  # this and the rest are samples
+    gradient: Values = None
     update: Values = None
 
 

@@ -97,31 +97,31 @@ def train(options):
             optimizer.zero_grad()
 
 
-def train_traced(orders, options):
+def train_traced(orders, train, options):
     torch.set_num_threads(1)
     Tracer(orders).start()
     train(options)
 
 
 @cache
-def stored_trace(perturbation, is_plain, **options):
+def stored_trace(train, perturbation, is_plain, **options):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["torch._dynamo", "conformance.compare.tracer"])
     with tempfile.TemporaryDirectory() as folder:
         orders = Orders(folder, NOBODY, 0, False, True, not is_plain, perturbation)
-        process = context.Process(target=train_traced, args=(orders, options))
+        process = context.Process(target=train_traced, args=(orders, train, options))
         process.start()
         process.join()
         (path,) = Path(folder).glob(f"*{SUFFIX}")
         return path.read_bytes()
 
 
-def compared(candidate, common=None, is_plain=False):
+def compared(candidate, common=None, is_plain=False, train=train):
     """The result for a run with these switches, against one with only the common ones."""
     common = common or {}
 
     def traces(options, perturbation=0.0, is_plain=is_plain):
-        return [pickle.loads(stored_trace(perturbation, is_plain, **options))]
+        return [pickle.loads(stored_trace(train, perturbation, is_plain, **options))]
 
     other = traces(common | candidate, is_plain=False)
     return compare_traces(traces(common), other, lambda roundoff: traces(common, roundoff))
