@@ -163,14 +163,16 @@ def _partings(
             continue
         first, count = wrong[0], f"{len(wrong)} of the {len(gaps)} gradients differ"
         factor = _common_factor(runs, wrong, field)
+        each_by = f", each by a factor of {factor:.3g}" if factor else ""
         is_everywhere = factor and all(_fits(runs, each, field, factor) for each in gaps)
         what = f"the gradient of `{first.name}` {_amount(getattr(first, field))}"
+        if getattr(first.records[1], field) is None:
+            what = f"`{first.name}` gets no gradient"
         if field == "received":
-            how = f", by a factor of {factor:.3g}" if factor else ""
             yield (
                 "gradient",
                 first.name,
-                f"the gradients agree until they are clipped. Then {count}{how}: {what}.",
+                f"the gradients agree until they are clipped. Then {count}{each_by}: {what}.",
             )
         elif is_everywhere:
             message = (
@@ -180,19 +182,17 @@ def _partings(
             yield "gradient", EVERY_PARAMETER, message
         elif is_split_alike and _was_produced_alike(runs, first):
             message = (
-                f"the backward agrees, but {what}. It changes in the accumulation or the reduction."
+                f"the backward agrees, but {what}. In all, {count}{each_by}. That happens in the "
+                "accumulation or the reduction."
             )
             yield "gradient", first.name, message
         else:
             owner = first.name.rpartition(".")[0]
-            has_modules = is_split_alike and any(
-                e.key.module == owner for e in runs.candidate.events
-            )
+            is_called = any(event.key.module == owner for event in runs.candidate.events)
+            has_modules = is_split_alike and is_called and first.records[0].produced is not None
             blamed = f"the backward of {named(owner)} is at fault: " if has_modules else ""
-            how = f", each by a factor of {factor:.3g}" if factor else ""
-            message = (
-                f"{blamed}{what}. In all, {count}{how}, and the backward reaches this one first."
-            )
+            rest = f"In all, {count}{each_by}, and the backward reaches this one first."
+            message = f"{blamed}{what}. {rest}"
             yield "gradient", owner if has_modules else first.name, message
     if wrong := [each for each in gaps if each.update.share > 1]:
         ours, theirs, _ = wrong[0].records

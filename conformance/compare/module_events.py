@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from conformance.audit.callers import Callers, unwrapped
+from conformance.audit.parameters import Leaves
 from conformance.audit.recorded_calls import RecordingErrors
 from conformance.audit.samples import is_readable, sketch
 from conformance.compare.perturbation import Perturbation
@@ -34,11 +35,12 @@ class ModuleEvents:
         self,
         trace: Trace,
         callers: Callers,
+        leaves: Leaves,
         errors: RecordingErrors,
         perturbation: Perturbation | None,
     ) -> None:
         self._trace, self._callers, self._errors = trace, callers, errors
-        self._perturbation = perturbation
+        self._leaves, self._perturbation = leaves, perturbation
         self._stack: list[Call] = []
         self._counts: Counter[str] = Counter()
         # The calls that had no graph. A reentrant checkpoint will repeat them, the last one first.
@@ -97,6 +99,9 @@ class ModuleEvents:
         return tuple(self._stack)
 
     def _note_inputs(self, module: nn.Module, calls: tuple[Call, ...], values: list[Any]) -> None:
+        for parameter in vars(module)["_parameters"].values():
+            if parameter is not None and parameter.requires_grad:
+                self._leaves.of(parameter)  # a sharded module holds the whole one only now
         device = device_among(values)
         self.note_dtype(autocast_dtype(device))
         if has_tf32(device) and _may_use_tf32(module):

@@ -20,7 +20,7 @@ from conformance.crashes import exit_clause
 from conformance.errors import UsageError
 
 _POLL = 0.02  # seconds
-_LAST_LINES, _LONGEST_LINE = 30, 400
+_LAST_LINES, _LONGEST_LINE = 80, 400  # torchrun prints some 50 lines after the error itself
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 

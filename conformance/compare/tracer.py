@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest import mock
@@ -53,7 +54,9 @@ class Tracer:
         self._callers = Callers(None)
         self._log = GradientLog(Leaves(self._callers), self._errors)
         self._perturbation = Perturbation(orders.perturbation) if orders.perturbation else None
-        self._modules = ModuleEvents(self._trace, self._callers, self._errors, self._perturbation)
+        self._modules = ModuleEvents(
+            self._trace, self._callers, self._log.leaves, self._errors, self._perturbation
+        )
         self._hooks = ExitStack()  # they are never removed
         self._moved: set[int] = set()  # the parameters that have been perturbed, by id
         self._stepping: dict[tuple[str, int], torch.Tensor] = {}
@@ -84,6 +87,9 @@ class Tracer:
         atexit.register(self._write)  # for a script that ends sooner
 
     def _note_compiled_call(self) -> None:
+        if self._orders.compiles and not self._trace.is_compiled:
+            # Otherwise compiled dropout would draw other masks than eager dropout.
+            import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
         self._trace.is_compiled = self._orders.compiles
         self._trace.is_altered |= not self._orders.compiles
 

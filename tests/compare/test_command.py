@@ -29,7 +29,11 @@ if ranks > 1:
     dist.init_process_group("gloo")
 if "sharded" in sys.argv:
     from torch.distributed.fsdp import fully_shard
-    fully_shard(model, mesh=dist.device_mesh.init_device_mesh("cpu", (ranks,)))
+    for unit in model.stem, model:
+        fully_shard(unit, mesh=dist.device_mesh.init_device_mesh("cpu", (ranks,)))
+if "undivided" in sys.argv:
+    model.set_gradient_divide_factor(1.0)
+    model.set_force_sum_reduction_for_comms(True)
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 sleeper = "import time; time.sleep(600)"
 subprocess.Popen([sys.executable, "-c", sleeper], start_new_session=True)
@@ -103,6 +107,21 @@ optimizer = """
 def test_shards_are_put_together(project):
     assert main(["compare", f"{PYTHON} -m train", f"{TWO_RANKS} train.py sharded"]) == 0
     assert project.stored().results[0].counts["parameter"] == 4
+
+
+@pytest.mark.slow
+def test_a_wrong_reduction_of_shards_is_not_blamed_on_a_backward(project, capsys):
+    command = f"{TWO_RANKS} train.py sharded"
+    assert main(["compare", command, f"{command} undivided"]) == 1
+    assert "a factor of 2. That happens in the accumulation" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_compiled_dropout_draws_the_eager_masks(project):
+    script = SCRIPT.replace('0.5 * ("forgets" in sys.argv)', "0.5")
+    script = script.replace("x = checkpoint(", "x = self.drop(self.stem(x)) # ")
+    project.write("train.py", script.replace("\noptimizer = ", "\nmodel.compile()\noptimizer = "))
+    assert main(["compare", f"{PYTHON} train.py"]) == 0
 
 
 @pytest.mark.slow
