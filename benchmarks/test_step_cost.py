@@ -34,6 +34,7 @@ def seconds(run):
 
 
 def test_time_in_steps_of_distilgpt2():
+    torch.set_num_threads(1)  # an idle thread spins, which counts as processor time
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2.NAME, use_cache=False).train()
     optimizer, (tokens, _) = torch.optim.AdamW(model.parameters(), 1e-5), gpt2.batch(4, 128)
     recordings = []
@@ -47,12 +48,15 @@ def test_time_in_steps_of_distilgpt2():
         recordings[:] = [recording]
 
     recorded()
-    pairs = [(seconds(plain), seconds(recorded)) for _ in range(5)]
-    step, ratios = median(first for first, _ in pairs), [second / first for first, second in pairs]
+    # One round varies by a tenth, which is as much as is to be measured.
+    pairs = [(seconds(plain), seconds(recorded)) for _ in range(7)]
+    step, with_recording = map(min, zip(*pairs, strict=True))
+    ratios = [round(second / first, 2) for first, second in pairs]
     judging = seconds(lambda: print(recordings[0].check())) / step
-    print(f"\nTwo steps take {step:.1f} s, and {median(ratios):.3f} times that when recorded.")
-    print(f"Judging them, with a second forward for the modules, takes {judging:.2f} times more.")
-    assert median(ratios) <= 1.15
+    print(f"\nTwo steps take {step:.1f} s, and {with_recording / step:.3f} times that if recorded.")
+    print(f"In single rounds: {ratios}, with a median of {median(ratios)}.")
+    print(f"Judging them, with a second forward for the modules, adds {judging:.2f} times that.")
+    assert with_recording <= 1.15 * step
 
 
 def added_peak_bytes(width):

@@ -149,13 +149,13 @@ def first_parameter(
             if origin < len(before):
                 excess = f"the gradient of `{first.name}` {_amount(first.unclipped)}"
                 return _module_parting(before[origin], excess)
-        for check, place, message in _partings(runs, together, bool(events)):
+        for check, place, message in _partings(runs, together, before):
             return Parting(check, place, f"In step {step + 1}, {message}", (after, 0, step))
     return None
 
 
 def _partings(
-    runs: Runs, gaps: list[ParameterGaps], is_split_alike: bool
+    runs: Runs, gaps: list[ParameterGaps], events: list[EventGap]
 ) -> Iterator[tuple[str, str, str]]:
     for field in ("unclipped", "received"):
         wrong = [each for each in gaps if getattr(each, field).share > 1]
@@ -164,6 +164,7 @@ def _partings(
         first, count = wrong[0], f"{len(wrong)} of the {len(gaps)} gradients differ"
         factor = _common_factor(runs, wrong, field)
         each_by = f", each by a factor of {factor:.3g}" if factor else ""
+        has_addends = first.records[0].produced is not None
         is_everywhere = factor and all(_fits(runs, each, field, factor) for each in gaps)
         what = f"the gradient of `{first.name}` {_amount(getattr(first, field))}"
         if getattr(first.records[1], field) is None:
@@ -180,7 +181,7 @@ def _partings(
                 "scaled, and at how it is averaged over micro-batches and ranks."
             )
             yield "gradient", EVERY_PARAMETER, message
-        elif is_split_alike and _was_produced_alike(runs, first):
+        elif events and has_addends and _fits(runs, first, "produced", events[-1].scale):
             message = (
                 f"the backward agrees, but {what}. In all, {count}{each_by}. That happens in the "
                 "accumulation or the reduction."
@@ -188,8 +189,7 @@ def _partings(
             yield "gradient", first.name, message
         else:
             owner = first.name.rpartition(".")[0]
-            is_called = any(event.key.module == owner for event in runs.candidate.events)
-            has_modules = is_split_alike and is_called and first.records[0].produced is not None
+            has_modules = has_addends and any(each.baseline.key.module == owner for each in events)
             blamed = f"the backward of {named(owner)} is at fault: " if has_modules else ""
             rest = f"In all, {count}{each_by}, and the backward reaches this one first."
             message = f"{blamed}{what}. {rest}"
@@ -215,7 +215,3 @@ def _common_factor(runs: Runs, gaps: list[ParameterGaps], field: str) -> float:
 def _fits(runs: Runs, gaps: ParameterGaps, field: str, factor: float) -> bool:
     ours, theirs, moved = (getattr(step, field) for step in gaps.records)
     return runs.gradient_gap(ours, None if theirs is None else theirs / factor, moved).share <= 1
-
-
-def _was_produced_alike(runs: Runs, gaps: ParameterGaps) -> bool:
-    return gaps.records[0].produced is not None and _fits(runs, gaps, "produced", runs.scale)

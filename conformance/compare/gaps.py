@@ -38,6 +38,7 @@ class EventGap:
     baseline: ModuleEvent
     candidate: ModuleEvent
     gap: Gap
+    scale: float = 1.0  # of the candidate's latest cotangents, which a loss scaler may multiply
 
 
 @dataclass
@@ -48,7 +49,6 @@ class Runs:
     candidate: Trace
     perturbed: Trace
     roundoff: float
-    scale: float = 1.0  # of the candidate's cotangents, which a loss scaler may multiply
     can_be_rerouted: bool = False  # larger errors have changed the size of some input
     _latest_noise: float = 0.0
 
@@ -121,19 +121,19 @@ class Runs:
     def event_gaps(self) -> list[EventGap]:
         """Return a gap for each event that all three runs have, in the baseline's order."""
         theirs, moved = (_by_key(trace) for trace in (self.candidate, self.perturbed))
-        gaps, has_scale = [], False
+        gaps, scale, has_scale = [], 1.0, False
         for key, (position, event) in _by_key(self.baseline).items():
             if key not in theirs or key not in moved:
                 continue
             other = theirs[key][1]
             if event.key.passage.is_backward and not has_scale:
                 slope = slope_of(other.sketch, event.sketch)
-                self.scale = slope if slope > 0 and abs(slope - 1) > 0.05 else 1
+                scale = slope if slope > 0 and abs(slope - 1) > 0.05 else 1
                 has_scale = True
             has_scale &= event.key.passage.is_backward
-            got = other.sketch / self.scale if event.key.passage.is_backward else other.sketch
+            got = other.sketch / scale if event.key.passage.is_backward else other.sketch
             gap = self.gap(event.sketch, got, moved[key][1].sketch)
-            gaps.append(EventGap(position, event, other, gap))
+            gaps.append(EventGap(position, event, other, gap, scale))
         return gaps
 
     def steps(
