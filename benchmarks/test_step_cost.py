@@ -34,7 +34,6 @@ def seconds(run):
 
 
 def test_time_in_steps_of_distilgpt2():
-    torch.set_num_threads(1)  # an idle thread spins, which counts as processor time
     model = transformers.AutoModelForCausalLM.from_pretrained(gpt2.NAME, use_cache=False).train()
     optimizer, (tokens, _) = torch.optim.AdamW(model.parameters(), 1e-5), gpt2.batch(4, 128)
     recordings = []
