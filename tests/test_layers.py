@@ -11,7 +11,8 @@ import conformance
 ROOT = Path(conformance.__file__).parent
 # A part may import those before it.
 LAYERS = """
-    after_import errors crashes facts policy modes results profiles dtypes devices declaration
+    after_import process_trees
+    errors crashes facts policy modes results profiles dtypes devices declaration
     trees boundary subclasses catalogue generator execution frameworks oracles inference checks
     trial reproducer plan explain search replay dropin api strategies storage reports settings
     known_failures audit compare runner bench cli __main__

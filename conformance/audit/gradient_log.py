@@ -1,6 +1,7 @@
 """Recording what each backward gives each parameter, and what its optimizer then receives."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -39,15 +40,15 @@ class GradientLog:
     def __init__(self, leaves: Leaves, errors: RecordingErrors) -> None:
         self.record, self.leaves, self._errors = RankRecord(), leaves, errors
         self.running: BackwardRecord | None = None
-        # Each optimizer that is known, with its number and the steps that it has made.
-        self.optimizers: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()
+        self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # number
+        self._step_counts: Counter[int] = Counter()  # by that number
         self._optimizer_count = self._kept_gradients = self._arrivals = 0
         self._hooked: set[Any] = set()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
         if optimizer not in self.optimizers:
             self._optimizer_count += 1
-            self.optimizers[optimizer] = [self._optimizer_count, 0]
+            self.optimizers[optimizer] = self._optimizer_count
 
     def trained(self, optimizer: Optimizer) -> dict[Leaf, torch.Tensor]:
         """Return those of an optimizer's parameters that are not frozen."""
@@ -61,6 +62,8 @@ class GradientLog:
         record.backwards[backward.number] = backward
         record.backwards.pop(record.backward_count - _MOST_BACKWARDS, None)
         record.backward_count += 1
+        if not record.held:  # an optimizer that never steps may be gone when the script ends
+            self._note_held()
         try:
             yield backward
         finally:
@@ -147,8 +150,9 @@ class GradientLog:
     def add_step(self, optimizer: Optimizer) -> None:
         """Record the gradients that an optimizer is about to use."""
         self.add_optimizer(optimizer)
-        record, (number, count) = self.record, self.optimizers[optimizer]
-        self.optimizers[optimizer][1] += 1
+        record, number = self.record, self.optimizers[optimizer]
+        count = self._step_counts[number]
+        self._step_counts[number] += 1
         record.step_count += 1
         trained = self.trained(optimizer)
         record.held.update(leaf.name for leaf in trained)
@@ -165,7 +169,8 @@ class GradientLog:
                     local = getattr(tensor, "_local_tensor", tensor).real
                     history.weights = sketch(tensor)
                     history.extremes = torch.stack(local.aminmax()) if local.numel() else None
-            leaf.gradient = GradientRecord()
+            else:
+                leaf.gradient = GradientRecord()
         self._kept_gradients += len(step.gradients)
         if is_kept:
             record.steps.append(step)
@@ -190,10 +195,13 @@ class GradientLog:
             for leaf in self.trained(optimizer):
                 leaf.steps += 1
 
+    def _note_held(self) -> None:
+        for optimizer in list(self.optimizers):
+            self.record.held.update(leaf.name for leaf in self.trained(optimizer))
+
     def finished(self) -> RankRecord:
         record = self.record
-        for optimizer in self.optimizers:
-            record.held.update(leaf.name for leaf in self.trained(optimizer))
+        self._note_held()
         named = self.leaves.named
         record.pending = {leaf.name: leaf.gradient for leaf in named if leaf.gradient.produced}
         return read_back(record)

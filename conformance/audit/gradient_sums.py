@@ -255,7 +255,8 @@ def _comparison(
     is_reduced: bool,
 ) -> GradientSum:
     produced = [history.produced for history in histories]
-    plain = [each.clippings[-1] for each in histories if each.clippings and not each.piece[1]]  # type: ignore[index]
+    whole = [each for each in histories if each.piece and not each.piece.ranks]
+    plain = [each.clippings[-1] for each in whole if each.clippings]
     if any(not _is_same(each.before, plain[0].before) for each in plain):
         # Each rank has clipped its own gradient, before the reduction.
         latest = max((number for addends in produced for number in addends), default=0)

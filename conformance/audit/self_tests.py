@@ -1,4 +1,4 @@
-"""Self-tests of the private interfaces of torch that only an audit relies on."""
+"""Self-tests of the private interfaces of torch that only audits and comparisons rely on."""
 
 from functools import cache
 

@@ -12,6 +12,7 @@ from conformance.audit.gradient_sums import StepSums, compare_sums, is_finite, r
 from conformance.audit.step_findings import StepFindings
 from conformance.audit.step_records import BackwardRecord, RankRecord
 from conformance.audit.step_watcher import StepWatcher
+from conformance.audit.stopping import MOST_BACKWARDS
 from conformance.audit.token_weights import total_weight, unequal_weights
 from conformance.results import BACKWARDS, PARAMETERS, STEPS, Result, in_words
 from conformance.trial import Trial
@@ -100,6 +101,10 @@ class StepChecks:
             self._judged += [*dict.fromkeys([*sums.received, *sums.departures, *sums.not_finite])]
         if self._own.step_count and not self._steps and not self._gaps:
             self._gaps.append("A loss scaler skipped every step.")
+        own = self._own
+        if self._has_script and own.held and not own.step_count:
+            if own.backward_count >= MOST_BACKWARDS:
+                self._gaps.append(f"No optimizer made a step in {own.backward_count} backwards.")
 
     def _check_finite(self) -> None:
         for steps, sums in self._steps:

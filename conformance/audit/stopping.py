@@ -8,17 +8,16 @@ import os
 import signal
 import sys
 import threading
-from contextlib import suppress
 from typing import NoReturn
 
-import psutil
-
 from conformance.audit.gradient_log import GradientLog
+from conformance.process_trees import kill_started_by
 
-STEPS = 2  # of each optimizer
+_MARK = "GRADCONFORM_AUDIT"
+WANTED_STEPS = 2  # of each optimizer
 _BACKWARDS = 4  # if there is none
 # An optimizer may wait for ever, or until late in the run.
-_MOST_STEPS, _MOST_BACKWARDS = 16, 256
+_MOST_STEPS, MOST_BACKWARDS = 16, 256
 
 
 def has_seen_enough(log: GradientLog, backwards: int) -> bool:
@@ -26,7 +25,7 @@ def has_seen_enough(log: GradientLog, backwards: int) -> bool:
     steps = [leaf.steps for optimizer in list(log.optimizers) for leaf in log.trained(optimizer)]
     if not steps:
         return backwards >= _BACKWARDS
-    return min(steps) >= STEPS or max(steps) >= _MOST_STEPS or backwards >= _MOST_BACKWARDS
+    return min(steps) >= WANTED_STEPS or max(steps) >= _MOST_STEPS or backwards >= MOST_BACKWARDS
 
 
 def disarm_signals() -> None:
@@ -39,10 +38,13 @@ def disarm_signals() -> None:
             signal.signal(number, signal.default_int_handler)
 
 
-def kill_descendants(process: psutil.Process) -> None:
-    for child in process.children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
+def prepare_to_end(interrupted: int) -> None:
+    """Mark the processes that the script starts, and have an interrupt end it with this status."""
+    os.environ[_MARK] = str(os.getpid())
+    for name in ("SIGINT", "SIGTERM", "SIGHUP"):
+        number = getattr(signal, name, None)  # Windows has no SIGHUP
+        if number and signal.getsignal(number) is not signal.SIG_IGN:  # as under `nohup`
+            signal.signal(number, lambda *_: end_process(interrupted))
 
 
 def end_process(status: int) -> NoReturn:
@@ -51,5 +53,5 @@ def end_process(status: int) -> NoReturn:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
     finally:
-        kill_descendants(psutil.Process())
+        kill_started_by(os.getpid(), _MARK, str(os.getpid()))
         os._exit(status)

@@ -25,7 +25,6 @@ from conformance.reports.summary import (
 )
 from conformance.results import Run
 from conformance.runner.controller import results_text
-from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
     accelerator,
     command_line,
@@ -89,13 +88,16 @@ class _ScriptAudit:
         self._recording, self._pid = ExitStack(), os.getpid()
 
     def run(self) -> NoReturn:
+        from conformance.audit.stopping import prepare_to_end
+
         recorder, stack = self._recorder, self._recording
+        prepare_to_end(INTERRUPTED)
         stack.callback(os.chdir, Path.cwd())
         stack.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
         stack.enter_context(recorder.patches(self._stop_if_due))
         try:
-            with termination_as_interrupt(), recorder.step.operations:
+            with recorder.step.operations:
                 self._run_script()
             recorder.step.is_over = True
         except SystemExit as stop:

@@ -12,6 +12,7 @@ from conformance.compare.traces import Passage
 OUTSIDE = "the loss"  # the code around the outermost modules
 EVERY_PARAMETER = "every parameter"
 _GROSS = 0.25  # a relative error that no later module could hide
+_LEAST_OF_MASKS = 0.1  # the relative error that other dropout masks cause
 _ABSORBED = 0.5  # of an allowance
 
 
@@ -78,7 +79,8 @@ def _steepest_rise(gaps: list[Gap], roundoff: float) -> int:
     """
     rises, level = [], 0.0
     for gap in gaps:
-        rises.append(gap.error / max(level and level * gap.allowed, roundoff))
+        explained = level * gap.allowed if level else 0  # an allowance may be infinite
+        rises.append(gap.error / max(explained, roundoff))
         level = max(level, gap.share)
     return rises.index(max(rises))
 
@@ -96,12 +98,15 @@ def _module_parting(found: EventGap, later_excess: str) -> Parting:
         return Parting("", "", f"The runs are given different data: {what}.", when)
     place = event.key.module if passage.is_result else [(OUTSIDE, 0), *event.callers][-1][0]
     subject = "the code outside the modules" if place == OUTSIDE else named(place)
-    has_same_draws = event.random_state == other.random_state and found.gap.error < 0.1
-    if (event.has_drawn or other.has_drawn) and not has_same_draws:
-        advice = "Switch off its dropout in both."
-        return Parting(
-            "", "", f"The runs draw different random masks in {subject}: {what}. {advice}", when
-        )
+    if event.has_drawn or other.has_drawn:
+        rest = f"{what}. Switch off its dropout in both runs."
+        if event.random_state != other.random_state:
+            return Parting(
+                "", "", f"The runs draw different random masks in {subject}: {rest}", when
+            )
+        if found.gap.error >= _LEAST_OF_MASKS:
+            either = f"Either the forward of {subject} is wrong, or it makes other masks"
+            return Parting("", "", f"{either} from the same random numbers: {rest}", when)
     stage = "backward" if passage.is_backward else "forward"
     message = f"The {stage} of {subject} is at fault. All before it agrees, but {what}."
     if later_excess:
@@ -190,9 +195,12 @@ def _partings(
         else:
             owner = first.name.rpartition(".")[0]
             has_modules = has_addends and any(each.baseline.key.module == owner for each in events)
-            blamed = f"the backward of {named(owner)} is at fault: " if has_modules else ""
+            has_modules &= first.records[1].unclipped is not None
+            blamed = (
+                f"the backward of {named(owner)}, or another use of its parameter, is at fault: "
+            )
             rest = f"In all, {count}{each_by}, and the backward reaches this one first."
-            message = f"{blamed}{what}. {rest}"
+            message = f"{blamed if has_modules else ''}{what}. {rest}"
             yield "gradient", owner if has_modules else first.name, message
     if wrong := [each for each in gaps if each.update.share > 1]:
         ours, theirs, _ = wrong[0].records
@@ -203,6 +211,25 @@ def _partings(
             f"updates differ. That of `{wrong[0].name}` {_amount(wrong[0].update)}{how}."
         )
         yield "optimizer", wrong[0].name, message
+    yield from _outside_the_optimizers(runs, gaps)
+
+
+def _outside_the_optimizers(
+    runs: Runs, gaps: list[ParameterGaps]
+) -> Iterator[tuple[str, str, str]]:
+    """Yield a parameter that only one run trains, or that one changes between its steps."""
+    ours, theirs = runs.baseline, runs.candidate
+    for who, own, other in (("baseline", ours, theirs), ("candidate", theirs, ours)):
+        if other.held <= other.initial.keys():  # or its optimizer may hold copies of them
+            for (name, _), step in own.parameters.items():
+                is_left_out = name in other.initial and name not in other.held
+                if is_left_out and runs.has_one_shape(name) and np.any(step.received):
+                    yield "optimizer", name, f"only the {who} trains `{name}`."
+    for each in gaps:
+        gap = runs.gap_between_steps(each.name, each.step)
+        if gap.share > 1:
+            message = f"`{each.name}` is changed after the optimizer's update, and {_amount(gap)}."
+            yield "optimizer", each.name, message
 
 
 def _common_factor(runs: Runs, gaps: list[ParameterGaps], field: str) -> float:

@@ -28,7 +28,10 @@ class ComparedCommands:
     def result(self) -> Result:
         result = self._compare(self._orders)
         if result.verdict == "fail" and self._is_compiled:
-            eager = self._compare(self._orders._replace(compiles=False))
+            try:
+                eager = self._compare(self._orders._replace(compiles=False))
+            except UsageError as error:  # such as too little memory, without the compiler
+                return replace(result, notes=[*result.notes, f"An eager run failed: {error}"])
             if eager.verdict == "fail":
                 result = replace(eager, notes=[*eager.notes, _EAGER])
             elif eager.verdict == "pass":
@@ -42,7 +45,7 @@ class ComparedCommands:
         ours = orders._replace(compiles=False, checkpoints=False) if is_alone else orders
 
         def perturb(roundoff: float) -> list[Trace]:
-            title = f"the baseline with errors of {roundoff:+.0e}"
+            title = f"the baseline again, moved by {roundoff:+.0e} to measure its rounding"
             return self._run(title, first, ours._replace(perturbation=roundoff))
 
         baseline = self._run("the baseline", first, ours)

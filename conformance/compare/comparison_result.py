@@ -1,6 +1,5 @@
 """From the traces of two commands to one result."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import replace
@@ -8,7 +7,6 @@ from itertools import cycle, islice
 from statistics import median
 
 import numpy as np
-from numpy.linalg import norm
 
 from conformance import policy
 from conformance.compare.blame import (
@@ -21,8 +19,9 @@ from conformance.compare.blame import (
     parameter_gaps,
     without_harmless,
 )
-from conformance.compare.gaps import LEAST_ROUNDOFF, MARGIN, EventGap, Gap, Runs, first_other_size
+from conformance.compare.gaps import LEAST_ROUNDOFF, MARGIN, EventGap, Gap, Runs
 from conformance.compare.matching import renamed, renamings, with_whole_tensors
+from conformance.compare.obstacles import different_starts, other_routes, unrepeatable, unseen_cause
 from conformance.compare.traces import Passage, Trace
 from conformance.results import (
     COMPARISON,
@@ -37,7 +36,6 @@ from conformance.results import (
 )
 
 _MOST_POINTS = 300  # of one curve
-_WEIGHT_ROUNDOFFS = 4  # one run may hold the same weights in a narrower dtype
 
 
 def compare_traces(
@@ -56,7 +54,7 @@ def compare_traces(
     )
     result.unreached += _only_in_one(baseline[0], candidate[0], sees_modules)
     result.unreached += ["the modules inside compiled regions"] * (not sees_modules)
-    if obstacle := _obstacle(baseline, candidate, roundoff):
+    if obstacle := different_starts(baseline, candidate, roundoff):
         return replace(result, notes=[obstacle])
 
     def perturbed(multiple: float) -> list[Trace]:
@@ -65,6 +63,8 @@ def compare_traces(
     # Each rank is held against the same one, or against the only one.
     triples = zip(cycle(baseline), cycle(candidate), cycle(perturbed(1)))
     ranks = [Runs(*each, roundoff) for each in islice(triples, max(len(baseline), len(candidate)))]
+    if obstacle := unrepeatable(baseline[0], ranks[0].perturbed):
+        return replace(result, notes=[obstacle])
     judged = _judged(ranks, deepcopy(result))
     # If the candidate's rounding has flipped a choice, larger errors of one sign flip it too.
     for multiple in (-MARGIN, MARGIN):
@@ -72,24 +72,6 @@ def compare_traces(
             ranks = list(map(Runs.widened, ranks, cycle(perturbed(multiple))))
             judged = _judged(ranks, deepcopy(result))
     return judged
-
-
-def _obstacle(baseline: list[Trace], candidate: list[Trace], roundoff: float) -> str:
-    """Return why the runs cannot be compared at all, or nothing."""
-    if errors := [error for trace in (*baseline, *candidate) for error in trace.errors]:
-        return f"A run could not be recorded: {errors[0]}"
-    ours, theirs = baseline[0], candidate[0]
-    if ours.parameters.keys().isdisjoint(theirs.parameters):
-        return "The runs train no parameter of the same name."
-    differing = [
-        f"`{name}`"
-        for name, weights in ours.initial.items()
-        if (other := theirs.initial.get(name)) and other.shape == weights.shape
-        if norm(other.sample - weights.sample) > _WEIGHT_ROUNDOFFS * roundoff * norm(weights.sample)
-    ]
-    if differing:
-        return f"The runs have different initial weights, in {in_words(differing)}."
-    return ""
 
 
 def _only_in_one(baseline: Trace, candidate: Trace, sees_modules: bool) -> Iterable[str]:
@@ -138,69 +120,32 @@ def _judged(ranks: list[Runs], result: Result) -> Result:
         result.notes.append("The batch is split differently, so only parameters were compared.")
     if any(runs.baseline.is_cut or runs.candidate.is_cut for runs in ranks):
         result.unreached.append("the later calls of modules, as there are too many to keep")
+    if result.counts[STEPS] == 1:
+        result.unreached.append("a second step, as a run has ended before it")
     if harmless and not first:
         modules = in_words(map(named, harmless))
         result.remarks.append(f"Some tensors of {modules} differ, but no gradient does.")
     if first is None:
         if (result.resolution or 0) <= policy.COARSEST_RESOLUTION:
             return replace(result, verdict="pass")
+        is_half = ranks[0].roundoff > LEAST_ROUNDOFF
+        advice = "Compare the runs in float32." if is_half else "Is something in it unseeded?"
         result.notes.append(
             f"Rounding alone moves the baseline's gradients so far that an error of "
-            f"{result.resolution:.0%} would not be seen. Compare the runs in float32."
+            f"{result.resolution:.0%} would not be seen. {advice}"
         )
         return result
     if not first.check:
         why = first.message
     else:
-        why = _other_routes(ranks, first) if events[0] else _unseen_cause(ranks, first)
+        why = other_routes(ranks, first) if events[0] else unseen_cause(ranks, first)
     if why:
         result.notes.insert(0, why)
         return result
     finding = Finding(first.check, first.message, first.place)
-    return replace(result, op=first.place or "the model", verdict="fail", findings=[finding])
-
-
-def _other_routes(ranks: list[Runs], parting: Parting) -> str:
-    """Return that rounding may have sent tokens to other modules before the runs part."""
-    for runs in ranks:
-        position = first_other_size(runs.baseline, runs.candidate)
-        if runs.can_be_rerouted and position <= parting.when[0]:
-            module = named(runs.baseline.events[int(position)].key.module)
-            return (
-                f"The runs agree until {module} gets inputs of other sizes, as when a router "
-                "picks other experts. Rounding alone does that here. Compare the runs in float32."
-            )
-    return ""
-
-
-def _unseen_cause(ranks: list[Runs], parting: Parting) -> str:
-    """Return why gradients that differ prove nothing, where the modules could not be compared."""
-    baseline, candidate = ranks[0].baseline, ranks[0].candidate
-    if parting.check == "optimizer":
-        return ""
-    totals = []
-    for traces in (
-        {id(r.baseline): r.baseline for r in ranks},
-        {id(r.candidate): r.candidate for r in ranks},
-    ):
-        sums: dict[object, np.ndarray] = defaultdict(lambda: np.zeros(2))
-        for event in (event for trace in traces.values() for event in trace.events):
-            if event.key.passage is Passage.DATA:
-                sums[event.key.module, event.key.shape[1:], event.key.position] += event.totals
-        totals.append(sums)
-    for key in totals[0].keys() & totals[1].keys():
-        (total, squares), other = totals[0][key], totals[1][key]
-        allowed = 4 * ranks[0].roundoff * np.array([abs(total) + 32 * squares**0.5, squares])
-        if (np.abs(other - totals[0][key]) > allowed).any():
-            return "The gradients differ, but so do the data that the runs are given."
-    for event in (event for event in (*baseline.events, *candidate.events) if event.has_drawn):
-        is_own = event.key.passage is Passage.OUTPUT or not event.callers
-        module = event.key.module if is_own else event.callers[-1][0]
-        return (
-            f"The gradients differ, but so do the random masks that {named(module)} draws. "
-            "Switch off its dropout in both runs."
-        )
-    return ""
+    # A bare index would read as a count.
+    title = f"module {first.place}" if first.place.isdigit() else first.place or "the model"
+    return replace(result, op=title, verdict="fail", findings=[finding])
 
 
 def _add_evidence(result: Result, events: list[EventGap], parameters: list[ParameterGaps]) -> None:

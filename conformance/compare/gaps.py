@@ -146,6 +146,18 @@ class Runs:
             if theirs and moved and self.has_one_shape(key[0]):
                 yield key, ours[key], theirs, moved
 
+    def gap_between_steps(self, name: str, step: int) -> Gap:
+        """Return the gap in what is done to a parameter between its update and its next step."""
+        changes, roundoff = [], LEAST_ROUNDOFF
+        for trace in (self.baseline, self.candidate, self.perturbed):
+            this, following = (trace.parameters.get((name, each)) for each in (step, step + 1))
+            if not (this and following) or this.update is None:
+                return Gap(0, math.inf)
+            changes.append(following.weights - this.weights - this.update)
+            roundoff, size = max(roundoff, this.roundoff), float(norm(following.weights)) or 1.0
+        error, noise = (float(norm(other - changes[0])) / size for other in changes[1:])
+        return Gap(error, MARGIN * max(noise, roundoff))
+
     def has_one_shape(self, name: str) -> bool:
         first, second = self.baseline.initial.get(name), self.candidate.initial.get(name)
         return not (first and second) or first.shape == second.shape
@@ -162,13 +174,14 @@ def _by_key(trace: Trace) -> dict[tuple[EventKey, int], tuple[int, ModuleEvent]]
     return events
 
 
-def first_other_size(baseline: Trace, other: Trace) -> float:
-    """Return the position of the first input whose call has none of that size in the other run."""
+def first_other_size(baseline: Trace, other: Trace, most: float = math.inf) -> float:
+    """Return the position of the first input whose size differs, by `most` times itself at most."""
     sizes = defaultdict(set)
     for key in (event.key for event in other.events if event.key.passage is Passage.INPUT):
         sizes[key[:3]].add(math.prod(key.shape))
     for position, key in enumerate(event.key for event in baseline.events):
-        if key[:3] in sizes and math.prod(key.shape) not in sizes[key[:3]]:
+        changes = [abs(size / math.prod(key.shape) - 1) for size in sizes.get(key[:3], ())]
+        if 0 < min(changes, default=0) <= most:
             return position
     return math.inf
 

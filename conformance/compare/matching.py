@@ -31,8 +31,14 @@ def with_whole_tensors(traces: list[Trace]) -> list[Trace]:
         entries |= getattr(trace, table)
         return {key: whole(table, key, own) for key, own in entries.items()}
 
+    held = set().union(*(trace.held for trace in traces))
     return [
-        replace(trace, parameters=joined(trace, "parameters"), initial=joined(trace, "initial"))
+        replace(
+            trace,
+            held=held,
+            parameters=joined(trace, "parameters"),
+            initial=joined(trace, "initial"),
+        )
         for trace in traces
     ]
 
@@ -82,4 +88,5 @@ def renamed(trace: Trace, rename: Rename) -> Trace:
     ]
     parameters = {(rename(name), step): each for (name, step), each in trace.parameters.items()}
     initial = {rename(name): weights for name, weights in trace.initial.items()}
-    return replace(trace, events=events, parameters=parameters, initial=initial)
+    held = set(map(rename, trace.held))
+    return replace(trace, events=events, parameters=parameters, initial=initial, held=held)

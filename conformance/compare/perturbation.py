@@ -4,8 +4,12 @@ from typing import Any
 
 import torch
 
+from conformance.audit.samples import is_readable
+
 _AMPLITUDE = 1.5  # roundoffs; with less, most entries of a narrow dtype would round back
 _BLOCK = 2**20  # entries of a parameter that are changed at a time
+_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
+_TYPICAL_SPACING = 0.7  # of neighbouring numbers, relative to them and in epsilons
 
 
 class Perturbation:
@@ -17,18 +21,43 @@ class Perturbation:
     def __init__(self, roundoff: float) -> None:
         self._limit = _AMPLITUDE * roundoff
         self._generators: dict[torch.device, torch.Generator] = {}
+        self._moved: dict[int, torch.Tensor] = {}  # parameters, by id
 
     def error_for(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return what to add to a tensor. No entry overflows by it."""
         device, values = tensor.device, tensor.detach()
         if device not in self._generators:
             self._generators[device] = torch.Generator(device).manual_seed(0)
-        shares = torch.empty(values.shape, dtype=torch.float32, device=device)
-        shares.uniform_(-1, 1, generator=self._generators[device]).mul_(self._limit)
-        moved = (values + values * shares).to(values.dtype)
+        moved = (values + values * self._shares(values, self._generators[device])).to(values.dtype)
         return (moved - values).nan_to_num(0, 0, 0)
 
-    def move(self, parameter: Any) -> None:
+    def move(self, parameter: torch.Tensor) -> None:
+        """Perturb a parameter until `restore`, unless that has been done."""
+        if id(parameter) not in self._moved:
+            self._shift(parameter, len(self._moved), 1)
+            self._moved[id(parameter)] = parameter
+
+    def restore(self) -> None:
+        """Undo each `move`, so that the script saves no perturbed weight."""
+        for seed, parameter in enumerate(self._moved.values()):
+            self._shift(parameter, seed, -1)
+        self._moved.clear()
+
+    def _shift(self, parameter: Any, seed: int, sign: int) -> None:
+        """Add whole numbers to a parameter's bits, which can be undone exactly and with no copy."""
         local = getattr(parameter, "_local_tensor", parameter).data
+        if not is_readable(local):  # a sharded model has freed it
+            return
+        generator, limits = (
+            torch.Generator(local.device).manual_seed(seed),
+            torch.finfo(local.dtype),
+        )
         for block in local.view(-1).split(_BLOCK) if local.is_contiguous() else [local]:
-            block += self.error_for(block)
+            places = self._shares(block, generator).div_(_TYPICAL_SPACING * limits.eps).round_()
+            is_normal = (block.abs() > limits.tiny) & block.isfinite()
+            bits = block.view(_INTEGERS[block.itemsize])
+            bits += places.mul_(is_normal).to(bits.dtype) * sign
+
+    def _shares(self, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+        shares = torch.empty(like.shape, dtype=torch.float32, device=like.device)
+        return shares.uniform_(-1, 1, generator=generator).mul_(self._limit)

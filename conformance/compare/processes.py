@@ -9,18 +9,19 @@ import tempfile
 import threading
 import time
 from collections import deque
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from conformance.compare.startup import VARIABLE, Orders, environment_for
+from conformance.compare.startup import STARTED, VARIABLE, Orders, environment_for
 from conformance.compare.traces import SUFFIX, Trace
 from conformance.crashes import exit_clause
 from conformance.errors import UsageError
+from conformance.process_trees import kill_started_by
 
 _POLL = 0.02  # seconds
 _LAST_LINES, _LONGEST_LINE = 80, 400  # torchrun prints some 50 lines after the error itself
+_NOT_STARTED = (
+    ". None of its processes imported torch in a Python that has gradconform and keeps PYTHONPATH."
+)
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
 
 
@@ -73,8 +74,12 @@ def traces_of(command: str, orders: Orders, timeout: float) -> list[Trace]:
         try:
             traces, trouble = _wait(process, Path(folder), timeout)
         finally:
-            _kill(process, environment[VARIABLE])
+            kill_started_by(process.pid, VARIABLE, environment[VARIABLE])
+            process.kill()
+            process.wait()
         reader.join(1)
+        if trouble and not Path(folder, STARTED).exists():
+            trouble += _NOT_STARTED
     if trouble:
         output = b"".join(lines).decode(errors="replace")
         raise CommandFailed(f"`{command}` {trouble}", output)
@@ -112,18 +117,3 @@ def _wait(
         if timeout and time.monotonic() - started > timeout:
             return [], f"had not made its steps after {timeout:g} s; see --timeout"
         time.sleep(_POLL)
-
-
-def _kill(process: "subprocess.Popen[bytes]", orders: str) -> None:
-    """Kill every process of a command. Those that have left its tree still have its environment."""
-    doomed = []
-    with suppress(psutil.Error):
-        doomed += psutil.Process(process.pid).children(recursive=True)
-    process.kill()
-    for other in psutil.process_iter(["environ"]):
-        if (other.info["environ"] or {}).get(VARIABLE) == orders:
-            doomed.append(other)
-    for other in doomed:
-        with suppress(psutil.Error):
-            other.kill()
-    process.wait()

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "GRADCONFORM_COMPARE"
+STARTED = "started"  # a file that any tracer makes in its folder
 # Python imports the first module of this name at its start. Any other one gets its turn here.
 _SITECUSTOMIZE = """\
 import os, sys

@@ -25,11 +25,12 @@ from conformance.audit.optimizers import after_calls, around_clipping, around_st
 from conformance.audit.parameters import Leaves
 from conformance.audit.recorded_calls import RecordingErrors
 from conformance.audit.samples import piece_of, sample_of_piece
+from conformance.audit.self_tests import require_audit_interfaces
 from conformance.audit.step_records import BEFORE_RECORDING, read_back
-from conformance.audit.stopping import STEPS, end_process, has_seen_enough
+from conformance.audit.stopping import WANTED_STEPS, end_process, has_seen_enough
 from conformance.compare.module_events import ModuleEvents
 from conformance.compare.perturbation import Perturbation
-from conformance.compare.startup import VARIABLE, Orders
+from conformance.compare.startup import STARTED, VARIABLE, Orders
 from conformance.compare.traces import SUFFIX, InitialWeights, ParameterStep, Trace
 from conformance.devices import device_among, hardware_name
 from conformance.dtypes import REAL, roundoff
@@ -39,7 +40,6 @@ from conformance.execution.dispatch import is_tracing, noting_compiled_calls
 from conformance.execution.isolation import seed_generators
 from conformance.execution.launches.emulation import emulate_cuda
 from conformance.execution.launches.hooks import watch_launches
-from conformance.execution.private_interfaces import require_graph_interfaces
 
 _CHECKPOINT_OPTIONS = (
     "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop"
@@ -58,12 +58,12 @@ class Tracer:
             self._trace, self._callers, self._log.leaves, self._errors, self._perturbation
         )
         self._hooks = ExitStack()  # they are never removed
-        self._moved: set[int] = set()  # the parameters that have been perturbed, by id
         self._stepping: dict[tuple[str, int], torch.Tensor] = {}
 
     def start(self) -> None:
         orders = self._orders
-        require_graph_interfaces()
+        Path(orders.folder, STARTED).touch()
+        require_audit_interfaces()
         if orders.emulates_cuda:
             emulate_cuda()
         watch_launches()
@@ -101,13 +101,11 @@ class Tracer:
         )
 
     def _on_root(self, root: nn.Module, *_: Any) -> None:
-        """Perturb a model's weights before its first call."""
-        if self._perturbation and not self._log.record.step_count:
+        """Perturb a model's weights, from its call until the next step of an optimizer."""
+        if self._perturbation:
             with self._errors.caught():
-                for parameter in nn.Module.parameters(root):
-                    if id(parameter) not in self._moved and _can_compare(parameter):
-                        self._moved.add(id(parameter))
-                        self._perturbation.move(parameter)
+                for parameter in filter(_can_compare, nn.Module.parameters(root)):
+                    self._perturbation.move(parameter)
 
     def _run_backward(self, backward: graph.Backward) -> Any:
         if is_tracing() or not backward.accumulates:
@@ -125,13 +123,16 @@ class Tracer:
     def _on_gradients(self, optimizer: Optimizer) -> None:
         trace, log = self._trace, self._log
         with self._errors.caught():
+            if self._perturbation:
+                self._perturbation.restore()
             if not log.record.step_count:
                 self._note_start()
             log.add_optimizer(optimizer)
             log.record.step_count += 1
             for leaf, tensor in log.trained(optimizer).items():
                 history = log.take_history(leaf, tensor)
-                if leaf.steps >= STEPS or not (history.piece and _can_compare(tensor)):
+                trace.held.add(leaf.name)
+                if leaf.steps >= WANTED_STEPS or not (history.piece and _can_compare(tensor)):
                     continue
                 for dtype in history.dtypes:
                     self._modules.note_dtype(dtype)
@@ -161,6 +162,7 @@ class Tracer:
         trace = self._trace
         if world_size() > 1:
             trace.rank, trace.ranks = dist.get_rank(), world_size()
+        trace.backwards = self._log.record.backward_count
         seen: set[int] = set()
         for module, caller in self._callers.known():
             for key, tensor in vars(module)["_parameters"].items():
@@ -194,8 +196,8 @@ class Tracer:
 
     def _write(self) -> None:
         trace = self._trace
-        trace.backwards, trace.errors = self._log.record.backward_count, list(self._errors.messages)
-        if trace.backwards or trace.parameters:  # a launcher has neither
+        trace.errors = list(self._errors.messages)
+        if self._log.record.backward_count or trace.parameters:  # a launcher has neither
             trace.hardware = hardware_name(trace.device)
             draft = Path(self._orders.folder, str(os.getpid()))
             draft.write_bytes(pickle.dumps(read_back(trace)))

@@ -80,10 +80,11 @@ class Trace:
     hardware: str = ""
     dtype: str = "float64"  # the narrowest that was seen, and its roundoff
     roundoff: float = 0.0
-    backwards: int = 0
+    backwards: int = 0  # before the first step
     events: list[ModuleEvent] = field(default_factory=list)
     parameters: dict[tuple[str, int], ParameterStep] = field(default_factory=dict)  # and its step
     initial: dict[str, InitialWeights] = field(default_factory=dict)
+    held: set[str] = field(default_factory=set)  # by an optimizer that has made a step
     is_stopped: bool = False  # by us, and not by its own end or error
     is_cut: bool = False  # there were more events than are kept
     is_compiled: bool = False  # in some region

@@ -141,7 +141,9 @@ class TriggerStudy:
         edge = size if size - 1 in BLOCKS else int(size * _SHRUNK_WITHIN)
         least = edge if has_edge else 0
         if period := self._period(name, size):
-            return [SizeTrigger(name, least, period=period)]
+            no_power = 3 * (size + -size % period)
+            only_powers = bool(self._fails({name: no_power}))
+            return [SizeTrigger(name, least, period=period, spares_only_powers=only_powers)]
         if size < right[name]:
             is_relative = self._fails({axis: own + _SHORT for axis, own in self._sizes.items()})
             return [] if is_relative else [SizeTrigger(name, below=right[name])]

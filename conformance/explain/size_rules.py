@@ -145,6 +145,8 @@ class Sweep:
         for size in (2, *_BLOCKS):
             if size > step:
                 yield from _by_remainder(size, step)
+        tests: Sequence[int] = (4, 6, 12, 16, 17, 24, 32, 96)
+        yield SizeRule("is not a power of two", lambda n: n.bit_count() > 1, tests)
         below = self._first_right(_shorter(own, step))
         if below >= least and (edge := self._edge(below, own)):
             tests = edge + 2 * step, edge + edge // 2, 2 * edge, 2 * edge + step
@@ -236,7 +238,7 @@ class Sweep:
 
 
 def _by_remainder(size: int, step: int) -> Iterator[SizeRule]:
-    tests = [size, size + step, size + size // 2, 2 * size, 3 * size - step]
+    tests = [size, size + step, size + size // 2, 2 * size, 3 * size - step, 3 * size]
     words = f"not a multiple of {size}", f"a multiple of {size}"
     if size == 2:
         tests, words = [4, 5, 6, 7, 16, 17], ("odd", "even")

@@ -85,6 +85,13 @@ class SizeTrigger(NamedTuple):
     below: int | None = None  # it shows only at shorter ones
     period: int | None = None  # it does not show at the multiples of this
     factors: tuple[str, ...] = ()  # other extents that count towards `least`, as in rows
+    spares_only_powers: bool = False  # of two, among the multiples of the period
+
+    def next_right(self, extent: int) -> int:
+        """Return the first extent from this one on at which a fault with a period does not show."""
+        if self.spares_only_powers and extent:
+            return 2 ** (extent - 1).bit_length()
+        return extent + -extent % (self.period or 1)
 
 
 @dataclass
@@ -151,7 +158,7 @@ class Trigger:
                 return {name: self.control.get(name, draw.axes[name].plain) for name in names}
             return {name: min(self.control.get(name, 1), right) for name in names}
         if size.period:
-            return {size.name: extent + -extent % size.period} if extent % size.period else None
+            return {size.name: right} if (right := size.next_right(extent)) != extent else None
         is_short = size.below is None or extent < size.below
         return {name: self.control[name] for name in names} if is_short else None
 

@@ -1,6 +1,7 @@
 """`gradconform audit` and `pytest --gradconform-audit`, on code that knows nothing of them."""
 
 import sys
+import time
 from contextlib import suppress
 
 import psutil
@@ -170,3 +171,44 @@ def test_it_trains():
     assert (
         "still holds that of the step before" in project.run("pytest --gradconform-audit", 1).stdout
     )
+
+
+IDLE = """
+import os, sys, time, torch
+model = torch.nn.Linear(2, 2)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+os.system("sleep 600 >/dev/null 2>&1 & echo $! > started")
+try:
+    for _ in range(int(sys.argv[1])):
+        model(torch.ones(2)).sum().backward()
+    time.sleep(int(sys.argv[2]))
+finally:
+    open("checkpoint", "w")
+"""
+
+
+@pytest.mark.parametrize(
+    ("backwards", "words"),
+    [
+        (3, "No optimizer ever uses the backward"),
+        pytest.param(300, "No optimizer made a step in 256", marks=pytest.mark.slow),
+    ],
+)
+def test_an_optimizer_that_never_steps_is_no_pass(tmp_path, backwards, words):
+    project = Project(tmp_path)
+    project.write("train.py", IDLE)
+    assert words in project.run(f"gradconform audit train.py {backwards} 0", status=1).stdout
+
+
+def test_an_interrupt_runs_no_more_of_the_script_and_leaves_no_process(tmp_path):
+    project, started = Project(tmp_path), tmp_path / "started"
+    project.write("train.py", IDLE)
+    process = project.start("gradconform audit train.py 0 600")
+    while not (started.exists() and started.read_text()):
+        assert process.poll() is None
+        time.sleep(0.02)
+    process.terminate()
+    process.communicate(timeout=60)
+    assert process.returncode == 130 and not (tmp_path / "checkpoint").exists()
+    with suppress(psutil.NoSuchProcess):
+        assert psutil.Process(int(started.read_text())).status() == psutil.STATUS_ZOMBIE

@@ -134,7 +134,7 @@ def test_a_sum_over_ranks_is_named_by_its_factor(project, capsys):
     ("code", "words"),
     [
         ("print('loading'); 1 / 0", "ZeroDivisionError"),
-        ("print('loading')", "made no step"),
+        ("print('loading')", "None of its processes imported torch"),
         (
             "import os, time; os.fork() or os.setsid(); print('loading'); time.sleep(600)",
             "after 2 s",

@@ -1,9 +1,11 @@
 """Where two traced runs are said to part, and when they are not."""
 
 import pytest
+import torch
 
 from conformance.compare.blame import first_module
 from conformance.compare.gaps import EventGap, Gap
+from conformance.compare.perturbation import Perturbation
 from conformance.compare.traces import EventKey, ModuleEvent, Passage
 from tests.compare.training import compared
 
@@ -15,6 +17,7 @@ HALF, DROPOUT = {"bfloat16": True}, {"dropout": 0.2}
     [
         ({"norm": "fused"}, {}),
         ({"norm": "fused"}, HALF),
+        ({"norm": "fused"}, {"clamps": True}),
         ({"norm": "fused"}, DROPOUT),
         (HALF, {}),
         ({"parts": 4}, {}),
@@ -51,6 +54,8 @@ def test_the_same_step_passes(candidate, common):
         ({"stale": True}, {}, "gradient", "head.", "In step 2, the backward agrees"),
         ({"clip": 0.01}, {}, "gradient", "head.", "agree until they are clipped"),
         ({"beta": 0.5}, {}, "optimizer", "head.", "In step 2, the optimizer is at fault"),
+        ({"freezes": True}, {}, "optimizer", "stem.", "only the baseline trains"),
+        ({"clamps": True}, {}, "optimizer", "head.weight", "changed after the optimizer's update"),
     ],
     ids=str,
 )
@@ -68,6 +73,7 @@ def test_only_the_first_difference_fails(candidate, common, check, place, words)
         ({"seed": 1}, {}, "different initial weights, in `stem.weight`"),
         ({"data": 1}, {}, "different data"),
         ({"data": 1, "parts": 4}, {}, "so do the data"),
+        ({"norm": "fused"}, {"unseeded": True}, "different data each time"),
         ({"draws": 3}, DROPOUT, "different random masks in `first.drop`"),
         ({"parts": 4}, DROPOUT, "masks that `first.drop` draws"),
     ],
@@ -112,11 +118,21 @@ def test_an_error_that_begins_within_its_allowance_is_traced_back():
 
 
 def test_what_only_one_run_has_is_listed():
-    result = compared({"extra": True, "freezes": True})
-    assert result.unreached == [
-        "what only the baseline trains: `stem.weight` and `stem.bias`",
-        "what only the candidate calls: `second.extra`",
-    ]
+    result = compared({"extra": True})
+    assert result.verdict == "pass"
+    assert result.unreached == ["what only the candidate calls: `second.extra`"]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])
+@pytest.mark.parametrize("roundoff", [2.0**-8, -(2.0**-6)])
+def test_perturbed_weights_are_restored_exactly(dtype, roundoff):
+    weights = torch.cat([torch.linspace(-3, 3, 999), torch.tensor([0, torch.inf])]).to(dtype)
+    parameter, perturbation = torch.nn.Parameter(weights.clone()), Perturbation(roundoff)
+    perturbation.move(parameter)
+    moved = (parameter - weights)[:-1].float().norm() / weights[:-1].float().norm()
+    assert 0.5 < moved / abs(roundoff) < 2 and parameter[-2:].tolist() == [0, torch.inf]
+    perturbation.restore()
+    assert torch.equal(parameter, weights)
 
 
 def test_the_curves_jump_at_the_fault():

@@ -80,6 +80,8 @@ def train(options):
     optimizer = torch.optim.AdamW(model.parameters(), 0.01, betas=(get("beta", 0.9), 0.999))
     scaler = torch.amp.GradScaler("cpu", 256, enabled=bool(get("scaler")))
     data, parts = torch.Generator().manual_seed(get("data", 0)), get("parts", 1)
+    if get("unseeded"):
+        data.seed()
     torch.rand(get("draws", 0))
     for _ in range(5):
         x, y = torch.randn(16, 8, generator=data), torch.randint(5, (16,), generator=data)
@@ -93,6 +95,8 @@ def train(options):
         nn.utils.clip_grad_norm_(model.parameters(), get("clip", 100))
         scaler.step(optimizer)
         scaler.update()
+        if get("clamps"):
+            model.head.weight.data.clamp_(-0.1, 0.1)
         if not get("stale"):
             optimizer.zero_grad()
 

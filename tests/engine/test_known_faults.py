@@ -26,6 +26,7 @@ CONDITIONS = {
     "rare values": lambda x, flag: ((x - 0.3).abs() < 0.002).any(),
     "a flag": lambda x, flag: flag,
     "rank 3": lambda x, flag: x.ndim > 2,
+    "padded widths": lambda x, flag: x.shape[-1].bit_count() > 1,
 }
 # An entry that was stored before there were controls has to do without one.
 ENTRIES = [pytest.param(True, id="new", marks=pytest.mark.slow), pytest.param(False, id="stored")]
@@ -73,6 +74,7 @@ def test_it_covers_its_own_fault_under_another_seed(fault, with_control):
 @pytest.mark.parametrize(
     ("known", "new"),
     [
+        ("padded widths", "wide rows"),
         ("many rows", "always"),
         ("a flag", "always"),
         ("zeros", "always"),

@@ -116,6 +116,7 @@ def rows(x):
         (lambda n: n % 2, "is odd"),
         (lambda n: n == 33, "is 33"),
         (lambda n: n % 8, "is not a multiple of 8"),
+        (lambda n: n & (n - 1), "is not a power of two"),
         (lambda n: n > 20, "is greater than 20"),
         (lambda n: n >= 32, "is at least 32"),
         (lambda n: n > 32 and n % 32, "is greater than 32 and not a multiple of 32"),
