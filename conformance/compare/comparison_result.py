@@ -125,8 +125,11 @@ def _judged(ranks: list[Runs], result: Result) -> Result:
     if harmless and not first:
         modules = in_words(map(named, harmless))
         result.remarks.append(f"Some tensors of {modules} differ, but no gradient does.")
-    if first is None:
-        if (result.resolution or 0) <= policy.COARSEST_RESOLUTION:
+    is_coarse = (result.resolution or 0) > policy.COARSEST_RESOLUTION
+    # After a step that rounding moves so far, the runs no longer have the same weights.
+    first_step = max((each.after for each in parameters[0] if each.step == 0), default=0), 0, 0
+    if first is None or (is_coarse and first.when > first_step):
+        if not is_coarse:
             return replace(result, verdict="pass")
         is_half = ranks[0].roundoff > LEAST_ROUNDOFF
         advice = "Compare the runs in float32." if is_half else "Is something in it unseeded?"
