@@ -14,4 +14,4 @@ from tests.compare.sensitive_models import MODELS, against_float32
 def test_verdicts_over_seeds(model):
     verdicts = Counter(against_float32(model, seed).verdict for seed in range(100, 150))
     print(f"\n{model}: {dict(verdicts)}")
-    assert verdicts["fail"] <= 1
+    assert not verdicts["fail"]
