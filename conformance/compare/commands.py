@@ -14,6 +14,7 @@ _UNALTERED = "The command is neither compiled nor checkpointed, so give a second
 _EMULATED = "CUDA was emulated on the CPU. Nothing ran on a GPU."
 _EAGER = "The runs differ when compiled too. They ran again eagerly, to show their modules."
 _ONLY_COMPILED = "The runs agree when nothing is compiled."
+_MASKS = "But compiled code may make other random masks. Switch off dropout in both runs."
 
 
 class ComparedCommands:
@@ -22,7 +23,7 @@ class ComparedCommands:
     def __init__(self, commands: list[str], orders: Orders, timeout: float) -> None:
         self._commands, self._orders, self._timeout = commands, orders, timeout
         self._traces: dict[tuple[str, Orders], list[Trace]] = {}
-        self._is_compiled = False
+        self._is_compiled = self._has_drawn = False
         self.hardware = ""
 
     def result(self) -> Result:
@@ -34,6 +35,9 @@ class ComparedCommands:
                 return replace(result, notes=[*result.notes, f"An eager run failed: {error}"])
             if eager.verdict == "fail":
                 result = replace(eager, notes=[*eager.notes, _EAGER])
+            elif eager.verdict == "pass" and self._has_drawn:
+                note = f"{result.findings[0].message} {_ONLY_COMPILED} {_MASKS}"
+                result = replace(eager, verdict="inconclusive", notes=[note])
             elif eager.verdict == "pass":
                 result.findings[0].message += f" {_ONLY_COMPILED}"
         if self._orders.emulates_cuda and result.device == "cpu":
@@ -54,6 +58,7 @@ class ComparedCommands:
             return Result(*cell, "inconclusive", source=COMPARISON, notes=[_UNALTERED])
         candidate = self._run("the candidate", last, orders)
         self._is_compiled |= baseline[0].is_compiled or candidate[0].is_compiled
+        self._has_drawn |= any(event.has_drawn for event in baseline[0].events)
         self.hardware = candidate[0].hardware
         return compare_traces(baseline, candidate, perturb)
 

@@ -91,16 +91,18 @@ def test_one_command_with_nothing_to_switch_off_is_inconclusive(project, capsys)
     [
         ("", "The runs agree when nothing is compiled."),
         ("always", "The forward of `stem` is at fault."),
+        ("forgets", "compiled code may make other random masks"),
     ],
 )
 def test_a_difference_in_compiled_code_is_looked_for_eagerly(project, capsys, candidate, words):
     compiling = """
 is_wrong = lambda: torch.compiler.is_compiling() or "always" in sys.argv
-model.stem.register_forward_hook(lambda _, __, y: y * (1.1 if is_wrong() else 1))
+model.stem.register_forward_hook(lambda _, __, y: y * (1.01 if is_wrong() else 1))
 model = torch.compile(model, backend="aot_eager")
 optimizer = """
     project.write("compiled.py", SCRIPT.replace("\noptimizer = ", compiling))
-    assert main(["compare", f"{PYTHON} train.py", f"{PYTHON} compiled.py {candidate}"]) == 1
+    commands = (f"{PYTHON} {script} {candidate}" for script in ("train.py", "compiled.py"))
+    assert main(["compare", *commands]) == 1
     assert words in capsys.readouterr().out
 
 
