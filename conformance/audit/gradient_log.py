@@ -43,6 +43,7 @@ class GradientLog:
         self.optimizers: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # number
         self._step_counts: Counter[int] = Counter()  # by that number
         self._optimizer_count = self._kept_gradients = self._arrivals = 0
+        self._idle_optimizers: list[Optimizer] = []
         self._hooked: set[Any] = set()
 
     def add_optimizer(self, optimizer: Optimizer) -> None:
@@ -62,8 +63,8 @@ class GradientLog:
         record.backwards[backward.number] = backward
         record.backwards.pop(record.backward_count - _MOST_BACKWARDS, None)
         record.backward_count += 1
-        if not record.held:  # an optimizer that never steps may be gone when the script ends
-            self._note_held()
+        # An optimizer that never steps would otherwise be gone when the script has ended.
+        self._idle_optimizers = [] if record.step_count else list(self.optimizers)
         try:
             yield backward
         finally:
@@ -195,13 +196,11 @@ class GradientLog:
             for leaf in self.trained(optimizer):
                 leaf.steps += 1
 
-    def _note_held(self) -> None:
-        for optimizer in list(self.optimizers):
-            self.record.held.update(leaf.name for leaf in self.trained(optimizer))
-
     def finished(self) -> RankRecord:
         record = self.record
-        self._note_held()
+        for optimizer in self.optimizers:
+            record.held.update(leaf.name for leaf in self.trained(optimizer))
+        self._idle_optimizers = []
         named = self.leaves.named
         record.pending = {leaf.name: leaf.gradient for leaf in named if leaf.gradient.produced}
         return read_back(record)

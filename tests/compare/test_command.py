@@ -79,6 +79,7 @@ def test_one_command_is_held_against_its_plain_self(project, capsys):
     assert "drop" in (project.folder / "reports" / "report.md").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_one_command_with_nothing_to_switch_off_is_inconclusive(project, capsys):
     project.write("train.py", SCRIPT.replace("x = checkpoint(", "x = self.stem(x) # "))
     assert main(["compare", f"{PYTHON} -m train"]) == 1

@@ -263,6 +263,7 @@ SCRIPT = """
 """
 
 
+@pytest.mark.slow
 def test_without_fork_a_script_needs_no_guard_and_is_not_run_again(tmp_path):
     (script := tmp_path / "script.py").write_text(textwrap.dedent(SCRIPT))
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)

@@ -54,6 +54,7 @@ def test_a_custom_operator_loses_its_tangent_which_fails_only_if_promised():
     assert checks_failed(quick(scaled_sine, X, Y, modes=["jvp"])) == {"jvp"}
 
 
+@pytest.mark.slow
 def test_nested_forward_mode_is_checked_where_it_is_asked_for():
     example = X.double(), Y.double()
     assert_passes(quick(Gate.apply, *example, order=2))

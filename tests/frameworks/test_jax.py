@@ -104,6 +104,7 @@ class Affine:
     power: int = dataclasses.field(metadata={"static": True})
 
 
+@pytest.mark.slow
 def test_pytrees_in_and_out_and_a_random_key():
     def apply(layer, x, key, slope=jnp.cos):
         signs = jnp.sign(jax.random.normal(key, x.shape, jnp.float32))

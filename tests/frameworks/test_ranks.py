@@ -205,6 +205,7 @@ def is_alive(pid):
     return subprocess.run(["kill", "-0", str(pid)], capture_output=True).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_slow_rank_has_until_the_timeout_and_no_process_is_left():
     with on_ranks(kernels.calling, 2, [Shard(0)], Shard(0), timeout=3.5) as whole:
         assert whole(torch.tensor([0, 2.5]), kernels.sleeps).tolist() == [2.5, 2.5]

@@ -50,6 +50,7 @@ def test_a_stored_command_replays_the_same_check_target_and_case(project, op):
     assert f"`{stored['target']}`" in message
 
 
+@pytest.mark.slow
 def test_the_examples_of_the_guide_run(project):
     # In a process of its own: it registers the same torch operator as the present guide does.
     script = "import runpy, torch; torch.manual_seed(0); runpy.run_path('guide.py')"

@@ -133,6 +133,7 @@ for name, kernel in [("twice", weighted), ("thrice", torch.ops.busy.thrice)]:
 """
 
 
+@pytest.mark.slow
 def test_the_operators_of_a_script_are_registered_again_or_asked_for(tmp_path, run_script):
     script = tmp_path / "busy.py"
     script.write_text(BUSY_SCRIPT.format(root=str(Path(__file__).parents[2])))

@@ -48,6 +48,7 @@ def test_each_cell_gets_a_verdict_and_right_operators_are_timed(whole):
     assert ["acme_square", "cpu", "pass", "pass"] in rows
 
 
+@pytest.mark.slow
 def test_workers_shards_and_other_modules_change_no_case(whole):
     project, _ = whole
     project.run(f"{RUN} --jobs 2 --shard 1/2 --no-timings --out one", status=1)

@@ -46,6 +46,7 @@ def test_a_kernel_that_exits_costs_one_verdict_and_a_known_failure_still_matches
     assert run.complete and not run.warnings
 
 
+@pytest.mark.slow
 def test_a_stored_command_still_replays(project):
     line = f"gradconform replay <lambda> --test test_it.py::test_three --call 3 --case={CASE}"
     assert "FAIL detach (lambda)" in project.run(f"{line} --dtype float32", status=1).stdout

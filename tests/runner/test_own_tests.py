@@ -122,6 +122,7 @@ def test_wave():
 """
 
 
+@pytest.mark.slow
 def test_a_known_crash_hides_no_wrong_gradient(tmp_path):
     project, command = Project(tmp_path), "gradconform run test_wave.py --jobs 1"
     project.write("test_wave.py", CRASHES_WHEN_WIDE)
