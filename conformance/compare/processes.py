@@ -9,6 +9,7 @@ import tempfile
 import threading
 import time
 from collections import deque
+from contextlib import suppress
 from pathlib import Path
 
 from conformance.compare.startup import STARTED, VARIABLE, Orders, environment_for
@@ -17,7 +18,7 @@ from conformance.crashes import exit_clause
 from conformance.errors import UsageError
 from conformance.process_trees import kill_started_by
 
-_POLL = 0.02  # seconds
+_POLL, _REAPING = 0.02, 5  # seconds
 _LAST_LINES, _LONGEST_LINE = 80, 400  # torchrun prints some 50 lines after the error itself
 _NOT_STARTED = (
     ". None of its processes imported torch in a Python that has gradconform and keeps PYTHONPATH."
@@ -76,7 +77,9 @@ def traces_of(command: str, orders: Orders, timeout: float) -> list[Trace]:
         finally:
             kill_started_by(process.pid, VARIABLE, environment[VARIABLE])
             process.kill()
-            process.wait()
+            # An interrupt within `poll` can leave a lock held, on which a plain wait would hang.
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(_REAPING)
         reader.join(1)
         if trouble and not Path(folder, STARTED).exists():
             trouble += _NOT_STARTED
