@@ -9,6 +9,7 @@ from conformance.errors import UsageError
 REAL = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 COMPLEX = (torch.complex128, torch.complex64)
 ALL = REAL + COMPLEX
+INTEGER_OF_SIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # in bytes
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -40,6 +41,7 @@ def roundoff(dtype: torch.dtype) -> float:
 
 
 SINGLE_ROUNDOFF = roundoff(torch.float32)
+TF32_ROUNDOFF = 2.0**-11
 
 
 @cache

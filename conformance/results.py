@@ -217,6 +217,10 @@ class Result:
         return bool(self.findings) and all(finding.declaration for finding in self.findings)
 
     @property
+    def counts_in_words(self) -> str:
+        return in_words(plural(count, noun) for noun, count in self.counts.items())
+
+    @property
     def places(self) -> list[tuple[str, str]]:
         """Return the locations in brief, as pairs of a label and a text."""
         modules = [location.rpartition(" ")[0] for location in self.locations]
@@ -256,7 +260,7 @@ class Result:
         line = f"cases: {self.tried} tried, {self.judged} judged"
         line += f", {refused} refused" * bool(refused) + f", {rest} proved nothing" * (rest > 0)
         if self.counts:
-            line = f"checked: {in_words(map(plural, self.counts.values(), self.counts))}"
+            line = f"checked: {self.counts_in_words}"
         if self.resolution is not None and not self.findings:
             line += f"; a relative error of {self.resolution:.1g} would be seen"
         return line

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from conformance.audit.parameters import Leaf, Leaves
+from conformance.audit.samples import local_part
 from conformance.audit.step_records import LostTerm
 from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import is_ordinary, storage_of
@@ -123,7 +124,7 @@ class Dependence:
 
 def _local(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the plain tensor that holds a tensor's values on this rank, if there is one."""
-    local = getattr(tensor, "_local_tensor", tensor)
+    local = local_part(tensor)
     return local if is_ordinary(local) else None
 
 

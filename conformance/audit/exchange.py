@@ -5,9 +5,9 @@ or wait for a rank that has stopped elsewhere.
 """
 
 import pickle
-from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
+from itertools import count
 from typing import Any
 
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from conformance.execution.collectives import world_size
 
 _PATIENCE = timedelta(seconds=60)
 _CHUNK = 2**22  # bytes; a store takes no long values
-_exchanges: Counter[str] = Counter()  # so that each recording of a process has keys of its own
+_numbers = count(1)  # so that each recording of a process has keys of its own
 
 
 class Exchange:
@@ -24,9 +24,8 @@ class Exchange:
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), world_size()
-        _exchanges["count"] += 1
         store = dist.distributed_c10d._get_default_store()
-        self._store = dist.PrefixStore(f"gradconform {_exchanges['count']}", store)
+        self._store = dist.PrefixStore(f"gradconform {next(_numbers)}", store)
 
     def post(self, record: Any) -> None:
         data = pickle.dumps(record)

@@ -14,7 +14,7 @@ from conformance.audit.callers import users_line
 from conformance.audit.optimizers import parameters_of
 from conformance.audit.parameters import Leaf, Leaves
 from conformance.audit.recorded_calls import RecordingErrors
-from conformance.audit.samples import piece_of, sketch
+from conformance.audit.samples import local_part, piece_of, sketch
 from conformance.audit.step_records import (
     BEFORE_RECORDING,
     BackwardRecord,
@@ -167,7 +167,7 @@ class GradientLog:
             if is_kept:
                 step.gradients[leaf.name] = history = self.take_history(leaf, tensor)
                 if not count and world_size() > 1 and history.piece:
-                    local = getattr(tensor, "_local_tensor", tensor).real
+                    local = local_part(tensor).real
                     history.weights = sketch(tensor)
                     history.extremes = torch.stack(local.aminmax()) if local.numel() else None
             else:

@@ -62,7 +62,7 @@ class Leaves:
                 leaf = self._by_tensor.get(tensor) or places.get(key) or Leaf()
                 # One that was met as it was initialised had no model yet.
                 if not (leaf.is_placed or leaf.arrival or leaf.steps):
-                    self._name(leaf, ".".join(filter(None, [caller.root, caller.path, key])))
+                    self._name(leaf, caller.name(key))
                     leaf.is_placed = True
                 self._by_tensor[tensor] = places[key] = leaf
 

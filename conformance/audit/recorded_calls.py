@@ -53,6 +53,10 @@ class Caller(NamedTuple):
     root: str = ""  # the class of the outermost module
     path: str = ""  # from there to the module that makes the call
 
+    def name(self, attribute: str = "") -> str:
+        """Return the dotted name of the module, or of this attribute, from its model's class on."""
+        return ".".join(filter(None, [self.root, self.path, attribute]))
+
 
 @dataclass
 class RecordedCall:

@@ -12,13 +12,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from conformance.dtypes import ALL, at_least, roundoff, widen
+from conformance.dtypes import ALL, INTEGER_OF_SIZE, at_least, roundoff, widen
 from conformance.execution.dispatch import is_ordinary
 from conformance.generator.layouts import span_of
 
 _SAMPLE_SIZE = 512  # entries
 _PRIME = 1_000_003  # a step that no row length divides
-_BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SUMS, _SIGNS = 509, 1021  # of a sketch; they are primes, so that no row length lines up with them
 _BLOCK = _SUMS * _SIGNS  # entries that are added at a time
 _MOST_WAITING = 2**14  # pairs of samples
@@ -33,7 +32,9 @@ def is_readable(tensor: torch.Tensor) -> bool:
 
 def sample(tensor: torch.Tensor) -> torch.Tensor:
     """Return a few entries, from the same places in every tensor of one shape."""
-    values = tensor.detach() if tensor.dtype in ALL else tensor.view(_BITS[tensor.itemsize])
+    values = (
+        tensor.detach() if tensor.dtype in ALL else tensor.view(INTEGER_OF_SIZE[tensor.itemsize])
+    )
     return values.take(_positions(tensor.numel(), tensor.device))
 
 
@@ -94,6 +95,11 @@ class Piece(NamedTuple):
     copies: int = 1  # among those ranks, of each piece
 
 
+def local_part(tensor: torch.Tensor) -> torch.Tensor:
+    """Return what this rank holds of a distributed tensor, and any other tensor as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
 def piece_of(tensor: Any) -> Piece | None:
     """Return which part of a tensor is here, or None if its values cannot be read."""
     distributed: Any = sys.modules.get("torch.distributed.tensor")
@@ -114,7 +120,7 @@ def piece_of(tensor: Any) -> Piece | None:
 
 def sample_of_piece(tensor: Any) -> torch.Tensor:
     """Return the entries of the whole tensor's sample that this rank holds, among zeros."""
-    piece, local = piece_of(tensor), getattr(tensor, "_local_tensor", tensor).detach()
+    piece, local = piece_of(tensor), local_part(tensor).detach()
     dtype = at_least(local.dtype, torch.float32)
     if not (piece and piece.ranks):
         return sample(local).to(dtype)
@@ -135,7 +141,7 @@ def sketch(tensor: torch.Tensor) -> torch.Tensor | None:
     """
     if (piece := piece_of(tensor)) is None:
         return None
-    local: Any = getattr(tensor, "_local_tensor", tensor).detach()
+    local: Any = local_part(tensor).detach()
     local, shape = local.to_dense() if local.is_sparse else local, tensor.shape
     offsets = piece.offsets[: len(shape)] or (0,) * len(shape)
     if local.is_complex():

@@ -12,7 +12,7 @@ from conformance.checks.reuse import Memo
 from conformance.declaration.draw import BORROWED, DOMAIN
 from conformance.declaration.operator import Contract, Operator
 from conformance.devices import has_tf32
-from conformance.dtypes import dtype_name, roundoff
+from conformance.dtypes import TF32_ROUNDOFF, dtype_name, roundoff
 from conformance.execution.function import Answer, Function
 from conformance.execution.launches.unrounded import Unrounded
 from conformance.execution.lines import Lines
@@ -27,7 +27,6 @@ from conformance.oracles.problem import Problem
 from conformance.oracles.rounding import Arithmetic
 from conformance.oracles.sources import ClosedForm, Oracle, Point
 
-TF32_ROUNDOFF = 2.0**-11
 # Above these numbers of elements, a case is left out of some and of all checks that rerun it.
 SMALL, MEDIUM = 2**12, 2**20
 

@@ -10,9 +10,8 @@ import torch
 from conformance.boundary import Raised
 from conformance.checks.calibration import is_random
 from conformance.checks.case_result import Failure, Symptom, failure_of
-from conformance.checks.context import TF32_ROUNDOFF
 from conformance.checks.evaluation import Evaluation
-from conformance.dtypes import dtype_name, is_inexact, roundoff, widen
+from conformance.dtypes import TF32_ROUNDOFF, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs
 from conformance.execution.observation import rerun, same_values

@@ -57,8 +57,13 @@ def without_harmless(
         shares = [results.get((call, key.passage.is_backward)) for call in around]
         return has_same_gradients or any(max(some) <= _ABSORBED for some in shares if some)
 
-    harmless = [each.baseline.key.module for each in gaps if is_harmless(each)]
-    return [each for each in gaps if not is_harmless(each)], harmless
+    kept, harmless = [], []
+    for each in gaps:
+        if is_harmless(each):
+            harmless.append(each.baseline.key.module)
+        else:
+            kept.append(each)
+    return kept, harmless
 
 
 def first_module(gaps: list[EventGap], roundoff: float) -> Parting | None:

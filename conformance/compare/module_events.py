@@ -16,14 +16,13 @@ from conformance.audit.samples import is_readable, sketch
 from conformance.compare.perturbation import Perturbation
 from conformance.compare.traces import EventKey, ModuleEvent, Passage, Trace
 from conformance.devices import autocast_dtype, device_among, has_tf32, random_states
-from conformance.dtypes import dtype_name, roundoff
+from conformance.dtypes import TF32_ROUNDOFF, dtype_name, roundoff
 from conformance.execution.dispatch import is_tracing, never_compiled
 from conformance.execution.graph import running_node
 from conformance.trees import map_leaves, tensors_among
 
 _MOST_EVENTS = 2**15  # of 2 kB each
 _MOST_TENSORS = 4  # among the inputs of one call, or its outputs
-_TF32_ROUNDOFF = 2.0**-11
 
 Call = tuple[str, int]  # a module's name, and how often it had been called before
 
@@ -87,7 +86,7 @@ class ModuleEvents:
         """Return the running calls with a new one, or nothing if that is not to be recorded."""
         if is_tracing() or not (is_graphed or self._stack):
             return ()
-        name = ".".join(filter(None, self._callers.of(unwrapped(module))))
+        name = self._callers.of(unwrapped(module)).name()
         if self._stack and self._stack[-1][0] == name:  # its wrapper stands for it
             return ()
         if running_node():
@@ -105,7 +104,7 @@ class ModuleEvents:
         device = device_among(values)
         self.note_dtype(autocast_dtype(device))
         if has_tf32(device) and _may_use_tf32(module):
-            self._trace.roundoff = max(self._trace.roundoff, _TF32_ROUNDOFF)
+            self._trace.roundoff = max(self._trace.roundoff, TF32_ROUNDOFF)
         if len(calls) == 1:
             self._random_state = _random_digest(device)
             data = [tensor for tensor in tensors_among(values) if not tensor.requires_grad]

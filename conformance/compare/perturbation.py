@@ -1,14 +1,12 @@
 """Adding errors of the size of rounding to a run, to learn how far rounding can move it."""
 
-from typing import Any
-
 import torch
 
-from conformance.audit.samples import is_readable
+from conformance.audit.samples import is_readable, local_part
+from conformance.dtypes import INTEGER_OF_SIZE
 
 _AMPLITUDE = 1.5  # roundoffs; with less, most entries of a narrow dtype would round back
 _BLOCK = 2**20  # entries of a parameter that are changed at a time
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by their bytes
 _TYPICAL_SPACING = 0.7  # of neighbouring numbers, relative to them and in epsilons
 
 
@@ -43,9 +41,9 @@ class Perturbation:
             self._shift(parameter, seed, -1)
         self._moved.clear()
 
-    def _shift(self, parameter: Any, seed: int, sign: int) -> None:
+    def _shift(self, parameter: torch.Tensor, seed: int, sign: int) -> None:
         """Add whole numbers to a parameter's bits, which can be undone exactly and with no copy."""
-        local = getattr(parameter, "_local_tensor", parameter).data
+        local = local_part(parameter).data
         if not is_readable(local):  # a sharded model has freed it
             return
         generator, limits = (
@@ -55,7 +53,7 @@ class Perturbation:
         for block in local.view(-1).split(_BLOCK) if local.is_contiguous() else [local]:
             places = self._shares(block, generator).div_(_TYPICAL_SPACING * limits.eps).round_()
             is_normal = (block.abs() > limits.tiny) & block.isfinite()
-            bits = block.view(_INTEGERS[block.itemsize])
+            bits = block.view(INTEGER_OF_SIZE[block.itemsize])
             bits += places.mul_(is_normal).to(bits.dtype) * sign
 
     def _shares(self, like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:

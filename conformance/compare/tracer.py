@@ -172,7 +172,7 @@ class Tracer:
                     weights = InitialWeights(
                         tuple(tensor.shape), piece.ranks, sample_of_piece(tensor)
                     )
-                    trace.initial[".".join(filter(None, [*caller, key]))] = weights
+                    trace.initial[caller.name(key)] = weights
                     trace.device = device_among([tensor])
 
     def _on_update(self, optimizer: Optimizer) -> None:

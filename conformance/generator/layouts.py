@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from conformance.dtypes import is_inexact
+from conformance.dtypes import INTEGER_OF_SIZE, is_inexact
 
 CONTIGUOUS = "contiguous"
 EXACT = "alone in its storage"
@@ -29,7 +29,6 @@ LAYOUTS = (
 _MARGIN = 1024  # elements after the last one
 _ROW_PADDING = 8
 _ODD_OFFSET = 67  # it spoils every alignment
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size in bytes
 _placed: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = (
     weakref.WeakKeyDictionary()
 )
@@ -162,7 +161,7 @@ class Placed:
         self.tensor = _view(buffer, values.shape, layout)
         self._length, self._bytes = buffer.numel(), buffer.nbytes
         # Bits are compared, since NaN equals nothing. A far-spread tensor is too large to watch.
-        self._bits = buffer.view(_INTEGERS[min(buffer.itemsize, 8)])
+        self._bits = buffer.view(INTEGER_OF_SIZE[min(buffer.itemsize, 8)])
         self._before = None if layout.name == FAR else self._bits.clone()
 
     @property

@@ -13,7 +13,13 @@ import torch
 
 from conformance import dtypes
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import SINGLE_ROUNDOFF, is_inexact, roundoff, smallest_subnormal
+from conformance.dtypes import (
+    INTEGER_OF_SIZE,
+    SINGLE_ROUNDOFF,
+    is_inexact,
+    roundoff,
+    smallest_subnormal,
+)
 from conformance.execution.dispatch import (
     Interceptor,
     decomposition_of,
@@ -28,7 +34,6 @@ from conformance.generator.recipe import derive_seed
 from conformance.oracles import allowance_terms, primitives
 from conformance.oracles.differences import finite_sizes
 
-_BITS = {8: torch.int64, 4: torch.int32, 2: torch.int16}  # by size in bytes
 _LEAST_ROUNDOFF = 4 * roundoff(torch.float64)  # added errors must survive the oracle's own rounding
 _OWN_ROUNDINGS = 1.5  # roundoffs: the same for a tensor that the model keeps in a narrow dtype
 _LARGEST_COUNT = 256  # every dtype holds the whole numbers up to this
@@ -72,7 +77,7 @@ def value_noise(tensor: torch.Tensor, key: int) -> torch.Tensor:
     if tensor.is_complex():
         plain = tensor.resolve_conj()
         return torch.complex(value_noise(plain.real, key), value_noise(plain.imag, key))
-    bits = tensor.resolve_neg().view(_BITS[tensor.element_size()]).long()
+    bits = tensor.resolve_neg().view(INTEGER_OF_SIZE[tensor.element_size()]).long()
     hashed = (bits >> 32).bitwise_xor_(bits).mul_(key | 1)  # any of the 64-bit integers
     is_narrow = lacks_float64() and not tensor.is_cpu
     return (hashed.float() if is_narrow else hashed.double()).mul_(2.0**-63)

@@ -8,7 +8,7 @@ from textwrap import indent
 from conformance.reports.matrix import Column, Matrix, Row, build_matrix, place_of
 from conformance.reports.summary import SYMBOLS, Summary, environments, summarise
 from conformance.reports.timing_tables import pair_up, timing_table
-from conformance.results import Result, Run, in_words, plural
+from conformance.results import Result, Run, plural
 
 # GitHub refuses a comment over 65,536 characters. Each section has its share, in characters.
 _SHORT_SECTION, _LONG_SECTION = 2_000, 14_000
@@ -170,7 +170,7 @@ def _remarks(matrix: Matrix) -> str:
 
 def _checked(matrix: Matrix) -> str:
     rows = [
-        [_name(row), _where([column]), in_words(map(plural, result.counts.values(), result.counts))]
+        [_name(row), _where([column]), result.counts_in_words]
         for row in matrix.rows
         for column, result in row.cells.items()
         if result.counts

@@ -87,8 +87,7 @@ def summarise(run: Run) -> Summary:
     if audited := [result for result in run.results if result.source == AUDIT]:
         scope = f"{scope} " * (len(audited) < len(run.results)) + _audit_scope(audited)
     if [result.source for result in run.results] == [COMPARISON]:
-        counted = run.results[0].counts
-        scope = f"Compared: {in_words(map(plural, counted.values(), counted)) or 'nothing'}."
+        scope = f"Compared: {run.results[0].counts_in_words or 'nothing'}."
         headline = _OF_A_COMPARISON[tone].format(run.results[0].op)
     if waivers := sum(bool(result.allow) for result in run.results):
         scope += f" Checks are waived in {plural(waivers, 'result')}."
