@@ -12,9 +12,9 @@ from conformance.checks.context import Context
 from conformance.checks.reuse import Memo
 from conformance.dtypes import roundoff, widen
 from conformance.execution.dispatch import is_ordinary
-from conformance.execution.function import Function, floating
+from conformance.execution.function import Function, floating, same_values
 from conformance.execution.isolation import generator_state, seed_generators
-from conformance.execution.observation import Observation, observe, same_values
+from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import STYLES
 from conformance.execution.wide_run import Substitutes, draws_in, dtype_constants
 from conformance.generator.case import Case

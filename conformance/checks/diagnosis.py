@@ -13,8 +13,8 @@ from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import TF32_ROUNDOFF, dtype_name, is_inexact, roundoff, widen
 from conformance.execution.dispatch import Interceptor
-from conformance.execution.function import Answer, require_outputs
-from conformance.execution.observation import rerun, same_values
+from conformance.execution.function import Answer, require_outputs, same_values
+from conformance.execution.observation import rerun
 from conformance.facts import Fact
 from conformance.oracles.mismatch import Mismatch, Part, is_factor, parts
 from conformance.oracles.problem import Problem

@@ -15,12 +15,18 @@ from conformance.checks.case_result import (
 )
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, Guess, OutsideDomain
-from conformance.execution.function import Answer, Function, Pullback, require_outputs, snapshot
+from conformance.execution.function import (
+    Answer,
+    Function,
+    Pullback,
+    require_outputs,
+    same_values,
+    snapshot,
+)
 from conformance.execution.observation import (
     place_cotangents,
     place_inputs,
     rerun,
-    same_values,
 )
 from conformance.facts import Fact
 from conformance.generator.axes import values_axis

@@ -8,8 +8,7 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.declaration.draw import Kind
-from conformance.execution.function import Answer, Function, require_outputs, snapshot
-from conformance.execution.observation import same_values
+from conformance.execution.function import Answer, Function, require_outputs, same_values, snapshot
 from conformance.execution.torch_function import CallMeter
 from conformance.generator.axes import axis_kind
 from conformance.generator.case import Case

@@ -16,8 +16,8 @@ from conformance.checks.case_result import (
 from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.operator import Contract
 from conformance.dtypes import is_inexact
-from conformance.execution.function import floating
-from conformance.execution.observation import Observation, observe, same_values
+from conformance.execution.function import floating, same_values
+from conformance.execution.observation import Observation, observe
 from conformance.execution.torch_function import TorchFunction
 from conformance.facts import Fact
 from conformance.generator.layouts import SELF_OVERLAPPING

@@ -186,10 +186,14 @@ class Poison(Interceptor):
         if is_custom_operator(primitive):
             return self.run(run_under, self, primitive, args, kwargs)
         result = self.run(primitive, *args, **kwargs)
-        if name in ALLOCATORS and is_inexact(result.dtype) and is_plain(result) and result.numel():
+        if name in ALLOCATORS and _can_hold_nan(result) and result.numel():
             self.was_used = True
             result.fill_(self.fill)
         return result
+
+
+def _can_hold_nan(tensor: torch.Tensor) -> bool:
+    return is_inexact(tensor.dtype) and tensor.dtype != torch.float4_e2m1fn_x2 and is_plain(tensor)
 
 
 def active_interceptors() -> list[Interceptor]:

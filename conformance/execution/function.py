@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from conformance.boundary import Raised, Stage, users_code
-from conformance.dtypes import at_least, is_inexact
+from conformance.dtypes import at_least, is_float8, is_inexact, widen
 from conformance.execution.dispatch import as_plain
 from conformance.execution.raw_access import Allocation
 from conformance.generator.call import Slot
@@ -171,6 +171,21 @@ def promote(tensors: Tensors, precision: torch.dtype) -> Tensors:
 def snapshot(tensors: Tensors) -> Tensors:
     """Return detached copies."""
     return {name: tensor.detach().clone() for name, tensor in tensors.items()}
+
+
+def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
+    """Return whether both have the same shape and entries. NaN equals NaN, and None only None."""
+    if first is None or second is None:
+        return first is second
+    if first.shape != second.shape:
+        return False
+    if first.dtype == second.dtype == torch.float4_e2m1fn_x2:  # it cannot even be widened
+        first, second = first.view(torch.uint8), second.view(torch.uint8)
+    if first.dtype == torch.complex32 or is_float8(first.dtype):  # torch cannot compare these
+        first, second = widen(first), widen(second)
+    if torch.equal(first, second):
+        return True
+    return bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
 def floating(tensors: Tensors) -> Tensors:

@@ -9,8 +9,11 @@ import logging
 import random
 import threading
 import warnings
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
+from operator import is_
 from typing import Any
 
 import numpy as np
@@ -19,6 +22,7 @@ from torch.nn import Module
 
 from conformance.devices import made_current, random_states, random_states_kept, seed_device
 from conformance.execution.dispatch import compiled_or_refused, is_plain
+from conformance.execution.function import same_values
 from conformance.generator.floats import examples_summarised_once
 from conformance.trees import tensors_among
 
@@ -58,7 +62,7 @@ def isolated(device: str, modules: Iterable[Module] = ()) -> Iterator[None]:
 class SavedState:
     """A snapshot of the user's state, which is restored at the end of a `with` block.
 
-    Of `objects` it saves every attribute, and the items of the lists, dicts and sets among them.
+    Of `objects` it saves every attribute, and the items of the containers among them.
     Of `holders` it saves only which tensors their attributes name, and leaves the rest to change.
     Of `tensors` it saves the values, those of attributes such as `main_grad`, and `.grad`, which
     is None inside the block.
@@ -76,9 +80,9 @@ class SavedState:
             value
             for table in tables
             for value in table.values()
-            if isinstance(value, list | dict | set)
+            if isinstance(value, list | dict | set | deque)
         ]
-        self._containers: list[Any] = [(live, copy.copy(live)) for live in (*tables, *containers)]
+        self._containers: list[Any] = [(live, _contents(live)) for live in (*tables, *containers)]
         self._bindings = [(vars(holder), _tensor_attributes(holder)) for holder in holders]
         attached = [value for tensor in tensors for value in _tensor_attributes(tensor).values()]
         self._values = [
@@ -95,8 +99,7 @@ class SavedState:
 
     def restore(self) -> None:
         for live, saved in self._containers:
-            live.clear()
-            (live.extend if isinstance(live, list) else live.update)(saved)
+            _restore_contents(live, saved)
         for attributes, saved in self._bindings:
             attributes.update(saved)
         restore_values(self._values)
@@ -104,10 +107,30 @@ class SavedState:
             tensor.grad = gradient
 
 
+def _contents(container: Any) -> list[Any]:
+    """Return the items of a container. For a dict, they are its keys and values in turn."""
+    return list(chain(*container.items()) if isinstance(container, dict) else container)
+
+
+def _restore_contents(container: Any, saved: list[Any]) -> None:
+    """Refill a container, but only if it has changed, since a frozen one would raise."""
+    contents = _contents(container)
+    if len(contents) == len(saved) and all(map(is_, contents, saved)):
+        return
+    container.clear()
+    if isinstance(container, dict):
+        for key, value in zip(saved[::2], saved[1::2], strict=True):
+            container[key] = value
+    elif isinstance(container, set):
+        container.update(saved)
+    else:
+        container.extend(saved)
+
+
 def restore_values(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
     """Give each tensor the values of its copy, unseen by autograd, if it has lost them."""
     for tensor, saved in pairs:
-        if not torch.equal(tensor, saved):
+        if not same_values(tensor, saved):
             tensor.data.resize_as_(saved).copy_(saved)
 
 

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.boundary import Raised, Stage, our_code
-from conformance.dtypes import is_float8, widen
 from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import (
     Answer,
@@ -20,6 +19,7 @@ from conformance.execution.function import (
     Pullback,
     floating,
     require_outputs,
+    same_values,
     snapshot,
 )
 from conformance.execution.graph import function_of, node_name, nodes_behind
@@ -233,16 +233,3 @@ def place_cotangents(case: Case, cotangents: Tensors, gap: float = math.nan) -> 
         name: place(values, case.layouts[cotangent_of(name)], gap)
         for name, values in cotangents.items()
     }
-
-
-def same_values(first: torch.Tensor | None, second: torch.Tensor | None) -> bool:
-    """Return whether both have the same shape and entries. NaN equals NaN, and None only None."""
-    if first is None or second is None:
-        return first is second
-    if first.shape != second.shape:
-        return False
-    if first.dtype == torch.complex32 or is_float8(first.dtype):  # torch cannot compare these
-        first, second = widen(first), widen(second)
-    if torch.equal(first, second):
-        return True
-    return bool(((first == second) | (first.isnan() & second.isnan())).all())

@@ -111,12 +111,18 @@ class RawAccess(Interceptor):
             return self.run(primitive, *args, **kwargs)
         if not primitive.is_view and not name.startswith(_BLANKS):
             for tensor in filter(is_plain, tensors_among((args, kwargs))):
-                if self._blank.pop(storage_of(tensor), None) is not None:
-                    self.is_seen |= bool(tensor.detach().ne(0).any())
+                if (blank := self._blank.pop(storage_of(tensor), None)) is not None:
+                    self.is_seen |= bool(_as_bytes(blank).any())
         result = self.run(primitive, *args, **kwargs)
         if name.startswith(_BLANKS) and is_plain(result):
-            self._blank[storage_of(result)] = result.zero_().untyped_storage()
+            self._blank[storage_of(result)] = result.untyped_storage()
+            _as_bytes(result.untyped_storage()).zero_()
         return result
+
+
+def _as_bytes(storage: torch.UntypedStorage) -> torch.Tensor:
+    """Return a storage's bytes. Torch cannot fill or compare some dtypes, such as packed ones."""
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 class CheckedAttention(Interceptor):

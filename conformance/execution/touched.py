@@ -18,10 +18,9 @@ from conformance.execution.dispatch import (
     storage_of,
     tensors_in,
 )
-from conformance.execution.function import Function, floating, snapshot
+from conformance.execution.function import Function, floating, same_values, snapshot
 from conformance.execution.graph import function_of, leaves_behind, nodes_behind
 from conformance.execution.isolation import SavedState, restore_values
-from conformance.execution.observation import same_values
 from conformance.execution.torch_function import NonLeaf
 from conformance.subclasses import has_own_dispatch, is_opaque
 from conformance.trees import Tensors, tensors_among

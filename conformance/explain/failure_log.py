@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from conformance.checks.case_result import Failure, FailureKey
 from conformance.checks.evaluation import Evaluation
-from conformance.execution.observation import same_values
+from conformance.execution.function import same_values
 from conformance.explain.conditions import with_conditions
 from conformance.explain.controls import control_for
 from conformance.explain.counterexample import Counterexample

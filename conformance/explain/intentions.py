@@ -13,7 +13,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.declaration.draw import Kind
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
-from conformance.execution.observation import same_values
+from conformance.execution.function import same_values
 from conformance.explain.approximations import approximations, computed_dtypes, scattered_error
 from conformance.explain.counterexample import Counterexample
 from conformance.explain.declarations import Declaration, can_write, stated_entries

@@ -16,7 +16,7 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import is_inexact
-from conformance.execution.observation import same_values
+from conformance.execution.function import same_values
 from conformance.frameworks.adapter import (
     Adapter,
     Arguments,

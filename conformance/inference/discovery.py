@@ -15,10 +15,9 @@ from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
 from conformance.execution.fakes import has_fake, has_vmap
-from conformance.execution.function import floating, snapshot
+from conformance.execution.function import floating, same_values, snapshot
 from conformance.execution.graph import registered_with
 from conformance.execution.isolation import held_generators
-from conformance.execution.observation import same_values
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.generator.call import Slot, specify_call

@@ -8,8 +8,7 @@ import torch
 
 from conformance.dtypes import widen
 from conformance.execution.dispatch import Interceptor, tensors_in
-from conformance.execution.function import Function, require_outputs
-from conformance.execution.observation import same_values
+from conformance.execution.function import Function, require_outputs, same_values
 from conformance.oracles.allowance import as_wide_float
 from conformance.oracles.differences import flat
 from conformance.trees import Tensors

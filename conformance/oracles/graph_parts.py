@@ -16,9 +16,15 @@ from torch.overrides import TorchFunctionMode
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import roundoff
 from conformance.execution.dispatch import is_plain, storage_of, tensors_in, unobserved
-from conformance.execution.function import Answer, Function, Pullback, floating, require_outputs
+from conformance.execution.function import (
+    Answer,
+    Function,
+    Pullback,
+    floating,
+    require_outputs,
+    same_values,
+)
 from conformance.execution.graph import Forward, around_forwards, stays_in_autograd
-from conformance.execution.observation import same_values
 from conformance.execution.torch_function import NonLeaf
 from conformance.oracles.consistency import self_consistency
 from conformance.oracles.problem import Problem

@@ -12,8 +12,7 @@ from conformance.boundary import Raised
 from conformance.checks.evaluation import CheckOptions, Evaluation
 from conformance.declaration.draw import Axis, Label
 from conformance.dtypes import widen
-from conformance.execution.function import Function, Tensors, floating
-from conformance.execution.observation import same_values
+from conformance.execution.function import Function, Tensors, floating, same_values
 from conformance.execution.raw_access import CheckedAttention
 from conformance.generator.axes import FIXED, link_axis
 from conformance.generator.call import CallSpec

@@ -2,11 +2,13 @@
 
 import copy
 import random
+from collections import deque
 from types import SimpleNamespace
 
 import hypothesis
 import numpy as np
 import torch
+from torch.fx.immutable_collections import immutable_dict, immutable_list
 from torch.utils.checkpoint import checkpoint
 
 import conformance
@@ -60,6 +62,25 @@ def test_saved_state_restores_objects_bindings_and_tensors():
     assert cache.layer.length == 1 and not hasattr(cache, "is_full")
     assert holder.mean is X and holder.calls == 1
     assert torch.equal(weight, values) and weight.grad is gradient and not weight.main_grad.any()
+
+
+def test_frozen_containers_are_left_alone_and_a_deque_is_restored():
+    owner = SimpleNamespace(config=immutable_dict(a=1), sizes=immutable_list([2]), past=deque([3]))
+    with SavedState([owner]):
+        owner.past.append(X)
+    assert (owner.config, owner.sizes, owner.past) == ({"a": 1}, [2], deque([3]))
+
+
+def test_constants_and_scratch_tensors_that_torch_cannot_compare_or_fill():
+    missing = torch.tensor(torch.nan).expand(5)
+    packed = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+
+    def kernel(x):
+        scale = torch.empty_like(packed).view(torch.uint8).copy_(packed.view(torch.uint8)).sum()
+        torch.zeros(4, dtype=packed.dtype).clone()
+        return torch.where(missing.isnan(), scale * x.sin(), 0)
+
+    assert_passes(quick(kernel, X))
 
 
 def test_clearing_stacked_activations_does_not_hand_back_the_callers_own_state():

@@ -25,9 +25,9 @@ from conformance.boundary import Raised, Stage, our_code, users_code
 from conformance.devices import autocast_to
 from conformance.errors import DeviceLost, UsageError, one_line
 from conformance.execution.dispatch import as_plain, storage_of
+from conformance.execution.function import same_values
 from conformance.execution.graph import leaves_behind
 from conformance.execution.isolation import seed_generators
-from conformance.execution.observation import same_values
 from conformance.execution.on_device import assertions_on_cpu
 from conformance.frameworks.adapter import with_tensors_replaced
 from conformance.frameworks.ranks.messages import Ending, Reply, Request, packed

@@ -12,7 +12,7 @@ import torch
 from conformance.devices import autocast_dtype, device_among, kind_of
 from conformance.errors import UsageError
 from conformance.execution.dispatch import Interceptor, modes_set_aside
-from conformance.execution.observation import same_values
+from conformance.execution.function import same_values
 from conformance.frameworks.adapter import (
     Adapter,
     Arguments,
