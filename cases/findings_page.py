@@ -33,8 +33,10 @@ class Snippet:
     @property
     def versions(self):
         """Of those that the page has tried, the versions of torch that have the fault."""
-        line = re.search(r"^In torch (.*)", self.remarks, re.MULTILINE)
-        named = re.findall(r"\d+\.\d+", line[1]) if line else []
+        line = re.search(r"^Only in torch (.*)", self.remarks, re.MULTILINE)
+        if not line:
+            return _TRIED
+        named = re.findall(r"\d+\.\d+", line[1])
         return [each for each in _TRIED if each.rpartition(".")[0] in named]
 
     @property

@@ -3,6 +3,7 @@
 import inspect
 import re
 import runpy
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,7 @@ import torch
 
 import conformance
 from conformance.policy import WORST_FIRST
-from conformance.results import CHECKS
+from conformance.results import CHECKS, Finding, Result
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -34,8 +35,8 @@ def anchors(page):
 
 
 def wording(text):
-    """Numbers may differ between versions of torch, and file names between runs."""
-    return re.sub(r"-?\d[\d.e+-]*|\S+\.py", "", text).split()
+    """Return the words without notes, and without what differs between runs or versions."""
+    return re.sub(r"note: .*|(?<=cases:).*|-?\d[\d.e+-]*|\S+\.py", "", text).split()
 
 
 # cases/test_findings.py runs the findings, and the README's example has no kernel.
@@ -50,7 +51,11 @@ def test_the_examples_run_as_one_script_and_print_what_is_shown(page, tmp_path, 
         torch.manual_seed(0)
         runpy.run_path(str(script))
     printed, shown = capsys.readouterr().out, "".join(blocks(page, "text"))
-    assert wording(printed)[: len(wording(shown))] == wording(shown), printed
+    assert wording(printed) == wording(shown), printed
+
+
+def test_the_readme_shows_the_failure_that_the_manual_prints():
+    assert blocks(PAGES[0], "text") == blocks(DOCS / "check-your-kernel.md", "text")
 
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.stem)
@@ -68,10 +73,12 @@ def test_the_readme_links_to_every_page():
     assert [each.name for each in PAGES[1:] if f"(docs/{each.name})" not in prose(PAGES[0])] == []
 
 
-def test_every_argument_check_and_verdict_is_described():
+def test_every_argument_check_verdict_and_stored_field_is_described():
     def described(name):
         first_cells = " ".join(re.findall(r"^\| (.*?) \|", prose(DOCS / name), re.MULTILINE))
         return set(re.findall(r"`\*?(\w+)`", first_cells))
 
     assert set(inspect.signature(conformance.check).parameters) <= described("check-your-kernel.md")
     assert {*CHECKS, *WORST_FIRST} <= described("verdicts.md")
+    stored = {field.name for kind in (Result, Finding) for field in fields(kind)}
+    assert stored - {"tensor_bytes"} <= described("reports.md")
