@@ -113,16 +113,19 @@ class Observation:
 def observe(function: Function, case: Case) -> Observation:
     """Return what one forward and backward do. An error of the kernel's is recorded, not raised."""
     run = _WatchedRun(function, case)
-    function.on_allocation = run.allocations.append
+    seen, function.on_allocation = run.seen, run.allocations.append
     try:
-        with launching(log=run.seen.triton):
+        with launching(log=seen.triton):
             run.backward(*run.forward())
     except Raised as raised:
-        run.seen.raised = raised
+        seen.raised = raised
     finally:
         function.on_allocation = None
-        run.seen.raw.release()
-    return run.seen
+        seen.raw.release()
+    if seen.triton.refusal:  # or a fallback that has caught it would pass for the Triton kernel
+        stage = seen.raised.stage if seen.raised else Stage.FORWARD
+        seen.raised = Raised(stage, seen.triton.refusal)
+    return seen
 
 
 class _WatchedRun:

@@ -1,5 +1,7 @@
 """A check of a Triton kernel on the CPU: its findings, its verdicts and what it costs."""
 
+from contextlib import suppress
+
 import pytest
 import torch
 import triton
@@ -73,8 +75,15 @@ def test_a_reproducer_pins_the_config():
         exec(finding.reproducer, {"__name__": "__main__"})
 
 
-def test_what_the_interpreter_cannot_run_is_unsupported():
-    outcome = quick(gate("assembly"), X, W, reference=eager_gate)
+def falling_back(x, w):
+    with suppress(RuntimeError), torch.enable_grad():
+        gate("assembly")(x.detach().requires_grad_(), w.detach()).sum().backward()
+    return eager_gate(x, w)
+
+
+@pytest.mark.parametrize("kernel", [gate("assembly"), falling_back])
+def test_what_the_interpreter_cannot_run_is_unsupported(kernel):
+    outcome = quick(kernel, X, W, reference=eager_gate)
     assert outcome.verdict == "unsupported" and not outcome.findings
     assert line_of(gate_backward.fn, "assembly") in str(outcome)
 

@@ -179,6 +179,33 @@ def test_anything_with_an_address_and_a_dtype_is_a_pointer():
 
 
 @triton.jit
+def _update(X, Y, HOW: tl.constexpr):
+    if HOW == "add":
+        tl.atomic_add(X, 1.0)  # add
+    else:
+        tl.store(X, tl.load(X) * 2 if HOW == "scale" else tl.maximum(tl.load(X), 5))  # store
+    tl.store(Y, tl.load(X))
+
+
+@pytest.mark.parametrize(
+    ("how", "options", "result", "marker"),
+    [
+        ("add", {}, 4, "add"),
+        ("add", {"reset_to_zero": ["X"]}, 4, ""),
+        ("scale", {"reset_to_zero": ["Y"]}, 6, "store"),
+        ("scale", {"restore_value": ["X"]}, 6, ""),
+        ("clamp", {}, 5, ""),
+    ],
+)
+def test_timing_must_not_repeat_an_update(how, options, result, marker):
+    configs = [triton.Config({}, num_warps=warps) for warps in (2, 4)]
+    x, y = torch.tensor([3.0]), torch.empty(1)
+    found = hazards_of(triton.autotune(configs, [], **options)(_update), (1,), x, y, how)
+    assert x == y == result and bool(found) == bool(marker)
+    assert not marker or f"updates `X` in place at {line_of(_update, marker)}" in found["update"]
+
+
+@triton.jit
 def _fill(Y, value, BLOCK: tl.constexpr):
     tl.store(Y + tl.program_id(0) * BLOCK + tl.arange(0, BLOCK), value)
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import torch
 
@@ -14,7 +13,8 @@ from conformance import devices
 from conformance.after_import import after_import
 from conformance.errors import one_line
 from conformance.execution.launches.addresses import tensor_behind
-from conformance.execution.launches.launch_log import Geometry, Uninterpretable, launching, state
+from conformance.execution.launches.autotuning import launch_one_config
+from conformance.execution.launches.launch_log import Geometry, OverBudget, Uninterpretable, state
 
 SUPPORTED = "3.6 to 3.9"
 _LEAST_BLOCK = 16
@@ -41,7 +41,7 @@ def _hook_autotuner(kind: Any) -> None:
     """Hook a class and its subclasses, apart from those that leave the tuning to their parent."""
     run = vars(kind).get("run")
     if run and "super" not in run.__code__.co_names:
-        kind.run = _hooked(run, _launch_one_config)
+        kind.run = _hooked(run, launch_one_config)
     for subclass in kind.__subclasses__():
         _hook_autotuner(subclass)
 
@@ -56,11 +56,16 @@ def _hooked(run: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., 
         )
         if state.log:
             state.log.is_interpreted |= is_on_cpu
-        if is_on_cpu and (mismatch := _mismatch()):
-            raise Uninterpretable(mismatch)
         if not is_on_cpu and (state.specialisations is None or _mismatch()):
             return run(kernel, *args, **kwargs)
-        return hook(run, kernel, args, kwargs, tensors if is_on_cpu else None)
+        try:
+            if mismatch := _mismatch():
+                raise Uninterpretable(mismatch)
+            return hook(run, kernel, args, kwargs, tensors if is_on_cpu else None)
+        except (Uninterpretable, OverBudget) as error:
+            if state.log:
+                state.log.refusal = error
+            raise
 
     return hooked_run
 
@@ -159,43 +164,3 @@ class _AsIfCompiled:
             self._kernel[grid](**self._constants | dict(zip(names, args, strict=True)))
 
         return launch
-
-
-def _launch_one_config(
-    run: Callable[..., Any],
-    tuner: Any,
-    args: Sequence[Any],
-    kwargs: dict[str, Any],
-    cpu_tensors: list[torch.Tensor] | None,
-) -> Any:
-    """Launch the config that the case has chosen, or the next that compiles. Nothing is timed."""
-    from triton.compiler.errors import CompileTimeAssertionFailure
-    from triton.runtime.errors import OutOfResources, PTXASError
-
-    tuner.nargs = named = dict(zip(tuner.arg_names, args, strict=False))
-    # A model of performance would ask the GPU for its clock rates.
-    with mock.patch.object(tuner, "perf_model", tuner.perf_model if cpu_tensors is None else None):
-        configs = tuner.prune_configs(kwargs) if len(tuner.configs) > 1 else tuner.configs
-    tuner.nargs = None
-    # Configs that differ only in warps or stages come last, and are all one to the interpreter.
-    distinct = list({repr(config.kwargs): None for config in configs})
-    firsts = [next(config for config in configs if repr(config.kwargs) == key) for key in distinct]
-    others = [config for config in configs if not any(config is first for first in firsts)]
-    configs = firsts if cpu_tensors is not None else firsts + others
-    chosen = state.config % len(configs)
-    for position in (*range(chosen, len(configs)), *range(chosen)):
-        tuner.best_config = config = configs[position]
-        if state.log:
-            state.log.config_count = max(state.log.config_count, len(configs))
-            if len(configs) > 1:
-                shown = config.kwargs if position < len(firsts) else config.all_kwargs()
-                text = ", ".join(f"{name}={value}" for name, value in shown.items())
-                state.log.configs[tuner.base_fn.__name__] = text
-        if config.pre_hook:
-            config.pre_hook({**named, **kwargs, **config.all_kwargs()})
-        try:
-            with launching(config=position):
-                return tuner.fn.run(*args, **kwargs, **config.all_kwargs())
-        except (CompileTimeAssertionFailure, OutOfResources, PTXASError) as error:
-            last_error = error  # the autotuner would pass over this config too
-    raise last_error

@@ -87,7 +87,7 @@ def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | 
     interceptors = active_interceptors()
     for interceptor in interceptors:
         interceptor.before_launch(launch)
-    memory = LaunchMemory(launch, log.hazards if log else None)
+    memory = LaunchMemory(launch, log)
     try:
         with _one_at_a_time, _untraced(), interpreting():
             builder.start(launch, memory)
@@ -100,6 +100,7 @@ def interpret(bound: BoundLaunch, tensors: list[torch.Tensor], log: LaunchLog | 
         state.steps_done += launch.steps
     if log:
         log.steps += launch.steps
+        log.last_updates = memory.updates
     if launch.undefined:
         launch.partial_store = memory.partial_store()
     for interceptor in interceptors:

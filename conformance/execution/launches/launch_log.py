@@ -23,7 +23,7 @@ class OverBudget(RuntimeError):
 class Hazard(NamedTuple):
     """A memory access that is wrong, whatever values it happens to give."""
 
-    kind: str  # "load", "store", "atomic" or "race"
+    kind: str  # "load", "store", "atomic", "race" or "update"
     kernel: str
     line: str
     claim: str
@@ -87,6 +87,14 @@ class LaunchLog:
     has_forward_hazard: bool = False
     config_count: int = 1  # the most configs that one autotuner has had to choose from
     configs: dict[str, str] = field(default_factory=dict)  # those that were taken, by kernel
+    refusal: Exception | None = None  # our own, of a launch; the kernel's code may have caught it
+    # By storage, each argument that the latest launch has both read and written, with the line.
+    last_updates: dict[int, tuple[str, str]] = field(default_factory=dict)
+
+    def add_hazard(self, hazard: Hazard) -> None:
+        """Keep a hazard, unless its kernel has one of that kind already."""
+        if not self.hazard_of(hazard.target):
+            self.hazards.append(hazard)
 
     def hazard_of(self, target: str) -> Hazard | None:
         """Return the hazard that a failure with this target reports, if it reports one."""

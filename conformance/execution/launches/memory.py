@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from conformance.execution.launches.formats import TORCH_DTYPES, decoded, encoded, memory_dtype
-from conformance.execution.launches.launch_log import Hazard, Launch, Uninterpretable
+from conformance.execution.launches.launch_log import Hazard, Launch, LaunchLog, Uninterpretable
 from conformance.execution.launches.races import Access, AccessOrder, StorageAccesses
 from conformance.generator.layouts import own_bytes
 
@@ -83,13 +83,15 @@ class Region:
 class LaunchMemory:
     """Loads, stores and atomics. A lane outside its tensor is left out, and is a hazard."""
 
-    def __init__(self, launch: Launch, hazards: list[Hazard] | None) -> None:
-        self._launch, self._hazards = launch, hazards
+    def __init__(self, launch: Launch, log: LaunchLog | None) -> None:
+        self._launch, self._log = launch, log
         self._regions: dict[int, Region] = {}
         self.order = AccessOrder()
         self.finds_races = False
         self._accesses: dict[tuple[int, int], StorageAccesses] = {}
         self._stored: dict[tuple[Region, str], str] = {}  # the first line that stores into each
+        self._loaded: set[int] = set()  # storages
+        self.updates: dict[int, tuple[str, str]] = {}  # as in `LaunchLog.last_updates`
         self._polled, self._polls = 0, 0
 
     def region_for(self, name: str, tensor: torch.Tensor) -> Region:
@@ -114,6 +116,7 @@ class LaunchMemory:
         """Read through a flat array of pointers."""
         for region, lanes, indices in self._located("load", pointers, element):
             into[lanes] = region.read(element, indices)
+            self._loaded.add(region.storage._cdata)
             if is_volatile:
                 self._synchronise(pointers, is_changed=False)
             elif self.finds_races:
@@ -163,6 +166,9 @@ class LaunchMemory:
     ) -> None:
         if self._launch.undefined and (region, element) not in self._stored:
             self._stored[region, element] = kernel_line()
+        storage = region.storage._cdata
+        if (kind == "atomic" or storage in self._loaded) and storage not in self.updates:
+            self.updates[storage] = region.name, kernel_line()
         if not self.finds_races:
             region.write(element, indices, values)
             return
@@ -255,6 +261,5 @@ class LaunchMemory:
             self.finds_races = False  # one is enough
 
     def _note(self, kind: str, claim: str, detail: str) -> None:
-        kernel, hazards = self._launch.kernel, self._hazards
-        if hazards is not None and all(hazard[:2] != (kind, kernel) for hazard in hazards):
-            hazards.append(Hazard(kind, kernel, kernel_line(), claim, detail))
+        if self._log:
+            self._log.add_hazard(Hazard(kind, self._launch.kernel, kernel_line(), claim, detail))
