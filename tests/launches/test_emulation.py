@@ -29,6 +29,8 @@ assert torch.cuda.is_available() and torch.cuda.get_device_capability(x.device) 
 assert torch.cuda.get_device_properties(0).multi_processor_count > 1
 assert triton.runtime.driver.active.get_current_target().backend == "cuda"
 torch.randn(2, device="cuda", generator=torch.Generator("cuda").manual_seed(0))
+draws = [(torch.cuda.manual_seed(1), torch.rand(2, device="cuda"))[1] for _ in range(2)]
+assert torch.equal(*draws)
 
 stream = torch.cuda.Stream()
 stream.wait_stream(torch.cuda.current_stream())

@@ -108,6 +108,8 @@ def _answer_queries() -> None:
         _for_users(torch.cuda, name, _constant(value))
     _for_users(torch.cuda, "get_rng_state", lambda *_, **__: torch.get_rng_state())
     _for_users(torch.cuda, "set_rng_state", lambda state, *_, **__: torch.set_rng_state(state))
+    for name in ("manual_seed", "manual_seed_all"):
+        _for_users(torch.cuda, name, torch.default_generator.manual_seed)
     for name in ("range_push", "range_pop", "mark"):
         setattr(torch.cuda.nvtx, name, _constant(None))
     _for_users(torch.accelerator, "current_accelerator", _constant(torch.device("cuda")))
