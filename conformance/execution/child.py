@@ -27,16 +27,24 @@ import cloudpickle
 import torch
 
 from conformance import boundary
-from conformance.devices import autocast_dtype, autocast_to
 from conformance.errors import one_line
 from conformance.execution.launches.emulation import emulate_cuda, is_emulating
+from conformance.execution.torch_settings import TorchSettings
 from conformance.profiles import SHARING_A_GPU
 
 Send = Callable[[Any], None]
 Work = Callable[[Send], Any]
 
-# Not `multiprocessing`, which would run the user's script again.
-_MAIN = f"import sys; sys.path[:] = sys.argv[1:]; from {__name__} import main; main()"
+# Not `multiprocessing`, which would run the user's script again. The standard output carries the
+# messages, so whatever is printed, even by an import, goes to the standard error.
+_MAIN = f"""
+import os, sys
+to_parent = os.dup(1)
+os.dup2(2, 1)
+sys.path[:] = sys.argv[1:]
+from {__name__} import main
+main(to_parent)
+"""
 _STACK = 2**26  # bytes, for the thread that does the work
 _SECONDS_TO_ABORT = 5
 is_child = False  # whether this process is one
@@ -53,42 +61,6 @@ class Ended(NamedTuple):
     exit_code: int = 0
 
 
-class _Settings(NamedTuple):
-    """The settings of torch that a new thread, or a new interpreter, would not have."""
-
-    threads: int
-    dtype: torch.dtype
-    device: torch.device
-    autocast: dict[str, torch.dtype | None]
-    matmul: str
-    is_deterministic: bool
-    emulates_cuda: bool
-
-    @classmethod
-    def current(cls, device: str) -> "_Settings":
-        return cls(
-            torch.get_num_threads(),
-            torch.get_default_dtype(),
-            torch.get_default_device(),
-            {name: autocast_dtype(name) for name in ("cpu", device)},
-            torch.backends.cuda.matmul.fp32_precision,
-            torch.are_deterministic_algorithms_enabled(),
-            is_emulating(),
-        )
-
-    def apply(self) -> None:
-        torch.set_num_threads(self.threads)
-        torch.set_default_dtype(self.dtype)
-        if self.device.type != "cpu":
-            torch.set_default_device(self.device)
-        for device, dtype in self.autocast.items():
-            autocast_to(dtype, device).__enter__()
-        if self.matmul != torch.backends.cuda.matmul.fp32_precision:
-            torch.backends.cuda.matmul.fp32_precision = self.matmul
-        if self.is_deterministic != torch.are_deterministic_algorithms_enabled():
-            torch.use_deterministic_algorithms(self.is_deterministic)
-
-
 class Child:
     """A process that does some work, and sends messages to its parent.
 
@@ -99,10 +71,10 @@ class Child:
         self._messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._exit_code: int | None = None
         self._process: subprocess.Popen[bytes] | None = None
-        settings = _Settings.current(device)
+        settings = TorchSettings(device)
         try:
             payload = b"" if is_forked else pickled(work)
-        except pickle.PicklingError as error:
+        except PicklingError as error:
             raise CannotStart(f"it cannot be pickled: {error}") from error
         self._stack = ExitStack()
         folder = self._stack.enter_context(tempfile.TemporaryDirectory(prefix="gradconform-"))
@@ -111,10 +83,10 @@ class Child:
         if is_forked:
             reader = self._fork(work, settings)
         else:
-            reader = self._spawn((settings, self._last_words, script, payload))
+            reader = self._spawn((settings, self._last_words, is_emulating(), script, payload))
         threading.Thread(target=self._read, args=(reader,), daemon=True).start()
 
-    def _fork(self, work: Work, settings: _Settings) -> IO[bytes]:
+    def _fork(self, work: Work, settings: TorchSettings) -> IO[bytes]:
         (from_child, to_parent), (from_parent, to_child) = os.pipe(), os.pipe()
         _flush()  # or both processes would write what is buffered
         with warnings.catch_warnings(action="ignore"):  # of other threads, which it does not use
@@ -194,20 +166,18 @@ def guarded_script() -> str:
     return path if is_guarded else ""
 
 
-def main() -> None:
-    """Serve as a new interpreter. What the kernel prints goes to the standard error."""
-    writer = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)
-    settings, last_words, script, payload = pickle.load(sys.stdin.buffer)
+def main(to_parent: int) -> None:
+    """Serve as a new interpreter."""
+    settings, last_words, emulates_cuda, script, payload = pickle.load(sys.stdin.buffer)
 
     def load() -> Work:
-        if settings.emulates_cuda:
+        if emulates_cuda:
             emulate_cuda()
         if script:  # for what no pickle holds, such as the operators that it registers
             runpy.run_path(script, run_name="__mp_main__")
         return pickle.loads(payload)
 
-    _serve(load, settings, last_words, sys.stdin.buffer, writer)
+    _serve(load, settings, last_words, sys.stdin.buffer, os.fdopen(to_parent, "wb"))
 
 
 def _if_autograd_works(work: Work) -> Work:
@@ -220,7 +190,7 @@ def _if_autograd_works(work: Work) -> Work:
 
 def _serve(
     load: Callable[[], Work],
-    settings: _Settings,
+    settings: TorchSettings,
     last_words: Path,
     reader: IO[bytes],
     writer: IO[bytes],
@@ -252,7 +222,7 @@ def _serve(
         os._exit(1)
 
 
-def _outcome(load: Callable[[], Work], settings: _Settings, send: Send) -> Any:
+def _outcome(load: Callable[[], Work], settings: TorchSettings, send: Send) -> Any:
     """Return what the work returns, or the exception that the parent is to raise."""
     try:
         work = load()

@@ -3,8 +3,10 @@
 import pytest
 import torch
 from torch import backends
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from conformance.devices import without_tf32
+from conformance.execution.torch_settings import TorchSettings
 
 SWITCHES = (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)
 WAYS = {
@@ -19,6 +21,11 @@ WAYS = {
 @pytest.fixture(autouse=True)
 def defaults():
     yield
+    reset()
+
+
+def reset():
+    torch.use_deterministic_algorithms(False)
     torch.set_float32_matmul_precision("highest")
     backends.cudnn.allow_tf32 = True
     for switch in (backends, backends.cudnn, backends.cuda.matmul, backends.mkldnn.matmul):
@@ -39,6 +46,27 @@ def test_tf32_is_off_inside_and_as_it_was_afterwards(way):
         with backends.cudnn.flags(enabled=False):  # as references that call `ctc_loss` do
             raise ZeroDivisionError
     assert settings() == before
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_new_process_would_get_the_same_switches(way):
+    WAYS[way]()
+    before, saved = settings()[:3], TorchSettings("cpu")
+    reset()
+    saved.apply()
+    assert settings()[:3] == before
+
+
+def test_and_the_same_algorithms():
+    backends.cudnn.allow_tf32 = False
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with sdpa_kernel(SDPBackend.MATH):
+        saved = TorchSettings("cpu")
+    reset()
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        saved.apply()
+        assert backends.cuda.math_sdp_enabled() and not backends.cuda.flash_sdp_enabled()
+    assert torch.is_deterministic_algorithms_warn_only_enabled() and not backends.cudnn.allow_tf32
 
 
 def test_the_level_survives():
