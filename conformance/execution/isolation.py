@@ -6,6 +6,7 @@
 import copy
 import inspect
 import logging
+import pickle
 import random
 import threading
 import warnings
@@ -75,14 +76,8 @@ class SavedState:
         holders: Iterable[object] = (),
         tensors: Sequence[torch.Tensor] = (),
     ) -> None:
-        tables = [vars(owner) for owner in objects]
-        containers = [
-            value
-            for table in tables
-            for value in table.values()
-            if isinstance(value, list | dict | set | deque)
-        ]
-        self._containers: list[Any] = [(live, _contents(live)) for live in (*tables, *containers)]
+        containers = (live for owner in objects for live in _containers_within(vars(owner)))
+        self._containers = [(live, _contents(live)) for live in containers]
         self._bindings = [(vars(holder), _tensor_attributes(holder)) for holder in holders]
         attached = [value for tensor in tensors for value in _tensor_attributes(tensor).values()]
         self._values = [
@@ -105,6 +100,14 @@ class SavedState:
         restore_values(self._values)
         for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
+
+
+def _containers_within(container: Any, depth: int = _DEPTH) -> Iterator[Any]:
+    """Yield a list, dict, set or deque, and those that are nested in it."""
+    yield container
+    for item in container.values() if isinstance(container, dict) else container:
+        if depth and isinstance(item, (list, dict, set, deque)):
+            yield from _containers_within(item, depth - 1)
 
 
 def _contents(container: Any) -> list[Any]:
@@ -236,7 +239,7 @@ def seed_generators(seed: int, device: str) -> None:
 def generator_state(device: str) -> tuple[object, ...]:
     """Return a value that changes whenever one of the global generators draws a number."""
     torchs = (state.tolist() for state in random_states(device))
-    return random.getstate(), repr(np.random.get_state()), *torchs
+    return random.getstate(), pickle.dumps(np.random.get_state()), *torchs
 
 
 def held_generators(roots: Iterable[Module]) -> Iterator[tuple[dict[Any, Any], Any]]:

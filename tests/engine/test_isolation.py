@@ -64,11 +64,12 @@ def test_saved_state_restores_objects_bindings_and_tensors():
     assert torch.equal(weight, values) and weight.grad is gradient and not weight.main_grad.any()
 
 
-def test_frozen_containers_are_left_alone_and_a_deque_is_restored():
-    owner = SimpleNamespace(config=immutable_dict(a=1), sizes=immutable_list([2]), past=deque([3]))
+def test_frozen_containers_are_left_alone_and_nested_ones_are_restored():
+    owner = SimpleNamespace(config=immutable_dict(a=1), sizes=immutable_list([2]))
+    owner.past = {"keys": deque([3])}
     with SavedState([owner]):
-        owner.past.append(X)
-    assert (owner.config, owner.sizes, owner.past) == ({"a": 1}, [2], deque([3]))
+        owner.past["keys"].append(X)
+    assert (owner.config, owner.sizes, owner.past) == ({"a": 1}, [2], {"keys": deque([3])})
 
 
 def test_constants_and_scratch_tensors_that_torch_cannot_compare_or_fill():
