@@ -64,6 +64,11 @@ def map_leaves(function: Callable[[str, Any], Any], tree: Any, name: str = "") -
     return rebuilt
 
 
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """Return a copy of the tree with each tensor replaced by `function(tensor)`."""
+    return map_leaves(lambda _, leaf: function(leaf) if torch.is_tensor(leaf) else leaf, tree)
+
+
 def tensors_among(tree: Any) -> list[torch.Tensor]:
     """Return the leaves that are tensors."""
     return [leaf for _, leaf in leaves(tree) if isinstance(leaf, torch.Tensor)]
@@ -71,6 +76,4 @@ def tensors_among(tree: Any) -> list[torch.Tensor]:
 
 def output_tensors(output: Any) -> Tensors:
     """Return the tensors in what a kernel returned, by names such as `output[0]`."""
-    if isinstance(output, torch.Tensor):
-        return {"output": output}
     return {name: leaf for name, leaf in leaves(output, "output") if isinstance(leaf, torch.Tensor)}

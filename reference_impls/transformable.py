@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from conformance.execution.wrapping import on_tensors
+from conformance.execution.wrapping import FlatCall
 
 Implementation = TypeVar("Implementation", bound=Callable[..., Any])
 Plain = Callable[..., tuple[Tensor, ...]]
@@ -26,16 +26,16 @@ def transformable(fn: Implementation, in_place: bool = False) -> Implementation:
     def call(*args: Any, **kwargs: Any) -> Any:
         if forward_ad._current_level < 0 and not torch._C._are_functorch_transforms_active():
             return fn(*args, **kwargs)
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        tensors = {at: each for at, each in enumerate(leaves) if isinstance(each, Tensor)}
+        flat = FlatCall(fn, args, kwargs)
+        tensors = flat.tensors
         if not any(map(_is_transformed, tensors.values())):
             return fn(*args, **kwargs)
 
         def plain(*given: Tensor) -> tuple[Tensor, ...]:
-            return run({at: each.clone() for at, each in zip(tensors, given, strict=True)})
+            return flat.run({at: each.clone() for at, each in zip(tensors, given, strict=True)})
 
         first, *others = tensors.values()
-        result = rebuild(_Lifted.apply(plain, first.clone() if in_place else first, *others))
+        result = flat.rebuild(_Lifted.apply(plain, first.clone() if in_place else first, *others))
         return first.copy_(result) if in_place else result
 
     return cast(Implementation, call)

@@ -7,7 +7,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from conformance.boundary import Raised, Stage
 from conformance.checks.case_result import (
@@ -47,7 +46,7 @@ from conformance.oracles.choices import FreeChoices
 from conformance.oracles.distribution import Draws, draw_differently
 from conformance.oracles.mismatch import Mismatch, Part
 from conformance.oracles.problem import Problem
-from conformance.trees import Tensors
+from conformance.trees import Tensors, leaves
 
 _BATCH_SIZE = 3  # under `vmap`
 _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
@@ -116,7 +115,7 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
     members = _other_members(evaluation, batched) if batched else None
     if members is None:
         return Passed()
-    others = _by_position(case, {name: [member[name] for member in members] for name in batched})
+    others = _by_leaf(case, {name: [member[name] for member in members] for name in batched})
     axis = axes.BATCH_POSITIONS.get(str(choices.get(axes.BATCH_AXIS)), 0)
     if any(case.call.slots[name].spec.layouts is not None for name in batched):
         axis = 0  # on any other, each member would have strides that its domain rules out
@@ -162,13 +161,13 @@ def is_due(evaluation: Evaluation, mode: str) -> bool:
     return evaluation.case.mode == mode and evaluation.is_sound
 
 
-def _by_position(case: Case, values: Mapping[str, Any]) -> dict[int, Any]:
-    """Return values that are keyed by input, keyed by its position among the call's leaves."""
+def _by_leaf(case: Case, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return values that are keyed by input, keyed by its name among the call's leaves."""
     keywords = case.call.arguments(case.inputs)
     positional = [keywords.pop(name) for name in case.call.operator.positional]
     by_identity = {id(case.inputs[name]): value for name, value in values.items()}
-    leaves = enumerate(tree_leaves((positional, keywords)))
-    return {position: by_identity[id(leaf)] for position, leaf in leaves if id(leaf) in by_identity}
+    named = leaves((positional, keywords))
+    return {name: by_identity[id(leaf)] for name, leaf in named if id(leaf) in by_identity}
 
 
 def _facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:

@@ -34,6 +34,18 @@ ALLOCATORS = frozenset(
 _FAKE_MODE = torch._C._TorchDispatchModeKey.FAKE
 
 
+def never_compiled(function: Code, with_callees: bool = True) -> Code:
+    """Mark a function for the compiler to skip, even at a graph break, and return it.
+
+    `torch.compiler.disable` does the same, but spends seconds on importing the compiler.
+    """
+    frames = torch._C._dynamo.eval_frame
+    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
+    frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
 @dataclass
 class Cost:
     """What a run cost, in counts that are the same on every machine."""
@@ -102,10 +114,13 @@ class Interceptor(TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first use spends seconds on importing the compiler
 
+    @never_compiled
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = func.overloadpacket.__name__, kwargs or {}
         # A collective's results are still being written when it returns.
-        if is_faking() or (is_collective(func) and not self.sees_collectives):
+        is_hidden = is_collective(func) and not self.sees_collectives
+        # Under a fake mode, as when DTensor works out its shapes, tensors have no values.
+        if is_hidden or torch._C._get_dispatch_mode(_FAKE_MODE) is not None:
             return func(*args, **kwargs)
         if types and any(map(has_own_dispatch, types)):  # it will come back with plain tensors
             return NotImplemented
@@ -129,11 +144,9 @@ class Interceptor(TorchDispatchMode):
     def _record(self, name: str, result: Any) -> None:
         self.primitives.append(name)
         for tensor in tensors_in(result):
-            elements = tensor.numel()
             self.dtypes.add(tensor.dtype)
-            self.cost.elements += elements
-            if elements > self.cost.largest:
-                self.cost.largest = elements
+            self.cost.elements += tensor.numel()
+            self.cost.largest = max(self.cost.largest, tensor.numel())
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         """Return the result of one primitive, whose `name` lacks namespace and overload."""
@@ -152,6 +165,16 @@ class Interceptor(TorchDispatchMode):
         except Exception as error:
             self._primitive_error = error
             raise
+
+    def run_inside(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Return a custom operator's result, and intercept the primitives inside it too."""
+        tensors = tensors_among((args, kwargs))
+        if not tensors:
+            return self.run(operator, *args, **kwargs)
+        keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
+        below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
+        with self:
+            return self.run(operator.redispatch, keys & below_modes, *args, **kwargs)
 
 
 class Poison(Interceptor):
@@ -184,7 +207,7 @@ class Poison(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(primitive):
-            return self.run(run_under, self, primitive, args, kwargs)
+            return self.run_inside(primitive, args, kwargs)
         result = self.run(primitive, *args, **kwargs)
         if name in ALLOCATORS and _can_hold_nan(result) and result.numel():
             self.was_used = True
@@ -229,6 +252,12 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
     values = values_of(tensor)
     if values is None:
         raise UsageError(f"the kernel gives a {type(tensor).__name__}, whose values cannot be read")
+    if values.is_nested:
+        return values.to_padded_tensor(0)
+    if values.is_quantized:
+        return values.dequantize()
+    if values.dtype == torch.float4_e2m1fn_x2:  # torch has no arithmetic for it, nor any cast
+        return values.view(torch.uint8)
     return values if is_plain(values) else values.to_dense().clone()
 
 
@@ -255,17 +284,6 @@ def decomposition_of(primitive: Any) -> Callable[..., Any] | None:
     return decomposition_table.get(primitive)
 
 
-def run_under(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Return what a custom operator gives, and let the mode see the primitives inside it."""
-    tensors = tensors_among((args, kwargs))
-    if not tensors:
-        return operator(*args, **kwargs)
-    keys = reduce(or_, map(torch._C._dispatch_keys, tensors))
-    below_modes = torch._C._dispatch_keyset_full_after(torch._C.DispatchKey.Python)
-    with mode:
-        return operator.redispatch(keys & below_modes, *args, **kwargs)
-
-
 @contextmanager
 def modes_set_aside() -> Iterator[list[Interceptor]]:
     """Suspend all dispatch modes, and yield the interceptors that follow a call to the ranks."""
@@ -279,11 +297,6 @@ def unobserved() -> Iterator[None]:
     """Hide the block from the user's modes and from autograd, for our work inside their step."""
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch(), torch.no_grad():
         yield
-
-
-def is_faking() -> bool:
-    """Return whether tensors have no values for now, as when DTensor works out its shapes."""
-    return torch._C._get_dispatch_mode(_FAKE_MODE) is not None
 
 
 def run_eagerly() -> AbstractContextManager[Any]:
@@ -303,18 +316,6 @@ def noting_compiled_calls(note: Callable[[], None]) -> AbstractContextManager[An
         return choose(callback)
 
     return mock.patch.object(frames, "_callback_from_stance", watched)
-
-
-def never_compiled(function: Code, with_callees: bool = True) -> Code:
-    """Mark a function for the compiler to skip, even at a graph break, and return it.
-
-    `torch.compiler.disable` does the same, but spends seconds on importing the compiler.
-    """
-    frames = torch._C._dynamo.eval_frame
-    skip, usual = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
-    strategy = frames._FrameExecStrategy(skip, skip if with_callees else usual)
-    frames.set_code_exec_strategy(function.__code__, strategy)
-    return function
 
 
 def is_tracing() -> bool:

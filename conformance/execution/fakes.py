@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.execution.dispatch import Interceptor, is_custom_operator
-from conformance.trees import tensors_among
+from conformance.trees import map_tensors, tensors_among
 
 
 def has_fake(operator: Any) -> bool:
@@ -94,9 +93,7 @@ def _fake_fault(operator: Any, result: Any, args: Any, kwargs: dict[str, Any]) -
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
     mode = FakeTensorMode(shape_env=ShapeEnv(), static_shapes=True)
-    args, kwargs = tree_map_only(
-        torch.Tensor, lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs)
-    )
+    args, kwargs = map_tensors(lambda tensor: mode.from_tensor(tensor.detach()), (args, kwargs))
     with mode:
         fakes = tensors_among(operator(*args, **kwargs))
     reals = tensors_among(result)

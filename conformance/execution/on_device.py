@@ -13,12 +13,11 @@ from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from conformance.devices import has_float64, is_capturing, kind_of, watching
 from conformance.dtypes import is_inexact
 from conformance.generator.call import CallSpec
-from conformance.trees import Tensors
+from conformance.trees import Tensors, leaves, map_leaves
 
 _WIDE = (torch.float64, torch.complex128)
 _WIDENING = ("double", "cdouble")
@@ -60,7 +59,7 @@ class _Float64OnCpu(TorchFunctionMode):
         kwargs = kwargs or {}
         if self.is_paused or func in _AS_THEY_ARE or not _involves_float64(func, args, kwargs):
             return func(*args, **kwargs)
-        moved, moved_kwargs = tree_map(self._on_cpu, (args, kwargs))
+        moved, moved_kwargs = map_leaves(self._on_cpu, (args, kwargs))
         is_copied = bool(args) and isinstance(args[0], torch.Tensor) and moved[0] is not args[0]
         version = moved[0]._version if is_copied else 0
         result = func(*moved, **moved_kwargs)
@@ -68,7 +67,7 @@ class _Float64OnCpu(TorchFunctionMode):
             return args[0].copy_(moved[0])
         return result
 
-    def _on_cpu(self, value: Any) -> Any:
+    def _on_cpu(self, _: str, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             return value.cpu()
         is_place = isinstance(value, torch.device | str) and str(value).split(":")[0] == self._kind
@@ -76,7 +75,7 @@ class _Float64OnCpu(TorchFunctionMode):
 
 
 def _involves_float64(func: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    given = tree_leaves((args, kwargs))
+    given = [leaf for _, leaf in leaves((args, kwargs))]
     tensors = [value for value in given if isinstance(value, torch.Tensor)]
     dtypes = [value for value in given if isinstance(value, torch.dtype)]
     if func is torch.Tensor.to:
@@ -157,7 +156,7 @@ def _guarded(device: str, primitive: Any, run: Callable[[], Any], args: Any, kwa
     """Return the result of the device's own kernel, once the CPU's has taken the arguments."""
     if not is_capturing(device):
         reads_floats = primitive.overloadpacket.__name__ in _CHECK_FLOATS
-        cpu_args, cpu_kwargs = tree_map(partial(_stand_in, reads_floats), (args, kwargs))
+        cpu_args, cpu_kwargs = map_leaves(partial(_stand_in, reads_floats), (args, kwargs))
         state = torch.get_rng_state()
         with suppress(NotImplementedError):  # the CPU lacks this dtype
             primitive(*cpu_args, **cpu_kwargs)
@@ -165,7 +164,7 @@ def _guarded(device: str, primitive: Any, run: Callable[[], Any], args: Any, kwa
     return run()
 
 
-def _stand_in(reads_floats: bool, value: Any) -> Any:
+def _stand_in(reads_floats: bool, _: str, value: Any) -> Any:
     """Return a CPU argument that passes or fails a primitive's checks as this one would."""
     if not isinstance(value, torch.Tensor):
         return None if isinstance(value, torch.Generator) else value

@@ -12,7 +12,6 @@ from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import (
-    TorchDispatchMode,
     _disable_current_modes,
     _get_current_dispatch_mode_stack,
     _pop_mode,
@@ -23,14 +22,10 @@ from conformance.execution.dispatch import (
     ALLOCATORS,
     Interceptor,
     is_custom_operator,
-    is_faking,
     is_plain,
-    never_compiled,
-    run_under,
     storage_of,
 )
 from conformance.execution.launches.launch_log import Launch
-from conformance.subclasses import has_own_dispatch
 from conformance.trees import tensors_among
 
 _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
@@ -106,7 +101,7 @@ class RawAccess(Interceptor):
         if is_compiled or _is_unchecked(name):
             self._note()
         elif is_custom:
-            return self.run(run_under, self, primitive, args, kwargs)
+            return self.run_inside(primitive, args, kwargs)
         if self._breaks_off:
             return self.run(primitive, *args, **kwargs)
         if not primitive.is_view and not name.startswith(_BLANKS):
@@ -182,8 +177,10 @@ class Allocation:
         return tensor is not None and is_plain(tensor) and storage_of(tensor) == self.storage._cdata
 
 
-class Margins(TorchDispatchMode):
-    """A dispatch mode that puts margins around allocations, and tells `on_allocation`."""
+class Margins(Interceptor):
+    """An interceptor that puts margins around allocations, and tells `on_allocation`."""
+
+    stays_local, is_counting = True, False
 
     def __init__(self, on_allocation: Callable[[Allocation], None] | None = None) -> None:
         super().__init__()
@@ -199,28 +196,18 @@ class Margins(TorchDispatchMode):
             yield
 
     @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
-
-    @classmethod
     def ignore_compile_internals(cls) -> bool:
         return True  # a compiled kernel must stay compiled
 
-    @never_compiled
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
-        if is_faking():
-            return func(*args, **kwargs)
-        if any(map(has_own_dispatch, types)):
-            return NotImplemented
-        if is_custom_operator(func):
-            return run_under(self, func, args, kwargs)
+    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if is_custom_operator(primitive):
+            return self.run_inside(primitive, args, kwargs)
         if name == "resize_" and is_plain(args[0]) and not args[0].untyped_storage().resizable():
             if math.prod(args[1]) > args[0].numel():
                 args[0].set_(args[0].clone())  # it gives up its margins, in order to grow
-        result = func(*args, **kwargs)
+        result = self.run(primitive, *args, **kwargs)
         is_allocated = name in ALLOCATORS or name in _FILLED
-        if is_allocated and not func._schema.is_mutable and is_plain(result):
+        if is_allocated and not primitive._schema.is_mutable and is_plain(result):
             if result.numel() and not result.is_quantized:  # an empty one is there to be resized
                 self._move(result)
         return result

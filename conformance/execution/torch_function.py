@@ -216,7 +216,7 @@ class TorchFunction(Function):
         outputs, self.opaque_outputs = {}, []
         for name, output in output_tensors(result).items():
             values = values_of(output)
-            if values is None:
+            if values is None or values.is_meta:
                 self.opaque_outputs.append(name)
             else:
                 outputs[name] = as_plain(values)

@@ -1,8 +1,8 @@
 """Wrappers that make a plain call of a kernel run it in a mode, such as vmap or a checkpoint.
 
 Each takes the kernel and some options, and returns a callable with the kernel's own signature, so
-that the ordinary checks apply to it. Options that concern single arguments are dicts, whose keys
-are positions among the leaves of the call.
+that the ordinary checks apply to it. A call's tensors go by their names among the leaves of
+`(args, kwargs)`.
 """
 
 import logging
@@ -14,36 +14,33 @@ from unittest import mock
 
 import torch
 from torch.autograd import forward_ad
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from conformance.execution.dispatch import compiled_or_refused
+from conformance.trees import Tensors, leaves, map_leaves, map_tensors, tensors_among
 
 Kernel = Callable[..., Any]
-ByPosition = dict[int, Any]
+Members = dict[str, list[torch.Tensor]]  # for each batched argument, the rest of its batch
 
 
-def on_tensors(fn: Kernel, args: Any, kwargs: Any) -> tuple[list[Any], Kernel, Kernel]:
-    """Return a call in the flat form that torch's transforms take, as `(leaves, run, rebuild)`.
+class FlatCall:
+    """A call in the form that torch's transforms take: from tensors to a tuple of tensors."""
 
-    `run` makes the call with some leaves replaced, by position, and returns its output tensors.
-    `rebuild` puts such tensors into the structure that the latest `run` returned.
-    """
-    leaves, structure = tree_flatten((list(args), kwargs))
-    latest: dict[str, Any] = {}
+    def __init__(self, fn: Kernel, args: Any, kwargs: Any) -> None:
+        self._fn, self._call = fn, (args, kwargs)
+        self.tensors = {name: leaf for name, leaf in leaves(self._call) if torch.is_tensor(leaf)}
+        self._structure: Any = None  # it must not hold the outputs, whose graph may hold this call
 
-    def run(replaced: ByPosition) -> tuple[torch.Tensor, ...]:
-        given = [replaced.get(position, leaf) for position, leaf in enumerate(leaves)]
-        args, kwargs = tree_unflatten(given, structure)
-        outputs, latest["structure"] = tree_flatten(fn(*args, **kwargs))
-        latest["outputs"] = [... if torch.is_tensor(output) else output for output in outputs]
-        return tuple(filter(torch.is_tensor, outputs))
+    def run(self, replaced: Tensors) -> tuple[torch.Tensor, ...]:
+        """Return the output tensors of the call with some of its tensors replaced."""
+        args, kwargs = map_leaves(replaced.get, self._call)
+        result = self._fn(*args, **kwargs)
+        self._structure = map_tensors(lambda _: ..., result)
+        return tuple(tensors_among(result))
 
-    def rebuild(tensors: Iterable[torch.Tensor]) -> Any:
-        remaining = iter(tensors)
-        outputs = [next(remaining) if output is ... else output for output in latest["outputs"]]
-        return tree_unflatten(outputs, latest["structure"])
-
-    return leaves, run, rebuild
+    def rebuild(self, outputs: Iterable[torch.Tensor]) -> Any:
+        """Return these tensors in the structure that the latest `run` returned."""
+        remaining = iter(outputs)
+        return map_leaves(lambda _, leaf: next(remaining) if leaf is ... else leaf, self._structure)
 
 
 def tangent_in(dual: torch.Tensor) -> torch.Tensor:
@@ -52,44 +49,43 @@ def tangent_in(dual: torch.Tensor) -> torch.Tensor:
     return torch.zeros_like(primal) if tangent is None else tangent
 
 
-def in_a_batch(fn: Kernel, others: ByPosition, axis: int, member: int) -> Kernel:
+def in_a_batch(fn: Kernel, others: Members, axis: int, member: int) -> Kernel:
     """Return a kernel that runs as one member of a vmap, beside the members in `others`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        batch, axes = _batch(leaves, others, axis, member)
-        outputs = torch.vmap(run, (axes,), randomness="same")(batch)
-        return rebuild([output[member] for output in outputs])
+        flat = FlatCall(fn, args, kwargs)
+        batch, axes = _batch(flat.tensors, others, axis, member)
+        outputs = torch.vmap(flat.run, (axes,), randomness="same")(batch)
+        return flat.rebuild(output[member] for output in outputs)
 
     return call
 
 
-def per_sample(fn: Kernel, others: ByPosition, axis: int, member: int) -> Kernel:
+def per_sample(fn: Kernel, others: Members, axis: int, member: int) -> Kernel:
     """Return a kernel whose gradient is one member's in a vmap of `torch.func.vjp`."""
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        tensors = _tensors_by_position(leaves)
-        variables = [position for position, tensor in tensors.items() if tensor.requires_grad]
+        flat = FlatCall(fn, args, kwargs)
+        variables = [name for name, tensor in flat.tensors.items() if tensor.requires_grad]
+        detached = map_tensors(torch.Tensor.detach, flat.tensors)
 
-        def gradients_of(sample: ByPosition, cotangents: ByPosition) -> ByPosition:
-            def differentiable(point: ByPosition) -> ByPosition:
-                outputs = run(_clones(sample | point))
+        def gradients_of(sample: Tensors, cotangents: dict[int, torch.Tensor]) -> Tensors:
+            def differentiable(point: Tensors) -> dict[int, torch.Tensor]:
+                outputs = flat.run(map_tensors(torch.clone, sample | point))
                 return {position: outputs[position] for position in cotangents}
 
-            point = {key: sample.get(key, leaves[key].detach()) for key in variables}
+            point = {name: sample.get(name, detached[name]) for name in variables}
             return torch.func.vjp(differentiable, point)[1](cotangents)[0]
 
         class PerSample(torch.autograd.Function):
             @staticmethod
             def forward(ctx: Any, *_: Any) -> Any:
                 ctx.set_materialize_grads(False)
-                return run(_clones(tensors))
+                return flat.run(map_tensors(torch.clone, flat.tensors))
 
             @staticmethod
             def backward(ctx: Any, *cotangents: Any) -> Any:
-                own = {position: leaves[position].detach() for position in others}
-                batch, axes = _batch(own, others, axis, member)
+                batch, axes = _batch(detached, others, axis, member)
                 # The other members get the opposite cotangent, so that mixing them up shows.
                 size = 1 + len(next(iter(others.values())))
                 signs = [1 if number == member else -1 for number in range(size)]
@@ -99,29 +95,21 @@ def per_sample(fn: Kernel, others: ByPosition, axis: int, member: int) -> Kernel
                     if cotangent is not None
                 }
                 gradients = torch.vmap(gradients_of, (axes, 0))(batch, batched_cotangents)
-                return tuple(gradients[position][member] for position in variables)
+                return tuple(gradients[name][member] for name in variables)
 
-        return rebuild(PerSample.apply(*(leaves[position] for position in variables)))
+        return flat.rebuild(PerSample.apply(*(flat.tensors[name] for name in variables)))
 
     return call
 
 
-def _batch(own: Any, others: ByPosition, axis: int, member: int) -> tuple[ByPosition, ByPosition]:
+def _batch(own: Tensors, others: Members, axis: int, member: int) -> tuple[Tensors, dict[str, int]]:
     """Return each of the call's `own` tensors stacked among the others, and its batch axis."""
     batch, axes = {}, {}
-    for position, rest in others.items():
-        axes[position] = min(axis, own[position].ndim)
-        members = [*rest[:member], own[position], *rest[member:]]
-        batch[position] = torch.stack(members, axes[position])
+    for name, rest in others.items():
+        if name in own:  # the values of a sparse tensor are not
+            axes[name] = min(axis, own[name].ndim)
+            batch[name] = torch.stack([*rest[:member], own[name], *rest[member:]], axes[name])
     return batch, axes
-
-
-def _tensors_by_position(leaves: list[Any]) -> ByPosition:
-    return {position: leaf for position, leaf in enumerate(leaves) if torch.is_tensor(leaf)}
-
-
-def _clones(tensors: ByPosition) -> ByPosition:
-    return {position: tensor.clone() for position, tensor in tensors.items()}
 
 
 def checkpointed(fn: Kernel, use_reentrant: bool) -> Kernel:
@@ -130,15 +118,14 @@ def checkpointed(fn: Kernel, use_reentrant: bool) -> Kernel:
     def call(*args: Any, **kwargs: Any) -> Any:
         from torch.utils.checkpoint import checkpoint
 
-        leaves, run, rebuild = on_tensors(fn, args, kwargs)
-        tensors = _tensors_by_position(leaves)
+        flat = FlatCall(fn, args, kwargs)
 
         def layer(anchor: torch.Tensor, *given: torch.Tensor) -> Any:
-            return run(dict(zip(tensors, given, strict=True)))
+            return flat.run(dict(zip(flat.tensors, given, strict=True)))
 
         # Unless an argument requires a gradient, a reentrant checkpoint gives parameters none.
-        anchor = torch.zeros((), requires_grad=True)
-        return rebuild(checkpoint(layer, anchor, *tensors.values(), use_reentrant=use_reentrant))
+        given = torch.zeros((), requires_grad=True), *flat.tensors.values()
+        return flat.rebuild(checkpoint(layer, *given, use_reentrant=use_reentrant))
 
     return call
 

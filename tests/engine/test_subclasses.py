@@ -86,6 +86,18 @@ def test_an_output_whose_values_are_hidden_is_listed():
     assert "`output[1]`, a subclass whose values cannot be read" in result.unreached
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_outputs_that_are_nested_quantised_packed_or_without_values():
+    def forward(x, is_wrong):
+        nested = torch.nested.as_nested_tensor([wrong_if(is_wrong, x), x.sin()])
+        codes = torch.quantize_per_tensor(torch.ones(4), 0.5, 0, torch.qint8)
+        pairs = torch.ones(4, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+        return nested, codes, pairs, torch.empty(4, device="meta")
+
+    assert_passes(quick(lambda x: forward(x, False), X))
+    assert checks_failed(quick(lambda x: forward(x, True), X)) == {"gradient"}
+
+
 def test_an_example_of_nothing_but_hidden_values_is_refused():
     with pytest.raises(conformance.UsageError, match="is a Packed, whose values cannot be varied"):
         quick(torch.sin, packed())

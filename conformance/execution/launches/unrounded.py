@@ -13,14 +13,13 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch.utils._pytree import tree_map_only
 
-from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, run_under
+from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain
 from conformance.execution.function import Function, VjpResult
 from conformance.execution.launches.emulation import is_user_calling
 from conformance.execution.launches.launch_log import Launch
-from conformance.execution.transforms import Transformed
-from conformance.trees import Tensors, tensors_among
+from conformance.execution.transforms import Intercepted, Transformed
+from conformance.trees import Tensors, map_tensors, tensors_among
 
 _NARROW = (torch.float32, torch.float16, torch.bfloat16)
 
@@ -38,10 +37,7 @@ class Unrounded(Transformed):
         mode = _InFloat64(self._tested)
         for name in inputs.keys() & self._dtypes.keys():
             mode.mark(inputs[name], self._dtypes[name])
-        with mode.active():
-            outputs, pullback = self.function.vjp(inputs, wrt, seed)
-        pullback.scopes += (mode.active,)
-        return outputs, pullback
+        return Intercepted(self.function, lambda: mode).vjp(inputs, wrt, seed)
 
 
 class _InFloat64(Interceptor):
@@ -78,7 +74,7 @@ class _InFloat64(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_custom_operator(primitive):
-            return self.run(run_under, self, primitive, args, kwargs)
+            return self.run_inside(primitive, args, kwargs)
         # Inside a custom operator, a call such as `to` has not been taken apart yet.
         if primitive.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
             with self:
@@ -96,11 +92,9 @@ class _InFloat64(Interceptor):
             leading = [tensor for tensor in floats if tensor.ndim] or floats
             nominal = reduce(torch.promote_types, map(self.nominal_dtype, leading))
         if any(tensor.dtype in _NARROW for tensor in floats):
-            args = tree_map_only(torch.Tensor, self._widened, args)
+            args = map_tensors(self._widened, args)
         result = self.run(primitive, *args, **kwargs)
-        if isinstance(result, torch.Tensor):
-            return self._widened(result, nominal)
-        return tree_map_only(torch.Tensor, lambda tensor: self._widened(tensor, nominal), result)
+        return map_tensors(lambda tensor: self._widened(tensor, nominal), result)
 
     def _widened(self, tensor: torch.Tensor, nominal: torch.dtype | None = None) -> torch.Tensor:
         if tensor.dtype in _NARROW:
