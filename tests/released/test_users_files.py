@@ -64,5 +64,5 @@ def test_the_later_release_s_commands_replay_and_its_manual_runs(tmp_path):
     for result in read_json(SECOND / "results.json")["results"]:
         for finding in result.get("findings", []):
             shown = project.run(finding["replay"], status=1).stdout
-            assert re.search(rf"^FAIL {result['op']} .* {finding['check']}$", shown, re.MULTILINE)
+            assert f"FAIL {result['op']}  cpu {result['dtype']}  {finding['check']}\n" in shown
     assert "FAIL Swish" in project.run(f'"{sys.executable}" guide.py', status=0).stdout
