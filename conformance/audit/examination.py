@@ -117,7 +117,7 @@ class Examination:
         return self._supervised(AuditKey(THE_STEP, self.recorder.step.device, torch.float32), judge)
 
     def _examine_kernel(self, key: AuditKey, kernel: RecordedKernel) -> list[Result]:
-        calls = [call for group in kernel.groups.values() for call in group.complete_calls]
+        calls = kernel.complete_calls
         has_step = bool(self.recorder.rank_record.step_count) or not self.recorder.is_suite
         declaration = self._declaration(key.name)
 

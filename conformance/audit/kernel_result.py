@@ -36,6 +36,7 @@ from conformance.trial import Trial
 DeclaredArguments = Mapping[str, Any]  # the keyword arguments of `declare`
 # The checks of uses that a model either makes in every step, or in none.
 _FIXED_BY_THE_MODEL = ("mutation", "state", "subset", "layout")
+_UNSETTLED = "The step may meet the `{}` fault in a call that was not kept."
 
 
 class _CallToJudge(NamedTuple):
@@ -128,7 +129,7 @@ def judge_kernel(
 
     result = finished(combined(results), trial)
     if has_step:
-        result = _with_remarks(result, trial)
+        result = _with_remarks(result, trial, kernel.unsettled_checks)
     result.unreached = list(dict.fromkeys(_left_out(kernel) + unreached + results[0].unreached))
     similar_callers = [caller for task in wrong_in_step for caller in task.group.callers]
     callers = [*faulty_callers, *similar_callers, *kernel.callers]
@@ -138,13 +139,14 @@ def judge_kernel(
     return result
 
 
-def _with_remarks(result: Result, trial: Trial) -> Result:
+def _with_remarks(result: Result, trial: Trial, unsettled_checks: set[str]) -> Result:
     """Return the result with those findings waived that no step of this model can meet."""
-    harmless = [
-        finding
-        for finding in result.findings
-        if finding.in_step is False and finding.check in _FIXED_BY_THE_MODEL
-    ]
+    harmless = []
+    for finding in result.findings:
+        if finding.in_step is False and finding.check in unsettled_checks:
+            result.notes.append(_UNSETTLED.format(finding.check))
+        elif finding.in_step is False and _depends_on_usage(finding):
+            harmless.append(finding)
     facts = Fact.OUTSIDE_STEP | Fact.of(STRICT=trial.strict)
     if not harmless or (excused := apply_rule(result, facts)) is None:
         return result
@@ -158,6 +160,14 @@ def _with_remarks(result: Result, trial: Trial) -> Result:
             fails=False, is_known=bool(result.known), is_refused=False, is_judged=is_judged
         )
     return excused
+
+
+def _depends_on_usage(finding: Finding) -> bool:
+    """Return whether a fault needs a way of using the kernel, and does not strike at random."""
+    if finding.check == "state" and finding.entry:
+        # If an oracle has judged it, and not an undisturbed call, then a plain call was wrong.
+        return "undisturbed" in finding.entry.expected
+    return finding.check in _FIXED_BY_THE_MODEL
 
 
 def _calls_to_judge(kernel: RecordedKernel, trial: Trial) -> Iterator[_CallToJudge]:
@@ -239,7 +249,8 @@ def _can_harm_step(finding: Finding, kernel: RecordedKernel, names: list[str]) -
         if finding.target in names:
             return names.index(finding.target) in needed
         return not finding.target.startswith(("the cotangent", "output"))
-    return finding.check not in ("state", *MODES)
+    needs_second_call = finding.check == "state" and _depends_on_usage(finding)
+    return not needs_second_call and finding.check not in MODES
 
 
 def _decisive_results(judged: list[_JudgedCall]) -> tuple[list[Result], list[str]]:
@@ -280,7 +291,7 @@ def _left_out(kernel: RecordedKernel) -> list[str]:
 
 
 def _result_without_calls(kernel: RecordedKernel, trial: Trial) -> Result:
-    if not kernel.has_run_backward:
+    if not kernel.usages:
         return replace(trial.blank_result("skipped"), notes=["Its backward never ran."])
     why = "No call could be kept with its backward."
     if kernel.calls_over_budget:

@@ -13,7 +13,7 @@ from conformance.audit.callers import Callers, users_line
 from conformance.audit.dependence import Dependence
 from conformance.audit.gradient_log import GradientLog
 from conformance.audit.recorded_calls import RecordingErrors
-from conformance.audit.samples import LateComparisons, is_readable, sample
+from conformance.audit.samples import LateComparisons, is_readable, sketch
 from conformance.audit.saved_tensors import SavedTensors
 from conformance.audit.step_records import Entropy
 from conformance.devices import is_capturing
@@ -69,7 +69,8 @@ class OperationWatcher(TorchFunctionMode):
         if first is not None and not first.is_cpu and is_capturing(str(first.device)):
             return
         if name in ("__get__", "__set__"):
-            self._note_attribute(func.__self__.__name__, name == "__set__", args[0], result)
+            attribute = getattr(func.__self__, "__name__", "")  # a `property` has none
+            self._note_attribute(attribute, name == "__set__", args[0], result)
             return
         if name.startswith(SHAPE_ONLY):
             return
@@ -138,14 +139,14 @@ class OperationWatcher(TorchFunctionMode):
             if gradient is None or not is_readable(gradient):
                 return hook(gradient)
             with self._errors.caught():
-                before = sample(gradient)
+                before = sketch(gradient)
             with noting_collectives() as groups:
                 result = hook(gradient)
             with self._errors.caught():
                 after = gradient if result is None else result
                 if is_readable(after) and groups.largest_group < 2:  # or it sums over the ranks
                     note = partial(self.changing_hooks.setdefault, found)
-                    self._late.if_different(before, sample(after), note)
+                    self._late.if_different(before, sketch(after), note, gradient.dtype)
             return result
 
         return watched

@@ -5,7 +5,7 @@ import inspect
 import math
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ from conformance.boundary import Stage, users_code
 from conformance.devices import autocast_to, device_among
 from conformance.dtypes import ALL, REAL, roundoff
 from conformance.errors import one_line
-from conformance.execution.dispatch import unobserved
+from conformance.execution.dispatch import is_ordinary, unobserved
 from conformance.execution.isolation import isolated
 from conformance.generator.layouts import memory_of, span_of
 from conformance.subclasses import is_opaque
@@ -29,6 +29,7 @@ _MAGNITUDE_STEP = 16  # calls whose largest entries are further apart count as d
 _BY_VALUE = (bool, int, float, str, enum.Enum, torch.dtype, type(None))
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]  # `args` and `kwargs`
+Usage = tuple[str, Hashable]  # a way to use a kernel, after the name of the check that tests it
 
 
 class AuditKey(NamedTuple):
@@ -67,6 +68,7 @@ class RecordedCall:
     autocast: torch.dtype | None
     caller: Caller
     traits: frozenset[Hashable] = frozenset()
+    usages: frozenset[Usage] = frozenset()  # known once its backward has begun
     size: int = 0  # bytes held
     is_packed: bool = False  # hooks stored what it saved, perhaps in a narrower dtype
     training: dict[torch.nn.Module, bool] = field(default_factory=dict)  # of a model's modules
@@ -123,7 +125,7 @@ class CallGroup:
 
     def wants(self, traits: frozenset[Hashable]) -> bool:
         """Return whether there is room for a call, and it has a trait that no kept one has."""
-        new_traits = traits.difference(*(call.traits for call in self.kept))
+        new_traits = traits.difference(*(call.traits | call.usages for call in self.kept))
         return len(self.kept) < _MOST_KEPT and bool(new_traits)
 
 
@@ -134,7 +136,8 @@ class RecordedKernel:
     place: str  # of its backward, as "file.py:12"
     groups: dict[Hashable, CallGroup] = field(default_factory=dict)
     callers: dict[Caller, None] = field(default_factory=dict)
-    has_run_backward: bool = False
+    # Those of every call whose backward has run, kept or not.
+    usages: dict[Caller, frozenset[Usage]] = field(default_factory=dict)
     is_differentiated_twice: bool = False  # the step builds a graph of its backward
     ungrouped_calls: int = 0  # beyond the most groups
     calls_over_budget: int = 0  # that were wanted, and did not fit the memory budget
@@ -143,6 +146,16 @@ class RecordedKernel:
     # The positions of the tensors that outlive the step, and of those that a later call reads.
     lasting: set[int] = field(default_factory=set)
     reread: set[int] = field(default_factory=set)
+
+    @property
+    def complete_calls(self) -> list[RecordedCall]:
+        return [call for group in self.groups.values() for call in group.complete_calls]
+
+    @property
+    def unsettled_checks(self) -> set[str]:
+        """Return the checks of the usages that the step has, and that no kept call has."""
+        kept = frozenset().union(*(call.usages for call in self.complete_calls))
+        return {check for usages in self.usages.values() for check, _ in usages - kept}
 
 
 @dataclass
@@ -228,6 +241,19 @@ def traits_of(arguments: Any, caller: Caller) -> frozenset[Hashable]:
                 traits.add((position, str(low)))
             peak = max([peak, *filter(math.isfinite, (-low, high))])
     return frozenset({*traits, math.floor(math.log(peak, _MAGNITUDE_STEP))})
+
+
+def usages_of(role: str, tensors: Sequence[torch.Tensor | None]) -> frozenset[Usage]:
+    """Return which of a call's inputs or cotangents need a gradient, and their unusual layouts."""
+    needs = tuple(tensor is not None and tensor.requires_grad for tensor in tensors)
+    usages: set[Usage] = {("subset", (role, needs))}
+    for position, tensor in enumerate(tensors):
+        if tensor is not None and is_ordinary(tensor) and not tensor.is_contiguous():
+            order = sorted(range(tensor.ndim), key=tensor.stride)
+            expanded = [stride == 0 for stride in tensor.stride()]
+            has_gaps = span_of(tensor) > tensor.numel()
+            usages.add(("layout", (role, position, *order, *expanded, has_gaps)))
+    return frozenset(usages)
 
 
 def size_of(tree: Any) -> int:

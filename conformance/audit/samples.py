@@ -71,8 +71,8 @@ class LateComparisons:
 
     def if_different(
         self,
-        first: torch.Tensor,
-        second: torch.Tensor,
+        first: Any,
+        second: Any,
         action: Callable[[], object],
         dtype: torch.dtype | None = None,
     ) -> None:

@@ -99,9 +99,11 @@ class StepChecks:
             previous[number] = sums = compare_sums(steps, replicas, previous.get(number))
             self._steps.append((steps, sums))
             self._judged += [*dict.fromkeys([*sums.received, *sums.departures, *sums.not_finite])]
-        if self._own.step_count and not self._steps and not self._gaps:
-            self._gaps.append("A loss scaler skipped every step.")
         own = self._own
+        # Unless the optimizer is fused, a scaler does not even call it.
+        has_skipped = own.step_count or (own.has_scaler and self._not_finite_and_pending())
+        if has_skipped and not self._steps and not self._gaps:
+            self._gaps.append("A loss scaler skipped every step, for gradients that overflowed.")
         if self._has_script and own.held and not own.step_count:
             if own.backward_count >= MOST_BACKWARDS:
                 self._gaps.append(f"No optimizer made a step in {own.backward_count} backwards.")
@@ -117,15 +119,19 @@ class StepChecks:
         if not self._has_script:
             return
         self._judged += [] if self._steps else list(own.pending)
-        wrong = {
-            name: [number for number, addend in history.produced.items() if not is_finite(addend)]
-            for name, history in own.pending.items()
-        }
-        wrong = {name: numbers for name, numbers in wrong.items() if numbers}
+        wrong = self._not_finite_and_pending()
         # A scaler halves its scale at each step that it skips, and has none left after so many.
         is_hopeless = len({number for numbers in wrong.values() for number in numbers}) >= 32
         if wrong and (not own.has_scaler or (is_hopeless and not own.steps)):
             self._fail_as_not_finite(list(wrong), list(own.backwards.values()), "")
+
+    def _not_finite_and_pending(self) -> dict[str, list[int]]:
+        """Return by parameter the backwards since its last step that were not finite."""
+        wrong = {
+            name: [number for number, addend in history.produced.items() if not is_finite(addend)]
+            for name, history in self._own.pending.items()
+        }
+        return {name: numbers for name, numbers in wrong.items() if numbers}
 
     def _fail_as_not_finite(
         self, names: list[str], backwards: list[BackwardRecord], step_line: str
@@ -149,11 +155,8 @@ class StepChecks:
             for name, history in step.gradients.items()
             if history.produced or np.any(history.received) or not history.piece
         }
-        missed = [
-            leaf
-            for leaf in leaves
-            if leaf.bit & watcher.needed and not (leaf.arrival or leaf.name in served)
-        ]
+        idle = [leaf for leaf in leaves if not (leaf.arrival or leaf.name in served)]
+        missed = [leaf for leaf in idle if leaf.bit & watcher.needed]
         if missed and self._steps:
             self._judged += [leaf.name for leaf in missed]
             lines = [line for line, bits in watcher.cuts.items() if bits & missed[0].bit]
@@ -164,6 +167,12 @@ class StepChecks:
             )
             self._found.fail("disconnected", "", message, missed[0].name, "".join(lines[:1]), True)
             return
+        if idle and self._steps and self._has_script:
+            # Values that pass through NumPy, say, cannot be followed.
+            self._found.remarks.append(
+                f"No gradient reached {self._found.listed(leaf.name for leaf in idle)}, which an "
+                "optimizer holds, and on which no loss was seen to depend."
+            )
         for line, bits in watcher.lost_terms:
             if names := [leaf.name for leaf in leaves if leaf.bit & bits]:
                 message = (

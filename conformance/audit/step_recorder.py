@@ -27,6 +27,7 @@ from conformance.audit.recorded_calls import (
     UncallableCode,
     kind_of_argument,
     traits_of,
+    usages_of,
 )
 from conformance.audit.samples import LateComparisons, is_readable, sample
 from conformance.audit.self_tests import require_audit_interfaces
@@ -218,7 +219,8 @@ class StepRecorder:
         group = kernel.groups.setdefault(key, CallGroup())
         group.callers[caller] = None
         traits = traits_of(live.arguments, caller) | {live.fn}
-        if not group.wants(traits):
+        # A caller's cotangents are most likely laid out as they were in its earlier calls.
+        if not group.wants(traits | kernel.usages.get(caller, frozenset())):
             return group, None
         call = RecordedCall(live.fn, ((), {}), autocast, caller, traits, node=weakref.ref(node))
         if (copies := self.budget.copy(call, live.arguments)) is None:
@@ -285,6 +287,7 @@ class BackwardHooks:
         node = forward.node
         outputs = result if isinstance(result, tuple) else [result]
         self._saved = SavedSamples(node, [*forward.arguments, *outputs])
+        self._input_usages = usages_of("input", tensors_among(live.arguments))
         if self.call:
             # The node's inputs may be in another order than the tensors of the call.
             ids = [id(tensor) for tensor in tensors_among(live.arguments)]
@@ -304,7 +307,8 @@ class BackwardHooks:
     def _before_backward(self, cotangents: Any) -> None:
         self.kernel.is_differentiated_twice |= torch.is_grad_enabled()
         with self.pending.errors.caught():
-            self.kernel.has_run_backward = True
+            usages = self._input_usages | usages_of("cotangent", cotangents)
+            self.kernel.usages[self.caller] = usages.union(self.kernel.usages.get(self.caller, ()))
             if is_capturing(self.device):
                 return
             self.pending.resample()  # what has changed so far is not this kernel's doing
@@ -312,6 +316,7 @@ class BackwardHooks:
             self._saved.compare(graph.running_node(), self.pending.late, note)
             copies = self._copies(cotangents)
             if copies and self.call:
+                self.call.usages = usages
                 self.call.is_packed = graph.has_packed(graph.running_node())
                 named = zip(self._output_names, copies, strict=False)
                 self.call.cotangents = {

@@ -206,6 +206,36 @@ def test_an_overwritten_cotangent_harms_the_step_only_where_it_is_shared(is_shar
     assert recording.check(profile="quick", strict=True).verdict == "fail"
 
 
+def as_if_contiguous(g, x):
+    is_dense = 0 not in g.stride()
+    return x.cos() * (g.as_strided(g.shape, torch.empty(g.shape).stride()) if is_dense else g)
+
+
+@pytest.mark.parametrize(
+    ("is_transposed", "steps", "found"),
+    [(False, 1, []), (True, 1, [("layout", False)]), (True, 2, [("layout", True)])],
+)
+def test_a_layout_fault_is_harmless_only_if_no_call_has_another_layout(is_transposed, steps, found):
+    fn, x = kernel(torch.sin, as_if_contiguous), randn(6, 6).requires_grad_()
+    with conformance.record() as recording:
+        for _ in range(steps):
+            first, second = fn(x), fn(x)
+            second = second.T.contiguous() if is_transposed else second
+            (first * second).sum().backward()
+    assert checks(recording.check(profile="quick").results[0]) == found
+
+
+def test_a_gradient_that_is_wrong_now_and_then_is_no_remark():
+    tuned = {(4, 6)}
+
+    def backward(g, x):
+        factor = 1 if x.shape in tuned else 1.5
+        tuned.add(x.shape)
+        return g * x.cos() * factor
+
+    assert checks(audit(model_of(kernel(torch.sin, backward)))["Kernel"]) == [("state", False)]
+
+
 def scaling_its_input(x):
     return x.data.mul_(2).clone()
 

@@ -210,6 +210,14 @@ def activation_hook(run):
     run.update()
 
 
+@wrong("hook", "test_step.py", "changes a gradient", at="register_hook")
+def hook_on_one_row_of_many(run):
+    hidden = run.hidden(batch(4096))
+    hidden.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(1), 0))
+    run.loss(hidden).backward()
+    run.update()
+
+
 def entropies(run, loss):
     for target in ([1, 2, 3, 4], [5, -100, -100, -100]):
         loss(run.head(run.hidden()), torch.tensor(target)).backward()
@@ -392,6 +400,25 @@ def test_remarks_fail_nothing():
     assert result.verdict == "pass"
     for words in ("add up to 4, not 1", "`trunk.weight` and `trunk.bias` got", "detached at"):
         assert words in str(result)
+
+
+def test_a_scaler_that_skips_every_step_is_no_pass():
+    def step(run):
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(run.loss() + (run.head.weight * 0).sum().sqrt()).backward()
+        scaler.step(run.optimizer)
+        run.optimizer.zero_grad()
+
+    result = audited(step)
+    assert result.verdict == "inconclusive" and "skipped every step" in str(result)
+
+
+def test_a_trained_parameter_that_nothing_reaches_is_a_remark():
+    def step(run):
+        run.loss(torch.from_numpy(2 * run.hidden().detach().numpy())).backward()
+        run.update()
+
+    assert "No gradient reached `trunk.weight`" in audited(step).remarks[0]
 
 
 def test_gradients_that_are_copied_to_other_weights_are_listed():
