@@ -15,7 +15,7 @@ def native():
 
 def test_a_cpp_node_is_listed_and_its_module_judged(native):
     results = audit(model_of(sine, lambda x: native.square(x)))
-    assert verdicts(results) == {"Layer": "fail", "Sine": "pass", "CppNode<Square>": "skipped"}
+    assert verdicts(results) == {"Layer": "fail", "Sine": "pass", "CppNode<Square>": "inconclusive"}
     assert modules(results["Layer"]) == ["1"]
 
 

@@ -1,6 +1,7 @@
-"""Loops on two ranks, each under its own recording. Rank 0 prints the findings as JSON."""
+"""Loops on two ranks, each under its own recording. Each rank writes its findings as JSON."""
 
 import json
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -64,8 +65,8 @@ def sharded(model, mesh, factor=None):
     return model
 
 
-def main():
-    dist.init_process_group("gloo")
+def main(rank):
+    dist.init_process_group("gloo", store=dist.FileStore("store", 2), rank=rank, world_size=2)
     mesh, parallel = init_device_mesh("cpu", (2,)), nn.parallel.DistributedDataParallel
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     found = {
@@ -83,10 +84,5 @@ def main():
         "fsdp with two factors": audited(lambda model: sharded(model, mesh, 8.0)),
         "uneven ranks": audited(parallel, rows=2 + 4 * dist.get_rank()),
     }
-    if not dist.get_rank():
-        print(json.dumps(found))
+    Path(f"{rank}.json").write_text(json.dumps(found))
     dist.barrier()
-
-
-if __name__ == "__main__":
-    main()

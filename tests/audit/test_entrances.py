@@ -1,6 +1,5 @@
 """`gradconform audit` and `pytest --gradconform-audit`, on code that knows nothing of them."""
 
-import sys
 import time
 from contextlib import suppress
 
@@ -8,6 +7,7 @@ import psutil
 import pytest
 
 from conformance.cli import main
+from tests.audit.forking import printed_by, run_script, start
 from tests.runner.project import Project
 
 KERNELS = """
@@ -53,11 +53,21 @@ history = train()
 """
 
 
+def audit(project, words, status, **variables):
+    words = ["audit", *words.split()]
+    return printed_by(main, words, folder=project.folder, status=status, **variables)
+
+
+def audit_suite(project, words):
+    words = ["--gradconform-audit", *words.split()]
+    return printed_by(pytest.main, words, folder=project.folder, status=1)
+
+
 def test_a_script_is_audited_reproduced_and_accepted_as_known(tmp_path):
     project = Project(tmp_path)
     project.write("train.py", KERNELS + SCRIPT)
-    command = "gradconform audit --profile quick --steps 2 train.py --steps 2"
-    printed = project.run(command, status=1).stdout
+    command = "--profile quick --steps 2 train.py --steps 2"
+    printed = audit(project, command, status=1)
     assert "`Halved` is wrong in your step" in printed and "wrong in: act" in printed
     run = project.stored()
     judged = {e.op: e.verdict for e in run.results if e.verdict != "skipped"}
@@ -66,15 +76,16 @@ def test_a_script_is_audited_reproduced_and_accepted_as_known(tmp_path):
     assert str(tmp_path) not in (tmp_path / "reports" / "results.json").read_text("utf-8")
 
     script = f"reports/reproducers/{run.results[0].findings[0].script_file}"
-    assert "AssertionError: The gradient" in project.run(f"{sys.executable} {script}", 1).stderr
-    project.run("gradconform known", status=0)
-    assert "1 known" in project.run(command, status=0).stdout
+    reproduced = printed_by(run_script, tmp_path / script, folder=tmp_path, status=1)
+    assert "AssertionError: The gradient" in reproduced
+    printed_by(main, ["known"], folder=tmp_path, status=0)
+    assert "1 known" in audit(project, command, status=0)
 
 
 def test_a_script_that_raises_leaves_an_incomplete_report(tmp_path):
     project = Project(tmp_path)
     project.write("train.py", "raise OSError('no data')")
-    assert "OSError: no data" in project.run("gradconform audit train.py", status=1).stderr
+    assert "OSError: no data" in audit(project, "train.py", status=1)
     run = project.stored()
     assert not run.complete and "no data" in run.warnings[0]
     assert [each.verdict for each in run.results] == ["inconclusive"]
@@ -106,7 +117,7 @@ def test_a_passing_suite_fails_for_its_faulty_kernel(tmp_path, workers):
     project = Project(tmp_path)
     project.write("test_suite.py", KERNELS + SUITE)
     options = f"-n {workers} --gradconform-profile quick --gradconform-out reports"
-    printed = project.run(f"pytest --gradconform-audit {options}", status=1).stdout
+    printed = audit_suite(project, options)
     assert "4 passed" in printed and "`Halved` is wrong in your step" in printed
     found = [(each.op, each.verdict, each.source) for each in project.stored().results]
     assert found == [("Halved", "fail", "audit"), ("Square", "pass", "audit")]
@@ -150,9 +161,7 @@ def test_a_module_is_stopped_when_each_optimizer_has_stepped_twice_and_no_more_r
     assert not (tmp_path / "last.ckpt").exists()
     with suppress(psutil.NoSuchProcess):
         assert psutil.Process(int((tmp_path / "worker").read_text())).status() == "zombie"
-    assert (
-        "RANK is set to 1" in project.run("gradconform audit -m package.train", 1, RANK="1").stdout
-    )
+    assert "RANK is set to 1" in audit(project, "-m package.train", status=1, RANK="1")
 
 
 def test_a_suites_own_steps_are_judged(tmp_path):
@@ -168,9 +177,7 @@ def test_it_trains():
         optimizer.step()
 """
     project.write("test_suite.py", text)
-    assert (
-        "still holds that of the step before" in project.run("pytest --gradconform-audit", 1).stdout
-    )
+    assert "still holds that of the step before" in audit_suite(project, "")
 
 
 IDLE = """
@@ -191,24 +198,24 @@ finally:
     ("backwards", "words"),
     [
         (3, "No optimizer ever uses the backward"),
-        pytest.param(300, "No optimizer made a step in 256", marks=pytest.mark.slow),
+        (300, "No optimizer made a step in 256"),
     ],
 )
 def test_an_optimizer_that_never_steps_is_no_pass(tmp_path, backwards, words):
     project = Project(tmp_path)
     project.write("train.py", IDLE)
-    assert words in project.run(f"gradconform audit train.py {backwards} 0", status=1).stdout
+    assert words in audit(project, f"train.py {backwards} 0", status=1)
 
 
 def test_an_interrupt_runs_no_more_of_the_script_and_leaves_no_process(tmp_path):
     project, started = Project(tmp_path), tmp_path / "started"
     project.write("train.py", IDLE)
-    process = project.start("gradconform audit train.py 0 600")
+    process = start(main, "audit train.py 0 600".split(), folder=tmp_path)
     while not (started.exists() and started.read_text()):
-        assert process.poll() is None
+        assert process.is_alive()
         time.sleep(0.02)
     process.terminate()
-    process.communicate(timeout=60)
-    assert process.returncode == 130 and not (tmp_path / "checkpoint").exists()
+    process.join(60)
+    assert process.exitcode == 130 and not (tmp_path / "checkpoint").exists()
     with suppress(psutil.NoSuchProcess):
         assert psutil.Process(int(started.read_text())).status() == psutil.STATUS_ZOMBIE

@@ -1,7 +1,5 @@
 """What an audit makes of the recorded calls."""
 
-import subprocess
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +9,7 @@ from torch import nn
 import conformance
 from conformance.audit.declaration_text import parse_declaration
 from conformance.explain.declarations import source
+from tests.audit.forking import printed_by, run_script
 from tests.audit.steps import (
     Layer,
     Round,
@@ -375,8 +374,8 @@ def test_a_reproducer_loads_the_recorded_tensors_from_beside_it(tmp_path):
     (finding,) = recording.check(profile="quick").findings
     finding.save_reproducer(script := tmp_path / "saved" / "fault.py")
     assert torch.equal(torch.load(script.with_name(finding.tensor_file))[0], x)
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
-    assert "AssertionError: The gradient of `x`" in done.stderr
+    printed = printed_by(run_script, script, folder=tmp_path, status=1)
+    assert "AssertionError: The gradient of `x`" in printed
 
 
 @pytest.mark.parametrize("scale", [0, torch.inf])
