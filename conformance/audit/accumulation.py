@@ -9,8 +9,23 @@ from conformance.results import in_words
 
 ComparedSteps = list[tuple[list[StepRecord], StepSums]]  # each step, with every rank's record
 
+_DEPARTURES = {
+    "wiped": "lacks {lost} of its {total} backwards, at {lines}. It was cleared before any "
+    "optimizer had used them.",
+    "stale": "still holds that of the step before. Nothing has cleared it.",
+    "rescaled": "is scaled otherwise than the rest, the first by a factor of {size:.3g}.",
+    "replicas": "differs between ranks that hold the same weights. It is not reduced over them, as "
+    "when a forward bypasses its parallel wrapper.",
+    "clipped": "is the same on ranks that hold the same weights until it is clipped, and then "
+    "differs. The norm is not reduced over them.",
+    "unreduced": "is that of one rank alone, and lacks the others' backwards.",
+    "changed": "is no multiple of the sum of this step's backwards. The first is off by "
+    "{size:.0%}.",
+}
+
 
 def check_sums(found: StepFindings, compared: ComparedSteps) -> None:
+    """Fail each kind of departure once, and list the gradients that could not be compared."""
     for steps, sums in compared:
         by_kind: dict[str, list[str]] = defaultdict(list)
         others = [other for other in compared if other[0][0].optimizer != steps[0].optimizer]
@@ -43,48 +58,25 @@ def _fail_as_departure(
 ) -> None:
     step = next(step for step in steps if names[0] in step.gradients)
     departure, history = sums.departures[names[0]], step.gradients[names[0]]
-    subject = f"At the step at {step.line}, the gradient of {found.listed(names)}"
+    lost = [step.backwards[number] for number in departure.backwards if number in step.backwards]
+    predicate = _DEPARTURES[kind].format(
+        size=departure.size,
+        lost=len(departure.backwards),
+        total=len(history.produced),
+        lines=in_words(backward.line for backward in lost if backward.number not in used),
+    )
+    message = f"At the step at {step.line}, the gradient of {found.listed(names)} {predicate}"
     first = min(departure.backwards or sums.used & history.produced.keys(), default=0)
-    writes = [line for line, after in history.writes.items() if after >= first]
-    suspects = [f"the hook at {history.hook}"] * bool(history.hook) + writes
-    where = f" It is written by {in_words(suspects)}." if suspects else ""
-    if kind == "wiped":
-        lost = [step.backwards[each] for each in departure.backwards if each in step.backwards]
-        lines = in_words([each.line for each in lost if each.number not in used])
-        message = (
-            f"{subject} lacks {len(departure.backwards)} of its {len(history.produced)} "
-            f"backwards, at {lines}. It was cleared before any optimizer had used them."
-        )
-        where = f" That happens at {writes[0]}." if writes else ""
-    elif kind == "stale":
-        message = f"{subject} still holds that of the step before. Nothing has cleared it."
-        where, writes = "", []
-    elif kind == "rescaled":
-        message = (
-            f"{subject} is scaled otherwise than the rest, the first by a factor of "
-            f"{departure.size:.3g}."
-        )
-    elif kind == "replicas":
-        message = (
-            f"{subject} differs between ranks that hold the same weights. It is not reduced "
-            "over them, as when a forward bypasses its parallel wrapper."
-        )
-    elif kind == "clipped":
-        message = (
-            f"{subject} is the same on ranks that hold the same weights until it is clipped, "
-            "and then differs. The norm is not reduced over them."
-        )
-    elif kind == "unreduced":
-        message = f"{subject} is that of one rank alone, and lacks the others' backwards."
-    else:
-        message = (
-            f"{subject} is no multiple of the sum of this step's backwards. The first is off "
-            f"by {departure.size:.0%}."
-        )
+    writes = [line for line, after in history.writes.items() if after >= first and kind != "stale"]
+    writers = [f"the hook at {history.hook}", *writes] if history.hook else writes
+    if kind == "wiped" and writes:
+        message += f" That happens at {writes[0]}."
+    elif kind not in ("wiped", "stale") and writers:
+        message += f" It is written by {in_words(writers)}."
     check = "replicas" if kind in ("replicas", "clipped") else "accumulation"
     line = writes[0] if writes else history.hook or step.line
     is_often_meant = kind in ("rescaled", "changed", "wiped")
-    found.fail(check, kind, message + where, names[0], line, is_often_meant)
+    found.fail(check, kind, message, names[0], line, is_often_meant)
 
 
 def _check_foreign_backwards(
@@ -95,20 +87,22 @@ def _check_foreign_backwards(
     Optimizers may share their backwards, at any pace. But here the other has no part in the
     later ones.
     """
-    latest = step.backwards.get(max(sums.used, default=0))
-    for (other, *_), other_sums in others if latest else ():
-        shared = sorted(sums.used & other_sums.used & step.backwards.keys())
-        if latest and shared and other.after < latest.number:
-            if latest.reached.isdisjoint(other.gradients):
-                earlier = step.backwards[shared[0]]
-                both = earlier.reached & latest.reached
-                if names := [name for name in step.gradients if name in both]:
-                    message = (
-                        f"At the step at {step.line}, the gradient of {found.listed(names)} "
-                        f"still holds the backward at {earlier.line}, which was for the step "
-                        f"of another optimizer at {other.line}. Nothing has cleared it since."
-                    )
-                    found.fail("accumulation", "foreign", message, names[0], step.line, True)
+    if (latest := step.backwards.get(max(sums.used, default=0))) is None:
+        return
+    for (other, *_), other_sums in others:
+        shared = sums.used & other_sums.used & step.backwards.keys()
+        is_finished = other.after < latest.number and latest.reached.isdisjoint(other.gradients)
+        if not (shared and is_finished):
+            continue
+        earlier = step.backwards[min(shared)]
+        both = earlier.reached & latest.reached
+        if names := [name for name in step.gradients if name in both]:
+            message = (
+                f"At the step at {step.line}, the gradient of {found.listed(names)} still holds "
+                f"the backward at {earlier.line}, which was for the step of another optimizer at "
+                f"{other.line}. Nothing has cleared it since."
+            )
+            found.fail("accumulation", "foreign", message, names[0], step.line, may_be_meant=True)
 
 
 def check_unused_backwards(

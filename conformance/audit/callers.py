@@ -21,19 +21,18 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.audit.recorded_calls import Arguments, Caller
-from conformance.execution.dispatch import never_compiled
+from conformance.execution.dispatch import is_tracing, never_compiled
 from conformance.execution.graph import Forward, Registration, registered_with
 from conformance.explain.location import place_of
 from conformance.inference.source import line_in, package_of
 
 _CALL_CODE = nn.Module._call_impl.__code__
+# A kernel that is called from one of these is being checked, and is no part of the step.
 _CHECKING_MODULES = (
     "conformance.dropin",
     "conformance.execution.torch_function",
     "conformance.inference",
 )
-
-
 _WRAPPERS = re.compile(r"\.(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\b")
 
 
@@ -52,26 +51,28 @@ def unwrapped(module: nn.Module) -> nn.Module:
     """Return the module inside any wrappers for data parallelism and compilation."""
     if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
         return unwrapped(module.module)
-    compiled = vars(module)["_modules"].get("_orig_mod")
-    return module if compiled is None else unwrapped(compiled)
+    children: Any = module._modules  # that of a TorchScript module is no dict
+    return unwrapped(children["_orig_mod"]) if "_orig_mod" in children else module
 
 
 class Callers:
     """The path of each module, from the given model or else from the outermost module."""
 
     def __init__(self, model: nn.Module | None, numbers_models: bool = True) -> None:
-        self._models: Counter[str] | None = Counter() if numbers_models else None  # by class
         self.is_in_module = False
-        self.roots = 0  # whose paths have been added
+        self.version = 0  # it grows whenever paths are added
+        # The models of each class so far, so that a second `Net` can be called "Net (2)".
+        self._models: Counter[str] | None = Counter() if numbers_models else None
         self._lock = threading.Lock()
         self._callers: Any = WeakIdKeyDictionary()
-        self._parents: Any = WeakIdKeyDictionary()  # a weak reference to that of each module
+        self._parents: Any = WeakIdKeyDictionary()  # by module, a weak reference to its parent
         self._given: set[nn.Module] = set()
         if model is not None:
             self._add_paths(unwrapped(model))
             self._given = set(model.modules())
 
     def of(self, module: nn.Module) -> Caller:
+        """Return a module's path, or only its class if it is in no known model."""
         return self._callers.get(module, Caller(type(module).__name__))
 
     def known(self) -> list[tuple[nn.Module, Caller]]:
@@ -129,7 +130,7 @@ class Callers:
                 self._add_paths(unwrapped(self._top_of(root)))
             if root not in self._callers:  # it has been taken out of its parent
                 self._add_paths(root)
-            if torch.is_grad_enabled() and (root in self._given or self._contains_given(root)):
+            if torch.is_grad_enabled() and not is_tracing() and self._belongs_to_model(root):
                 on_root(root, args, kwargs)
 
         @never_compiled
@@ -153,11 +154,13 @@ class Callers:
             chain.append(parent)
         return chain[-1]
 
-    def _contains_given(self, root: nn.Module) -> bool:
+    def _belongs_to_model(self, root: nn.Module) -> bool:
+        """Return whether it holds a part of the given model. Without one, every module does."""
         return not self._given or not self._given.isdisjoint(root.modules())
 
     def _add_paths(self, root: nn.Module) -> None:
-        self.roots += 1
+        """Name the modules of a model, apart from those that the given model has named."""
+        self.version += 1
         model = type(root).__name__
         if self._models is not None and next(nn.Module.parameters(root), None) is not None:
             if root in self._callers and not self._callers[root].path:

@@ -13,11 +13,13 @@ from conformance.audit.samples import local_part
 from conformance.audit.step_records import LostTerm
 from conformance.dtypes import is_inexact
 from conformance.execution.dispatch import is_ordinary, storage_of
-from conformance.execution.graph import node_of
+from conformance.execution.graph import leaves_behind, node_of
 
 _SUMS = frozenset("add radd iadd sub rsub isub stack".split())
 _SCALINGS = frozenset("mul rmul imul div truediv itruediv".split())
 _LINEAR = _SUMS | frozenset("neg sum mean to float double clone view reshape squeeze".split())
+# These take only a shape, a dtype or a device from their other tensor.
+_READING_THE_FIRST = frozenset("to type_as expand_as view_as reshape_as".split())
 _MOST_NUMBERS = 32  # that are remembered, of those that `item` gave and of a scalar's ancestors
 
 
@@ -29,9 +31,10 @@ class Lineage:
     cuts: dict[str, int] = field(default_factory=dict)  # other ones, by the line that cut them off
     detached_at: str = ""  # the line that has made a view of it outside the graph
     gradient_of: Leaf | None = None
-    # These are only for a scalar.
-    scalars: frozenset[object] = frozenset()  # a token for each from which it is computed
-    lost: tuple[tuple[LostTerm, frozenset[object]], ...] = ()  # its addends, with their `scalars`
+    # The rest is only for a scalar. It has a token for itself and each scalar that it comes from.
+    scalars: frozenset[object] = frozenset()
+    # Those of its addends that have left autograd, each with its own `scalars`.
+    lost: tuple[tuple[LostTerm, frozenset[object]], ...] = ()
 
     @property
     def parameters(self) -> int:
@@ -53,7 +56,7 @@ class Dependence:
         self.detaching_lines: set[str] = set()  # outside any module
         self._leaves = leaves
         self._lineages: weakref.WeakKeyDictionary[Any, Lineage] = weakref.WeakKeyDictionary()
-        self._numbers: dict[float, Lineage] = {}
+        self._numbers: dict[float, Lineage] = {}  # a float from `item` is known only by its value
 
     def of(self, tensor: torch.Tensor) -> Lineage | None:
         if isinstance(tensor, nn.Parameter):
@@ -68,9 +71,13 @@ class Dependence:
     def add_call(
         self, name: str, given: Sequence[Any], results: Sequence[Any], line: str, in_module: bool
     ) -> None:
-        """Give each result of a call the lineage of what it was given. `name` lacks outer `_`."""
+        """Give each result of a call the lineage of its arguments. `__add__` is named "add"."""
+        if name == "broadcast_tensors" and len(results) > 1:
+            for value, result in zip(given, results, strict=True):
+                self.add_call(name, [value], [result], line, in_module)
+            return
         sources: list[tuple[Any, Lineage]] = []
-        for value in given:
+        for value in given[:1] if name in _READING_THE_FIRST else given:
             if isinstance(value, torch.Tensor) and (lineage := self.of(value)):
                 sources.append((value, lineage))
             elif type(value) is float and value in self._numbers:
@@ -82,6 +89,13 @@ class Dependence:
                     del self._numbers[next(iter(self._numbers))]
             elif isinstance(result, torch.Tensor) and is_inexact(result.dtype):
                 self._add_result(name, sources, result, line, in_module)
+
+    def narrow_to_graph(self, derivatives: Sequence[Any]) -> None:
+        """Drop the parameters that differentiating has removed, as it does a final bias."""
+        for tensor in filter(_is_followed, derivatives):
+            if lineage := self.of(tensor):
+                reached = map(self._leaves.known, leaves_behind([tensor]))
+                lineage.followed &= sum({leaf.bit for leaf in reached if leaf})
 
     def add_function(self, given: list[torch.Tensor], outputs: Sequence[Any]) -> None:
         """Join the outputs of a Function to its inputs, whatever its forward has done with them."""
@@ -107,12 +121,8 @@ class Dependence:
         if isinstance(result, nn.Parameter) or (local := _local(result)) is None:
             return
         first, lineage = sources[0]
-        is_view = len(sources) == 1 and isinstance(first, torch.Tensor)
-        if (
-            is_view
-            and (base := _local(first)) is not None
-            and storage_of(base) == storage_of(local)
-        ):
+        base = _local(first) if len(sources) == 1 and isinstance(first, torch.Tensor) else None
+        if base is not None and storage_of(base) == storage_of(local):  # the result is a view
             if _is_followed(first) and not _is_followed(result):
                 lineage.detached_at = line
                 if not in_module and name in ("detach", "data"):

@@ -111,7 +111,8 @@ class Examination:
     def _examine_step(self, checks: StepChecks) -> list[Result]:
         def judge(trial: Trial) -> Result:
             result = finished(checks.result(trial), trial)
-            result.remarks += [_EAGER] * self.recorder.has_met_compiled_code
+            if self.recorder.has_met_compiled_code:
+                result.remarks.append(_EAGER)
             return result
 
         return self._supervised(AuditKey(THE_STEP, self.recorder.step.device, torch.float32), judge)
@@ -235,21 +236,25 @@ class Examination:
         callers = (caller for kernel in self.recorder.kernels.values() for caller in kernel.callers)
         return len({caller.root for caller in callers if caller.path}) > 1
 
+    @cached_property
+    def _classes(self) -> dict[str, str]:
+        """Return the name of each module's class, by its path."""
+        known = self.recorder.callers.known()
+        return {self._path_of(caller): type(unwrapped(module)).__name__ for module, caller in known}
+
     def _classes_along(self, locations: list[str]) -> dict[str, str]:
         """Return by path the class of each module that calls at these locations, or holds one."""
         paths = [location.rpartition(" ")[0].split(".") for location in locations]
         wanted = {".".join(path[: end + 1]) for path in paths for end in range(len(path))}
-        classes = {
-            self._locate(caller, "").rstrip(): type(unwrapped(module)).__name__
-            for module, caller in self.recorder.callers.known()
-        }
-        return {path: classes[path] for path in sorted(wanted & classes.keys())}
+        return {path: self._classes[path] for path in sorted(wanted) if path in self._classes}
+
+    def _path_of(self, caller: Caller) -> str:
+        """Return a module's path, which begins with its model only if there are several."""
+        return caller.name() if self._has_several_models or not caller.path else caller.path
 
     def _locate(self, caller: Caller, place: str) -> str:
-        """Return an entry of `Result.locations`. It names the model only if there are several."""
-        root = caller.root if self._has_several_models or not caller.path else ""
-        path = ".".join(filter(None, [root, caller.path]))
-        return f"{path} {place}".lstrip()
+        """Return an entry of `Result.locations`."""
+        return f"{self._path_of(caller)} {place}".lstrip()
 
 
 def _has_wrong_gradient(result: Result) -> bool:

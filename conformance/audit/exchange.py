@@ -35,20 +35,20 @@ class Exchange:
                 self._store.set(f"{self.rank} {start}", data[start : start + _CHUNK])  # type: ignore[arg-type]
             self._store.set(f"{self.rank}", str(len(data)))
 
-    def collect(self) -> list[Any] | None:
-        """Return the record of every rank, or None if one has not posted its own in time."""
-        records = []
-        try:
-            self._store.wait([str(rank) for rank in range(self.size)], _PATIENCE)
-            for rank in range(self.size):
-                starts = range(0, int(self._store.get(str(rank))), _CHUNK)
-                data = b"".join(self._store.get(f"{rank} {start}") for start in starts)
-                records.append(pickle.loads(data))
-        except dist.DistError:
-            return None
-        return records
+    def collect(self) -> list[Any]:
+        """Return the record of every rank, or no record if one has not been posted in time."""
+        with suppress(dist.DistError):
+            if self.wait_for_all():
+                return [self._record_of(rank) for rank in range(self.size)]
+        return []
 
-    def wait_for_all(self) -> None:
-        """Wait until each rank has posted its record, and so needs this one for nothing more."""
+    def _record_of(self, rank: int) -> Any:
+        starts = range(0, int(self._store.get(str(rank))), _CHUNK)
+        return pickle.loads(b"".join(self._store.get(f"{rank} {start}") for start in starts))
+
+    def wait_for_all(self) -> bool:
+        """Return whether each rank posts its record in time, and so needs this one no more."""
         with suppress(dist.DistError):
             self._store.wait([str(rank) for rank in range(self.size)], _PATIENCE)
+            return True
+        return False

@@ -28,6 +28,9 @@ from conformance.execution.collectives import world_size
 from conformance.execution.dispatch import never_compiled
 from conformance.explain.location import place_of
 
+WANTED_STEPS = 2  # of each optimizer, after which a script is stopped
+_WANTED_BACKWARDS = 4  # if it has none
+_STEPS_TO_WAIT, BACKWARDS_TO_WAIT = 16, 256  # an optimizer may never step, or only late in the run
 MOST_STEPS = 8  # of one optimizer, that are kept
 _MOST_GRADIENTS = 2**15  # in all the steps that are kept
 _MOST_BACKWARDS = 1024  # that are remembered
@@ -148,15 +151,20 @@ class GradientLog:
     def _latest(self) -> int:
         return self.record.backward_count - 1
 
+    def begin_step(self, optimizer: Optimizer) -> dict[Leaf, torch.Tensor]:
+        """Count a step of an optimizer, and return the parameters that it trains."""
+        self.add_optimizer(optimizer)
+        trained = self.trained(optimizer)
+        self.record.step_count += 1
+        self.record.held.update(leaf.name for leaf in trained)
+        return trained
+
     def add_step(self, optimizer: Optimizer) -> None:
         """Record the gradients that an optimizer is about to use."""
-        self.add_optimizer(optimizer)
+        trained = self.begin_step(optimizer)
         record, number = self.record, self.optimizers[optimizer]
         count = self._step_counts[number]
         self._step_counts[number] += 1
-        record.step_count += 1
-        trained = self.trained(optimizer)
-        record.held.update(leaf.name for leaf in trained)
         is_kept = count < MOST_STEPS and self._kept_gradients < _MOST_GRADIENTS
         step = StepRecord(number, users_line(), self._latest, {}, {})
         step.scale = getattr(optimizer, "grad_scale", None)
@@ -195,6 +203,16 @@ class GradientLog:
         if not getattr(optimizer, "found_inf", None):
             for leaf in self.trained(optimizer):
                 leaf.steps += 1
+
+    def has_seen_enough(self, backwards: int) -> bool:
+        """Return whether each optimizer has stepped twice, or else there is no use in waiting."""
+        steps = []
+        with self._errors.caught():
+            steps = [leaf.steps for each in list(self.optimizers) for leaf in self.trained(each)]
+        if not steps:
+            return backwards >= _WANTED_BACKWARDS
+        has_waited = max(steps) >= _STEPS_TO_WAIT or backwards >= BACKWARDS_TO_WAIT
+        return min(steps) >= WANTED_STEPS or has_waited
 
     def finished(self) -> RankRecord:
         record = self.record

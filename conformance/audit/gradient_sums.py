@@ -3,20 +3,22 @@
 import math
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.linalg import norm
 
-from conformance.audit.step_records import BEFORE_RECORDING, GradientRecord, Sketch, StepRecord
+from conformance.audit.sketch_arrays import Sketch, is_finite, slope
+from conformance.audit.step_records import BEFORE_RECORDING, GradientRecord, StepRecord
 from conformance.dtypes import ALL, roundoff, smallest_subnormal
 
 _LEAST_ROUNDOFF = 2.0**-16  # well above float32's, for sums in any order
 _ROUNDOFFS = 4  # for each addend, in quadrature
-_SAME_FACTOR = 0.02  # relative
+_SAME_FACTOR, _SAME_SKETCH = 0.02, 2.0**-12  # relative
 
 
 class Departure(NamedTuple):
@@ -51,13 +53,14 @@ class GradientSum:
             yield from reversed(sums)
 
     def fits(self, wanted: Sketch, factor: float, extra: Sketch = 0.0) -> bool:
+        """Return whether the unclipped gradient is `factor * wanted + extra`, up to rounding."""
         size = max(abs(factor) * self.noise, float(norm(self.unclipped)))
         allowed = self.unit * size + self.floor
         return bool(norm(self.unclipped - factor * wanted - extra) <= allowed)
 
     def own_factor(self, wanted: Sketch) -> float | None:
         """Return the factor by which the gradient is a multiple of this sum, if it is one."""
-        factor = _slope(self.unclipped, wanted)
+        factor = slope(self.unclipped, wanted)
         return factor if factor and self.fits(wanted, factor) else None
 
     def holds_also(self, left: Sketch, wanted: Sketch, usual_factor: float) -> bool:
@@ -69,7 +72,7 @@ class GradientSum:
             return False
         factors = [usual_factor]
         if not self.own_factor(wanted):
-            factors.append(_slope(self.unclipped - left, wanted))
+            factors.append(slope(self.unclipped - left, wanted))
         # If half of it would fit as well, it is too small to tell.
         return any(
             self.fits(wanted, factor, left) and not self.fits(wanted, factor, left / 2)
@@ -91,19 +94,11 @@ class StepSums:
     has_skipped: bool = False  # a gradient that was not finite was cleared before the step
 
 
-def _slope(got: Sketch, wanted: Sketch) -> float:
-    scale = float(np.abs(wanted).max(initial=0))
-    return float(got @ (wanted / scale) / (wanted @ (wanted / scale))) if scale else 0.0
-
-
-def is_finite(sketch: Sketch) -> bool:
-    return sketch is None or bool(np.isfinite(sketch).all())
-
-
 def _is_same(first: Sketch, second: Sketch) -> bool:
+    """Return whether two ranks have the same sketch. One that is missing stands for zeros."""
     if first is None or second is None:
         return not np.any(first) and not np.any(second)
-    return first.shape == second.shape and bool(norm(first - second) <= 2.0**-12 * norm(first))
+    return first.shape == second.shape and bool(norm(first - second) <= _SAME_SKETCH * norm(first))
 
 
 def replica_groups(steps: list[StepRecord]) -> dict[str, list[list[int]]]:
@@ -149,16 +144,11 @@ def compare_sums(
 ) -> StepSums:
     """Compare one step, given each rank's record of it, and the same optimizer's step before."""
     sums, comparisons = StepSums(), dict[str, list[GradientSum]]()
-    skipped = _last_skipped(steps)
-    sums.has_skipped = skipped is not None
+    sums.has_skipped = _drop_skipped_backwards(steps)
     for name in dict.fromkeys(name for step in steps for name in step.gradients):
         held = {
             rank: step.gradients[name] for rank, step in enumerate(steps) if name in step.gradients
         }
-        for history in held.values():
-            if skipped is not None:
-                history.produced = {k: v for k, v in history.produced.items() if k > skipped}
-                history.clippings = [each for each in history.clippings if each.backward > skipped]
         produced = [addend for history in held.values() for addend in history.produced.values()]
         received = {rank: history.received for rank, history in held.items()}
         if not all(map(is_finite, [*produced, *received.values()])):
@@ -174,17 +164,17 @@ def compare_sums(
             comparisons[name] = list(_comparisons(held))
             continue
         sums.used.update(number for history in held.values() for number in history.produced)
-    sums.factor = _common_factor([each for some in comparisons.values() for each in some])
-    for name, some in comparisons.items():
-        sums.received[name] = some[0].received
-        for position, comparison in enumerate(some):
-            earlier = previous if not position else None
-            _judge(name, comparison, sums, earlier)
+    sums.factor = _common_factor(list(chain.from_iterable(comparisons.values())))
+    for name, (first, *others) in comparisons.items():
+        sums.received[name] = first.received
+        _judge(name, first, sums, previous)
+        for comparison in others:  # the step before has kept only the first rank's gradient
+            _judge(name, comparison, sums, None)
     return sums
 
 
-def _last_skipped(steps: list[StepRecord]) -> int | None:
-    """Return the last backward of a skipped step, if the gradients of one were not finite.
+def _drop_skipped_backwards(steps: list[StepRecord]) -> bool:
+    """Drop the backwards of a step that overflowed and was skipped. Return whether there was one.
 
     Nothing marks the end of a step that is skipped but the clearing of its gradients.
     """
@@ -195,14 +185,16 @@ def _last_skipped(steps: list[StepRecord]) -> int | None:
         for number, addend in history.produced.items()
         if not is_finite(addend)
     ]
-    if not overflowed or max(overflowed) == max(step.after for step in steps):
-        return None
-    if not all(is_finite(history.received) for history in histories):
-        return None
-    first = max(overflowed)
+    if not overflowed or not all(is_finite(history.received) for history in histories):
+        return False
     writes = [after for history in histories for after in history.writes.values()]
-    ends = [after for after in writes if first <= after < steps[0].after]
-    return min(ends, default=None)
+    if not (clearings := [after for after in writes if max(overflowed) <= after < steps[0].after]):
+        return False
+    last = min(clearings)
+    for history in histories:
+        history.produced = {n: addend for n, addend in history.produced.items() if n > last}
+        history.clippings = [clipping for clipping in history.clippings if clipping.backward > last]
+    return True
 
 
 def _disagree(by_rank: dict[int, Sketch], group: list[int]) -> bool:
@@ -220,9 +212,11 @@ def _comparisons(held: dict[int, GradientRecord]) -> Iterator[GradientSum]:
     )
     zero = np.zeros_like(next(sketches))
 
-    def whole(rank: int, part: Any) -> Sketch:
+    def whole(rank: int, part: Callable[..., Sketch]) -> Sketch:
+        """Return the sum of one sketch over the ranks that share a tensor with this one."""
         piece = held[rank].piece
-        pieces = (part(held[other]) for other in piece and piece.ranks or [rank] if other in held)
+        ranks = piece.ranks if piece and piece.ranks else [rank]
+        pieces = (part(held[other]) for other in ranks if other in held)
         return sum((each for each in pieces if each is not None), zero)
 
     groups: list[tuple[Sketch, list[int]]] = []
@@ -254,6 +248,7 @@ def _comparison(
     clippings: list[tuple[Sketch, Sketch]],
     is_reduced: bool,
 ) -> GradientSum:
+    """Return the comparison for ranks that share a gradient, with what clipping took added back."""
     produced = [history.produced for history in histories]
     whole = [each for each in histories if each.piece and not each.piece.ranks]
     plain = [each.clippings[-1] for each in whole if each.clippings]
@@ -278,7 +273,7 @@ def _comparison(
     if clippings:
         before, after = (sum(each) for each in zip(*clippings, strict=True))
         last = clippings[-1][1]
-        scaling = _slope(received, last)  # since the clipping
+        scaling = slope(received, last)  # since the clipping
         is_scaled = norm(received - scaling * last) <= unit * norm(received) + floor
         comparison.unclipped = received + (scaling if is_scaled else 1) * (before - after)
     return comparison
@@ -299,9 +294,9 @@ def _added(produced: list[dict[int, Sketch]]) -> dict[int, Sketch]:
 def _common_factor(comparisons: list[GradientSum]) -> float:
     """Return the factor that most gradients share. Of several, it is the nearest to 1."""
     factors = []
-    # A single number is a multiple of anything, and a sum with two readings has two factors.
-    telling = [each for each in comparisons if len(each.received) > 1 and len(each.addends) == 1]
-    for comparison in telling or comparisons:
+    # A single number is a multiple of anything, and ranks with equal addends allow two factors.
+    clear = [each for each in comparisons if len(each.received) > 1 and len(each.addends) == 1]
+    for comparison in clear or comparisons:
         fitting = (comparison.own_factor(wanted) for _, wanted in comparison.candidates())
         if factor := next(filter(None, fitting), None):
             factors.append(factor)

@@ -30,7 +30,6 @@ from conformance.inference.declare import declare
 from conformance.modes import MODES
 from conformance.results import CONTEXT, THE_STEP, Finding, Result
 from conformance.search.trials import run_to_the_end
-from conformance.trees import leaves
 from conformance.trial import Trial
 
 DeclaredArguments = Mapping[str, Any]  # the keyword arguments of `declare`
@@ -48,9 +47,9 @@ class _CallToJudge(NamedTuple):
 
 class _JudgedCall(NamedTuple):
     task: _CallToJudge
-    result: Result
-    context_faults: Sequence[ContextFault] = ()
-    uncompared: Sequence[str] = ()
+    result: Result  # of the call alone
+    context_faults: Sequence[ContextFault] = ()  # that it has only in the step
+    uncompared: Sequence[str] = ()  # entries of `unreached`
 
 
 def trial_of_call(trial: Trial, call: RecordedCall, declaration: DeclaredArguments) -> Trial:
@@ -229,9 +228,7 @@ def _mark_findings_in_step(
         )
         in_float32 = run_to_the_end(wide).findings
         hidden = {fault_key(finding) for finding in in_float32 if finding.check == "gradient"}
-    args, kwargs = call.arguments
-    arguments = dict(zip(trial.operator.positional, args, strict=True)) | kwargs
-    names = [name for name, leaf in leaves(arguments) if isinstance(leaf, torch.Tensor)]
+    names = call.tensor_names(trial.operator.positional)
     for finding in findings:
         is_shown = finding.in_step is not False or fault_key(finding) in hidden
         finding.in_step = is_shown and _can_harm_step(finding, kernel, names)

@@ -66,8 +66,9 @@ class OperationWatcher(TorchFunctionMode):
         name = getattr(func, "__name__", "")
         given = list(_flattened([*args, *kwargs.values()]))
         first = next((value for value in given if isinstance(value, torch.Tensor)), None)
-        if first is not None and not first.is_cpu and is_capturing(str(first.device)):
-            return
+        if first is not None and not first.is_cpu:
+            if first.is_meta or is_capturing(str(first.device)):
+                return
         if name in ("__get__", "__set__"):
             attribute = getattr(func.__self__, "__name__", "")  # a `property` has none
             self._note_attribute(attribute, name == "__set__", args[0], result)
@@ -80,6 +81,8 @@ class OperationWatcher(TorchFunctionMode):
                 if (lineage := self.dependence.of(tensor)) and lineage.gradient_of:
                     self._log.note_write(lineage.gradient_of)
         self.dependence.add_call(name.strip("_"), given, results, line, self._callers.is_in_module)
+        if func is torch.autograd.grad:
+            self.dependence.narrow_to_graph(results)
         for tensor in filter(torch.is_tensor, results):
             if (node := node_of(tensor)) is not None:
                 self.saved.note_nodes(node, line)

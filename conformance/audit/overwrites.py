@@ -1,6 +1,6 @@
-"""Seeing, on every call, what is overwritten between the time it is stored and the time it is used.
+"""Seeing whether what a kernel saves, or a gradient on its way, is overwritten before its use.
 
-A raw kernel does not move a tensor's version counter, so autograd cannot.
+A raw kernel does not move a tensor's version counter, so autograd cannot see that.
 """
 
 from collections.abc import Callable, Hashable, Iterable

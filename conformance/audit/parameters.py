@@ -21,11 +21,11 @@ class Leaf:
     """A parameter, or any other tensor that has got a gradient."""
 
     name: str = ""  # the model, a dot, and the path in it; other tensors have none
-    bit: int = 0  # which stands for it in a set of parameters
+    bit: int = 0  # a set of named leaves is an integer, in which this is its bit
     gradient: GradientRecord = field(default_factory=GradientRecord)
     is_placed: bool = False  # it has been found in a module
-    arrival: int = 0  # the place of its first gradient among all, or 0 if it has had none
-    steps: int = 0
+    arrival: int = 0  # its first gradient was the n-th of all; 0 if it has had none
+    steps: int = 0  # of an optimizer that holds it
 
 
 class Leaves:
@@ -37,7 +37,7 @@ class Leaves:
         self._by_tensor: Any = WeakIdKeyDictionary()
         self._by_place: Any = WeakIdKeyDictionary()  # by module, and then by attribute
         self._counts: Counter[str] = Counter()
-        self._roots = 0  # that had been called at the latest search
+        self._version = 0  # that of the callers, at the latest search
 
     def known(self, tensor: torch.Tensor) -> Leaf | None:
         return self._by_tensor.get(tensor)
@@ -45,7 +45,7 @@ class Leaves:
     def of(self, tensor: torch.Tensor, is_trained: bool = False) -> Leaf:
         """Return a tensor's leaf. It is named if it is a parameter, or an optimizer holds it."""
         is_trained |= isinstance(tensor, nn.Parameter)
-        if is_trained and (tensor not in self._by_tensor or self._roots != self._callers.roots):
+        if is_trained and (tensor not in self._by_tensor or self._version != self._callers.version):
             self._search_modules()
         leaf: Leaf = self._by_tensor.get(tensor) or self._by_tensor.setdefault(tensor, Leaf())
         if is_trained and not leaf.name:
@@ -53,10 +53,11 @@ class Leaves:
         return leaf
 
     def _search_modules(self) -> None:
-        self._roots = self._callers.roots
+        """Give each parameter of the known modules the leaf of its place."""
+        self._version = self._callers.version
         for module, caller in self._callers.known():
             places = self._by_place.setdefault(module, {})
-            for key, tensor in vars(module)["_parameters"].items():
+            for key, tensor in module._parameters.items():
                 if tensor is None or not tensor.requires_grad:
                     continue
                 leaf = self._by_tensor.get(tensor) or places.get(key) or Leaf()

@@ -21,7 +21,7 @@ from conformance.execution.dispatch import is_ordinary, unobserved
 from conformance.execution.isolation import isolated
 from conformance.generator.layouts import memory_of, span_of
 from conformance.subclasses import is_opaque
-from conformance.trees import Tensors, map_leaves, output_tensors, tensors_among
+from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
 _MOST_KEPT = 4  # calls of one group
@@ -91,6 +91,13 @@ class RecordedCall:
         tensors = tensors_among(self.arguments)
         extents = {extent for tensor in tensors for extent in tensor.shape if extent > 1}
         return self.variable_count, len(self.traits), len(extents), -self.size
+
+    def tensor_names(self, positional: Sequence[str]) -> list[str]:
+        """Return the name of each of its tensors. One that is passed twice goes by its first."""
+        args, kwargs = self.arguments
+        arguments = dict(zip(positional, args, strict=True)) | kwargs
+        names = {id(leaf): name for name, leaf in reversed([*leaves(arguments)])}
+        return [names[id(tensor)] for tensor in tensors_among(self.arguments)]
 
     def cloned_arguments(self) -> Any:
         """Return `args` and `kwargs` for a run that may write to them."""

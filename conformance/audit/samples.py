@@ -7,7 +7,7 @@ sums. So it is linear, nearly keeps distances, and shows a NaN anywhere.
 import math
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -64,26 +64,25 @@ def distance(first: torch.Tensor, second: torch.Tensor) -> float:
 
 
 class LateComparisons:
-    """Pairs of samples that are compared after the step, since waiting in it may hide a race."""
+    """Comparisons of samples that are made after the step, since waiting in it may hide a race."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Any, ...]] = []
+        self._waiting: list[tuple[Callable[[], bool], Callable[[], object]]] = []
 
     def if_different(
-        self,
-        first: Any,
-        second: Any,
-        action: Callable[[], object],
-        dtype: torch.dtype | None = None,
+        self, first: Any, second: Any, action: Callable[[], object], dtype: Any = None
     ) -> None:
-        self._waiting.append((first, second, dtype, action))
+        self.if_true(partial(differ, first, second, dtype), action)
+
+    def if_true(self, condition: Callable[[], bool], action: Callable[[], object]) -> None:
+        self._waiting.append((condition, action))
         if len(self._waiting) > _MOST_WAITING:
             self.run()
 
     def run(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for first, second, dtype, action in waiting:
-            if differ(first, second, dtype):
+        for condition, action in waiting:
+            if condition():
                 action()
 
 

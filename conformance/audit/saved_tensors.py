@@ -18,7 +18,7 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from conformance.audit.callers import users_line
 from conformance.audit.recorded_calls import RecordingErrors
-from conformance.audit.samples import LateComparisons, is_readable, sample
+from conformance.audit.samples import LateComparisons, differ, is_readable, sample
 from conformance.execution import graph
 from conformance.execution.dispatch import is_tracing, never_compiled
 from conformance.trees import tensors_among
@@ -88,16 +88,9 @@ class SavedTensors:
         metadata = _metadata(graph.running_node())
         outputs = metadata.pop((_KEY, "outputs"), [])
         for root in filter(is_readable, roots) if outputs else ():
-            alike = [earlier for shape, earlier in outputs if shape == root.shape]
-            differing: list[None] = []
-
-            def note(count: int = len(alike), differing: list[None] = differing) -> None:
-                differing.append(None)
-                if len(differing) == count:  # it is none of the outputs of its shape
-                    self.changes[SavedChange("checkpoint", metadata[_KEY].line, "an output")] = None
-
-            for earlier in alike:
-                self._late.if_different(earlier, sample(root), note)
+            if alike := [earlier for shape, earlier in outputs if shape == root.shape]:
+                change = SavedChange("checkpoint", metadata[_KEY].line, "an output")
+                self._late.if_true(partial(_is_none_of, alike, sample(root)), self._adder(change))
 
     def watch(self, node: Any, hooks: ExitStack) -> None:
         """Compare a node's samples before it runs, until `hooks` is closed."""
@@ -119,10 +112,10 @@ class SavedTensors:
                     if before is not None and (now := _sample_of(each)) is not None:
                         what = f"`{name}` of `{graph.node_name(node)}`"
                         change = SavedChange("overwrite", note.line, what)
-                        self._late.if_different(before, now, partial(self._add, change))
+                        self._late.if_different(before, now, self._adder(change))
 
-    def _add(self, change: SavedChange) -> None:
-        self.changes[change] = None
+    def _adder(self, change: SavedChange) -> Callable[[], None]:
+        return partial(self.changes.setdefault, change, None)
 
     @contextmanager
     def through_hooks(self, is_watching: Callable[[], bool]) -> Iterator[None]:
@@ -146,8 +139,9 @@ class SavedTensors:
         result = _Packed(None)
         with self._errors.caught():
             if is_readable(tensor):
-                is_telling = tensor.requires_grad or tensor.dtype == torch.bool
-                result = _Packed(None, sample(tensor), users_line(), is_telling)
+                # Any other tensor may be a by-product, until its node shows that it is none.
+                is_compared = tensor.requires_grad or tensor.dtype == torch.bool
+                result = _Packed(None, sample(tensor), users_line(), is_compared)
         result.packed = pack(tensor)
         return result
 
@@ -156,10 +150,14 @@ class SavedTensors:
         with self._errors.caught():
             if saved.is_compared and saved.sample is not None and is_readable(tensor):
                 cause = "checkpoint" if is_checkpoint else "hooks"
-                add = partial(self._add, SavedChange(cause, saved.line, "a tensor"))
+                add = self._adder(SavedChange(cause, saved.line, "a tensor"))
                 dtype = None if is_checkpoint else torch.bfloat16  # hooks may narrow what they keep
                 self._late.if_different(saved.sample, sample(tensor), add, dtype)
         return tensor
+
+
+def _is_none_of(samples: list[torch.Tensor], other: torch.Tensor) -> bool:
+    return all(differ(earlier, other) for earlier in samples)
 
 
 def _metadata(node: Any) -> dict[Any, Any]:

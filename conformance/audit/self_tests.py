@@ -14,15 +14,22 @@ from conformance.audit.saved_tensors import SavedTensors
 from conformance.execution.private_interfaces import probe_leaf, require, require_graph_interfaces
 
 
+def require_tracing_interfaces() -> None:
+    """Test what a comparison relies on. This does not import the compiler, which takes long."""
+    require_graph_interfaces()
+    require({"the clipping of gradients": _sees_clipping})
+
+
 @cache
 def require_audit_interfaces() -> None:
-    require_graph_interfaces()
+    """Test, once, what an audit relies on."""
+    require_tracing_interfaces()
     require(
         {
             "the recomputation of a checkpoint": _sees_recomputation,
             "a gradient that two branches share": _sees_sharing,
             "what stock operators save": _sees_saved,
-            "the clipping of gradients, and the steps of an optimizer": _sees_updates,
+            "the steps of an optimizer": _sees_steps,
         }
     )
 
@@ -48,12 +55,17 @@ def _sees_saved() -> bool:
     return saved.line_of(node) == "here"
 
 
-def _sees_updates() -> bool:
+def _sees_clipping() -> bool:
     leaf, seen = probe_leaf(), list[object]()
     leaf.grad = leaf.detach().clone()
     with around_clipping(lambda tensors, _: seen.extend(tensors)):
         torch.nn.utils.clip_grad_norm_(leaf, 1.0)
         torch.nn.utils.clip_grad_value_(leaf, 1.0)
+    return len(seen) == 2
+
+
+def _sees_steps() -> bool:
+    seen: list[object] = []
     with around_steps(seen.append, seen.append):
-        torch.optim.SGD([leaf]).step()
-    return len(seen) == 4
+        torch.optim.SGD([probe_leaf()]).step()
+    return len(seen) == 2

@@ -7,16 +7,17 @@ import numpy as np
 
 from conformance import policy
 from conformance.audit.accumulation import ComparedSteps, check_sums, check_unused_backwards
-from conformance.audit.gradient_log import MOST_STEPS
-from conformance.audit.gradient_sums import StepSums, compare_sums, is_finite, replica_groups
+from conformance.audit.gradient_log import BACKWARDS_TO_WAIT, MOST_STEPS
+from conformance.audit.gradient_sums import StepSums, compare_sums, replica_groups
+from conformance.audit.sketch_arrays import is_finite
 from conformance.audit.step_findings import StepFindings
 from conformance.audit.step_records import BackwardRecord, RankRecord
 from conformance.audit.step_watcher import StepWatcher
-from conformance.audit.stopping import MOST_BACKWARDS
 from conformance.audit.token_weights import total_weight, unequal_weights
 from conformance.results import BACKWARDS, PARAMETERS, STEPS, Result, in_words
 from conformance.trial import Trial
 
+_MOST_SKIPS = 32  # a scaler halves its scale at each step that it skips, and then has none left
 _SAVED = {
     "overwrite": "What the call at {line} saved for its backward, {what}, is overwritten before "
     "that backward reads it. Look for a later kernel, or a use of `.data`, that writes in place.",
@@ -42,7 +43,7 @@ class StepChecks:
         if has_script:
             check_unused_backwards(self._found, self._steps, own, watcher.is_over)
         self._check_connections()
-        self._check_watched()
+        self._check_saved_and_hooks()
         self._check_token_weights()
         self._check_rank()
 
@@ -57,9 +58,13 @@ class StepChecks:
         if not own.step_count:
             self._found.unreached.append("what an optimizer receives, as none made a step")
         findings = self._found.findings
-        result = replace(
-            trial.blank_result("pass"),
-            findings=[finding for finding in findings if finding.check not in trial.allow],
+        failed = [finding for finding in findings if finding.check not in trial.allow]
+        verdict = policy.verdict_of(
+            fails=bool(failed), is_known=False, is_refused=False, is_judged=not self._gaps
+        )
+        return replace(
+            trial.blank_result("skipped" if verdict == "pass" and not self._judged else verdict),
+            findings=failed,
             waived=[finding for finding in findings if finding.check in trial.allow],
             notes=self._gaps,
             remarks=list(dict.fromkeys(self._found.remarks)),
@@ -72,21 +77,11 @@ class StepChecks:
                 BACKWARDS: own.backward_count,
             },
         )
-        result.verdict = policy.verdict_of(
-            fails=bool(result.findings), is_known=False, is_refused=False, is_judged=not self._gaps
-        )
-        return (
-            replace(result, verdict="skipped")
-            if result.verdict == "pass" and not self._judged
-            else result
-        )
 
     def _compare_steps(self) -> None:
-        exchange, ranks = self._watcher.exchange, [self._own]
-        if exchange and (ranks := exchange.collect() or []) == []:
-            self._gaps.append(
-                "The gradients were not judged, as some rank sent no record of its own."
-            )
+        """Hold each step's gradients against their sums, over all ranks."""
+        exchange = self._watcher.exchange
+        ranks = exchange.collect() if exchange else [self._own]
         previous: dict[int, StepSums] = {}
         replicas: dict[str, list[list[int]]] = {}
         for steps in map(list, zip(*(rank.steps for rank in ranks), strict=False)):
@@ -98,15 +93,23 @@ class StepChecks:
             number = steps[0].optimizer
             previous[number] = sums = compare_sums(steps, replicas, previous.get(number))
             self._steps.append((steps, sums))
-            self._judged += [*dict.fromkeys([*sums.received, *sums.departures, *sums.not_finite])]
+            self._judged += {*sums.received, *sums.departures, *sums.not_finite}
+        if why := self._why_no_step(has_ranks=bool(ranks)):
+            self._gaps.append(why)
+
+    def _why_no_step(self, has_ranks: bool) -> str:
+        """Return why no step was compared although one should have been, or nothing."""
         own = self._own
+        if self._steps:
+            return ""
+        if not has_ranks:
+            return "The gradients were not judged, as some rank sent no record of its own."
         # Unless the optimizer is fused, a scaler does not even call it.
-        has_skipped = own.step_count or (own.has_scaler and self._not_finite_and_pending())
-        if has_skipped and not self._steps and not self._gaps:
-            self._gaps.append("A loss scaler skipped every step, for gradients that overflowed.")
-        if self._has_script and own.held and not own.step_count:
-            if own.backward_count >= MOST_BACKWARDS:
-                self._gaps.append(f"No optimizer made a step in {own.backward_count} backwards.")
+        if own.step_count or (own.has_scaler and self._not_finite_and_pending()):
+            return "A loss scaler skipped every step, for gradients that overflowed."
+        if self._has_script and own.held and own.backward_count >= BACKWARDS_TO_WAIT:
+            return f"No optimizer made a step in {own.backward_count} backwards."
+        return ""
 
     def _check_finite(self) -> None:
         for steps, sums in self._steps:
@@ -118,10 +121,10 @@ class StepChecks:
         own = self._own
         if not self._has_script:
             return
-        self._judged += [] if self._steps else list(own.pending)
+        if not self._steps:
+            self._judged += own.pending
         wrong = self._not_finite_and_pending()
-        # A scaler halves its scale at each step that it skips, and has none left after so many.
-        is_hopeless = len({number for numbers in wrong.values() for number in numbers}) >= 32
+        is_hopeless = len(set().union(*wrong.values())) >= _MOST_SKIPS
         if wrong and (not own.has_scaler or (is_hopeless and not own.steps)):
             self._fail_as_not_finite(list(wrong), list(own.backwards.values()), "")
 
@@ -146,6 +149,7 @@ class StepChecks:
         self._found.fail("finite", "", message, names[0], line)
 
     def _check_connections(self) -> None:
+        """Fail a trained parameter that no gradient reaches, or a term that adds to none."""
         watcher = self._watcher
         leaves = [leaf for leaf in watcher.log.leaves.named if leaf.steps]
         served = {
@@ -191,7 +195,7 @@ class StepChecks:
                 "is not its whole derivative."
             )
 
-    def _check_watched(self) -> None:
+    def _check_saved_and_hooks(self) -> None:
         operations = self._watcher.operations
         for cause, line, what in operations.saved.changes:
             message = _SAVED[cause].format(line=line, what=what)

@@ -25,7 +25,6 @@ from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.results import CONTEXT, Finding
 from conformance.search.preparation import prepared
-from conformance.trees import leaves, tensors_among
 from conformance.trial import Trial
 
 _SPREAD = 4  # times the distance between two runs alone, for sums in a varying order
@@ -71,10 +70,6 @@ class _CallAlone:
         if self._seen.raised:
             raise self._seen.raised
         self._call, self._case, self._kernel = call, self._seen.case, context.kernel(case)
-        args, kwargs = call.arguments
-        arguments = dict(zip(trial.operator.positional, args, strict=True)) | kwargs
-        # A tensor that is passed twice goes by its first name.
-        self._names = {id(leaf): name for name, leaf in reversed([*leaves(arguments)])}
 
     def compare(self, group: CallGroup) -> tuple[list[ContextFault], list[str]]:
         """Return the faults in the step, and what could not be compared."""
@@ -114,13 +109,12 @@ class _CallAlone:
         )
 
     def _gradients_in_step(self) -> Gradients:
-        tensors = tensors_among(self._call.arguments)
-        gradients: Gradients = {}
-        for position, gradient in self._call.gradients.items():
-            name = self._names[id(tensors[position])]
-            if name not in self._seen.written_gradients:
-                gradients[name] = gradient
-        return gradients
+        names = self._call.tensor_names(self._case.call.operator.positional)
+        return {
+            names[position]: gradient
+            for position, gradient in self._call.gradients.items()
+            if names[position] not in self._seen.written_gradients
+        }
 
     def _gradients(self, scrambled: str = "") -> Gradients:
         """Return the gradients of a fresh run, in which the named saved tensor is changed."""

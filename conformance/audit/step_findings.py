@@ -9,8 +9,10 @@ _MOST_FINDINGS = 4  # of one check
 
 
 class StepFindings:
+    """The findings, remarks and unchecked things of one step's result."""
+
     def __init__(self, parameter_names: list[str]) -> None:
-        self._by_kind: dict[tuple[str, str], Finding] = {}  # and by check
+        self._by_kind: dict[tuple[str, str], Finding] = {}  # by check and kind
         self._prefix = _common_model(parameter_names)
         self.remarks: list[str] = []
         self.unreached: list[str] = []

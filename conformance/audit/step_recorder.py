@@ -50,6 +50,7 @@ _MOST_ROOTS = 32
 _GRAD_CALLS_PER_STEP = 100  # of `autograd.grad`, in a script that never calls `backward`
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 _COMPILER = ("torch._dynamo", "torch._functorch", "torch._higher_order_ops")
+_TORCHSCRIPT = "torch::jit::"  # its nodes are C++ code too, but torch derives them by itself
 _COMPILED = (
     "It ran compiled although the audit had asked for eager code, so no kernel in it was seen."
 )
@@ -128,6 +129,7 @@ class StepRecorder:
             yield
 
     def _note_reads(self, values: list[Any]) -> None:
+        """Note each tensor that a kernel was given, and that a later call reads too."""
         for value in values if self._given else ():
             if isinstance(value, torch.Tensor) and is_ordinary(value):
                 for kernel, position in self._given.get(value.untyped_storage(), ()):
@@ -137,7 +139,7 @@ class StepRecorder:
         """Note which of a call's tensors would matter to others, if it were to overwrite them."""
         for position, tensor in enumerate(tensors_among(live.arguments)):
             if is_ordinary(tensor):
-                if (tensor._base if tensor._is_view() else tensor).grad_fn is None:  # type: ignore[union-attr]
+                if (tensor if tensor._base is None else tensor._base).grad_fn is None:
                     kernel.lasting.add(position)
                 else:
                     self._given[tensor.untyped_storage()] = [(kernel, position)]
@@ -159,7 +161,7 @@ class StepRecorder:
         with self.errors.caught():
             device = device_among([*tensors_among((args, kwargs)), *nn.Module.parameters(root)])
             call = RecordedCall(root, ((), {}), autocast_dtype(device), self.callers.of(root))
-            if not is_tracing() and (arguments := self.budget.copy(call, (args, kwargs))):
+            if arguments := self.budget.copy(call, (args, kwargs)):
                 call.arguments = arguments
                 call.training = {module: module.training for module in root.modules()}
                 self.roots[root] = call
@@ -179,7 +181,7 @@ class StepRecorder:
     def _record_forward(self, forward: graph.Forward) -> Callable[[Any], None] | None:
         """Record a call before it runs. Return what to do with its result, if it is a kernel's."""
         inputs = [argument for argument in forward.arguments if isinstance(argument, torch.Tensor)]
-        if not any(tensor.requires_grad for tensor in inputs) or is_tracing():
+        if not any(each.requires_grad and not each.is_meta for each in inputs) or is_tracing():
             return None
         if (caller := self.callers.current()) is None:
             return None
@@ -244,12 +246,12 @@ class StepRecorder:
         if is_tracing() or self.callers.current() is None:
             return backward.run()
         is_outermost, nodes = graph.running_node() is None, list(graph.nodes_behind(backward.roots))
-        is_watched = self.kernels and not is_capturing(device_among(backward.roots))
+        is_watched = self.kernels and self.step.is_watching(backward.roots)
         with ExitStack() as hooks:
             if is_outermost:
                 hooks.callback(self._pending.clear)
             for node in nodes:
-                if graph.is_native(node):
+                if graph.is_native(node) and not graph.node_name(node).startswith(_TORCHSCRIPT):
                     name = graph.node_name(node).removeprefix("torch::autograd::")
                     self._note_uncallable(AuditKey.of(name, backward.roots), _NATIVE, Caller())
                 elif is_watched and type(node).__name__ == SHARING_NODE:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.audit.samples import Piece
+from conformance.audit.sketch_arrays import Sketch
 
-Sketch = Any  # a tensor while the step runs, and an array of float64 afterwards
 BEFORE_RECORDING = -1  # in place of the number of a backward
 
 
@@ -36,12 +36,15 @@ class BackwardRecord:
     reached: set[str] = field(default_factory=set)  # the parameters that got a gradient from it
     is_read: bool = False  # the script has taken from it the gradient of something else
     entropies: list[Entropy] = field(default_factory=list)
-    # The sum of each result, in order, and what gave it. The first that is not finite is to blame.
+    # The sum of each gradient that a node has returned, in order, and that node in words. They
+    # show where a NaN begins.
     totals: Sketch = field(default_factory=list)
     sources: list[str] = field(default_factory=list)
 
 
 class Clipping(NamedTuple):
+    """What one call of torch's clipping has done to one gradient."""
+
     before: Sketch
     after: Sketch
     backward: int  # the latest at the time
@@ -53,7 +56,7 @@ class GradientRecord:
 
     produced: dict[int, Sketch] = field(default_factory=dict)  # by backward, before any hook
     clippings: list[Clipping] = field(default_factory=list)
-    writes: dict[str, int] = field(default_factory=dict)  # lines, with the latest backward before
+    writes: dict[str, int] = field(default_factory=dict)  # by line, the latest backward then
     hook: str = ""  # the place of one that the script has set on the parameter
     dtypes: set[torch.dtype] = field(default_factory=set)
     # These are set at the step.

@@ -34,7 +34,7 @@ class StepWatcher:
         self.needed = 0  # the parameters on which some loss depends, as bits
         self.cuts: dict[str, int] = {}  # those that a line has cut off from a loss
         self.lost_terms: dict[LostTerm, None] = {}
-        self.device, self.has_group = "cpu", False
+        self.device, self.has_group, self.rank = "cpu", False, 0
         self.exchange: Exchange | None = None
         self.is_over = False  # the script has ended by itself
         self._errors = errors
@@ -56,24 +56,26 @@ class StepWatcher:
         ):
             yield
 
-    def _is_watching(self, tensors: list[torch.Tensor]) -> bool:
-        return not (self.operations.is_paused or is_capturing(device_among(tensors)))
+    def is_watching(self, tensors: list[torch.Tensor]) -> bool:
+        """Return whether a call belongs to the step, and its values can be read."""
+        device = device_among(tensors)
+        return not (self.operations.is_paused or device == "meta" or is_capturing(device))
 
     def _on_gradients(self, optimizer: Optimizer) -> None:
-        if self._is_watching(parameters_of(optimizer)):
+        if self.is_watching(parameters_of(optimizer)):
             with self._errors.caught():
                 self.log.add_step(optimizer)
                 if world_size() > 1:
                     self.exchange = self.exchange or Exchange()
 
     def _on_update(self, on_update: Callable[[], None], optimizer: Optimizer) -> None:
-        if self._is_watching(parameters_of(optimizer)):
+        if self.is_watching(parameters_of(optimizer)):
             with self._errors.caught():
                 self.log.count_update(optimizer)
             on_update()
 
     def _clip(self, tensors: list[torch.Tensor], run: Callable[[], Any]) -> Any:
-        if not self._is_watching(tensors):
+        if not self.is_watching(tensors):
             return run()
         with mock.patch.object(self.operations, "is_paused", True):
             return self.log.clip(tensors, run)
@@ -81,7 +83,7 @@ class StepWatcher:
     def note_function(self, forward: graph.Forward, result: Any) -> None:
         """Note a Function's call, which no mode sees as a whole."""
         given = [each for each in forward.arguments if isinstance(each, torch.Tensor)]
-        if self._is_watching(given):
+        if self.is_watching(given):
             self.operations.saved.note_function(forward, result)
             self.operations.on_values_read(given)
             outputs = result if isinstance(result, tuple) else [result]
@@ -90,9 +92,7 @@ class StepWatcher:
     def run_backward(self, backward: graph.Backward, nodes: list[Any]) -> Any:
         """Run a backward through these nodes, with the hooks that record it."""
         is_nested = graph.running_node() is not None
-        with self._errors.caught():
-            is_watching = self._is_watching(backward.roots)
-        if not is_watching:
+        if not self.is_watching(backward.roots):
             return backward.run()
         with ExitStack() as hooks:
             with self._errors.caught():
@@ -110,7 +110,10 @@ class StepWatcher:
             return backward.run()
 
     def _note_losses(self, losses: list[torch.Tensor], record: BackwardRecord) -> None:
+        """Note the parameters on which the roots of a backward depend."""
         self.device, self.has_group = device_among(losses), self.has_group or has_ranks()
+        if world_size() > 1:
+            self.rank = torch.distributed.get_rank()
         for loss in losses:
             self.operations.saved.note_nodes(loss.grad_fn, record.line)
             if lineage := self.operations.dependence.of(loss):

@@ -42,7 +42,8 @@ def _by_loss(parts: Parts) -> dict[tuple[str, int], list[_MicroBatch]]:
 def unequal_weights(parts: Parts, ranks: int) -> Iterator[tuple[str, str]]:
     """Yield the line of each cross entropy whose tokens weigh unequally, and a message."""
     for (line, _), batches in _by_loss(parts).items():
-        light, *_, heavy = sorted([*batches, batches[0]], key=lambda batch: batch.weight)
+        batches.sort(key=lambda batch: batch.weight)
+        light, heavy = batches[0], batches[-1]
         # A sum is as good as a mean if the script has divided it by its own count.
         is_mean = heavy.is_mean or abs(heavy.total / light.total - 1) < _NEARLY
         if is_mean and heavy.weight > _UNEQUAL * light.weight:
@@ -61,7 +62,7 @@ def total_weight(parts: Parts, factor: float) -> list[str]:
     losses = _by_loss(parts)
     if len(losses) != 1:
         return []
-    ((line, _), batches), *_ = losses.items()
+    [((line, _), batches)] = losses.items()
     total = factor * sum(batch.total for batch in batches)
     if abs(total - 1) < _NEARLY:
         return []

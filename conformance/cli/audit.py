@@ -6,7 +6,9 @@ The script needs no edit. Options go before its name; all that follows it is the
 import argparse
 import os
 import runpy
+import signal
 import sys
+import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -17,6 +19,7 @@ from typing import NoReturn
 from conformance.audit.combining import in_report_order
 from conformance.cli import INTERRUPTED, exit_status
 from conformance.errors import UsageError, one_line
+from conformance.process_trees import end_process, mark_descendants
 from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import (
     audit_progress_line,
@@ -25,6 +28,7 @@ from conformance.reports.summary import (
 )
 from conformance.results import Run
 from conformance.runner.controller import results_text
+from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
     accelerator,
     command_line,
@@ -86,12 +90,15 @@ class _ScriptAudit:
         )
         self._report = Run(describe_run(settings, _command(arguments)), [])
         self._recording, self._pid = ExitStack(), os.getpid()
+        with termination_as_interrupt():
+            handlers = {number: signal.getsignal(number) for number in signal.valid_signals()}
+        self._interrupts = [n for n in handlers if handlers[n] is signal.default_int_handler]
 
     def run(self) -> NoReturn:
-        from conformance.audit.stopping import prepare_to_end
-
         recorder, stack = self._recorder, self._recording
-        prepare_to_end(INTERRUPTED)
+        mark_descendants()
+        for number in self._interrupts:
+            signal.signal(number, lambda *_: end_process(INTERRUPTED))
         stack.callback(os.chdir, Path.cwd())
         stack.callback(vars(sys).update, stdout=sys.stdout, stderr=sys.stderr)
         stack.callback(sys.modules.__setitem__, "__main__", sys.modules["__main__"])
@@ -102,7 +109,8 @@ class _ScriptAudit:
             recorder.step.is_over = True
         except SystemExit as stop:
             recorder.step.is_over = not stop.code
-            self._report.warnings += [f"The script exited with {stop.code!r}."] * bool(stop.code)
+            if stop.code:
+                self._report.warnings.append(f"The script exited with {stop.code!r}.")
         except Exception as error:
             traceback.print_exc()
             self._report.warnings.append(f"The script raised {one_line(error)}")
@@ -119,31 +127,35 @@ class _ScriptAudit:
             runpy.run_path(str(Path(name).absolute()), run_name="__main__")
 
     def _stop_if_due(self) -> None:
-        from conformance.audit.stopping import has_seen_enough
-
-        recorder, steps, is_due = self._recorder, self._arguments.steps, False
-        with recorder.errors.caught():
-            backwards = recorder.backwards
-            is_due = backwards >= steps if steps else has_seen_enough(recorder.step.log, backwards)
+        backwards, wanted = self._recorder.backwards, self._arguments.steps
+        log = self._recorder.step.log
+        is_due = backwards >= wanted if wanted else log.has_seen_enough(backwards)
         if is_due and os.getpid() == self._pid:  # and not in a process that the script has forked
             self._finish()
 
     def _finish(self) -> NoReturn:
-        from conformance.audit.stopping import disarm_signals, end_process
-
         status = 1
         try:
-            disarm_signals()
+            self._remove_signal_handlers()
             status = exit_status(self._examine_and_report)
         except Exception:
             traceback.print_exc()
         finally:
             end_process(status)
 
+    def _remove_signal_handlers(self) -> None:
+        """Remove the script's handlers, which may save a checkpoint or raise when a worker ends."""
+        if threading.current_thread() is threading.main_thread():
+            for number in signal.valid_signals():
+                if number in self._interrupts:
+                    signal.signal(number, signal.default_int_handler)
+                elif callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_DFL)
+
     def _examine_and_report(self) -> int:
         report, step, is_interrupted = self._report, self._recorder.step, False
         self._recording.close()
-        if step.has_group and os.environ.get("RANK", "0") != "0":  # only the first rank reports
+        if step.rank:  # only the first rank reports
             if step.exchange:
                 step.exchange.wait_for_all()
             return 0 if report.complete else 1

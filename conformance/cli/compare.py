@@ -11,9 +11,9 @@ from dataclasses import replace
 
 from conformance.compare.commands import ComparedCommands
 from conformance.compare.processes import parse_command
-from conformance.compare.startup import Orders
+from conformance.compare.startup import TraceOptions
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import summarise, summary_text
+from conformance.reports.summary import summarise
 from conformance.results import Run
 from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
@@ -49,18 +49,16 @@ def run(arguments: argparse.Namespace) -> int:
     require_writable(out)
     # The project's own timeout is for one case of a check.
     timeout = settings.timeout_or_default if "timeout" in settings.options else _TIMEOUT
-    orders = Orders("", os.getpid(), settings.seed, settings.emulate_cuda)
-    comparison = ComparedCommands(commands, orders, timeout)
-    options = option_words(
-        {"--seed": settings.seed or None, "--emulate-cuda": orders.emulates_cuda}
-    )
+    tracing = TraceOptions("", os.getpid(), settings.seed, settings.emulate_cuda)
+    comparison = ComparedCommands(commands, tracing, timeout)
+    options = {"--seed": settings.seed or None, "--emulate-cuda": settings.emulate_cuda}
     shown = (shlex.join(map(relative, shlex.split(command))) for command in commands)
-    environment = describe_run(settings, command_line("compare", *options, *shown))
+    environment = describe_run(settings, command_line("compare", *option_words(options), *shown))
     with termination_as_interrupt():
         result = comparison.result()
     environment["hardware"] = hardware([comparison.hardware])
     del environment["profile"]
     report = Run(environment, [replace(result, seed=settings.seed)])
     write_reports(report, out)
-    print(f"\n{result}\n\n{summary_text(report, out)}")
+    print(f"\n{result}\n\nReports: {out / 'report.html'}, report.md and results.json")
     return 0 if summarise(report).success else 1

@@ -16,9 +16,20 @@ def with_whole_tensors(traces: list[Trace]) -> list[Trace]:
 
     A rank that lacks a parameter, as a stage of a pipeline does, takes it from one that has it.
     """
+    held = set().union(*(trace.held for trace in traces))
+    parameters = _joined([trace.parameters for trace in traces])
+    initial = _joined([trace.initial for trace in traces])
+    return [
+        replace(trace, held=held, parameters=parameters[rank], initial=initial[rank])
+        for rank, trace in enumerate(traces)
+    ]
 
-    def whole(table: str, key: Any, own: Any) -> Any:
-        pieces = [getattr(traces[rank], table).get(key) for rank in own.ranks]
+
+def _joined(by_rank: list[dict[Any, Any]]) -> list[dict[Any, Any]]:
+    """Return each rank's records of parameters, with the arrays of their pieces added up."""
+
+    def whole(key: Any, own: Any) -> Any:
+        pieces = [by_rank[rank].get(key) for rank in own.ranks]
         sums = {
             name: sum(getattr(piece, name) for piece in pieces)
             for name in _ARRAYS
@@ -26,20 +37,10 @@ def with_whole_tensors(traces: list[Trace]) -> list[Trace]:
         }
         return replace(own, **sums)
 
-    def joined(trace: Trace, table: str) -> dict[Any, Any]:
-        entries = {key: own for each in traces for key, own in getattr(each, table).items()}
-        entries |= getattr(trace, table)
-        return {key: whole(table, key, own) for key, own in entries.items()}
-
-    held = set().union(*(trace.held for trace in traces))
+    of_any_rank = {key: own for records in by_rank for key, own in records.items()}
     return [
-        replace(
-            trace,
-            held=held,
-            parameters=joined(trace, "parameters"),
-            initial=joined(trace, "initial"),
-        )
-        for trace in traces
+        {key: whole(key, own) for key, own in (of_any_rank | records).items()}
+        for records in by_rank
     ]
 
 
@@ -60,10 +61,14 @@ def renamings(baseline: Trace, candidate: Trace) -> tuple[Rename, Rename]:
     ours, theirs = _models(baseline), _models(candidate)
     if len(ours) > 1 or len(theirs) > 1:
         models = dict(zip(theirs, ours, strict=True)) if len(ours) == len(theirs) else {}
-        return str, lambda name: ".".join(
-            [models.get(first := name.split(".")[0], first), *name.split(".")[1:]]
-        )
+
+        def as_in_baseline(name: str) -> str:
+            model, dot, path = name.partition(".")
+            return models.get(model, model) + dot + path
+
+        return str, as_in_baseline
     first, second = _prefix(baseline.initial), _prefix(candidate.initial)
+    # The innermost of those modules stay in the names, as far as both runs have them.
     shared = len(commonprefix([first[:0:-1], second[:0:-1]]))
     return _without(first[: len(first) - shared]), _without(second[: len(second) - shared])
 

@@ -14,7 +14,7 @@ from conformance.audit.parameters import Leaves
 from conformance.audit.recorded_calls import RecordingErrors
 from conformance.audit.samples import is_readable, sketch
 from conformance.compare.perturbation import Perturbation
-from conformance.compare.traces import EventKey, ModuleEvent, Passage, Trace
+from conformance.compare.traces import Call, EventKey, ModuleEvent, Role, Trace
 from conformance.devices import autocast_dtype, device_among, has_tf32, random_states
 from conformance.dtypes import TF32_ROUNDOFF, dtype_name, roundoff
 from conformance.execution.dispatch import is_tracing, never_compiled
@@ -23,8 +23,6 @@ from conformance.trees import map_leaves, tensors_among
 
 _MOST_EVENTS = 2**15  # of 2 kB each
 _MOST_TENSORS = 4  # among the inputs of one call, or its outputs
-
-Call = tuple[str, int]  # a module's name, and how often it had been called before
 
 
 class ModuleEvents:
@@ -40,11 +38,11 @@ class ModuleEvents:
     ) -> None:
         self._trace, self._callers, self._errors = trace, callers, errors
         self._leaves, self._perturbation = leaves, perturbation
-        self._stack: list[Call] = []
+        self._stack: list[Call] = []  # the running calls, the innermost last
         self._counts: Counter[str] = Counter()
         # The calls that had no graph. A reentrant checkpoint will repeat them, the last one first.
         self._unhooked: dict[str, list[tuple[Call, ...]]] = defaultdict(list)
-        self._random_state = 0
+        self._random_state = 0  # at the latest event
 
     def wrapped(self, call_module: Callable[..., Any]) -> Callable[..., Any]:
         """Return a replacement for torch's function that calls a module."""
@@ -75,7 +73,7 @@ class ModuleEvents:
             return calls, args, kwargs
         # A view of its own gets only this module's share of a tensor's cotangent.
         views = {}
-        for key, tensor in _keyed(calls[-1], Passage.INPUT_COTANGENT, [*args, *kwargs.values()]):
+        for key, tensor in _keyed(calls[-1], Role.INPUT_COTANGENT, [*args, *kwargs.values()]):
             if tensor.requires_grad and type(tensor) is torch.Tensor and not vars(tensor):
                 views[id(tensor)] = view = tensor.view_as(tensor)
                 view.register_hook(partial(self._on_cotangent, key, calls))
@@ -98,7 +96,7 @@ class ModuleEvents:
         return tuple(self._stack)
 
     def _note_inputs(self, module: nn.Module, calls: tuple[Call, ...], values: list[Any]) -> None:
-        for parameter in vars(module)["_parameters"].values():
+        for parameter in module._parameters.values():
             if parameter is not None and parameter.requires_grad:
                 self._leaves.of(parameter)  # a sharded module holds the whole one only now
         device = device_among(values)
@@ -108,11 +106,11 @@ class ModuleEvents:
         if len(calls) == 1:
             self._random_state = _random_digest(device)
             data = [tensor for tensor in tensors_among(values) if not tensor.requires_grad]
-            for key, tensor in _keyed(calls[-1], Passage.DATA, data):
+            for key, tensor in _keyed(calls[-1], Role.DATA, data):
                 numbers = tensor.float()
                 totals = torch.stack([numbers.sum(), numbers.square().sum()])
                 self._add(key, calls, tensor if tensor.is_floating_point() else numbers, totals)
-        for key, tensor in _keyed(calls[-1], Passage.INPUT, values):
+        for key, tensor in _keyed(calls[-1], Role.INPUT, values):
             self._add(key, calls, tensor)
 
     @never_compiled
@@ -121,11 +119,11 @@ class ModuleEvents:
         if perturbation := self._perturbation:
             result = map_leaves(partial(_perturbed, perturbation), result)
         with self._errors.caught():
-            for key, tensor in _keyed(calls[-1], Passage.OUTPUT, tensors_among(result)):
+            for key, tensor in _keyed(calls[-1], Role.OUTPUT, tensors_among(result)):
                 if not running_node():
                     self._add(key, calls, tensor)
                 if tensor.grad_fn is not None:
-                    key = key._replace(passage=Passage.OUTPUT_COTANGENT)
+                    key = key._replace(role=Role.OUTPUT_COTANGENT)
                     tensor.register_hook(partial(self._on_cotangent, key, calls))
         return result
 
@@ -133,7 +131,7 @@ class ModuleEvents:
     def _on_cotangent(self, key: EventKey, calls: tuple[Call, ...], cotangent: Any) -> Any:
         if cotangent is None or not is_readable(cotangent):
             return None
-        if self._perturbation and key.passage is Passage.OUTPUT_COTANGENT:
+        if self._perturbation and key.role is Role.OUTPUT_COTANGENT:
             cotangent = _perturbed(self._perturbation, "", cotangent)
         with self._errors.caught():
             self._add(key, calls, cotangent)
@@ -147,7 +145,7 @@ class ModuleEvents:
         trace.is_cut |= len(trace.events) == _MOST_EVENTS
         if not trace.is_cut:
             event = ModuleEvent(key, calls[:-1], sketch(tensor), totals=totals)
-            if not key.passage.is_backward:
+            if not key.role.is_backward:
                 event.random_state = _random_digest(str(tensor.device))
                 event.has_drawn = event.random_state != self._random_state
                 self._random_state = event.random_state
@@ -164,22 +162,22 @@ def _place_of(event: ModuleEvent, events: list[ModuleEvent]) -> int:
     Nested modules may return one tensor. Its hooks run from the inside out, unlike the backward.
     """
     place = len(events)
-    while place and event.key.passage is events[place - 1].key.passage is Passage.OUTPUT_COTANGENT:
-        if event.key[:2] not in events[place - 1].callers:
+    while place and event.key.role is events[place - 1].key.role is Role.OUTPUT_COTANGENT:
+        if event.key.call not in events[place - 1].callers:
             break
         place -= 1
     return place
 
 
-def _keyed(call: Call, passage: Passage, values: list[Any]) -> Iterator[tuple[EventKey, Any]]:
+def _keyed(call: Call, role: Role, values: list[Any]) -> Iterator[tuple[EventKey, Any]]:
     """Yield the first few tensors that can be compared, each once, with its key."""
     tensors = {id(value): value for value in values if isinstance(value, torch.Tensor)}
     counts: Counter[tuple[int, ...]] = Counter()
     for tensor in tensors.values():
-        is_wanted = _is_real(tensor) or (passage is Passage.DATA and not tensor.is_complex())
+        is_wanted = _is_real(tensor) or (role is Role.DATA and not tensor.is_complex())
         if is_wanted and is_readable(tensor) and tensor.numel() and counts.total() < _MOST_TENSORS:
             shape = tuple(tensor.shape)
-            yield EventKey(*call, passage, shape, counts[shape]), tensor
+            yield EventKey(*call, role, shape, counts[shape]), tensor
             counts[shape] += 1
 
 

@@ -46,10 +46,8 @@ class Perturbation:
         local = local_part(parameter).data
         if not is_readable(local):  # a sharded model has freed it
             return
-        generator, limits = (
-            torch.Generator(local.device).manual_seed(seed),
-            torch.finfo(local.dtype),
-        )
+        generator = torch.Generator(local.device).manual_seed(seed)
+        limits = torch.finfo(local.dtype)
         for block in local.view(-1).split(_BLOCK) if local.is_contiguous() else [local]:
             places = self._shares(block, generator).div_(_TYPICAL_SPACING * limits.eps).round_()
             is_normal = (block.abs() > limits.tiny) & block.isfinite()

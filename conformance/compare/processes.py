@@ -12,7 +12,7 @@ from collections import deque
 from contextlib import suppress
 from pathlib import Path
 
-from conformance.compare.startup import STARTED, VARIABLE, Orders, environment_for
+from conformance.compare.startup import STARTED, VARIABLE, TraceOptions, environment_for
 from conformance.compare.traces import SUFFIX, Trace
 from conformance.crashes import exit_clause
 from conformance.errors import UsageError
@@ -53,12 +53,12 @@ def parse_command(command: str) -> tuple[list[str], dict[str, str]]:
     return words, environment
 
 
-def traces_of(command: str, orders: Orders, timeout: float) -> list[Trace]:
+def traces_of(command: str, options: TraceOptions, timeout: float) -> list[Trace]:
     """Return the trace of each rank of a command, in order."""
     words, environment = parse_command(command)
     lines: deque[bytes] = deque(maxlen=_LAST_LINES)
     with tempfile.TemporaryDirectory(prefix="gradconform-") as folder:
-        environment = environment_for(orders._replace(folder=folder), environment)
+        environment = environment_for(options._replace(folder=folder), environment)
         try:
             process = subprocess.Popen(
                 words,
@@ -112,11 +112,9 @@ def _wait(
         if status:
             return [], exit_clause(status)
         if status == 0 or (has_all and all(trace.is_stopped for trace in by_rank)):
-            has_step = has_all and all(trace.parameters for trace in by_rank)
-            return (
-                by_rank,
-                "" if has_step else "made no step of a torch optimizer that could be seen",
-            )
+            if has_all and all(trace.parameters for trace in by_rank):
+                return by_rank, ""
+            return [], "made no step of a torch optimizer that could be seen"
         if timeout and time.monotonic() - started > timeout:
             return [], f"had not made its steps after {timeout:g} s; see --timeout"
         time.sleep(_POLL)

@@ -18,13 +18,13 @@ except ModuleNotFoundError:
     sys.modules[__name__] = ours
 from conformance.after_import import after_import
 def trace():
-    from conformance.compare.tracer import start_as_ordered
-    start_as_ordered()
+    from conformance.compare.tracer import start_tracing
+    start_tracing()
 after_import("torch", trace)
 """
 
 
-class Orders(NamedTuple):
+class TraceOptions(NamedTuple):
     """What the tracer is to do in one run."""
 
     folder: str  # for the traces
@@ -36,8 +36,8 @@ class Orders(NamedTuple):
     perturbation: float = 0.0  # the unit roundoff of the errors that it adds
 
 
-def environment_for(orders: Orders, environment: dict[str, str]) -> dict[str, str]:
+def environment_for(options: TraceOptions, environment: dict[str, str]) -> dict[str, str]:
     """Return the environment in which Python traces a run once it has imported torch."""
-    Path(orders.folder, "sitecustomize.py").write_text(_SITECUSTOMIZE, encoding="utf-8")
-    path = os.pathsep.join(filter(None, [orders.folder, environment.get("PYTHONPATH")]))
-    return environment | {"PYTHONPATH": path, VARIABLE: json.dumps(orders)}
+    Path(options.folder, "sitecustomize.py").write_text(_SITECUSTOMIZE, encoding="utf-8")
+    path = os.pathsep.join(filter(None, [options.folder, environment.get("PYTHONPATH")]))
+    return environment | {"PYTHONPATH": path, VARIABLE: json.dumps(options)}

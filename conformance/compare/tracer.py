@@ -19,18 +19,19 @@ import torch.distributed as dist
 from torch import nn
 from torch.optim import Optimizer
 
+from conformance.after_import import after_import
 from conformance.audit.callers import Callers
-from conformance.audit.gradient_log import GradientLog
+from conformance.audit.gradient_log import WANTED_STEPS, GradientLog
 from conformance.audit.optimizers import after_calls, around_clipping, around_steps
-from conformance.audit.parameters import Leaves
+from conformance.audit.parameters import Leaf, Leaves
 from conformance.audit.recorded_calls import RecordingErrors
 from conformance.audit.samples import piece_of, sample_of_piece
-from conformance.audit.self_tests import require_audit_interfaces
-from conformance.audit.step_records import BEFORE_RECORDING, read_back
-from conformance.audit.stopping import WANTED_STEPS, end_process, has_seen_enough
+from conformance.audit.self_tests import require_tracing_interfaces
+from conformance.audit.sketch_arrays import Sketch
+from conformance.audit.step_records import BEFORE_RECORDING, GradientRecord, read_back
 from conformance.compare.module_events import ModuleEvents
 from conformance.compare.perturbation import Perturbation
-from conformance.compare.startup import STARTED, VARIABLE, Orders
+from conformance.compare.startup import STARTED, VARIABLE, TraceOptions
 from conformance.compare.traces import SUFFIX, InitialWeights, ParameterStep, Trace
 from conformance.devices import device_among, hardware_name
 from conformance.dtypes import REAL, roundoff
@@ -40,20 +41,21 @@ from conformance.execution.dispatch import is_tracing, noting_compiled_calls
 from conformance.execution.isolation import seed_generators
 from conformance.execution.launches.emulation import emulate_cuda
 from conformance.execution.launches.hooks import watch_launches
+from conformance.process_trees import end_process
 
 _CHECKPOINT_OPTIONS = (
-    "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop"
+    "use_reentrant preserve_rng_state context_fn determinism_check debug early_stop".split()
 )
 
 
 class Tracer:
     """The hooks of one process, and its trace."""
 
-    def __init__(self, orders: Orders) -> None:
-        self._orders, self._trace, self._errors = orders, Trace(), RecordingErrors()
+    def __init__(self, options: TraceOptions) -> None:
+        self._options, self._trace, self._errors = options, Trace(), RecordingErrors()
         self._callers = Callers(None)
         self._log = GradientLog(Leaves(self._callers), self._errors)
-        self._perturbation = Perturbation(orders.perturbation) if orders.perturbation else None
+        self._perturbation = Perturbation(options.perturbation) if options.perturbation else None
         self._modules = ModuleEvents(
             self._trace, self._callers, self._log.leaves, self._errors, self._perturbation
         )
@@ -61,14 +63,14 @@ class Tracer:
         self._stepping: dict[tuple[str, int], torch.Tensor] = {}
 
     def start(self) -> None:
-        orders = self._orders
-        Path(orders.folder, STARTED).touch()
-        require_audit_interfaces()
-        if orders.emulates_cuda:
+        options = self._options
+        Path(options.folder, STARTED).touch()
+        require_tracing_interfaces()
+        if options.emulates_cuda:
             emulate_cuda()
         watch_launches()
-        seed_generators(orders.seed % 2**32, "cpu")
-        torch.manual_seed(orders.seed)
+        seed_generators(options.seed % 2**32, "cpu")
+        torch.manual_seed(options.seed)
         hooks: list[Any] = [
             self._callers.watching(self._on_root),
             mock.patch.object(nn.Module, "_call_impl", self._modules.wrapped(nn.Module._call_impl)),
@@ -76,29 +78,30 @@ class Tracer:
             after_calls(Optimizer, "__init__", self._log.add_optimizer),
             around_steps(self._on_gradients, self._on_update),
             around_clipping(self._log.clip),
-            noting_compiled_calls(self._note_compiled_call),
         ]
-        if not orders.compiles:
-            hooks.append(torch.compiler.set_stance("force_eager"))
-        if not orders.checkpoints:
+        if not options.checkpoints:
             hooks.append(mock.patch("torch.utils.checkpoint.checkpoint", self._without_checkpoint))
         for hook in hooks:
             self._hooks.enter_context(hook)
+        after_import("torch._dynamo", self._watch_compiler)  # a launcher never imports it
         atexit.register(self._write)  # for a script that ends sooner
 
+    def _watch_compiler(self) -> None:
+        self._hooks.enter_context(noting_compiled_calls(self._note_compiled_call))
+        if not self._options.compiles:
+            self._hooks.enter_context(torch.compiler.set_stance("force_eager"))
+
     def _note_compiled_call(self) -> None:
-        if self._orders.compiles and not self._trace.is_compiled:
+        if self._options.compiles and not self._trace.is_compiled:
             # Otherwise compiled dropout would draw other masks than eager dropout.
             import_module("torch._inductor.config").fallback_random = True  # type: ignore[attr-defined]
-        self._trace.is_compiled = self._orders.compiles
-        self._trace.is_altered |= not self._orders.compiles
+        self._trace.is_compiled = self._options.compiles
+        self._trace.is_altered |= not self._options.compiles
 
     def _without_checkpoint(self, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._trace.is_altered = True
-        options = _CHECKPOINT_OPTIONS.split()
-        return function(
-            *args, **{key: value for key, value in kwargs.items() if key not in options}
-        )
+        own = {key: value for key, value in kwargs.items() if key not in _CHECKPOINT_OPTIONS}
+        return function(*args, **own)
 
     def _on_root(self, root: nn.Module, *_: Any) -> None:
         """Perturb a model's weights, from its call until the next step of an optimizer."""
@@ -121,42 +124,46 @@ class Tracer:
         return result
 
     def _on_gradients(self, optimizer: Optimizer) -> None:
-        trace, log = self._trace, self._log
         with self._errors.caught():
             if self._perturbation:
                 self._perturbation.restore()
-            if not log.record.step_count:
+            if not self._log.record.step_count:
                 self._note_start()
-            log.add_optimizer(optimizer)
-            log.record.step_count += 1
-            for leaf, tensor in log.trained(optimizer).items():
-                history = log.take_history(leaf, tensor)
-                trace.held.add(leaf.name)
-                if leaf.steps >= WANTED_STEPS or not (history.piece and _can_compare(tensor)):
-                    continue
-                for dtype in history.dtypes:
-                    self._modules.note_dtype(dtype)
-                addends = [v for k, v in history.produced.items() if k != BEFORE_RECORDING]
-                received, gradient = history.received, _sample_of_gradient(tensor)
-                # A fused optimizer unscales the gradients itself.
-                if (scale := getattr(optimizer, "grad_scale", None)) is not None:
-                    received, gradient = (
-                        None if each is None else each / scale for each in (received, gradient)
-                    )
+            for leaf, tensor in self._log.begin_step(optimizer).items():
+                history, key = self._log.take_history(leaf, tensor), (leaf.name, leaf.steps)
                 # A closure is called again after the weights have moved, so its first call counts.
-                if (key := (leaf.name, leaf.steps)) not in self._stepping:
+                is_due = leaf.steps < WANTED_STEPS and key not in self._stepping
+                if is_due and history.piece and _can_compare(tensor):
+                    for dtype in history.dtypes:
+                        self._modules.note_dtype(dtype)
                     self._stepping[key] = tensor
-                    trace.parameters[key] = ParameterStep(
-                        len(trace.events),
-                        leaf.arrival,
-                        history.piece.ranks,
-                        roundoff(tensor.dtype),
-                        sum(addends) if addends else None,
-                        history.clippings[0].before if history.clippings else received,
-                        received,
-                        sample_of_piece(tensor),
-                        gradient,
-                    )
+                    self._trace.parameters[key] = self._step_of(leaf, tensor, history, optimizer)
+
+    def _step_of(
+        self, leaf: Leaf, tensor: torch.Tensor, history: GradientRecord, optimizer: Optimizer
+    ) -> ParameterStep:
+        """Return the record of a parameter that is about to be updated."""
+        assert history.piece
+        scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
+
+        def unscaled(values: Sketch) -> Sketch:
+            return values if values is None or scale is None else values / scale
+
+        addends = [v for number, v in history.produced.items() if number != BEFORE_RECORDING]
+        # Clipping before the latest backward may belong to a step that a loss scaler has skipped.
+        latest = max(history.produced, default=0)
+        unclipped = (each.before for each in history.clippings if each.backward >= latest)
+        return ParameterStep(
+            after=len(self._trace.events),
+            order=leaf.arrival,
+            ranks=history.piece.ranks,
+            roundoff=roundoff(tensor.dtype),
+            produced=sum(addends) if addends else None,
+            unclipped=unscaled(next(unclipped, history.received)),
+            received=unscaled(history.received),
+            weights=sample_of_piece(tensor),
+            gradient=unscaled(_sample_of_gradient(tensor)),
+        )
 
     def _note_start(self) -> None:
         trace = self._trace
@@ -165,7 +172,7 @@ class Tracer:
         trace.backwards = self._log.record.backward_count
         seen: set[int] = set()
         for module, caller in self._callers.known():
-            for key, tensor in vars(module)["_parameters"].items():
+            for key, tensor in module._parameters.items():
                 if tensor is not None and id(tensor) not in seen and _can_compare(tensor):
                     seen.add(id(tensor))
                     piece: Any = piece_of(tensor)
@@ -185,21 +192,17 @@ class Tracer:
         self._stop_if_due()
 
     def _stop_if_due(self) -> None:
-        if not graph.running_node():
-            is_due = False
-            with self._errors.caught():
-                is_due = has_seen_enough(self._log, self._log.record.backward_count)
-            if is_due:
-                self._trace.is_stopped = True
-                self._write()
-                self._wait_to_be_killed()
+        if not graph.running_node() and self._log.has_seen_enough(self._log.record.backward_count):
+            self._trace.is_stopped = True
+            self._write()
+            self._wait_to_be_killed()
 
     def _write(self) -> None:
         trace = self._trace
-        trace.errors = list(self._errors.messages)
+        trace.errors, trace.held = list(self._errors.messages), self._log.record.held
         if self._log.record.backward_count or trace.parameters:  # a launcher has neither
             trace.hardware = hardware_name(trace.device)
-            draft = Path(self._orders.folder, str(os.getpid()))
+            draft = Path(self._options.folder, str(os.getpid()))
             draft.write_bytes(pickle.dumps(read_back(trace)))
             draft.replace(draft.with_suffix(SUFFIX))
 
@@ -208,14 +211,15 @@ class Tracer:
         try:
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
-            while psutil.pid_exists(self._orders.supervisor):
+            while psutil.pid_exists(self._options.supervisor):
                 time.sleep(0.5)
         finally:
             end_process(0)
 
 
-def start_as_ordered() -> None:
-    Tracer(Orders(*json.loads(os.environ[VARIABLE]))).start()
+def start_tracing() -> None:
+    """Trace this process, with the options that `startup` has put into its environment."""
+    Tracer(TraceOptions(*json.loads(os.environ[VARIABLE]))).start()
 
 
 def _sample_of_gradient(tensor: torch.Tensor) -> torch.Tensor | None:

@@ -328,6 +328,21 @@ def batch_norm_twice_and_under_checkpoints(run):
 
 
 @right
+def loss_on_forces_alone(run):
+    x = batch().requires_grad_()
+    (forces,) = torch.autograd.grad(run.head(run.hidden(x)).sum(), x, create_graph=True)
+    forces.square().mean().backward()
+    run.update()
+
+
+@right
+def parameter_that_gives_only_its_shape_and_dtype(run):
+    hidden, _ = torch.broadcast_tensors(run.hidden().type_as(run.head.weight), run.head.bias)
+    hidden.square().mean().backward()
+    run.update()
+
+
+@right
 def closures(run):
     def closure():
         run.model.zero_grad()
@@ -430,6 +445,19 @@ def test_gradients_that_are_copied_to_other_weights_are_listed():
         torch.optim.SGD(masters).step()
 
     assert "has set itself" in str(audited(step)) and not audited(step).findings
+
+
+@pytest.mark.filterwarnings("ignore:`torch.jit")
+def test_a_model_may_be_torchscript_and_begin_on_the_meta_device():
+    with conformance.record() as recording:
+        model = nn.Sequential(nn.Linear(8, 8, device="meta"), nn.SiLU(), nn.Tanh())
+        model(batch().to("meta")).sum().backward()
+        model.zero_grad()
+        model.to_empty(device="cpu")[0].reset_parameters()
+        for compiled in (torch.jit.script(model), torch.jit.trace(model, batch())):
+            for _ in range(3):  # TorchScript fuses its graph only after some calls
+                compiled(batch()).sum().backward()
+    assert recording.check(profile="quick").verdict == "pass"
 
 
 def test_autograds_own_check_of_versions_still_raises():

@@ -1,5 +1,6 @@
 """`gradconform compare` on whole commands, and on commands that go wrong."""
 
+import pickle
 import shlex
 import signal
 import sys
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 from conformance.cli import main
+from tests.audit.forking import run_script
+from tests.compare.training import pickled_traces
 from tests.runner.project import Project
 
 PYTHON = shlex.quote(sys.executable)
@@ -26,7 +29,7 @@ dropout = torch.nn.Dropout(0.5 * ("forgets" in sys.argv))
 model = Net({"stem": torch.nn.Linear(8, 32), "drop": dropout, "head": torch.nn.Linear(32, 3)})
 rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 if ranks > 1:
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", os.environ.get("STORE"), rank=rank, world_size=ranks)
 if "sharded" in sys.argv:
     from torch.distributed.fsdp import fully_shard
     for unit in model.stem, model:
@@ -65,12 +68,25 @@ def project(tmp_path, monkeypatch):
     assert not left and not (tmp_path / "checkpoint").exists()
 
 
+@pytest.fixture
+def forked(monkeypatch):
+    """Have each rank of a command run in a process that has imported torch already."""
+
+    def traces_of(command, options, timeout):
+        ranks = 2 if command.startswith(TWO_RANKS) else 1
+        words = shlex.split(command.removeprefix(TWO_RANKS).removeprefix(PYTHON))
+        return list(map(pickle.loads, pickled_traces(options, run_script, *words, ranks=ranks)))
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr("conformance.compare.commands.traces_of", traces_of)
+
+
 def processes_in(folder):
     others = (each for each in psutil.process_iter(["cwd"]) if each != psutil.Process())
     return [each for each in others if each.info["cwd"] == str(folder)]
 
 
-def test_one_command_is_held_against_its_plain_self(project, capsys):
+def test_one_command_is_held_against_its_plain_self(project, forked, capsys):
     assert main(["compare", f"{PYTHON} {project.folder}/train.py forgets"]) == 1
     assert "The backward of `drop` is at fault" in capsys.readouterr().out
     run = project.stored()
@@ -79,10 +95,9 @@ def test_one_command_is_held_against_its_plain_self(project, capsys):
     assert "drop" in (project.folder / "reports" / "report.md").read_text(encoding="utf-8")
 
 
-@pytest.mark.slow
-def test_one_command_with_nothing_to_switch_off_is_inconclusive(project, capsys):
+def test_one_command_with_nothing_to_switch_off_is_inconclusive(project, forked, capsys):
     project.write("train.py", SCRIPT.replace("x = checkpoint(", "x = self.stem(x) # "))
-    assert main(["compare", f"{PYTHON} -m train"]) == 1
+    assert main(["compare", f"{PYTHON} train.py"]) == 1
     assert "neither compiled nor checkpointed" in capsys.readouterr().out
 
 
@@ -95,7 +110,9 @@ def test_one_command_with_nothing_to_switch_off_is_inconclusive(project, capsys)
         ("forgets", "compiled code may make other random masks"),
     ],
 )
-def test_a_difference_in_compiled_code_is_looked_for_eagerly(project, capsys, candidate, words):
+def test_a_difference_in_compiled_code_is_looked_for_eagerly(
+    project, forked, capsys, candidate, words
+):
     compiling = """
 is_wrong = lambda: torch.compiler.is_compiling() or "always" in sys.argv
 model.stem.register_forward_hook(lambda _, __, y: y * (1.01 if is_wrong() else 1))
@@ -112,8 +129,7 @@ def test_shards_are_put_together(project):
     assert project.stored().results[0].counts["parameter"] == 4
 
 
-@pytest.mark.slow
-def test_a_wrong_reduction_of_shards_is_not_blamed_on_a_backward(project, capsys):
+def test_a_wrong_reduction_of_shards_is_not_blamed_on_a_backward(project, forked, capsys):
     command = f"{TWO_RANKS} train.py sharded"
     assert main(["compare", command, f"{command} undivided"]) == 1
     assert "a factor of 2. That happens in the accumulation" in capsys.readouterr().out
@@ -127,8 +143,7 @@ def test_compiled_dropout_draws_the_eager_masks(project):
     assert main(["compare", f"{PYTHON} train.py"]) == 0
 
 
-@pytest.mark.slow
-def test_a_sum_over_ranks_is_named_by_its_factor(project, capsys):
+def test_a_sum_over_ranks_is_named_by_its_factor(project, forked, capsys):
     assert main(["compare", f"{PYTHON} train.py", f"{TWO_RANKS} train.py summed"]) == 1
     assert "every gradient is 2 times the baseline's" in capsys.readouterr().out
 

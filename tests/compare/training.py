@@ -1,23 +1,24 @@
 """A small training run with many switches, and a quick way to trace it in another process."""
 
-import multiprocessing
+import os
 import pickle
 import tempfile
+import time
 from collections import OrderedDict
 from functools import cache
 from pathlib import Path
 
+import psutil
 import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.utils import checkpoint
 
 from conformance.compare.comparison_result import compare_traces
-from conformance.compare.startup import Orders
+from conformance.compare.startup import TraceOptions
 from conformance.compare.tracer import Tracer
 from conformance.compare.traces import SUFFIX
-
-NOBODY = 2**22 + 1  # a process id that Linux never gives, so the tracer does not wait
+from tests.audit.forking import start
 
 
 def scale_gradient(x, factor):
@@ -83,12 +84,14 @@ def train(options):
     if get("unseeded"):
         data.seed()
     torch.rand(get("draws", 0))
-    for _ in range(5):
+    for step in range(5):
         x, y = torch.randn(16, 8, generator=data), torch.randint(5, (16,), generator=data)
         for xs, ys in zip(x.chunk(parts), y.chunk(parts), strict=True):
             with torch.autocast("cpu", torch.bfloat16, enabled=bool(get("bfloat16"))):
                 loss = F.cross_entropy(wrapped(xs), ys, label_smoothing=get("smoothing", 0))
             scaler.scale(loss / get("divisor", parts)).backward()
+        if get("overflows") and step == (0 if get("scaler") else 1):
+            model.stem.bias.grad[0] = torch.inf
         scaler.unscale_(optimizer)
         if get("halves"):
             model.first.up.bias.grad /= 2
@@ -101,23 +104,38 @@ def train(options):
             optimizer.zero_grad()
 
 
-def train_traced(orders, train, options):
+def _traced(options, function, *args):
     torch.set_num_threads(1)
-    Tracer(orders).start()
-    train(options)
+    Tracer(options).start()
+    function(*args)
+
+
+def pickled_traces(options, function, *args, ranks=1):
+    """The trace of each rank, in order."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = options._replace(folder=folder, supervisor=os.getpid())
+        group = {"WORLD_SIZE": str(ranks), "STORE": f"file://{folder}/store"}
+        processes = [
+            start(_traced, options, function, *args, RANK=str(rank), **group)
+            for rank in range(ranks)
+        ]
+        paths = [Path(folder, f"{process.pid}{SUFFIX}") for process in processes]
+        try:
+            while not all(path.exists() for path in paths):
+                assert all(process.is_alive() for process in processes)
+                time.sleep(0.005)
+        finally:
+            for process in filter(lambda process: process.is_alive(), processes):
+                for child in psutil.Process(process.pid).children(recursive=True):
+                    child.kill()
+                process.kill()
+        return [path.read_bytes() for path in paths]
 
 
 @cache
-def stored_trace(train, perturbation, is_plain, **options):
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._dynamo", "conformance.compare.tracer"])
-    with tempfile.TemporaryDirectory() as folder:
-        orders = Orders(folder, NOBODY, 0, False, True, not is_plain, perturbation)
-        process = context.Process(target=train_traced, args=(orders, train, options))
-        process.start()
-        process.join()
-        (path,) = Path(folder).glob(f"*{SUFFIX}")
-        return path.read_bytes()
+def stored_trace(train, perturbation, is_plain, **switches):
+    options = TraceOptions("", 0, 0, False, True, not is_plain, perturbation)
+    return pickled_traces(options, train, switches)[0]
 
 
 def compared(candidate, common=None, is_plain=False, train=train):

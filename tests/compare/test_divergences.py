@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from conformance.compare.blame import first_module
+from conformance.compare.divergence import first_module
 from conformance.compare.gaps import EventGap, Gap
 from conformance.compare.perturbation import Perturbation
-from conformance.compare.traces import EventKey, ModuleEvent, Passage
+from conformance.compare.traces import EventKey, ModuleEvent, Role
 from tests.compare.training import compared
 
 HALF, DROPOUT = {"bfloat16": True}, {"dropout": 0.2}
@@ -23,6 +23,7 @@ HALF, DROPOUT = {"bfloat16": True}, {"dropout": 0.2}
         ({"parts": 4}, {}),
         ({"wraps": True}, {}),
         ({"scaler": True}, {}),
+        ({"norm": "fused"}, {"scaler": True, "overflows": True}),
         ({"reentrant": True}, DROPOUT),
         ({"reentrant": False}, DROPOUT),
     ],
@@ -70,6 +71,7 @@ def test_only_the_first_difference_fails(candidate, common, check, place, words)
 @pytest.mark.parametrize(
     ("candidate", "common", "words"),
     [
+        ({"overflows": False}, {"overflows": True}, "gradient of `stem.bias` is not finite"),
         ({"seed": 1}, {}, "different initial weights, in `stem.weight`"),
         ({"data": 1}, {}, "different data"),
         ({"data": 1, "parts": 4}, {}, "so do the data"),
@@ -104,17 +106,31 @@ def test_garbage_in_padding_is_a_remark_and_elsewhere_a_fault():
 
 def test_an_error_that_begins_within_its_allowance_is_traced_back():
     def gaps(*errors):
-        keys = (EventKey(name, 0, Passage.OUTPUT, (64,), 0) for name in "abc")
+        keys = (EventKey(name, 0, Role.OUTPUT, (64,), 0) for name in "abc")
         events = (ModuleEvent(key, (), None) for key in keys)
         return [
             EventGap(position, event, event, Gap(errors[position], 0.1))
             for position, event in enumerate(events)
         ]
 
-    parting = first_module(gaps(0.004, 0.06, 0.11), roundoff=0.004)
-    assert parting.place == "b" and "Further on, the output of `c`" in parting.message
+    divergence = first_module(gaps(0.004, 0.06, 0.11), roundoff=0.004)
+    assert divergence.place == "b" and "Further on, the output of `c`" in divergence.message
     assert first_module(gaps(0.004, 0.006, 0.11), roundoff=0.004).place == "c"
     assert first_module(gaps(0.004, 0.06, 0.09), roundoff=0.004) is None
+
+
+def with_complex_weights(_):
+    model = torch.nn.Linear(4, 40)
+    model.phase = torch.nn.Parameter(torch.ones(40, dtype=torch.complex64))
+    optimizer = torch.optim.SGD(model.parameters())
+    for _ in range(2):
+        (model(torch.randn(3, 4)) * model.phase).abs().sum().backward()
+        optimizer.step()
+
+
+def test_a_parameter_that_cannot_be_compared_is_listed():
+    (line,) = compared({}, train=with_complex_weights).unreached
+    assert line.startswith("`phase`, whose values are complex")
 
 
 def test_what_only_one_run_has_is_listed():
