@@ -29,7 +29,7 @@ _DIRECTIONS = 6
 
 def approximations(original: Counterexample) -> Iterator[Declaration]:
     """Yield `tf32`, the dtype that the kernel rounds to, or the accuracy of its solver."""
-    failure, context, case = original.failure, original.evaluation.context, original.evaluation.case
+    failure, context, case = original.failure, original.evaluation.context, original.case
     if Fact.LIKE_TF32 in failure.facts:
         yield Declaration(tf32=True)
     watcher, kernel = _TapeWatcher(), context.kernel(case)

@@ -6,10 +6,9 @@ from itertools import count
 
 from conformance.checks.case_result import Symptom
 from conformance.declaration.draw import Kind, Label
-from conformance.explain.counterexample import Counterexample
+from conformance.explain.counterexample import Condition, Counterexample
 from conformance.explain.experiments import SEEDS, Experiments
-from conformance.explain.shrink import ShrinkingNotes
-from conformance.explain.size_rules import Condition, Sweep
+from conformance.explain.size_rules import Sweep
 from conformance.facts import Fact
 from conformance.generator import axes
 from conformance.generator.recipe import Recipe
@@ -28,39 +27,32 @@ _REPEATS = (2, 3)  # at each of two shapes; unequal, so that no fault with a per
 _ABOVE_NOISE = 16  # times the difference between later calls, by which a first call stands out
 
 
-def with_conditions(
-    shrunk: Counterexample, notes: ShrinkingNotes, experiments: Experiments
-) -> Counterexample:
+def with_conditions(shrunk: Counterexample, experiments: Experiments) -> Counterexample:
     """Return the counterexample with the clauses and remarks that say when it fails."""
-    failure, case = (shrunk.original or shrunk).failure, shrunk.evaluation.case
+    failure = shrunk.original.failure
     is_unrepeated = Fact.ONCE in failure.facts
     if is_unrepeated and _is_of_first_calls(experiments.space, shrunk):
         detail = "Later calls at that shape are right, whatever their values."
+        conditions = [Condition("the call is the first at its shape")]
         failure = replace(shrunk.failure, detail=detail)
-        return replace(shrunk, failure=failure, conditions=["the call is the first at its shape"])
+        return replace(shrunk, failure=failure, conditions=conditions)
     is_erratic = is_unrepeated or (failure.check, failure.symptom) == ("state", Symptom.VALUE)
-    if is_erratic or case.call.draw.wants_example:
+    if is_erratic or shrunk.case.call.draw.wants_example:
         return shrunk  # no comparison of two cases would mean anything
-    study = _Conditions(shrunk, notes, experiments)
+    study = _ConditionStudy(shrunk, experiments)
     conditions = [*study.of_choices(), *study.of_first_config(), *study.of_sizes()]
-    by_luck = experiments.extents.of_case(case) if _BY_VALUES in conditions else ()
-    return replace(
-        shrunk,
-        trigger={name: label for name, label in shrunk.trigger.items() if name not in by_luck},
-        conditions=[condition.clause for condition in conditions if condition.clause],
-        remarks=[condition.remark for condition in conditions if condition.remark],
-        named_extents={name for condition in conditions for name in condition.axes},
-    )
+    by_luck = experiments.extents.of_case(shrunk.case) if _BY_VALUES in conditions else ()
+    trigger = {name: label for name, label in shrunk.trigger.items() if name not in by_luck}
+    return replace(shrunk, trigger=trigger, conditions=conditions)
 
 
-class _Conditions:
+class _ConditionStudy:
     """Tests what shrinking has suggested of one failure, and puts what holds into words."""
 
-    def __init__(
-        self, shrunk: Counterexample, notes: ShrinkingNotes, experiments: Experiments
-    ) -> None:
-        self._shrunk, self._failure, self._case = shrunk, shrunk.failure, shrunk.evaluation.case
-        self._notes, self._experiments = notes, experiments
+    def __init__(self, shrunk: Counterexample, experiments: Experiments) -> None:
+        assert shrunk.notes
+        self._shrunk, self._failure, self._case = shrunk, shrunk.failure, shrunk.case
+        self._notes, self._experiments = shrunk.notes, experiments
         self._runner, self._plain = experiments.runner, experiments.space.plain
         self._sizes = experiments.extents.of_case(self._case)
 
@@ -225,13 +217,11 @@ def at_round_sizes(
 
 def _is_of_first_calls(space: SearchSpace, shrunk: Counterexample) -> bool:
     """Return whether a failure that does not repeat comes with the first call at each shape."""
-    mismatch, case = shrunk.failure.mismatch, shrunk.evaluation.case
+    mismatch, case = shrunk.failure.mismatch, shrunk.case
     if mismatch is None or not space.extents.free:
         return False
-    recipe, key = (
-        space.plain if case.call.draw.wants_example else case.recipe,
-        (mismatch.part, mismatch.name),
-    )
+    recipe = space.plain if case.call.draw.wants_example else case.recipe
+    key = mismatch.part, mismatch.name
     return all(
         _only_first_differs(space.runner, _at_new_shape(space, recipe), key, repeats)
         for repeats in _REPEATS

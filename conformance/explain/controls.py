@@ -23,7 +23,7 @@ _SHRUNK_WITHIN = 3 / 4  # shrinking comes this close to where a fault begins, an
 
 def control_for(shrunk: Counterexample, experiments: Experiments) -> Recipe | None:
     """Return a plain case in which this failure does not show, if there is one."""
-    controls = _controls(shrunk.evaluation.case, experiments.space)
+    controls = _controls(shrunk.case, experiments.space)
     return next((recipe for recipe in controls if experiments.passes(shrunk.failure, recipe)), None)
 
 
@@ -57,7 +57,7 @@ class TriggerStudy:
 
     def __init__(self, space: SearchSpace, pin: Pin, pinned: Counterexample) -> None:
         self._runner, self._extents, self._plain = space.runner, space.extents, space.plain
-        self._pin, self._pinned, self._case = pin, pinned, pinned.evaluation.case
+        self._pin, self._pinned, self._case = pin, pinned, pinned.case
         self._experiments = Experiments(space, limit=math.inf)
         self._sizes = self._case.call.draw.extents
         setting = {**space.at_example_size.choices, **_setting(self._case), **EXAMPLE}

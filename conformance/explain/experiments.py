@@ -4,7 +4,9 @@ Shrinking, the conditions in a message, the triggers of known failures and the l
 offered all ask it. Each case runs once, however many of them ask.
 """
 
-from collections.abc import Iterable
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
 
 from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import CheckOptions, Evaluation
@@ -18,38 +20,30 @@ from conformance.plan.extents import SearchSpace
 SEEDS = 3  # on which a case must be right, before it is said to be
 _MOST_EXPERIMENTS = 64
 _MANY_ENTRIES = 256
-_OF_ONE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
+_OF_WIDE_RUN = ("precision", "layout", "subset")  # they show against the kernel's own wide run
 
 
+@dataclass
 class Experiments:
     """Runs cases that look only for the failures of one check, and remembers them."""
 
-    def __init__(
-        self,
-        space: SearchSpace,
-        cases: int = _MOST_EXPERIMENTS,  # that may be run
-        limit: float | None = None,  # on their elements, instead of the search's
-        targets: Iterable[str] = (),  # that are judged besides the failure's own
-    ) -> None:
-        self.space, self.runner, self.extents = space, space.runner, space.extents
-        self._left, self._limit, self._targets = cases, limit, set(targets)
-        self._done: dict[str, Evaluation] = {}  # by case id
+    space: SearchSpace
+    cases_left: int = _MOST_EXPERIMENTS
+    limit: float | None = None  # on the elements of a case, instead of the search's
+    targets: Collection[str] = ()  # that are judged besides the failure's own
+    _done: dict[str, Evaluation] = field(default_factory=dict)  # by case id
 
-    def further(
-        self,
-        cases: int = _MOST_EXPERIMENTS,
-        limit: float | None = None,
-        targets: Iterable[str] = (),
-    ) -> "Experiments":
+    def __post_init__(self) -> None:
+        self.runner, self.extents = self.space.runner, self.space.extents
+
+    def further(self, **limits: Any) -> "Experiments":
         """Return experiments with limits of their own, which share what these remember."""
-        experiments = Experiments(self.space, cases, limit, targets)
-        experiments._done = self._done
-        return experiments
+        return Experiments(self.space, **limits, _done=self._done)
 
     @property
     def is_spent(self) -> bool:
         runner = self.runner
-        return self._left <= 0 or runner.steps_for_experiments < 0 or runner.clock.is_over()
+        return self.cases_left <= 0 or runner.steps_for_experiments < 0 or runner.clock.is_over()
 
     def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
         """Return the evaluation of a case, or None if it cannot be built or afforded."""
@@ -57,12 +51,12 @@ class Experiments:
         if done and failure.target not in done.options.settled - self.runner.settled:
             if _shows_in_one_run(failure) or not done.options.is_one_run:
                 return done
-        if self.is_spent or (case := self.runner.build(recipe, self._limit)) is None:
+        if self.is_spent or (case := self.runner.build(recipe, self.limit)) is None:
             return None
-        self._left -= 1
-        self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
-        self.runner.steps_for_experiments -= self._done[recipe.id].steps
-        return self._done[recipe.id]
+        self.cases_left -= 1
+        done = self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
+        self.runner.steps_for_experiments -= done.steps
+        return done
 
     def _options(self, failure: Failure, case: Case) -> CheckOptions:
         """Return the options that leave out the checks and gradients which cannot show it."""
@@ -71,16 +65,13 @@ class Experiments:
         if not (failure.problem and failure.mismatch) or failure.check in ("state", "memory"):
             return CheckOptions()
         # A gradient at a kink is judged together with those of the inputs that it is tied with.
-        others = (
-            set() if failure.mismatch.sides else set(case.wrt) - {failure.target, *self._targets}
-        )
-        needs_differences = failure.check not in _OF_ONE_RUN
+        judged = case.wrt if failure.mismatch.sides else (failure.target, *self.targets)
         return CheckOptions(
             measure=is_of_coarse_differences(failure),
             poison=False,
             state=False,
-            differences=needs_differences,
-            settled=frozenset(others),
+            differences=failure.check not in _OF_WIDE_RUN,
+            settled=frozenset(case.wrt).difference(judged),
         )
 
     def shows(self, failure: Failure, recipe: Recipe) -> bool | None:
@@ -116,16 +107,17 @@ class Experiments:
 
     def with_other_values(self, shrunk: Counterexample) -> list[Evaluation]:
         """Return the case with other values, and with longer axes, in which a pattern must hold."""
-        failure, case, mismatch = shrunk.failure, shrunk.evaluation.case, shrunk.failure.mismatch
+        failure, case, mismatch = shrunk.failure, shrunk.case, shrunk.failure.mismatch
         if mismatch is None or mismatch.got is None or mismatch.sides or not mismatch.is_finite:
             return []
         if failure.check in (*PATTERNLESS, "compile"):
             return []
         if case.call.draw.wants_example and case.call.operator.discovered.recorded:
             return []  # its cotangents are fixed too, so another seed would change nothing
+        named = {name for condition in shrunk.conditions for name in condition.axes}
         longer = {
             # The parity of an extent that the conditions name may matter.
-            name: extent + (2 if name in shrunk.named_extents else 1)
+            name: extent + (2 if name in named else 1)
             for name, extent in self.extents.of_case(case).items()
         }
         recipes = (

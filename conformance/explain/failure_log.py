@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from conformance.checks.case_result import Failure, FailureKey
 from conformance.checks.evaluation import Evaluation
@@ -16,7 +15,7 @@ from conformance.explain.declarations import Declaration
 from conformance.explain.experiments import Experiments
 from conformance.explain.intentions import declarations_for
 from conformance.explain.known_faults import MOST_ALIKE, KnownFaults
-from conformance.explain.shrink import Shrinker, ShrinkingNotes, unshrunk
+from conformance.explain.shrink import Shrinker, unshrunk
 from conformance.explain.wording import make_finding
 from conformance.facts import Fact
 from conformance.generator.recipe import Recipe
@@ -28,11 +27,6 @@ from conformance.plan.extents import SearchSpace
 from conformance.results import Result
 
 _MOST_FINDINGS = 8
-
-
-class _Shrunk(NamedTuple):
-    counterexample: Counterexample
-    notes: ShrinkingNotes | None  # none if the case was kept as it is
 
 
 class FailureLog:
@@ -48,7 +42,7 @@ class FailureLog:
 
     def add(self, evaluation: Evaluation, space: SearchSpace) -> None:
         """Record the failures of a case that are neither known, excused nor reported already."""
-        groups: dict[str, list[_Shrunk]] = defaultdict(list)  # by check
+        groups: dict[str, list[Counterexample]] = defaultdict(list)  # by check
         experiments: dict[str, Experiments] = defaultdict(lambda: Experiments(space))
         for failure in evaluation.failures:
             if failure.key in self.reported:
@@ -62,47 +56,44 @@ class FailureLog:
         for check, group in groups.items():
             self._record_group(group, experiments[check], limit)
         if "gradient" not in self._trial.allow:
-            self._runner.settled |= {shrunk.failure.target for shrunk, _ in groups["gradient"]}
+            self._runner.settled |= {shrunk.failure.target for shrunk in groups["gradient"]}
         if len(self._result.findings) >= _MOST_FINDINGS:
             raise Finished
 
     def _shrink(
-        self, original: Counterexample, earlier: list[_Shrunk], experiments: Experiments
-    ) -> _Shrunk | None:
+        self, original: Counterexample, earlier: list[Counterexample], experiments: Experiments
+    ) -> Counterexample | None:
         """Return the failure in a small case, or None if a closer look excuses it."""
         # One cause often spoils several gradients, and then one shrinking serves them all.
-        for first, notes in earlier[:1]:
-            if same := Counterexample.find(first.evaluation, original.failure.key):
-                return _Shrunk(replace(first, failure=same.failure, original=original), notes)
+        if earlier and (same := Counterexample.find(earlier[0].evaluation, original.failure.key)):
+            return replace(earlier[0], failure=same.failure, before_shrinking=original)
         original = self._look_closer(original)
         if self._runner.excuses(original.failure):
             return None
         is_costly = original.failure.check == "compile"  # each step might take a compilation
         if is_costly or self._trial.is_tentative or self._trial.example_only:
-            return _Shrunk(unshrunk(original, experiments.space.plain), None)
-        shrinker = Shrinker(experiments, original)
-        return _Shrunk(shrinker.run(), shrinker.notes)
+            return unshrunk(original, experiments.space.plain)
+        return Shrinker(experiments, original).run()
 
-    def _record_group(self, group: list[_Shrunk], experiments: Experiments, limit: float) -> None:
+    def _record_group(
+        self, group: list[Counterexample], experiments: Experiments, limit: float
+    ) -> None:
         """Explain and record the first failures of one check. The last of them names the rest."""
-        for shrunk, _ in group:
+        for shrunk in group:
             self._find_declarations(shrunk, experiments)
-        targets = [shrunk.failure.target for shrunk, _ in group]
+        targets = [shrunk.failure.target for shrunk in group]
         experiments = experiments.further(limit=limit, targets=targets[:MOST_ALIKE])
-        for position, (shrunk, notes) in enumerate(group[:MOST_ALIKE], 1):
-            explained = self._explained(shrunk, notes, experiments) if notes else shrunk
+        for position, shrunk in enumerate(group[:MOST_ALIKE], 1):
+            explained = self._explained(shrunk, experiments) if shrunk.notes else shrunk
             self.record(explained, targets[MOST_ALIKE:] if position == MOST_ALIKE else [])
 
-    def _explained(
-        self, shrunk: Counterexample, notes: ShrinkingNotes, experiments: Experiments
-    ) -> Counterexample:
+    def _explained(self, shrunk: Counterexample, experiments: Experiments) -> Counterexample:
         """Return the counterexample with its confirmed conditions, further cases and a control."""
-        confirmed = with_conditions(shrunk, notes, experiments)
+        confirmed = with_conditions(shrunk, experiments)
         if confirmed.trigger != shrunk.trigger:
             self._find_declarations(confirmed, experiments)
         others, control = experiments.with_other_values(confirmed), None
-        is_example = confirmed.evaluation.case.call.draw.wants_example
-        if confirmed.conditions or confirmed.trigger or is_example:
+        if confirmed.clauses or confirmed.trigger or confirmed.case.call.draw.wants_example:
             control = control_for(confirmed, experiments)
         return replace(confirmed, others=others, control=control)
 
@@ -138,7 +129,7 @@ class FailureLog:
 
     def _look_closer(self, original: Counterexample) -> Counterexample:
         """Return a wrong value with the facts that more samples, or other values, show of it."""
-        runner, failure, recipe = self._runner, original.failure, original.evaluation.case.recipe
+        runner, failure, recipe = self._runner, original.failure, original.case.recipe
         mismatch = failure.mismatch
         if mismatch is None or failure.check == "memory":
             return original

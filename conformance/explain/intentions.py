@@ -38,7 +38,7 @@ def declarations_for(
 ) -> list[Declaration]:
     """Return the declarations that might answer a failure, the narrowest first, all untried."""
     failure, runner, context = shrunk.failure, experiments.runner, experiments.runner.context
-    operator, call = context.operator, shrunk.evaluation.case.call
+    operator, call = context.operator, shrunk.case.call
     # A forward that strays is not written for such a call, and then neither is its backward.
     forward_strays = shrunk.evaluation.seen.triton.has_forward_hazard
     checks = ("forward", "gradient", "memory" if forward_strays else "precision")
@@ -61,7 +61,7 @@ def declarations_for(
     is_by_size = Kind.EXTENT in kinds and not is_solver and not _is_barely_wrong(shrunk)
     if failure.mismatch and failure.problem and not is_by_size:
         with suppress(Raised):
-            declarations += approximations(shrunk.original or shrunk)
+            declarations += approximations(shrunk.original)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
                 declarations += _other_gradients(shrunk, failure.mismatch)
     if is_generated and Kind.OPTION in kinds:
@@ -79,7 +79,7 @@ def declarations_for(
 
 def _is_barely_wrong(shrunk: Counterexample) -> bool:
     """Return whether the error is so small that the size at which it first shows is luck."""
-    mismatch = (shrunk.original or shrunk).failure.mismatch
+    mismatch = shrunk.original.failure.mismatch
     if mismatch is None or mismatch.got is None:
         return False
     return mismatch.error < _BARELY * mismatch.got.abs().max().item()
@@ -104,9 +104,9 @@ def _other_gradients(shrunk: Counterexample, mismatch: Mismatch) -> Iterator[Dec
     if not problem.is_own:
         return  # the reference has already said what the gradient should be
     is_gross = _is_gross(mismatch, problem.point.inputs[name])
-    for failing in [evaluation, shrunk.original.evaluation] if shrunk.original else [evaluation]:
+    for failing in filter(None, [shrunk, shrunk.before_shrinking]):
         kernel = context.wide_kernel(failing.case)
-        if name in behind_other_formulas(kernel, failing.problem.point, is_gross):
+        if name in behind_other_formulas(kernel, failing.evaluation.problem.point, is_gross):
             return
     yield Declaration(surrogate=(name,))
 
@@ -126,17 +126,17 @@ def _may_be_the_options_purpose(shrunk: Counterexample, runner: CaseRunner) -> b
     is_missing = failure.check == "gradient" and failure.mismatch and failure.mismatch.got is None
     if is_missing or failure.check == "precision" or _alters_only_the_gradient(shrunk):
         return True
-    return _rounds_more_with(_triggering_options(shrunk), shrunk.original or shrunk, runner)
+    return _rounds_more_with(_triggering_options(shrunk), shrunk.original, runner)
 
 
 def _triggering_options(shrunk: Counterexample) -> list[str]:
-    domain_axes = shrunk.evaluation.case.call.draw.axes
+    domain_axes = shrunk.case.call.draw.axes
     return [name for name in shrunk.trigger if axes.axis_kind(domain_axes, name) == Kind.OPTION]
 
 
 def _rounds_more_with(options: list[str], original: Counterexample, runner: CaseRunner) -> bool:
     """Return whether these options bring in a narrower dtype, whose rounding is all the error."""
-    context, case, failure = original.evaluation.context, original.evaluation.case, original.failure
+    context, case, failure = original.evaluation.context, original.case, original.failure
     usual = runner.build(case.recipe.without(*options), math.inf)
     if not (usual and failure.mismatch and failure.problem):
         return False
@@ -153,7 +153,7 @@ def _rounds_more_with(options: list[str], original: Counterexample, runner: Case
 
 def _alters_only_the_gradient(shrunk: Counterexample) -> bool:
     """Return whether the trigger is a real number that the forward ignores, such as a damping."""
-    evaluation = (shrunk.original or shrunk).evaluation
+    evaluation = shrunk.original.evaluation
     call = evaluation.case.call
     guessed = call.draw.guessed_options
     usual = {name: guessed[name] for name in shrunk.trigger if name in guessed}
@@ -165,7 +165,7 @@ def _alters_only_the_gradient(shrunk: Counterexample) -> bool:
 
 def _without_guards(shrunk: Counterexample) -> Iterator[Declaration]:
     """Yield 0 for each small number that only the backward reads, and is biased by."""
-    evaluation = (shrunk.original or shrunk).evaluation
+    evaluation = shrunk.original.evaluation
     operator = evaluation.context.operator
     stated, parameters = stated_entries(operator) or {}, keyword_parameters(operator.implementation)
     defaults = {name: parameter.default for name, parameter in parameters.items()}
@@ -187,7 +187,7 @@ def _forward_ignores(evaluation: Evaluation, options: dict[str, Any]) -> bool:
 
 def _pinned_options(shrunk: Counterexample, runner: CaseRunner) -> Iterator[Declaration]:
     """Yield each triggering option at the example's value, unless the user has stated it."""
-    case, stated = shrunk.evaluation.case, stated_entries(runner.context.operator) or {}
+    case, stated = shrunk.case, stated_entries(runner.context.operator) or {}
     for name in _triggering_options(shrunk):
         plain = runner.specify(case.recipe.without(name))
         usual = (plain.template if plain else {}) | case.call.draw.guessed_options

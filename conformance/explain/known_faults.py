@@ -72,14 +72,14 @@ class KnownFaults:
 
     def beyond(self, new: Counterexample, space: SearchSpace) -> Counterexample | None:
         """Return the failure as it shows without the known triggers, or None if it goes too."""
-        case, failure = new.evaluation.case, new.failure
+        case, failure = new.case, new.failure
         if failure.key not in self._faults:
             return new
         triggers = []
         for fault in self._faults[failure.key]:
             if fault.triggers is None:
                 fault.triggers = TriggerStudy(space, fault.pin, fault.pinned).triggers()
-            is_pinned = case.origin is fault.pinned.evaluation.case.origin is Origin.EXAMPLE
+            is_pinned = case.origin is fault.pinned.case.origin is Origin.EXAMPLE
             is_everywhere = any(trigger.is_everywhere for trigger in fault.triggers)
             if (is_pinned and fault.triggers) or is_everywhere:
                 return None
@@ -91,12 +91,10 @@ class KnownFaults:
             if without := trigger.removed(case, draw, recipe):
                 recipe, has_trigger = without, True
         experiments = Experiments(space, limit=math.inf)
-        left = (
-            Counterexample.find(experiments.run(failure, recipe), failure.key)
-            if has_trigger
-            else new
-        )
+        left: Counterexample | None = new
+        if has_trigger:
+            left = Counterexample.find(experiments.run(failure, recipe), failure.key)
         by_chance = any(trigger.by_chance for trigger in triggers)
-        if left and by_chance and experiments.is_rare(failure, left.evaluation.case.recipe):
+        if left and by_chance and experiments.is_rare(failure, left.case.recipe):
             return None
         return left

@@ -26,15 +26,13 @@ _LEAST_SIZE = 16  # the highest lower limit that is offered
 
 def narrower_domains(shrunk: Counterexample, experiments: Experiments) -> list[Declaration]:
     """Return the equal or divisible extents, and the signs, that the forward may rely on."""
-    original, stated = (
-        shrunk.original or shrunk,
-        stated_entries(experiments.runner.context.operator),
-    )
-    domains = [*_of_extents(original, experiments), *_of_signs(shrunk, original.evaluation.case)]
+    original = shrunk.original
+    stated = stated_entries(experiments.runner.context.operator) or {}
+    domains = [*_of_extents(original, experiments), *_of_signs(shrunk, original.case)]
     return [
         Declaration(domain=domain)
         for domain in domains
-        if not (stated and any(_is_limited(stated.get(name)) for name in domain))
+        if not any(_is_limited(stated.get(name)) for name in domain)
     ]
 
 
@@ -46,22 +44,20 @@ def _is_limited(stated: Any) -> bool:
 
 
 def _of_extents(original: Counterexample, experiments: Experiments) -> Iterator[dict[str, Any]]:
-    case, prefix = original.evaluation.case, axes.link_axis("")
+    """Yield the links between extents that the case has broken, and then limits on each extent."""
+    case, prefix = original.case, axes.link_axis("")
     leaders = {
         name: str(case.call.draw.axes[name].plain)
         for name in case.effective
         if name.startswith(prefix)
     }
-    links = {name: leader for name, leader in leaders.items() if leader != axes.FIXED}
-    if links and (
-        linked := experiments.further().run(original.failure, case.recipe.without(*links))
-    ):
-        if original.failure.key not in linked.keys:
+    if links := {name: leader for name, leader in leaders.items() if leader != axes.FIXED}:
+        linked = experiments.further().run(original.failure, case.recipe.without(*links))
+        if linked and original.failure.key not in linked.keys:
             yield {name.removeprefix(prefix): Extent(like=leader) for name, leader in links.items()}
     for name in experiments.extents.free:
-        if name in case.effective and (
-            limits := _extent_limits(original, experiments.further(), name)
-        ):
+        limits = name in case.effective and _extent_limits(original, experiments.further(), name)
+        if limits:
             yield {name: limits}
 
 
@@ -71,7 +67,7 @@ def _extent_limits(original: Counterexample, experiments: Experiments, name: str
     A forward that goes wrong past some size, or below one, is not meant to. A backward that raises
     may need a least size, and so may a Triton kernel that reads a fixed number of entries.
     """
-    case, failure, extents = original.evaluation.case, original.failure, experiments.extents
+    case, failure, extents = original.case, original.failure, experiments.extents
     example = int(extents.axes[name].plain)
 
     def fails(extent: int) -> bool | None:

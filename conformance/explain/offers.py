@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import reduce
+from itertools import islice
 from operator import or_
 from typing import NamedTuple
 
@@ -64,9 +65,8 @@ def _next_candidates(
 ) -> Iterator[Declaration]:
     """Yield the first untried declaration for each finding."""
     for candidates in searched.candidates.values():
-        yield from [candidate for candidate in candidates if candidate.text(operator) not in tried][
-            :1
-        ]
+        untried = (candidate for candidate in candidates if candidate.text(operator) not in tried)
+        yield from islice(untried, 1)
 
 
 def _offer(text: str, findings: list[Finding], faults: set[FailureKey]) -> None:

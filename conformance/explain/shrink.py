@@ -2,16 +2,15 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from dataclasses import replace
 
 from conformance.declaration.draw import BLOCKS, EXAMPLE, Kind, Label
-from conformance.explain.counterexample import Counterexample
+from conformance.explain.counterexample import Counterexample, Removal, ShrinkingNotes
 from conformance.explain.experiments import Experiments
 from conformance.generator import axes
 from conformance.generator.case import Case
 from conformance.generator.floats import EITHER_SIGN, SIGNED_PATTERNS, ZERO_PATTERNS
-from conformance.generator.recipe import Choices, Recipe
+from conformance.generator.recipe import Recipe
 from conformance.generator.sampling import patterns_of
 from conformance.oracles.comparison import THOROUGH_SAMPLES
 from conformance.oracles.mismatch import Mismatch
@@ -24,36 +23,21 @@ _FIRST_EXTENTS = (1, 2, 3, 5, 9, 17, *(block + 1 for block in BLOCKS))
 _CLOSE_ENOUGH = 16  # bisection ends within one part in so many of the extent
 
 
-class Removal(NamedTuple):
-    """The change to a recipe that takes one choice away."""
-
-    drops: list[str]
-    sets: Choices
-
-
-@dataclass
-class ShrinkingNotes:
-    """What shrinking has seen. Each note is from one seed, so experiments must confirm it."""
-
-    unshortened: Recipe  # the failing case before its extents were shortened
-    removals: dict[str, Removal] = field(default_factory=dict)  # that took the failure away too
-    right_when_shorter: set[str] = field(default_factory=set)  # extents
-
-
 class Shrinker:
     """Takes choices from a failing case and shortens its extents, for as long as it still fails."""
 
     def __init__(self, experiments: Experiments, original: Counterexample) -> None:
-        self._experiments, self._runner = experiments.further(_MOST_ATTEMPTS), experiments.runner
+        self._experiments = experiments.further(cases_left=_MOST_ATTEMPTS)
+        self._runner = experiments.runner
         self._extents, self._plain = experiments.extents, experiments.space.plain
         self._original = self._best = original
         self._needed: list[str] = []  # the choices that the failure seems to need
         self._as_clear_as: Mismatch | None = None  # once set, a smaller case must be as clear
-        self.notes = ShrinkingNotes(original.evaluation.case.recipe)
+        self.notes = ShrinkingNotes(original.case.recipe)
 
     @property
     def _case(self) -> Case:
-        return self._best.evaluation.case
+        return self._best.case
 
     @property
     def _recipe(self) -> Recipe:
@@ -77,9 +61,8 @@ class Shrinker:
             self._best = Counterexample.find(thorough, self._original.failure.key) or self._original
         choices = self._recipe.choices
         trigger = {name: choices[name] for name in self._needed if name in choices}
-        if self._best is self._original:
-            return replace(self._best, trigger=trigger)
-        return replace(self._best, trigger=trigger, original=self._original)
+        before = None if self._best is self._original else self._original
+        return replace(self._best, trigger=trigger, before_shrinking=before, notes=self.notes)
 
     def _try(self, recipe: Recipe) -> bool | None:
         """Adopt the recipe if it fails as clearly. Return None if it says nothing either way."""
@@ -121,9 +104,8 @@ class Shrinker:
         for name in departures:
             if name not in self._recipe.choices:  # it has gone with its partner
                 continue
-            together = (
-                list(self._extents.resized(name, 1)) if name in self._extents.axes else [name]
-            )
+            is_extent = name in self._extents.axes
+            together = list(self._extents.resized(name, 1)) if is_extent else [name]
             restored = {other: plain[other] for other in together if other in plain}
             if self._try(self._recipe.without(*together).choosing(restored)) is False:
                 self._needed.append(name)
@@ -258,7 +240,7 @@ class Shrinker:
 
 def unshrunk(original: Counterexample, plain: Recipe) -> Counterexample:
     """Return the counterexample with every departure from the plain case taken for a trigger."""
-    choices = original.evaluation.case.recipe.without(*EXAMPLE).choices
+    choices = original.case.recipe.without(*EXAMPLE).choices
     return replace(original, trigger=dict(sorted(choices.items() - plain.choices.items())))
 
 

@@ -6,13 +6,14 @@ from itertools import product
 from operator import eq, gt, lt, ne
 from typing import NamedTuple
 
-from conformance.explain.counterexample import Counterexample
+from conformance.explain.counterexample import Condition, Counterexample
 from conformance.explain.experiments import SEEDS, Experiments
 from conformance.generator.recipe import Recipe
 
 _BLOCKS = (4, 8, 16, 32, 64, 128)
 _DEGENERATE = 2  # up to this extent, many a wrong formula happens to be right
 _LARGE = 16
+_MOST_HALVINGS = 6  # of a large extent, in search of one that is right
 _RELATIONS = {"differs from": ne, "equals": eq, "is greater than": gt, "is less than": lt}
 
 
@@ -22,14 +23,6 @@ class SizeRule(NamedTuple):
     tests: Sequence[int]  # the extents that would refute it, if it were wrong
     threshold: int = 0
     period: int = 0
-
-
-class Condition(NamedTuple):
-    """What a message says of one part of a trigger."""
-
-    clause: str = ""  # that follows "when"
-    axes: Sequence[str] = ()  # the extents that it speaks of
-    remark: str = ""  # a whole sentence
 
 
 class Sweep:
@@ -44,7 +37,7 @@ class Sweep:
     ) -> None:
         self._experiments, self._shrunk, self._name = experiments, shrunk, name
         self._extents, self._fixed = experiments.extents, dict(fixed or {})
-        self._sizes = self._extents.of_case(shrunk.evaluation.case) | self._fixed
+        self._sizes = self._extents.of_case(shrunk.case) | self._fixed
         self._own, self._step = self._sizes[name], self._extents.step(name)
         self._seen: dict[int, bool] = {} if fixed else {self._own: True}  # whether it fails there
         partners = self._extents.resized(name, self._own)
@@ -79,7 +72,7 @@ class Sweep:
 
     def _recipe(self, sizes: Mapping[str, int]) -> Recipe:
         choices = self._extents.all_resized({**self._fixed, **sizes})
-        return self._shrunk.evaluation.case.recipe.choosing(choices)
+        return self._shrunk.case.recipe.choosing(choices)
 
     def _fails_at(self, sizes: Mapping[str, int], seed: int = 0) -> bool | None:
         """Return whether it fails at these extents, or None if they are not taken exactly."""
@@ -203,7 +196,7 @@ class Sweep:
 
     def _product_name(self, names: Sequence[str]) -> str:
         """Return what these extents multiply to, told by which axes of a tensor grow with them."""
-        slots = self._shrunk.evaluation.case.call.slots
+        slots = self._shrunk.case.call.slots
         doubled = self._recipe({name: 2 * self._sizes[name] for name in names})
         grown = self._experiments.runner.specify(doubled)
         for name, slot in (grown.slots if grown else {}).items():
@@ -229,9 +222,8 @@ class Sweep:
         own, name = self._own, self._name
         if own < _LARGE or (not is_gradual and False in map(self._fails, (2 * own, 4 * own + 1))):
             return None
-        for right in [extent for extent in _shorter(own, self._step)[1:] if extent >= _LARGE // 2][
-            :6
-        ]:
+        powers = [extent for extent in _shorter(own, self._step)[1:] if extent >= _LARGE // 2]
+        for right in powers[:_MOST_HALVINGS]:
             if self._is_always(False, right):
                 return Condition(f"{name} is large", [name], f"With {name} at {right} it is right.")
         return None

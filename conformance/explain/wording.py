@@ -35,13 +35,13 @@ def make_finding(
 
     `may_call` says that there is still time to call the kernel in order to explain the error.
     """
-    failure, evaluation, case = found.failure, found.evaluation, found.evaluation.case
+    failure, evaluation, case = found.failure, found.evaluation, found.case
     finding = Finding(
-        failure.check, "", failure.target, list(found.conditions), case.describe(), case.recipe.id
+        failure.check, "", failure.target, found.clauses, case.describe(), case.recipe.id
     )
     finding.control_id = found.control.id if found.control else ""
     sentences = [_describe_example(found, example, may_call), _claim(found), failure.detail]
-    sentences += found.remarks
+    sentences += [condition.remark for condition in found.conditions]
     if failure.raised:
         finding.exception = exception_text(failure.raised.error)
     if evaluation.context.is_widened:
@@ -68,8 +68,8 @@ def _with_full_stop(sentence: str) -> str:
 def _claim(found: Counterexample) -> str:
     """Return the main sentence: what is wrong, when, and on which line if the kernel raised."""
     claim, raised = found.failure.claim, found.failure.raised
-    if found.conditions:
-        claim += f" when {' and '.join(found.conditions)}"
+    if found.clauses:
+        claim += f" when {' and '.join(found.clauses)}"
     if raised and (line := raising_line(raised.error)):
         claim += f", at {line}"
     return f"{claim}."
@@ -77,7 +77,7 @@ def _claim(found: Counterexample) -> str:
 
 def _describe_example(found: Counterexample, example: Evaluation | None, may_call: bool) -> str:
     """Return a sentence on whether the user's own example shows the failure, or ""."""
-    if example is None or found.evaluation.case.mode:
+    if example is None or found.case.mode:
         return ""
     context, in_example = example.context, Counterexample.find(example, found.failure.key)
     is_audit = context.operator.discovered.recorded
@@ -162,8 +162,8 @@ def _in_other_cases(found: Counterexample, mismatch: Mismatch) -> list[WrongTens
     """Return the same tensor from the other cases in which it is wrong."""
     evaluations = list(found.others)
     # The unshrunk case may be large, so it is used only if its truth takes no differences.
-    if evaluations and found.original and not mismatch.is_of_wide_run:
-        evaluations.append(found.original.evaluation)
+    if evaluations and found.before_shrinking and not mismatch.is_of_wide_run:
+        evaluations.append(found.before_shrinking.evaluation)
     tensors = (wrong_tensor_in(evaluation, found.failure) for evaluation in evaluations)
     return [wrong for wrong in tensors if wrong]
 
