@@ -58,7 +58,7 @@ class TriggerStudy:
     def __init__(self, space: SearchSpace, pin: Pin, pinned: Counterexample) -> None:
         self._runner, self._extents, self._plain = space.runner, space.extents, space.plain
         self._pin, self._pinned, self._case = pin, pinned, pinned.case
-        self._experiments = Experiments(space, limit=math.inf)
+        self._experiments = Experiments.for_verdict(space)
         self._sizes = self._case.call.draw.extents
         setting = {**space.at_example_size.choices, **_setting(self._case), **EXAMPLE}
         self._choices = {

@@ -4,9 +4,9 @@ Shrinking, the conditions in a message, the triggers of known failures and the l
 offered all ask it. Each case runs once, however many of them ask.
 """
 
-from collections.abc import Collection
-from dataclasses import dataclass, field
-from typing import Any
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, replace
 
 from conformance.checks.case_result import Failure
 from conformance.checks.evaluation import CheckOptions, Evaluation
@@ -31,19 +31,34 @@ class Experiments:
     cases_left: int = _MOST_EXPERIMENTS
     limit: float | None = None  # on the elements of a case, instead of the search's
     targets: Collection[str] = ()  # that are judged besides the failure's own
+    is_known: Callable[[Counterexample], bool] = lambda _: False
+    decides_verdict: bool = False  # then they go on when the search's time or steps are spent
     _done: dict[str, Evaluation] = field(default_factory=dict)  # by case id
 
     def __post_init__(self) -> None:
         self.runner, self.extents = self.space.runner, self.space.extents
 
-    def further(self, **limits: Any) -> "Experiments":
+    @classmethod
+    def for_verdict(cls, space: SearchSpace) -> "Experiments":
+        """Return experiments that decide whether a failure is known, and so take any case."""
+        return cls(space, limit=math.inf, decides_verdict=True)
+
+    def further(
+        self,
+        cases: int = _MOST_EXPERIMENTS,
+        limit: float | None = None,
+        targets: Collection[str] = (),
+    ) -> "Experiments":
         """Return experiments with limits of their own, which share what these remember."""
-        return Experiments(self.space, **limits, _done=self._done)
+        return replace(self, cases_left=cases, limit=limit, targets=targets)
 
     @property
     def is_spent(self) -> bool:
-        runner = self.runner
-        return self.cases_left <= 0 or runner.steps_for_experiments < 0 or runner.clock.is_over()
+        if self.cases_left <= 0:
+            return True
+        if self.decides_verdict:
+            return False
+        return self.runner.steps_for_experiments < 0 or self.runner.clock.is_over()
 
     def run(self, failure: Failure, recipe: Recipe) -> Evaluation | None:
         """Return the evaluation of a case, or None if it cannot be built or afforded."""
@@ -56,6 +71,12 @@ class Experiments:
         self.cases_left -= 1
         done = self._done[recipe.id] = self.runner.run(case, self._options(failure, case))
         self.runner.steps_for_experiments -= done.steps
+        # A known fault must not be taken for the one under study.
+        done.failures = [
+            shown
+            for shown in done.failures
+            if shown.check != failure.check or not self.is_known(Counterexample(done, shown))
+        ]
         return done
 
     def _options(self, failure: Failure, case: Case) -> CheckOptions:

@@ -42,8 +42,12 @@ class FailureLog:
 
     def add(self, evaluation: Evaluation, space: SearchSpace) -> None:
         """Record the failures of a case that are neither known, excused nor reported already."""
+
+        def is_known(counterexample: Counterexample) -> bool:
+            return self.known.beyond(counterexample, space) is None
+
         groups: dict[str, list[Counterexample]] = defaultdict(list)  # by check
-        experiments: dict[str, Experiments] = defaultdict(lambda: Experiments(space))
+        experiments = defaultdict[str, Experiments](lambda: Experiments(space, is_known=is_known))
         for failure in evaluation.failures:
             if failure.key in self.reported:
                 continue
@@ -65,7 +69,8 @@ class FailureLog:
     ) -> Counterexample | None:
         """Return the failure in a small case, or None if a closer look excuses it."""
         # One cause often spoils several gradients, and then one shrinking serves them all.
-        if earlier and (same := Counterexample.find(earlier[0].evaluation, original.failure.key)):
+        same = Counterexample.find(earlier[0].evaluation, original.failure.key) if earlier else None
+        if same and not experiments.is_known(same):
             return replace(earlier[0], failure=same.failure, before_shrinking=original)
         original = self._look_closer(original)
         if self._runner.excuses(original.failure):
@@ -94,6 +99,8 @@ class FailureLog:
             self._find_declarations(confirmed, experiments)
         others, control = experiments.with_other_values(confirmed), None
         if confirmed.clauses or confirmed.trigger or confirmed.case.call.draw.wants_example:
+            if shrunk.failure.key in self.known.keys:  # a control must not have that fault either
+                experiments = Experiments(experiments.space)
             control = control_for(confirmed, experiments)
         return replace(confirmed, others=others, control=control)
 

@@ -90,7 +90,7 @@ class KnownFaults:
         for trigger in triggers:
             if without := trigger.removed(case, draw, recipe):
                 recipe, has_trigger = without, True
-        experiments = Experiments(space, limit=math.inf)
+        experiments = Experiments.for_verdict(space)
         left: Counterexample | None = new
         if has_trigger:
             left = Counterexample.find(experiments.run(failure, recipe), failure.key)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from conformance import policy
 from conformance.checks.case_result import FailureKey
 from conformance.declaration.operator import Operator
+from conformance.errors import UsageError
 from conformance.explain.declarations import Declaration
 from conformance.plan.budget import Clock
 from conformance.results import Finding, Result
@@ -32,6 +33,7 @@ def offer_declarations(
     A failure at one value may hide one at another, so each rerun may add to the declaration.
     """
     operator, redeclare = trial.operator, trial.operator.discovered.redeclare
+    # No declaration answers these, so a rerun has passed once they alone are left.
     faults = {key for key in _keys(first.result) if not first.candidates.get(key)}
     declaration, latest, tried = Declaration(), first, set[str]()
     for _ in range(_MOST_RERUNS):
@@ -44,10 +46,14 @@ def offer_declarations(
         again = replace(trial, operator=declared)
         if isinstance(attempt.approximate, float):  # a solver is slow, and fails again and again
             again = replace(again, is_tentative=True, until=lambda new: _key(new) not in faults)
-        rerun = search(again)
+        try:
+            rerun = search(again)
+        except UsageError:  # the case of a known failure does not lie in the narrower domain
+            continue
         if clock.has_cut:
             first.result.notes.append(f"The time budget ran out before {text} was seen to pass.")
             return
+        # An addition that has changed nothing is dropped. A solver's accuracy is raised in steps.
         if _failing_cases(rerun.result) != _failing_cases(latest.result) or attempt.approximate:
             declaration, latest = attempt, rerun
         if _keys(rerun.result) == faults and (faults or rerun.result.verdict in policy.SUCCESSFUL):

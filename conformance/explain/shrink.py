@@ -27,7 +27,7 @@ class Shrinker:
     """Takes choices from a failing case and shortens its extents, for as long as it still fails."""
 
     def __init__(self, experiments: Experiments, original: Counterexample) -> None:
-        self._experiments = experiments.further(cases_left=_MOST_ATTEMPTS)
+        self._experiments = experiments.further(_MOST_ATTEMPTS)
         self._runner = experiments.runner
         self._extents, self._plain = experiments.extents, experiments.space.plain
         self._original = self._best = original
