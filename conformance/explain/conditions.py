@@ -1,6 +1,6 @@
 """Under which conditions a shrunk failure shows. None is named that experiments do not confirm."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 
@@ -18,9 +18,10 @@ from conformance.plan.case_runner import CaseRunner
 from conformance.plan.extents import SearchSpace
 
 _LAYOUT_KINDS = (Kind.LAYOUT, Kind.COTANGENT_LAYOUT)
-_KEEPS_VALUES = (Kind.OPTION, Kind.SUBSET, Kind.CONFIG)  # so one seed makes a fair comparison
+_KEEPS_VALUES = (Kind.SUBSET, Kind.CONFIG)  # so one seed makes a fair comparison
 _STRIDED = ("transposed", "stepped", "padded", "expanded")
 _ROUND_LENGTHS, _ROUND_ELEMENTS = (64, 16, 4), 2**13
+_MOST_OTHER_VALUES = 7  # of an option, that are tried
 _LONG_LOOP = 2048
 _BY_VALUES = Condition(remark="It depends on the values: most others of this shape are right.")
 _REPEATS = (2, 3)  # at each of two shapes; unequal, so that no fault with a period fits both
@@ -67,6 +68,8 @@ class _ConditionStudy:
                     yield Condition(remark=f"It showed where {self._clause(name, label)}.")
             elif kind in _LAYOUT_KINDS:
                 yield self._of_layouts(name, label)
+            elif kind == Kind.OPTION:
+                yield self._of_option(name, label)
             elif kind in _KEEPS_VALUES or self._recurs(self._notes.unshortened):
                 yield Condition(self._clause(name, label))
             else:
@@ -92,23 +95,44 @@ class _ConditionStudy:
     def _recurs(self, recipe: Recipe) -> bool:
         return self._experiments.recurs(self._failure, recipe)
 
+    def _has_error_with(self, name: str, labels: Iterable[Label]) -> dict[Label, bool | None]:
+        """Return whether the error is there with each label of a choice that takes effect."""
+        has_error = {}
+        for label in labels:
+            recipe = self._notes.unshortened.choosing({name: label})
+            tried = self._experiments.run(self._failure, recipe)
+            if tried and name in tried.case.effective:
+                has_error[label] = self._experiments.has(self._failure, recipe)
+        return has_error
+
     def _of_layouts(self, name: str, label: Label) -> Condition:
-        """Return which of the common layouts are wrong, and which are right."""
-        wrong, right = [str(label)], []
-        for other in _STRIDED:
+        """Return which of the common layouts have the error, and which have not."""
+        tried = self._has_error_with(name, (other for other in _STRIDED if other != label))
+        wrong, spared = [str(label)], []
+        for other, has_error in tried.items():
             recipe = self._notes.unshortened.choosing({name: other})
-            tried = self._experiments.run(self._failure, recipe) if other != label else None
-            if tried is None or name not in tried.case.effective:
-                continue
-            if self._experiments.has(self._failure, recipe):
-                wrong.append(other)
+            if has_error:
+                wrong.append(str(other))
             elif self._experiments.is_right(self._failure, recipe):
-                right.append(other)
-        if len(wrong) > 2 and not right:
+                spared.append(str(other))
+        if len(wrong) > 2 and not spared:
             remark = f"Every layout that was tried is wrong: {', '.join(wrong)}."
             return Condition(self._clause(name, "not contiguous"), remark=remark)
-        remark = f"These layouts are right: {', '.join(right)}." if right else ""
+        # They are not called right, since an experiment looks for no other failure.
+        remark = f"It does not show in these layouts: {', '.join(spared)}." if spared else ""
         return Condition(self._clause(name, " or ".join(wrong)), remark=remark)
+
+    def _of_option(self, name: str, label: Label) -> Condition:
+        """Return the values of an option that have the error."""
+        call = self._case.call
+        others = [other for other in call.draw.axes[name].others if other != label]
+        tried = self._has_error_with(name, others[:_MOST_OTHER_VALUES])
+        wrong = " or ".join(map(str, [label, *filter(tried.get, tried)]))
+        is_number = type(call.template.get(name)) in (int, float)
+        if is_number and name in call.draw.guessed_options and False not in tried.values():
+            # Nothing shows that these very numbers matter, as only the example's is right.
+            wrong = f"changed from {call.draw.guessed_options[name]!r} to {wrong}"
+        return Condition(self._clause(name, wrong))
 
     def of_sizes(self) -> Iterator[Condition]:
         """Yield a condition for each extent on which the failure depends."""
@@ -120,8 +144,9 @@ class _ConditionStudy:
                 if sizes[name] > 1 and self._is_needed(name):
                     yield Condition(f"{name} is as large as {sizes[name]}", [name])
             return
-        if not names and self._is_right_at_round_sizes():
-            names = list(sizes)
+        if not names:  # even the shortest are wrong, which leaves a round size, or the plain one
+            is_round = self._is_right_at_round_sizes()
+            names = [name for name in sizes if is_round or name in self._notes.removals]
         if names and self._failure.check != "precision" and self._depends_on_values():
             yield _BY_VALUES  # a larger tensor is merely likelier to hold the values that it takes
             return
@@ -130,8 +155,7 @@ class _ConditionStudy:
             if name in described:
                 continue
             sweep = Sweep(self._experiments, self._shrunk, name)
-            plain = self._plain.choices.get(name, self._case.call.draw.axes[name].plain)
-            if condition := sweep.describe(int(plain)):
+            if condition := sweep.describe():
                 described.update(condition.axes)
                 yield condition
             elif (listing := sweep.listing()) and self._is_needed(name) and self._recurs(recipe):

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from itertools import islice, permutations, product
+from itertools import permutations, product
 
 import torch
 
@@ -67,6 +67,7 @@ def _guesses(tensors: Sequence[WrongTensor]) -> Iterator[Iterator[ErrorPattern]]
     has_oracle = first.is_gradient and first.problem is not None
     can_rerun = has_oracle and first.kernel is not None
     yield _constant_factor(tensors)
+    yield _transposition()
     if has_oracle:
         yield _mixed_up_gradients(first)
         yield _missing_conjugate(first)
@@ -132,7 +133,14 @@ def _factor_text(factor: complex) -> str:
     return rounded(factor if abs(factor.imag) > _NEARLY_REAL * abs(factor) else factor.real, 3)
 
 
-# The right gradient of another call
+# The right tensor in another order, and the right gradient of another call
+
+
+def _transposition() -> Iterator[ErrorPattern]:
+    def holds(wrong: WrongTensor) -> bool:
+        return wrong.got.ndim >= 2 and wrong.equals(wrong.truth.mT.reshape(wrong.got.shape))
+
+    yield ErrorPattern("It holds the transpose of the true value.", holds)
 
 
 def _mixed_up_gradients(first: WrongTensor) -> Iterator[ErrorPattern]:
@@ -165,27 +173,32 @@ def _mixed_up_gradients(first: WrongTensor) -> Iterator[ErrorPattern]:
 
 def _mixed_up_inputs(first: WrongTensor) -> Iterator[ErrorPattern]:
     def is_for(sources: dict[str, str], wrong: WrongTensor) -> bool | None:
-        inputs = wrong.case.inputs
-        if not all(_can_stand_in(inputs, source, name) for name, source in sources.items()):
+        inputs, saved = wrong.case.inputs, _may_be_saved(wrong)
+        if not all(_can_stand_in(saved, source, name) for name, source in sources.items()):
             return None
-        misread = inputs | {name: inputs[source] for name, source in sources.items()}
+        misread = inputs | {name: saved[source] for name, source in sources.items()}
         return wrong.equals(wrong.true_gradient(wrong.name, inputs=misread))
 
-    inputs = first.case.inputs
-    alike = (pair for pair in permutations(inputs, 2) if _can_stand_in(inputs, *pair))
-    pairs, sentence = list(islice(alike, _MOST_PAIRS)), "It is what the right formula gives with"
-    for one, other in pairs:
+    inputs, saved = first.case.inputs, _may_be_saved(first)
+    pairs = [*permutations(inputs, 2), *product(sorted(saved.keys() - inputs.keys()), inputs)]
+    pairs = [pair for pair in pairs if _can_stand_in(saved, *pair)][:_MOST_PAIRS]
+    sentence = "It is what the right formula gives with"
+    for position, (one, other) in enumerate(pairs):
         claim = f"{sentence} `{one}` in place of `{other}`."
         yield ErrorPattern(claim, partial(is_for, {other: one}))
-    for one, other in pairs:
-        if one < other:
-            claim = f"{sentence} `{one}` and `{other}` exchanged."
+        if (other, one) in pairs[:position]:  # each has now been tried in place of the other
+            claim = f"{sentence} `{other}` and `{one}` exchanged."
             yield ErrorPattern(claim, partial(is_for, {one: other, other: one}))
 
 
-def _can_stand_in(inputs: Tensors, source: str, name: str) -> bool:
-    """Return whether one input has the form of another. A constant one would prove nothing."""
-    one, other = inputs.get(source), inputs.get(name)
+def _may_be_saved(wrong: WrongTensor) -> Tensors:
+    """Return the outputs and the inputs, which a backward may take for one another."""
+    return wrong.evaluation.seen.answer.outputs | wrong.case.inputs
+
+
+def _can_stand_in(tensors: Tensors, source: str, name: str) -> bool:
+    """Return whether one tensor has the form of another. A constant one would prove nothing."""
+    one, other = tensors.get(source), tensors.get(name)
     if one is None or other is None or (one.shape, one.dtype) != (other.shape, other.dtype):
         return False
     return one.is_floating_point() and bool((one != one.flatten()[:1]).any())
@@ -304,8 +317,12 @@ def _tail_block(first: WrongTensor) -> Iterator[ErrorPattern]:
     is_zero = _is_zero_where_wrong(first)
 
     def starts_at(axis: int, start: int, wrong: WrongTensor) -> bool | None:
-        if wrong.got.shape != first.got.shape:
-            return None  # a longer axis has its last block elsewhere
+        if wrong.got.ndim != first.got.ndim:
+            return None
+        if wrong.got.shape != first.got.shape:  # its last block lies elsewhere
+            last = wrong.got.shape[axis] - 1
+            is_one_entry = _wrong_indices(wrong, axis) == [last] and last % _SMALLEST_BLOCK
+            return False if is_one_entry else None
         is_in_tail = min(_wrong_indices(wrong, axis)) >= start
         return is_in_tail and (not is_zero or _is_zero_where_wrong(wrong))
 

@@ -15,6 +15,8 @@ _DEGENERATE = 2  # up to this extent, many a wrong formula happens to be right
 _LARGE = 16
 _MOST_HALVINGS = 6  # of a large extent, in search of one that is right
 _RELATIONS = {"differs from": ne, "equals": eq, "is greater than": gt, "is less than": lt}
+# At these two extents a relation is tested. The last two pairs tell it from a remainder.
+_PAIRS = ((3, 3), (4, 3), (2, 3), (6, 6), (7, 6), (5, 6), (6, 3), (3, 6))
 
 
 class SizeRule(NamedTuple):
@@ -39,27 +41,24 @@ class Sweep:
         self._extents, self._fixed = experiments.extents, dict(fixed or {})
         self._sizes = self._extents.of_case(shrunk.case) | self._fixed
         self._own, self._step = self._sizes[name], self._extents.step(name)
+        usual = shrunk.case.call.draw.axes[name].plain
+        self._plain = int(experiments.space.plain.choices.get(name, usual))
         self._seen: dict[int, bool] = {} if fixed else {self._own: True}  # whether it fails there
         partners = self._extents.resized(name, self._own)
         self._others = [other for other in self._sizes if other not in partners]
 
-    def describe(self, plain: int) -> Condition | None:
-        """Return the rule for this extent, whose length in the plain case is `plain`."""
+    def describe(self) -> Condition | None:
+        """Return the rule for this extent, if some length is right and a rule fits."""
         own, failure = self._own, self._shrunk.failure
-        likely_right = (
-            plain,
-            64,
-            own + 1,
-            min(own, 3),
-            *(self._sizes[name] for name in self._others),
-        )
-        if all(self._fails(extent) is not False for extent in likely_right):
+        others = [self._sizes[name] for name in self._others]
+        likely_right = (self._plain, 64, own + 1, min(own, 3), *others)
+        if False not in map(self._fails, likely_right):
             return None
         is_gradual = failure.check == "precision"  # rounding errors grow with no edge
         if not is_gradual and self._experiments.recurs(failure, self._recipe({})):
             if relation := self._relation():
                 return relation
-            if rule := self._rule(least=min(plain, _DEGENERATE + 1)):
+            if rule := self._rule(least=min(self._plain, _DEGENERATE + 1)):
                 return self._product(rule) or self._beside_others(rule)
         return self._large(is_gradual)
 
@@ -67,7 +66,7 @@ class Sweep:
         """Return the sizes that were tried, for when no rule fits, or nothing if all were wrong."""
         wrong = ", ".join(str(extent) for extent in sorted(self._seen) if self._seen[extent])
         right = ", ".join(str(extent) for extent in sorted(self._seen) if not self._seen[extent])
-        seen = f"it was wrong at {wrong} and right at {right}"
+        seen = f"it was wrong at {wrong} and not at {right}"
         return f"Of the sizes tried for {self._name}, {seen}." if right else ""
 
     def _recipe(self, sizes: Mapping[str, int]) -> Recipe:
@@ -97,11 +96,10 @@ class Sweep:
         """Return how a short extent must compare with another, if that decides it."""
         if self._own >= _LARGE:
             return None
-        points = [(theirs + offset, theirs) for theirs in (3, 6) for offset in (0, 1, -1)]
         for other, (words, holds) in product(self._others, _RELATIONS.items()):
             if holds(self._own, self._sizes[other]) and all(
                 self._fails_at({self._name: ours, other: theirs}) is holds(ours, theirs)
-                for ours, theirs in points
+                for ours, theirs in _PAIRS
             ):
                 return Condition(f"{self._name} {words} {other}", [self._name, other])
         return None
@@ -126,16 +124,10 @@ class Sweep:
 
     def _rules(self, least: int) -> Iterator[SizeRule]:
         """Yield the possible rules, the simplest first. The later ones take experiments to find."""
-        own, step = self._own, self._step
-        around = (
-            own + step,
-            own + 2 * step,
-            own + 3 * step,
-            2 * own + 4,
-            max(own - step, min(own, 1)),
-        )
-        yield SizeRule(f"is {own}", lambda n: n == own, around)
-        for size in (2, *_BLOCKS):
+        own, plain, step = self._own, self._plain, self._step
+        yield SizeRule(f"is {own}", lambda n: n == own, _around(own, step))
+        divisors = (size for size in range(3, plain + 1) if plain % size == 0)
+        for size in dict.fromkeys((2, *_BLOCKS, *divisors)):
             if size > step:
                 yield from _by_remainder(size, step)
         tests: Sequence[int] = (4, 6, 12, 16, 17, 24, 32, 96)
@@ -153,6 +145,7 @@ class Sweep:
         if above and (first := self._edge(above, own)):
             beyond = first + step, 2 * first + step
             yield SizeRule(f"is less than {first}", lambda n: n < first, beyond)
+        yield SizeRule(f"is not {plain}", lambda n: n != plain, (plain, *_around(plain, step)))
 
     def _first_right(self, extents: Iterable[int]) -> int:
         return next((extent for extent in extents if self._fails(extent) is False), 0)
@@ -171,12 +164,15 @@ class Sweep:
 
     def _product(self, own: SizeRule) -> Condition | None:
         """Return the rule for the number of rows or of elements, if that is what decides it."""
-        half, name = (own.threshold or own.period) // 2, self._name
+        factor = own.period if own.period % 2 else 2
+        part, name = (own.threshold or own.period) // factor, self._name
         # Each is a length of this extent, and a factor by which the other one grows.
-        points = [(half + self._step, 2), (half, 2), *[(half, 3), (half, 6)] * bool(own.period)]
+        points = [(part + self._step, factor), (part, factor)]
+        if own.period:
+            points += [(part, factor + 1), (part, 3 * factor)]
         factors = [
             other
-            for other in (self._others if half else ())
+            for other in (self._others if part else ())
             if all(
                 self._fails_at({name: length, other: times * self._sizes[other]})
                 is own.holds(length * times)
@@ -208,14 +204,23 @@ class Sweep:
         return " * ".join(sorted(names))
 
     def _beside_others(self, rule: SizeRule) -> Condition:
-        """Return the rule, with the length of another extent if its threshold moves with that."""
-        name, wrong = self._name, rule.threshold + self._step
-        if 0 < rule.threshold < _LARGE:
-            for other in self._others:
-                if self._fails_at({name: wrong, other: 4 * wrong}) is False:
-                    clause = f"{name} {rule.words} while {other} is {self._sizes[other]}"
-                    return Condition(clause, [name, other])
-        return Condition(f"{name} {rule.words}", [name])
+        """Return the rule, with the length of another extent if it holds only beside that."""
+        for other in self._others:
+            if self._moves_with(other, rule):
+                clause = f"{self._name} {rule.words} while {other} is {self._sizes[other]}"
+                return Condition(clause, [self._name, other])
+        return Condition(f"{self._name} {rule.words}", [self._name])
+
+    def _moves_with(self, other: str, rule: SizeRule) -> bool:
+        """Return whether a period or a short threshold is gone once another extent is longer."""
+        if rule.period:
+            own, longer = rule.period, self._sizes[other] + self._extents.step(other)
+        elif 0 < rule.threshold < _LARGE:
+            own = rule.threshold + self._step
+            longer = 4 * own
+        else:
+            return False
+        return self._fails_at({self._name: own, other: longer}) is (not rule.holds(own))
 
     def _large(self, is_gradual: bool) -> Condition | None:
         """Return that the extent must be large, if longer ones fail too and a shorter is right."""
@@ -225,11 +230,20 @@ class Sweep:
         powers = [extent for extent in _shorter(own, self._step)[1:] if extent >= _LARGE // 2]
         for right in powers[:_MOST_HALVINGS]:
             if self._is_always(False, right):
-                return Condition(f"{name} is large", [name], f"With {name} at {right} it is right.")
+                return Condition(
+                    f"{name} is large", [name], f"With {name} at {right} it does not show."
+                )
         return None
 
 
+def _around(extent: int, step: int) -> list[int]:
+    """Return the extents which show that a rule holds for this one alone."""
+    longer = [extent + step, extent + 2 * step, extent + 3 * step, 2 * extent + 4]
+    return [*longer, max(extent - step, min(extent, 1))]
+
+
 def _by_remainder(size: int, step: int) -> Iterator[SizeRule]:
+    """Yield the two rules that ask whether an extent is a multiple of `size`."""
     tests = [size, size + step, size + size // 2, 2 * size, 3 * size - step, 3 * size]
     words = f"not a multiple of {size}", f"a multiple of {size}"
     if size == 2:

@@ -6,6 +6,7 @@ import re
 import sys
 from collections import Counter
 from pathlib import Path
+from typing import Literal
 
 import pytest
 import torch
@@ -13,7 +14,11 @@ import torch.nn.functional as F
 
 import conformance
 from conformance import Domain, Floats
+from conformance.generator.recipe import Recipe
 from conformance.inference.callables import name_of
+from conformance.inference.declare import declare
+from conformance.search.trials import run_trial
+from conformance.trial import Pin, Trial
 from tests.engine.kernels import kernel, quick, randn, sine, wrong_if
 
 X, Y = randn(4, 6), randn(4, 6, seed=1)
@@ -21,10 +26,12 @@ HERE = Path(__file__).name
 either_oracle = pytest.mark.parametrize("is_referenced", [True, False])
 
 
-def first(fn, *args, **options):
-    outcome = quick(fn, *args, **options)
-    assert outcome.verdict == "fail", str(outcome)
-    return outcome.findings[0]
+def first(fn, *args, reference=None, domain=None, seed=0):
+    """Return the first finding of a quick check, which ends there."""
+    operator = declare(fn, args, {}, reference, domain)
+    result = run_trial(Trial(operator, "cpu", args[0].dtype, "quick", seed, until=bool))
+    assert result.verdict == "fail", str(result)
+    return result.findings[0]
 
 
 def of(forward, backward, *args, is_referenced=True):
@@ -121,6 +128,7 @@ def rows(x):
         (lambda n: n >= 32, "is at least 32"),
         (lambda n: n > 32 and n % 32, "is greater than 32 and not a multiple of 32"),
         (lambda n: n < 5, "is less than 5"),
+        (lambda n: n != 8, "is not 8"),
     ],
 )
 def test_a_rule_of_sizes(is_wrong, words):
@@ -129,6 +137,23 @@ def test_a_rule_of_sizes(is_wrong, words):
 
 def test_an_odd_example_is_told_that_even_lengths_are_right():
     assert trigger(lambda x: width(x) % 2, randn(4, 7)) == ["x.shape[1] is odd"]
+
+
+@pytest.mark.parametrize(
+    ("is_wrong", "shape", "words"),
+    [
+        (lambda x: x.ndim > 1 and width(x) % 5, (3, 10), "x.shape[1] is not a multiple of 5"),
+        (lambda x: x.ndim > 1 and width(x) % 256, (2, 256), "x.shape[1] is not a multiple of 256"),
+        (lambda x: x.numel() % 5, (3, 10), "the number of elements of `x` is not a multiple of 5"),
+        (
+            lambda x: x.ndim == 2 and len(x) and width(x) % len(x),
+            (3, 6),
+            "x.shape[1] is not a multiple of 3 while x.shape[0] is 3",
+        ),
+    ],
+)
+def test_a_block_that_divides_the_example(is_wrong, shape, words):
+    assert trigger(is_wrong, randn(*shape)) == [words]
 
 
 def test_sizes_that_follow_no_rule_are_listed():
@@ -222,7 +247,32 @@ def test_a_fault_of_every_layout_is_not_blamed_on_one():
 def test_a_fault_of_one_layout_is():
     finding = strided(lambda x: x.ndim == 2 and x.stride(0) == 1 < x.stride(1))
     assert finding.trigger == ["`x` is transposed"]
-    assert "right: stepped, padded, expanded" in finding.message
+    assert "does not show in these layouts: stepped, padded, expanded" in finding.message
+
+
+def test_a_layout_with_another_fault_is_not_called_right():
+    def fn(x):
+        if x.ndim == 2 and x.stride(0) == 1 < x.stride(1):
+            x.detach().add_(1)
+        return wrong_if(not x.is_contiguous(), x).sin()
+
+    findings = {finding.check: finding for finding in quick(fn, X, reference=torch.sin).findings}
+    assert findings.keys() == {"mutation", "layout"}
+    assert "stepped" in findings["mutation"].message and "are right" not in str(findings)
+
+
+def test_every_wrong_value_of_an_option_is_named():
+    def fn(x, reduction: Literal["a", "b", "c", "d"] = "a"):
+        return wrong_if(reduction in "bd", x).sin()
+
+    assert first(fn, X).trigger == ["reduction is b or d"]
+
+
+def test_the_one_other_number_that_was_tried_is_not_blamed():
+    def fn(x, cap=5.0):
+        return wrong_if(cap != 5, x).sin()
+
+    assert first(fn, X).trigger == ["cap is changed from 5.0 to 2.5"]
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -304,13 +354,47 @@ def test_swapped(forward, backward, is_swapped, is_referenced):
         ),
         (lambda a, b: a * b.sin(), lambda g, b, a: (g * b.sin(), g * a * b.cos()), "` exchanged."),
         (lambda a, b: a.sin() + b, lambda g, a, b: (g * b.cos(), g), "` in place of `"),
+        (
+            lambda a, b: a.sin() + b,
+            lambda g, a, b: (g * (a.sin() + b).cos(), g),
+            "`output` in place of `a`",
+        ),
         (lambda a, b: a.sin() + b, lambda g, a, b: (1e-9 * g * a, g), ""),
     ],
-    ids=["one for both", "added to the other", "saved in turn", "the other saved", "stale"],
+    ids=[
+        "one for both",
+        "added to the other",
+        "saved in turn",
+        "the other saved",
+        "output",
+        "stale",
+    ],
 )
 def test_buffers_that_are_mixed_up_are_no_missing_term(forward, backward, words):
     outcome = quick(kernel(forward, backward), X, Y, reference=forward)
     assert outcome.findings and words in str(outcome) and " term " not in str(outcome)
+
+
+@either_oracle
+def test_a_transposed_gradient(is_referenced):
+    def backward(g, a, b):
+        return g @ b.T, (g.T @ a).reshape(b.shape)
+
+    finding = of(torch.mm, backward, X, randn(6, 5), is_referenced=is_referenced)
+    assert "It holds the transpose of the true value." in finding.message
+
+
+@pytest.mark.parametrize(
+    ("start", "words"), [(32, "Only the tail block is wrong"), (-1, "Only the last entries")]
+)
+def test_a_lost_tail_is_told_from_a_lost_last_entry(start, words):
+    def backward(g, x):
+        gradient = g * x.cos()
+        if width(x) > 32:
+            gradient[..., start:] = 0
+        return gradient
+
+    assert words in of(torch.sin, backward).message
 
 
 def test_the_opposite_errors_of_a_difference_are_no_mix_up():
@@ -464,6 +548,41 @@ def test_other_faults_that_come_and_go_are_given_no_trigger():
     by_values = wrong_once(lambda x: (x.shape, x.sum().item()))
     for fn in (wrong_once(lambda x: None), every_seventh, by_values):
         assert first(fn, X, reference=torch.sin).trigger == []
+
+
+# Beside a known failure
+
+
+def with_pin(is_known, is_new, example=X, **options):
+    """Return the result for a kernel with two faults, of which the first is a known failure."""
+    pinned = first(lambda x: wrong_if(is_known(x), x).sin(), example, reference=torch.sin)
+    pin = Pin(pinned.check, pinned.target, pinned.case_id, "known", pinned.control_id)
+    operator = declare(
+        lambda x: wrong_if(is_known(x) or is_new(x), x).sin(), [example], {}, torch.sin
+    )
+    return run_trial(Trial(operator, "cpu", example.dtype, "quick", pins=(pin,), **options))
+
+
+def test_a_new_fault_is_not_shrunk_into_a_known_one():
+    (finding,) = with_pin(lambda x: width(x) % 2, lambda x: width(x) > 20).findings
+    assert finding.trigger == ["x.shape[1] is greater than 20"] and finding.control_id
+
+
+@pytest.mark.parametrize(("has_spread", "verdict"), [(True, "fail"), (False, "known")])
+def test_a_known_failure_covers_only_its_own_fault_when_the_time_is_up(has_spread, verdict):
+    example = randn(4, 16 if has_spread else 40)
+    result = with_pin(lambda x: width(x) > 32, lambda x: has_spread, example, time_budget=1e-6)
+    assert result.verdict == verdict
+
+
+def test_no_declaration_is_offered_that_leaves_out_the_case_of_a_known_failure():
+    def fn(x, w):
+        return wrong_if(not w.requires_grad, x).sin() * w.detach()
+
+    operator = declare(fn, [X, Y], {}, lambda x, w: x.sin() * w)
+    pin = Pin("subset", "x", Recipe(0, {"gradients for": "only x"}).id, "known")
+    (finding,) = run_trial(Trial(operator, "cpu", X.dtype, "quick", pins=(pin,))).findings
+    assert (finding.target, finding.declaration) == ("w", "")
 
 
 # Devices and dtypes
@@ -625,5 +744,5 @@ def test_a_mask_that_is_wrong_on_first_calls_is_explained():
 
 def test_a_factor_is_not_put_down_to_a_narrow_dtype_that_the_kernel_happens_to_use():
     fn = kernel(lambda x: (x.bfloat16(), x.sin())[1], lambda g, x: 1.01 * g * x.cos())
-    finding = first(fn, X, reference=torch.sin)
+    finding = quick(fn, X, reference=torch.sin).findings[0]
     assert (finding.check, finding.declaration) == ("gradient", "")
