@@ -10,7 +10,7 @@ import sys
 import textwrap
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -23,8 +23,15 @@ from conformance.execution.child import pickled
 from conformance.frameworks.adapter import Adapter, adapter_of
 from conformance.frameworks.ranks.placements import is_placement
 from conformance.inference.callables import names_read
+from conformance.inference.source import functions_of
 from conformance.reproducer import helpers
-from conformance.reproducer.imports import import_object, import_operator, is_installed, scope_of
+from conformance.reproducer.imports import (
+    import_from,
+    import_object,
+    import_operator,
+    is_installed,
+    scope_of,
+)
 from conformance.reproducer.literals import number, packed, tensor_source
 from conformance.reproducer.script import (
     INDENT,
@@ -51,6 +58,7 @@ class ExpressionWriter:
         self.script = script
         self._known: dict[int, tuple[Any, str]] = {}  # by id; holding the value keeps that unique
         self._registered: set[str] = set()  # the `torch.library` operators that the script has
+        self._restored: set[tuple[int, str]] = set()  # globals, by the id of their scope
 
     def source(self, value: Any, hint: str = "") -> str:
         """Return an expression for a value. `hint` suggests a name for its variable.
@@ -58,13 +66,14 @@ class ExpressionWriter:
         The value is spelt out, or else imported, or else pickled. If none of that works, the
         script gets a marked line for the reader to fill in.
         """
-        if literal := _literal(value):
-            return literal
         try:
-            expression = self._shared(value, hint) or self._composed(value, hint)
-            return expression or self.remember(value, self._packed_copy(value, hint))
+            return self._written(value, hint)
         except Unwritable as error:
             return self.remember(value, self._fill_in(str(error), hint))
+
+    def _written(self, value: Any, hint: str) -> str:
+        expression = _literal(value) or self._shared(value, hint) or self._composed(value, hint)
+        return expression or self.remember(value, self._packed_copy(value, hint))
 
     def call(self, function: str, args: Iterable[Any], kwargs: Mapping[str, Any]) -> str:
         """Return an expression that calls `function`, itself an expression, with these values."""
@@ -137,7 +146,9 @@ class ExpressionWriter:
         if not callable(value) and not isinstance(value, ModuleType):
             return None
         if imported := import_object(self.script, value):
-            self._restore_globals(value, self.remember(value, imported))
+            self.remember(value, imported)
+            for function in functions_of(value):
+                self._restore_globals(function)
             return imported
         if isinstance(value, torch.library.CustomOpDef):
             return self._custom_operator(value)
@@ -158,14 +169,17 @@ class ExpressionWriter:
             return None
         return self.script.define(hint or "compiled", f"torch.compile({self.source(original)})")
 
-    def _restore_globals(self, function: Any, expression: str) -> None:
+    def _restore_globals(self, function: FunctionType) -> None:
         """Set the global tensors and modules that a function reads, which an import draws anew."""
-        if isinstance(function, FunctionType) and not is_installed(function.__globals__):
-            for name in names_read(function.__code__):
-                value = function.__globals__.get(name)
-                if isinstance(value, torch.Tensor | torch.nn.Module):
-                    line = f"{expression}.__globals__[{name!r}] = {self.source(value, name)}"
-                    self.script.definitions.append(line)
+        scope = function.__globals__
+        for name in () if is_installed(scope) else names_read(function.__code__):
+            value, key = scope.get(name), (id(scope), name)
+            if isinstance(value, torch.Tensor | torch.nn.Module) and key not in self._restored:
+                self._restored.add(key)
+                with suppress(Unwritable):  # then the import's value has to do
+                    expression = self._written(value, name)
+                    if module := import_from(self.script, scope):
+                        self.script.definitions.append(f"{module}.{name} = {expression}")
 
     def _register(self, namespace: str, name: str) -> None:
         """Have the script register a `torch.library` operator."""

@@ -22,7 +22,7 @@ _PUBLIC = (torch, torch.nn, torch.nn.functional, torch.special, torch.linalg, to
 def import_object(script: Script, value: Any) -> str | None:
     """Return an expression for this very object, if the script can import it from some module."""
     if isinstance(value, ModuleType):
-        return _import(script, vars(value))
+        return import_from(script, vars(value))
     own_name = str(getattr(value, "__name__", ""))
     if getattr(torch.Tensor, own_name, None) is value:
         return f"torch.Tensor.{own_name}"
@@ -37,7 +37,7 @@ def import_object(script: Script, value: Any) -> str | None:
         member = getattr(member, name, None)
     if member is not value:
         global_name, attributes = next((name for name in scope if scope[name] is value), ""), []
-    imported = global_name and _import(script, scope, global_name)
+    imported = global_name and import_from(script, scope, global_name)
     return ".".join([imported, *attributes]) if imported else None
 
 
@@ -45,7 +45,7 @@ def import_operator(script: Script, namespace: str, operator: str) -> bool:
     """Have the script load what defines a `torch.library` operator, and return whether it can."""
     for module in list(sys.modules.values()):
         if type(module) is ModuleType and _registers(vars(module), namespace, operator):
-            if _import(script, vars(module)):
+            if import_from(script, vars(module)):
                 return True
     for path in sorted(torch.ops.loaded_libraries):
         script.imports.append(f"torch.ops.load_library({script.path(path)!r})")
@@ -53,7 +53,7 @@ def import_operator(script: Script, namespace: str, operator: str) -> bool:
     return bool((package and import_object(script, package)) or torch.ops.loaded_libraries)
 
 
-def _import(script: Script, scope: Scope, member: str = "") -> str | None:
+def import_from(script: Script, scope: Scope, member: str = "") -> str | None:
     """Import a module or one of its members, and return an expression for it.
 
     Return None for a script or a notebook, since importing that would run all of it again.
@@ -69,8 +69,10 @@ def _import(script: Script, scope: Scope, member: str = "") -> str | None:
         return script.library(name)
     elif name == "builtins":
         return member
+    if (id(scope), member) in script.aliases:
+        return script.aliases[id(scope), member]
     wanted = member or name
-    alias = script.fresh(wanted.rpartition(".")[2])
+    alias = script.aliases[id(scope), member] = script.fresh(wanted.rpartition(".")[2])
     if all(map(is_name, name.split("."))):
         line = f"from {name} import {member}" if member else f"import {name}"
         script.imports.append(line if alias == wanted else f"{line} as {alias}")

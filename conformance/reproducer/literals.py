@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.specs import Floats
+from conformance.execution.dispatch import is_plain
 from conformance.generator import floats
 from conformance.reproducer import helpers
 from conformance.reproducer.script import INDENT, WIDTH, Script, Unwritable
@@ -19,6 +20,7 @@ _FEWEST_FILLED = 5  # equal entries that are written as `torch.full`
 _MOST_PATCHED = 24  # entries in which a redrawn tensor may differ from its draw
 _MOST_BYTES = 2**22  # once compressed
 _BEST_COMPRESSION = 8  # more than this is not hoped for, so larger data is not tried
+_UNREADABLE = ("torch.float4", "torch.bits")  # dtypes whose entries Python cannot read
 _WRAPPER = textwrap.TextWrapper(WIDTH, INDENT, f"{INDENT} ", break_on_hyphens=False)
 
 
@@ -39,16 +41,17 @@ def tensor_source(
 
     `drawn_from` is the seed and the spec from which the generator drew it, if it did.
     """
-    if tensor.layout != torch.strided or tensor.is_meta or tensor.is_quantized:
-        raise Unwritable(f"a tensor of shape {tuple(tensor.shape)} that is not dense")
+    if not is_plain(tensor) or tensor.is_quantized:
+        raise Unwritable(f"a {type(tensor).__name__} of {tensor.dtype} that is not dense")
     values = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
     shape, dtype, count = list(values.shape), values.dtype, values.numel()
     first = values.flatten()[:1]
+    has_numbers = not str(dtype).startswith(_UNREADABLE)
     if not count:
         text = f"torch.zeros({shape}, dtype={dtype})"
-    elif count >= _FEWEST_FILLED and _same_bits(values, first.expand(count)).all():
+    elif has_numbers and count >= _FEWEST_FILLED and _same_bits(values, first.expand(count)).all():
         text = f"torch.full({shape}, {_entries(first)[0]}, dtype={dtype})"
-    elif count <= _MOST_SPELT_OUT:
+    elif has_numbers and count <= _MOST_SPELT_OUT:
         text = _spelt_out(values)
     elif redrawn := drawn_from and _redrawn(values, *drawn_from):
         text = redrawn

@@ -58,6 +58,7 @@ class Script:
     def __init__(self, has_tensor_file: bool = False) -> None:
         self.tensors: list[Any] | None = [] if has_tensor_file else None  # loaded as `recorded`
         self.imports: list[str] = []  # lines that may need the search path
+        self.aliases: dict[tuple[int, str], str] = {}  # by the id of a module's globals, and member
         self.search_path: list[str] = []
         self.definitions: list[str] = []
         self.repeats = 1  # how often `reproduce` is called

@@ -31,9 +31,17 @@ def with_twin(source, faulty, repaired):
     return swapped
 
 
+def after_the_example(source, kernel):
+    """Return the same script, with an earlier call that has the example's options."""
+    earlier = f"{kernel}(x.detach().requires_grad_()).sum().backward()"
+    return source.replace("\nreproduce()", f"\n{earlier}\nreproduce()")
+
+
 def assert_tells_twins_apart(pair, run_script, **overrides):
     options = {"check": pair.check, "reference": pair.reference, **pair.options, **overrides}
     source = reproducer(pair.faulty, *pair.arguments(), **options)
+    if pair.kind == "stale cache":  # it takes the example's call, which no fresh process has made
+        source = after_the_example(source, pair.faulty.__name__)
     header = " ".join(line[2:] for line in source.splitlines() if line.startswith("# "))
     is_in_no_single_entry = "Tied entries" in header or "On average" in header
     needs_replay = pair.check in ("mutation", "memory", "state") or is_in_no_single_entry

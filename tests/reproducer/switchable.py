@@ -171,6 +171,17 @@ class _Triple(Function):
         return cotangent * (3 if REPAIRED else 2)
 
 
+GAIN = torch.tensor(random.SystemRandom().uniform(1, 2))  # each import draws another
+
+
+def _gained(x):
+    return x * GAIN
+
+
+def reads_a_global_in_a_helper(x):
+    return _gained(doubled(x))
+
+
 def wrong_when_long(x):
     return doubled(x) if x.numel() > 4096 else x.clone()
 

@@ -48,6 +48,7 @@ def shows_its_fault(run_script):
         ("steep_at_zero", "gradient", None),
         ("dropped", "gradient", None),
         ("in_place", "gradient", None),
+        ("reads_a_global_in_a_helper", "gradient", None),
     ],
 )
 def test_a_wrong_value_needs_only_torch(name, check, reference, shows_its_fault):

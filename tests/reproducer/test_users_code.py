@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.testing._internal.two_tensor import TwoTensor
 
 from conformance import Contract
 from conformance.catalogue import find_operator
@@ -343,6 +344,19 @@ def test_tensors_come_back_bit_for_bit(shape, dtype):
     copy = rebuilt(tensor)
     assert (copy.shape, copy.dtype) == (tensor.shape, dtype)
     assert repr(copy.tolist()) == repr(tensor.tolist())
+
+
+def test_a_tensor_whose_entries_cannot_be_read_is_packed():
+    codes = torch.arange(6, dtype=torch.uint8)
+    copy = rebuilt(codes.view(torch.float4_e2m1fn_x2))
+    assert copy.dtype == torch.float4_e2m1fn_x2 and torch.equal(copy.view(torch.uint8), codes)
+
+
+def test_a_tensor_that_is_not_dense_is_asked_for():
+    ragged = torch.nested.nested_tensor([X, X[:2]], layout=torch.jagged)
+    for tensor in (ragged, X.to_sparse(), TwoTensor(X, X)):
+        with pytest.raises(SystemExit, match="that is not dense"):
+            rebuilt(tensor)
 
 
 def test_short_numbers_stay_short():
