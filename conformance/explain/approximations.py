@@ -13,13 +13,12 @@ from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.observation import observe
 from conformance.explain.counterexample import Counterexample
 from conformance.explain.declarations import Declaration
+from conformance.explain.wrong_tensor import slopes
 from conformance.facts import Fact
 from conformance.generator.case import Case
 from conformance.oracles.consistency import differences_of
 from conformance.oracles.differences import flat
 from conformance.oracles.mismatch import Part, is_factor
-from conformance.oracles.numerical import signed_direction
-from conformance.oracles.problem import Problem
 
 _COARSEST_ACCURACY = 0.1
 _COARSEST_UNSEEN = 1e-4  # of compiled code, which may iterate or interpolate out of sight
@@ -100,19 +99,9 @@ def scattered_error(original: Counterexample) -> float:
     got = flat(widen(mismatch.got))
     if mismatch.truth is None:
         size = mismatch.error / got.abs().max().item()
-        got, truth = _slopes(problem, mismatch.name, got)
+        differences = differences_of(problem.model, problem, problem.oracle_roundoff)
+        got, truth = slopes(differences, mismatch.name, got, _DIRECTIONS)
     else:
         truth = flat(widen(mismatch.truth)).to(got)
         size = ((got - truth).abs().max() / truth.abs().max()).item()
     return math.inf if is_factor(got, truth) else size
-
-
-def _slopes(problem: Problem, name: str, gradient: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    """Return the slopes that the gradient claims along a few directions, and the true ones."""
-    around = differences_of(problem.model, problem, problem.oracle_roundoff)
-    directions = [signed_direction(around.point, [name], seed) for seed in range(_DIRECTIONS)]
-    pairs = [
-        ((gradient @ direction[name]).item(), around.quotient(direction, around.step))
-        for direction in directions
-    ]
-    return torch.tensor(pairs, dtype=torch.float64, device="cpu").unbind(1)

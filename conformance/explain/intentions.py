@@ -49,8 +49,9 @@ def declarations_for(
     is_solver = bool(context.arithmetic.accuracy and failure.mismatch)
     if kinds & _NEVER_MEANT and not is_solver:
         return []
-    is_generated = not fails_on_example and stated_entries(operator) is not None
-    may_narrow = is_generated and not operator.promised
+    # A domain can only leave out generated cases, and a stated one is not taken back.
+    may_fix_options = not fails_on_example and stated_entries(operator) is not None
+    may_narrow = may_fix_options and not operator.promised
     is_other_function = (
         forward_strays
         or Fact.FORWARD in failure.facts
@@ -64,14 +65,14 @@ def declarations_for(
             declarations += approximations(shrunk.original)
             if failure.check == "gradient" and not kinds & {*_NEVER_MEANT, Kind.EXTENT}:
                 declarations += _other_gradients(shrunk, failure.mismatch)
-    if is_generated and Kind.OPTION in kinds:
+    if may_fix_options and Kind.OPTION in kinds:
         has_surrogate = any(declaration.surrogate for declaration in declarations)
         if is_other_function or has_surrogate or _may_be_the_options_purpose(shrunk, runner):
             declarations = [*_pinned_options(shrunk, runner), *declarations]
     is_own_gradient = failure.check == "gradient" and not context.has_reference
     if may_narrow and is_own_gradient and kinds == {Kind.VALUES}:
         declarations += _without_guards(shrunk)
-    if may_narrow and is_solver:
+    if may_narrow and is_solver:  # it may converge only for values like the example's
         narrower = near_the_example(call, context.has_reference)
         return narrower + declarations if Kind.VALUES in kinds else declarations + narrower
     return declarations
@@ -153,12 +154,12 @@ def _rounds_more_with(options: list[str], original: Counterexample, runner: Case
 
 def _alters_only_the_gradient(shrunk: Counterexample) -> bool:
     """Return whether the trigger is a real number that the forward ignores, such as a damping."""
-    evaluation = shrunk.original.evaluation
-    call = evaluation.case.call
-    guessed = call.draw.guessed_options
-    usual = {name: guessed[name] for name in shrunk.trigger if name in guessed}
+    evaluation, call = shrunk.original.evaluation, shrunk.original.case.call
     if shrunk.failure.check != "gradient" or evaluation.context.has_reference:
         return False
+    usual = {
+        name: value for name, value in call.draw.guessed_options.items() if name in shrunk.trigger
+    }
     has_number = any(type(call.template.get(name)) is float for name in usual)
     return has_number and _forward_ignores(evaluation, usual)
 

@@ -15,6 +15,7 @@ from conformance.execution.graph import nodes_behind, registered_with
 from conformance.execution.torch_function import TorchFunction
 from conformance.inference.source import line_in, package_of
 from conformance.oracles.mismatch import Part
+from conformance.results import in_words
 
 _MOST_PLACES = 3
 _MOST_FRAMES = 8
@@ -65,9 +66,7 @@ def code_of(evaluation: Evaluation, failure: Failure) -> str:
         if package_of(getattr(function, "__globals__", {})):
             name = function.__qualname__.rpartition("<locals>.")[2]
             places.append(f"{name} at {place_of(function)}")
-    places = list(dict.fromkeys(places))
-    shown, unshown = ", ".join(places[:_MOST_PLACES]), len(places[_MOST_PLACES:])
-    return f"{shown} and {unshown} more" if unshown else shown
+    return in_words(places, _MOST_PLACES)
 
 
 def _method_at_fault(failure: Failure) -> str:

@@ -213,15 +213,22 @@ def relative_error(evaluation: Evaluation, failure: Failure) -> str:
 def _estimated_error(problem: Problem, name: str, got: torch.Tensor) -> str:
     """Return a relative error from a few slopes, as a whole gradient takes two calls an entry."""
     differences = differences_of(problem.model, problem, problem.oracle_roundoff)
+    claimed, true = slopes(differences, name, got, _DIRECTIONS)
+    ratio = ((claimed - true).norm() / true.norm()).item()
+    return f"about {float(f'{ratio:.1g}'):g}" if differences.unit**0.5 < ratio < math.inf else ""
+
+
+def slopes(
+    differences: Differences, name: str, got: torch.Tensor, count: int
+) -> tuple[torch.Tensor, ...]:
+    """Return the slopes that a flat gradient claims along some directions, and the true ones."""
     least_scale = step_scales(differences.point[name]).median().item()
-    errors, slopes = [], []
-    for seed in range(_DIRECTIONS):
+    pairs = []
+    for seed in range(count):
         direction = signed_direction(differences.point, [name], seed, least_scale)
         if slope := differences.quotient(direction, differences.step):  # 0 outside the domain
-            slopes.append(slope)
-            errors.append((got @ direction[name]).item() - slope)
-    ratio = math.hypot(*errors) / math.hypot(*slopes) if slopes else 0.0
-    return f"about {float(f'{ratio:.1g}'):g}" if differences.unit**0.5 < ratio < math.inf else ""
+            pairs.append(((got @ direction[name]).item(), slope))
+    return torch.tensor(pairs, dtype=torch.float64, device="cpu").reshape(-1, 2).unbind(1)
 
 
 def other_oracles_values(evaluation: Evaluation, mismatch: Mismatch) -> dict[str, complex]:
