@@ -6,17 +6,17 @@ The profile is quick unless `--gradconform-profile` names another.
 import pytest
 
 from conformance.runner.cells import selected_cells
-from conformance.runner.controller import settings_of
+from conformance.settings import load_settings
 
 
 def pytest_generate_tests(metafunc):
-    settings = settings_of(metafunc.config)
+    settings = load_settings(metafunc.config.option, metafunc.config.rootpath)
     metafunc.parametrize("cell", selected_cells(settings), ids=lambda cell: cell.name)
 
 
 @pytest.fixture(scope="module")
 def profile(pytestconfig):
-    return settings_of(pytestconfig).profile or "quick"
+    return load_settings(pytestconfig.option, pytestconfig.rootpath).profile or "quick"
 
 
 def test_conforms(cell, profile):

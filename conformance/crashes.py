@@ -4,13 +4,9 @@ import re
 import signal
 from pathlib import Path
 
-LOST = "Device lost: "  # this begins the last output of a process that gives up its device
-
 
 def cause_of_death(last_words: str, exit_code: int | None = None) -> str:
     """Return a sentence on how a process ended, and in which line of the user's own code."""
-    if lost := re.search(f"^{LOST}(.*)", last_words, re.MULTILINE):
-        return lost_device(lost[1])
     if fatal := re.search(r"^(?:Fatal Python error|Windows fatal exception): (.*)", last_words):
         # The faulting thread is marked.
         stack = last_words.partition("Current thread")[2] or last_words

@@ -301,24 +301,23 @@ def in_words(texts: Iterable[str], most: int = _BRIEF) -> str:
     return f"{', '.join(listed[:-1])} and {listed[-1]}" if listed[1:] else listed[0]
 
 
-def refused_devices(results: list[Result]) -> list[str]:
-    """Return a sentence for each device that ran no kernel, or not one that ran on another."""
+def refused_devices(results: list[Result]) -> dict[str, str]:
+    """Return each device that ran no kernel, or not one that ran elsewhere, by a sentence on it."""
     ran = {
         (result.op, result.device)
         for result in results
         if result.verdict not in ("unsupported", "skipped")
     }
     ops, devices = {op for op, _ in ran}, {device for _, device in ran}
-    sentences: dict[object, str] = {}
+    refusals: dict[object, tuple[str, str]] = {}
     for result in results:
-        if ran and result.verdict == "unsupported" and (result.op, result.device) not in ran:
+        op, device = result.op, result.device
+        is_refused = result.verdict == "unsupported" and (op, device) not in ran
+        if ran and is_refused and (op in ops or device not in devices):
             why = result.refusals[0].reason if result.refusals else " ".join(result.notes)
-            sentence = f"{result.op} was not judged on {result.device}: {why}"
-            if result.device not in devices:
-                sentences.setdefault(result.device, sentence)
-            elif result.op in ops:
-                sentences.setdefault((result.op, result.device), sentence)
-    return list(sentences.values())
+            subject = (op, device) if device in devices else device
+            refusals.setdefault(subject, (f"{op} was not judged on {device}: {why}", device))
+    return dict(refusals.values())
 
 
 @dataclass

@@ -36,6 +36,7 @@ class Settings:
     out: Path | None = None
     profile: str | None = None
     seed: int = 0
+    has_seed: bool = False  # it was given, by an option or in the project's file
     devices: tuple[str, ...] = ()
     dtypes: tuple[str, ...] = ()
     catalogues: tuple[str, ...] = ()
@@ -101,7 +102,10 @@ def load_settings(options: Namespace, start: Path | None = None) -> Settings:
         for name, parse in _PARSERS.items()
         if (value := getattr(options, f"gradconform_{name}", None)) is not None
     }
-    return Settings(**(stored | given), options=frozenset(given), project_file=project_file)
+    values = stored | given
+    return Settings(
+        **values, has_seed="seed" in values, options=frozenset(given), project_file=project_file
+    )
 
 
 def _project_settings(path: Path) -> dict[str, Any]:

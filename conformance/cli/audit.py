@@ -23,11 +23,11 @@ from conformance.process_trees import end_process, mark_descendants
 from conformance.reports import require_writable, write_reports
 from conformance.reports.summary import (
     audit_progress_line,
+    results_text,
     summarise,
     summary_text,
 )
 from conformance.results import Run
-from conformance.runner.controller import results_text
 from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
     accelerator,

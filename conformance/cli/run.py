@@ -15,7 +15,7 @@ from conformance import policy
 from conformance.cli import INTERRUPTED
 from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import summary_text
+from conformance.reports.summary import results_text, summary_text
 from conformance.runner.controller import Controller
 from conformance.runner.journal import RunConfig
 from conformance.runner.launch import launch, termination_as_interrupt, wants_catalogue
@@ -111,9 +111,9 @@ class _CheckProgress:
 def _print_results(controller: Controller, verbose: bool) -> None:
     for test, text in controller.errors.items():
         print(f"\nERROR {test}\n{text.strip()}")
-    for result in sorted(controller.run.results, key=lambda result: result.may_be_deliberate):
-        if result.verdict in policy.BLOCKING or (verbose and result.verdict != "skipped"):
-            print(f"\n{result.describe(verbose)}", flush=True)
+    verdicts = set(policy.WORST_FIRST) - {"skipped"} if verbose else policy.BLOCKING
+    shown = [result for result in controller.run.results if result.verdict in verdicts]
+    print(results_text(shown, verbose), end="", flush=True)
 
 
 def _add_timings(controller: Controller, settings: Settings) -> None:

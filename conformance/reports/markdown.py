@@ -29,7 +29,7 @@ def render_markdown(run: Run) -> str:
     sections = [
         f"## {SYMBOLS[summary.tone]} {_text(summary.headline)}",
         _fitted([f"> **Warning:** {_text(alert)}\n" for alert in summary.alerts], _SHORT_SECTION),
-        _text(summary.scope),
+        _text(summary.scope + summary.caveat),
         _counts(run, summary),
         _headed("Needs attention", _verdicts(matrix, urgent, _LONG_SECTION // 2)),
         _headed("Failures", _failures(urgent)),

@@ -168,4 +168,5 @@ def _whole_run(part: Environment) -> str:
     if command.startswith("gradconform run"):
         return re.sub(r" --shard \S+", "", command)
     # A pytest command line is as typed, and may name each shard's own output files.
-    return f"the run with profile {part.get('profile')} and seed {part.get('seed')}"
+    place = f" on {part['devices']}" if "devices" in part else ""
+    return f"the run{place} with profile {part.get('profile')} and seed {part.get('seed')}"

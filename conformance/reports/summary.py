@@ -47,6 +47,7 @@ class Summary:
     headline: str
     tone: Verdict  # the verdict whose symbol and colour the headline takes
     scope: str
+    caveat: str  # only for the reports, whose reader may not know what the machine had
     alerts: list[str]
     counts: dict[Verdict, int]  # worst first, without zeros
     checked: int
@@ -69,7 +70,7 @@ def summarise(run: Run) -> Summary:
     elif unsure := counts["inconclusive"]:
         headline = f"{unsure:,} of {ran} inconclusive{_where(run.results, ['inconclusive'])}"
     elif refused:
-        headline = f"Not everything was judged on {_listed(_refusing_devices(run.results))}"
+        headline = f"Not everything was judged on {_listed(refused.values())}"
     elif not run.complete:
         headline = f"no failure on {passed_on} in {ran} so far"
     elif counts["known"]:
@@ -91,12 +92,12 @@ def summarise(run: Run) -> Summary:
         headline = _OF_A_COMPARISON[tone].format(run.results[0].op)
     if waivers := sum(bool(result.allow) for result in run.results):
         scope += f" Checks are waived in {plural(waivers, 'result')}."
-    if unchecked := _devices(run.results, ["skipped"]) - _devices(run.results, _RAN):
+    devices = _devices(run.results, _RAN)
+    if unchecked := _devices(run.results, ["skipped"]) - devices:
         scope += f" Not checked on {_listed(unchecked)}."
-    elif _devices(run.results, _RAN) == {"cpu"}:
-        scope += " No device but the CPU was checked."
+    caveat = " No device but the CPU was checked." if devices == {"cpu"} and not unchecked else ""
     ordered = {verdict: counts[verdict] for verdict in WORST_FIRST if counts[verdict]}
-    return Summary(headline, tone, scope, alerts, ordered, checked, success)
+    return Summary(headline, tone, scope, caveat, alerts, ordered, checked, success)
 
 
 def _audit_scope(results: list[Result]) -> str:
@@ -132,17 +133,6 @@ def environments(run: Run) -> list[dict[str, str]]:
 
 def _devices(results: list[Result], verdicts: Collection[Verdict]) -> set[str]:
     return {result.device for result in results if result.verdict in verdicts}
-
-
-def _refusing_devices(results: list[Result]) -> list[str]:
-    """Return the devices that `refused_devices` has a sentence about."""
-    taken = [result for result in results if result.verdict != "unsupported"]
-    refused = [result for result in results if result.verdict == "unsupported"]
-    return [
-        device
-        for device in {result.device for result in refused}
-        if refused_devices(taken + [result for result in refused if result.device == device])
-    ]
 
 
 def _where(results: list[Result], verdicts: Collection[Verdict]) -> str:
@@ -194,12 +184,12 @@ def audit_progress_line(result: Result) -> str:
     return f"audited {result.op}  {result.device} {result.dtype}: {result.verdict}"
 
 
-def audit_failures_text(results: list[Result]) -> str:
-    """Return in full each result of an audit that did not pass, and the remarks on the rest."""
-    audited = [result for result in results if result.source == AUDIT]
-    audited.sort(key=lambda result: result.may_be_deliberate)
-    texts = [f"\n{result}\n" for result in audited if result.verdict not in SUCCESSFUL]
-    for result in audited:
-        if result.verdict in SUCCESSFUL:
-            texts += [f"\nremark on {result.op}: {remark}\n" for remark in result.remarks]
-    return "".join(texts)
+def results_text(results: list[Result], verbose: bool) -> str:
+    """Return in full each result that did not succeed, or all if `verbose`, and then remarks."""
+    texts, remarks = [], []
+    for result in sorted(results, key=lambda result: result.may_be_deliberate):
+        if verbose or result.verdict not in SUCCESSFUL:
+            texts.append(result.describe(verbose))
+        else:
+            remarks += [f"remark on {result.op}: {remark}" for remark in result.remarks]
+    return "".join(f"\n{text}\n" for text in texts + remarks)

@@ -56,8 +56,8 @@ class Collection:
             raise settings.error_in("devices", error) from None
         for number, entry in enumerate(self._run_config.known, start=1):
             try:
-                parse_device(entry.device or "cpu")
                 Recipe.from_id(entry.case)
+                Recipe.from_id(entry.control or entry.case)
             except UsageError as error:
                 raise UsageError(f"{settings.known_failures}: entry {number}: {error}") from None
         if self._run_config.replay:

@@ -17,7 +17,7 @@ from conformance.crashes import cause_of_death
 from conformance.errors import UsageError
 from conformance.known_failures import known_failures_of
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import audit_failures_text, summarise, summary_text
+from conformance.reports.summary import results_text, summarise, summary_text
 from conformance.results import AUDIT, Result, Run
 from conformance.runner.journal import (
     CATALOGUE_NODE,
@@ -31,7 +31,7 @@ from conformance.runner.journal import (
 from conformance.runner.provenance import describe_run, hardware, relative
 from conformance.runner.stale import Scope, stale_entries
 from conformance.runner.supervisor import ASSERTED, Supervisor
-from conformance.settings import Settings, load_settings
+from conformance.settings import load_settings
 from pytest_gradconform import CONTROLLER
 
 _MOST_RERUNS = 24  # of one test after crashes, since its checks may differ each time
@@ -50,14 +50,14 @@ class Controller:
         self.errors: dict[str, str] = {}  # the failures that no result explains
         self.usage_error: str | None = None
         self.interrupted = False
-        self._run_config, self._settings = run_config, run_config.settings
-        self._out = self._settings.out and self._settings.out.absolute()
+        self._run_config, self.settings = run_config, run_config.settings
+        self._out = self.settings.out and self.settings.out.absolute()
         self._stale_warnings: list[str] = []
         self._passed: set[str] = set()
         self._failed_by_assertion: set[str] = set()
         self._has_collection_failed = False
         self._workers_past_collection: set[str] = set()
-        self._deaths: dict[str, tuple[str, Running | None]] = {}  # a description, by worker
+        self._deaths: dict[str, tuple[str, Running | None]] = {}  # by worker, until reported
         self._rerun_counts: Counter[str] = Counter()
 
     @property
@@ -66,19 +66,15 @@ class Controller:
         return summarise(self.run).success and not has_failures
 
     @property
-    def emulates_cuda(self) -> bool:
-        return self._settings.emulate_cuda
-
-    @property
     def _fails_strictly(self) -> bool:
         is_any_unjudged = any(result.verdict in policy.UNJUDGED for result in self.run.results)
-        return self._settings.strict and (is_any_unjudged or bool(self._stale_warnings))
+        return self.settings.strict and (is_any_unjudged or bool(self._stale_warnings))
 
     @pytest.hookimpl(trylast=True)  # after xdist has decided whether there are workers
     def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
         self._is_audit = bool(config.getoption("gradconform_audit"))
-        has_option = self._settings.options or config.getoption("gradconform") or self._is_audit
+        has_option = self.settings.options or config.getoption("gradconform") or self._is_audit
         self._is_asked_for = self._run_config.is_command or bool(has_option)
         self._journal = Journal(Path(tempfile.mkdtemp(prefix="gradconform-")))
         config.add_cleanup(lambda: shutil.rmtree(self._journal.folder, ignore_errors=True))
@@ -129,28 +125,25 @@ class Controller:
         cause = cause_of_death(traceback)
         running = self._journal.running.get(worker)
         if running:
-            crash, *_ = running.result.findings or running.result.known
-            crash.message = cause
-            self._journal.record(running.result)
-            self._journal.crashed.put(True, running.test)
+            self._journal.record(running.ended_by(cause))
+            self._journal.deaths.put(running, running.test)
         description = f"{running.result if running else cause}\n\n{traceback}"
-        self._deaths[worker] = description, running
-        if worker not in self._workers_past_collection and not self._grant_rerun(running):
-            # Every replacement would die in the same place.
+        if worker in self._workers_past_collection:
+            self._deaths[worker] = description, running
+        elif not self._grant_rerun(running):  # every replacement would die in the same place
             self.failures["collection"] = description
             pytest.exit(f"a worker died while importing the tests. {cause}", returncode=1)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_handlecrashitem(self, crashitem: str, report: pytest.TestReport, sched: Any) -> None:
         """Report the test that a worker died in, and run it again if it may have further checks."""
-        report.longrepr, running = self._deaths[report.node.gateway.id]
+        report.longrepr, running = self._deaths.pop(report.node.gateway.id)
         report.when = "call"
         if running and running.result.verdict == "known":
             reason = f"Skipped: known crash: {running.result.known[0].reason}"
             report.outcome, report.longrepr = "skipped", (report.location[0], 0, reason)
-        has_more_cases = running and self._journal.device_losses.get(*journal_key(running.result))
         may_have_more_checks = not crashitem.startswith(CATALOGUE_NODE)
-        if (has_more_cases or may_have_more_checks) and self._grant_rerun(running):
+        if running and (running.goes_on or may_have_more_checks) and self._grant_rerun(running):
             with suppress(NotImplementedError):  # schedulers that group tests rerun it themselves
                 sched.mark_test_pending(crashitem)
         else:
@@ -200,18 +193,20 @@ class Controller:
         run.environment["hardware"] = hardware(self._journal.accelerators.values())
         results = sorted(self._journal.results.values(), key=journal_key)
         # Every shard imports every file, so only the first keeps the checks that run on import.
-        if self._settings.shard and self._settings.shard[0] > 1:
+        if self.settings.shard and self.settings.shard[0] > 1:
             results = [result for result in results if not _is_made_on_import(result)]
         run.results = [result for result in results if calling_test(result.source) != AUDIT]
         if self._is_audit:
             audited = [result for result in results if calling_test(result.source) == AUDIT]
             run.results += join_audits(audited)
+        # These died after their last test, as in an audit, so pytest has not reported them.
+        self.failures |= {f"worker {name}": text for name, (text, _) in self._deaths.items()}
         explained = {_node_id(result) for result in run.results if self._explains_failure(result)}
         self.errors = {test: text for test, text in self.failures.items() if test not in explained}
         has_run_all = self.selected is not None and self.selected <= self.finished
         # A test that ended in an error may not have reached its checks.
         lacks_checks = self._has_collection_failed or (self._run_config.is_command and self.errors)
-        run.complete = has_run_all and not lacks_checks and not self.interrupted
+        run.complete = has_run_all and not (lacks_checks or self._deaths or self.interrupted)
 
     def _explains_failure(self, result: Result) -> bool:
         """Return whether the result can be the reason why its test failed."""
@@ -236,15 +231,10 @@ class Controller:
             terminalreporter.line(f"ERROR: gradconform: {self.usage_error}", red=True)
         elif self._should_report and self._config.getoption("verbose") > -2:  # not under -qq
             terminalreporter.section("gradconform")
-            terminalreporter.write(results_text(self.run.results, self._settings.verbose))
-            terminalreporter.line(summary_text(self.run, self._settings.out))
-
-
-def results_text(results: list[Result], verbose: bool) -> str:
-    """Return every result in full if `verbose`, and otherwise only what an audit has found."""
-    if verbose:
-        return "".join(f"\n{result.describe(verbose)}\n" for result in results)
-    return audit_failures_text(results)
+            verbose = self.settings.verbose  # pytest has shown what a test asserts on
+            shown = [result for result in self.run.results if verbose or result.source == AUDIT]
+            terminalreporter.write(results_text(shown, verbose))
+            terminalreporter.line(summary_text(self.run, self.settings.out))
 
 
 def _is_made_on_import(result: Result) -> bool:
@@ -265,7 +255,7 @@ def activate(config: pytest.Config) -> None:
         config.pluginmanager.register(Supervisor(run_config, journal, worker))
         return
     try:
-        settings = settings_of(config)
+        settings = load_settings(config.option, config.rootpath)
         if settings.out:
             require_writable(settings.out)
         known = known_failures_of(settings)
@@ -275,7 +265,3 @@ def activate(config: pytest.Config) -> None:
     run_config = RunConfig(settings, known, "catalogues" in settings.options, is_command=False)
     command = shlex.join(["pytest", *map(relative, config.invocation_params.args)])
     config.pluginmanager.register(Controller(run_config, command))
-
-
-def settings_of(config: pytest.Config) -> Settings:
-    return load_settings(config.option, config.rootpath)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Generic, TypeVar
 
 from conformance.known_failures import KnownFailure
-from conformance.results import Finding, Result
+from conformance.results import Result
 from conformance.settings import Settings
 
 T = TypeVar("T")
@@ -53,12 +53,22 @@ class Inventory:
     catalogue: dict[str, list[str]] = field(default_factory=dict)  # the dtypes of each operator
 
 
-@dataclass
+@dataclass(frozen=True)
 class Running:
-    """The test that a worker is running, and the result to record if it dies now."""
+    """The test that a worker is running, and the result to record if it dies now.
+
+    The finding that stands for that death has no message, until its cause is known.
+    """
 
     result: Result
     test: str
+    goes_on: bool = False  # a new worker is to search on, without the cases of those findings
+
+    def ended_by(self, cause: str) -> Result:
+        """Return the result, with the cause of the death in it."""
+        for finding in (*self.result.findings, *self.result.known):
+            finding.message = finding.message or cause
+        return self.result
 
 
 @dataclass
@@ -100,12 +110,10 @@ class Journal:
         self.usage_error = _DiskTable[str](folder, "usage_error")
         self.accelerators = _DiskTable[str](folder, "accelerator")  # by device
         self.running = _DiskTable[Running | None](folder, "running")  # by worker
-        # By test: whether it has killed a worker, and whether it is not to run again.
-        self.crashed = _DiskTable[bool](folder, "crashed")
+        self.results = _DiskTable[Result](folder, "result")  # by `journal_key`
+        # By test: where it has last killed a worker, and whether it is not to run again.
+        self.deaths = _DiskTable[Running](folder, "death")
         self.abandoned = _DiskTable[bool](folder, "abandoned")
-        # By `journal_key`. If cases have lost a result's device, a new worker goes on after them.
-        self.results = _DiskTable[Result](folder, "result")
-        self.device_losses = _DiskTable[list[Finding]](folder, "device_losses")
 
     def record(self, result: Result) -> None:
         self.results.put(result, *journal_key(result))

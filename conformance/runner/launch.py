@@ -48,8 +48,9 @@ def launch(
     """Run pytest on the tests under `paths`, if any. With 0 jobs they run in this process."""
     for path in paths:
         _require_test_path(path)
+    # The last import comes before a `conformance` folder of the project's can hide this package.
     words = ["-p", "xdist", "-p", "gradconform", "-p", "conformance.runner", *arguments]
-    if controller.emulates_cuda:
+    if controller.settings.emulate_cuda:
         words.append("--emulate-cuda")
     if jobs is None:
         words += ["-n", "auto", f"--maxprocesses={_MOST_DEFAULT_JOBS}"]
@@ -99,8 +100,8 @@ def _without_project(empty_folder: str, patch: pytest.MonkeyPatch) -> list[str]:
     ini_file = Path(empty_folder, "pytest.ini")
     ini_file.write_text("[pytest]\n", encoding="utf-8")
     words = ["-c", str(ini_file), "--disable-plugin-autoload", "--assert=plain"]
-    # The latter collects garbage for 1 s.
-    words += ["-p", "no:cacheprovider", "-p", "no:unraisableexception"]
+    words += ["-p", "no:cacheprovider"]
+    words += ["-p", "no:unraisableexception"]  # it would collect garbage for a second
     return [*words, "--noconftest", empty_folder]
 
 

@@ -5,13 +5,11 @@ import random
 import sys
 from collections.abc import Generator
 from contextlib import suppress
-from functools import cache, partial
-from pathlib import Path
+from functools import partial
 
 import pytest
 
 from conformance.after_import import after_import
-from conformance.runner.journal import RunConfig
 from conformance.trial import Trial
 
 _HASHED_ENTRIES = 64  # of each tensor
@@ -23,8 +21,8 @@ class Seeding:
     Each seed follows from a name, so it does not depend on which other tests run.
     """
 
-    def __init__(self, run_config: RunConfig) -> None:
-        self._run_config = run_config
+    def __init__(self, run_seed: int) -> None:
+        self._run_seed = run_seed
         self._seed: int | None = None
         self._test: pytest.Item | None = None
         for package in ("numpy", "torch"):  # a test may be the first to import it
@@ -33,12 +31,12 @@ class Seeding:
     @pytest.hookimpl(tryfirst=True)
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.Module):
-            self._seed_for(collector, "")  # alike, since any file may be first to import a helper
+            self._seed_for("")  # alike, since any file may be first to import a helper
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> None:
         self._test = item
-        self._seed_for(item, item.name)
+        self._seed_for(item.name)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -47,29 +45,20 @@ class Seeding:
         """Give a shared fixture a seed of its own, since any test may be the first to need it."""
         if fixturedef.scope == "function" or self._test is None:
             return (yield)
-        self._seed_for(self._test, f"{fixturedef.argname} {getattr(request, 'param_index', 0)}")
+        self._seed_for(f"{fixturedef.argname} {getattr(request, 'param_index', 0)}")
         value = yield
-        self._seed_for(self._test, self._test.name)
+        self._seed_for(self._test.name)
         return value
 
-    def _seed_for(self, node: pytest.Item | pytest.Collector, name: str) -> None:
-        """Seed the generators, unless plain pytest is running one of a project's other tests."""
-        self._seed = None
-        if self._run_config.is_command or _mentions_checks(node.path):
-            key = f"{self._run_config.settings.seed} {name!a}"
-            self._seed = random.Random(key).getrandbits(32)
-            random.seed(self._seed)
-            self._apply("numpy")
-            self._apply("torch")
+    def _seed_for(self, name: str) -> None:
+        self._seed = random.Random(f"{self._run_seed} {name!a}").getrandbits(32)
+        random.seed(self._seed)
+        self._apply("numpy")
+        self._apply("torch")
 
     def _apply(self, package: str) -> None:
         if self._seed is not None and (module := sys.modules.get(package)):
             (module.manual_seed if package == "torch" else module.random.seed)(self._seed)
-
-
-@cache
-def _mentions_checks(path: Path) -> bool:
-    return path.is_file() and b"conformance" in path.read_bytes()
 
 
 def example_digest(trial: Trial) -> str:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from conformance.known_failures import KnownFailure
-from conformance.results import AUDIT, Result
+from conformance.results import AUDIT, Result, covers
 from conformance.runner.journal import Inventory, RunConfig, calling_test
 
 
@@ -31,7 +31,11 @@ def stale_entries(run_config: RunConfig, results: list[Result], scope: Scope) ->
     """Return a warning for each known failure that now passes, or matches nothing."""
     warnings = fixed_entries(results)
     subjects = [(result.op, result.device, result.dtype, result.source) for result in results]
+    devices = {"cpu", *(result.device for result in results if result.verdict != "skipped")}
     for entry in run_config.known:
+        # Tests often choose their device, or their parameters, by what the machine has.
+        if entry.device and not any(covers(entry.device, device) for device in devices):
+            continue
         is_matched = any(entry.matches(*subject) for subject in subjects)
         is_selected = run_config.settings.selects(entry.device, entry.dtype)
         if not is_matched and is_selected and _should_have_matched(entry, scope):

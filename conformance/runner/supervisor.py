@@ -1,5 +1,6 @@
 """Running the trials of every `check` call in a test process, and recording them in the journal."""
 
+import os
 import shlex
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -9,6 +10,7 @@ from functools import partial
 
 import pytest
 
+from conformance import policy
 from conformance import trial as trial_module
 from conformance.crashes import lost_device
 from conformance.errors import DeviceLost, UsageError, one_line
@@ -37,7 +39,7 @@ _MOST_DEVICE_LOSSES = 3  # in one result; each takes a new worker
 _IMPORT_SECONDS = 600  # importing a test file may load torch, or compile an extension
 _ANOTHER_EXAMPLE = (
     "The test made another example than in the run, so the numbers may differ. "
-    "If it draws random numbers, give it a seed of its own."
+    "If it draws random numbers, give it a seed of its own, or give pytest --gradconform-seed."
 )
 
 
@@ -79,11 +81,13 @@ class Supervisor(TrialReceiver):
         self._run_config, self._settings = run_config, run_config.settings
         self._journal, self._worker = journal, worker
         self._collection = Collection(run_config, journal)
-        self._is_in_check = False
+        self._running: Running | None = None  # as the journal has it
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.pluginmanager.register(self._collection)
-        session.config.pluginmanager.register(Seeding(self._run_config))
+        # Nothing tells beforehand which tests make checks, so plain pytest has to ask for seeding.
+        if self._run_config.is_command or self._settings.has_seed:
+            session.config.pluginmanager.register(Seeding(self._settings.seed))
         traceback_file = self._journal.traceback_file(self._worker) if self._worker else None
         self._watchdog = Watchdog(self._settings.timeout, traceback_file)
 
@@ -97,9 +101,11 @@ class Supervisor(TrialReceiver):
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
-        has_passed_a_check = report.passed and self._has_run_a_check
-        if call.when == "call" and self._is_last_check_deselected and not has_passed_a_check:
-            skip(report, item, "its device or dtype is not selected")
+        if call.when == "call" and self._is_last_check_deselected:
+            # A failure is put down to the missing result, unless an earlier one can explain it.
+            may_have_failed = not self._verdicts <= {*policy.SUCCESSFUL, "skipped"}
+            if not (may_have_failed if report.failed else self._verdicts):
+                skip(report, item, "its device or dtype is not selected")
         if call.excinfo and call.excinfo.errisinstance((AssertionError, pytest.fail.Exception)):
             vars(report)[ASSERTED] = True
         return report
@@ -131,7 +137,8 @@ class Supervisor(TrialReceiver):
 
     @contextmanager
     def receiving(self, node: pytest.Item | pytest.Collector) -> Iterator[None]:
-        self._is_last_check_deselected = self._has_run_a_check = False
+        self._is_last_check_deselected = False
+        self._verdicts: set[Verdict] = set()  # of this test's checks
         self._is_auditing = isinstance(node, pytest.Session)
         with super().receiving(node):
             self._leave_check()
@@ -142,13 +149,17 @@ class Supervisor(TrialReceiver):
 
     def _leave_check(self) -> None:
         """Note that no check is running. Only the command limits the time of a test's own code."""
-        if self._is_in_check:
-            self._is_in_check = False
-            self._journal.running.overwrite(None, self._worker)
+        if self._running:
+            self._note(None)
         if self._run_config.is_command:
             self._watchdog.restart(0 if isinstance(self._node, pytest.Item) else _IMPORT_SECONDS)
         else:
             self._watchdog.stop()
+
+    def _note(self, running: Running | None) -> None:
+        """Leave in the journal what the controller is to record if this process dies now."""
+        self._running = running
+        self._journal.running.overwrite(running, self._worker)
 
     def run_trials(self, trials: list[Trial]) -> list[Result]:
         results = []
@@ -163,7 +174,7 @@ class Supervisor(TrialReceiver):
         finally:
             self._leave_check()
         self._is_last_check_deselected = not results
-        self._has_run_a_check |= bool(results)
+        self._verdicts.update(result.verdict for result in results)
         return results
 
     def _resume(self, trial: Trial) -> Result | None:
@@ -171,15 +182,15 @@ class Supervisor(TrialReceiver):
 
         A trial that lost its device goes on with its other cases.
         """
-        if not self._journal.crashed.get(self._node.nodeid):
+        death = self._journal.deaths.get(self._node.nodeid)
+        if death is None:
             return None
         key = journal_key(self._blank_result(trial, "crash"))
-        losses = self._journal.device_losses.get(*key)
-        if not losses:
+        if not (death.goes_on and journal_key(death.result) == key):
             return self._journal.results.get(*key)
         from conformance.generator.recipe import Recipe
 
-        self._journal.device_losses.put([], *key)
+        losses = death.result.findings
         fatal = tuple(Recipe.from_id(loss.case_id) for loss in losses)
         rest = replace(trial, fatal=fatal, ends_at_fatal=len(fatal) == _MOST_DEVICE_LOSSES)
         return self._run(self._configured(rest), losses)
@@ -206,11 +217,16 @@ class Supervisor(TrialReceiver):
 
     def _run(self, trial: Trial, losses: Sequence[Finding] = ()) -> Result:
         """Run a trial and record its result. Its `losses` cost earlier workers their device."""
+        from conformance.devices import is_available
+
         if self._journal.accelerators.get(trial.device) is None:
             self._journal.accelerators.put(accelerator(trial.device), trial.device)
         try:
             crashes = [pin for pin in trial.pins if pin.check == "crash"]
-            result = self._run_with_known_crashes(trial, crashes) if crashes else self._watch(trial)
+            if crashes and is_available(trial.device):
+                result = self._run_with_known_crashes(trial, crashes)
+            else:
+                result = self._watch(trial)
         except DeviceLost as error:
             result = self._give_up_device(error, losses)
         except Exception as error:
@@ -245,18 +261,23 @@ class Supervisor(TrialReceiver):
             message = "Not run: it is known to crash, and pytest has no worker."
             crash = Finding("crash", message, case_id=crashes[0].case_id)
             return _with_known_crash(searched, crashes[0], crash)
-        fixed = []
+        fixed, wrong = [], []
         for pin in crashes:
             if_fatal = partial(_with_known_crash, searched, pin)
             rerun = self._watch(replace(trial, only_case=pin.case_id, pins=()), if_fatal)
             if rerun.verdict == "crash":  # it killed only a child process
                 return if_fatal(rerun.findings[0])
-            if rerun.verdict != "skipped":
-                message = "The case no longer crashes."
-                fixed.append(Finding("crash", message, case_id=pin.case_id, reason=pin.reason))
+            message = "The case no longer crashes."
+            fixed.append(Finding("crash", message, case_id=pin.case_id, reason=pin.reason))
+            wrong += rerun.findings
         others = tuple(pin for pin in trial.pins if pin not in crashes)
         result = self._watch(replace(trial, pins=others))
         result.fixed += fixed
+        # Such a case may now be answered wrongly, and the search need not have tried it.
+        known = {(finding.check, finding.target) for finding in result.known}
+        wrong = [finding for finding in wrong if (finding.check, finding.target) not in known]
+        if wrong and not result.findings:
+            result.verdict, result.findings = "fail", wrong
         return result
 
     def _watch(self, trial: Trial, if_fatal: Callable[[Finding], Result] | None = None) -> Result:
@@ -271,9 +292,7 @@ class Supervisor(TrialReceiver):
             replay = self._replay_command(trial, case_id)
             crash = Finding("crash", "", case=case, case_id=case_id, replay=replay)
             crashed = replace(self._blank_result(trial, "crash"), findings=[crash])
-            running = Running(if_fatal(crash) if if_fatal else crashed, self._node.nodeid)
-            self._journal.running.overwrite(running, self._worker)
-            self._is_in_check = True
+            self._note(Running(if_fatal(crash) if if_fatal else crashed, self._node.nodeid))
             self._watchdog.restart()
 
         on_case("", "")
@@ -287,18 +306,17 @@ class Supervisor(TrialReceiver):
 
     def _give_up_device(self, error: DeviceLost, losses: Sequence[Finding]) -> Result:
         """End this worker, for a new one to go on. Without one, return a crash and stop pytest."""
-        running = self._journal.running.get(self._worker)
-        assert running
-        result = running.result
-        for finding in result.findings:
-            finding.message = lost_device(error)
+        assert self._running
+        result = self._running.ended_by(lost_device(error))
         if self._worker:
-            losses = [*losses, *result.findings]
-            ids = [loss.case_id for loss in losses]
-            are_avoidable = all(ids) and len(set(ids)) == len(ids)
-            if result.findings and are_avoidable and len(losses) <= _MOST_DEVICE_LOSSES:
-                self._journal.device_losses.put(losses, *journal_key(result))
-            self._watchdog.exit_after_device_loss(error)
+            goes_on = False
+            if result.findings:  # and otherwise it is a known crash
+                (loss,) = result.findings
+                is_new = loss.case_id not in [earlier.case_id for earlier in losses]
+                result.findings = [*losses, loss] if is_new else list(losses)
+                goes_on = is_new and bool(loss.case_id) and len(losses) < _MOST_DEVICE_LOSSES
+            self._note(replace(self._running, goes_on=goes_on))
+            os._exit(1)  # only a new process gets a working device again
         reason = "a kernel left its device unusable; use -n to go on after it"
         self._node.session.shouldstop = reason
         if error.result and result.findings:  # it has what was found before
@@ -314,7 +332,8 @@ class Supervisor(TrialReceiver):
         return source_name(self._test, self._call_counts[trial.counted_as])
 
     def _replay_command(self, trial: Trial, case_id: str) -> str:
-        if not case_id or trial.run:  # an audit's cases depend on the step
+        """Return the command that runs a case again, or "" if this run is such a command."""
+        if not case_id or self._run_config.replay or trial.run:  # an audit's cases need the step
             return ""
         _, colons, names = self._test.partition("::")
         start = self._node.config.invocation_params.dir  # the test may have changed directory

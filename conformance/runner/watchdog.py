@@ -4,9 +4,6 @@ import faulthandler
 import os
 import time
 from pathlib import Path
-from typing import NoReturn
-
-from conformance.crashes import LOST
 
 _RESTART_AFTER = 0.02  # of the timeout
 
@@ -36,8 +33,3 @@ class Watchdog:
     def stop(self) -> None:
         if self._timeout:
             faulthandler.cancel_dump_traceback_later()
-
-    def exit_after_device_loss(self, error: BaseException) -> NoReturn:
-        """End the process, since only a fresh one gets a working device again."""
-        os.write(self._file, f"{LOST}{error}\n".encode(errors="replace"))
-        os._exit(1)

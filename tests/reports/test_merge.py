@@ -66,6 +66,8 @@ def test_one_devices_shard_does_not_stand_in_for_anothers():
 def test_pytest_shards_may_differ_in_their_command_lines():
     runs = [run_of(result(f"op{n}"), shard=f"{n}/2", command=f"pytest -o {n}") for n in (1, 2)]
     assert merge(*runs).complete
+    runs[1].environment["devices"] = "cuda"
+    assert not merge(*runs).complete
 
 
 def test_strictness_makes_an_unsupported_result_fail_the_command(tmp_path):

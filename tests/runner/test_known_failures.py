@@ -103,6 +103,9 @@ def test_a_mistake_names_the_file_and_the_cause(file, old, new, cause):
         ({"op": "renamed", "dtype": "float64"}, False),  # its dtype is not selected
         ({"test": "a.py::ran"}, True),
         ({"test": "a.py::ran (call 2)"}, True),
+        ({"test": "a.py::ran", "device": "cpu"}, True),
+        ({"test": "a.py::ran", "device": "cuda"}, False),  # the test may use it where there is one
+        ({"test": "a.py::ran[cuda]", "device": "cuda"}, False),
         ({"test": "a.py::deselected"}, False),
         ({"test": "a.py::renamed"}, True),
         ({"test": "uncollected.py::test"}, False),

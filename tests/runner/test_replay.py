@@ -5,7 +5,7 @@ import re
 from tests.runner.project import Project
 
 UNSEEDED = """
-import random, numpy, pytest, torch, conformance, kernels
+import random, numpy, pytest, torch, helper, kernels
 
 ON_IMPORT = torch.randn(3, 4)
 
@@ -18,14 +18,20 @@ def test_earlier(shared):
 
 def test_drawn(shared):
     x = ON_IMPORT + shared + torch.randn(3, 4) + random.random() + numpy.random.rand()
-    conformance.assert_conforms(kernels.lopsided, x, profile="quick")
+    helper.verify(kernels.lopsided, x)
 
 def test_own_generator():
     x = torch.randn(3, 4) * (1 + numpy.random.default_rng().random())
-    conformance.assert_conforms(kernels.doubled, x, profile="quick")
+    helper.verify(kernels.doubled, x)
+"""
+HELPER = """
+import conformance
+
+def verify(kernel, x):
+    conformance.assert_conforms(kernel, x, profile="quick")
 """
 OTHER = """
-import random
+import conformance, random
 
 random.seed(3)
 EXPECTED = random.Random(3).random()
@@ -38,6 +44,7 @@ def test_its_own_seed_holds():
 def test_a_replay_has_the_numbers_of_the_run_or_says_why_not(tmp_path):
     project = Project(tmp_path)
     project.write("test_unseeded.py", UNSEEDED)
+    project.write("helper.py", HELPER)
     project.run("pytest --gradconform-out reports --gradconform-seed 7", status=1)
     findings = {result.op: result.findings[0] for result in project.stored().results}
     drawn, own = findings["lopsided"], findings["doubled"]
@@ -45,9 +52,10 @@ def test_a_replay_has_the_numbers_of_the_run_or_says_why_not(tmp_path):
     of_drawn, of_own = (replay.communicate(timeout=600)[0] for replay in replays)
     assert re.search(r"^at \[.*", str(drawn), re.MULTILINE)[0] in of_drawn
     assert "another example" not in of_drawn and "another example" in of_own
+    assert "gradconform replay" not in of_drawn
 
 
-def test_plain_pytest_does_not_seed_a_projects_other_tests(tmp_path):
+def test_plain_pytest_seeds_nothing_unless_it_is_given_a_seed(tmp_path):
     project = Project(tmp_path)
     project.write("pyproject.toml", "[tool.gradconform]\n")
     project.write("test_other.py", OTHER)
