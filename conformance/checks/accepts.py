@@ -1,21 +1,13 @@
 """The checks of whether the kernel ran at all, whether it should have, how, and at what cost."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from traceback import walk_tb
 
 from conformance.boundary import Raised, Stage
-from conformance.checks.case_result import (
-    CaseResult,
-    Failed,
-    Failure,
-    Passed,
-    Reason,
-    Symptom,
-    Unjudged,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Reason, Symptom
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.draw import TRAINING, Guess, OutsideDomain
@@ -41,10 +33,10 @@ _NOT_THE_KERNELS = {
 }
 
 
-def check_accepts(evaluation: Evaluation) -> CaseResult:
-    """Return a final failure if the case has no answer that the later checks could judge."""
-    failure = _why_unanswered(evaluation)
-    return Failed([failure], is_final=True) if failure else Passed()
+def check_accepts(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a final failure if the case has no answer that the later checks could judge."""
+    if failure := _why_unanswered(evaluation):
+        yield replace(failure, is_final=True)
 
 
 def _why_unanswered(evaluation: Evaluation) -> Failure | None:
@@ -175,21 +167,21 @@ def _raising(evaluation: Evaluation, raised: Raised) -> Failure:
     return Failure(check, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)
 
 
-def check_traits(evaluation: Evaluation) -> CaseResult:
+def check_traits(evaluation: Evaluation) -> Iterator[Failure]:
     """Put before the policy what calibration has learnt, where that widens an allowance."""
-    context, failures = evaluation.context, []
+    context = evaluation.context
     if not evaluation.is_first:
-        return Passed()
+        return
     if context.traits.output_roundoff:
         claim = "The output has a narrower dtype than the inputs"
-        failures.append(Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT))
+        yield Failure("precision", "output", claim, facts=Fact.NARROW_OUTPUT)
     for constants in (context.widening.constants, context.reference_widening.constants):
         if constants:
             shown = ", ".join(dict.fromkeys(f"{value:.3g}" for value in constants.values()))
-            failures.append(Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT))
+            yield Failure("forward", shown, shown, facts=Fact.DTYPE_CONSTANT)
     if context.autocast_dtype:
         claim = "The call has the precision of autocast"
-        failures.append(Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST))
+        yield Failure("precision", "output", claim, facts=Fact.UNDER_AUTOCAST)
     if context.traits.is_unrepeatable:
         evaluation.note(
             "The forward differs from call to call under one seed, so no gradient can be "
@@ -198,8 +190,7 @@ def check_traits(evaluation: Evaluation) -> CaseResult:
     if context.is_narrow and not context.has_reference:  # against one, the values show it
         claim = "The forward computes in a narrower dtype than that of its inputs"
         facts = Fact.NARROW_FORWARD
-        failures.append(Failure("precision", "output", claim, Symptom.IN_FORWARD, facts=facts))
-    return result_of(failures)
+        yield Failure("precision", "output", claim, Symptom.IN_FORWARD, facts=facts)
 
 
 _FASTEST_PRIMITIVE = 1e-6  # seconds; the clock only says when a count is worth taking
@@ -220,7 +211,7 @@ def counted(cost: Cost) -> float:
     return max(cost.calls, cost.elements / _ELEMENTS)
 
 
-def check_cost(evaluation: Evaluation) -> CaseResult:
+def check_cost(evaluation: Evaluation) -> list[Failure]:
     """End a slow case as unjudged if one call of it runs too many primitives.
 
     A solver may not converge on generated values, or a grid may grow with them.
@@ -229,7 +220,7 @@ def check_cost(evaluation: Evaluation) -> CaseResult:
     is_slow = evaluation.seen.seconds > limit * _FASTEST_PRIMITIVE and evaluation.size <= _LARGEST
     # The interpreter is always slow, and has a limit of its own.
     if not is_slow or evaluation.is_example or evaluation.seen.triton.is_interpreted:
-        return Passed()
+        return []
     meter = _Meter()
     meter.patience = limit
     # The cost budget is not charged, or the clock would decide which cases a seed gives.
@@ -237,9 +228,9 @@ def check_cost(evaluation: Evaluation) -> CaseResult:
     kernel = TorchFunction(context.operator.implementation, case.call, context.style)
     with suppress(Raised, Exhausted):
         rerun(kernel, case, mode=meter)
-    if not meter.is_exhausted:
-        return Passed()
-    evaluation.unreached.append(
-        f"the cases in which one call costs over {limit:,.0f} primitives; `deep` has more room"
-    )
-    return Unjudged(Reason.COSTLY, is_final=True)
+    if meter.is_exhausted:
+        evaluation.give_up(Reason.COSTLY)
+        evaluation.unreached.append(
+            f"the cases in which one call costs over {limit:,.0f} primitives; `deep` has more room"
+        )
+    return []

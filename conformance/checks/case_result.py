@@ -1,6 +1,6 @@
-"""What one check says of one case, and the log in which the checks' results add up."""
+"""The failures that checks find in one case, and the log in which the policy rules on them."""
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import KW_ONLY, dataclass, field, replace
 from enum import Enum, StrEnum, auto
 
@@ -38,6 +38,7 @@ class Failure:
     mismatch: Mismatch | None = None
     problem: Problem | None = None  # the one in which `mismatch` was found, if in the judged run
     raised: Raised | None = None
+    is_final: bool = False  # if it stands, the later checks would have nothing to go on
 
     @property
     def key(self) -> FailureKey:
@@ -81,49 +82,12 @@ class Measurement:
     least_roundoff: float = 0.0  # set if it was judged as a coarser dtype
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Result:
-    """What every kind of result may carry."""
-
-    is_final: bool = False  # the later checks would have nothing to go on
-    agreement: Mapping[str, bool] = field(default_factory=dict)  # with the kernel, by oracle
-    measurement: Measurement | None = None
-
-
 @dataclass(frozen=True)
-class Passed(_Result):
-    """The check found nothing wrong, or did not apply."""
-
-
-@dataclass(frozen=True)
-class Unjudged(_Result):
-    """The check could not tell right from wrong."""
-
-    reason: Reason
-
-
-@dataclass(frozen=True)
-class Refused(_Result):
+class Refused:
     """The case lies outside what the kernel or its reference takes. Only the policy says so."""
 
     reason: str
-    stage: Stage | None = None  # where the kernel raised, if it did
-
-
-@dataclass(frozen=True)
-class Failed(_Result):
-    """The check found something wrong, which the policy may still excuse."""
-
-    failures: Sequence[Failure]
-    otherwise: Passed | Unjudged = Passed()  # the result if the policy excuses them all
-
-
-CaseResult = Passed | Failed | Refused | Unjudged
-
-
-def result_of(failures: Sequence[Failure], is_final: bool = False) -> Passed | Failed:
-    """Return a pass if there are no failures. `is_final` applies only if there are some."""
-    return Failed(failures, is_final=is_final) if failures else Passed()
+    stage: Stage | None  # where the kernel raised, if it did
 
 
 @dataclass
@@ -135,7 +99,8 @@ class CaseLog:
     refusal: Refused | None = None
     measurement: Measurement | None = None
     unjudged: Reason | None = None
-    agreement: dict[str, bool] = field(default_factory=dict)
+    is_over: bool = False  # no further check is to run
+    agreement: dict[str, bool] = field(default_factory=dict)  # with the kernel, by oracle
     excused: Fact = Fact.NONE  # the facts of the failures that were excused
     rules: list[str] = field(default_factory=list)  # the names of the rules that excused them
     notes: dict[str, str] = field(default_factory=dict)  # by topic
@@ -193,32 +158,30 @@ class CaseLog:
         """Return whether the policy lets a check go easier on the kernel, for these facts."""
         return self.excuse(Failure("", "", claim, facts=facts)) is not None
 
-    def record(self, result: CaseResult) -> CaseResult:
-        """Add what the policy leaves of a check's result, and return that."""
-        if isinstance(result, Failed):
-            result = self.rule_on(result)
-        self.agreement.update(result.agreement)
-        self.measurement = self.measurement or result.measurement
-        match result:
-            case Refused():
-                self.refusal, self.failures, self.measurement = result, [], None
-            case Failed():
-                self.failures += result.failures
-            case Unjudged():
-                self.unjudged = self.unjudged or result.reason
-        return result
+    def stands(self, failure: Failure) -> bool:
+        """Return whether no rule would excuse a failure. This records nothing."""
+        return policy.rule_for(failure.facts | self.facts) is None
 
-    def rule_on(self, result: Failed) -> CaseResult:
-        """Return the failures that no rule excuses, or else the refusal or pass that is left."""
-        standing, refusal = [], None
-        for failure in result.failures:
+    def record(self, failures: Iterable[Failure]) -> None:
+        """Keep the failures of one check that stand. If none does, a rule may refuse the case."""
+        standing, refusals = [], []
+        for failure in failures:
             rule = self.excuse(failure)
             if rule is None:
                 standing.append(failure.having(self.facts))
             elif rule.refusal:
                 stage = failure.raised.stage if failure.raised else None
-                refusal = refusal or Refused(failure.fill(rule.refusal), stage)
-        return replace(result, failures=standing) if standing else refusal or result.otherwise
+                refusals.append(Refused(failure.fill(rule.refusal), stage))
+        if standing:
+            self.failures += standing
+            self.is_over |= any(failure.is_final for failure in standing)
+        elif refusals:
+            self.refusal, self.failures, self.measurement = refusals[0], [], None
+            self.is_over = True
+
+    def give_up(self, reason: Reason) -> None:
+        """End the case, since right cannot be told from wrong in it."""
+        self.unjudged, self.is_over = self.unjudged or reason, True
 
 
 def failure_of(

@@ -13,7 +13,7 @@ import torch
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.checks.calibration import calibrate, fit_reference_precision, fit_style
-from conformance.checks.case_result import CaseLog, Failed, Failure
+from conformance.checks.case_result import CaseLog, Failure
 from conformance.checks.context import MEDIUM, SMALL, Context
 from conformance.checks.reuse import PausedRun, are_same
 from conformance.declaration.draw import Kind
@@ -195,7 +195,7 @@ def unanswered(context: Context, case: Case, options: CheckOptions, why: Failure
     """Return the evaluation of a case that has no answer. The policy says if it is a refusal."""
     seen = Observation(case, Raised(Stage.FORWARD, RuntimeError(why.claim)))
     evaluation = Evaluation(context.facts, context=context, options=options, seen=seen)
-    evaluation.record(Failed([why]))
+    evaluation.record([why])
     return evaluation
 
 
@@ -213,7 +213,7 @@ def failure_of_oracle(context: Context, case: Case, raised: Raised) -> Failure:
         raise UsageError(message) from raised.error
     who = "the reference" if context.has_reference else "the kernel, in a wider dtype,"
     claim = f"{who} raises {one_line(raised.error)}"
-    return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES)
+    return Failure("forward", "", claim, facts=Fact.ORACLE_RAISES, is_final=True)
 
 
 def holds(promise: bool | None | Callable[..., Any], case: Case) -> bool | None:

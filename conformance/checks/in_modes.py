@@ -9,16 +9,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage
-from conformance.checks.case_result import (
-    CaseResult,
-    Failed,
-    Failure,
-    Passed,
-    Symptom,
-    failure_of,
-    output_subject,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Symptom, failure_of, output_subject
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.checks.repeats import other_case, shapes_of
@@ -53,29 +44,27 @@ _PRODUCTS = ("mm", "addmm", "bmm", "baddbmm", "convolution")
 _ADVICE = "It then differentiates other values than the forward gave. Use `torch.amp.custom_bwd`."
 
 
-def check_checkpoint(evaluation: Evaluation) -> CaseResult:
+def check_checkpoint(evaluation: Evaluation) -> list[Failure]:
     """Check that the answer is the same when the forward is run again for the backward."""
     if not is_due(evaluation, "checkpoint"):
-        return Passed()
+        return []
     seen, slots = evaluation.seen, evaluation.case.call.slots
     if seen.freed or any(slots[name].role == "argument" for name in _overwritten(seen)):
         evaluation.unreached.append("`checkpoint` where the forward overwrites its input")
-        return Passed()
-
-    def compare(is_reentrant: bool) -> CaseResult:
+        return []
+    for is_reentrant in (False, True) if seen.tracked else (False,):
         fn = checkpointed(evaluation.context.operator.implementation, is_reentrant)
         function = in_place_of_kernel(evaluation, fn, uses_backward=is_reentrant)
         circumstance = f"under a checkpoint with use_reentrant={is_reentrant}"
-        return _compare_with_plain(evaluation, function, circumstance)
+        if failures := _compare_with_plain(evaluation, function, circumstance):
+            return failures
+    return []
 
-    result = compare(is_reentrant=False)
-    return compare(is_reentrant=True) if isinstance(result, Passed) and seen.tracked else result
 
-
-def check_compile(evaluation: Evaluation) -> CaseResult:
+def check_compile(evaluation: Evaluation) -> list[Failure]:
     """Check that inductor gives the same answer, with dynamic shapes."""
     if not is_due(evaluation, "compile"):
-        return Passed()
+        return []
     memo = evaluation.context.memo
     with compiling_apart():
         if memo.compiled_kernel is None:
@@ -84,11 +73,11 @@ def check_compile(evaluation: Evaluation) -> CaseResult:
         return _compare_with_plain(evaluation, function, "under `torch.compile`")
 
 
-def check_fake(evaluation: Evaluation) -> CaseResult:
+def check_fake(evaluation: Evaluation) -> list[Failure]:
     """Check that each custom operator that runs does what its fake kernel and its schema say."""
     context = evaluation.context
     if "fake" not in context.modes or evaluation.size > MEDIUM:
-        return Passed()
+        return []
     is_promised = "fake" in context.promised_modes
     comparison = FakeComparison(needs_fake=is_promised)
     rerun(evaluation.kernel(), evaluation.case, mode=comparison)
@@ -100,13 +89,13 @@ def check_fake(evaluation: Evaluation) -> CaseResult:
         facts = Fact.FAKE_RAISES | Fact.of(MODE_PROMISED=is_promised)
         raised = Raised(Stage.FORWARD, error)
         failures.append(Failure("fake", name, claim, detail=detail, facts=facts, raised=raised))
-    return result_of(failures)
+    return failures
 
 
-def check_vmap(evaluation: Evaluation) -> CaseResult:
+def check_vmap(evaluation: Evaluation) -> list[Failure]:
     """Check that, as one member of a batch, a call gives what it gives alone."""
     if not is_due(evaluation, "vmap"):
-        return Passed()
+        return []
     case, choices, seen = evaluation.case, evaluation.case.recipe.choices, evaluation.seen
     arguments = axes.batchable(case.call)
     batched = list(axes.subsets(arguments).get(str(choices.get(axes.BATCHED)), arguments))
@@ -114,7 +103,7 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
     batched += [name for name in _overwritten(seen) if name in arguments]
     members = _other_members(evaluation, batched) if batched else None
     if members is None:
-        return Passed()
+        return []
     others = _by_leaf(case, {name: [member[name] for member in members] for name in batched})
     axis = axes.BATCH_POSITIONS.get(str(choices.get(axes.BATCH_AXIS)), 0)
     if any(case.call.slots[name].spec.layouts is not None for name in batched):
@@ -126,7 +115,7 @@ def check_vmap(evaluation: Evaluation) -> CaseResult:
         return _compare_with_plain(evaluation, function, "under `vmap`")
     names = [name for name in evaluation.names if name in arguments]
     if evaluation.context.traits.is_random or not (names and seen.tracked):
-        return Passed()
+        return []
     function = in_place_of_kernel(evaluation, per_sample(fn, others, axis, position))
     return _compare_with_plain(evaluation, function, "as a per-sample gradient", names=names)
 
@@ -177,12 +166,12 @@ def _facts_of_mode(evaluation: Evaluation, mode: str) -> Fact:
     return Fact.of(MODE_PROMISED=mode in context.promised_modes, MODE_UNASKED=is_unasked)
 
 
-def raising_in_mode(evaluation: Evaluation, raised: Raised) -> Failed:
-    """Return the result of a kernel that raises in the case's mode."""
+def raising_in_mode(evaluation: Evaluation, raised: Raised) -> Failure:
+    """Return the failure of a kernel that raises in the case's mode."""
     mode = evaluation.case.mode
     facts = Fact.MODE_RAISES | _facts_of_mode(evaluation, mode)
     claim, detail = f"The kernel raises under `{mode}`", f"It raises {one_line(raised.error)}"
-    return Failed([Failure(mode, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)])
+    return Failure(mode, "", claim, Symptom.RAISES, detail, facts=facts, raised=raised)
 
 
 def in_place_of_kernel(
@@ -200,7 +189,7 @@ def _compare_with_plain(
     circumstance: str,
     problem: Problem | None = None,
     names: list[str] | None = None,
-) -> CaseResult:
+) -> list[Failure]:
     """Run the wrapped kernel, and return a failure for each way in which its answer differs.
 
     A coarser `problem` also lets dtypes differ. `names` narrows the gradients that are compared.
@@ -209,7 +198,7 @@ def _compare_with_plain(
     try:
         answer = rerun(function, case)
     except Raised as raised:
-        return raising_in_mode(evaluation, raised)
+        return [raising_in_mode(evaluation, raised)]
     evaluation.modes.append(case.mode)
     for name, output in plain.outputs.items():
         # A batch is made of copies, so the call's own tensors are not updated.
@@ -219,13 +208,12 @@ def _compare_with_plain(
         expected = _describe(output, with_dtype=problem is None)
         if got != expected:
             claim = f"{output_subject(name)} is {got} {circumstance}, and not {expected}"
-            return Failed([Failure(case.mode, name, claim)])
+            return [Failure(case.mode, name, claim)]
     due = evaluation.names if names is None else names
     answer.gradients = {name: answer.gradients.get(name) for name in due}
     mismatches = _departures(answer, plain, problem or evaluation.problem)
     predicate = f"is wrong {circumstance}"
-    failures = [failure_of(case.mode, wrong, predicate, Symptom.VALUE) for wrong in mismatches]
-    return result_of(failures)
+    return [failure_of(case.mode, wrong, predicate, Symptom.VALUE) for wrong in mismatches]
 
 
 def _describe(output: torch.Tensor | None, with_dtype: bool) -> str:
@@ -258,45 +246,44 @@ def _departures(answer: Answer, plain: Answer, problem: Problem) -> Iterator[Mis
             yield replace(mismatch, singularity=assessment.mismatches[0].singularity)
 
 
-def check_autocast(evaluation: Evaluation) -> CaseResult:
+def check_autocast(evaluation: Evaluation) -> list[Failure]:
     """Check that the answer is right to bfloat16's precision, and recomputed in no other.
 
     The backward runs outside autocast, as it does in training.
     """
     if not is_due(evaluation, "autocast"):
-        return Passed()
+        return []
     context = evaluation.context
     fn = under_autocast(context.operator.implementation, kind_of(context.device))
     function = in_place_of_kernel(evaluation, fn)
     least = max(roundoff(torch.bfloat16), evaluation.problem.arithmetic.least_roundoff)
     problem = evaluation.problem.at_roundoff(least)
-    result = _compare_with_plain(evaluation, function, "under autocast", problem=problem)
-    if isinstance(result, Failed):
-        return _with_its_choices(evaluation, function, problem, result)
+    if failures := _compare_with_plain(evaluation, function, "under autocast", problem=problem):
+        return _with_its_choices(evaluation, function, problem, failures)
     recomputation = _Recomputation()
     with suppress(Raised):
         rerun(function, evaluation.case, mode=recomputation)
     if not (product := recomputation.product):
-        return result
+        return []
     claim = f"The backward repeats in float32 the `{product}` that autocast has narrowed"
     facts = Fact.RECOMPUTED | _facts_of_mode(evaluation, "autocast")
-    return Failed([Failure("autocast", "recomputation", claim, detail=_ADVICE, facts=facts)])
+    return [Failure("autocast", "recomputation", claim, detail=_ADVICE, facts=facts)]
 
 
 def _with_its_choices(
-    evaluation: Evaluation, function: TorchFunction, problem: Problem, result: Failed
-) -> CaseResult:
-    """Return the result, given that bfloat16 may select other scores and draw other numbers."""
-    mismatches = [failure.mismatch for failure in result.failures if failure.mismatch]
+    evaluation: Evaluation, function: TorchFunction, problem: Problem, failures: list[Failure]
+) -> list[Failure]:
+    """Return the failures, given that bfloat16 may select other scores and draw other numbers."""
+    mismatches = [failure.mismatch for failure in failures if failure.mismatch]
     if not mismatches:
-        return result
+        return failures
     case = evaluation.case
     run = partial(rerun, function, case)
     if problem.oracle is problem.model and (choices := FreeChoices.of(run)):
         problem = choices.followed_in(problem)
         followed = _compare_with_plain(evaluation, function, "under autocast", problem=problem)
-        if isinstance(followed, Passed) and evaluation.allows(Fact.FREE_CHOICE):
-            return followed
+        if not followed and evaluation.allows(Fact.FREE_CHOICE):
+            return []
     functions = function, evaluation.kernel()
     may_be_chance = evaluation.context.traits.is_random and mismatches[0].part is Part.OUTPUT
     if may_be_chance and draw_differently(functions, case.inputs):
@@ -305,8 +292,8 @@ def _with_its_choices(
         allowed = dict.fromkeys(problem.truth.outputs, 2 * largest)
         is_constant = any(samples.are_constant([mismatch.name]) for mismatch in mismatches)
         if not (is_constant or samples.difference(allowed)):
-            return Failed([failure.having(Fact.OTHER_DRAWS) for failure in result.failures])
-    return result
+            return [failure.having(Fact.OTHER_DRAWS) for failure in failures]
+    return failures
 
 
 class _Recomputation(Interceptor):

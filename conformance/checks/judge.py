@@ -1,7 +1,6 @@
 """The one judge. It runs checks on a case, and lets the policy say what their failures mean."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -10,15 +9,7 @@ import torch
 from conformance.boundary import Raised, Stage
 from conformance.checks import in_modes
 from conformance.checks.accepts import check_accepts, check_cost, check_traits
-from conformance.checks.case_result import (
-    CaseLog,
-    CaseResult,
-    Failed,
-    Failure,
-    Reason,
-    Refused,
-    Unjudged,
-)
+from conformance.checks.case_result import CaseLog, Failure, Reason
 from conformance.checks.context import Context
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
@@ -41,9 +32,9 @@ from conformance.frameworks.ranks.messages import RankFailed
 from conformance.generator.case import Case
 
 Log = TypeVar("Log", bound=CaseLog)
-Check = Callable[[Log], CaseResult]
+Check = Callable[[Log], Iterable[Failure]]
 
-# They run in this order, until one refuses the case or returns a final result.
+# They run in this order, until the case is refused or a check ends it.
 _OF_ONE_RUN = (check_accepts, check_traits, check_writes)
 CASE_CHECKS: tuple[Check[Evaluation], ...] = (
     *_OF_ONE_RUN,
@@ -82,45 +73,38 @@ def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluatio
 
 
 def judge(checks: Iterable[Check[Log]], log: Log) -> None:
-    """Run the checks in order, and record in the log what the policy leaves of each result."""
+    """Run the checks in order, and record in the log what the policy leaves of their failures."""
     for check in checks:
-        result = check(log)
-        if isinstance(result, Failed):
-            failures = [
-                failure.having(Fact.of(FATAL=_is_fatal(failure.raised)))
-                for failure in result.failures
-            ]
-            result = replace(result, failures=failures)
-        result = log.record(result)
-        if result.is_final or isinstance(result, Refused):
+        log.record(check(log))
+        if log.is_over:
             return
 
 
-def _run_check(check: Check[Evaluation], evaluation: Evaluation) -> CaseResult:
-    """Return a check's result, even if the user's code raises in a call that the check makes."""
+def _run_check(check: Check[Evaluation], evaluation: Evaluation) -> list[Failure]:
+    """Return a check's failures, even if the user's code raises in a call that the check makes."""
+    failures: list[Failure] = []
     try:
-        return _with_rank_facts(check(evaluation), evaluation)
+        failures.extend(check(evaluation))  # those before a raise are kept
     except Raised as raised:
         if raised.stage is Stage.DECLARATION:
             raise
         if _is_fatal(raised):
             claim, detail = "A repeated call does not complete", f"There, {raised.error}."
-            return Failed([Failure("state", "", claim, detail=detail, raised=raised)])
-        if evaluation.is_judged:  # otherwise the case is counted as unjudged
-            name = check.__name__.removeprefix("check_")
-            evaluation.unreached.append(f"the check `{name}`, where a further call raised")
-        return Unjudged(Reason.RAISED)
-
-
-def _with_rank_facts(result: CaseResult, evaluation: Evaluation) -> CaseResult:
-    """Return the result, with a wrong forward marked if the reference is no guide at its rank."""
-    if not (isinstance(result, Failed) and Fact.OTHER_RANK in evaluation.facts):
-        return result
-    is_forward = any(Fact.FORWARD in failure.facts for failure in result.failures)
-    if not (is_forward and differs_at_this_rank(evaluation.context, evaluation.case)):
-        return result
-    failures = [failure.having(Fact.OTHER_FUNCTION) for failure in result.failures]
-    return replace(result, failures=failures)
+            failures.append(Failure("state", "", claim, detail=detail, raised=raised))
+        else:
+            evaluation.unjudged = evaluation.unjudged or Reason.RAISED
+            if evaluation.is_judged:  # otherwise the case is counted as unjudged
+                name = check.__name__.removeprefix("check_")
+                evaluation.unreached.append(f"the check `{name}`, where a further call raised")
+    is_other_function = (
+        any(Fact.FORWARD in failure.facts for failure in failures)
+        and Fact.OTHER_RANK in evaluation.facts
+        and differs_at_this_rank(evaluation.context, evaluation.case)
+    )
+    return [
+        failure.having(Fact.of(OTHER_FUNCTION=is_other_function, FATAL=_is_fatal(failure.raised)))
+        for failure in failures
+    ]
 
 
 def _is_fatal(raised: Raised | None) -> bool:

@@ -8,15 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import (
-    CaseResult,
-    Failed,
-    Failure,
-    Passed,
-    Symptom,
-    failure_of,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.in_modes import is_due, raising_in_mode
 from conformance.declaration.specs import Floats
@@ -39,7 +31,7 @@ from conformance.oracles.sources import Point
 from conformance.trees import Tensors
 
 
-def check_second_order(evaluation: Evaluation) -> CaseResult:
+def check_second_order(evaluation: Evaluation) -> list[Failure]:
     """Judge the double backward if that was asked for, or else note once if there is none."""
     context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
     if operator.order < 2:
@@ -47,12 +39,12 @@ def check_second_order(evaluation: Evaluation) -> CaseResult:
             evaluation.note(
                 "There is no second derivative. None was asked for; `order=2` would ask."
             )
-        return Passed()
+        return []
     # It runs on contiguous copies, so a case that is there for its layout adds nothing.
     is_plain = (case.is_contiguous or evaluation.is_example) and not case.is_extreme
     is_due = evaluation.options.second_order and context.dtype in operator.second_order_dtypes
     if not (is_due and is_plain and evaluation.is_sound and evaluation.can_repeat):
-        return Passed()
+        return []
     return _judge_double_backward(evaluation)
 
 
@@ -114,7 +106,7 @@ def _lacks_unasked_derivative(evaluation: Evaluation) -> bool:
     return all(gradient is None for gradient in gradients.values())
 
 
-def _judge_double_backward(evaluation: Evaluation) -> CaseResult:
+def _judge_double_backward(evaluation: Evaluation) -> list[Failure]:
     try:
         problem = _backward_problem(evaluation)
         got = _backward_of(evaluation.kernel(), evaluation.case).answer(*problem.point)
@@ -122,17 +114,14 @@ def _judge_double_backward(evaluation: Evaluation) -> CaseResult:
     except Raised as raised:
         claim = f"The double backward raises {one_line(raised.error)}"
         facts = Fact.DOUBLE_BACKWARD_RAISES
-        failure = Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)
-        return Failed([failure])
+        return [Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)]
     _, mismatches = self_consistency(problem, names)
     if not unexplained(mismatches) and not evaluation.context.traits.is_random:
         mismatches += problem.assess_gradients(got, names).mismatches
     wrong = unexplained(mismatches)
     if wrong and all(gradient is None for gradient in got.gradients.values()):
         mismatches = wrong[:1]  # there is no second derivative at all
-    return result_of(
-        [_double_backward_failure(evaluation.case, mismatch) for mismatch in mismatches]
-    )
+    return [_double_backward_failure(evaluation.case, mismatch) for mismatch in mismatches]
 
 
 def _double_backward_failure(case: Case, mismatch: Mismatch) -> Failure:
@@ -144,25 +133,25 @@ def _double_backward_failure(case: Case, mismatch: Mismatch) -> Failure:
     return Failure("second_order", name, claim, symptom, facts=facts, mismatch=mismatch)
 
 
-def check_jvp(evaluation: Evaluation) -> CaseResult:
+def check_jvp(evaluation: Evaluation) -> list[Failure]:
     """Check the tangents, and with `order=2` the second derivatives that use forward mode."""
     context, case = evaluation.context, evaluation.case
     if not is_due(evaluation, "jvp") or not evaluation.seen.tracked:
-        return Passed()
+        return []
     if context.operator.discovered.drops_tangents:
         promised = Fact.of(MODE_PROMISED="jvp" in context.promised_modes)
         if evaluation.allows(Fact.NO_TANGENT_RULE | promised):
-            return Passed()
+            return []
     if any(case.layouts[name].name in SELF_OVERLAPPING for name in case.wrt):
-        return Passed()  # torch lays a tangent out as its tensor, and so has no room for one
+        return []  # torch lays a tangent out as its tensor, and so has no room for one
     own = _reverse_problem(evaluation)
     tangents = draw_tangents(own, case.recipe.seed)
     try:
         failures = _first_order(evaluation, own, tangents)
     except Raised as raised:
-        return raising_in_mode(evaluation, raised)
+        return [raising_in_mode(evaluation, raised)]
     evaluation.modes.append("jvp")
-    return result_of(failures or _second_order_with_tangents(evaluation, own, tangents))
+    return failures or _second_order_with_tangents(evaluation, own, tangents)
 
 
 def _reverse_problem(evaluation: Evaluation) -> Problem:

@@ -1,11 +1,12 @@
 """The check that asks the remaining oracles, once the kernel agrees with the one that rules."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failed, Passed
+from conformance.checks.case_result import Failure
 from conformance.checks.context import MEDIUM
 from conformance.checks.diagnosis import diagnose
 from conformance.checks.evaluation import Evaluation
@@ -22,21 +23,23 @@ _ODD_ONE_OUT = "torch is the odd one out."
 _GROSS = 2**-20  # a relative difference in float64 that no rounding explains
 
 
-def check_other_oracles(evaluation: Evaluation) -> CaseResult:
+def check_other_oracles(evaluation: Evaluation) -> Iterator[Failure]:
     """Ask stock torch and finite differences too, and name any that is the odd one out."""
     context, case, problem = evaluation.context, evaluation.case, evaluation.problem
     if problem.is_own or case.call.largest > MEDIUM:
-        return Passed()
+        return
     is_singular = evaluation.excused & (Fact.KINK | Fact.JUMP)
     if is_singular or not evaluation.agreement.get(problem.oracle_name):
-        return Passed()
+        return
     if evaluation.measurement and evaluation.measurement.least_roundoff:
         problem = problem.at_roundoff(evaluation.measurement.least_roundoff)
-    agreement = {}
+    agreement = evaluation.agreement
+    facts = Fact.ORACLE
     if context.operator.analytic and context.operator.framework:
         agreement["framework"] = _framework_agrees(evaluation, problem)
+        facts |= Fact.of(FRAMEWORK_AGREES=agreement["framework"])
     if not _are_differences_due(evaluation) or is_forward_only(evaluation, problem):
-        return Passed(agreement=agreement)
+        return
     is_of_kernel = context.has_contract
     function = context.wide_kernel(case) if is_of_kernel else context.reference(case)
     names = [name for name in evaluation.names if not context.is_surrogate(name)]
@@ -44,12 +47,9 @@ def check_other_oracles(evaluation: Evaluation) -> CaseResult:
     wrong = unexplained(mismatches)
     if wrong or resolutions:
         agreement["numerical"] = not wrong
-    facts = Fact.ORACLE | Fact.of(FRAMEWORK_AGREES=agreement.get("framework"))
-    singular = [mismatch for mismatch in mismatches if mismatch.singularity]
-    failures = [replace(diagnose(evaluation, problem, mismatch), facts=facts) for mismatch in wrong]
-    failures += [diagnose(evaluation, problem, mismatch) for mismatch in singular]
-    passed = Passed(agreement=agreement)
-    return Failed(failures, passed, agreement=agreement) if failures else passed
+    for mismatch in mismatches:
+        failure = diagnose(evaluation, problem, mismatch)
+        yield failure if mismatch.singularity else replace(failure, facts=facts)
 
 
 def _are_differences_due(evaluation: Evaluation) -> bool:

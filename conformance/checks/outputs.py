@@ -4,23 +4,14 @@ A kernel may draw other random numbers than its oracle. The two must then agree 
 and the kernel's gradient must fit its own forward.
 """
 
+from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
 
 from conformance.boundary import Raised
 from conformance.checks.calibration import is_random
-from conformance.checks.case_result import (
-    CaseResult,
-    Failed,
-    Failure,
-    Passed,
-    Reason,
-    Symptom,
-    Unjudged,
-    output_subject,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Reason, Symptom, output_subject
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, failure_of_oracle
 from conformance.checks.reuse import types_of
@@ -34,25 +25,24 @@ from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
 
-def check_outputs(evaluation: Evaluation) -> CaseResult:
+def check_outputs(evaluation: Evaluation) -> list[Failure]:
     """Get the oracle's answer, and return a final failure if the outputs cannot be held to it."""
     context, case, outputs = evaluation.context, evaluation.case, evaluation.seen.answer.outputs
     if context.traits.is_unrepeatable and not context.has_reference:
-        return Unjudged(Reason.UNREPEATABLE, is_final=True)
+        evaluation.give_up(Reason.UNREPEATABLE)
+        return []
     try:
         truth = evaluation.problem.truth
     except Raised as raised:
-        return Failed(_why_oracle_raises(evaluation, raised), is_final=True)
+        return _why_oracle_raises(evaluation, raised)
     context.memo.keep_answer(case, truth)
-    if failures := differing_shapes(outputs, truth.outputs):
-        return Failed(failures, is_final=True)
-    failures = _differing_types(evaluation)
-    has_wrong_type = any(Fact.WIDER_OUTPUT not in failure.facts for failure in failures)
+    failures = differing_shapes(outputs, truth.outputs) or _differing_types(evaluation)
+    is_comparable = all(Fact.WIDER_OUTPUT in failure.facts for failure in failures)
     is_meant = context.has_contract or case.is_extreme or evaluation.is_example
-    if not (has_wrong_type or is_meant) and (name := _undefined_output(outputs, truth.outputs)):
+    if is_comparable and not is_meant and (name := _undefined_output(outputs, truth.outputs)):
         claim = f"{output_subject(name)} is not finite"
-        failures = [Failure("forward", name, claim, facts=Fact.NOT_FINITE)]
-    return result_of(failures, is_final=True)
+        return [Failure("forward", name, claim, facts=Fact.NOT_FINITE, is_final=True)]
+    return failures
 
 
 def differing_shapes(got: Tensors, expected: Tensors) -> list[Failure]:
@@ -129,7 +119,8 @@ def _undefined_output(got: Tensors, expected: Tensors) -> str:
 
 
 def _failure(target: str, claim: str, facts: Fact = Fact.NONE) -> Failure:
-    return Failure("forward", target, claim, Symptom.IN_FORWARD, facts=facts | Fact.FORWARD)
+    facts |= Fact.FORWARD
+    return Failure("forward", target, claim, Symptom.IN_FORWARD, facts=facts, is_final=True)
 
 
 def _shape(tensor: torch.Tensor) -> str:
@@ -142,30 +133,32 @@ def _kind(tensor: torch.Tensor) -> str:
     return "real" if is_inexact(tensor.dtype) else "integer"
 
 
-def check_draws(evaluation: Evaluation) -> CaseResult:
+def check_draws(evaluation: Evaluation) -> Iterator[Failure]:
     """Compare distributions over many seeds, if chance is why the outputs are not the oracle's."""
     context, case, options = evaluation.context, evaluation.case, evaluation.options
     if context.needs_no_calibration:
-        return Passed()
+        return
     if not _differing_outputs(evaluation, evaluation.problem):
-        needs_own_mask = _may_hide_other_mask(evaluation) and evaluation.allows(Fact.OTHER_DRAWS)
-        return _use_own_mask(evaluation) if needs_own_mask else Passed()
+        if _may_hide_other_mask(evaluation) and evaluation.allows(Fact.OTHER_DRAWS):
+            _use_own_mask(evaluation)
+        return
     allowed = _allowances(evaluation)
     kernel, oracle = LaidOut(evaluation.kernel(), case.layouts), evaluation.problem.model
     is_kernel_random = context.traits.is_unrepeatable or is_random(kernel, case)
     if not (is_kernel_random and is_random(oracle, case)):
-        return Passed()  # the values are simply wrong, as the next check will say
+        return  # the values are simply wrong, as the next check will say
     samples = Draws((kernel, oracle), case.inputs, evaluation.seen.answer.outputs)
     if samples.are_constant(_differing_outputs(evaluation, evaluation.problem)):
-        return Passed()  # numbers are drawn, but not for these outputs
+        return  # numbers are drawn, but not for these outputs
     # It takes hundreds of calls, so where the masks never match only some cases get it.
     never_matches = context.traits.draws_differ and case.is_contiguous
     is_due = options.state or options.poison or not never_matches
     if is_due and (difference := samples.difference(allowed)):
-        return Failed([_distribution_failure(evaluation, difference)], is_final=True)
+        yield _distribution_failure(evaluation, difference)
+        return
+    _use_own_mask(evaluation)
     claim = "The output is not the oracle's under one seed"
-    failure = Failure("forward", "output", claim, facts=Fact.OTHER_DRAWS)
-    return Failed([failure], _use_own_mask(evaluation), is_final=True)
+    yield Failure("forward", "output", claim, facts=Fact.OTHER_DRAWS, is_final=True)
 
 
 def _differing_outputs(evaluation: Evaluation, problem: Problem) -> list[str]:
@@ -197,7 +190,7 @@ def _allowances(evaluation: Evaluation) -> dict[str, float]:
     return allowances
 
 
-def _use_own_mask(evaluation: Evaluation) -> Passed | Unjudged:
+def _use_own_mask(evaluation: Evaluation) -> None:
     """Have the later checks hold the kernel to itself, run so that it draws the same again."""
     wide = evaluation.context.with_widening(keeps_layouts=True)
     for context in (wide, wide.with_precision(wide.dtype.to_real())):
@@ -205,8 +198,8 @@ def _use_own_mask(evaluation: Evaluation) -> Passed | Unjudged:
             problem = context.own_problem(evaluation.case, evaluation.options.samples)
             if not _differing_outputs(evaluation, problem):
                 evaluation.problem = problem
-                return Passed()
-    return Unjudged(Reason.UNREPEATABLE, is_final=True)
+                return
+    evaluation.give_up(Reason.UNREPEATABLE)
 
 
 def _distribution_failure(evaluation: Evaluation, difference: Difference) -> Failure:
@@ -218,4 +211,4 @@ def _distribution_failure(evaluation: Evaluation, difference: Difference) -> Fai
     other = "the reference" if evaluation.context.has_reference else "a contiguous, wider run"
     detail = f"Over {SEEDS} seeds {what} {ours:.4g}, and in {other} {theirs:.4g}."
     claim = f"{output_subject(name)} has the wrong distribution"
-    return Failure("forward", name, claim, detail=detail, facts=Fact.FORWARD)
+    return Failure("forward", name, claim, detail=detail, facts=Fact.FORWARD, is_final=True)

@@ -5,14 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import (
-    CaseResult,
-    Failure,
-    Passed,
-    Symptom,
-    failure_of,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, Guess, OutsideDomain
 from conformance.execution.function import (
@@ -44,20 +37,19 @@ _RIGHT_IF_TRACKED = "When every input requires a gradient, it is right."
 Repeat = tuple[Answer, str]
 
 
-def check_state(evaluation: Evaluation) -> CaseResult:
-    """Repeat and interleave the call, and return the failures of the first repeat that differs."""
-    repeats, failures = list(_very_first_call(evaluation)), []
+def check_state(evaluation: Evaluation) -> Iterator[Failure]:
+    """Repeat and interleave the call, and yield the failures of the first repeat that differs."""
+    repeats = list(_very_first_call(evaluation))
     try:
         if evaluation.options.state and evaluation.can_repeat:
             repeats.extend(_interleave(evaluation))  # those before a raise are kept
     except Raised as raised:
         claim = "A repeated call raises"
-        failures.append(Failure("state", "", claim, facts=Fact.REPEAT_RAISES, raised=raised))
+        yield Failure("state", "", claim, facts=Fact.REPEAT_RAISES, raised=raised)
     for answer, predicate in repeats:
         if changes := list(_changes(evaluation, answer, predicate)):
-            failures += [change for change in changes if change.target not in evaluation.wrong]
-            break
-    return result_of(failures)
+            yield from (change for change in changes if change.target not in evaluation.wrong)
+            return
 
 
 def other_case(case: Case, number: int = 1) -> Case:
@@ -147,8 +139,8 @@ def _changes(evaluation: Evaluation, repeat: Answer, predicate: str) -> Iterator
         yield failure_of("state", mismatch, predicate).having(facts)
 
 
-def check_leaves(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each argument whose `.grad` the backward both writes and returns.
+def check_leaves(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure for each argument whose `.grad` the backward both writes and returns.
 
     Arguments are usually not leaves, and there such a write reaches nothing. On a leaf it counts.
     """
@@ -156,35 +148,31 @@ def check_leaves(evaluation: Evaluation) -> CaseResult:
     written = evaluation.seen.written_gradients.intersection(evaluation.names)
     names = sorted(name for name in written if case.call.slots[name].role == "argument")
     if context.style.leaves or not (names and _is_due(evaluation)):
-        return Passed()
-    failures = []
+        return
     with suppress(Raised):  # a kernel that works in place refuses leaves
         answer = rerun(context.with_style(leaves=True).kernel(case), case)
         for mismatch in evaluation.problem.assess_gradients(answer, names).wrong:
             predicate = "is wrong if that is a leaf"
-            failures.append(failure_of("gradient", mismatch, predicate, Symptom.VALUE, _TWICE))
-    return result_of(failures)
+            yield failure_of("gradient", mismatch, predicate, Symptom.VALUE, _TWICE)
 
 
-def check_without_gradients(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each output that is wrong if no input requires a gradient."""
+def check_without_gradients(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure for each output that is wrong if no input requires a gradient."""
     context, case = evaluation.context, evaluation.case
     if not (context.style.needs_graph and _is_due(evaluation)):
-        return Passed()
+        return
     if any(name.startswith(values_axis("")) for name in case.effective):
-        return Passed()  # the two paths are two formulas, which may part at a zero or at a tie
+        return  # the two paths are two formulas, which may part at a zero or at a tie
     wrong = _wrong_outputs(evaluation, context.with_style(needs_graph=False).kernel(case))
     if wrong and context.operator.framework and _wrong_outputs(evaluation, context.reference(case)):
-        return Passed()  # the reference makes the same distinction
-    failures = []
+        return  # the reference makes the same distinction
     for mismatch in wrong:
         # A mask of our own making may hide a whole row, for which one path defines no value.
         is_undefined = Guess.INVENTED in case.call.guesses and not mismatch.is_finite
         state = "not finite" if is_undefined else "wrong"
         predicate = f"is {state} if no input requires a gradient"
         failure = failure_of("subset", mismatch, predicate, detail=_RIGHT_IF_TRACKED)
-        failures.append(failure.having(Fact.of(NOT_FINITE=is_undefined)))
-    return result_of(failures)
+        yield failure.having(Fact.of(NOT_FINITE=is_undefined))
 
 
 def _is_due(evaluation: Evaluation) -> bool:

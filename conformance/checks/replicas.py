@@ -6,7 +6,7 @@ from contextlib import suppress
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failure, Symptom, failure_of, result_of
+from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.checks.in_modes import in_place_of_kernel
 from conformance.execution.function import Answer
@@ -23,7 +23,7 @@ from conformance.trees import tensors_among
 _CURED = 1 / 64  # the share of an error that may be left in a sum that counts as right
 
 
-def check_replicas(evaluation: Evaluation) -> CaseResult:
+def check_replicas(evaluation: Evaluation) -> list[Failure]:
     """Return a failure for each output or gradient whose replicas are not all the same."""
     failures: dict[str, Failure] = {}
     for adapter, number, answer in _differing_replicas(evaluation):
@@ -37,7 +37,7 @@ def check_replicas(evaluation: Evaluation) -> CaseResult:
                 failures.setdefault(failure.target, failure.having(facts))
     for adapter in evaluation.context.operator.discovered.adapters:
         adapter.differing.clear()
-    return result_of([failures[name] for name in failures if name not in evaluation.wrong])
+    return [failures[name] for name in failures if name not in evaluation.wrong]
 
 
 def describe_ranks(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> str:

@@ -11,7 +11,7 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.checks.calibration import resembles
-from conformance.checks.case_result import CaseResult, Failed, Failure, Passed, output_subject
+from conformance.checks.case_result import Failure, output_subject
 from conformance.checks.context import Context
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.outputs import differing_shapes
@@ -29,22 +29,20 @@ from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
 
-def check_other_dtype(evaluation: Evaluation) -> CaseResult:
-    """Return a failure if the kernel is another function in a wider dtype that it takes.
+def check_other_dtype(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure if the kernel is another function in a wider dtype that it takes.
 
     Calibration has then set that dtype aside as an oracle, which must not hide the difference.
     """
     context, wide = evaluation.context, evaluation.context.traits.stray_precision
     if wide is None or not (evaluation.is_sound and evaluation.can_repeat):
-        return Passed()
+        return
     problem = context.with_precision(wide).own_problem(evaluation.case, evaluation.options.samples)
-    name = _differing_output(evaluation, problem)
-    if not name:
-        return Passed()
-    dtypes = f"in {dtype_name(wide)} than in {dtype_name(context.dtype.to_real())}"
-    claim = f"{output_subject(name)} is another function {dtypes}"
-    facts = Fact.of(READS_BITS=_reads_bits(evaluation, wide))
-    return Failed([Failure("forward", name, claim, facts=facts)])
+    if name := _differing_output(evaluation, problem):
+        dtypes = f"in {dtype_name(wide)} than in {dtype_name(context.dtype.to_real())}"
+        claim = f"{output_subject(name)} is another function {dtypes}"
+        facts = Fact.of(READS_BITS=_reads_bits(evaluation, wide))
+        yield Failure("forward", name, claim, facts=facts)
 
 
 def _differing_output(evaluation: Evaluation, problem: Problem) -> str:

@@ -7,12 +7,7 @@ from typing import Any
 import torch
 
 from conformance.boundary import Raised, Stage
-from conformance.checks.case_result import (
-    CaseResult,
-    Failure,
-    Symptom,
-    result_of,
-)
+from conformance.checks.case_result import Failure, Symptom
 from conformance.checks.evaluation import Evaluation, holds
 from conformance.declaration.operator import Contract
 from conformance.dtypes import is_inexact
@@ -29,13 +24,13 @@ _REFILL_ERROR = 2**-16
 Breach = tuple[str, str]  # a failure's target and claim
 
 
-def check_writes(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each write to a given tensor or next to any, and each Triton hazard."""
-    hazards = [
-        Failure("memory", hazard.target, f"{hazard.claim} at {hazard.line}", detail=hazard.detail)
-        for hazard in evaluation.seen.triton.hazards
-    ]
-    return result_of([*hazards, *_writes_out_of_bounds(evaluation.seen), *_mutations(evaluation)])
+def check_writes(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure for each write to a given tensor or next to any, and each Triton hazard."""
+    for hazard in evaluation.seen.triton.hazards:
+        claim = f"{hazard.claim} at {hazard.line}"
+        yield Failure("memory", hazard.target, claim, detail=hazard.detail)
+    yield from _writes_out_of_bounds(evaluation.seen)
+    yield from _mutations(evaluation)
 
 
 def _writes_out_of_bounds(seen: Observation) -> Iterator[Failure]:
@@ -91,19 +86,14 @@ def _purpose(evaluation: Evaluation, name: str) -> Fact:
     return Fact.of(STATE=not same_values(before[name], after[name]))
 
 
-def check_contract(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each broken promise, and for a gradient that autograd has repaired."""
-    context, raw, failures = evaluation.context, evaluation.seen.raw, []
-    bad_returns = [*raw.repaired]
-    if context.has_contract:
-        bad_returns += raw.unneeded
-    if bad_returns:
-        failures.append(Failure("contract", "backward", str(bad_returns[0]), facts=Fact.REPAIRED))
-    if contract := context.operator.contract:
-        failures += [
-            Failure("contract", target, claim) for target, claim in _breaches(contract, evaluation)
-        ]
-    return result_of(failures)
+def check_contract(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure for each broken promise, and for a gradient that autograd has repaired."""
+    contract, raw = evaluation.context.operator.contract, evaluation.seen.raw
+    if bad_returns := raw.repaired + raw.unneeded if contract else raw.repaired:
+        yield Failure("contract", "backward", bad_returns[0], facts=Fact.REPAIRED)
+    if contract:
+        for target, claim in _breaches(contract, evaluation):
+            yield Failure("contract", target, claim)
 
 
 def _breaches(contract: Contract, evaluation: Evaluation) -> Iterator[Breach]:

@@ -1,12 +1,12 @@
 """The part of the check `memory` that finds results which depend on undefined values."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 import torch
 
-from conformance.checks.case_result import CaseResult, Failure, Passed, failure_of, result_of
+from conformance.checks.case_result import Failure, failure_of
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation
 from conformance.execution.dispatch import Poison
@@ -19,14 +19,14 @@ _MASKED = "Triton leaves their values undefined, though they are commonly zero."
 Parts = Mapping[Key, torch.Tensor]
 
 
-def check_uninitialised(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each result that is NaN only if what is undefined holds NaN."""
+def check_uninitialised(evaluation: Evaluation) -> Iterator[Failure]:
+    """Yield a failure for each result that is NaN only if what is undefined holds NaN."""
     if not evaluation.options.poison or evaluation.size > MEDIUM:
-        return Passed()
+        return
     poison = evaluation.poison
     poisoned = _run(evaluation, poison)
     if not (poison.was_used and any(part.isnan().any() for part in poisoned.values())):
-        return Passed()
+        return
     zeroed = _run(evaluation, Poison(0))
     leaks, of_lanes = _leaks(poisoned, zeroed), []
     if leaks and poison.masked_loads:
@@ -38,11 +38,10 @@ def check_uninitialised(evaluation: Evaluation) -> CaseResult:
         detail += f" The store at {poison.partial_store} leaves some out."
     if poison.first_nan_load:
         detail += f" The first load of such an entry is at {poison.first_nan_load}."
-    unwritten = [
-        failure_of("memory", leak, "holds uninitialised memory", detail=detail) for leak in leaks
-    ]
-    # The judged run has zeros in masked lanes, so the other checks can go on with it.
-    return result_of([*unwritten, *of_lanes], is_final=bool(unwritten))
+    for leak in leaks:
+        failure = failure_of("memory", leak, "holds uninitialised memory", detail=detail)
+        yield replace(failure, is_final=True)
+    yield from of_lanes  # the judged run has zeros in those, so the other checks can go on with it
 
 
 def _run(evaluation: Evaluation, poison: Poison) -> Parts:

@@ -13,7 +13,7 @@ from functools import partial
 import torch
 
 from conformance.boundary import Raised
-from conformance.checks.case_result import CaseResult, Failed, Failure, Measurement, Passed, Reason
+from conformance.checks.case_result import Failure, Measurement, Reason
 from conformance.checks.diagnosis import diagnose
 from conformance.checks.evaluation import Evaluation
 from conformance.checks.replicas import describe_ranks
@@ -56,8 +56,8 @@ class AnswerAssessment:
         self.mismatches += [(problem, mismatch) for mismatch in mismatches]
 
 
-def check_values(evaluation: Evaluation) -> CaseResult:
-    """Return a failure for each wrong tensor, and how closely the others were seen to be right."""
+def check_values(evaluation: Evaluation) -> list[Failure]:
+    """Return a failure for each wrong tensor, and record how closely the others are right."""
     assessed = _assess(evaluation, evaluation.problem)
     if assessed.mismatches and evaluation.renew_truth():
         assessed = _assess(evaluation, evaluation.problem)
@@ -68,17 +68,12 @@ def check_values(evaluation: Evaluation) -> CaseResult:
         for name, comparison in list(right.items()):
             if comparison.needs and not evaluation.allows(comparison.needs):
                 del right[name]  # it then counts as unjudged
-    measurement = replace(_measurement_of(evaluation, best), least_roundoff=least_roundoff)
-    passed = Passed(measurement=measurement, is_final=best.is_final, agreement=best.agreement)
-    if not assessed.mismatches:
-        return passed
-    return Failed(
-        [_failure(evaluation, *pair, facts) for pair in assessed.mismatches],
-        otherwise=passed,
-        measurement=_measurement_of(evaluation, assessed),
-        is_final=assessed.is_final,
-        agreement=assessed.agreement,
-    )
+    failures = [_failure(evaluation, *pair, facts) for pair in assessed.mismatches]
+    if any(map(evaluation.stands, failures)):
+        best, least_roundoff = assessed, 0.0
+    evaluation.measurement = _measurement_of(evaluation, best, least_roundoff)
+    evaluation.agreement, evaluation.is_over = best.agreement, best.is_final
+    return failures
 
 
 def _assess(evaluation: Evaluation, problem: Problem) -> AnswerAssessment:
@@ -97,7 +92,9 @@ def _assess(evaluation: Evaluation, problem: Problem) -> AnswerAssessment:
     return assessed
 
 
-def _measurement_of(evaluation: Evaluation, assessed: AnswerAssessment) -> Measurement:
+def _measurement_of(
+    evaluation: Evaluation, assessed: AnswerAssessment, least_roundoff: float
+) -> Measurement:
     """Return how much is proved by the tensors that were right."""
     outputs, gradients = assessed.outputs, assessed.gradients
     evidence = gradients if evaluation.is_differentiable else outputs
@@ -111,6 +108,7 @@ def _measurement_of(evaluation: Evaluation, assessed: AnswerAssessment) -> Measu
         },
         zeros={name for name, right in gradients.items() if right.is_zero},
         outputs={name for name, right in outputs.items() if right.is_informative or right.is_zero},
+        least_roundoff=least_roundoff,
     )
 
 

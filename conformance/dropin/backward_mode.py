@@ -10,7 +10,7 @@ import torch
 from torch.autograd.gradcheck import GradcheckError
 
 from conformance.boundary import Raised, our_code
-from conformance.checks.case_result import CaseLog, CaseResult, Failed, Failure, Passed
+from conformance.checks.case_result import CaseLog, Failure
 from conformance.checks.judge import Check, judge
 from conformance.dropin.derivative import DerivativeSearch
 from conformance.dropin.in_place import InPlaceFunction, as_tuple, named_tensors, zeros_for
@@ -125,21 +125,21 @@ def _balanced(cotangent: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     return cotangent
 
 
-def _failed(claim: str, facts: Fact = Fact.NONE, raised: Raised | None = None) -> Failed:
-    return Failed([Failure("gradient", "", claim, facts=facts, raised=raised)], is_final=True)
+def _failed(claim: str, facts: Fact = Fact.NONE, raised: Raised | None = None) -> list[Failure]:
+    return [Failure("gradient", "", claim, facts=facts, raised=raised, is_final=True)]
 
 
-def _finite(case: _OutputCase) -> CaseResult:
+def _finite(case: _OutputCase) -> list[Failure]:
     ((name, output),) = case.outputs.items()
     values = output.detach()
     if is_finite(values):
-        return Passed()
+        return []
     index = index_of(int((~values.isfinite()).flatten().nonzero()[0]), values.shape)
     entry = f"its entry {list(index)} is {values[index].item()}"
     return _failed(f"Jacobian mismatch for {name}: {entry}, which has no derivative.")
 
 
-def _attributes(case: _OutputCase) -> CaseResult:
+def _attributes(case: _OutputCase) -> list[Failure]:
     for name, gradient in case.gradients.items():
         like = case.function.point[name]
         if case.flags["check_grad_dtypes"] and gradient.dtype != like.dtype:
@@ -148,14 +148,14 @@ def _attributes(case: _OutputCase) -> CaseResult:
             got, wanted = getattr(gradient, attribute), getattr(like, attribute)
             if got != wanted:
                 return _failed(f"grad is incorrect {word} ({got} is not {wanted}) for {name}")
-    return Passed()
+    return []
 
 
-def _repeatable(case: _OutputCase) -> CaseResult:
+def _repeatable(case: _OutputCase) -> list[Failure]:
     """Check that two backwards agree, under the whole cotangent and in some Jacobian rows."""
     first, again = case.gradients, case.backward(case.cotangents)
     if all(torch.equal(first[name], again[name]) for name in first):
-        return Passed()
+        return []
     ((output, cotangent),), tolerance = case.cotangents.items(), case.flags["nondet_tol"]
     # The tolerance is for one entry of the Jacobian, and a dense cotangent adds up many.
     size = max(finite_sizes(gradient).sum().item() for gradient in first.values())
@@ -175,10 +175,10 @@ def _repeatable(case: _OutputCase) -> CaseResult:
                     f"gradients of {name} differ by {gaps.nan_to_num(0).max().item():.3g}. "
                     f"The tolerance for nondeterminism was {tolerance}."
                 )
-    return Passed()
+    return []
 
 
-def _derivative(case: _OutputCase) -> CaseResult:
+def _derivative(case: _OutputCase) -> list[Failure]:
     search = DerivativeSearch(case.function, case.cotangents, case.gradients, case.allows)
     slope, facts = search.run(case.seed, search.differences.unit), Fact.NONE
     is_double = search.differences.unit < SINGLE_ROUNDOFF
@@ -191,10 +191,12 @@ def _derivative(case: _OutputCase) -> CaseResult:
             "cannot be ruled out: finite differences resolve no slope there. The function is "
             "random, or jumps at these inputs, or its dtype is too coarse for it."
         )
-    return _mismatch(case, search, slope, facts) if slope else Passed()
+    return _mismatch(case, search, slope, facts) if slope else []
 
 
-def _mismatch(case: _OutputCase, search: DerivativeSearch, slope: Slope, facts: Fact) -> Failed:
+def _mismatch(
+    case: _OutputCase, search: DerivativeSearch, slope: Slope, facts: Fact
+) -> list[Failure]:
     """Return the failure for a refuted gradient, marked if the caller's tolerance covers it."""
     eps, atol, rtol = (case.flags[name] for name in ("eps", "atol", "rtol"))
     are_defaults = all(isinstance(number, TorchDefault) for number in (eps, atol, rtol))
@@ -216,11 +218,11 @@ def _first_nonzero(gradients: Tensors) -> str | None:
     return next((name for name, gradient in gradients.items() if gradient.count_nonzero()), None)
 
 
-def _zero_cotangents(case: _OutputCase) -> CaseResult:
+def _zero_cotangents(case: _OutputCase) -> list[Failure]:
     if name := _first_nonzero(case.backward(case.cotangents)):
         cause = f"with zeros for it, {name} has a gradient"
         return _failed(f"backward not multiplied by grad_output: {cause}")
-    return Passed()
+    return []
 
 
 class _Undefined(torch.autograd.Function):
@@ -235,10 +237,10 @@ class _Undefined(torch.autograd.Function):
         return None
 
 
-def _undefined_cotangents(case: _OutputCase) -> CaseResult:
+def _undefined_cotangents(case: _OutputCase) -> list[Failure]:
     """Check the backward with no cotangent for any output, and then with none for each in turn."""
     if not case.flags["check_undefined_grad"]:
-        return Passed()
+        return []
     names, advice = list(case.outputs), "Pass check_undefined_grad=False to leave this out."
     singles = [[name] for name in names] if len(names) > 1 else []
     for absent in [names, *singles]:
@@ -260,4 +262,4 @@ def _undefined_cotangents(case: _OutputCase) -> CaseResult:
                 "Expected all input grads to be undefined or zero when all output grads are "
                 f"undefined or zero, but {nonzero} has a gradient. {advice}"
             )
-    return Passed()
+    return []

@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from conformance.boundary import Stage
-from conformance.checks.case_result import CaseLog, Failed, Failure, Refused
+from conformance.checks.case_result import CaseLog, Failure, Refused
 from conformance.checks.context import Context
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
@@ -120,7 +120,8 @@ class CaseRunner:
         except OutsideDomain:
             return None
         except torch.OutOfMemoryError:
-            if isinstance(refusal := self.log.rule_on(Failed([OUT_OF_MEMORY])), Refused):
+            self.log.record([OUT_OF_MEMORY])
+            if refusal := self.log.refusal:
                 self.unbuilt[recipe.id] = refusal
             return None
 
