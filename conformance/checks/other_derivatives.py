@@ -32,20 +32,19 @@ from conformance.trees import Tensors
 
 
 def check_second_order(evaluation: Evaluation) -> list[Failure]:
-    """Judge the double backward if that was asked for, or else note once if there is none."""
-    context, case, operator = evaluation.context, evaluation.case, evaluation.context.operator
-    if operator.order < 2:
-        if evaluation.is_first and _lacks_unasked_derivative(evaluation):
-            evaluation.note(
-                "There is no second derivative. None was asked for; `order=2` would ask."
-            )
-        return []
+    """Return the failures of the double backward, if that was asked for."""
+    case, is_due = evaluation.case, _wants_second_order(evaluation) and evaluation.is_sound
     # It runs on contiguous copies, so a case that is there for its layout adds nothing.
     is_plain = (case.is_contiguous or evaluation.is_example) and not case.is_extreme
-    is_due = evaluation.options.second_order and context.dtype in operator.second_order_dtypes
-    if not (is_due and is_plain and evaluation.is_sound and evaluation.can_repeat):
+    if not (is_due and is_plain and evaluation.options.second_order):
         return []
     return _judge_double_backward(evaluation)
+
+
+def _wants_second_order(evaluation: Evaluation) -> bool:
+    """Return whether second derivatives are asked for in this dtype, and the case is small."""
+    operator, dtype = evaluation.context.operator, evaluation.context.dtype
+    return operator.order == 2 and dtype in operator.second_order_dtypes and evaluation.can_repeat
 
 
 def outer_cotangents(case: Case) -> Tensors:
@@ -90,20 +89,6 @@ def _derived_problem(problem: Problem, function: Function, point: Point) -> Prob
 
 def _backward_of(function: Function, case: Case) -> Derivative:
     return Derivative(function, list(case.cotangents), case.wrt)
-
-
-def _lacks_unasked_derivative(evaluation: Evaluation) -> bool:
-    """Return whether a kernel has no second derivative, and its author may not know that."""
-    context, operator = evaluation.context, evaluation.context.operator
-    if not operator.order or context.has_contract or operator.discovered.adapters:
-        return False
-    if not (evaluation.is_sound and evaluation.can_repeat):
-        return False
-    try:
-        gradients = _backward_problem(evaluation).truth.gradients
-    except Raised:
-        return True
-    return all(gradient is None for gradient in gradients.values())
 
 
 def _judge_double_backward(evaluation: Evaluation) -> list[Failure]:
@@ -191,8 +176,7 @@ def _second_order_with_tangents(
 ) -> list[Failure]:
     """Return at most one failure for each way to take a second derivative with forward mode."""
     context, operator = evaluation.context, evaluation.context.operator
-    is_asked = operator.order == 2 and context.dtype in operator.second_order_dtypes
-    if not (is_asked and evaluation.case.is_contiguous and evaluation.can_repeat):
+    if not (_wants_second_order(evaluation) and evaluation.case.is_contiguous):
         return []
     ways = {"forward over reverse": partial(_over_reverse, evaluation)}
     # Torch nests forward mode through an `autograd.Function` only if its author arranges that.

@@ -22,10 +22,8 @@ def describe_launches(trial: Trial, result: Result, log: CaseLog) -> str:
     result.specialisations = counts = state.specialisations.counts if state.specialisations else {}
     if is_emulating():
         log.note("CUDA was emulated on the CPU. Nothing ran on a GPU.")
-    if discovered.launches_triton and counts:
-        most, version = max(counts.values()), sys.modules["triton"].__version__
-        how = "was interpreted on the CPU" if discovered.is_interpreted else "compiled the kernels"
-        log.note(f"Triton {version} {how}. The most specialisations of one kernel: {most}.")
+    if discovered.is_interpreted and counts:
+        log.note(f"Triton {sys.modules['triton'].__version__} was interpreted on the CPU.")
     if not discovered.has_idle_triton or counts:
         return ""
     may_emulate = trial.device == "cpu" and not is_emulating()

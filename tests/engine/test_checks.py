@@ -197,7 +197,7 @@ def test_second_order_is_checked_only_when_asked_for():
     assert "silently zero" in only_finding(quick(frozen, X, order=2), "second_order").message
     assert_passes(quick(sine(), X, order=2))
     detached = sine(lambda g, x: (g * x.cos()).detach())
-    assert any("no second derivative" in note for note in quick(detached, X).notes)
+    assert not assert_passes(quick(detached, X)).notes
 
 
 def broadcast_back(g, x):
