@@ -31,8 +31,6 @@ def check_other_oracles(evaluation: Evaluation) -> Iterator[Failure]:
     is_singular = evaluation.excused & (Fact.KINK | Fact.JUMP)
     if is_singular or not evaluation.agreement.get(problem.oracle_name):
         return
-    if evaluation.measurement and evaluation.measurement.least_roundoff:
-        problem = problem.at_roundoff(evaluation.measurement.least_roundoff)
     agreement = evaluation.agreement
     facts = Fact.ORACLE
     if context.operator.analytic and context.operator.framework:

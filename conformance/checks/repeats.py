@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from conformance.boundary import Raised
 from conformance.checks.case_result import Failure, Symptom, failure_of
+from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, Guess, OutsideDomain
 from conformance.execution.function import (
@@ -25,7 +26,7 @@ from conformance.facts import Fact
 from conformance.generator.axes import values_axis
 from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
-from conformance.oracles.mismatch import Mismatch, parts
+from conformance.oracles.mismatch import Mismatch
 from conformance.trees import Tensors
 
 _OVERWRITTEN = "is overwritten by a later call"
@@ -80,8 +81,8 @@ def _very_first_call(evaluation: Evaluation) -> Iterator[Repeat]:
     is_alike = all(same_values(outputs.get(name), first.outputs[name]) for name in first.outputs)
     if is_alike or not context.traits.is_random:
         # Beside a jump the case has other cotangents by now.
-        first = Answer(first.outputs, {}) if evaluation.avoids_jumps else first
-        yield first, "differs on the very first call"
+        gradients = {} if evaluation.avoids_jumps else first.gradients
+        yield Answer(first.outputs, gradients), "differs on the very first call"
 
 
 def _interleave(evaluation: Evaluation) -> Iterator[Repeat]:
@@ -123,7 +124,7 @@ def _changes(evaluation: Evaluation, repeat: Answer, predicate: str) -> Iterator
     """Yield a failure for each result of a repeat that is not what the judged run gave."""
     seen, problem = evaluation.seen, evaluation.problem
     undisturbed = filled_parts(problem, seen.answer)
-    for key, got in parts(repeat).items():
+    for key, got in filled_parts(problem, repeat).items():
         expected = undisturbed.get(key)
         if expected is None or expected.shape != got.shape or same_values(got, expected):
             continue
@@ -147,7 +148,8 @@ def check_leaves(evaluation: Evaluation) -> Iterator[Failure]:
     context, case = evaluation.context, evaluation.case
     written = evaluation.seen.written_gradients.intersection(evaluation.names)
     names = sorted(name for name in written if case.call.slots[name].role == "argument")
-    if context.style.leaves or not (names and _is_due(evaluation)):
+    is_due = evaluation.options.state and evaluation.can_repeat and evaluation.is_sound
+    if context.style.leaves or not (names and is_due):
         return
     with suppress(Raised):  # a kernel that works in place refuses leaves
         answer = rerun(context.with_style(leaves=True).kernel(case), case)
@@ -159,7 +161,7 @@ def check_leaves(evaluation: Evaluation) -> Iterator[Failure]:
 def check_without_gradients(evaluation: Evaluation) -> Iterator[Failure]:
     """Yield a failure for each output that is wrong if no input requires a gradient."""
     context, case = evaluation.context, evaluation.case
-    if not (context.style.needs_graph and _is_due(evaluation)):
+    if not _is_inference_due(evaluation):
         return
     if any(name.startswith(values_axis("")) for name in case.effective):
         return  # the two paths are two formulas, which may part at a zero or at a tie
@@ -175,14 +177,30 @@ def check_without_gradients(evaluation: Evaluation) -> Iterator[Failure]:
         yield failure.having(Fact.of(NOT_FINITE=is_undefined))
 
 
-def _is_due(evaluation: Evaluation) -> bool:
-    return evaluation.options.state and evaluation.can_repeat and evaluation.is_sound
+def _is_inference_due(evaluation: Evaluation) -> bool:
+    """Return whether the case is worth a forward in which no input requires a gradient.
+
+    That path may agree on the example and go wrong at another size, so the cases that look for
+    uninitialised memory at each size get it too.
+    """
+    context, options = evaluation.context, evaluation.options
+    discovered = context.operator.discovered
+    # An adapter compares the two paths itself, and a catalogue operator has one.
+    may_have_own_path = context.operator.example and not discovered.adapters
+    if not (context.style.needs_graph or may_have_own_path) or not evaluation.case.wrt:
+        return False
+    is_sampled = options.state or (options.poison and not discovered.is_interpreted)
+    return is_sampled and evaluation.is_sound and evaluation.size <= MEDIUM
 
 
 def _wrong_outputs(evaluation: Evaluation, function: Function) -> list[Mismatch]:
     """Return the outputs of a forward with no graph that are not the oracle's."""
+    case, judged = evaluation.case, evaluation.seen.answer.outputs
     with suppress(Raised):  # a forward may insist on a gradient
-        outputs, problem = function.outputs(evaluation.case.inputs), evaluation.problem
-        require_outputs(outputs, problem.truth.outputs)
-        return problem.assess_outputs({name: outputs[name] for name in problem.truth.outputs}).wrong
+        outputs = function(place_inputs(case))
+        require_outputs(outputs, judged)
+        others = {
+            name: outputs[name] for name in judged if not same_values(outputs[name], judged[name])
+        }
+        return evaluation.problem.assess_outputs(others).wrong
     return []

@@ -71,6 +71,8 @@ def check_values(evaluation: Evaluation) -> list[Failure]:
     failures = [_failure(evaluation, *pair, facts) for pair in assessed.mismatches]
     if any(map(evaluation.stands, failures)):
         best, least_roundoff = assessed, 0.0
+    elif least_roundoff:  # the later checks must not ask for more than this one did
+        evaluation.problem = evaluation.problem.at_roundoff(least_roundoff)
     evaluation.measurement = _measurement_of(evaluation, best, least_roundoff)
     evaluation.agreement, evaluation.is_over = best.agreement, best.is_final
     return failures

@@ -44,13 +44,15 @@ def first_call(trial: Trial, has_margins: bool = False) -> FirstCall:
             return FirstCall()
         with kernel.active():
             context, seen = fit_style(runner.context, case)
-            given = seen.answer.gradients.items()
-            gradients = snapshot({name: tensor for name, tensor in given if tensor is not None})
+            gradients = {
+                name: None if gradient is None else gradient.clone()
+                for name, gradient in seen.answer.gradients.items()
+            }
         if own.operator.framework:
             with suppress(Raised), reference.active(), launching(log=of_reference):
                 outputs, pullback = context.eager(case).vjp(snapshot(case.inputs), case.wrt)
                 pullback(snapshot(floating(outputs)))
-    answer = None if seen.raised else Answer(snapshot(touched.outputs), {**gradients})
+    answer = None if seen.raised else Answer(snapshot(touched.outputs), gradients)
     has_margins &= answer is not None
     return FirstCall(
         answer,

@@ -1,5 +1,6 @@
 """Wrong kernels that could hide behind an excuse, or beyond what their example shows."""
 
+import itertools
 import subprocess
 import sys
 
@@ -395,6 +396,24 @@ def test_a_gradient_that_is_written_and_returned_counts_twice(returns_it_too, tm
     findings = quick(Writing.apply, X).findings
     assert ["counted twice" in each.message for each in findings] == [True] * returns_it_too
     assert all(reproduces(each, tmp_path) for each in findings)
+
+
+# Other paths through the kernel
+
+
+@pytest.mark.parametrize("reference", [None, torch.sin])
+def test_the_path_with_no_gradients_is_checked_at_other_sizes(reference):
+    def short_in_inference(x):
+        return x.sin() * (1 if x.requires_grad else torch.arange(x.shape[-1]) < 32)
+
+    (finding,) = quick(short_in_inference, X, reference=reference).findings
+    assert finding.check == "subset" and "if no input requires a gradient" in finding.message
+
+
+def test_a_gradient_that_is_missing_only_on_the_very_first_call_fails():
+    calls = itertools.count()
+    lazy = sine(lambda g, x: g * x.cos() if next(calls) else None)
+    assert checks_failed(quick(lazy, X, reference=torch.sin)) == {"state"}
 
 
 # Autocast
