@@ -57,6 +57,7 @@ class Evaluation(CaseLog):
     options: CheckOptions
     seen: Observation
     is_first: bool = False  # the context was calibrated on this case
+    has_second_order: bool = False  # its double backward was judged
     opens_lines: bool = False  # it ran some line of the kernel's that no earlier case did
     passes: float = 0.0  # of the kernel and its reference, that judging it has taken
     kernel_calls: int = 0  # likewise

@@ -4,6 +4,7 @@ The backward (`Derivative`) and forward mode (`Tangent`) are each a function in 
 the first-order oracles apply to them.
 """
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from conformance.checks.in_modes import is_due, raising_in_mode
 from conformance.declaration.specs import Floats
 from conformance.dtypes import roundoff
 from conformance.errors import one_line
-from conformance.execution.function import Function, require_outputs
+from conformance.execution.function import Answer, Function, require_outputs
 from conformance.execution.observation import place_inputs
 from conformance.execution.transforms import Derivative, Tangent, Widened, gradient_of
 from conformance.facts import Fact
@@ -38,6 +39,7 @@ def check_second_order(evaluation: Evaluation) -> list[Failure]:
     is_plain = (case.is_contiguous or evaluation.is_example) and not case.is_extreme
     if not (is_due and is_plain and evaluation.options.second_order):
         return []
+    evaluation.has_second_order = True
     return _judge_double_backward(evaluation)
 
 
@@ -100,13 +102,38 @@ def _judge_double_backward(evaluation: Evaluation) -> list[Failure]:
         claim = f"The double backward raises {one_line(raised.error)}"
         facts = Fact.DOUBLE_BACKWARD_RAISES
         return [Failure("second_order", "", claim, Symptom.RAISES, facts=facts, raised=raised)]
-    _, mismatches = self_consistency(problem, names)
+    # The double backward passes through a surrogate gradient, and then is no derivative either.
+    derivatives = [name for name in names if not evaluation.context.is_surrogate(name)]
+    _, mismatches = self_consistency(problem, derivatives) if derivatives else ({}, [])
     if not unexplained(mismatches) and not evaluation.context.traits.is_random:
         mismatches += problem.assess_gradients(got, names).mismatches
+        if not unexplained(mismatches):
+            mismatches += _against_reference(evaluation, problem, got)
     wrong = unexplained(mismatches)
     if wrong and all(gradient is None for gradient in got.gradients.values()):
         mismatches = wrong[:1]  # there is no second derivative at all
     return [_double_backward_failure(evaluation.case, mismatch) for mismatch in mismatches]
+
+
+def _against_reference(evaluation: Evaluation, own: Problem, got: Answer) -> list[Mismatch]:
+    """Return where the double backward is not the reference's, if it runs only in half precision.
+
+    Differences of the kernel's own backward are then too coarse to show even a gross error.
+    """
+    context, case = evaluation.context, evaluation.case
+    if own.model.precision.itemsize > 2 or not context.operator.framework:
+        return []
+    backward = _backward_of(context.reference(case).function, case)
+    first_order = replace(evaluation.problem, oracle_name="framework")
+    problem = _derived_problem(first_order, backward, own.point)
+    with suppress(Raised):  # the reference need not have a double backward
+        names = [
+            name
+            for name, truth in problem.truth.gradients.items()
+            if truth is not None and not context.is_surrogate(name)
+        ]
+        return problem.assess_gradients(got, names).mismatches
+    return []
 
 
 def _double_backward_failure(case: Case, mismatch: Mismatch) -> Failure:

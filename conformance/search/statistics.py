@@ -25,6 +25,8 @@ from conformance.results import Agreement, Refusal, Result, in_words
 _MOST_REFUSALS = 12
 _MOST_LISTED = 6
 _COARSE = 0.01  # a resolution that is worth a note
+_NONE_SMALL = "No case is small enough for a second derivative. Give a smaller example."
+_ALL_WAIVED = "With what is waived, no case is left in which to judge the second derivative."
 
 
 class Coverage:
@@ -89,7 +91,7 @@ class Statistics:
         self._rules: Counter[str] = Counter()
         self._unjudged: Counter[str] = Counter()
         self._accepted = self._right = 0  # the latter showed some gradient to be right
-        self._has_gradient = self._has_repeated = False
+        self._has_gradient = self._has_repeated = self._has_second_order = False
         self._example_ran = self._example_is_nan = False
         self.coverage = Coverage()
 
@@ -104,6 +106,7 @@ class Statistics:
         self._accepted += 1
         self._has_gradient |= bool(evaluation.seen.tracked and not evaluation.seen.raised)
         self._has_repeated |= evaluation.can_repeat
+        self._has_second_order |= evaluation.has_second_order
         if case.origin is Origin.EXAMPLE:
             outputs = evaluation.seen.answer.outputs.values()
             self._example_ran = True
@@ -172,8 +175,9 @@ class Statistics:
             has_answer = self._has_gradient or not context.operator.order
             why = "every case is too large" if has_answer else "no output is differentiable"
             log.unreached.append(f"repeated and interleaved calls, as {why}")
-            if context.operator.order == 2 and needs_example:
-                gap = "No case is small enough for a second derivative. Give a smaller example."
+        wants_second_order = context.operator.order == 2 and needs_example
+        if wants_second_order and not (gap or self._has_second_order or result.findings):
+            gap = _ALL_WAIVED if self._has_repeated else _NONE_SMALL
         result.modes = {mode: result.modes[mode] for mode in MODES if mode in result.modes}
         for mode in [mode for mode in context.modes if mode not in result.modes]:
             why = "no custom operator ran" if mode == "fake" else "no case could be compared"

@@ -564,3 +564,27 @@ def test_a_second_derivative_that_no_case_could_afford_is_inconclusive(monkeypat
     outcome = quick(sine(lambda g, x: (g * x.cos()).detach()), X, order=2)
     assert outcome.verdict == "inconclusive" and "small enough for a second" in str(outcome)
     assert "interleaved calls" in outcome.results[0].unreached[0]
+
+
+def test_a_waiver_that_keeps_the_second_derivative_from_being_judged_is_no_pass():
+    outcome = quick(lambda x, y: skew(x) * y, X, Y, allow="gradient", order=2)
+    assert_inconclusive(outcome, "judge the second derivative")
+
+
+@pytest.mark.parametrize(("factor", "failed"), [(1, []), (1.5, ["second_order"])])
+def test_the_reference_judges_a_double_backward_that_takes_only_bfloat16(factor, failed):
+    cosine = kernel(torch.cos, lambda h, x: -factor * h * x.sin())
+
+    def halves(x):
+        assert x.dtype == torch.bfloat16
+        return sine(lambda g, x: g * cosine(x))(x)
+
+    outcome = quick(halves, X.bfloat16(), reference=torch.sin, order=2)
+    assert [each.check for each in outcome.findings] == failed
+
+
+def test_a_declared_surrogate_need_not_have_the_true_second_derivative():
+    def square(x):
+        return (x + (x.round() - x).detach()).square()
+
+    assert_passes(quick(square, X, surrogate=["x"], order=2))
