@@ -30,19 +30,17 @@ _TEN_BITS = "The error has the size of rounding to ten bits."
 
 def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Failure:
     """Return a mismatch as a failure of the check that its cause belongs to."""
-    check, detail = "forward" if mismatch.part is Part.OUTPUT else "gradient", ""
-    facts = Fact.NONE
-    if not mismatch.singularity:
-        cause = _cause(evaluation, problem, mismatch)
-        check, detail = cause or (check, _hint(evaluation, mismatch))
-    state = "missing" if mismatch.got is None else "wrong"
-    if check == "precision":
-        state = "imprecise"
-        if _looks_like_tf32(evaluation, problem, mismatch) and not _half_used(evaluation, mismatch):
-            is_tf32 = evaluation.context.has_tf32
-            detail = f"{detail} {_TF32 if is_tf32 else _TEN_BITS}".strip()
-            facts = Fact.of(LIKE_TF32=is_tf32)
-    failure = failure_of(check, mismatch, f"is {state}", Symptom.VALUE, detail)
+    check = "forward" if mismatch.part is Part.OUTPUT else "gradient"
+    predicate, facts = "is missing" if mismatch.got is None else "is wrong", Fact.NONE
+    if mismatch.singularity:
+        detail = ""
+    elif cure := _cure(evaluation, problem, mismatch):
+        check, detail = cure
+    elif rounding := _rounding(evaluation, problem, mismatch):
+        check, predicate, (detail, facts) = "precision", "is imprecise", rounding
+    else:
+        detail = _hint(evaluation, mismatch)
+    failure = failure_of(check, mismatch, predicate, Symptom.VALUE, detail)
     return replace(failure.having(facts), problem=problem)
 
 
@@ -60,8 +58,13 @@ def is_right(problem: Problem, answer: Answer, mismatch: Mismatch) -> bool:
     return not problem.assess_gradients(answer, names).wrong
 
 
-def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tuple[str, str] | None:
-    """Return the check and a sentence on what cures the mismatch, or None if nothing does."""
+def _cure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tuple[str, str] | None:
+    """Return the check and a sentence on another way to make the call that is right, if any is.
+
+    Each run has the case's own values and is held to the same truth, so no oracle runs again.
+    """
+    if mismatch.is_of_wide_run:  # that run is contiguous, and gives every gradient
+        return None
     case, kernel = evaluation.case, evaluation.kernel()
     on_contiguous_copies = partial(kernel.answer, case.inputs, case.cotangents)
 
@@ -70,25 +73,32 @@ def _cause(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> tupl
             return is_right(problem, run(), mismatch)
         return False
 
-    half = _half_used(evaluation, mismatch)
-    narrowed = f"It passes through {dtype_name(half)}, and has that error." if half else ""
-    if not mismatch.is_of_wide_run:
-        if cures(partial(rerun, kernel, case)):
-            return "state", "The same call is right at other times."
-        if not case.is_contiguous:
-            if cures(partial(on_contiguous_copies, case.wrt)):
-                gaps = "" if mismatch.is_finite else " It reads the gaps between the entries."
-                return "layout", f"Contiguous, it is right.{gaps}"
-        elif cures(partial(rerun, kernel, case, gap=0)):
-            return "memory", "It depends on memory past the end of a tensor."
-        if case.wrt != case.differentiable and cures(
-            partial(on_contiguous_copies, case.differentiable)
-        ):
-            return "subset", "When every input requires a gradient, it is right."
-        reason = _imprecision(evaluation, problem, mismatch)
-        if reason is not None:
-            return "precision", narrowed or reason
-    return ("precision", narrowed) if narrowed else None
+    if cures(partial(rerun, kernel, case)):
+        return "state", "The same call is right at other times."
+    if case.is_contiguous and cures(partial(rerun, kernel, case, gap=0)):
+        return "memory", "It depends on memory past the end of a tensor."
+    if not case.is_contiguous and cures(partial(on_contiguous_copies, case.wrt)):
+        gaps = "" if mismatch.is_finite else " It reads the gaps between the entries."
+        return "layout", f"Contiguous, it is right.{gaps}"
+    is_subset = case.wrt != case.differentiable
+    if is_subset and cures(partial(on_contiguous_copies, case.differentiable)):
+        return "subset", "When every input requires a gradient, it is right."
+    return None
+
+
+def _rounding(
+    evaluation: Evaluation, problem: Problem, mismatch: Mismatch
+) -> tuple[str, Fact] | None:
+    """Return the sentences and facts that put a mismatch down to rounding, or None if none do."""
+    if half := _half_used(evaluation, mismatch):
+        return f"It passes through {dtype_name(half)}, and has that error.", Fact.NONE
+    reason = None if mismatch.is_of_wide_run else _imprecision(evaluation, problem, mismatch)
+    if reason is None:
+        return None
+    if not _looks_like_tf32(evaluation, problem, mismatch):
+        return reason, Fact.NONE
+    has_tf32 = evaluation.context.has_tf32
+    return f"{reason} {_TF32 if has_tf32 else _TEN_BITS}".strip(), Fact.of(LIKE_TF32=has_tf32)
 
 
 def _hint(evaluation: Evaluation, mismatch: Mismatch) -> str:
@@ -135,7 +145,8 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
     if got is None or mismatch.truth is None or not is_inexact(got.dtype) or not mismatch.is_finite:
         return None
     truth, precision = mismatch.truth.to(got.device), context.widening.precision
-    error = (widen(got) - truth).abs().nan_to_num(torch.inf).max()
+    errors = (widen(got) - truth).abs()
+    error = errors.nan_to_num(torch.inf).max()
     widest, has_wider = got, roundoff(precision) < roundoff(context.dtype)
     if has_wider:
         try:
@@ -145,7 +156,8 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
         if wide is None or wide.shape != truth.shape:
             return None
         if (widen(wide) - truth).abs().max() < _CURED * error:
-            return f"In {dtype_name(precision)} it is right, so the formula is sound."
+            cause = "rounding, or a path that only the narrower dtype takes"
+            return f"In {dtype_name(precision)} it is right, so the cause is {cause}."
         widest = wide
     if widest.dtype in (torch.float64, torch.float32):
         for half in reversed(_HALVES):
@@ -159,7 +171,6 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
     if has_wider or is_grown or mismatch.bias is not None:
         return None
     # Rounding is in most entries, and is no multiple of the truth.
-    errors = (widen(got) - truth).abs()
     is_spread = (errors > _NOTICEABLE * errors.max()).double().mean() > 0.5
     is_scattered = is_spread and not is_factor(got, truth, cosine=0.95)
     return "" if is_scattered and _looks_like_tf32(evaluation, problem, mismatch) else None

@@ -85,7 +85,13 @@ def test_precision(reference):
 
     example = X.bfloat16(), randn(5, dtype=torch.bfloat16)
     outcome = conformance.check(kernel(torch.add, backward), *example, reference=reference)
-    assert "so the formula is" in only_finding(outcome, "precision").message
+    assert "so the cause is rounding" in only_finding(outcome, "precision").message
+
+
+def test_a_wrong_formula_for_one_dtype_is_not_called_sound():
+    fn = sine(lambda g, x: g * (x.cos() if x.dtype == torch.float64 else x.sin()))
+    (finding,) = quick(fn, X, reference=torch.sin).findings
+    assert "a path that only the narrower dtype takes" in finding.message
 
 
 def test_tf32_is_named_and_can_be_declared(monkeypatch):
