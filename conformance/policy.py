@@ -32,16 +32,6 @@ class Rule:
     verdict: Verdict | None = None  # in an audit, what the result of one call then becomes
 
 
-# It is the only rule that also applies where a process has died or hung.
-_OTHER_FUNCTION = Rule(
-    "other_function",
-    "A reference that does not treat another rank as a batch says nothing about that rank.",
-    Fact.FORWARD | Fact.OTHER_FUNCTION,
-    unless=Fact.STRICT,
-    refusal="the reference is another function at that rank or broadcast",
-    unreached="the ranks or broadcasts at which the reference is another function",
-)
-
 # The first rule that matches applies.
 RULES = (
     # Cases that have no right answer, or that the kernel never got. `strict` does not affect these.
@@ -69,6 +59,14 @@ RULES = (
         "Code that launches Triton kernels commonly refuses CPU tensors first.",
         Fact.NO_LAUNCH | Fact.EXAMPLE,
         refusal="the {stage} raises {error}",
+    ),
+    Rule(
+        "no_wide_run",
+        "With no reference, the oracle is the kernel in the wider dtype that its example took.",
+        Fact.ORACLE_RAISES,
+        unless=Fact.HAS_REFERENCE,
+        refusal="{claim}",
+        unreached="the cases that the kernel refuses in a wider dtype; a reference can judge them",
     ),
     Rule(
         "no_oracle",
@@ -239,7 +237,14 @@ RULES = (
         unless=Fact.MODE_PROMISED | Fact.STRICT,
         note="{claim} on some inputs: {error}",
     ),
-    _OTHER_FUNCTION,
+    Rule(
+        "other_function",
+        "A reference that does not treat another rank as a batch says nothing about that rank.",
+        Fact.FORWARD | Fact.OTHER_FUNCTION,
+        unless=Fact.STRICT,
+        refusal="the reference is another function at that rank or broadcast",
+        unreached="the ranks or broadcasts at which the reference is another function",
+    ),
     # Values that differ from the oracle's and are valid all the same, and writes that are meant.
     Rule("subgradient", "At a kink, any value between the slopes is valid.", Fact.KINK),
     Rule("jump", "At a jump, rounding decides which side a kernel takes.", Fact.JUMP),
@@ -482,8 +487,9 @@ RULES = (
 
 def rule_for(facts: Fact) -> Rule | None:
     """Return the first rule that excuses a failure with these facts, if there is one."""
-    rules = [_OTHER_FUNCTION] if Fact.FATAL in facts else RULES
-    return next((rule for rule in rules if rule.needs in facts and not rule.unless & facts), None)
+    if Fact.FATAL in facts:  # a process has died or hung, which only a wrong rank can excuse
+        facts &= Fact.FORWARD | Fact.OTHER_FUNCTION | Fact.STRICT
+    return next((rule for rule in RULES if rule.needs in facts and not rule.unless & facts), None)
 
 
 WORST_FIRST: tuple[Verdict, ...] = (
