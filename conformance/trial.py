@@ -35,10 +35,11 @@ class FirstCall:
 
     answer: Answer | None = None  # none if it raised
     seed: int | None = None  # of its cotangents
-    is_raw: bool = False  # these three are as in `Operator`
+    # The rest are as in `Discovered`.
+    is_raw: bool = False
     has_raw_reference: bool = False
     has_margins: bool = False
-    launches_triton: bool = False  # and so are these three
+    launches_triton: bool = False
     is_interpreted: bool = False
     has_interpreted_reference: bool = False
 
@@ -49,6 +50,8 @@ class FirstCall:
 
 @dataclass(frozen=True)
 class Trial:
+    """All that a search needs to be told."""
+
     operator: Operator
     device: str
     dtype: torch.dtype
@@ -83,8 +86,14 @@ class Trial:
         return self.operator.name, self.device, str(self.dtype).removeprefix("torch.")
 
     @property
+    def is_in_own_half_precision(self) -> bool:
+        """Return whether the tested dtype is the example's, and is float16 or bfloat16."""
+        example = self.operator.example
+        return example is not None and example[0] == self.dtype and self.dtype.itemsize == 2
+
+    @property
     def counted_as(self) -> tuple[str, str, str]:
-        """A test's lambdas are numbered together, as in stored known failures and commands."""
+        """Return the cell under which a test's calls are numbered. Its lambdas share one."""
         op, device, dtype = self.cell
         return anonymous(op), device, dtype
 

@@ -68,13 +68,14 @@ def fit_style(context: Context, case: Case) -> tuple[Context, Observation]:
 def calibrate(context: Context, seen: Observation) -> Context:
     """Return the context with all that can be learnt from a case that the kernel has accepted."""
     case, context = seen.case, replace(context, is_calibrated=True, memo=Memo())
-    if context.has_contract:
+    contract = context.operator.contract
+    if contract:  # it promises to return its gradients, and outputs as wide as its inputs
         context = context.with_style(writes_grad=False)
         context = replace(context, reference_style=context.style)
     if context.needs_no_calibration:
         return context
     finest = min((roundoff(tensor.dtype) for tensor in case.cotangents.values()), default=0)
-    has_narrow_outputs = not context.has_contract and finest > context.arithmetic.roundoff
+    has_narrow_outputs = not contract and finest > context.arithmetic.roundoff
     # These outputs come from contiguous copies, since `seen` may be wrong for its layout.
     has_drawn, outputs = seeded_forward(context.kernel(case), case)
     outputs = outputs or seen.answer.outputs

@@ -115,19 +115,17 @@ class Context:
         return self.with_widening(precision=precision, real_roundoff=roundoff(precision))
 
     @property
-    def has_contract(self) -> bool:
-        """Return whether the operator promises what a plain kernel need not.
+    def oracle_rules_everywhere(self) -> bool:
+        """Return whether the oracle also rules at jumps, at NaNs, and where it gives no gradient.
 
-        No output is narrower than the inputs. The oracle also rules at jumps, where it is not
-        finite, and where it gives no gradient. Gradients are the forward's derivative, up to the
-        stated order. They are returned, never written to `.grad`, and only if asked for.
+        A contract promises that. A user's reference is not trusted so far.
         """
         return self.operator.contract is not None
 
     @property
     def needs_no_calibration(self) -> bool:
         """Return whether it takes float64, and has a closed form that draws the same numbers."""
-        return self.has_contract and self.operator.analytic is not None
+        return bool(self.operator.contract and self.operator.analytic)
 
     @property
     def works_in_place(self) -> bool:

@@ -38,8 +38,8 @@ def check_other_oracles(evaluation: Evaluation) -> Iterator[Failure]:
         facts |= Fact.of(FRAMEWORK_AGREES=agreement["framework"])
     if not _are_differences_due(evaluation) or is_forward_only(evaluation, problem):
         return
-    is_of_kernel = context.has_contract
-    function = context.wide_kernel(case) if is_of_kernel else context.reference(case)
+    # A contract promises that the gradient is the derivative of the kernel's own forward.
+    function = context.wide_kernel(case) if context.operator.contract else context.reference(case)
     names = [name for name in evaluation.names if not context.is_surrogate(name)]
     resolutions, mismatches = by_differences(problem, function, names, 0.0)
     wrong = unexplained(mismatches)
@@ -53,7 +53,7 @@ def check_other_oracles(evaluation: Evaluation) -> Iterator[Failure]:
 def _are_differences_due(evaluation: Evaluation) -> bool:
     """Return whether the case is measured, or is a float64 one of a promised derivative."""
     context, options = evaluation.context, evaluation.options
-    is_promised = context.has_contract and context.is_double and options.second_order
+    is_promised = context.operator.contract and context.is_double and options.second_order
     if evaluation.case.is_extreme or not (options.measure or is_promised):
         return False
     return evaluation.is_judged and bool(evaluation.seen.tracked)

@@ -38,7 +38,7 @@ def check_outputs(evaluation: Evaluation) -> list[Failure]:
     context.memo.keep_answer(case, truth)
     failures = differing_shapes(outputs, truth.outputs) or _differing_types(evaluation)
     is_comparable = all(Fact.WIDER_OUTPUT in failure.facts for failure in failures)
-    is_meant = context.has_contract or case.is_extreme or evaluation.is_example
+    is_meant = context.oracle_rules_everywhere or case.is_extreme or evaluation.is_example
     if is_comparable and not is_meant and (name := _undefined_output(outputs, truth.outputs)):
         claim = f"{output_subject(name)} is not finite"
         return [Failure("forward", name, claim, facts=Fact.NOT_FINITE, is_final=True)]

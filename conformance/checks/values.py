@@ -129,7 +129,7 @@ def _assess_outputs(evaluation: Evaluation, problem: Problem) -> Assessment:
     compared_in, comparisons = evaluation.right_outputs or (None, {})
     if compared_in is problem and not is_measured:
         return Assessment(dict(comparisons))
-    is_exact_at_jumps = evaluation.context.has_contract
+    is_exact_at_jumps = evaluation.context.oracle_rules_everywhere
     return problem.assess_outputs(evaluation.seen.answer.outputs, is_exact_at_jumps, is_measured)
 
 
@@ -144,7 +144,7 @@ def _against_reference(
     assessed.gradients |= gradients.right
     assessed.add(problem, gradients.mismatches)
     # Where the reference's gradient is not finite and the kernel's is, differences must judge.
-    if not (evaluation.context.has_contract or case.is_extreme):
+    if not (evaluation.context.oracle_rules_everywhere or case.is_extreme):
         unreferenced += [
             name
             for name, comparison in gradients.right.items()
@@ -175,7 +175,7 @@ def _without_reference(evaluation: Evaluation, problem: Problem, names: list[str
 def is_forward_only(evaluation: Evaluation, problem: Problem) -> bool:
     """Return whether the reference gives no gradient at all, and so judges the forward alone."""
     has_gradient = any(gradient is not None for gradient in problem.truth.gradients.values())
-    return not (has_gradient or evaluation.context.has_contract)
+    return not (has_gradient or evaluation.context.oracle_rules_everywhere)
 
 
 def _against_itself(
@@ -377,7 +377,7 @@ def _failure(evaluation: Evaluation, problem: Problem, mismatch: Mismatch, facts
     ranks = describe_ranks(evaluation, problem, mismatch)
     failure = replace(failure, detail=f"{ranks} {failure.detail}".strip())
     if Fact.FITS_FLOAT32 in facts and failure.check in ("forward", "gradient"):
-        check = "contract" if evaluation.context.has_contract else "precision"
+        check = "contract" if Fact.CONTRACT in evaluation.facts else "precision"
         failure = replace(failure, check=check, detail="It is accurate to float32, not to float64.")
     is_missing = mismatch.part is Part.GRADIENT and (mismatch.got is None or not mismatch.got.any())
     facts |= Fact.of(

@@ -29,8 +29,7 @@ def search_with_float32(trial: Trial, clock: Clock) -> Searched:
 
 def _search_both(trial: Trial, clock: Clock) -> Searched:
     search = partial(search_one_dtype, clock=clock)
-    example = trial.operator.example
-    if not (example and example[0] == trial.dtype and trial.dtype.itemsize == 2):
+    if not trial.is_in_own_half_precision:
         return search(trial)
     wide = replace(trial, dtype=torch.float32, is_widened=True)
     if trial.only_case:

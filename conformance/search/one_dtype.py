@@ -58,6 +58,7 @@ _KEPT_FOR_FLOAT32 = 3  # specialisations
 _LONGEST_CALL = 8  # times the interpreter's steps that a call is planned to take
 _LARGE_GRAPH = 40  # nodes; it is mostly judged by its parts
 _FEWER_DIFFERENCES = 4  # times fewer of its cases get differences than get the `state` check
+_OUT_OF_MEMORY = "The device ran out of memory between cases, and the search ended there."
 
 
 class _PlanEnded(Exception):
@@ -67,15 +68,13 @@ class _PlanEnded(Exception):
 def may_add_float32(trial: Trial) -> bool:
     """Return whether a search in float32 is to follow this one, if the kernel takes that."""
     operator, first = trial.operator, trial.first_call
-    is_own_half = (
-        operator.example and operator.example[0] == trial.dtype and trial.dtype.itemsize == 2
-    )
     # With no reference, the interpreter's wide run has put the formula to a sharper test.
     is_covered = first and first.is_interpreted and not (operator.framework or operator.analytic)
-    return bool(is_own_half and trial.adds_float32 and not is_covered)
+    return trial.is_in_own_half_precision and trial.adds_float32 and not is_covered
 
 
 def search_one_dtype(trial: Trial, clock: Clock) -> Searched:
+    """Return the result of a search in the trial's dtype alone."""
     stacked = StackedActivations(trial.operator.held_modules)
     with prepared(trial) as (trial, touched):
         runner = CaseRunner(trial, clock)
@@ -127,9 +126,7 @@ class Search:
         except Finished:
             pass
         except torch.OutOfMemoryError:  # perhaps while a wrong answer was being shrunk
-            why_broken_off = (
-                "The device ran out of memory between cases, and the search ended there."
-            )
+            why_broken_off = _OUT_OF_MEMORY
         for case_id, refusal in runner.unbuilt.items():
             self._statistics.count_unbuilt(case_id, refusal)
         if runner.clock.has_cut:
@@ -152,21 +149,20 @@ class Search:
                 self.failures.record(Counterexample(evaluation, failure))
 
     def _search(self) -> None:
-        """Judge the example, learn the plain case from it, and try the plan on each domain."""
+        """Judge the example, the cases around it, and last those that may lose the device."""
         example = self._run_example() if self._runner.trial.operator.example else None
-        is_on_device = self._runner.trial.device != "cpu"
-        with launching(most_steps=self._most_steps(example)):
-            with keeping_specialisations(is_on_device):
+        # The interpreter gives up a generated case that is far slower than planned.
+        steps = example.seen.triton.steps if example else math.inf
+        most_steps = _LONGEST_CALL * max(self._runner.profile.interpreter_steps, steps)
+        with launching(most_steps=most_steps):
+            # On a device, one specialisation is kept for the cases that are put off.
+            with keeping_specialisations(int(self._runner.trial.device != "cpu")):
                 self._search_around(example)
             for try_case in self._put_off:
                 try_case()
 
-    def _most_steps(self, example: Evaluation | None) -> float:
-        """Return the steps after which the interpreter gives up a generated case."""
-        steps = example.seen.triton.steps if example else math.inf
-        return _LONGEST_CALL * max(self._runner.profile.interpreter_steps, steps)
-
     def _search_around(self, example: Evaluation | None) -> None:
+        """Learn the plain case, record the example, and run the plan on each domain."""
         runner, self.failures.example = self._runner, example
         probes = Probes(runner, example)
         if example and runner.trial.example_only:
@@ -275,10 +271,9 @@ class Search:
         if frozenset(departures.items()) in self._tried:
             return None
         self._tried.add(frozenset(departures.items()))
-        wide_run, options = (
-            frozenset(seen_by_oracle(departures).items()),
-            self._options(case, choices),
-        )
+        # Cases that differ only in layout or subset share a wide run, and so its differences.
+        wide_run = frozenset(seen_by_oracle(departures).items())
+        options = self._options(case, choices)
         is_new = options.measure or wide_run not in self._differenced
         evaluation = runner.run(case, replace(options, differences=is_new))
         if evaluation.is_judged and case.wrt == case.differentiable:
@@ -292,8 +287,9 @@ class Search:
         if case.mode:  # the same case without it gets them
             return CheckOptions(poison=False, state=False, second_order=False)
         kinds = {axes.axis_kind(case.call.draw.axes, name) for name in choices}
-        lot = Recipe.seeded(runner.trial.seed, case.recipe.choices).seed if choices else 0
-        is_sampled = lot % profile.rerun_every == 0
+        # The case's own seed decides whether it is sampled, whatever came before it.
+        draw = Recipe.seeded(runner.trial.seed, case.recipe.choices).seed if choices else 0
+        is_sampled = draw % profile.rerun_every == 0
         may_take_another_path = bool(kinds & {Kind.OPTION, Kind.SUBSET}) or axes.USED in choices
         is_full = is_sampled or (profile.reruns_options and may_take_another_path)
         # A contract covers every dtype, and the formula shows best in the widest.
@@ -307,16 +303,17 @@ class Search:
         is_special = (
             is_single or axes.values_axis(axes.EVERY_INPUT) in choices or Kind.OPTION in kinds
         )
-        is_drawn = lot % (_FEWER_DIFFERENCES * profile.rerun_every) == 0
+        gets_differences = draw % (_FEWER_DIFFERENCES * profile.rerun_every) == 0
         return CheckOptions(
             measure=is_measured,
-            by_parts=self._has_large_graph and not (is_measured or is_special or is_drawn),
+            by_parts=self._has_large_graph and not (is_measured or is_special or gets_differences),
             poison=is_full or Kind.EXTENT in kinds,
             state=is_full,
             second_order=is_sampled or (is_widest and may_be_another_formula),
         )
 
     def _record(self, evaluation: Evaluation) -> None:
+        """Count a case and report its failures. Raise `Finished` if more would add nothing."""
         case, findings = evaluation.case, self._result.findings
         self._statistics.count(evaluation)
         self._explored.add(evaluation)

@@ -70,14 +70,16 @@ def with_first_call(trial: Trial) -> Trial:
     """Return the trial with its first call, and with margins if the kernel needs and takes them."""
     if trial.operator.runs_elsewhere:
         return replace(trial, first_call=FirstCall())
-    # In a child, the very example may be one that corrupts memory.
+    # In a child the example itself may corrupt memory, so it is never run without margins first.
     first = trial.first_call or (None if child.is_child else first_call(trial))
-    if first is None or (first.may_corrupt_memory and not first.has_margins):
-        again = first_call(trial, has_margins=True)
-        again = again if again.answer else first_call(trial)
-        again = replace(again, has_margins=again.has_margins and again.may_corrupt_memory)
-        first = replace(again, answer=first.answer) if first else again
-    return replace(trial, first_call=first)
+    if first and (first.has_margins or not first.may_corrupt_memory):
+        return replace(trial, first_call=first)
+    again = first_call(trial, has_margins=True)
+    if again.answer is None:  # the kernel does not take margins
+        again = first_call(trial)
+    has_margins = again.has_margins and again.may_corrupt_memory
+    answer = (first or again).answer  # of the very first call
+    return replace(trial, first_call=replace(again, has_margins=has_margins, answer=answer))
 
 
 @contextmanager
@@ -100,9 +102,8 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
         stack.enter_context(isolated(trial.device, operator.held_modules))
         if operator.contract:  # it promises full precision; a user's kernel has the user's settings
             stack.enter_context(without_tf32(trial.device))
-        stack.enter_context(
-            SavedState(holders=holders_of(operator.implementation, operator.framework))
-        )
+        holders = holders_of(operator.implementation, operator.framework)
+        stack.enter_context(SavedState(holders=holders))
         if example := _example_case(trial):
             if trial.on_case:
                 trial.on_case(example.recipe.id, example.describe())
@@ -112,11 +113,8 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
             if (trial.only_case or trial.pins) and trial.only_case != example.recipe.id:
                 example = _example_case(replace(trial, operator=operator)) or example
                 operator = with_backward_reads(operator, example)
-        stack.enter_context(
-            SavedState(
-                tensors=[*operator.discovered.captured, *operator.discovered.opaque.values()]
-            )
-        )
+        reached = [*operator.discovered.captured, *operator.discovered.opaque.values()]
+        stack.enter_context(SavedState(tensors=reached))
         yield replace(trial, operator=operator), touched
 
 
