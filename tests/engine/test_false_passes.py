@@ -1,8 +1,6 @@
 """Wrong kernels that could hide behind an excuse, or beyond what their example shows."""
 
 import itertools
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -30,15 +28,15 @@ from tests.engine.kernels import (
     spy,
     wrong_if,
 )
+from tests.reproducer.conftest import fork_server, run_script  # noqa: F401
 
 X, W = randn(4, 6), randn(4, 6, seed=1)
 ZEROS = {"values of x": "zero in one place"}
 
 
-def reproduces(finding, folder):
-    finding.save_reproducer(folder / "script.py")
-    done = subprocess.run([sys.executable, folder / "script.py"], capture_output=True, text=True)
-    return "AssertionError" in done.stderr
+@pytest.fixture
+def reproduces(run_script):  # noqa: F811
+    return lambda finding: "AssertionError" in run_script(finding.reproducer, absent=())
 
 
 # An excuse covers only what it explains
@@ -380,7 +378,7 @@ def test_the_gradient_of_an_unmarked_input_is_checked_at_other_sizes():
 
 
 @pytest.mark.parametrize("returns_it_too", [False, True])
-def test_a_gradient_that_is_written_and_returned_counts_twice(returns_it_too, tmp_path):
+def test_a_gradient_that_is_written_and_returned_counts_twice(returns_it_too, reproduces):
     class Writing(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -395,7 +393,7 @@ def test_a_gradient_that_is_written_and_returned_counts_twice(returns_it_too, tm
 
     findings = quick(Writing.apply, X).findings
     assert ["counted twice" in each.message for each in findings] == [True] * returns_it_too
-    assert all(reproduces(each, tmp_path) for each in findings)
+    assert all(reproduces(each) for each in findings)
 
 
 # Other paths through the kernel
@@ -469,9 +467,9 @@ def test_a_modules_buffers_are_compared_with_the_references(training):
     assert check(updates_in_eval=True).findings[0].target == "self.running_mean"
 
 
-def test_a_reference_may_replace_its_buffers(tmp_path):
+def test_a_reference_may_replace_its_buffers(reproduces):
     assert_passes(quick(nn.BatchNorm1d(6, affine=False), X, reference=Norm()))
-    assert reproduces(quick(Norm(0.9), X, reference=Norm()).findings[0], tmp_path)
+    assert reproduces(quick(Norm(0.9), X, reference=Norm()).findings[0])
 
 
 @torch.no_grad()
@@ -485,14 +483,14 @@ def forgetful_adam(p, g, peak, amsgrad=False):
     adam(p, g, peak.clone(), amsgrad)
 
 
-def test_an_update_that_returns_nothing_is_judged_by_what_it_leaves(tmp_path):
+def test_an_update_that_returns_nothing_is_judged_by_what_it_leaves(reproduces):
     example = X, W, randn(4, 6, seed=2)
     assert_passes(
         quick(lambda *args, amsgrad=False: adam(*args, amsgrad), *example, reference=adam, order=0)
     )
     (finding,) = quick(forgetful_adam, *example, reference=adam, order=0).findings
     assert "What the call leaves in `peak` is wrong when amsgrad is True" in finding.message
-    assert reproduces(finding, tmp_path)
+    assert reproduces(finding)
     assert (
         "`order=0`"
         in quick(lambda p, g, peak: adam(p, g, peak), *example, reference=adam).notes[-1]

@@ -38,13 +38,16 @@ def found(fault):
 
 
 def search(*faults, pins=(), example=None, dtype=torch.float32, size=0.5):
+    """Return the result of a search that ends at its first new finding."""
+
     def wave(x, flag=False):
         is_wrong = any(CONDITIONS[each](x.detach(), flag) for each in faults)
         return sine(lambda g, x: g * x.cos() * (1 + size * is_wrong))(x)
 
     x = (randn(4, 16) if example is None else example).to(dtype)
     operator = declare(wave, (x,), {}, lambda x, flag=False: x.sin())
-    return run_trial(Trial(operator, "cpu", dtype, pins=tuple(pins), seed=len(pins)))
+    trial = Trial(operator, "cpu", dtype, pins=tuple(pins), seed=len(pins), until=lambda _: True)
+    return run_trial(trial)
 
 
 def pins_of(result, with_control=True):

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import torch.nn.functional as F
 import conformance
 from conformance import Contract, Domain, Operator, policy
 from conformance.facts import Fact
+from conformance.search.trials import run_trial
 from tests.engine.kernels import at, checks_failed, kernel, quick, randn, sine
 
 X, ANGLES = randn(3, 5), randn(3, 5, seed=2)
@@ -259,6 +261,20 @@ MORE_GENERAL = {
     "repaired_broadcast": ["repaired_by_autograd"],
     "unasked_mode": ["refused_mode"],
 }
+# What the result must then list as not checked.
+LISTED = {
+    "constant_table": "constant table",
+    "other_function": "the reference is another function",
+    "unmarked_input": "the gradient of `w`",
+    "unasked_mode": "autocast",
+    "ignored_dtype": "wider dtypes",
+    "no_wide_run": "refuses in a wider dtype",
+}
+
+
+def until_first_finding(trials):
+    (trial,) = trials
+    return [run_trial(replace(trial, until=lambda found: found.check not in trial.allow))]
 
 
 def without(monkeypatch, *names):
@@ -275,6 +291,8 @@ def test_a_rule_is_needed_and_counted(name, monkeypatch):
     outcome = RIGHT_KERNELS[name]()
     result = getattr(outcome, "results", [outcome])[0]
     assert result.rules.get(name) and not result.findings, str(result)
+    assert LISTED.get(name, "") in "\n".join(result.unreached)
+    monkeypatch.setattr("conformance.trial.supervisor", until_first_finding)
     # A more general rule would stand in for this one, with a note.
     without(monkeypatch, name, *MORE_GENERAL.get(name, ()))
     assert RIGHT_KERNELS[name]().findings
@@ -323,21 +341,6 @@ def test_a_constant_table_hides_no_other_fault():
 
     tables = ANGLES.double().cos(), ANGLES.double().sin()
     assert checks_failed(quick(narrow, X.double(), *tables)) == {"precision"}
-
-
-@pytest.mark.parametrize(
-    ("name", "words"),
-    [
-        ("constant_table", "constant table"),
-        ("other_function", "the reference is another function"),
-        ("unmarked_input", "the gradient of `w`"),
-        ("unasked_mode", "autocast"),
-        ("ignored_dtype", "wider dtypes"),
-        ("no_wide_run", "refuses in a wider dtype"),
-    ],
-)
-def test_what_a_rule_leaves_out_is_listed(name, words):
-    assert any(words in each for each in RIGHT_KERNELS[name]().results[0].unreached)
 
 
 def test_the_convention_and_the_kernels_refusals_fail_under_strict():

@@ -1,8 +1,5 @@
 """No wrong answer that was seen ends in a pass, and a pass covers every input and output."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -275,14 +272,12 @@ def test_the_drop_in_takes_only_tensors_as_outputs(fn):
         conformance.gradcheck(fn, X.double().requires_grad_())
 
 
-def test_frozen_backend_flags_change_nothing():
-    script = """
-import conformance, torch
-torch.backends.disable_global_flags()
-conformance.assert_conforms(lambda x: x.softmax(-1), torch.randn(4, 16).bfloat16(), profile="quick")
-assert torch.backends.flags_frozen()
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
+def test_frozen_backend_flags_change_nothing(monkeypatch):
+    # This is what `torch.backends.disable_global_flags` does, which nothing undoes.
+    flags = torch.backends.disable_global_flags.__globals__
+    monkeypatch.setitem(flags, "__allow_nonbracketed_mutation_flag", False)
+    assert_passes(quick(lambda x: x.softmax(-1), randn(4, 16).bfloat16()))
+    assert torch.backends.flags_frozen()
 
 
 QUANTISERS = {
