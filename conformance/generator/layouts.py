@@ -4,6 +4,7 @@ import math
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 import torch
 
@@ -43,16 +44,18 @@ class Layout:
     offset: int = 0
     conjugate: bool = False
 
-    def span(self, shape: Sequence[int]) -> int:
-        """Return how many elements lie from the first entry to the last."""
-        reach = sum((extent - 1) * step for extent, step in zip(shape, self.strides, strict=True))
-        return 0 if 0 in shape else reach + 1
-
-    def storage_size(self, shape: Sequence[int]) -> int:
+    def storage_size(self, shape: tuple[int, ...]) -> int:
         if self.name == EXACT:
             return math.prod(shape)
         # A kernel that takes the tensor for contiguous then reads NaN, and does not crash.
-        return self.offset + max(self.span(shape), math.prod(shape)) + _MARGIN
+        return self.offset + max(_span(shape, self.strides), math.prod(shape)) + _MARGIN
+
+
+@lru_cache(maxsize=1024)
+def _span(shape: tuple[int, ...], strides: tuple[int, ...]) -> int:
+    """Return how many elements lie from the first entry to the last."""
+    reach = sum((extent - 1) * step for extent, step in zip(shape, strides, strict=True))
+    return 0 if 0 in shape else reach + 1
 
 
 def _dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
@@ -64,7 +67,8 @@ def _dense(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     return tuple(strides)
 
 
-def find_layout(name: str, shape: Sequence[int], dtype: torch.dtype) -> Layout:
+@lru_cache(maxsize=1024)
+def find_layout(name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Layout:
     """Return the named layout, or the contiguous one where this shape or dtype cannot have it."""
     rank = len(shape)
     axes = list(range(rank))
@@ -107,7 +111,7 @@ def layout_of(example: torch.Tensor) -> Layout:
 
 
 def span_of(tensor: torch.Tensor) -> int:
-    return Layout("", tensor.stride()).span(tensor.shape)
+    return _span(tensor.shape, tensor.stride())
 
 
 def memory_of(tensor: torch.Tensor) -> torch.Tensor:
@@ -124,20 +128,28 @@ def fit_values(values: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 def place(values: torch.Tensor, layout: Layout, gap: float = math.nan) -> torch.Tensor:
     """Return a copy of the values in this layout, with `gap` in the rest of its storage."""
-    return _view(_filled_buffer(values, layout, gap), values.shape, layout)
+    return _buffer_and_view(values, layout, gap)[1]
 
 
-def _filled_buffer(values: torch.Tensor, layout: Layout, gap: float) -> torch.Tensor:
-    buffer = values.new_empty(layout.storage_size(values.shape))
-    if layout.name != FAR:  # filling gigabytes of gaps would commit them
-        buffer.fill_(gap if is_inexact(values.dtype) else 0)
-    target = buffer.as_strided(values.shape, layout.strides, layout.offset)
-    stored = values.conj() if layout.conjugate else values
+def _buffer_and_view(
+    values: torch.Tensor, layout: Layout, gap: float
+) -> tuple[torch.Tensor, torch.Tensor]:
+    shape, itemsize = values.shape, values.itemsize
+    if layout.name == FAR:  # filling gigabytes of gaps would commit them
+        buffer = values.new_empty(layout.storage_size(shape))
+    else:
+        filler = gap if is_inexact(values.dtype) else 0
+        buffer = values.new_full((layout.storage_size(shape),), filler)
+    span = _span(shape, layout.strides)
+    _placed[buffer.untyped_storage()] = layout.offset * itemsize, span * itemsize
+    view = buffer.as_strided(shape, layout.strides, layout.offset)
+    view = view.conj() if layout.conjugate else view
     if 0 in layout.strides:  # torch refuses to write to an expanded tensor
         distinct = tuple(slice(None) if stride else slice(1) for stride in layout.strides)
-        target, stored = target[distinct], stored[distinct]
-    target.copy_(stored)
-    return buffer
+        view[distinct].copy_(values[distinct])
+    else:
+        view.copy_(values)
+    return buffer, view.detach()
 
 
 def own_bytes(storage: torch.UntypedStorage) -> tuple[int, int]:
@@ -145,20 +157,12 @@ def own_bytes(storage: torch.UntypedStorage) -> tuple[int, int]:
     return _placed.get(storage, (0, storage.nbytes()))
 
 
-def _view(buffer: torch.Tensor, shape: Sequence[int], layout: Layout) -> torch.Tensor:
-    view = buffer.as_strided(shape, layout.strides, layout.offset)
-    itemsize = buffer.itemsize
-    _placed[buffer.untyped_storage()] = layout.offset * itemsize, layout.span(shape) * itemsize
-    return (view.conj() if layout.conjugate else view).detach()
-
-
 class Placed:
     """A tensor in a buffer of its own, which can tell afterwards what was written to it."""
 
     def __init__(self, values: torch.Tensor, layout: Layout) -> None:
         self._shape, self._layout = values.shape, layout
-        buffer = _filled_buffer(values, layout, math.nan)
-        self.tensor = _view(buffer, values.shape, layout)
+        buffer, self.tensor = _buffer_and_view(values, layout, math.nan)
         self._length, self._bytes = buffer.numel(), buffer.nbytes
         # Bits are compared, since NaN equals nothing. A far-spread tensor is too large to watch.
         self._bits = buffer.view(INTEGER_OF_SIZE[min(buffer.itemsize, 8)])

@@ -6,6 +6,7 @@ import json
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from conformance.declaration.draw import Axis, Label
@@ -43,7 +44,7 @@ class Recipe:
         except (ValueError, TypeError):
             raise UsageError(f"{case_id!r} is not a case id, or is cut short") from None
 
-    @property
+    @cached_property
     def id(self) -> str:
         """Return the case id, which `from_id` turns back into this recipe."""
         text = json.dumps([self.seed, self.choices], separators=(",", ":"), sort_keys=True)

@@ -105,7 +105,7 @@ def test_gaps_hold_nan_and_a_write_to_them_is_noticed():
 
 def test_far_offsets_pass_32_bits_though_no_stride_does():
     layout = layouts.find_layout(layouts.FAR, (3, 4), torch.bfloat16)
-    assert max(layout.strides) < 2**31 < layout.span((3, 4))
+    assert max(layout.strides) < 2**31 < layout.storage_size((3, 4)) - 1024
 
 
 def test_patterns_are_what_their_names_say():
