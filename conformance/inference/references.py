@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 
 from conformance.boundary import Raised
 from conformance.declaration.domain import DomainFunction
@@ -17,10 +18,11 @@ from conformance.declaration.draw import BORROWED, DOMAIN, EXAMPLE, Draw, Guess,
 from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Floats, Indices, Spec, spec_kind
 from conformance.errors import UsageError
+from conformance.execution.dispatch import is_ordinary
 from conformance.execution.function import Answer, Function, floating
 from conformance.execution.raw_access import RawAccess
 from conformance.execution.torch_function import TorchFunction
-from conformance.execution.touched import touched_by
+from conformance.execution.touched import state_of, touched_by
 from conformance.execution.transforms import Widened
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
@@ -45,7 +47,7 @@ class NamedReference:
         self._parameters = signature.parameters
         self.positional = tuple(self._parameters)[: len(args)]
         # A module holds the rest of the call, such as `weight` and `eps`.
-        self._module = kernel if isinstance(kernel, torch.nn.Module) else None
+        self._module = kernel if isinstance(kernel, Module) else None
         try:
             bind = signature.bind_partial if self._module else signature.bind
             self._given = bind(*args, **kwargs).arguments
@@ -168,14 +170,42 @@ def _widths_relate_otherwise(call: dict[str, Any], example: ExampleTensors) -> b
     return [width == drawn[0] for width in drawn] != [width == shown[0] for width in shown]
 
 
-def sharing_parameters(reference: Callable[..., Any], modules: dict[str, torch.nn.Module]) -> Any:
+def sharing_parameters(reference: Callable[..., Any], modules: dict[str, Module]) -> Any:
     """Return the reference, made to use the kernel's parameters if it has modules of its own."""
     shared = {id(module) for root in modules.values() for module in root.modules()}
-    separate = [module for module in modules_of(reference).values() if id(module) not in shared]
-    if not separate or len(separate) != len(modules):
-        return reference
-    pairs = zip(modules.values(), separate, strict=True)
-    return _SharingReference(reference, [pair for both in pairs for pair in _paired_state(*both)])
+    own = list(filter(state_of, modules.values()))
+    separate = [
+        module
+        for module in modules_of(reference).values()
+        if id(module) not in shared and state_of(module)
+    ]
+    pairs = [] if len(own) == len(separate) == 1 else _copies(own, separate)
+    if not pairs and len(own) == len(separate):
+        pairs = list(zip(own, separate, strict=True))
+    entries = [pair for both in pairs for pair in _paired_state(*both)]
+    return _SharingReference(reference, entries) if entries else reference
+
+
+def _copies(own: list[Module], separate: list[Module]) -> list[tuple[Module, Module]]:
+    """Return each of the reference's layers after the kernel's that it equals, if all have one."""
+
+    def layers(roots: list[Module]) -> list[Module]:
+        modules = dict.fromkeys(module for root in roots for module in root.modules())
+        return [module for module in modules if module._parameters or module._buffers]
+
+    def is_copy(first: Module, second: Module) -> bool:
+        ours, theirs = (list(filter(is_ordinary, state_of(layer))) for layer in (first, second))
+        return len(ours) == len(theirs) and all(
+            torch.equal(one.to(other), other) for one, other in zip(ours, theirs, strict=True)
+        )
+
+    pairs, left = [], layers(own)
+    for layer in layers(separate):
+        if (original := next((other for other in left if is_copy(other, layer)), None)) is None:
+            return []
+        left.remove(original)
+        pairs.append((original, layer))
+    return pairs
 
 
 class _StateEntry(NamedTuple):
@@ -215,7 +245,7 @@ class _SharingReference:
                 target.set(original)
 
 
-def _entries(root: torch.nn.Module, kind: str) -> dict[str, _StateEntry]:
+def _entries(root: Module, kind: str) -> dict[str, _StateEntry]:
     return {
         f"{prefix}.{key}".lstrip("."): _StateEntry(vars(module)[kind], key)
         for prefix, module in root.named_modules(remove_duplicate=False)
@@ -224,7 +254,7 @@ def _entries(root: torch.nn.Module, kind: str) -> dict[str, _StateEntry]:
     }
 
 
-def _paired_state(kernel: torch.nn.Module, reference: torch.nn.Module) -> _EntryPairs:
+def _paired_state(kernel: Module, reference: Module) -> _EntryPairs:
     """Return their parameters and buffers in pairs: by name, or failing that by position."""
     pairs: _EntryPairs = []
     for kind in ("_parameters", "_buffers"):
