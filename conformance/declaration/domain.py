@@ -55,7 +55,7 @@ class Domain:
         for name, value in self.arguments.items():
             if isinstance(value, list) and not value:
                 raise UsageError(f"the list of values for `{name}` is empty")
-        named = {extent for pattern in self.patterns().values() for _, extent in pattern}
+        named = self.extent_names()
         bounds = [spec.high for spec in self.arguments.values() if isinstance(spec, Indices)]
         bounds += [spec.total for spec in self.arguments.values() if isinstance(spec, Offsets)]
         for used in [*self.limits, *bounds]:
@@ -71,6 +71,9 @@ class Domain:
             if isinstance(value, Spec) and isinstance(value.shape, str)
         }
 
+    def extent_names(self) -> set[str]:
+        return {extent for pattern in self.patterns().values() for _, extent in pattern}
+
     def __call__(self, draw: Draw) -> dict[str, Any]:
         return {name: self.resolve(draw, name, {}) for name in self.arguments}
 
@@ -83,6 +86,10 @@ class Domain:
             return value
         if value.optional and not draw.option(name, {"given": True, "None": False}):
             return None
+        return self.sized(draw, value, plain)
+
+    def sized(self, draw: Draw, value: Spec, plain: Mapping[str, int]) -> Spec:
+        """Return a spec with a length in place of each extent that it names."""
         if isinstance(value.shape, str):
             shape: list[int] = []
             for factor, extent in _parse(value.shape):

@@ -5,6 +5,7 @@ domain therefore also reveals its axes, which the search varies alone and then a
 """
 
 import copy
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
@@ -25,6 +26,7 @@ TRAINING = "self.training"  # among a call's arguments, the mode of its modules
 DOMAIN, BORROWED = "domain", "borrowed"
 # These are unequal, so that an operator which mixes up two axes is caught.
 _PLAIN_EXTENTS = (3, 4, 5, 2)
+_ADDRESS = re.compile(r" at 0x[0-9a-fA-F]+")
 
 
 class OutsideDomain(Exception):
@@ -86,6 +88,11 @@ def _extent_axis(name: str, plain: int, low: int, high: int | None, multiple_of:
     return Axis(name, Kind.EXTENT, plain, tuple(sorted(others)), multiple_of)
 
 
+def _label(value: object, place: int) -> str:
+    """Return what case ids call an option's value. No other process would know an address."""
+    return value if isinstance(value, str) else _ADDRESS.sub(f" #{place}", repr(value))
+
+
 class Draw:
     """The source of a domain function's choices. One name always gets the same answer."""
 
@@ -136,7 +143,7 @@ class Draw:
         if isinstance(values, Mapping):
             labelled = dict(values)
         else:
-            labelled = {value if isinstance(value, str) else repr(value): value for value in values}
+            labelled = {_label(value, place): value for place, value in enumerate(values, 1)}
         self.require(bool(labelled))
         plain, *others = labelled
         self.axes.setdefault(name, Axis(name, kind, plain, tuple(others)))

@@ -11,7 +11,6 @@ from conformance.errors import UsageError
 
 # Value patterns that are drawn only where a domain asks for them.
 EXTREMES = ("infinite", "nan", "subnormal", "near overflow", "vast range", "tiny", "huge")
-LAYOUTS = (torch.sparse_coo, torch.sparse_csr)
 
 
 @dataclass(frozen=True, eq=False)

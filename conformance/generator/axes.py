@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import combinations
 
-from conformance.declaration.draw import EXAMPLE, Axis, Kind, Label
+from conformance.declaration.draw import EXAMPLE, Axis, Draw, Kind, Label
 from conformance.declaration.specs import EXTREMES, Floats, Indices, Initial, Positive
 from conformance.errors import UsageError
 from conformance.generator import floats
@@ -40,6 +40,7 @@ CONSTANT, VARIABLE = "constant", "variable"
 BATCH_AXES = "only batch axes broadcast"
 FIXED = "fixed"
 GIVEN = "given"
+NO_REPEATS = "none"
 MOST_VARIED_OUTPUTS = 6  # the subsets of used outputs are taken among this many
 _MOST_LAID_OUT_OUTPUTS = 3  # this many cotangents have a layout of their own
 _MOST_FOR_ALL_SUBSETS = 4
@@ -54,6 +55,25 @@ def role_axis(tensor: str) -> str:
 def form_axis(tensor: str) -> str:
     """Return the name of the choice of the form that an optional tensor takes."""
     return f"form of {tensor}"
+
+
+def meaning_axis(argument: str) -> str:
+    """Return the name of the choice that `is_read_as` offers."""
+    return f"meaning of {argument}"
+
+
+def is_read_as(draw: Draw, argument: str, meaning: str) -> bool:
+    """Return whether an argument has this meaning, which a search always gives it.
+
+    It is a choice so that a stored case id, which may lack it, keeps its call.
+    """
+    labels = {"unread": False, meaning: True}
+    return draw.option(meaning_axis(argument), labels, kind=Kind.ASSUMPTION)
+
+
+def repeats_axis(tensor: str) -> str:
+    """Return the name of the choice of whether a tensor's indices may repeat."""
+    return f"repeats in {tensor}"
 
 
 def link_axis(axis: str) -> str:
@@ -161,6 +181,8 @@ def all_axes(call: CallSpec, outputs: Sequence[str]) -> dict[str, Axis]:
     slots = list(call.slots.values())
     for slot in slots:
         layouts = [name for name in layouts_of(call, slot) if name != EXACT]
+        if unknown := [name for name in layouts if name not in (*LAYOUTS, FAR)]:
+            raise UsageError(f"unknown layout {unknown[0]!r}; list some of {', '.join(LAYOUTS)}")
         add(layout_axis(slot.name), CONTIGUOUS, layouts)
         add(values_axis(slot.name), floats.NORMAL, patterns_of(slot.spec))
     add(layout_axis(EVERY_INPUT), CONTIGUOUS, LAYOUTS)

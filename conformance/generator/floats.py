@@ -294,13 +294,15 @@ def _clear_of_limits(
         values = lifted.where(values != 0, values) if keep_zeros else lifted
     if low is None and high is None:
         return values
-
-    def inset(bound: float) -> float:
-        return max(4 * roundoff(dtype) * abs(bound), info.smallest_normal, 1e-6)
-
     return values.clamp(
-        None if low is None else low + inset(low), None if high is None else high - inset(high)
+        None if low is None else low + inset(low, dtype),
+        None if high is None else high - inset(high, dtype),
     )
+
+
+def inset(bound: float, dtype: torch.dtype) -> float:
+    """Return how far generated values stay from a bound."""
+    return max(4 * roundoff(dtype) * abs(bound), torch.finfo(dtype).smallest_normal, 1e-6)
 
 
 def _places_of_zeros(pattern: str, source: Source) -> torch.Tensor:

@@ -109,7 +109,7 @@ def _make_indices(spec: Indices, pattern: str, source: Source) -> torch.Tensor:
     elif pattern == "all equal":
         values = values.view(-1)[0].expand(source.shape).contiguous()
     elif pattern == "at the ends of the range":
-        values = torch.where(uniform < 0.5, count - 1, 0)
+        values = (uniform < 0.5).long() * (count - 1)
     values = values + spec.low
     if spec.ignore is not None and pattern.endswith("ignored"):
         ignored = source.some_places() | (pattern == "all ignored")

@@ -124,7 +124,7 @@ def argument_names(count: int, keywords: list[str], *functions: Any) -> tuple[st
 
 
 def default_axes(fn: Any, reference: Any) -> dict[str, int]:
-    """Return the defaults of the axis options that both take, so that they can be varied too."""
+    """Return the axis options that have one default in both, which then join the example."""
     if not inspect.isfunction(fn) or not (reference is None or inspect.isfunction(reference)):
         return {}
     shared = inspect.signature(reference or fn, follow_wrapped=False).parameters
@@ -132,6 +132,7 @@ def default_axes(fn: Any, reference: Any) -> dict[str, int]:
         name: parameter.default
         for name, parameter in inspect.signature(fn, follow_wrapped=False).parameters.items()
         if name in AXIS_OPTIONS and name in shared and type(parameter.default) is int
+        if shared[name].default in (parameter.default, parameter.empty)
         if parameter.kind is not parameter.POSITIONAL_ONLY
     }
 

@@ -133,7 +133,8 @@ def declare(
         if named:
             named.share_constants(example)
         refine_specs(example, operator)
-    operator = replace(operator, notes=(*inferred.notes(), *(named.notes() if named else ())))
+    notes = [*(() if domain_function else inferred.notes()), *(named.notes() if named else ())]
+    operator = replace(operator, notes=tuple(notes))
     if domain_function is None:
         return replace(operator, domain=named.domain(inferred)) if named else operator
 

@@ -1,8 +1,9 @@
 """Before a search, a run of the example shows what the kernel touches and what it returns."""
 
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 from typing import Any
 
@@ -14,10 +15,12 @@ from conformance.declaration.operator import Operator
 from conformance.declaration.specs import Initial
 from conformance.dtypes import widen
 from conformance.errors import UsageError
+from conformance.execution.dispatch import Interceptor
 from conformance.execution.fakes import has_fake, has_vmap
 from conformance.execution.function import floating, same_values, snapshot
 from conformance.execution.graph import registered_with
 from conformance.execution.isolation import held_generators
+from conformance.execution.launches.launch_log import Launch
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.execution.touched import Touched, state_of, touched_by
 from conformance.generator.call import Slot, specify_call
@@ -48,6 +51,10 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     _validate_names(operator, sorted(slots), set(kernel.outputs))
     if operator.framework:
         operator = operator.with_discovered(unshared=_unshared(slots, example, reference))
+        parameters = {name for _, _, name in example.call.homes} & {*example.wrt}
+        if reference.outputs and (unread := (parameters & kernel.used) - reference.used):
+            note = f"The reference does not read `{min(unread)}`, which varies as an input does."
+            operator = replace(operator, notes=(*operator.notes, note))
     return operator, kernel
 
 
@@ -74,16 +81,35 @@ def with_backward_reads(operator: Operator, example: Case) -> Operator:
     return operator
 
 
+class _Launched(Interceptor):
+    """An interceptor that collects the tensors that interpreted Triton launches are given."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+
+    def before_launch(self, launch: Launch) -> None:
+        self.tensors += launch.tensors
+
+
 def _run_forward(fn: Callable[..., Any], case: Case) -> Touched:
     """Return what a forward touches. If it raises, it is tried again with leaves for inputs."""
+    operator = case.call.operator
 
-    def run(function: TorchFunction) -> Touched:
-        inputs, modules = snapshot(case.inputs), case.call.operator.held_modules
-        touched = touched_by(lambda: function.vjp(inputs, case.wrt)[0], inputs, modules)
-        return replace(touched, opaque_outputs=function.opaque_outputs)
+    def forward(function: TorchFunction, inputs: Tensors) -> Tensors:
+        launched = _Launched()
+        with launched.active() if operator.discovered.is_interpreted else nullcontext():
+            outputs, _ = function.vjp(inputs, case.wrt)
+        for tensor in launched.tensors:
+            tensor.detach()  # a launch runs no primitive, and only primitives show what is read
+        return outputs
 
-    touched = run(TorchFunction(fn, case.call, STYLES[0]))
-    return touched if touched.outputs else run(TorchFunction(fn, case.call, STYLES[2]))
+    for style in (STYLES[0], STYLES[2]):
+        function, inputs = TorchFunction(fn, case.call, style), snapshot(case.inputs)
+        touched = touched_by(partial(forward, function, inputs), inputs, operator.held_modules)
+        if touched.outputs:
+            break
+    return replace(touched, opaque_outputs=function.opaque_outputs)
 
 
 def _with_touched_state(

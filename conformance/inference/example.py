@@ -1,5 +1,6 @@
 """The inferred domain makes calls like the example, with other shapes, values and options."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -12,7 +13,15 @@ from conformance.boundary import our_code
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import TRAINING, Draw, Kind
 from conformance.declaration.specs import Floats, Indices, Offsets, Spec
-from conformance.generator.axes import ALIASING, CONSTANT, VARIABLE, role_axis
+from conformance.generator.axes import (
+    ALIASING,
+    CONSTANT,
+    NO_REPEATS,
+    VARIABLE,
+    is_read_as,
+    repeats_axis,
+    role_axis,
+)
 from conformance.inference.callables import AXIS_OPTIONS
 from conformance.inference.example_tensors import ExampleTensors, is_non_negative
 from conformance.inference.options import (
@@ -20,6 +29,7 @@ from conformance.inference.options import (
     GuessedOptions,
     guess_options,
     optional_tensor,
+    other_axes,
     reads_training,
 )
 from conformance.inference.shapes import AS_IN_EXAMPLE, ExampleShapes, Shapes
@@ -27,6 +37,8 @@ from conformance.inference.stated import StatedDomain
 from conformance.trees import map_leaves
 
 _LEAST_REPEATED_EXTENT = 4  # a smaller option may well equal an extent by chance
+# Such an option cuts an axis into pieces. If it followed that axis, there would only ever be one.
+_PIECE = re.compile(r"(sliding_)?(chunk|tile|window)_?(size|len|length)?", re.IGNORECASE)
 _MOST_ALIASED_TENSORS, _MOST_ALIASED_PAIRS = 8, 3
 # Two specs that agree in these fields can describe one tensor.
 _LIMITS = ("shape", "low", "high", "zeros", "constant", "symmetric", "transform", "pinned", "dtype")
@@ -47,11 +59,14 @@ class ExampleDomain:
     def vary_options(self, fn: Any, reference: Any) -> None:
         """Guess other values for the options that are neither stated nor tied to a tensor."""
         stated, example = self.stated.domain.arguments, self.example
-        settled = {*stated, *filter(self._repeats_extents, example.arguments)}
+        repeating = filter(self._repeats_extents, example.arguments)
+        settled = {*stated, *(name for name in repeating if not _PIECE.fullmatch(name))}
+        settled |= {name for name in AXIS_OPTIONS if type(example.arguments.get(name)) is int}
         for spec in (*example.offsets.values(), *stated.values()):
             if isinstance(spec, Offsets):
                 settled.update(spec.longest_names)
-        self.options = guess_options(fn, reference, example.arguments, settled)
+        rank = next((tensor.ndim for tensor in example.tensors.values()), 0)
+        self.options = guess_options(fn, reference, example.arguments, settled, rank)
         # A reference that is a plain function has one mode written into it.
         follows_mode = reference is None or isinstance(reference, torch.nn.Module)
         if follows_mode and TRAINING not in stated and reads_training(example.modules):
@@ -74,21 +89,25 @@ class ExampleDomain:
 
     def _fitted(self, draw: Draw, name: str, value: Any) -> Any:
         """Return an argument for this call's shapes: an axis varies, and an extent follows."""
-        if name in self.stated.domain.arguments or not self.example.tensors:
+        tensors = list(self.example.tensors.values())
+        if name in self.stated.domain.arguments or not tensors:
             return value
         if type(value) is int and name in AXIS_OPTIONS:
-            rank = next(iter(self.example.tensors.values())).ndim
-            same_axis = [value, value + rank if value < 0 else value - rank]
-            other_axis = [-1 if value % rank == 0 else 0] if rank > 1 else []
-            chosen = draw.option(name, same_axis + other_axis)
-            if chosen not in same_axis:
-                draw.guessed_options[name] = value
-            return chosen
+            may_be_axis = any(value <= tensor.ndim for tensor in tensors)  # `dim` may be a width
+            if may_be_axis or not is_read_as(draw, name, "a length"):
+                axes = [value, *other_axes(value, tensors[0].ndim)]
+                chosen = draw.option(name, axes)
+                if chosen not in axes[:2]:
+                    draw.guessed_options[name] = value
+                return chosen
         if not self._repeats_extents(name):
+            return value
+        if _PIECE.fullmatch(name) and is_read_as(draw, name, "a piece"):
             return value
         extent_of = partial(self._shapes.extent, draw)
         if type(value) is int:
-            return extent_of(value)
+            role = draw.option(role_axis(name), [VARIABLE, CONSTANT], kind=Kind.ASSUMPTION)
+            return extent_of(value) if role == VARIABLE else value
         return type(value)([1 if extent == 1 else extent_of(extent) for extent in value])
 
     def _repeats_extents(self, name: str) -> bool:
@@ -125,6 +144,11 @@ class ExampleDomain:
                 for option, (usual, *_) in self.options.values.items():
                     if IGNORE_INDEX.search(option) and spec.ignore in (None, usual):
                         spec = replace(spec, ignore=guesses.get(option, usual))
+            if isinstance(spec, Indices) and example.integers[name].may_be_distinct:
+                repeats = draw.option(
+                    repeats_axis(name), ["some", NO_REPEATS], kind=Kind.ASSUMPTION
+                )
+                spec = replace(spec, unique=repeats == NO_REPEATS)
         else:
             spec = replace(example.specs[name], shape=shape)
         if isinstance(spec, Floats) and (name in example.tables or name in example.unmarked):
@@ -147,6 +171,11 @@ class ExampleDomain:
                 yield f"`{name}` looks like {kind}, so it kept the example's values."
             if integers and integers.is_permutation:
                 yield f"`{name}` is a permutation in the example, so no index was repeated."
+            is_uniform = integers and integers.high == integers.low + 1
+            if is_uniform and example.tensors[name].numel() > 1:
+                yield f"`{name}` holds one value in the example, so it was given no other."
+            if spec and spec.pinned and not example.tensors[name].isfinite().all():
+                yield f"`{name}` is not finite in the example, so it kept the example's values."
 
 
 def _other_aliasing(draw: Draw, spec_at: dict[str, Spec]) -> dict[str, Spec]:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.declaration.domain import Domain
-from conformance.declaration.specs import LAYOUTS, Floats, Indices, Offsets, Positive, Sparse, Spec
+from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Sparse, Spec
 from conformance.devices import device_among
 from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
@@ -24,6 +24,7 @@ from conformance.trees import Tensors, leaves, tensors_among
 
 # A shorter vector may well be sorted, or a permutation, by chance.
 _SHORTEST_SORTED, _SHORTEST_PERMUTATION = 6, 4
+_SPARSE = (torch.sparse_coo, torch.sparse_csr)
 
 
 @dataclass
@@ -41,6 +42,7 @@ class IntegerExample:
     is_group_sizes: bool = False
     is_permutation: bool = False
     is_sorted: bool = False
+    may_be_distinct: bool = False  # no row has a value twice, though that may be by chance
 
     def spec(self, shape: tuple[int, ...], extent_of: Callable[[int], int]) -> Spec:
         """Return the spec for one call. `extent_of` maps the example's extents to that call's."""
@@ -104,6 +106,8 @@ def _infer_integers(
     is_shuffled = count >= _SHORTEST_PERMUTATION and not is_ascending
     if has_each_once and is_shuffled and count in integers.stays_below:
         integers.is_permutation, integers.high, integers.stays_below = True, None, (count,)
+    elif example.ndim and example.shape[-1] > 1:
+        integers.may_be_distinct = bool(example.long().sort().values.diff().all())
     return integers
 
 
@@ -113,7 +117,8 @@ def _as_group_sizes(example: torch.Tensor, others: list[torch.Tensor]) -> Intege
     Its sum is some tensor's length, or its last entry is, if it holds running sums. Labels may do
     so by chance, so its own length must be that of a stack of matrices, or of nothing.
     """
-    if example.ndim != 1 or len(example) < 2 or example.min() < 0:
+    has_arithmetic = example.dtype not in (torch.uint16, torch.uint32, torch.uint64)
+    if not has_arithmetic or example.ndim != 1 or len(example) < 2 or example.min() < 0:
         return None
     count, totals = len(example), [int(example.sum())]
     if (example.diff() >= 0).all():
@@ -146,7 +151,7 @@ def _packed_offsets(
         len(tensors[name]) < total and total in row_counts for name, total in totals.items()
     ):
         return {}
-    longest_segments = {int(tensors[name].diff().max()) for name in totals}
+    longest_segments = {int(tensors[name].long().diff().max()) for name in totals}
     numbers = {name: value for name, value in arguments.items() if type(value) is int and value > 1}
     for name, value in numbers.items():
         if value not in longest_segments and not ("max" in name and "len" in name):
@@ -225,7 +230,7 @@ class ExampleTensors:
                     self.unmarked.add(name)
 
     def _is_sparse_variable(self, value: Any) -> bool:
-        is_sparse = torch.is_tensor(value) and not is_opaque(value) and value.layout in LAYOUTS
+        is_sparse = torch.is_tensor(value) and not is_opaque(value) and value.layout in _SPARSE
         return is_sparse and not self.is_constant(value)
 
     def is_constant(self, tensor: torch.Tensor) -> bool:
@@ -307,7 +312,7 @@ class ExampleTensors:
             raise UsageError("the example is empty; give one with values in it")
         if unknown := [tensor.dtype for tensor in tensors if tensor.dtype not in ALL]:
             raise UsageError(f"the example holds {dtype_name(unknown[0])}, which cannot be checked")
-        variables = [tensor for tensor in tensors if not self.is_constant(tensor)]
+        variables = [tensor for tensor in tensors if not self.is_constant(tensor)] or tensors
         coarsest = max(variables, key=lambda tensor: (roundoff(tensor.dtype), tensor.is_complex()))
         return coarsest.dtype, device_among(tensors)
 

@@ -39,7 +39,7 @@ _INSTEAD_OF_NEUTRAL: dict[type, dict[float, float]] = {
 }
 _INSTEAD_OF_NONE: dict[Any, list[Any]] = {int: [2], float: [0.5], bool: [True, False]}
 _REDUCTIONS = ("mean", "sum", "none")
-_MOST_VALUES, _MOST_TENSORS = 8, 4
+_MOST_VALUES, _MOST_TENSORS = 32, 4
 _MOST_MATRIX_EXTENTS = 4  # an optional tensor is tried as a matrix of any two of so many extents
 _SMALLEST_BLOCK = 8  # from here on, a whole number may have to be a power of two
 _LARGEST_THRESHOLD = 4096  # an option is not moved across a larger one
@@ -56,11 +56,11 @@ class GuessedOptions:
 
 
 def guess_options(
-    fn: Any, reference: Any, arguments: Mapping[str, Any], settled: Collection[str]
+    fn: Any, reference: Any, arguments: Mapping[str, Any], settled: Collection[str], rank: int
 ) -> GuessedOptions:
     """Return other values for the options that both the kernel and its reference take.
 
-    The `settled` options are neither varied nor listed as unvaried.
+    The `settled` options are neither varied nor listed as unvaried. `rank` is the first tensor's.
     """
     parameters = keyword_parameters(fn)
     shared = {*arguments, *(parameters if reference is None else keyword_parameters(reference))}
@@ -93,11 +93,13 @@ def guess_options(
             (options.tensors if has_room else options.unvaried).append(name)
             continue
         relevant = [comparison for comparison in compared if name in comparison.names]
-        guesses = _alternatives(name, value, types, relevant)
+        guesses = _alternatives(name, value, types, relevant, rank)
         distinct = {repr(guess): guess for guess in guesses if guess != value}
         if name in shared and distinct:
             options.values[name] = [value, *list(distinct.values())[:_MOST_VALUES]]
-        elif name not in AXIS_OPTIONS or _are_numbers(value):  # the domain varies a single axis
+            if len(distinct) > _MOST_VALUES:
+                options.unvaried.append(name)
+        else:
             options.unvaried.append(name)
     return options
 
@@ -131,7 +133,7 @@ def _is_subclass(kind: Any, base: type) -> bool:
 
 
 def _alternatives(
-    name: str, value: Any, types: list[Any], compared: list[SourceComparison]
+    name: str, value: Any, types: list[Any], compared: list[SourceComparison], rank: int
 ) -> Iterable[Any]:
     """Return values to try for an option. They may repeat, and may include `value` itself."""
     if literals := [kind for kind in types if typing.get_origin(kind) is Literal]:
@@ -140,8 +142,8 @@ def _alternatives(
         return enums[0].__members__.values()
     if isinstance(value, bool):
         return [not value]
-    if name in AXIS_OPTIONS:
-        return []
+    if name in AXIS_OPTIONS:  # it is left at its default, and a large one is a width
+        return other_axes(value, rank) if type(value) is int and value <= rank else []
     if _are_numbers(value):  # only the last changes, so that the numbers differ
         lasts = _other_numbers(value[-1], type(value[-1]))
         return [type(value)([*value[:-1], last]) for last in lasts]
@@ -156,6 +158,12 @@ def _alternatives(
     elif name == "reduction" and value in _REDUCTIONS:
         guesses = _REDUCTIONS
     return [*guesses, *_values_from_source(value, value_type, types, compared)]
+
+
+def other_axes(axis: int, rank: int) -> list[int]:
+    """Return the same axis as counted from the other end, and then another axis if there is one."""
+    same = axis + rank if axis < 0 else axis - rank
+    return [same, -1 if axis % rank == 0 else 0] if rank > 1 else [same]
 
 
 def _other_numbers(value: float, kind: type) -> list[float]:

@@ -1,14 +1,19 @@
 """A user's `Domain` is fitted to the example, and what it states replaces what is inferred."""
 
 import copy
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
+
+import torch
 
 from conformance.declaration.domain import Domain
 from conformance.declaration.draw import TRAINING, Draw
 from conformance.declaration.specs import Floats, Indices, Offsets, Positive, Spec, spec_kind
 from conformance.errors import UsageError
+from conformance.generator.axes import is_read_as
+from conformance.generator.floats import inset
 from conformance.trees import Tensors
 
 # A term of a shape pattern is a factor and the name of an extent. A fixed extent has no name.
@@ -28,14 +33,11 @@ class StatedDomain:
             if isinstance(spec, Floats) and spec.shape is None and not spec.optional
             if name not in tensors
         }
-        stated = dict(domain.arguments)
-        for name in self.parameter_specs:
-            del stated[name]
-        self.domain, self._without_optional = copy.copy(domain), copy.copy(domain)
-        self.domain.arguments = stated
-        self._without_optional.arguments = {
-            name: replace(value, optional=False) if isinstance(value, Spec) else value
-            for name, value in stated.items()
+        self.domain = copy.copy(domain)
+        self.domain.arguments = stated = {
+            name: value
+            for name, value in domain.arguments.items()
+            if name not in self.parameter_specs
         }
         self._patterns = self.domain.patterns()
         self._plain: dict[str, int] = {}  # the length of each named extent in the example
@@ -59,6 +61,8 @@ class StatedDomain:
                 raise UsageError(
                     f"`{name}` is a {dtype} tensor, so describe it with {kind.__name__}"
                 )
+        elif isinstance(value, list) and name in self.domain.extent_names():
+            raise UsageError(f"`{name}` names both an option and an extent; rename the extent")
         elif isinstance(value, Spec) and not value.optional:
             raise no_such_tensor(name, list(self._tensors))
         elif isinstance(value, Spec) and value.shape is None:
@@ -104,7 +108,7 @@ class StatedDomain:
         if name not in self.domain.arguments:
             return None
         if self.is_complete or name not in self._patterns:
-            shape = self._without_optional.resolve(draw, name, self._plain).shape
+            shape = self.domain.sized(draw, self.domain.arguments[name], self._plain).shape
             return None if shape is None else tuple(shape)
         # Tensors with no pattern follow the example's batch axes, so these must too.
         return tuple(
@@ -125,7 +129,12 @@ class StatedDomain:
         if isinstance(stated, Offsets):
             return replace(stated, total=self._length(draw, stated.total), dtype=dtype)
         if isinstance(stated, Floats) and isinstance(inferred, Floats):
-            return _completed_floats(stated, inferred)
+            spec = _completed_floats(stated, inferred)
+            fields = _literal_fields(stated, inferred, draw.dtype)
+            is_same = all(getattr(spec, field) == value for field, value in fields.items())
+            if not is_same and (draw.wants_example or is_read_as(draw, name, "exactly as stated")):
+                return replace(spec, **fields)
+            return spec
         return stated
 
     def options(self, draw: Draw) -> dict[str, Any]:
@@ -157,6 +166,24 @@ def _completed_floats(stated: Floats, inferred: Floats) -> Floats:
         pinned=stated.pinned or inferred.pinned,
     )
     return Positive(**vars(spec)) if isinstance(inferred, Positive) and not spec.pinned else spec
+
+
+def _literal_fields(stated: Floats, inferred: Floats, tested: torch.dtype) -> dict[str, Any]:
+    """Return the fields without which generated values would not be what the domain states."""
+    fields: dict[str, Any] = {"dtype": stated.dtype or inferred.dtype}
+    if stated.symmetric:
+        fields["symmetric"] = True
+    low, high = stated.low, stated.high
+    if low == -math.inf:
+        fields["low"] = low = None
+    if high == math.inf:
+        fields["high"] = high = None
+    if low is not None and high is not None and not stated.transform:
+        if high - inset(high, fields["dtype"] or tested) <= low:  # no room is left between them
+            middle, radius = (low + high) / 2, (high - low) / 4
+            fields |= {"low": None, "high": None, "zeros": False}
+            fields["transform"] = lambda values: middle + radius * (values / radius).sin()
+    return fields
 
 
 def no_such_tensor(name: str, tensors: list[str]) -> UsageError:

@@ -237,15 +237,16 @@ def withheld_guesses(operator: Operator) -> frozenset[Guess]:
         return frozenset({Guess.INVENTED})
     if operator.discovered.recorded:
         return frozenset(Guess)
-    if operator.discovered.is_raw:
-        return frozenset(Guess) - (_SHOWN_BY_A_REFERENCE if has_safe_reference(operator) else set())
-    return frozenset()
+    if is_unguarded(operator):
+        return frozenset(Guess)
+    return frozenset(Guess) - _SHOWN_BY_A_REFERENCE if operator.discovered.is_raw else frozenset()
 
 
-def has_safe_reference(operator: Operator) -> bool:
-    """Return whether there is a reference, and it raises on a call that is not valid."""
+def is_unguarded(operator: Operator) -> bool:
+    """Return whether the kernel is raw, and has no reference that raises on an invalid call."""
     has_reference = bool(operator.framework or operator.analytic)
-    return has_reference and not operator.discovered.has_raw_reference
+    is_guarded = has_reference and not operator.discovered.has_raw_reference
+    return operator.discovered.is_raw and not is_guarded
 
 
 def may_be_invalid(call: CallSpec) -> bool:

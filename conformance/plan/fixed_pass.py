@@ -188,7 +188,9 @@ def combine_options(
         return evaluation is not None and evaluation.refusal is not None
 
     singles = [(axis.name, label) for axis in options for label in axis.others]
-    accepted = [(name, label) for name, label in singles[:most] if not is_refused({name: label})]
+    # An option with many values must not crowd out the others.
+    first = in_turns([{axis.name: label} for label in axis.others] for axis in options)[:most]
+    accepted = [pair for pair in singles if dict([pair]) in first and not is_refused(dict([pair]))]
     pairs, triples = _tuples(accepted, 2), _tuples(accepted, 3)
     wanted = pairs + (triples if len(triples) <= _MOST_TRIPLES else [])
     pending = wanted if len(wanted) <= _FEW_COMBINATIONS else list(_packed(wanted))

@@ -14,11 +14,12 @@ from conformance.declaration.draw import Axis, Label
 from conformance.dtypes import widen
 from conformance.execution.function import Function, Tensors, floating, same_values
 from conformance.execution.raw_access import CheckedAttention
-from conformance.generator.axes import FIXED, link_axis
+from conformance.facts import Fact
+from conformance.generator.axes import CONSTANT, FIXED, link_axis, role_axis
 from conformance.generator.call import CallSpec
 from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
-from conformance.plan.case_runner import CaseRunner, has_safe_reference
+from conformance.plan.case_runner import CaseRunner, is_unguarded
 from conformance.plan.extents import ExtentRule, Extents
 
 _STEPS = (1, 2, 4, 8, 16, 32, 64, 128)
@@ -59,8 +60,12 @@ def learn_rules(probes: Probes, extents: Extents, plain: Recipe, example: Evalua
     runner = probes.runner
     longest_first = sorted(extents.axes.values(), key=lambda axis: -int(axis.plain))
     held = _held_by_parameters(example.case.call, extents)
+    tied = _tied_to_held_tensors(runner, extents, example) - held
     for axis, small in zip(longest_first, cycle(_SMALL_EXTENTS), strict=False):
         extents.frozen.add(axis.name)
+        if axis.name in tied:
+            runner.log.allows(Fact.NOT_MADE | Fact.RAW, f"other lengths of {axis.name}")
+            continue
         if axis.name in held and not _is_free_of_parameters(probes, extents, plain, axis):
             continue
         for rule, extent in _rules_to_test(extents, axis, small):
@@ -108,8 +113,33 @@ def _held_by_parameters(example: CallSpec, extents: Extents) -> set[str]:
     opaque = example.operator.discovered.opaque.values()
     shapes = [slot.shape for slot in example.slots.values() if slot.role == "parameter"]
     shapes += [tuple(tensor.shape) for tensor in opaque if not tensor.is_nested]
+    return extents.axes.keys() & _inner_axes_like(example, shapes)
+
+
+def _tied_to_held_tensors(runner: CaseRunner, extents: Extents, example: Evaluation) -> set[str]:
+    """Return the extents that a raw kernel's own constants may fix, where nothing checks that.
+
+    Such an extent equals one of a constant's, or is a whole number of blocks for each value of an
+    index table, as with a sparse pattern.
+    """
+    operator, call = runner.context.operator, example.case.call
+    if not is_unguarded(operator) or operator.promised:
+        return set()
+    shapes = [slot.shape for slot in call.slots.values() if slot.role == "buffer"]
+    shapes += [tuple(tensor.shape) for tensor in operator.discovered.captured]
+    ranges = [index + 1 for index in example.context.traits.unchecked_indices if index > 0]
+    indexed = {
+        name
+        for name, axis in extents.axes.items()
+        if any(int(axis.plain) % count == 0 for count in ranges)
+    }
+    return indexed | _inner_axes_like(call, shapes)
+
+
+def _inner_axes_like(example: CallSpec, shapes: list[tuple[int, ...]]) -> set[str]:
+    """Return the axes that are as long as one in these shapes, apart from a batch."""
     lengths = {extent for shape in shapes for extent in shape if extent > 1}
-    return extents.axes.keys() & {
+    return {
         f"{tensor}.shape[{position}]"
         for tensor, slot in example.slots.items()
         for position, extent in enumerate(slot.shape)
@@ -123,8 +153,7 @@ def _is_free_of_parameters(probes: Probes, extents: Extents, plain: Recipe, axis
     Then torch's operators take it one step longer. A shorter one shows nothing, as it may be
     broadcast or cut to fit, and so does any answer from code that does not check its shapes.
     """
-    operator = probes.runner.context.operator
-    if operator.discovered.is_raw and not has_safe_reference(operator):
+    if is_unguarded(probes.runner.context.operator):
         return False
     longer = plain.choosing(extents.resized(axis.name, int(axis.plain) + 1))
     return probes.accepted(longer, 2 * probes.runner.element_limit) is not None
@@ -149,6 +178,29 @@ def separate_extents(runner: CaseRunner, call: CallSpec) -> Choices:
             if any(_is_valid(runner, recipe.choosing({side: longer})) for side in sides):
                 links |= apart
     return links
+
+
+def constant_options(runner: CaseRunner, call: CallSpec) -> Choices:
+    """Return the choices that hold still the options which equal an extent only by chance.
+
+    A longer extent is then refused if the option follows it, and taken if it does not.
+    """
+    choices = {}
+    for name, value in call.template.items():
+        if type(value) is not int or role_axis(name) not in call.draw.axes:
+            continue
+        extents = [extent for extent, length in call.draw.extents.items() if length == value]
+        longer = call.recipe.choosing(dict.fromkeys(extents, value + 1))
+        held = longer.choosing({role_axis(name): CONSTANT})
+        is_checked = not is_unguarded(runner.context.operator)
+        if is_checked and not _is_valid(runner, longer) and _is_valid(runner, held):
+            choices[role_axis(name)] = CONSTANT
+            runner.log.unreached.append(f"other values of `{name}`")
+        elif extents:
+            runner.log.note(
+                f"`{name}` equals an extent in the example, so it followed that extent."
+            )
+    return choices
 
 
 def _groups(names: list[str]) -> list[tuple[str, ...]]:
@@ -191,7 +243,9 @@ def _is_cut_off(kernel: Function, case: Case, outputs: Tensors) -> bool:
         for axis, (now, was) in enumerate(zip(slot.shape, slot.spec.example.shape, strict=False)):
             if now > was:
                 repeating = torch.arange(now, device=inputs[name].device) % was
-                inputs[name] = inputs[name].index_select(axis, repeating)
+                inputs[name] = (
+                    inputs[name].movedim(axis, 0)[repeating].movedim(0, axis).contiguous()
+                )
     if all(same_values(inputs[name], tensor) for name, tensor in case.inputs.items()):
         return False
     others = kernel.outputs(inputs)

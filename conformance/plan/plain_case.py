@@ -13,9 +13,12 @@ from conformance.generator.axes import (
     BATCH_AXES,
     CONSTANT,
     GIVEN,
+    NO_REPEATS,
     POINTWISE,
     VARIABLE,
     form_axis,
+    meaning_axis,
+    repeats_axis,
     role_axis,
     values_axis,
 )
@@ -23,18 +26,21 @@ from conformance.generator.call import CallSpec
 from conformance.generator.floats import EXAMPLE_RANGE, EXAMPLE_ROWS
 from conformance.generator.recipe import Choices, Recipe
 from conformance.oracles.problem import Problem
-from conformance.plan.case_runner import CaseRunner
+from conformance.plan.case_runner import CaseRunner, is_unguarded
 from conformance.plan.extents import Extents, SearchSpace
-from conformance.plan.learn_extents import Probes, learn_rules, separate_extents
+from conformance.plan.learn_extents import Probes, constant_options, learn_rules, separate_extents
 
 
 def learn_space(probes: Probes, assumed: Recipe, example: Evaluation | None) -> SearchSpace:
     """Return the cases to search. They are the domain's own, unless an example was compared."""
-    runner, plain = probes.runner, assumed
+    runner = probes.runner
+    plain = assumed = assumed.choosing(_meanings(runner.specify(assumed)))
     call = runner.specify(assumed)
     if call and example and example.is_compared:
         runner.element_limit = max(runner.element_limit, call.largest)
-        assumed = assumed.choosing(separate_extents(runner, call))
+        assumed = assumed.choosing(constant_options(runner, call))
+        assumed = assumed.choosing(_distinct_indices(runner, call, example))
+        assumed = assumed.choosing(separate_extents(runner, runner.specify(assumed) or call))
         runner.plain_choices = assumed.choices
         extents = _extents_of(runner.specify(assumed))
         plain = learn_rules(probes, extents, assumed, example)
@@ -55,6 +61,32 @@ def learn_space(probes: Probes, assumed: Recipe, example: Evaluation | None) -> 
 
 def _extents_of(call: CallSpec | None) -> Extents:
     return Extents(call.draw.axes.values() if call else [])
+
+
+def _meanings(call: CallSpec | None) -> Choices:
+    """Return the choices that give arguments the meanings which `is_read_as` offers."""
+    axes = call.draw.axes.values() if call else ()
+    return {axis.name: axis.others[0] for axis in axes if axis.name.startswith(meaning_axis(""))}
+
+
+def _distinct_indices(runner: CaseRunner, call: CallSpec, example: Evaluation) -> Choices:
+    """Return the choices that keep apart the indices at which a Triton forward stores.
+
+    If those repeat, its programs race, and with no reference nothing says that the call is valid.
+    A race in the backward alone is a fault, since the forward has given that call a meaning.
+    """
+    operator, launches = runner.context.operator, example.seen.triton
+    may_race = launches.is_interpreted and is_unguarded(operator)
+    if not may_race or operator.promised or launches.has_forward_hazard:
+        return {}
+    choices = {}
+    for name in call.slots:
+        if repeats_axis(name) in call.draw.axes:
+            repeated = runner.watch(call.recipe.choosing({values_axis(name): "all equal"}))
+            if repeated and repeated.seen.triton.has_forward_hazard:
+                choices[repeats_axis(name)] = NO_REPEATS
+                runner.log.allows(Fact.NOT_MADE | Fact.RAW, f"repeated indices in `{name}`")
+    return choices
 
 
 def constant_inputs(runner: CaseRunner, example: Evaluation) -> Choices:

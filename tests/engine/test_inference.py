@@ -1,5 +1,7 @@
 """What is kept from an example, and what a user can state instead."""
 
+import copy
+import math
 from collections import namedtuple
 
 import pytest
@@ -212,6 +214,8 @@ def test_a_catalogue_operator_lends_its_oracles_and_domain():
         ((torch.sin, X), {"domain": Domain(y="a")}, "describes a tensor `y`"),
         ((torch.sin, X), {"domain": Domain(input="a a")}, "which is not 'a a'"),
         ((torch.sin, X), {"domain": Domain(input=Indices(high=2))}, "with Floats"),
+        ((torch.sin, X), {"domain": Domain(input="a b", b=[1, 2])}, "both an option and an extent"),
+        ((torch.sin, X), {"domain": Domain(input=Floats(layouts=["odd"]))}, "unknown layout 'odd'"),
         ((Scale(), X), {"reference": torch.nn.Linear(5, 5)}, "parameters have shapes"),
     ],
 )
@@ -277,3 +281,55 @@ def test_running_sums_of_sizes_keep_their_end():
 
     example = randn(12, 5).requires_grad_(), randn(3, 5, 7).detach(), torch.tensor([5, 5, 12])
     assert quick(by_ends, *example).verdict == "pass"
+
+
+def test_a_tensor_of_a_dtype_with_no_arithmetic_is_taken():
+    index = torch.tensor([1, 2, 0], dtype=torch.uint16)
+    assert_passes(quick(lambda x, index: x[index.long()], X, index))
+    marked = X.to(torch.float8_e4m3fn).requires_grad_()
+    assert not quick(lambda x, scale: x.float() * scale, marked, W).findings
+
+
+@pytest.mark.parametrize("form", ["two modules", "one for both", "beside an activation"])
+def test_a_reference_may_hold_copies_of_the_kernels_layers_in_any_form(form):
+    first, last = torch.nn.Linear(5, 5), torch.nn.Linear(5, 5)
+    z, a, tanh = copy.deepcopy(first), copy.deepcopy(last), torch.nn.Tanh()
+    reference = {
+        "two modules": lambda x: a(z(x).tanh()),
+        "one for both": torch.nn.Sequential(z, tanh, a),
+        "beside an activation": lambda x: a(tanh(z(x))),
+    }[form]
+    assert_passes(quick(lambda x: last(first(x).tanh()), X, reference=reference))
+
+
+def test_a_parameter_that_the_reference_ignores_is_named():
+    (result,) = quick(Scale(), X, reference=torch.clone).results
+    assert any("does not read `self.gain`" in note for note in result.notes)
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "dtype"),
+    [(0, math.inf, torch.float32), (1e-10, 1e-8, torch.float32), (0.99, 1, torch.bfloat16)],
+)
+def test_values_keep_to_stated_bounds_that_are_infinite_or_close(low, high, dtype):
+    def scaled(x):
+        assert ((x >= low) & (x <= high)).all()
+        return 3 * x
+
+    x = (low + (min(high, 1) - low) * (X.sigmoid() + 1) / 3).to(dtype)
+    assert_passes(quick(scaled, x, domain=Domain(x=Floats("n d", low=low, high=high))))
+
+
+def test_a_stated_shape_leaves_float8_as_it_is():
+    def scaled(x, weight):
+        assert weight.itemsize == 1
+        return x * weight.to(x.dtype)
+
+    domain = Domain(x="n d", weight="d")
+    assert_passes(quick(scaled, X, W.to(torch.float8_e4m3fn), domain=domain))
+
+
+def test_a_pass_says_which_tensors_kept_their_values():
+    mask, limit = torch.ones(5, dtype=torch.long), torch.tensor([math.inf, 1, 1, 1, 1])
+    text = str(assert_passes(quick(lambda x, mask, limit: x.minimum(limit) * mask, X, mask, limit)))
+    assert "`mask` holds one value" in text and "`limit` is not finite" in text

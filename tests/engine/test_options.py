@@ -1,6 +1,7 @@
 """Options that the example leaves alone are varied, and each guess is held to its place."""
 
 import enum
+import functools
 from typing import Literal
 
 import pytest
@@ -12,6 +13,7 @@ import conformance
 from conformance import Domain, Floats
 from tests.engine.kernels import (
     assert_passes,
+    at,
     checks_failed,
     kernel,
     pasted,
@@ -262,3 +264,53 @@ def test_a_named_reference_lends_its_options():
         )
 
     assert checks_failed(quick(loss, X, LABELS, reference="cross_entropy")) == {"gradient"}
+
+
+def test_every_member_of_a_long_enum_is_tried():
+    Letter = enum.Enum("Letter", list("abcdefghijkl"))
+
+    def fn(x, letter=Letter.a, centred=False):
+        return wrong_if(letter is Letter.l, x).sin()
+
+    assert quick(fn, X).findings[0].trigger == ["letter is <Letter.l: 12>"]
+
+
+def test_a_chunk_as_long_as_the_examples_axis_does_not_grow_with_it():
+    def scan(x, chunk_size):
+        return wrong_if(x.shape[-1] > chunk_size, x).cumsum(-1)
+
+    assert checks_failed(quick(scan, X, 5)) == {"gradient"}
+    stored = at({"x.shape[1]": 33}, scan, X, 5)  # an id without the choice keeps its call
+    assert stored.verdict == "pass"
+
+
+def test_an_option_called_dim_may_be_a_width():
+    def mean(x, dim):
+        return kernel(lambda x: x.mean(-1), lambda g, x: g[..., None].expand(x.shape) / dim)(x)
+
+    (result,) = assert_passes(quick(mean, X, 5)).results
+    assert "`dim` equals an extent in the example, so it followed that extent." in result.notes
+
+
+def test_an_axis_at_its_default_is_varied_or_listed_whatever_the_kernel_is():
+    assert quick(functools.partial(another_axis), X).findings[0].trigger == ["dim is 0"]
+    (result,) = assert_passes(quick(lambda x, dim=None: x.sum(dim), X)).results
+    assert "other values of `dim`" in result.unreached
+
+
+def test_a_function_among_an_options_values_has_a_label_without_its_address():
+    domain = Domain(then=[lambda x: x, lambda x: wrong_if(True, x)])
+    (finding,) = quick(lambda x, then: then(x), X, torch.sin, domain=domain).findings
+    assert finding.trigger[0].endswith("<lambda> #2>")
+
+
+def test_a_default_axis_that_is_not_the_references_fails():
+    outcome = quick(lambda x, dim=0: x.softmax(dim), X, reference=lambda x, dim=-1: x.softmax(dim))
+    assert checks_failed(outcome) == {"forward"}
+
+
+def test_a_number_of_heads_that_equals_the_batch_does_not_hold_it_back():
+    def attend(x, heads):
+        return wrong_if(len(x) > 32, x).unflatten(-1, (heads, -1)).cumsum(-1)
+
+    assert checks_failed(quick(attend, randn(4, 16), 4)) == {"gradient"}
