@@ -109,7 +109,7 @@ class StatedDomain:
             return None
         if self.is_complete or name not in self._patterns:
             shape = self.domain.sized(draw, self.domain.arguments[name], self._plain).shape
-            return None if shape is None else tuple(shape)
+            return None if shape is None else tuple(map(int, shape))
         # Tensors with no pattern follow the example's batch axes, so these must too.
         return tuple(
             inferred(axis) if extent == _BATCH else factor * self._length(draw, extent or 1)
