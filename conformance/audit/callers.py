@@ -1,6 +1,6 @@
-"""Which module makes a call, and of which kernel.
+"""Which module and which line make a call.
 
-Both are read from the stack and the graph, since hooks would change how a model runs.
+Both are read from the stack, since hooks would change how a model compiles.
 """
 
 import re
@@ -13,17 +13,15 @@ from contextlib import contextmanager
 from functools import lru_cache
 from traceback import walk_stack
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
-from conformance.audit.recorded_calls import Arguments, Caller
+from conformance.audit.recorded_calls import Caller, numbered
 from conformance.execution.dispatch import is_tracing, never_compiled
-from conformance.execution.graph import Forward, Registration, registered_with
-from conformance.explain.location import place_of
 from conformance.inference.source import line_in, package_of
 
 _CALL_CODE = nn.Module._call_impl.__code__
@@ -61,8 +59,7 @@ class Callers:
     def __init__(self, model: nn.Module | None, numbers_models: bool = True) -> None:
         self.is_in_module = False
         self.version = 0  # it grows whenever paths are added
-        # The models of each class so far, so that a second `Net` can be called "Net (2)".
-        self._models: Counter[str] | None = Counter() if numbers_models else None
+        self._models: Counter[str] | None = Counter() if numbers_models else None  # by class
         self._lock = threading.Lock()
         self._callers: Any = WeakIdKeyDictionary()
         self._parents: Any = WeakIdKeyDictionary()  # by module, a weak reference to its parent
@@ -166,48 +163,9 @@ class Callers:
             if root in self._callers and not self._callers[root].path:
                 model = self._callers[root].root
             else:
-                self._models[model] += 1
-                model += f" ({self._models[model]})" * (self._models[model] > 1)
+                model = numbered(model, self._models)
         for path, module in root.named_modules():
             if module not in self._given:
                 path = _WRAPPERS.sub("", f".{path}").removeprefix(".")
                 with self._lock:
                     self._callers[module] = Caller(model, path)
-
-
-_OPERATORS = "torch._library.autograd"
-
-
-class KernelCall(NamedTuple):
-    """A call that is about to run, with the step's own tensors."""
-
-    identity: Hashable  # the same for classes that one function defines anew on each call
-    name: str
-    place: str
-    fn: Callable[..., Any]
-    arguments: Arguments
-
-
-def kernel_call(forward: Forward) -> KernelCall | None:
-    """Return the call behind a forward, or None for torch's own Functions, as a checkpoint."""
-    function = forward.function
-    if registered := registered_with(function):
-        return _operator_call(registered)
-    if function.__module__.partition(".")[0] == "torch":
-        return None
-    place = place_of(function.vjp if "vjp" in vars(function) else function.backward)
-    identity = function.__module__, function.__qualname__, place
-    arguments = forward.arguments, forward.keywords
-    return KernelCall(identity, function.__name__, place, function.apply, arguments)
-
-
-def _operator_call(registered: Registration) -> KernelCall:
-    """Return the call of a `torch.library` operator from the stack, where it is not flattened."""
-    caller = next(
-        frame.f_locals
-        for frame, _ in walk_stack(sys._getframe())
-        if frame.f_code.co_name == "autograd_impl" and frame.f_globals["__name__"] == _OPERATORS
-    )
-    operator, place = registered.operator, place_of(registered.backward)
-    arguments = caller["args"], caller["keyword_only_args"]
-    return KernelCall(operator, operator._schema.name, place, operator, arguments)

@@ -151,8 +151,10 @@ def _with_remarks(result: Result, trial: Trial, unsettled_checks: set[str]) -> R
         return result
     excused.findings = [finding for finding in result.findings if finding not in harmless]
     excused.waived = [*result.waived, *harmless]
-    firsts = {finding.check: finding for finding in reversed(harmless)}
-    excused.remarks = [as_remark(finding) for finding in reversed(firsts.values())]
+    # A `context` fault may be the very harm that one of them does.
+    if not any(finding.check == CONTEXT for finding in (*result.findings, *result.known)):
+        firsts = {finding.check: finding for finding in reversed(harmless)}
+        excused.remarks = [as_remark(finding) for finding in reversed(firsts.values())]
     if not excused.findings:
         is_judged = (result.resolution or math.inf) <= policy.COARSEST_RESOLUTION
         excused.verdict = policy.verdict_of(

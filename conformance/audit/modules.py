@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -37,7 +36,7 @@ from conformance.execution.dispatch import run_eagerly, unobserved
 from conformance.execution.graph import POINTERS, SHAPE_ONLY, Forward, around_forwards, is_native
 from conformance.execution.isolation import SavedState, isolated
 from conformance.facts import Fact
-from conformance.inference.source import package_of
+from conformance.inference.source import line_in, package_of
 from conformance.results import CHECKS, Result
 from conformance.search.trials import run_to_the_end
 from conformance.trees import leaves, map_leaves, tensors_among
@@ -129,7 +128,7 @@ class EscapeFinder(TorchFunctionMode):
             if frame.f_code is nn.Module._call_impl.__code__:
                 return  # the module's code is torch's
             if package_of(frame.f_globals) and self._stack:
-                self._stack[-1].escapes[f"{Path(frame.f_code.co_filename).name}:{line}"] = None
+                self._stack[-1].escapes[line_in(frame.f_code, line)] = None
                 return
 
 

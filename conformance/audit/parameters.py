@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from conformance.audit.callers import Callers
+from conformance.audit.recorded_calls import numbered
 from conformance.audit.step_records import GradientRecord
 
 
@@ -68,8 +69,7 @@ class Leaves:
                 self._by_tensor[tensor] = places[key] = leaf
 
     def _name(self, leaf: Leaf, name: str) -> None:
-        self._counts[name] += 1
-        leaf.name = name if self._counts[name] == 1 else f"{name} ({self._counts[name]})"
+        leaf.name = numbered(name, self._counts)
         if not leaf.bit:
             leaf.bit = 1 << len(self.named)
             self.named.append(leaf)

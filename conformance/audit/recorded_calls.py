@@ -5,6 +5,7 @@ import inspect
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -212,6 +213,12 @@ class RecordingErrors:
                 yield
         except Exception as error:  # it reads objects of the user's, which may do anything
             self.messages[one_line(error)] = None
+
+
+def numbered(name: str, counts: Counter[str]) -> str:
+    """Count a name, and return it with its number if it has been counted before: "Net (2)"."""
+    counts[name] += 1
+    return name if counts[name] == 1 else f"{name} ({counts[name]})"
 
 
 def kind_of_argument(value: Any) -> Hashable:

@@ -1,11 +1,10 @@
 """Recording a step. Every call is made just as it would have been, and only copies are taken."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
 from functools import partial
-from itertools import count
 from typing import Any
 from unittest import mock
 
@@ -13,8 +12,9 @@ import torch
 from torch import nn
 
 from conformance import boundary
-from conformance.audit.callers import Callers, KernelCall, kernel_call
-from conformance.audit.overwrites import SHARING_NODE, PendingGradients, SavedSamples
+from conformance.audit.callers import Callers
+from conformance.audit.kernel_calls import BackwardHooks, KernelCall, kernel_call
+from conformance.audit.overwrites import SHARING_NODE, PendingGradients
 from conformance.audit.recorded_calls import (
     MOST_GROUPS,
     AuditKey,
@@ -26,10 +26,10 @@ from conformance.audit.recorded_calls import (
     RecordingErrors,
     UncallableCode,
     kind_of_argument,
+    numbered,
     traits_of,
-    usages_of,
 )
-from conformance.audit.samples import LateComparisons, is_readable, sample
+from conformance.audit.samples import LateComparisons
 from conformance.audit.self_tests import require_audit_interfaces
 from conformance.audit.step_records import RankRecord
 from conformance.audit.step_watcher import StepWatcher
@@ -38,13 +38,12 @@ from conformance.execution import graph
 from conformance.execution.dispatch import (
     is_ordinary,
     is_tracing,
-    never_compiled,
     noting_compiled_calls,
 )
 from conformance.execution.launches.hooks import watch_launches
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.subclasses import is_opaque
-from conformance.trees import leaves, output_tensors, tensors_among
+from conformance.trees import leaves, tensors_among
 
 _MOST_ROOTS = 32
 _GRAD_CALLS_PER_STEP = 100  # of `autograd.grad`, in a script that never calls `backward`
@@ -80,6 +79,7 @@ class StepRecorder:
         # By storage: each kernel that was given it, with its position among the call's tensors.
         self._given: weakref.WeakKeyDictionary[Any, list[Any]] = weakref.WeakKeyDictionary()
         self._names: dict[Hashable, str] = {}
+        self._name_counts: Counter[str] = Counter()
         self._pending = PendingGradients(self.errors, self._late)
         self._grad_calls = 0
 
@@ -149,9 +149,7 @@ class StepRecorder:
     def unique_name(self, identity: Hashable, name: str) -> str:
         """Return the name, with a number if another kernel or module has it already."""
         if identity not in self._names:
-            taken = self._names.values()
-            choices = (name if number == 1 else f"{name} ({number})" for number in count(1))
-            self._names[identity] = next(choice for choice in choices if choice not in taken)
+            self._names[identity] = numbered(name, self._name_counts)
         return self._names[identity]
 
     def _record_root(self, root: nn.Module, args: Any, kwargs: Any) -> None:
@@ -270,88 +268,3 @@ def _can_be_passed_again(tensor: torch.Tensor) -> bool:
     if is_ordinary(tensor) or tensor.layout in _SPARSE:
         return True
     return is_opaque(tensor) and not tensor.requires_grad
-
-
-@dataclass
-class BackwardHooks:
-    """The hooks of one node. They hold neither it nor its tensors, so its graph can be freed."""
-
-    kernel: RecordedKernel
-    group: CallGroup
-    caller: Caller
-    call: RecordedCall | None  # if it is kept
-    budget: CopyBudget
-    pending: PendingGradients
-    device: str
-
-    def attach(self, forward: graph.Forward, live: KernelCall, result: Any) -> None:
-        """Record what the forward has returned and saved, and register the hooks on its node."""
-        node = forward.node
-        outputs = result if isinstance(result, tuple) else [result]
-        self._saved = SavedSamples(node, [*forward.arguments, *outputs])
-        self._input_usages = usages_of("input", tensors_among(live.arguments))
-        if self.call:
-            # The node's inputs may be in another order than the tensors of the call.
-            ids = [id(tensor) for tensor in tensors_among(live.arguments)]
-            inputs = filter(torch.is_tensor, forward.arguments)
-            self._input_positions = [ids.index(id(tensor)) for tensor in inputs]
-            self._output_names = ["output"]
-            if isinstance(result, tuple):
-                self._output_names = [f"output[{index}]" for index in range(len(result))]
-            for name, output in output_tensors(result).items():
-                if is_readable(output):
-                    self.call.output_samples[name] = sample(output)
-        # The node is the user's `ctx`, whose attributes may have any name.
-        type(node).register_prehook(node, self._before_backward)
-        type(node).register_hook(node, self._after_backward)
-
-    @never_compiled
-    def _before_backward(self, cotangents: Any) -> None:
-        self.kernel.is_differentiated_twice |= torch.is_grad_enabled()
-        with self.pending.errors.caught():
-            usages = self._input_usages | usages_of("cotangent", cotangents)
-            self.kernel.usages[self.caller] = usages.union(self.kernel.usages.get(self.caller, ()))
-            if is_capturing(self.device):
-                return
-            self.pending.resample()  # what has changed so far is not this kernel's doing
-            note = partial(self._note, self.group.overwritten_saves)
-            self._saved.compare(graph.running_node(), self.pending.late, note)
-            copies = self._copies(cotangents)
-            if copies and self.call:
-                self.call.usages = usages
-                self.call.is_packed = graph.has_packed(graph.running_node())
-                named = zip(self._output_names, copies, strict=False)
-                self.call.cotangents = {
-                    name: copy.detach() for name, copy in named if copy is not None
-                }
-
-    @never_compiled
-    def _after_backward(self, gradients: Any, _: Any) -> None:
-        with self.pending.errors.caught():
-            if is_capturing(self.device):
-                return
-            self.pending.resample(partial(self._note, self.kernel.overwritten_gradients))
-            copies = self._copies(gradients)
-            if copies and self.call:
-                self.call.node = None
-                sums = self.call.gradients  # a tensor that is passed twice gets two gradients
-                for position, copy in zip(self._input_positions, copies, strict=False):
-                    if copy is not None and is_readable(copy):
-                        earlier = sums.get(position)
-                        sums[position] = copy.detach() if earlier is None else earlier + copy
-        self.pending.add(gradients)
-
-    def _note(self, callers: dict[str, list[Caller]], name: str) -> None:
-        callers.setdefault(name, []).append(self.caller)
-
-    def _copies(self, tensors: Any) -> Any:
-        """Return copies in the first unbatched backward of a kept call, and otherwise None."""
-        dense = [tensor for tensor in tensors_among(tensors) if tensor.layout == torch.strided]
-        if not self.call or self.call.node is None or not all(map(is_readable, dense)):
-            return None
-        copies = self.budget.copy(self.call, tensors)
-        if copies is None:
-            self.budget.drop(self.group, self.call)
-            self.kernel.calls_over_budget += 1
-            self.call = None
-        return copies

@@ -201,7 +201,8 @@ def test_an_overwritten_cotangent_harms_the_step_only_where_it_is_shared(is_shar
         (torch.add if is_shared else torch.mul)(skip, in_place(x)).square().sum().backward()
     (result,) = recording.check(profile="quick").results
     assert checks(result) == [("context", True)] * is_shared
-    assert "overwrites" in result.remarks[0] and result.waived[0].check == "mutation"
+    assert result.waived[0].check == "mutation"
+    assert ["overwrites" in remark for remark in result.remarks] == ([] if is_shared else [True])
     assert recording.check(profile="quick", strict=True).verdict == "fail"
 
 
