@@ -102,12 +102,12 @@ def raw(trouble):
 
 @pytest.mark.parametrize("width", [5, 33], ids=["the example", "a generated case"])
 def test_raw_code_runs_in_a_child_unasked(width):
-    outcome = quick(raw(lambda x, _: x.shape[-1] >= width and crash()), X)
+    outcome = quick(raw(lambda x, _: x.shape[-1] == width and crash()), X)
     assert outcome.verdict == "crash" and outcome.findings[0].case_id
 
 
 def test_raw_code_in_the_backward_or_in_an_operator_does_too():
-    fatal = copying(lambda x, _: x.shape[-1] > 32 and crash())
+    fatal = copying(lambda x, _: x.shape[-1] == 33 and crash())
     assert quick(kernel(torch.clone, lambda g, _: fatal(g)), X).verdict == "crash"
 
     @torch.library.custom_op("test_crashes::copy", mutates_args=())
@@ -181,7 +181,7 @@ def test_a_wrong_first_backward_is_still_seen():
 
 
 def test_an_audit_outlives_a_raw_kernel():
-    fn = raw(lambda x, _: x.shape[-1] > 32 and crash())
+    fn = raw(lambda x, _: x.shape[-1] == 33 and crash())
     with conformance.record() as recording:
         fn(X.clone().requires_grad_()).square().sum().backward()
     assert recording.check(profile="quick").verdict == "crash"

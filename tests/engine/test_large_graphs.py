@@ -6,6 +6,9 @@ from torch.autograd.graph import saved_tensors_hooks
 
 import conformance
 from conformance.checks import values
+from conformance.inference.declare import declare
+from conformance.search.trials import run_trial
+from conformance.trial import Trial
 from tests.engine.kernels import assert_passes, kernel, quick, randn, sine
 
 X, WEIGHT = randn(4, 6), randn(6, seed=1)
@@ -111,15 +114,12 @@ def cleared(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:To copy construct")
-@pytest.mark.parametrize(
-    "part",
-    [
-        pytest.param(part, id=name, marks=pytest.mark.slow if number % 3 else ())
-        for number, (name, part) in enumerate(HIDDEN.items())
-    ],
-)
-def test_a_fault_at_one_size_is_never_cleared_by_the_parts(part, cleared, stop_at_first):
-    finding = quick(large(part), X, WEIGHT).findings[0]
+@pytest.mark.parametrize("part", HIDDEN.values(), ids=HIDDEN)
+def test_a_fault_at_one_size_is_never_cleared_by_the_parts(part, cleared):
+    operator = declare(large(part), (X, WEIGHT), {}, None, None, None, 1, False)
+    # It ends at the first finding, and neither shrinks nor explains that.
+    trial = Trial(operator, "cpu", X.dtype, "quick", is_tentative=True, until=lambda _: True)
+    (finding,) = run_trial(trial).findings
     assert finding.check == "gradient" and cleared and not any(cleared)
 
 
@@ -135,10 +135,3 @@ def test_a_small_graph_gets_differences_in_every_case(cleared):
 
     assert_passes(conformance.check(small, X, WEIGHT, profile="quick"))
     assert not cleared
-
-
-@pytest.fixture
-def stop_at_first(monkeypatch):
-    monkeypatch.setattr("conformance.explain.failure_log._MOST_FINDINGS", 1)
-    monkeypatch.setattr("conformance.explain.shrink._MOST_ATTEMPTS", 0)
-    monkeypatch.setattr("conformance.search.trials.offer_declarations", lambda *_: None)

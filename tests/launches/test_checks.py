@@ -46,7 +46,7 @@ def test_a_right_kernel_passes_in_few_calls_and_specialisations(dtype, reference
 def test_a_fault_of_memory_is_named_by_its_line(fault, marker, words):
     (finding,) = quick(gate(fault), X, W, reference=eager_gate).findings
     assert finding.check == "memory" and words in finding.message
-    assert line_of(gate_backward.fn, marker) in finding.message
+    assert line_of(gate_backward.fn, marker) in finding.message and not finding.declaration
 
 
 def test_masked_lanes_matter_only_if_the_result_depends_on_them():
@@ -67,12 +67,6 @@ def test_a_fault_under_one_config_names_it(fault, block):
     (finding,) = quick(gate(fault), X, W, reference=eager_gate).findings
     assert f"the autotuner picks BLOCK={block} for `gate_backward`" in finding.message
     assert not gate_backward.cache  # nothing was timed
-
-
-def test_a_reproducer_pins_the_config():
-    (finding,) = quick(gate("last config"), X, W, reference=eager_gate).findings
-    with pytest.raises(AssertionError, match="gradient of `x`"):
-        exec(finding.reproducer, {"__name__": "__main__"})
 
 
 def falling_back(x, w):
@@ -162,11 +156,7 @@ def test_a_forward_that_needs_whole_blocks_is_offered_that_domain():
     assert checks_failed(outcome) == {"memory"} and "multiple_of=16" in outcome.declaration
 
 
-def test_a_backward_that_strays_is_offered_nothing():
-    assert not quick(gate("load"), X, W, reference=eager_gate).findings[0].declaration
-
-
-def test_an_autotuner_of_a_packages_own_is_pinned_too(monkeypatch):
+def test_an_autotuner_of_a_packages_own_is_pinned_too_and_so_is_a_reproducer(monkeypatch):
     class Timing(triton.runtime.Autotuner):
         def run(self, *args, **kwargs):
             raise AssertionError("it would time its configs")
@@ -174,6 +164,8 @@ def test_an_autotuner_of_a_packages_own_is_pinned_too(monkeypatch):
     monkeypatch.setattr(gate_backward, "__class__", Timing)
     (finding,) = quick(gate("last config"), X, W, reference=eager_gate).findings
     assert "BLOCK=64" in finding.message
+    with pytest.raises(AssertionError, match="gradient of `x`"):
+        exec(finding.reproducer, {"__name__": "__main__"})
 
 
 @torch.library.custom_op("launches::scaled", mutates_args=())
