@@ -9,8 +9,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from conformance.cli import main
+from tests.audit.forking import printed_by, run_script
+
 pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU is never emulated")
 ROOT = Path(__file__).parents[2]
+RACE = "race for an entry of `DW`"
 
 QUERIES = """
 import sys
@@ -76,10 +80,6 @@ def test_gate():
 """
 
 
-def python(folder, *arguments):
-    return subprocess.run([sys.executable, *arguments], cwd=folder, capture_output=True, text=True)
-
-
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
@@ -88,13 +88,13 @@ def project(tmp_path, monkeypatch):
 
 
 def test_tensors_queries_streams_and_autocast(tmp_path):
-    done = python(tmp_path, "-c", QUERIES)
+    command = [sys.executable, "-c", QUERIES]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
 
 
 def test_the_flag_of_pytest(project):
-    done = python(project, "-m", "pytest", "--emulate-cuda")
-    assert done.returncode == 1 and "race for an entry of `DW`" in done.stdout, done.stdout
+    assert RACE in printed_by(pytest.main, ["--emulate-cuda"], folder=project, status=1)
 
 
 @pytest.mark.slow
@@ -102,10 +102,10 @@ def test_the_flag_of_pytest(project):
 def test_a_run_and_its_replay(project, flags):
     if not flags:
         (project / "pyproject.toml").write_text("[tool.gradconform]\nemulate-cuda = true\n")
-    assert python(project, "-m", "conformance", "run", "test_gate.py", *flags).returncode == 1
+    printed_by(main, ["run", "test_gate.py", *flags], folder=project, status=1)
     (result,) = json.loads((project / "reports" / "results.json").read_text())["results"]
     assert result["device"] == "cpu" and "emulated" in " ".join(result["notes"])
     (finding,) = result["findings"]
-    replay = python(project, "-m", "conformance", *shlex.split(finding["replay"])[1:])
-    assert replay.returncode == 1 and "race for an entry" in replay.stdout, replay
-    assert "race for an entry" in python(project, "-c", finding["reproducer"]).stderr
+    assert RACE in printed_by(main, shlex.split(finding["replay"])[1:], folder=project, status=1)
+    (script := project / "reproducer.py").write_text(finding["reproducer"])
+    assert RACE in printed_by(run_script, script, folder=project, status=1)
