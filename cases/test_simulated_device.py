@@ -19,7 +19,7 @@ from conformance.api import check_operator
 from conformance.bench.benchmark import default_sizes, time_operator
 from conformance.catalogue import find_operator
 from conformance.errors import DeviceLost
-from conformance.frameworks.pairs import forward_on
+from conformance.frameworks.pairs import pair_on
 from tests.audit import steps
 from tests.engine import kernels
 from tests.engine.kernels import assert_passes, checks_failed, quick, randn, sine, wrong_if
@@ -219,7 +219,7 @@ def test_numpy_arrays_beside_a_devices_and_a_numpy_reference_for_them(monkeypatc
     monkeypatch.setattr(torch, "from_dlpack", lambda array: array.tensor)
     x, scale = DeviceArray(randn(3, 5).to("sim")), randn(5).numpy()
     assert_passes(quick(conformance.from_pair(forward, backward), x, scale))
-    assert_passes(quick(torch.sin, x.tensor, reference=forward_on("numpy", np.sin)))
+    assert_passes(quick(torch.sin, x.tensor, reference=pair_on("numpy", np.sin, None)))
 
 
 def test_timings_use_events_after_a_flush_and_pass_the_cache(monkeypatch):

@@ -16,7 +16,6 @@ from conformance.frameworks.pairs import (
     TORCH,
     Pair,
     as_tensor,
-    forward_on,
     libraries_among,
     library_of,
     pair_on,
@@ -72,7 +71,7 @@ def _on_arrays(library: str, fn: Any) -> Any:
     """Return a function of tensors that calls `fn`, a pair or a forward, on a library's arrays."""
     if isinstance(pair := adapter_of(fn), Pair):
         return pair_on(library, pair.kernel, pair.backward)
-    return forward_on(library, fn)
+    return pair_on(library, fn, None)
 
 
 def _libraries_returned(reference: Any, arrays: Any, tensors: Any) -> set[str]:

@@ -27,7 +27,7 @@ from conformance.frameworks.adapter import (
     with_tensors_replaced,
 )
 from conformance.frameworks.pairs import as_tensor
-from conformance.trees import tensors_among
+from conformance.trees import leaves, tensors_among
 
 Structures = Mapping[int | str, Any]  # by argument: the pytree that was flattened into a dict
 Positions = tuple[int, ...]  # among the tensors of a call
@@ -69,20 +69,25 @@ class _Position(int):
 
 
 class _StaticValue:
-    """An argument that is compiled in. 1 is not True here, and what has no hash goes by id."""
+    """An argument that is compiled in. Copies of it are equal, so they share one compilation."""
 
     def __init__(self, value: Any) -> None:
         self.value = value
-        try:
-            self._key: object = type(value), hash(value), value
-        except TypeError:
-            self._key = id(value)
+        self._key = type(value), *((name, _key_of(leaf)) for name, leaf in leaves(value))
 
     def __hash__(self) -> int:
         return hash(self._key)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _StaticValue) and self._key == other._key
+
+
+def _key_of(leaf: Any) -> object:
+    """Return a key by which 1 is not True. What has no hash goes by its identity."""
+    try:
+        return type(leaf), hash(leaf), leaf
+    except TypeError:
+        return id(leaf)
 
 
 class _StaticCall(NamedTuple):
@@ -94,8 +99,8 @@ class _StaticCall(NamedTuple):
     @classmethod
     def of(cls, arguments: Arguments) -> "_StaticCall":
         numbered = with_tensors_replaced(arguments, map(_Position, count()))
-        leaves, structure = jax.tree.flatten(numbered)
-        static = [leaf if type(leaf) is _Position else _StaticValue(leaf) for leaf in leaves]
+        flat, structure = jax.tree.flatten(numbered)
+        static = [leaf if type(leaf) is _Position else _StaticValue(leaf) for leaf in flat]
         return cls(structure, tuple(static))
 
     def with_arrays(self, arrays: Sequence[Any]) -> Arguments:

@@ -51,10 +51,6 @@ def pair_on(library: str, forward: Any, backward: Any) -> Callable[..., Any]:
     return Pair(library, forward, backward).function
 
 
-def forward_on(library: str, forward: Any) -> Callable[..., Any]:
-    return pair_on(library, forward, None)
-
-
 class Pair(Adapter):
     """A forward and a backward, which take the arrays of `library`.
 

@@ -1,8 +1,9 @@
-"""What the ranks run. They import this file, so it holds nothing but torch."""
+"""What the ranks run. They import this file, so it imports nothing but torch at first."""
 
 import os
 import signal
 import time
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -26,8 +27,16 @@ class Around(torch.autograd.Function):
         return ctx.step(g, *ctx.saved_tensors), None, None
 
 
-def around(forward=torch.clone, backward=lambda g, x: g.clone()):
-    return lambda x: Around.apply(x, forward, backward)
+def _around(x, forward, backward):
+    return Around.apply(x, forward, backward)
+
+
+def _copied(g, x):
+    return g.clone()
+
+
+def around(forward=torch.clone, backward=_copied):
+    return partial(_around, forward=forward, backward=backward)
 
 
 def calling(x, kernel):
@@ -64,6 +73,21 @@ def sleeps(x):
     if not x.item():
         time.sleep(0.02)  # the rank that has waited long returns last, which is no deadlock
     return total
+
+
+def spins(x):
+    from conformance.frameworks.ranks.on_gpus import blocking_collectives
+
+    waits, rank = [], dist.get_rank()
+
+    def wait():  # as on a stream whose collective the other rank never joins
+        waits.append(None)
+        while len(waits) == 2 and rank == 0:
+            pass
+
+    with blocking_collectives("cpu", wait):
+        dist.all_reduce(x.clone())
+    return x
 
 
 class DiesIfRepeated(torch.autograd.Function):

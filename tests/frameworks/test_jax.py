@@ -153,11 +153,14 @@ def test_a_finding_points_at_the_rule_behind_a_wrapper():
     assert " at test_jax.py:" in quick(lambda x: sine(x), normal(6)).findings[0].code
 
 
-@pytest.mark.slow
 def test_a_returned_key_an_unhashable_option_and_a_numpy_reference():
-    options = dataclasses.make_dataclass("Options", ["axes"], frozen=True)([0])
-    split = quick(
-        lambda x, key, _: (2 * x, jax.random.split(key)[0]), normal(6), jax.random.key(0), options
-    )
+    options, traces = dataclasses.make_dataclass("Options", ["axes"], frozen=True)([0]), []
+
+    def kernel(x, key, _):
+        traces.append(x.dtype)
+        return 2 * x, jax.random.split(key)[0]
+
+    split = quick(kernel, normal(6), jax.random.key(0), options)
     assert split.verdict == "pass", str(split)
+    assert len(traces) < 20  # a copy of the option is not compiled anew
     assert quick(sine_with(), normal(6), reference=np.sin).verdict == "pass"

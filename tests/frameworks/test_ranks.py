@@ -1,15 +1,19 @@
+"""Local kernels travel with each call. One that names a package, as `dist`, pickles slowly."""
+
 import gc
 import os
 import subprocess
 import sys
 import threading
+import types
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
+from torch.distributed import get_rank
 from torch.distributed.tensor import Partial, Replicate, Shard
+from torch.nn.functional import dropout, rms_norm
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from conformance import Domain, Extent, Floats, UsageError, check, on_ranks
@@ -23,6 +27,10 @@ def normal(*shape):
 
 def quick(*args, **options):
     return check(*args, profile="quick", **options)
+
+
+def example_only(*args):
+    return quick(*args, time_budget=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -62,25 +70,22 @@ def test_the_addends_of_a_partial_input_show_what_is_not_linear(placed):
     assert [each.check for each in early.findings] == ["forward"]
 
 
-@pytest.mark.slow
 def test_a_gradient_that_is_summed_later_is_declared(placed):
     def scaled(x):
-        return x * (1 + dist.get_rank())
+        return x * (1 + get_rank())
 
     assert (
         quick(placed(Replicate(), Partial("avg"), Partial()), normal(4), scaled).verdict == "pass"
     )
-    outcome = quick(placed(Replicate(), Partial("avg")), normal(4), scaled)
+    outcome = example_only(placed(Replicate(), Partial("avg")), normal(4), scaled)
     assert "Their sum is right, so an all-reduce is missing" in str(outcome)
 
 
 @pytest.mark.parametrize(
     ("kernel", "target"),
     [
-        pytest.param(
-            around(forward=lambda x: x + dist.get_rank()), "output", marks=pytest.mark.slow
-        ),
-        (around(backward=lambda g, x: g * (1 + dist.get_rank())), "x"),
+        pytest.param(around(forward=lambda x: x + get_rank()), "output", marks=pytest.mark.slow),
+        (around(backward=lambda g, x: g * (1 + get_rank())), "x"),
     ],
 )
 def test_a_replica_that_is_wrong_only_on_rank_1(placed, kernel, target):
@@ -91,14 +96,14 @@ def test_a_replica_that_is_wrong_only_on_rank_1(placed, kernel, target):
 
 def test_replicas_may_round_differently(placed):
     def kernel(x):
-        return (x.flip(-1) if dist.get_rank() else x).exp().sum(-1)
+        return (x.flip(-1) if get_rank() else x).exp().sum(-1)
 
     assert quick(placed(Replicate(), Replicate()), normal(4, 40), kernel).verdict == "pass"
 
 
 def test_replicas_of_other_shapes_are_no_refusal(placed):
     def kernel(x):
-        return x[: 6 + dist.get_rank()] * 2
+        return x[: 6 + get_rank()] * 2
 
     outcome = quick(placed(Replicate(), Replicate()), normal(4), kernel)
     assert "(6,) torch.float32 on rank 0, (7,) torch.float32 on rank 1" in str(outcome.findings[0])
@@ -108,7 +113,7 @@ def test_replicas_of_other_shapes_are_no_refusal(placed):
     ("kernel", "expected"),
     [
         (around(torch.neg, lambda g, x: g.neg_()), "mutation"),
-        (around(backward=lambda g, x: torch.empty_like(g) * 0 + g), "memory"),
+        (around(backward=lambda g, x: g.new_empty(g.shape) * 0 + g), "memory"),
         (around(backward=lambda g, x: g * (1 + (not x.is_contiguous()))), "layout"),
     ],
 )
@@ -120,7 +125,7 @@ def test_the_ranks_get_the_checks_of_memory(placed, kernel, expected):
 
 @pytest.mark.parametrize(
     "kernel",
-    [lambda x: F.rms_norm(x * 1e-3, x.shape[-1:]), lambda x: F.dropout(x, 0.5), torch.relu_],
+    [lambda x: rms_norm(x * 1e-3, x.shape[-1:]), lambda x: dropout(x, 0.5), torch.relu_],
 )
 def test_what_passes_in_one_process_passes_on_ranks(placed, kernel):
     outcome = quick(placed(Shard(0), Shard(0)), normal(4, 6), kernel)
@@ -148,7 +153,7 @@ def test_an_output_that_loses_its_sharded_axis_fails(placed):
 
 def test_a_wrong_output_is_traced_to_the_shard_that_its_rank_returned(placed):
     def kernel(x):
-        return (x * (1 + dist.get_rank())).flatten()
+        return (x * (1 + get_rank())).flatten()
 
     whole, domain = placed(Shard(0), [Shard(0)]), Domain(x=Floats((3, 6)))
     outcome = quick(whole, normal(3, 6), kernel, reference=lambda x, _: x.flatten(), domain=domain)
@@ -197,7 +202,7 @@ def test_a_rank_that_waits_forever_fails_one_case(placed):
     kernel = around(backward=kernels.skips_if_empty)
     (result,) = quick(placed(Shard(0), Shard(0)), normal(4), kernel).results
     assert result.verdict == "fail" and result.judged > 10
-    words = "Rank 0 waits forever in `all_reduce` at kernels.py:13, and rank 1 has returned."
+    words = "Rank 0 waits forever in `all_reduce` at kernels.py:14, and rank 1 has returned."
     assert words in result.findings[0].message
 
 
@@ -221,8 +226,8 @@ def test_a_slow_rank_has_until_the_timeout_and_no_process_is_left():
 
 @pytest.mark.slow
 def test_a_reproducer_starts_its_own_ranks(placed):
-    kernel = around(backward=lambda g, x: g * (1 + dist.get_rank()))
-    (finding,) = quick(placed(Replicate(), Replicate()), normal(4), kernel).findings
+    kernel = around(backward=lambda g, x: g * (1 + get_rank()))
+    (finding,) = example_only(placed(Replicate(), Replicate()), normal(4), kernel).findings
     done = subprocess.run(
         [sys.executable, "-c", finding.reproducer], capture_output=True, text=True
     )
@@ -290,35 +295,25 @@ def test_placements_that_do_not_fit_the_example_are_named(placed, placement, wor
         check(placed(placement, Shard(0)), normal(4, 6), torch.sin)
 
 
-def test_an_accelerators_error_that_stays_is_no_refusal():
+def test_an_accelerators_error_that_stays_is_no_refusal(placed):
     def lost_when_narrow(x):
         if x.shape[-1] == 1:
             raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
         return x.sin()
 
-    with on_ranks(lost_when_narrow, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole:
-        for fn in (whole, lost_when_narrow):
-            outcome = check(fn, torch.randn(4, 16), reference=torch.sin)
-            assert outcome.verdict == "crash" or torch.accelerator.is_available()
+    for fn in (placed(Shard(0), Shard(0)), kernels.calling):
+        outcome = check(fn, normal(4, 16), lost_when_narrow, reference=lambda x, _: x.sin())
+        assert outcome.verdict == "crash" or torch.accelerator.is_available()
 
 
-def test_a_deadlock_in_which_the_ranks_spin_is_named_at_once():
-    def spinning(x):
-        from conformance.frameworks.ranks.on_gpus import blocking_collectives
+def test_an_argument_that_the_ranks_cannot_import_is_not_the_kernels_fault(placed, monkeypatch):
+    module = types.ModuleType("only_in_the_driver")
+    exec("def doubled(x):\n    return 2 * x", vars(module))
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    with pytest.raises(UsageError, match="cannot be sent to the ranks.*only_in_the_driver"):
+        quick(placed(Shard(0), Shard(0)), normal(4), module.doubled)
 
-        waits, rank = [], dist.get_rank()
 
-        def wait():  # as on a stream whose collective the other rank never joins
-            waits.append(None)
-            while len(waits) == 2 and rank == 0:
-                pass
-
-        with blocking_collectives("cpu", wait):
-            torch.distributed.all_reduce(x.clone())
-        return x
-
-    with (
-        on_ranks(spinning, 2, inputs=[Shard(0)], outputs=Shard(0)) as whole,
-        pytest.raises(RuntimeError, match="0 waits forever at test_ranks.py"),
-    ):
-        whole(torch.ones(4))
+def test_a_deadlock_in_which_the_ranks_spin_is_named_at_once(placed):
+    with pytest.raises(RuntimeError, match="0 waits forever at kernels.py"):
+        placed(Shard(0), Shard(0))(torch.ones(4), kernels.spins)

@@ -20,7 +20,8 @@ with conformance.on_ranks(kernels.calling, 2, [Replicate()], Shard(0)) as whole:
     assert os.getpid() == whole(x, kernels.process_id)[2 * dist.get_rank()]
     copied = kernels.around(backward=lambda g, x: kernels.summed(g))
     conformance.assert_conforms(whole, x, copied, profile="quick")
-    assert "all-reduce is missing" in str(conformance.check(whole, x, torch.sin, profile="quick"))
+    outcome = conformance.check(whole, x, torch.sin, time_budget=1e-3)  # the example shows it
+    assert "all-reduce is missing" in str(outcome)
     with pytest.raises(conformance.UsageError, match="unknown profile"):
         conformance.check(whole, x, copied, profile="none")
 

@@ -27,7 +27,7 @@ from conformance.crashes import exit_clause
 from conformance.errors import UsageError
 from conformance.execution.child import pickled
 from conformance.frameworks.ranks.messages import Ending, Replies
-from conformance.frameworks.ranks.rank import REPORT_INTERVAL, PoolSetup, Whereabouts, run_rank
+from conformance.frameworks.ranks.rank import REPORT_INTERVAL, PoolSetup, RankStatus, run_rank
 
 # Seconds for which all ranks must wait before it is a deadlock. After one, the check has failed.
 _FIRST_GRACE, _LATER_GRACE = 2.0, 0.2
@@ -200,7 +200,7 @@ class _RankProcesses:
                     message = self._pipes[rank].recv()
                 except (EOFError, OSError):
                     return {}, {}, self._describe_death(rank)
-                if isinstance(message, Whereabouts):
+                if isinstance(message, RankStatus):
                     places[rank] = message.place
                     since = waits.pop(rank, now)
                     if message.is_waiting:

@@ -96,9 +96,13 @@ class Rank:
         try:
             with users_code(Stage.DECLARATION):  # an option may be any object
                 request: Request = pickle.loads(message)
-            reply.interceptors = request.interceptors
-            for number in request.released:
-                self._forwards.pop(number, None)
+        except Raised as raised:
+            cause = one_line(raised.error)
+            raise UsageError(f"an argument cannot be sent to the ranks: {cause}") from None
+        reply.interceptors = request.interceptors
+        for number in request.released:
+            self._forwards.pop(number, None)
+        try:
             if request.needed is None:
                 self._backward(request, reply)
             else:
@@ -218,10 +222,10 @@ def run_rank(setup: PoolSetup, rank: int, store: Path, pipe: Connection, inherit
     """Be one rank of a pool: close the `inherited` pipes, join the group, and serve requests."""
     for other in inherited:
         other.close()
-    reporter, for_good = _WaitReporter(pipe), ExitStack()
+    reporter, until_exit = _WaitReporter(pipe), ExitStack()
     try:
         with users_code(Stage.DECLARATION):
-            device = _join_group(setup, rank, store, for_good)
+            device = _join_group(setup, rank, store, until_exit)
             served = Rank(pickle.loads(setup.fn), device)
     except (Raised, UsageError) as error:
         reporter.reply(one_line(getattr(error, "error", error)), Ending.RAISED)
@@ -234,7 +238,7 @@ def run_rank(setup: PoolSetup, rank: int, store: Path, pipe: Connection, inherit
             reporter.reply(*served.serve(request))
 
 
-def _join_group(setup: PoolSetup, rank: int, store: Path, for_good: ExitStack) -> str:
+def _join_group(setup: PoolSetup, rank: int, store: Path, until_exit: ExitStack) -> str:
     """Join the default process group, and return this rank's device."""
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(setup.count))
     os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))  # the loopback
@@ -245,7 +249,7 @@ def _join_group(setup: PoolSetup, rank: int, store: Path, for_good: ExitStack) -
     if setup.gpus >= setup.count:  # NCCL wants a GPU for each rank
         # With its device it connects now. In the first collective, that would look like a deadlock.
         join("cpu:gloo,cuda:nccl", rank=rank, device_id=torch.device(device))
-        for_good.enter_context(
+        until_exit.enter_context(
             blocking_collectives(device, lambda: torch.cuda.current_stream().synchronize())
         )
     else:
@@ -254,7 +258,7 @@ def _join_group(setup: PoolSetup, rank: int, store: Path, for_good: ExitStack) -
     return device
 
 
-class Whereabouts(NamedTuple):
+class RankStatus(NamedTuple):
     """A busy rank's report to its pool."""
 
     place: str
@@ -284,7 +288,7 @@ class _WaitReporter:
                 if self.is_busy:
                     frame = sys._current_frames()[self._main_thread]
                     place = _users_place(traceback.extract_stack(frame))
-                    self._pipe.send(Whereabouts(place, _is_in_collective(frame, is_idle)))
+                    self._pipe.send(RankStatus(place, _is_in_collective(frame, is_idle)))
         os._exit(1)  # the pool has gone
 
 

@@ -287,8 +287,10 @@ class OnRanks(Adapter):
             is_uneven = any(tensor.is_uneven for tensor in sent if tensor)
             raise RankFailed(f"{lost}. The shards are uneven" if is_uneven else lost)
         replies = {rank: pickle.loads(reply) for rank, reply in sorted(by_rank.items())}
-        for position, interceptor in enumerate(interceptors):
-            interceptor.go_on_from([reply.interceptors[position] for reply in replies.values()])
+        returned = [reply.interceptors for reply in replies.values()]
+        # A rank that could not read its request returns none.
+        for interceptor, *copies in zip(interceptors, *returned, strict=False):
+            interceptor.go_on_from(copies)
         for rank, reply in replies.items():
             if reply.fatal_error:
                 raise reply.fatal_error
