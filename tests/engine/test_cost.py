@@ -13,6 +13,7 @@ from conformance.oracles import allowance
 from conformance.plan import budget
 from conformance.profiles import PROFILES
 from tests.engine.kernels import at, kernel, randn, wrong_if
+from tests.engine.unexplained import unexplained
 
 X = randn(4, 6)
 
@@ -201,7 +202,7 @@ def test_a_costly_kernel_gets_fewer_cases_and_still_passes_a_block(monkeypatch):
                 x = x + x.sin() / 64
             return wrong_if(is_wrong(x.shape[-1]), x)
 
-        return conformance.check(loop, X).results[0]
+        return unexplained(loop, X, profile="default").results[0]
 
     monkeypatch.setitem(PROFILES, "default", replace(PROFILES["default"], primitives=1000))
     result = slow(lambda _: False)

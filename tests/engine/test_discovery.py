@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn
+from tests.engine.unexplained import unexplained
 
 X = randn(3, 5)
 
@@ -57,7 +58,7 @@ def routes(gain):
 def test_a_parameter_is_checked_however_it_is_reached(route):
     right, wrong = Gain(1), Gain(2)
     assert_passes(quick(routes(right)[route], X))
-    (finding,) = quick(routes(wrong)[route], X).findings
+    (finding,) = unexplained(routes(wrong)[route], X).findings
     assert finding.check == "gradient" and finding.target != "x"
     for weight in (right.weight, wrong.weight):
         assert torch.equal(weight, randn(5, seed=1)) and weight.is_leaf and weight.grad is None
@@ -160,7 +161,7 @@ def test_a_module_may_hold_a_sparse_matrix(layout):
     for factor, verdict in ((1, "pass"), (2, "fail")):
         module = Mixing(factor)
         module.register_buffer("matrix", randn(3, 3).tril().to_sparse(layout=layout))
-        assert quick(module, X).verdict == verdict
+        assert unexplained(module, X).verdict == verdict
 
 
 @pytest.mark.parametrize("factor", [1, 2])
@@ -176,7 +177,7 @@ def test_a_backward_may_hold_the_parameters_itself(factor):
         def forward(self, x):
             return self.scale(x, self.weight)
 
-    assert quick(Scaled(), randn(3, 5)).verdict == ("pass" if factor == 1 else "fail")
+    assert unexplained(Scaled(), randn(3, 5)).verdict == ("pass" if factor == 1 else "fail")
 
 
 @pytest.mark.parametrize("most_rows", [1000, 32])
@@ -194,7 +195,7 @@ def test_a_module_may_expect_a_backward_for_each_forward(most_rows):
             self.pending.append(x.detach())
             return kernel(torch.sin, self.backward)(x)
 
-    assert quick(Stacking(), randn(3, 5)).verdict == ("pass" if most_rows > 32 else "fail")
+    assert unexplained(Stacking(), randn(3, 5)).verdict == ("pass" if most_rows > 32 else "fail")
 
 
 @pytest.mark.parametrize("factor", [1, 2])
@@ -209,4 +210,6 @@ def test_an_empty_tensor_may_keep_a_node_in_the_graph(factor):
     def half_checkpointed(x):
         return layer(x).sin() + kernel(lambda _, x: layer(x), backward)(phony, x)
 
-    assert quick(half_checkpointed, randn(3, 5)).verdict == ("pass" if factor == 1 else "fail")
+    assert unexplained(half_checkpointed, randn(3, 5)).verdict == (
+        "pass" if factor == 1 else "fail"
+    )

@@ -19,6 +19,7 @@ from tests.engine.kernels import (
     sine,
     wrong_if,
 )
+from tests.engine.unexplained import first_failure, unexplained
 
 X = randn(4, 16)
 
@@ -43,12 +44,15 @@ GUESSES = {
 def test_a_backward_may_refuse_a_guessed_call_but_not_answer_it_wrongly(condition, x):
     (result,) = assert_passes(conformance.check(raising_if(condition), x)).results
     assert result.rules["refused_guess"] and "backward raises" in result.refusals[0].reason
-    assert conformance.check(raising_if(condition), x, strict=True).verdict == "fail"
+    assert first_failure(raising_if(condition), x, profile="default", strict=True) == "gradient"
 
     def silent(x):
         return x.sin().sum() + condition(x)
 
-    assert conformance.check(silent, x, reference=lambda x: x.sin().sum()).verdict == "fail"
+    def reference(x):
+        return x.sin().sum()
+
+    assert first_failure(silent, x, profile="default", reference=reference) == "forward"
 
 
 @pytest.mark.parametrize("x", [X, randn(4, 4)], ids=["unequal", "equal"])
@@ -56,12 +60,12 @@ def test_a_backward_may_refuse_a_guessed_call_but_not_answer_it_wrongly(conditio
     "condition", [lambda x: x.shape[-1] > 32, lambda x: x.shape[-1] == 1], ids=["long", "one"]
 )
 def test_a_backward_may_not_refuse_an_ordinary_call(condition, x):
-    assert checks_failed(conformance.check(raising_if(condition), x)) == {"gradient"}
+    assert checks_failed(unexplained(raising_if(condition), x, profile="default")) == {"gradient"}
 
 
 def test_a_stated_domain_promises_its_empty_tensors():
     fn = raising_if(lambda x: not x.numel())
-    assert conformance.check(fn, X, domain=Domain(arg0="n d")).verdict == "fail"
+    assert first_failure(fn, X, profile="default", domain=Domain(arg0="n d")) == "gradient"
     assert_passes(quick(fn, X, domain=Domain(arg0="n d", n=Extent(low=1), d=Extent(low=1))))
 
 
@@ -113,7 +117,7 @@ def test_an_axis_that_equals_a_parameter_by_chance_is_still_varied():
         def forward(self, x):
             return super().forward(wrong_if(x.ndim == 3 and x.shape[1] > 32, x))
 
-    assert checks_failed(quick(Mixer(4, 6), randn(2, 6, 4))) == {"gradient"}
+    assert checks_failed(unexplained(Mixer(4, 6), randn(2, 6, 4))) == {"gradient"}
 
 
 def shapes_given_to_raw_code(log, **options):
@@ -222,7 +226,9 @@ QKV = [randn(2, 6, 4, seed=seed) for seed in range(3)]
 @pytest.mark.parametrize("mask", MASKS.values(), ids=MASKS)
 def test_an_additive_mask_neither_fails_nor_hides_a_fault(mask):
     assert_passes(quick(attention, *QKV, mask))
-    outcome = quick(lambda q, k, v, mask: attention(wrong_if(True, q), k, v, mask), *QKV, mask)
+    outcome = unexplained(
+        lambda q, k, v, mask: attention(wrong_if(True, q), k, v, mask), *QKV, mask
+    )
     assert [each.target for each in outcome.findings] == ["q"]
 
 
@@ -282,7 +288,7 @@ def test_a_path_without_gradients_may_be_undefined_for_our_mask_but_not_wrong_fo
 
     (result,) = assert_passes(conformance.check(attend, X[:, :2].clone())).results
     assert "not_finite" in result.rules, str(result)
-    assert "subset" in checks_failed(conformance.check(shifted, X))
+    assert "subset" in checks_failed(unexplained(shifted, X, profile="default"))
 
 
 def test_a_fault_of_an_operator_that_the_reference_uses_too_is_called_torchs():
@@ -317,7 +323,7 @@ def test_an_axis_that_the_kernel_only_cuts_to_fit_stays_linked():
 
     example = randn(6, 8), torch.tensor([1, 7, 0, 3, 3, 5])
     assert_passes(conformance.check(kernel(picked, backward), *example))
-    assert checks_failed(quick(kernel(picked, wrong), *example)) == {"gradient"}
+    assert checks_failed(unexplained(kernel(picked, wrong), *example)) == {"gradient"}
 
 
 def test_one_output_may_have_less_precision_than_another():
@@ -325,7 +331,7 @@ def test_one_output_may_have_less_precision_than_another():
         return logits[..., :2].float().sigmoid().to(logits.dtype), 1 * logits
 
     assert_passes(conformance.check(router, X))
-    assert checks_failed(quick(lambda x: router(wrong_if(True, x)), X)) == {"gradient"}
+    assert checks_failed(unexplained(lambda x: router(wrong_if(True, x)), X)) == {"gradient"}
 
 
 def test_a_loss_that_is_attached_to_an_activation_is_offered_a_surrogate():

@@ -19,13 +19,14 @@ from tests.engine.kernels import (
     sine,
     wrong_if,
 )
+from tests.engine.unexplained import first_failure, unexplained
 
 X = randn(3, 5)
 OFFSETS = torch.tensor([0, 2, 7, 10], dtype=torch.int32)
 
 
 def test_equal_extents_come_apart_unless_the_kernel_needs_them_equal():
-    assert checks_failed(quick(lambda x: wrong_if(len(x) != x.shape[-1], x), randn(4, 4)))
+    assert checks_failed(unexplained(lambda x: wrong_if(len(x) != x.shape[-1], x), randn(4, 4)))
     (result,) = assert_passes(quick(lambda x: x @ x, randn(4, 4))).results
     assert 'x=Floats(shape="a a")' in result.domain
 
@@ -35,7 +36,7 @@ def test_key_heads_may_divide_query_heads():
         groups = q.unflatten(0, (len(k), -1))
         return wrong_if(len(q) > len(k), groups) * k[:, None]
 
-    assert checks_failed(quick(scores, randn(2, 5), randn(2, 5, seed=1))) == {"gradient"}
+    assert checks_failed(unexplained(scores, randn(2, 5), randn(2, 5, seed=1))) == {"gradient"}
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(4, 4), (4, 2), (12, 12), (16, 4)])
@@ -45,7 +46,7 @@ def test_an_option_meets_groups_of_an_uneven_size(queries, keys):
         is_uneven = len(k) > 1 and groups.shape[1] not in (1, len(k))
         return wrong_if(interleaved and is_uneven, groups) * k[:, None]
 
-    outcome = quick(scores, randn(queries, 5), randn(keys, 5, seed=1))
+    outcome = unexplained(scores, randn(queries, 5), randn(keys, 5, seed=1))
     assert checks_failed(outcome) == {"gradient"}
 
 
@@ -59,7 +60,9 @@ def test_a_forward_that_needs_equal_extents_is_offered_their_link():
 
 
 def test_an_extent_of_one_grows_unless_it_broadcasts():
-    assert checks_failed(quick(lambda x: wrong_if(x.shape[-2] > 1 < x.ndim - 1, x), randn(3, 1, 5)))
+    assert checks_failed(
+        unexplained(lambda x: wrong_if(x.shape[-2] > 1 < x.ndim - 1, x), randn(3, 1, 5))
+    )
     (result,) = assert_passes(quick(lambda x, scale: x * scale, X, randn(3, 1))).results
     assert 'scale=Floats(shape="a 1")' in result.domain
 
@@ -68,7 +71,7 @@ def test_an_inner_axis_of_one():
     def fn(x):
         return wrong_if(x.ndim == 3 and x.shape[1] == 1 and len(x) > 1, x)
 
-    assert checks_failed(conformance.check(fn, X)) == {"gradient"}
+    assert checks_failed(unexplained(fn, X, profile="default")) == {"gradient"}
 
 
 def test_a_size_that_the_backward_names():
@@ -104,7 +107,7 @@ def packed(is_wrong):
     ids=["an empty segment", "a long one", "only one", "many"],
 )
 def test_packed_segments_vary(condition):
-    assert checks_failed(conformance.check(*packed(condition))) == {"gradient"}
+    assert checks_failed(unexplained(*packed(condition), profile="default")) == {"gradient"}
 
 
 def test_the_longest_length_follows_the_offsets():
@@ -127,7 +130,7 @@ def test_one_tensor_goes_in_two_places_and_comes_apart():
     (finding,) = conformance.check(lambda a, b: wrong_if(a is b, a) * b, X, X + 1).findings
     assert finding.trigger == ["`b` is `a`"]
     swapped = kernel(lambda a, b: a * b.exp(), lambda g, a, b: (g * a * b.exp(), g * b.exp()))
-    assert checks_failed(conformance.check(swapped, X, X)) == {"gradient"}
+    assert checks_failed(unexplained(swapped, X, X, profile="default")) == {"gradient"}
 
 
 def test_a_kernel_that_works_in_place_need_not_take_one_tensor_twice():
@@ -178,5 +181,4 @@ def test_a_count_passes_the_largest_float16():
     def mean(x):
         return x.mean(-1, keepdim=True) * 4096
 
-    outcome = conformance.check(kernel(mean, backward), randn(5).half(), reference=mean)
-    assert outcome.verdict == "fail"
+    assert first_failure(kernel(mean, backward), randn(5).half(), reference=mean, profile="default")

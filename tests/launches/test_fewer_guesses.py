@@ -6,10 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
-from conformance.inference.declare import declare
-from conformance.search.trials import run_trial
-from conformance.trial import Trial
 from tests.engine.kernels import assert_passes, kernel, quick, randn
+from tests.engine.unexplained import first_failure
 
 INDEX = torch.tensor([5, 0, 7])
 
@@ -32,13 +30,6 @@ def moved(x, index, rows, scatters):
 
 def gather(x, index):
     return moved(x, index, len(index), False)
-
-
-def first_failure(fn, *args):
-    """The check that fails first. Explaining it would take most of the time."""
-    options = {"until": lambda _: True, "is_tentative": True}
-    result = run_trial(Trial(declare(fn, args, {}), "cpu", torch.float32, "quick", **options))
-    return result.findings[0].check
 
 
 def test_indices_stay_distinct_if_the_forward_stores_at_them():
