@@ -83,7 +83,7 @@ def _guesses(tensors: Sequence[WrongTensor]) -> Iterator[Iterator[ErrorPattern]]
     yield _factor_of_shapes(tensors)
     yield _edges(first)
     if can_rerun:
-        yield _lost_contributions(first)
+        yield _lost_contributions()
 
 
 # Factors
@@ -274,11 +274,11 @@ def _random_backward() -> Iterator[ErrorPattern]:
     yield ErrorPattern(f"The backward draws random numbers. {evidence}", depends_on_seed)
 
 
-def _lost_contributions(first: WrongTensor) -> Iterator[ErrorPattern]:
+def _lost_contributions() -> Iterator[ErrorPattern]:
     def holds(wrong: WrongTensor) -> bool | None:
         cotangents = wrong.case.cotangents
         entries = sum(cotangent.numel() for cotangent in cotangents.values())
-        if wrong.got.shape != first.got.shape or entries > _MOST_COTANGENT_ENTRIES:
+        if entries > _MOST_COTANGENT_ENTRIES:
             return None
         used = {output: _used_entries(wrong, output) for output in cotangents}
         return wrong.equals(wrong.true_gradient(wrong.name, used))

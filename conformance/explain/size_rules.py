@@ -25,6 +25,7 @@ class SizeRule(NamedTuple):
     tests: Sequence[int]  # the extents that would refute it, if it were wrong
     threshold: int = 0
     period: int = 0
+    only_right: int = 0  # the one extent at which it does not hold
 
 
 class Sweep:
@@ -145,7 +146,8 @@ class Sweep:
         if above and (first := self._edge(above, own)):
             beyond = first + step, 2 * first + step
             yield SizeRule(f"is less than {first}", lambda n: n < first, beyond)
-        yield SizeRule(f"is not {plain}", lambda n: n != plain, (plain, *_around(plain, step)))
+        tests = plain, *_around(plain, step)
+        yield SizeRule(f"is not {plain}", lambda n: n != plain, tests, only_right=plain)
 
     def _first_right(self, extents: Iterable[int]) -> int:
         return next((extent for extent in extents if self._fails(extent) is False), 0)
@@ -212,9 +214,9 @@ class Sweep:
         return Condition(f"{self._name} {rule.words}", [self._name])
 
     def _moves_with(self, other: str, rule: SizeRule) -> bool:
-        """Return whether a period or a short threshold is gone once another extent is longer."""
-        if rule.period:
-            own, longer = rule.period, self._sizes[other] + self._extents.step(other)
+        """Return whether the number in a rule no longer applies once another extent is longer."""
+        if own := rule.period or rule.only_right:
+            longer = self._sizes[other] + self._extents.step(other)
         elif 0 < rule.threshold < _LARGE:
             own = rule.threshold + self._step
             longer = 4 * own
@@ -231,7 +233,7 @@ class Sweep:
         for right in powers[:_MOST_HALVINGS]:
             if self._is_always(False, right):
                 return Condition(
-                    f"{name} is large", [name], f"With {name} at {right} it does not show."
+                    f"{name} is large", [name], f"It does not show with {name} at {right}."
                 )
         return None
 

@@ -490,6 +490,13 @@ def test_contributions_that_overwrite_each_other():
     assert "Contributions" not in lookup(True, torch.cos)
 
 
+def test_what_holds_only_at_the_smallest_size_is_no_pattern():
+    def exclusive(g, x):
+        return g.flip(-1).cumsum(-1).flip(-1) - g
+
+    assert "Contributions" not in of(lambda x: x.cumsum(-1), exclusive).message
+
+
 def masked_sine(backward):
     class Masked(torch.autograd.Function):
         @staticmethod
