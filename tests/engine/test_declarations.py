@@ -137,11 +137,11 @@ DELIBERATE = {
 @pytest.mark.parametrize("text", DELIBERATE)
 def test_the_offered_arguments_make_it_pass(text):
     fn, example, reference = DELIBERATE[text]
-    profile = "default" if "domain" in text else "quick"
-    outcome = conformance.check(fn, *example, reference=reference, profile=profile)
+    outcome = quick(fn, *example, reference=reference)
     assert (outcome.verdict, outcome.declaration) == ("fail", text.strip()), str(outcome)
     assert "often deliberate" in outcome.findings[0].message
     assert str(outcome.findings[0]).endswith(text.strip())
+    profile = "default" if "domain" in text else "quick"
     assert_passes(
         conformance.check(fn, *example, reference=reference, profile=profile, **pasted(outcome))
     )

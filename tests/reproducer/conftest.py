@@ -18,8 +18,8 @@ def fork_server():
 def run_script(fork_server, tmp_path):
     """Return a function that runs a script without some modules, and returns any error."""
 
-    def run(source, absent=("conformance", "pytest")):
-        script = tmp_path / "reproducer.py"
+    def run(source, absent=("conformance", "pytest"), name="reproducer.py"):
+        script = tmp_path / name
         script.write_text(source, encoding="utf-8")
         request = {"script": str(script), "directory": str(Path.cwd()), "absent": absent}
         print(json.dumps(request), file=fork_server.stdin, flush=True)

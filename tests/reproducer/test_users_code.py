@@ -6,8 +6,6 @@ import enum
 import functools
 import importlib.util
 import re
-import subprocess
-import sys
 import threading
 import zlib
 from dataclasses import replace
@@ -64,27 +62,21 @@ with open("reproducer.py", "w") as file:
 """
 
 
-def test_the_kernel_of_a_script_is_copied_and_the_script_is_not_run(tmp_path):
-    def run(name):
-        return subprocess.run(
-            [sys.executable, name], cwd=tmp_path, capture_output=True, text=True, check=False
-        )
-
-    script = tmp_path / "my-kernel.py"
-    script.write_text(USERS_FILE.format(factor=3) + AS_A_SCRIPT)
-    assert run(script.name).returncode == 0
-    assert str(tmp_path) not in (tmp_path / "reproducer.py").read_text()
-    (tmp_path / "weights.pt").unlink()
-    failed = run("reproducer.py")
-    assert not (tmp_path / "weights.pt").exists()
-    assert failed.returncode == 1 and not failed.stdout
-    assert "AssertionError: The gradient of `x` is wrong" in failed.stderr
-    (tmp_path / "repaired.py").write_text(USERS_FILE.format(factor=2))
+def test_the_kernel_of_a_script_is_copied_and_the_script_is_not_run(
+    tmp_path, monkeypatch, run_script
+):
+    monkeypatch.chdir(tmp_path)
+    assert run_script(USERS_FILE.format(factor=3) + AS_A_SCRIPT, (), "my-kernel.py") == ""
     source = (tmp_path / "reproducer.py").read_text()
+    assert str(tmp_path) not in source
+    (tmp_path / "weights.pt").unlink()
+    failure = run_script(source)
+    assert not (tmp_path / "weights.pt").exists() and "a side effect" not in failure
+    assert "AssertionError: The gradient of `x` is wrong" in failure
+    (tmp_path / "repaired.py").write_text(USERS_FILE.format(factor=2))
     assert "put an import in its place" in " ".join(source.replace("# ", "").split())
     imported = re.sub(r"(?m)^Double = unpickled.*", "from repaired import Double", source)
-    (tmp_path / "reproducer.py").write_text(imported)
-    assert run("reproducer.py").returncode == 0
+    assert run_script(f"import sys; sys.path.append('.')\n{imported}", absent=()) == ""
 
 
 @pytest.mark.parametrize("name", ["test_users.py", "my-kernel.py"])
@@ -103,13 +95,11 @@ def test_a_file_that_is_not_on_the_path_is_followed_as_it_changes(name, tmp_path
 
 
 BUSY_SCRIPT = """\
-import argparse, sys, torch
+import sys, torch
 sys.path.append({root!r})
 from tests.reproducer.finding import reproducer
 
-parser = argparse.ArgumentParser()
-parser.add_argument("required")
-options = parser.parse_args()
+assert __name__ == "__main__", "a script may not survive being imported"
 WEIGHT = torch.rand(()) + 1
 
 
@@ -134,11 +124,12 @@ for name, kernel in [("twice", weighted), ("thrice", torch.ops.busy.thrice)]:
 """
 
 
-@pytest.mark.slow
-def test_the_operators_of_a_script_are_registered_again_or_asked_for(tmp_path, run_script):
-    script = tmp_path / "busy.py"
-    script.write_text(BUSY_SCRIPT.format(root=str(Path(__file__).parents[2])))
-    subprocess.run([sys.executable, script, "argument"], cwd=tmp_path, check=True)
+def test_the_operators_of_a_script_are_registered_again_or_asked_for(
+    tmp_path, monkeypatch, run_script
+):
+    monkeypatch.chdir(tmp_path)
+    script = BUSY_SCRIPT.format(root=str(Path(__file__).parents[2]))
+    assert run_script(script, absent=(), name="busy.py") == ""
     assert "AssertionError" in run_script((tmp_path / "twice.py").read_text())
     asked = run_script((tmp_path / "thrice.py").read_text())
     assert "by the code that registers torch.ops.busy.thrice" in asked
