@@ -124,10 +124,7 @@ class ExpressionWriter:
     def _rebuilt(self, value: Any, hint: str) -> str | None:
         """Return an expression for an object that the script imports, or makes through torch."""
         if isinstance(value, torch.Tensor):
-            tensor = tensor_source(self.script, value)
-            if isinstance(value, torch.nn.Parameter):
-                tensor = f"torch.nn.Parameter({tensor}, {value.requires_grad})"
-            return self.script.define(hint or "tensor", tensor)
+            return self.script.define(hint or "tensor", self._held_tensor(value))
         if adapter := adapter_of(value):
             return self._adapted(adapter, hint)
         if is_placement(value):
@@ -153,6 +150,17 @@ class ExpressionWriter:
         if isinstance(value, torch.library.CustomOpDef):
             return self._custom_operator(value)
         return self._compiled(getattr(value, "_torchdynamo_orig_callable", None), hint)
+
+    def _held_tensor(self, tensor: torch.Tensor) -> str:
+        """Return an expression for a tensor that is no input, with the strides that it has."""
+        text = tensor_source(self.script, tensor)
+        if not tensor.is_contiguous() and 0 not in tensor.stride():
+            options = {"dtype": tensor.dtype, "device": tensor.device}
+            empty = self.call("torch.empty_strided", [tensor.shape, tensor.stride()], options)
+            text = f"{empty}.copy_({text})"
+        if isinstance(tensor, torch.nn.Parameter):
+            return f"torch.nn.Parameter({text}, {tensor.requires_grad})"
+        return text
 
     def _adapted(self, adapter: Adapter, hint: str) -> str:
         """Define a kernel outside autograd by the call that made it, such as `from_pair`."""

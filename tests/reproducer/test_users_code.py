@@ -337,6 +337,11 @@ def test_tensors_come_back_bit_for_bit(shape, dtype):
     assert repr(copy.tolist()) == repr(tensor.tolist())
 
 
+def test_a_tensor_that_the_kernel_holds_keeps_its_strides():
+    table = torch.arange(6.0).view(2, 3).T
+    assert torch.equal(rebuilt(table), table) and rebuilt(table).stride() == table.stride()
+
+
 def test_a_tensor_whose_entries_cannot_be_read_is_packed():
     codes = torch.arange(6, dtype=torch.uint8)
     copy = rebuilt(codes.view(torch.float4_e2m1fn_x2))
