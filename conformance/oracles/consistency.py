@@ -44,7 +44,8 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolution
         return resolutions, mismatches
     is_smooth = (
         all(mismatch.singularity is Fact.COARSE_FORWARD for mismatch in mismatches)
-        and all(resolutions.get(name, 1) < _SHARP for name in names)
+        and resolutions.keys() >= set(names)
+        and min(resolutions.values(), default=0) < _SHARP
         and not has_coincidences(problem.point.inputs)
         and all(is_finite(widen(problem.true_gradients[name])) for name in names)
     )

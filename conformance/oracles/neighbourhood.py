@@ -51,7 +51,7 @@ class Neighbourhood:
         self.inputs = promote(point.inputs, oracle.precision)
         self._oracle, self._cotangents, self._wrt = oracle, point.cotangents, list(point.wrt)
         self._distance = unit**_DISTANCE_POWER
-        self._jumps: Tensors = {}
+        self._jump_heights: Tensors = {}
         self._pairs: dict[int, list[list[Answer]]] = {1: [], FARTHER: []}  # by distance
         self._tie_broken: dict[int, list[Answer]] = {}  # by the size of the noise
 
@@ -61,9 +61,12 @@ class Neighbourhood:
         return self._answer(self._direction(0), 1)
 
     def rows(self, answers: list[Answer], name: str) -> torch.Tensor:
-        """Return one gradient of each answer as a flat row, or a row of NaN if there is none."""
+        """Return one gradient of each answer as a flat row.
+
+        With no answer, the row is the point's own gradient, since nothing shows a kink.
+        """
         like = widen(self.inputs[name])
-        gradients = [answer.gradients[name] for answer in answers] or [like * math.nan]
+        gradients = [answer.gradients[name] for answer in answers or [self._centre]]
         filled = (torch.zeros_like(like) if row is None else row.to(like) for row in gradients)
         return torch.stack([flat(row) for row in filled])
 
@@ -92,9 +95,13 @@ class Neighbourhood:
 
     def jumps(self, name: str) -> torch.Tensor:
         """Return which entries of an output jump, or stop being finite, next to the point."""
-        if name not in self._jumps:
-            self._jumps[name] = self._find_jumps(name)
-        return self._jumps[name]
+        return self.jump_heights(name) > 0
+
+    def jump_heights(self, name: str) -> torch.Tensor:
+        """Return how far each entry of an output jumps: infinitely, where the domain ends."""
+        if name not in self._jump_heights:
+            self._jump_heights[name] = self._measure_jumps(name)
+        return self._jump_heights[name]
 
     def jumps_behind(self, is_finite: bool) -> Tensors:
         """Return the jumping entries that a gradient may have passed through, by output.
@@ -133,18 +140,22 @@ class Neighbourhood:
                     return True
         return False
 
-    def _find_jumps(self, name: str) -> torch.Tensor:
+    def _measure_jumps(self, name: str) -> torch.Tensor:
         centre = as_wide_float(self._centre.outputs[name])
+        if not self._answers(PAIRS, 1):  # the oracle takes no other point, so nothing shows a jump
+            return torch.zeros_like(centre.real)
         changes = []
         for distance in (1, FARTHER):
             nearby = [answer.outputs for answer in self._answers(PAIRS, distance)]
             outputs = [as_wide_float(tensors[name]) for tensors in nearby if name in tensors]
             if len(outputs) < 2 * PAIRS or any(output.shape != centre.shape for output in outputs):
-                return torch.ones_like(centre, dtype=torch.bool)
-            changes.append((torch.stack(outputs) - centre).abs().nan_to_num(math.inf).amax(0))
+                return torch.full_like(centre.real, math.inf)
+            change = (torch.stack(outputs) - centre).abs().nan_to_num(math.inf, math.inf)
+            changes.append(change.amax(0))
         near, far = changes
         noise = self._distance * finite_sizes(centre).max() if centre.numel() else 0
-        return centre.isfinite() & (near >= _JUMP_SHARE * far) & (near > noise + 1e-12)
+        is_jump = centre.isfinite() & (near >= _JUMP_SHARE * far) & (near > noise + 1e-12)
+        return near.where(is_jump, 0)
 
     @cached_property
     def _centre(self) -> Answer:
@@ -173,8 +184,19 @@ class Neighbourhood:
         return [answer for pair in known[:pairs] for answer in pair]
 
     def _pair(self, direction: Tensors, distance: int) -> list[Answer]:
-        answers = self._answer(direction, distance), self._answer(direction, -distance)
-        return [answer for answer in answers if answer]
+        """Return the answers on those sides along a direction where the oracle does not raise.
+
+        It may raise on both because it insists on a structure, such as symmetry. Entries of equal
+        size then move together.
+        """
+
+        def along(direction: Tensors) -> list[Answer]:
+            answers = self._answer(direction, distance), self._answer(direction, -distance)
+            return [answer for answer in answers if answer]
+
+        return along(direction) or along(
+            {name: _with_equals(vector, self.inputs[name]) for name, vector in direction.items()}
+        )
 
     def _answer(self, direction: Tensors, distance: int) -> Answer | None:
         """Return the answer at so many near distances, or None if the oracle raises there."""
@@ -183,3 +205,14 @@ class Neighbourhood:
             return self._oracle.answer(inputs, self._cotangents, self._wrt)
         except Raised:  # the point is on the edge of the domain
             return None
+
+
+def _with_equals(direction: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
+    """Return a direction that moves each entry with all others of the same size.
+
+    For a positive direction, zeros rise and the others shrink, which stays within any range.
+    """
+    values = as_vector(tensor)
+    groups = values.abs().unique(return_inverse=True)[1]
+    signs = torch.zeros_like(direction).index_add_(0, groups, direction)[groups].sign()
+    return signs * step_scales(tensor) * (-values.sign()).where(values != 0, 1)

@@ -30,6 +30,7 @@ from conformance.trees import Tensors
 _TIE_KEY = 0x5851F42D4C957F2D  # any multiplier that mixes bits well
 _FINEST_ALLOWANCE = 2**-34  # of the slope's terms: no direction is held to less
 _SHARP_ROOTS, _SHARP_AT_MOST = 256, 0.25  # a sharp relative allowance, in roots of the roundoff
+_ZERO_PART = 256  # roundoffs of a slope: an input's part of it that is smaller counts as zero
 _SOLVER_SHARE = 1 / 4  # of a solver's claimed accuracy: a smaller gap is not looked into
 
 
@@ -115,7 +116,7 @@ class VjpCheck:
         """Return what a few directions show. Entries move by their own size, or by `least`."""
         names, result = list(self._gradients), VjpResult()
         slopes = list(filter(None, map(self.refuter.refute_not_finite, self.refuter.not_finite)))
-        # In float64 one direction through all inputs resolves each of them well enough.
+        # In float64 one direction through all inputs resolves them about as well as one for each.
         is_joint = names and is_double(self._differences.unit)
         for group in [names] if is_joint else [[name] for name in names]:
             outcome = self._check_inputs(group, seed, least)
@@ -181,10 +182,21 @@ class VjpCheck:
                 if slope:
                     (self._at_ties if slope.singularity else slopes).append(slope)
         uncertainty = max(allowed, gap)  # a gap that proves nothing still limits the resolution
-        if not slopes and uncertainty < signal / 2:
-            for name in direction:
-                self._resolutions[name] = min(self._resolutions.get(name, 1), uncertainty / signal)
+        if not slopes:
+            self._record_resolutions(direction, uncertainty, signal)
         return _DirectionResult(slopes, is_sharp, is_smooth, sees_factor)
+
+    def _record_resolutions(self, direction: Tensors, uncertainty: float, signal: float) -> None:
+        """Record how finely a slope of size `signal` has resolved each input's part of it."""
+        for name, vector in direction.items():
+            part = signal
+            if len(direction) > 1:
+                claimed, size = self.refuter.claim({name: vector})
+                # A gradient that is zero but for rounding has no size of its own.
+                if size > _ZERO_PART * self._differences.unit * signal:
+                    part = max(size, abs(claimed))
+            if uncertainty < part / 2:
+                self._resolutions[name] = min(self._resolutions.get(name, 1), uncertainty / part)
 
     def _least_provable_gap(self, direction: Tensors) -> float:
         """Return the gap below which no input could be refuted, as a cut constant leaves."""

@@ -1,5 +1,6 @@
 """One function at one point, with its oracle and its allowance. It says if an answer is right."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -95,7 +96,30 @@ class Problem:
         allowance = self.allowance
         if not truth.numel():
             return Comparison(0.0, False, is_zero=True)
-        return TensorError(got, truth, key, allowance).judge(self.samples, measure)
+        comparison = TensorError(got, truth, key, allowance).judge(self.samples, measure)
+        if key[0] is Part.OUTPUT and comparison.is_partial and not comparison.is_wrong:
+            unmasked = self._unmasked(key[1], got, truth)
+            if unmasked is not None and unmasked.any():
+                shares = torch.where(unmasked, math.inf, 0.0)
+                return Comparison(math.inf, True, None, torch.zeros_like(shares), shares)
+        return comparison
+
+    def _unmasked(self, name: str, got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor | None:
+        """Return where the oracle masks an entry with minus infinity, and the kernel does not.
+
+        Any number below all finite entries masks as well. Unlike a pole, such as log(0), a mask
+        is still there at a neighbouring point.
+        """
+        if truth.is_complex():
+            return None
+        truth = truth.to(got.device)
+        lowest = truth.nan_to_num(0, 0, 0).min().clamp_max(0)
+        unmasked = truth.isneginf() & ~(as_wide_float(got) < lowest)
+        neighbour = self.neighbourhood.one_neighbour if unmasked.any() else None
+        nearby = neighbour.outputs.get(name) if neighbour else None
+        if nearby is None or nearby.shape != truth.shape:
+            return None
+        return unmasked & nearby.isneginf().to(got.device)
 
     def assess_outputs(
         self, outputs: Tensors, exact_at_jumps: bool = False, measure: bool = False
@@ -111,14 +135,23 @@ class Problem:
             mismatch = self.mismatch(key, got, truth, comparison)
             if comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
                 assert comparison.shares is not None
-                jumps = self.neighbourhood.jumps(name).to(got.device)
-                shares = comparison.shares.masked_fill(jumps, 0)
+                shares = comparison.shares.masked_fill(self._at_jumps(name, got), 0)
                 if shares.max() <= 1:
                     mismatch = replace(mismatch, singularity=Fact.JUMP)
                 else:
                     mismatch = self.mismatch(key, got, truth, replace(comparison, shares=shares))
             assessment.mismatches.append(mismatch)
         return assessment
+
+    def _at_jumps(self, name: str, got: torch.Tensor) -> torch.Tensor:
+        """Return the entries of an output whose value may be that of another side of a jump.
+
+        A NaN is no side of a finite jump. But float16 loses the `eps` that would prevent one.
+        """
+        heights = self.neighbourhood.jump_heights(name).to(got.device)
+        if self.arithmetic.dtype == torch.float16:
+            return heights > 0
+        return heights.isinf() | ((heights > 0) & as_wide_float(got).isfinite())
 
     def assess_gradients(
         self, answer: Answer, names: Sequence[str], measure: bool = False

@@ -1,0 +1,90 @@
+"""Wrong kernels that a kink, a jump, a mask or another input could hide, beside right twins."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.engine.kernels import assert_accepts, at, checks_failed, kernel, quick, randn
+
+X, SQUARE = randn(4, 6), randn(6, 6, seed=1)
+
+
+def one_entry_doubled(tensor):
+    doubled = tensor.clone()
+    doubled.view(-1)[-1] *= 2
+    return doubled
+
+
+STRUCTURES = {
+    "symmetric": lambda a: (a + a.mT) / 2,
+    "triangular": torch.tril,
+}
+
+
+@pytest.mark.parametrize("structure", STRUCTURES.values(), ids=STRUCTURES)
+def test_a_reference_that_insists_on_a_structure_excuses_nothing(structure):
+    def reference(x, a):
+        assert torch.equal(a, structure(a))
+        return x @ a
+
+    def wrong_gradient(x, a):
+        return reference(kernel(torch.clone, lambda g, _: one_entry_doubled(g))(x), a)
+
+    def wrong_output(x, a):
+        return one_entry_doubled(reference(x, a))
+
+    example = X, structure(SQUARE)
+    for wrong, check in ((wrong_gradient, "gradient"), (wrong_output, "forward")):
+        assert checks_failed(at({}, wrong, *example, reference=reference)) == {check}
+
+
+def test_a_kink_is_still_seen_beside_a_structure():
+    def layer(activation):
+        def forward(x, a):
+            assert torch.equal(a, a.mT)
+            return activation(x) @ a
+
+        return forward
+
+    other_slope = layer(lambda x: x.where(x >= 0, 0))
+    zeros = {"values of x": "zero in places"}
+    result = at(zeros, other_slope, X, SQUARE + SQUARE.T, reference=layer(F.relu))
+    assert assert_accepts(result).rules["subgradient"]
+
+
+def causal(fill):
+    return lambda x: x.masked_fill(torch.ones(x.shape[-2:], dtype=torch.bool).triu(1), fill)
+
+
+@pytest.mark.parametrize("fill", [0.0, math.nan, math.inf])
+def test_an_entry_that_the_reference_masks_must_be_masked(fill):
+    assert checks_failed(quick(causal(fill), SQUARE, reference=causal(-math.inf))) == {"forward"}
+
+
+def test_any_very_low_number_masks_and_a_pole_is_no_mask():
+    assert not quick(causal(-1e4), SQUARE, reference=causal(-math.inf)).findings
+
+    def guarded(x):
+        return x.where(x != 0, 1).log()
+
+    assert not quick(guarded, X.relu(), reference=torch.log).findings
+
+
+def test_nan_is_no_side_of_a_jump():
+    def reference(x):
+        return x + x.sign()
+
+    def by_dividing(x):
+        return x + (x / x.abs()).detach()
+
+    zeros = {"values of x": "zero in places"}
+    assert checks_failed(at(zeros, by_dividing, X, reference=reference)) == {"forward"}
+    assert_accepts(at(zeros, lambda x: x + torch.where(x >= 0, 1, -1), X, reference=reference))
+
+
+def test_an_input_that_another_drowns_is_not_taken_for_resolved():
+    doubled = kernel(torch.sin, lambda g, w: 2 * g * w.cos())
+    outcome = quick(lambda x, w: x + 1e-11 * doubled(w), X.double(), randn(4, 6, seed=1).double())
+    assert outcome.verdict in ("fail", "inconclusive")
