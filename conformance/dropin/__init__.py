@@ -1,7 +1,6 @@
 """`gradcheck` and `gradgradcheck` with torch's signatures, on the numerical oracle."""
 
 import math
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +12,6 @@ from conformance.devices import device_among
 from conformance.dropin.backward_mode import TorchDefault, check_backward_mode, random_cotangent
 from conformance.dropin.in_place import InPlaceFunction, as_tuple
 from conformance.dtypes import roundoff
-from conformance.execution.isolation import ONE_AT_A_TIME
 from conformance.execution.launches.hooks import watch_launches
 from conformance.execution.on_device import on_device
 from conformance.trees import leaves
@@ -64,7 +62,9 @@ def gradcheck(
             is_exact = check_backward_mode(function, flags)
         if not is_exact and _torch_can_decide(function):
             return torch.autograd.gradcheck(func, arguments, **flags | {"fast_mode": False})
-        _hand_over_other_modes(function, flags)
+        if check_forward_ad:
+            forward_only = {"check_backward_ad": False, "check_batched_grad": False}
+            torch.autograd.gradcheck(func, arguments, **flags | forward_only)
     except GradcheckError:
         if raise_exception:
             raise
@@ -89,26 +89,6 @@ def _torch_can_decide(function: InPlaceFunction) -> bool:
     unit = max([function.roundoff, *(roundoff(output.dtype) for output in outputs)])
     is_small = max(rows, _LEAST_SIDE) * max(columns, _LEAST_SIDE) <= _WHOLE_JACOBIAN
     return is_small and unit == roundoff(torch.float64)
-
-
-def _hand_over_other_modes(function: InPlaceFunction, flags: dict[str, Any]) -> None:
-    """Let torch check forward mode and batched gradients, if they are asked for."""
-    if flags["check_forward_ad"]:
-        forward_only = {"check_backward_ad": False, "check_batched_grad": False}
-        torch.autograd.gradcheck(function.func, function.inputs, **flags | forward_only)
-    if flags["check_batched_grad"]:
-        # The values are judged already, so torch's own comparison of them is made to pass.
-        with ONE_AT_A_TIME, warnings.catch_warnings():
-            warnings.filterwarnings("ignore", r"Input #\d+ requires gradient and is not a double")
-            torch.autograd.gradcheck(
-                function.func,
-                function.inputs,
-                atol=math.inf,
-                nondet_tol=math.inf,
-                check_undefined_grad=False,
-                check_batched_grad=True,
-                fast_mode=True,
-            )
 
 
 def gradgradcheck(

@@ -1,22 +1,23 @@
-"""What torch's `gradcheck` asks of a backward, as checks. The claims keep torch's opening words."""
+"""What torch's `gradcheck` asks of a backward. The messages keep torch's opening words."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property, partial
 from typing import Any
 
 import torch
-from torch.autograd.gradcheck import GradcheckError
+from torch.autograd.gradcheck import (
+    GradcheckError,
+    _test_backward_mul_by_grad_output,
+    _test_batched_grad,
+    _test_undefined_backward_mode,
+)
 
-from conformance.boundary import Raised, our_code
-from conformance.checks.case_result import CaseLog, Failure
-from conformance.checks.judge import Check, judge
+from conformance import policy
+from conformance.boundary import our_code
 from conformance.dropin.derivative import DerivativeSearch
-from conformance.dropin.in_place import InPlaceFunction, as_tuple, named_tensors, zeros_for
+from conformance.dropin.in_place import InPlaceFunction, as_tuple, named_tensors
 from conformance.dropin.jacobian import describe, worst_entry
 from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
-from conformance.execution.function import snapshot
+from conformance.execution.function import Answer, snapshot
 from conformance.facts import Fact
 from conformance.oracles.differences import finite_sizes, flat, is_finite, unflat
 from conformance.oracles.mismatch import Slope, index_of
@@ -33,66 +34,52 @@ class TorchDefault(float):
     """One of torch's defaults, which can be told from the same number passed on purpose."""
 
 
-@dataclass(kw_only=True)
-class _OutputCase(CaseLog):
-    """Some outputs of the function, with their graph, and a cotangent for each."""
-
-    function: InPlaceFunction
-    flags: dict[str, Any]  # the keywords of `gradcheck`
-    outputs: Tensors
-    cotangents: Tensors
-    seed: int = 0
-
-    def backward(self, cotangents: Tensors) -> Tensors:
-        return self.function.backward(self.outputs, snapshot(cotangents))
-
-    @cached_property
-    def gradients(self) -> Tensors:
-        return snapshot(self.backward(self.cotangents))
-
-
 def check_backward_mode(function: InPlaceFunction, flags: dict[str, Any]) -> bool:
     """Raise GradcheckError if the backward is wrong, and otherwise return whether it is exact.
 
     It is not if it has an error, and all that was seen of that is within the caller's tolerance.
+    `flags` are the keywords of `gradcheck`.
     """
-    new_case = partial(_OutputCase, function=function, flags=flags)
     is_exact = True
     try:
-        outputs = _dense_outputs(as_tuple(function.func(*function.inputs)))
+        outputs = _dense_outputs(function)
         tracked = {name: output for name, output in outputs.items() if output.requires_grad}
         for name, output in (tracked or outputs).items():
-            if not output.numel():
-                continue
-            for seed in range(_ATTEMPTS):
+            for seed in range(_ATTEMPTS if output.numel() else 0):
                 function.place(function.point)
-                cotangents = {name: _balanced(random_cotangent(output, seed), output.detach())}
-                case = new_case(outputs={name: output}, cotangents=cotangents, seed=seed)
-                _require([_finite, _attributes, _repeatable, _derivative], case)
-                if Fact.WITHIN_TOLERANCE not in case.excused:
+                with our_code():
+                    claim, facts = _OutputCheck(function, flags, name, output, seed).run()
+                if claim and not policy.rule_for(facts):
+                    raise GradcheckError(claim)
+                if Fact.WITHIN_TOLERANCE not in facts:
                     break
                 is_exact = False
         if tracked:
             function.place(function.point)
-            zeros = {name: zeros_for(output) for name, output in tracked.items()}
-            case = new_case(outputs=tracked, cotangents=zeros)
-            _require([_zero_cotangents, _undefined_cotangents], case)
+            _run_torchs_own_checks(function, tuple(tracked.values()), flags)
     finally:
         function.place(function.point)
     return is_exact
 
 
-def _require(checks: Sequence[Check[_OutputCase]], case: _OutputCase) -> None:
-    """Judge the case, and raise GradcheckError for a failure that the policy lets stand."""
-    with our_code():
-        judge(checks, case)
-    if case.failures:
-        failure = case.failures[0]
-        raise GradcheckError(failure.claim) from (failure.raised and failure.raised.error)
+def _run_torchs_own_checks(
+    function: InPlaceFunction, outputs: tuple[torch.Tensor, ...], flags: dict[str, Any]
+) -> None:
+    """Check batched, zero and undefined cotangents, for which torch takes no differences."""
+    inputs = tuple(function.variables.values())
+    if flags["check_batched_grad"]:
+        for position, output in enumerate(outputs):
+            _test_batched_grad(inputs, output, position)
+    _test_backward_mul_by_grad_output(outputs, inputs, flags["masked"])
+    if flags["check_undefined_grad"]:
+        _test_undefined_backward_mode(
+            lambda *_: tuple(_dense_outputs(function).values()), outputs, inputs
+        )
 
 
-def _dense_outputs(returned: tuple[Any, ...]) -> Tensors:
+def _dense_outputs(function: InPlaceFunction) -> Tensors:
     """Return the floating outputs by name, or raise if any derivative is out of reach."""
+    returned = as_tuple(function.func(*function.inputs))
     values = [leaf for _, leaf in leaves(returned)]
     # A number or an array would hide its derivative. None, flags and counts have none.
     hiding = [value for value in values if not isinstance(value, torch.Tensor | int | str | None)]
@@ -125,141 +112,107 @@ def _balanced(cotangent: torch.Tensor, output: torch.Tensor) -> torch.Tensor:
     return cotangent
 
 
-def _failed(claim: str, facts: Fact = Fact.NONE, raised: Raised | None = None) -> list[Failure]:
-    return [Failure("gradient", "", claim, facts=facts, raised=raised, is_final=True)]
+class _OutputCheck:
+    """The checks of the backward from one output, under one random cotangent."""
 
+    def __init__(
+        self,
+        function: InPlaceFunction,
+        flags: dict[str, Any],
+        name: str,
+        output: torch.Tensor,
+        seed: int,
+    ) -> None:
+        self._function, self._flags, self._seed = function, flags, seed
+        self._name, self._output = name, output
+        self._cotangent = _balanced(random_cotangent(output, seed), output.detach())
 
-def _finite(case: _OutputCase) -> list[Failure]:
-    ((name, output),) = case.outputs.items()
-    values = output.detach()
-    if is_finite(values):
-        return []
-    index = index_of(int((~values.isfinite()).flatten().nonzero()[0]), values.shape)
-    entry = f"its entry {list(index)} is {values[index].item()}"
-    return _failed(f"Jacobian mismatch for {name}: {entry}, which has no derivative.")
+    def run(self) -> tuple[str, Fact]:
+        """Return what is wrong, or "" if nothing is, and the facts that may excuse it."""
+        if claim := self._not_finite():
+            return claim, Fact.NONE
+        gradients = self._backward(self._cotangent)
+        if claim := self._wrong_dtype(gradients) or self._not_repeatable(gradients):
+            return claim, Fact.NONE
+        return self._not_the_derivative(gradients)
 
+    def _backward(self, cotangent: torch.Tensor) -> Tensors:
+        return self._function.backward({self._name: self._output}, {self._name: cotangent})
 
-def _attributes(case: _OutputCase) -> list[Failure]:
-    for name, gradient in case.gradients.items():
-        like = case.function.point[name]
-        if case.flags["check_grad_dtypes"] and gradient.dtype != like.dtype:
-            return _failed(f"Gradient has dtype mismatch: {gradient.dtype} for {name}")
-        for word, attribute in (("layout", "layout"), ("type", "dtype"), ("device", "device")):
-            got, wanted = getattr(gradient, attribute), getattr(like, attribute)
-            if got != wanted:
-                return _failed(f"grad is incorrect {word} ({got} is not {wanted}) for {name}")
-    return []
+    def _not_finite(self) -> str:
+        values = self._output.detach()
+        if is_finite(values):
+            return ""
+        index = index_of(int((~values.isfinite()).flatten().nonzero()[0]), values.shape)
+        entry = f"its entry {list(index)} is {values[index].item()}"
+        return f"Jacobian mismatch for {self._name}: {entry}, which has no derivative."
 
+    def _wrong_dtype(self, gradients: Tensors) -> str:
+        for name, gradient in gradients.items():
+            if (
+                self._flags["check_grad_dtypes"]
+                and gradient.dtype != self._function.point[name].dtype
+            ):
+                return f"Gradient has dtype mismatch: {gradient.dtype} for {name}"
+        return ""
 
-def _repeatable(case: _OutputCase) -> list[Failure]:
-    """Check that two backwards agree, under the whole cotangent and in some Jacobian rows."""
-    first, again = case.gradients, case.backward(case.cotangents)
-    if all(torch.equal(first[name], again[name]) for name in first):
-        return []
-    ((output, cotangent),), tolerance = case.cotangents.items(), case.flags["nondet_tol"]
-    # The tolerance is for one entry of the Jacobian, and a dense cotangent adds up many.
-    size = max(finite_sizes(gradient).sum().item() for gradient in first.values())
-    rounding = _REORDERED_SUM * roundoff(cotangent.dtype) * size
-    runs = [(first, snapshot(again), tolerance * cotangent.abs().sum().item() + rounding)]
-    for position in range(0, cotangent.numel(), math.ceil(cotangent.numel() / _ROWS)):
-        row = cotangent.new_zeros(cotangent.shape)
-        row.view(-1)[position] = 1
-        first, again = (snapshot(case.backward({output: row})) for _ in range(2))
-        runs.append((first, again, tolerance))
-    for first, again, limit in runs:
-        for name in first:
-            gaps = (first[name] - again[name]).abs()
-            if (gaps > limit).any():
-                return _failed(
-                    "Backward is not reentrant: run twice on the same input and grad_output, its "
-                    f"gradients of {name} differ by {gaps.nan_to_num(0).max().item():.3g}. "
-                    f"The tolerance for nondeterminism was {tolerance}."
-                )
-    return []
+    def _not_repeatable(self, first: Tensors) -> str:
+        """Return how two backwards differ, under the whole cotangent or in some Jacobian rows."""
+        cotangent, tolerance = self._cotangent, self._flags["nondet_tol"]
+        again = self._backward(cotangent)
+        if all(torch.equal(first[name], again[name]) for name in first):
+            return ""
+        # The tolerance is for one entry of the Jacobian, and a dense cotangent adds up many.
+        size = max(finite_sizes(gradient).sum().item() for gradient in first.values())
+        rounding = _REORDERED_SUM * roundoff(cotangent.dtype) * size
+        runs = [(first, again, tolerance * cotangent.abs().sum().item() + rounding)]
+        for position in range(0, cotangent.numel(), math.ceil(cotangent.numel() / _ROWS)):
+            row = cotangent.new_zeros(cotangent.shape)
+            row.view(-1)[position] = 1
+            runs.append((self._backward(row), self._backward(row), tolerance))
+        for first, again, limit in runs:
+            for name in first:
+                gaps = (first[name] - again[name]).abs()
+                if (gaps > limit).any():
+                    return (
+                        "Backward is not reentrant: run twice on the same input and grad_output, "
+                        f"its gradients of {name} differ by {gaps.nan_to_num(0).max().item():.3g}. "
+                        f"The tolerance for nondeterminism was {tolerance}."
+                    )
+        return ""
 
-
-def _derivative(case: _OutputCase) -> list[Failure]:
-    search = DerivativeSearch(case.function, case.cotangents, case.gradients, case.allows)
-    slope, facts = search.run(case.seed, search.differences.unit), Fact.NONE
-    is_double = search.differences.unit < SINGLE_ROUNDOFF
-    if slope and is_double and search.has_float32_values(slope.name):
-        coarser = search.run(case.seed, SINGLE_ROUNDOFF)
-        slope, facts = coarser or slope, Fact.of(FLOAT32_VALUES=True, FITS_FLOAT32=not coarser)
-    if search.unverified and (not slope or Fact.FITS_FLOAT32 in facts):
-        return _failed(
-            f"Jacobian mismatch for {search.output} with respect to {search.unverified} "
-            "cannot be ruled out: finite differences resolve no slope there. The function is "
-            "random, or jumps at these inputs, or its dtype is too coarse for it."
-        )
-    return _mismatch(case, search, slope, facts) if slope else []
-
-
-def _mismatch(
-    case: _OutputCase, search: DerivativeSearch, slope: Slope, facts: Fact
-) -> list[Failure]:
-    """Return the failure for a refuted gradient, marked if the caller's tolerance covers it."""
-    eps, atol, rtol = (case.flags[name] for name in ("eps", "atol", "rtol"))
-    are_defaults = all(isinstance(number, TorchDefault) for number in (eps, atol, rtol))
-    has_tolerance = case.flags["nondet_tol"] or not are_defaults
-    step = None if isinstance(eps, TorchDefault) else eps
-    entry = worst_entry(search, slope, step, atol, rtol)
-    if step and entry and not entry.is_tolerated:  # it may be far too short for this dtype
-        entry = worst_entry(search, slope, None, atol, rtol)
-    if has_tolerance and entry and entry.is_tolerated and Fact.FITS_FLOAT32 not in facts:
-        facts |= Fact.WITHIN_TOLERANCE
-    claim = describe(search, slope, entry)
-    if not case.outputs[search.output].requires_grad:
-        expected = "Numerical gradient for function expected to be zero"
-        claim = f"{expected}, since no output requires a gradient.\n{claim}"
-    return _failed(claim, facts)
-
-
-def _first_nonzero(gradients: Tensors) -> str | None:
-    return next((name for name, gradient in gradients.items() if gradient.count_nonzero()), None)
-
-
-def _zero_cotangents(case: _OutputCase) -> list[Failure]:
-    if name := _first_nonzero(case.backward(case.cotangents)):
-        cause = f"with zeros for it, {name} has a gradient"
-        return _failed(f"backward not multiplied by grad_output: {cause}")
-    return []
-
-
-class _Undefined(torch.autograd.Function):
-    """The identity, whose backward hands on no cotangent."""
-
-    @staticmethod
-    def forward(ctx: Any, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.view_as(tensor)
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: Any) -> None:
-        return None
-
-
-def _undefined_cotangents(case: _OutputCase) -> list[Failure]:
-    """Check the backward with no cotangent for any output, and then with none for each in turn."""
-    if not case.flags["check_undefined_grad"]:
-        return []
-    names, advice = list(case.outputs), "Pass check_undefined_grad=False to leave this out."
-    singles = [[name] for name in names] if len(names) > 1 else []
-    for absent in [names, *singles]:
-        outputs, zeros = case.function.call(), dict(case.cotangents)
-        for name in names:
-            if name in absent:
-                outputs[name] = _Undefined.apply(outputs[name])
-            else:
-                zeros[name] = zeros[name].clone()
-        try:
-            nonzero = _first_nonzero(case.function.backward(outputs, zeros))
-        except Raised as raised:
-            if not isinstance(raised.error, RuntimeError):  # torch lets the others through
-                raise
-            claim = f"Expected backward function to handle undefined output grads. {advice}"
-            return _failed(claim, raised=raised)
-        if nonzero:
-            return _failed(
-                "Expected all input grads to be undefined or zero when all output grads are "
-                f"undefined or zero, but {nonzero} has a gradient. {advice}"
+    def _not_the_derivative(self, gradients: Tensors) -> tuple[str, Fact]:
+        answer = Answer(snapshot({self._name: self._output}), {**gradients})
+        search = DerivativeSearch(self._function, {self._name: self._cotangent}, answer)
+        slope, facts = search.run(self._seed, search.differences.unit), Fact.NONE
+        if slope and search.differences.unit < SINGLE_ROUNDOFF:
+            wrong = search.gradients[slope.name]
+            if torch.equal(wrong.float().double(), wrong):
+                coarser = search.run(self._seed, SINGLE_ROUNDOFF)
+                facts = Fact.of(FLOAT32_VALUES=True, FITS_FLOAT32=not coarser)
+                slope = coarser or slope
+        if search.unverified and (not slope or Fact.FITS_FLOAT32 in facts):
+            claim = (
+                f"Jacobian mismatch for {self._name} with respect to {search.unverified} "
+                "cannot be ruled out: finite differences resolve no slope there. The function is "
+                "random, or jumps at these inputs, or its dtype is too coarse for it."
             )
-    return []
+            return claim, Fact.NONE
+        return self._mismatch(search, slope, facts) if slope else ("", Fact.NONE)
+
+    def _mismatch(self, search: DerivativeSearch, slope: Slope, facts: Fact) -> tuple[str, Fact]:
+        """Return a refuted gradient's message, and its facts with the caller's tolerance."""
+        eps, atol, rtol = (self._flags[name] for name in ("eps", "atol", "rtol"))
+        are_defaults = all(isinstance(number, TorchDefault) for number in (eps, atol, rtol))
+        has_tolerance = self._flags["nondet_tol"] or not are_defaults
+        step = None if isinstance(eps, TorchDefault) else eps
+        entry = worst_entry(search, slope, step, atol, rtol)
+        if step and entry and not entry.is_tolerated:  # it may be far too short for this dtype
+            entry = worst_entry(search, slope, None, atol, rtol)
+        if has_tolerance and entry and entry.is_tolerated and Fact.FITS_FLOAT32 not in facts:
+            facts |= Fact.WITHIN_TOLERANCE
+        claim = describe(search, slope, entry)
+        if not self._output.requires_grad:
+            expected = "Numerical gradient for function expected to be zero"
+            claim = f"{expected}, since no output requires a gradient.\n{claim}"
+        return claim, facts

@@ -29,11 +29,6 @@ def named_tensors(values: tuple[Any, ...], word: str) -> Tensors:
     }
 
 
-def zeros_for(tensor: torch.Tensor) -> torch.Tensor:
-    """Return expanded zeros, since fresh memory for a large tensor costs more than arithmetic."""
-    return tensor.new_zeros(()).expand(tensor.shape)
-
-
 class InPlaceFunction(Function):
     """The caller's function at the caller's inputs. `place(point)` restores them after use."""
 
@@ -58,9 +53,8 @@ class InPlaceFunction(Function):
         return named_tensors(returned, "output")
 
     def backward(self, outputs: Tensors, cotangents: Tensors) -> Tensors:
-        """Return the gradients, with zeros for missing ones. The graph may reuse their memory."""
-        pullback = Pullback(self.variables, outputs, keeps_layout=True)
-        return self._filled(pullback(cotangents, retain=True))
+        """Return the gradients, with zeros for missing ones, and keep the graph."""
+        return self._filled(Pullback(self.variables, outputs)(snapshot(cotangents), retain=True))
 
     def vjp(
         self, inputs: Tensors, wrt: Sequence[str], seed: int | None = None
@@ -71,12 +65,12 @@ class InPlaceFunction(Function):
 
     def answer(self, inputs: Tensors, cotangents: Tensors, wrt: Sequence[str]) -> Answer:
         answer = super().answer(inputs, cotangents, wrt)
-        # A gradient may be a view of an input, which the next point overwrites.
-        return Answer(answer.outputs, {**snapshot(self._filled(answer.gradients))})
+        return Answer(answer.outputs, {**self._filled(answer.gradients)})
 
     def _filled(self, gradients: Gradients) -> Tensors:
+        """Return copies, since a gradient may be a view of an input or of a reused buffer."""
         return {
-            name: zeros_for(self.point[name]) if gradient is None else gradient
+            name: torch.zeros_like(self.point[name]) if gradient is None else gradient.clone()
             for name, gradient in gradients.items()
         }
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from conformance.dropin.derivative import DerivativeSearch
+from conformance.dropin.derivative import LEAST_SCALE, DerivativeSearch
 from conformance.oracles.differences import as_vector, bisect, flat, push, unflat
 from conformance.oracles.mismatch import Slope, entry_of
-from conformance.oracles.refutation import LEAST_SCALE
 
 _WORTH_SHOWING = 1 / 1024  # of the gradient's error: a smaller term does not explain it
 
@@ -68,11 +67,11 @@ def _column(search: DerivativeSearch, slope: Slope, eps: float | None) -> torch.
 
 def describe(search: DerivativeSearch, slope: Slope, entry: JacobianEntry | None) -> str:
     """Return a mismatch's message. It starts as torch's does, for callers that match on it."""
-    output, gradient = search.output, search.gradients[slope.name]
-    got = flat(gradient)[slope.position].item()
+    output, got = search.output, search.gradients[slope.name][slope.position].item()
+    place = _place(slope.name, search.point[slope.name], slope.position)
     lines = [
         f"Jacobian mismatch for {output} with respect to {slope.name},",
-        f"at {_place(slope.name, gradient, slope.position)}, under a random grad_output:",
+        f"at {place}, under a random grad_output:",
         f"  analytical {got:.12g}   numerical {slope.value:.12g}"
         f"   allowed error {slope.allowed:.2g}",
     ]

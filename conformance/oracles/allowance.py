@@ -19,7 +19,7 @@ from conformance.execution.function import Answer, Function, promote
 from conformance.oracles import allowance_terms
 from conformance.oracles.differences import as_vector, finite_sizes, is_double, per_real
 from conformance.oracles.mismatch import Key, Part, parts
-from conformance.oracles.rounding import Arithmetic, Nearest, Rounding, Settling
+from conformance.oracles.rounding import Arithmetic, Nearest, Rounding
 from conformance.oracles.sources import Oracle, Point
 from conformance.trees import Tensors
 
@@ -133,7 +133,7 @@ class RoundingSamples:
         self._count += 1
         rounding = self._rounding(self._count)
         inputs, cotangents = self._disturbed(rounding)
-        mode = rounding if self._ends_in_noise else Settling(self.arithmetic.dtype)
+        mode = rounding if self._ends_in_noise else Nearest(self.arithmetic, 0, gain=0)
         mode.patience, sample = self._patience, None
         watching = mode.active() if self._can_intercept else nullcontext()
         # Patience may also run out in our own copies, between the forward and the backward.
@@ -284,6 +284,7 @@ class Allowance:
         if spread and len(spread.slopes) > 1:
             bias = min(torch.stack(spread.slopes).std().item(), most_bias)
             allowed += _SLOPE_DEVIATIONS * bias * abs((gradient @ direction).item())
+        allowed += self.arithmetic.constant_error * (gradient * direction).abs().sum().item()
         return allowed + self.arithmetic.accuracy * (peak * direction.abs().sum().item())
 
     def output_noise(self, unit: float) -> Tensors:

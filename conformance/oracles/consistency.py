@@ -17,11 +17,18 @@ from conformance.execution.function import Function, floating, promote
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
 from conformance.oracles.choices import HeldRoundings
-from conformance.oracles.differences import Differences, Forward, as_vector, is_finite, moved
-from conformance.oracles.kinks import against_neighbours
+from conformance.oracles.differences import (
+    Differences,
+    Forward,
+    as_vector,
+    finite_sizes,
+    is_finite,
+    moved,
+)
+from conformance.oracles.kinks import SuspectGradient
 from conformance.oracles.mismatch import Mismatch, Slope, unexplained
 from conformance.oracles.nodes import is_stock
-from conformance.oracles.numerical import VjpCheck, VjpResult, signed_direction
+from conformance.oracles.numerical import VjpCheck, VjpReport, signed_direction
 from conformance.oracles.problem import Problem
 from conformance.oracles.refutation import LONGEST_STEP
 from conformance.trees import Tensors
@@ -30,6 +37,7 @@ Resolutions = dict[str, float]  # by input, the smallest relative error that wou
 
 _SHARP = 1e-6  # a resolution as fine as this shows that no step crossed a kink
 _KINK_ROUNDOFFS = 16  # a gradient that changes less between neighbours may only be rounded
+_MOST_SCATTER = 1 / 4  # of the largest entry: samples that differ more have crossed the kink
 _BESIDE_ZERO = 1e-15  # below any `eps`, with a square that float32 still holds
 _SAME_BESIDE_ZERO = 1 / 16  # of the distance to the neighbours' slope
 
@@ -81,7 +89,7 @@ def by_differences(
     except Raised:  # a forward may insist on inputs that require a gradient
         return {}, []
     gradients = function.project({name: problem.true_gradients[name] for name in names})
-    result = _run_check(problem, differences, gradients, function.seed)
+    result = VjpCheck(differences, gradients, problem.allowance).run(function.seed)
 
     with suppress(Raised):
         real_unit = measured_roundoff(function, problem, unit) if result.slopes else 0.0
@@ -92,8 +100,8 @@ def by_differences(
 
     held_problem, stepped = problem, []
     if (result.slopes or result.blunt) and (held := _held(problem, function, names, unit)):
-        held_problem, suspects = held[0], result.slopes
-        result = _run_check(*held, gradients, function.seed)
+        (held_problem, held_differences), suspects = held, result.slopes
+        result = VjpCheck(held_differences, gradients, held_problem.allowance).run(function.seed)
         stepped = _cleared(suspects, result.slopes, Fact.STAIR)
 
     constraints = function.constraints
@@ -116,22 +124,34 @@ def by_differences(
 
 def by_neighbours(problem: Problem, names: Sequence[str]) -> list[Mismatch]:
     """Return where the oracle's own gradients are not ones that the points around them support."""
-    noise, mismatches, allowed = problem.allowance, [], {}
+    return [_wide_mismatch(problem, slope) for slope in departures(problem, names)]
+
+
+def departures(problem: Problem, names: Sequence[str]) -> list[Slope]:
+    """Return an entry of each gradient that differs from a neighbour's, marked if that is valid."""
+    neighbourhood, allowance = problem.neighbourhood, problem.allowance
+    slopes, allowed = [], {}
     for name in names:
         got = as_vector(problem.true_gradients[name])
-        relative, absolute = _kink_threshold(problem), noise.zero_slope(name)
-        departure = against_neighbours(problem.neighbourhood, name, got, relative, absolute, noise)
-        if not departure:
+        if not len(got) or neighbourhood.one_neighbour is None:
             continue
-        slope, allowed[name] = departure
+        (nearby,) = neighbourhood.rows([neighbourhood.one_neighbour], name)
+        peak = finite_sizes(nearby).max().item()
+        limit = _kink_threshold(problem) * peak + allowance.zero_slope(name)
+        differs = ~((got - nearby).abs() <= limit) & nearby.isfinite()
+        if not differs.any():
+            continue
+        scatter = allowance.scatter(name).nan_to_num(0, 0).clamp_max(_MOST_SCATTER * peak)
+        allowed[name] = scatter + limit
+        slope = SuspectGradient(neighbourhood, name, got, allowed[name]).unsupported_entry(differs)
         if not slope.singularity and _bends_beside_zero(problem, slope, got[slope.position].item()):
             del allowed[name]
             slope = replace(slope, singularity=Fact.BENT_AT_ZERO)
-        mismatches.append(_wide_mismatch(problem, slope))
-    if allowed and not unexplained(mismatches):
-        unshared = problem.unshared(problem.true_gradients, names, allowed)
-        mismatches += [replace(mismatch, is_of_wide_run=True) for mismatch in unshared]
-    return mismatches
+        slopes.append(slope)
+    if allowed and all(slope.singularity for slope in slopes):
+        if unshared := problem.unshared(problem.true_gradients, names, allowed):
+            slopes.append(unshared)
+    return slopes
 
 
 def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | None:
@@ -192,13 +212,6 @@ def _forward(function: Function) -> Forward:
     return lambda tensors: function(function.project(tensors))
 
 
-def _run_check(
-    problem: Problem, differences: Differences, gradients: Tensors, seed: int
-) -> VjpResult:
-    unit, accuracy = problem.arithmetic.roundoff, problem.arithmetic.accuracy
-    return VjpCheck(differences, gradients, problem.allowance, unit, accuracy).run(seed)
-
-
 def _has_finite_outputs(problem: Problem) -> bool:
     return all(is_finite(widen(problem.truth.outputs[name])) for name in problem.point.cotangents)
 
@@ -236,7 +249,7 @@ def _held(
 
 def _along_constraints(
     problem: Problem, function: Function, names: Sequence[str], unit: float
-) -> VjpResult:
+) -> VjpReport:
     """Return what differences show if each step is brought back onto these inputs' constraints."""
     point = promote(problem.point.inputs, function.precision)
     retractions = {name: function.constraints[name].retract for name in names}
@@ -255,7 +268,7 @@ def _along_constraints(
         return function(function.project(tensors | retracted))
 
     differences = Differences(forward, point, problem.point.cotangents, unit)
-    return _run_check(problem, differences, gradients, function.seed)
+    return VjpCheck(differences, gradients, problem.allowance).run(function.seed)
 
 
 def _kink_threshold(problem: Problem) -> float:

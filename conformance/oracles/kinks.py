@@ -34,11 +34,10 @@ import torch
 
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
-from conformance.oracles.differences import finite_sizes, flat, push
+from conformance.oracles.differences import flat, push
 from conformance.oracles.mismatch import Slope
 from conformance.oracles.neighbourhood import FARTHER, PAIRS, Neighbourhood, Slopes
 from conformance.oracles.numerical import tie_keeping_direction
-from conformance.oracles.refutation import Noise
 from conformance.trees import Tensors
 
 _NARROWER = 4  # times: between the ratio of the widths at a kink, 1, and at a smooth point, FARTHER
@@ -46,38 +45,10 @@ _POLE_GROWTH = 2  # times the far slopes
 _DRIFTS = 4  # times the shift of the range from near to far, which is what curvature explains
 _INNER_SHARE = 1 / 64  # of the width: a slope this far from both ends lies between them
 _VISIBLE_KINK = 1 / 16  # of the allowance: the narrowest range that rounding may be hiding
-_MOST_SCATTER = 1 / 4  # of the largest entry: samples that differ more have crossed the kink
 _RIDGE_WIDTHS = 8  # times the range of the neighbours' slopes along the ties
 _MOST_SUSPECTS = 4  # entries that are examined closely
 _PAIRS_AT_A_TIE = 40
 _LARGEST_FOR_MORE_PAIRS = 2**14  # entries
-
-
-def against_neighbours(
-    neighbourhood: Neighbourhood,
-    name: str,
-    got: torch.Tensor,
-    relative: float,
-    absolute: float,
-    noise: Noise,
-) -> tuple[Slope, torch.Tensor] | None:
-    """Return `unsupported_entry` and each entry's allowance, for a gradient with no reference.
-
-    Returns None if it is the same as one neighbour's, up to `absolute` plus `relative` times the
-    largest entry.
-    """
-    if not len(got) or neighbourhood.one_neighbour is None:
-        return None
-    (nearby,) = neighbourhood.rows([neighbourhood.one_neighbour], name)
-    peak = finite_sizes(nearby).max().item()
-    limit, distance = relative * peak + absolute, (got - nearby).abs()
-    if distance.max().item() <= limit:
-        return None
-    wrong = ~(distance <= limit) & nearby.isfinite()
-    if not wrong.any():
-        return None
-    allowed = noise.scatter(name).nan_to_num(0, 0).clamp_max(_MOST_SCATTER * peak) + limit
-    return SuspectGradient(neighbourhood, name, got, allowed).unsupported_entry(wrong), allowed
 
 
 @dataclass

@@ -13,6 +13,7 @@ import torch
 from conformance.dtypes import SINGLE_ROUNDOFF
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
+from conformance.oracles.allowance import Allowance
 from conformance.oracles.differences import (
     Differences,
     Estimate,
@@ -23,7 +24,7 @@ from conformance.oracles.differences import (
     step_scales,
 )
 from conformance.oracles.mismatch import Slope
-from conformance.oracles.refutation import GRADIENT_ROUNDINGS, Noise, Refuter
+from conformance.oracles.refutation import GRADIENT_ROUNDINGS, Refuter
 from conformance.oracles.rounding import value_noise
 from conformance.trees import Tensors
 
@@ -35,7 +36,7 @@ _SOLVER_SHARE = 1 / 4  # of a solver's claimed accuracy: a smaller gap is not lo
 
 
 @dataclass
-class VjpResult:
+class VjpReport:
     """What finite differences say about the gradients at one point."""
 
     slopes: list[Slope] = field(default_factory=list)  # those that refute a gradient
@@ -96,25 +97,19 @@ def tie_keeping_direction(tensor: torch.Tensor, seed: int) -> torch.Tensor:
 
 
 class VjpCheck:
-    """A comparison of gradients, whose own roundoff is `unit`, with finite differences."""
+    """A comparison of gradients with finite differences."""
 
-    def __init__(
-        self,
-        differences: Differences,
-        gradients: Tensors,
-        noise: Noise,
-        unit: float,
-        accuracy: float = 0.0,  # that a solver claims, relative to the largest entry
-    ) -> None:
-        self.refuter = Refuter(differences, gradients, noise, unit)
+    def __init__(self, differences: Differences, gradients: Tensors, allowance: Allowance) -> None:
+        self.refuter = Refuter(differences, gradients, allowance)
         self._differences, self._gradients = differences, self.refuter.gradients
-        self._unit, self._accuracy = unit, accuracy
+        # These are the gradients' own. The differences may be more precise.
+        self._unit, self._accuracy = allowance.arithmetic.roundoff, allowance.arithmetic.accuracy
         self._resolutions: dict[str, float] = {}
         self._at_ties: list[Slope] = []
 
-    def run(self, seed: int, least: float = 0.0) -> VjpResult:
+    def run(self, seed: int, least: float = 0.0) -> VjpReport:
         """Return what a few directions show. Entries move by their own size, or by `least`."""
-        names, result = list(self._gradients), VjpResult()
+        names, result = list(self._gradients), VjpReport()
         slopes = list(filter(None, map(self.refuter.refute_not_finite, self.refuter.not_finite)))
         # In float64 one direction through all inputs resolves them about as well as one for each.
         is_joint = names and is_double(self._differences.unit)

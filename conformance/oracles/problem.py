@@ -169,7 +169,8 @@ class Problem:
             mismatch = self.mismatch(key, answer.gradients[name], truth, comparison)
             assessment.mismatches.append(self._at_kinks(mismatch, filled[name], allowed[name]))
         if assessment.mismatches and not assessment.wrong:
-            assessment.mismatches += self.unshared(filled, names, allowed)
+            if slope := self.unshared(filled, names, allowed):
+                assessment.mismatches.append(self.mismatch_at(slope, filled[slope.name]))
         return assessment
 
     def _at_kinks(self, mismatch: Mismatch, got: torch.Tensor, allowed: torch.Tensor) -> Mismatch:
@@ -205,16 +206,15 @@ class Problem:
         off_kinks = as_wide_float(got).to(truth).where(changes < least * truth.abs(), truth)
         return not self.compare((Part.GRADIENT, name), off_kinks, truth).is_wrong
 
-    def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> list[Mismatch]:
-        """Return a mismatch if the gradients of tied entries do not add up, or else none.
+    def unshared(self, got: Tensors, names: Sequence[str], allowed: Tensors) -> Slope | None:
+        """Return the entry that is most to blame, if the gradients of tied entries do not add up.
 
         `allowed` holds a flat allowance for each gradient that was found to differ.
         """
         vectors = {name: as_vector(got[name]) for name in names if got[name].numel()}
         relative = _SIDE_ROUNDINGS * self.arithmetic.roundoff
         rounding = {name: relative * vector.abs() for name, vector in vectors.items()}
-        slope = unshared_entry(self.neighbourhood, vectors, rounding | allowed)
-        return [self.mismatch_at(slope, got[slope.name])] if slope else []
+        return unshared_entry(self.neighbourhood, vectors, rounding | allowed)
 
     def mismatch(
         self, key: Key, got: torch.Tensor | None, truth: torch.Tensor, comparison: Comparison

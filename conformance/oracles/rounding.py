@@ -53,6 +53,7 @@ class Arithmetic:
     is_of_reference: bool = True  # false when the model is the kernel itself, which may sum badly
     accuracy: float = 0.0  # of a solver, relative to the largest entry
     is_foreign: bool = False  # the model runs outside torch, where no sample sees its intermediates
+    constant_error: float = 0.0  # relative, of a constant that a backward spells with few digits
 
     @cached_property
     def roundoff(self) -> float:
@@ -247,32 +248,18 @@ class Rounding(Interceptor):
 
 
 class Nearest(Rounding):
-    """Real rounding. Values that crowd within one step, as a saturated tanh's do, all err alike."""
+    """Real rounding. Values that crowd within one step, as a saturated tanh's do, all err alike.
+
+    With a `gain` of zero it adds no noise at all, so that an iteration can come to rest.
+    """
 
     def disturb(self, tensor: torch.Tensor, biased: bool = True) -> torch.Tensor:
         return tensor
 
     def _round(self, output: torch.Tensor, error: torch.Tensor, power: int) -> None:
         is_long_sum = getattr(output, "_additions", 0) > _LONGEST_CHAIN
-        if output.dtype == torch.float64 and not is_long_sum:
-            output.copy_(output.to(self.arithmetic.dtype))
-
-
-class Settling(Interceptor):
-    """Real rounding and nothing else. Under it an iterate comes to rest, as it cannot in noise."""
-
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__()
-        self._dtype = dtype
-
-    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.run(primitive, *args, **kwargs)
-        if primitive.is_view or name.removesuffix("_") in primitives.EXACT:
-            return result
-        for output in tensors_in(result):
-            if output.dtype.to_real() == torch.float64 and _is_computed(output, primitive, args):
-                output.copy_(output.to(dtypes.with_precision(output.dtype, self._dtype)))
-        return result
+        if output.dtype.to_real() == torch.float64 and not (is_long_sum and self.gain):
+            output.copy_(output.to(dtypes.with_precision(output.dtype, self.arithmetic.dtype)))
 
 
 class TieBreaking(Interceptor):

@@ -78,7 +78,12 @@ def wide_range():
     return torch.tensor([0.1, 0.5, 1.0, 2.0, 30.0], dtype=torch.float64, requires_grad=True)
 
 
+def tied():
+    return torch.tensor([2.0, 2.0, 1.0], dtype=torch.float64, requires_grad=True)
+
+
 FAILS = GradcheckError
+each_maximum = altered(torch.amax, lambda g, x, v: v * (x == x.max()))
 wrong_sin = scaled(torch.sin, 1.1)
 nearly_sin = scaled(torch.sin, 1 + 1e-4)
 narrowing = altered(torch.clone, lambda g, *_: g.float())
@@ -108,6 +113,9 @@ FIRST_ORDER = {
     "tiny inputs": (lambda: (lambda x: x.exp() - 1, tiny()), {}, True),
     "tiny inputs, wrong": (lambda: (scaled(torch.exp, 1.1), tiny()), {}, FAILS),
     "drowned entry": (lambda: (one_entry_scaled(torch.exp, 0, 1.01), wide_range()), {}, FAILS),
+    "tied maxima, each with all": (lambda: (each_maximum, tied()), {}, FAILS),
+    "tied maxima, none with any": (lambda: (scaled(torch.amax, 0), tied()), {}, FAILS),
+    "ties beside a kink": (lambda: (scaled(torch.relu, 1.01), tied() - 1), {}, FAILS),
     "detached": (lambda: (lambda x: x.detach().sin(), normal(3)), {}, FAILS),
     "constant": (lambda: (torch.ones_like, normal(3)), {}, True),
     "only integers out": (lambda: (torch.argmax, normal(3)), {}, True),

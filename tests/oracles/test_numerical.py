@@ -8,6 +8,7 @@ import torch
 from conformance.dtypes import roundoff
 from conformance.oracles.differences import UNKNOWN, Differences, step_scales
 from conformance.oracles.numerical import VjpCheck, signed_direction
+from conformance.oracles.rounding import Arithmetic
 
 
 def normal(size, dtype=torch.float64, seed=0):
@@ -15,7 +16,7 @@ def normal(size, dtype=torch.float64, seed=0):
 
 
 class Setting:
-    """A function at `x`, under a fixed cotangent, with autograd's gradient."""
+    """A function at `x`, under a fixed cotangent, with autograd's gradient and no allowance."""
 
     def __init__(self, function, x, unit=None):
         self.calls = 0
@@ -29,12 +30,13 @@ class Setting:
             return {"y": function(tensors["x"])}
 
         self.unit = unit or roundoff(x.dtype)
+        self.arithmetic = Arithmetic(x.dtype, self.unit)
         self.differences = Differences(forward, {"x": x}, {"y": self.cotangent}, self.unit)
         self.direction = signed_direction({"x": x}, ["x"], 0)
 
     def check(self, gradient=None, least=0.0):
         claimed = {"x": self.gradient if gradient is None else gradient}
-        return VjpCheck(self.differences, claimed, self, self.unit).run(0, least)
+        return VjpCheck(self.differences, claimed, self).run(0, least)
 
     def along(self, name, gradient, direction):
         return 0.0
