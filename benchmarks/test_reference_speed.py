@@ -25,7 +25,7 @@ def test_references_keep_up_with_torch():
     rows, without_twin = [], []
     for name, operator in load_operators(["reference"]).items():
         dtype = torch.float32 if torch.float32 in operator.dtypes else operator.dtypes[0]
-        pairs = pair_up(time_operator(operator, "cpu", dtype, SIZES, seconds=0.25))
+        pairs = pair_up(time_operator(operator, "cpu", dtype, SIZES, seconds=0.25).timings)
         small, large = pairs[0], pairs[-1]
         if not (small.torch and large.torch):
             without_twin.append(name)

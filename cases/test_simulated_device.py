@@ -246,7 +246,8 @@ def test_timings_use_events_after_a_flush_and_pass_the_cache(monkeypatch):
     monkeypatch.setattr(torch, "Event", Event)
     monkeypatch.setattr(torch.Tensor, "zero_", zero_)
     operator = conformance.Operator("sine", sine, domain=conformance.Domain(input="n"))
-    *_, last = time_operator(operator, "sim", torch.float32, default_sizes("sim", torch.float32))
+    sizes = default_sizes("sim", torch.float32)
+    *_, last = time_operator(operator, "sim", torch.float32, sizes).timings
     assert log[-7:] == ["flush", "event", "kernel", "event", "flush", "event", "event"]
     assert 4 * last.elements > 3 * simdevice.CACHE_BYTES and 0 < last.forward_seconds < 1
     assert last.forward_bytes == last.backward_bytes == 2 * 4 * last.elements

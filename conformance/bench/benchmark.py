@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from typing import Any
@@ -12,19 +12,11 @@ import torch
 from tabulate import tabulate
 
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import (
-    NOT_TIMED,
-    PAST_CACHE,
-    NotTimed,
-    peak_bytes,
-    time_rounds,
-    timed_dtype,
-    workloads,
-)
+from conformance.bench.workload import PAST_CACHE, NotTimed, time_rounds, workloads
 from conformance.catalogue import load_operators
 from conformance.declaration.operator import Operator
 from conformance.devices import cache_bytes, is_available
-from conformance.dtypes import parse_dtype
+from conformance.dtypes import dtype_name, parse_dtype
 from conformance.errors import one_line
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 from conformance.reports.matrix import by_key
@@ -37,10 +29,52 @@ from conformance.runner.watchdog import Watchdog
 from conformance.settings import Settings
 from conformance.trial import Trial
 
-_TIMED_BY = "Timed by"
+_TIMED_BY, _NOT_TIMED = "Timed by", "Not timed"  # they begin notes
 _SIZES = (2**8, 2**12, 2**16, 2**20)  # the timings after a run take the first few, on the CPU
 _SLOWEST_ROUND = 2.0  # seconds; a kernel that takes longer is not tried at larger sizes
 _LIVE_COPIES = 16  # of the largest tensor: inputs, outputs, cotangents and gradients, with spares
+
+
+@dataclass
+class Measurements:
+    """What timing one kernel at several sizes has given."""
+
+    timings: list[Timing] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # one for each size that was left out
+    rounds: dict[tuple[str, str], list[float]] = field(default_factory=dict)  # by call and subject
+
+
+def time_operator(
+    operator: Operator,
+    device: str,
+    dtype: torch.dtype,
+    sizes: Sequence[int],
+    seconds: float = 0.012,
+    memory_budget: float = math.inf,
+    with_peaks: bool = False,
+) -> Measurements:
+    """Time the kernel and its reference for about `seconds` at each size, from the smallest."""
+    scaler, measured = CaseScaler(operator, device, dtype), Measurements()
+    for size in sizes:
+        try:
+            if size * dtype.itemsize * _LIVE_COPIES > memory_budget:
+                raise NotTimed("over the memory budget; see --memory-budget")
+            if any(map(_is_slow, measured.timings)):
+                raise NotTimed(f"a smaller size took over {_SLOWEST_ROUND:g} s")
+            with workloads(scaler, size) as sides:
+                if any(timing.elements == sides[0].elements for timing in measured.timings):
+                    continue  # a smaller size has led to the same call
+                time_rounds(sides, seconds)
+                measured.timings += [side.timing(with_peaks) for side in sides]
+            for side in sides:
+                for phase, rounds in side.samples.items():
+                    measured.rounds[f"{side.elements} {phase}", side.subject] = rounds
+        except Exception as error:  # running out of memory must not cost the smaller sizes
+            reason = error if isinstance(error, NotTimed) else one_line(error)
+            measured.notes.append(f"{_NOT_TIMED} at {size:,} elements: {reason}")
+            if not is_available(device):
+                break
+    return measured
 
 
 class Benchmark(TrialReceiver):
@@ -65,46 +99,31 @@ class Benchmark(TrialReceiver):
     def _is_wanted(self, trial: Trial) -> bool:
         _, device, dtype = trial.cell
         if not self._test and not self._settings.dtypes:  # the catalogue is timed in one dtype
-            if dtype != timed_dtype(trial.operator, self._settings):
+            if dtype != _timed_dtype(trial.operator, self._settings):
                 return False
         return self._settings.selects(device, dtype) and is_available(device)
 
     def _time(self, trial: Trial) -> Result:
+        device, dtype = trial.device, trial.dtype
+        sizes = self._sizes or default_sizes(device, dtype)
+        budget = self._settings.memory_budget or DEFAULT_MEMORY_BUDGET
+        measured = time_operator(
+            trial.operator, device, dtype, sizes, self._seconds, budget, with_peaks=True
+        )
         source = source_name(self._test, self._call_counts[trial.counted_as])
         result = replace(trial.blank_result("skipped"), source=source, allow=[])
+        result.timings, result.notes = measured.timings, measured.notes
         (key,) = by_key([result])
-        budget = self._settings.memory_budget or DEFAULT_MEMORY_BUDGET
-        scaler = CaseScaler(trial.operator, trial.device, trial.dtype)
-        for size in self._sizes or default_sizes(trial.device, trial.dtype):
-            try:
-                if size * trial.dtype.itemsize * _LIVE_COPIES > budget:
-                    raise NotTimed("over the memory budget; see --memory-budget")
-                if any(map(_is_slow, result.timings)):
-                    raise NotTimed(f"a smaller size took over {_SLOWEST_ROUND:g} s")
-                self._time_size(scaler, size, str(key), result.timings)
-            except Exception as error:  # running out of memory must not cost the smaller sizes
-                reason = error if isinstance(error, NotTimed) else one_line(error)
-                result.notes.append(f"{NOT_TIMED} at {size:,} elements: {reason}")
-                if not is_available(trial.device):
-                    self._node.session.shouldstop = f"{key} left its device unusable"
-                    break
+        for (call, subject), rounds in measured.rounds.items():
+            self._rounds[f"{key}  {call}", subject] = rounds
+        if not is_available(device):
+            self._node.session.shouldstop = f"{key} left its device unusable"
         print(key)
         if result.timings:
             headers, rows = timing_table(pair_up(result.timings))
             print(tabulate(rows, headers, stralign="right", disable_numparse=True))
         print(*result.notes, "", sep="\n", flush=True)
         return result
-
-    def _time_size(self, scaler: CaseScaler, size: int, title: str, timings: list[Timing]) -> None:
-        """Add to `timings`, unless a smaller size has led to the same call."""
-        with workloads(scaler, size) as sides:
-            if any(timing.elements == sides[0].elements for timing in timings):
-                return
-            time_rounds(sides, self._seconds)
-            timings += [replace(side.timing(), peak_bytes=peak_bytes(side)) for side in sides]
-        for side in sides:
-            for phase, seconds in side.samples.items():
-                self._rounds[f"{title}  {side.elements} {phase}", side.subject] = seconds
 
     def rounds_as_json(self) -> str:
         """Return every timed round, in the format that `pytest-benchmark compare` reads."""
@@ -127,6 +146,12 @@ def default_sizes(device: str, dtype: torch.dtype, most_on_cpu: int = len(_SIZES
         return list(_SIZES[:most_on_cpu])
     last = 2 ** math.ceil(math.log2(PAST_CACHE * cache_bytes(device) / dtype.itemsize))
     return [*(size for size in _SIZES[1:] if size < last), last]
+
+
+def _timed_dtype(operator: Operator, settings: Settings) -> str:
+    """Return the dtype in which to time an operator. Every shard gets the same answer."""
+    selected = [name for name in map(dtype_name, operator.dtypes) if settings.selects(dtype=name)]
+    return "float32" if "float32" in selected else selected[0]
 
 
 def _json_entry(group: str, subject: str, seconds: list[float]) -> dict[str, Any]:
@@ -162,7 +187,7 @@ def with_timings(run: Run | None, timed: list[Result], command: str) -> Run:
         if key not in recorded:
             run.results.append(new)
         result = recorded.get(key, new)
-        kept = [note for note in result.notes if not note.startswith((_TIMED_BY, NOT_TIMED))]
+        kept = [note for note in result.notes if not note.startswith((_TIMED_BY, _NOT_TIMED))]
         result.notes = [*kept, f"{_TIMED_BY} {provenance}.", *new.notes]
         result.timings = new.timings
     return run
@@ -174,45 +199,18 @@ def time_results(
     """Add quick timings to the catalogue's results, in one dtype for each operator and device."""
     operators = load_operators(settings.catalogues)
     due = [
-        result for result in results if result.dtype == timed_dtype(operators[result.op], settings)
+        result for result in results if result.dtype == _timed_dtype(operators[result.op], settings)
     ]
     watchdog = Watchdog(settings.timeout, None)
     for done, result in enumerate(due, start=1):
+        dtype = parse_dtype(result.dtype)
+        sizes = default_sizes(result.device, dtype, 2 if settings.profile == "quick" else 3)
         watchdog.restart()
         try:
-            dtype = parse_dtype(result.dtype)
-            sizes = default_sizes(result.device, dtype, 2 if settings.profile == "quick" else 3)
-            result.timings = time_operator(operators[result.op], result.device, dtype, sizes)
-        except Exception as error:
-            result.notes.append(f"{NOT_TIMED}: {one_line(error)}")
+            measured = time_operator(operators[result.op], result.device, dtype, sizes)
         finally:
             watchdog.stop()
+        result.timings = measured.timings
+        if not result.timings:
+            result.notes += measured.notes[:1]
         on_progress(done, len(due))
-
-
-def time_operator(
-    operator: Operator,
-    device: str,
-    dtype: torch.dtype,
-    sizes: Sequence[int],
-    seconds: float = 0.012,
-) -> list[Timing]:
-    """Time the kernel and its reference for about `seconds` at each size that it takes.
-
-    Raises NotTimed if it takes none of them.
-    """
-    timings: dict[tuple[int, str], Timing] = {}  # two sizes may lead to the same call
-    refusals = []
-    scaler = CaseScaler(operator, device, dtype)
-    for elements in sizes:
-        if any(map(_is_slow, timings.values())):
-            break
-        try:
-            with workloads(scaler, elements) as sides:
-                time_rounds(sides, seconds)
-                timings |= {(side.elements, side.subject): side.timing() for side in sides}
-        except (NotTimed, torch.OutOfMemoryError) as refusal:
-            refusals.append(refusal)
-    if refusals and not timings:
-        raise refusals[0]
-    return list(timings.values())

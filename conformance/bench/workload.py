@@ -14,19 +14,15 @@ from torch.autograd.profiler import profile
 
 from conformance.bench.scaling import CaseScaler
 from conformance.boundary import Raised, Stage, users_code
-from conformance.declaration.operator import Operator
 from conformance.devices import cache_bytes
-from conformance.dtypes import dtype_name
 from conformance.errors import one_line
 from conformance.execution.function import snapshot
 from conformance.execution.isolation import isolated
 from conformance.execution.torch_function import STYLES, TorchFunction
 from conformance.generator.case import Case
 from conformance.results import Timing
-from conformance.settings import Settings
 from conformance.trees import Tensors, output_tensors
 
-NOT_TIMED = "Not timed"  # begins a note
 PAST_CACHE = 4  # times a device's cache, which then holds nothing of use
 _WARM_UP_ROUNDS, _FEWEST_ROUNDS, _MOST_ROUNDS = 2, 5, 500
 
@@ -95,14 +91,15 @@ class Workload:
             if self._cotangents:
                 self.samples.setdefault("backward", []).append(backward_seconds)
 
-    def timing(self) -> Timing:
-        """Return the medians of the samples, and the larger of their spreads."""
+    def timing(self, with_peak: bool) -> Timing:
+        """Return the medians of the samples, the larger of their spreads, and perhaps the peak."""
         medians, spreads = {}, []
         for phase, seconds in self.samples.items():
             low, medians[phase], high = statistics.quantiles(seconds, method="inclusive")
             spreads.append((high - low) / medians[phase])
         forward, backward = medians["forward"], medians.get("backward")
         timing = Timing(self.subject, self.elements, forward, backward, max(spreads))
+        timing.peak_bytes = peak_bytes(self) if with_peak else None
         timing.forward_bytes = self._forward_bytes
         timing.backward_bytes = self._backward_bytes if backward else None
         return timing
@@ -161,12 +158,6 @@ def _without_collection() -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
-
-
-def timed_dtype(operator: Operator, settings: Settings) -> str:
-    """Return the dtype in which to time an operator. Every shard gets the same answer."""
-    selected = [name for name in map(dtype_name, operator.dtypes) if settings.selects(dtype=name)]
-    return "float32" if "float32" in selected else selected[0]
 
 
 class NotTimed(Exception):

@@ -1,6 +1,7 @@
 """What torch's `gradcheck` asks of a backward. The messages keep torch's opening words."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -183,12 +184,14 @@ class _OutputCheck:
 
     def _not_the_derivative(self, gradients: Tensors) -> tuple[str, Fact]:
         answer = Answer(snapshot({self._name: self._output}), {**gradients})
-        search = DerivativeSearch(self._function, {self._name: self._cotangent}, answer)
-        slope, facts = search.run(self._seed, search.differences.unit), Fact.NONE
+        search_at = partial(DerivativeSearch, self._function, {self._name: self._cotangent}, answer)
+        (search, slope), facts = search_at(self._function.roundoff).run(self._seed), Fact.NONE
         if slope and search.differences.unit < SINGLE_ROUNDOFF:
             wrong = search.gradients[slope.name]
             if torch.equal(wrong.float().double(), wrong):
-                coarser = search.run(self._seed, SINGLE_ROUNDOFF)
+                search, coarser = search_at(search.differences.unit, SINGLE_ROUNDOFF).run(
+                    self._seed
+                )
                 facts = Fact.of(FLOAT32_VALUES=True, FITS_FLOAT32=not coarser)
                 slope = coarser or slope
         if search.unverified and (not slope or Fact.FITS_FLOAT32 in facts):

@@ -110,7 +110,7 @@ class RoundingSamples:
         self.arithmetic, self.point = arithmetic, point
         self._model, self._centre = model, centre
         self._count, self._most = 0, math.inf
-        self._can_intercept = True
+        self._can_intercept = arithmetic.intercepts
         self._patience = _LONG_RUN  # primitives, after which a sample is broken off
         self._ends_in_noise = True  # false for a loop that converges only without added errors
 

@@ -13,13 +13,12 @@ import torch
 
 from conformance.boundary import Raised
 from conformance.dtypes import is_inexact, widen
-from conformance.execution.function import Function, floating, promote
+from conformance.execution.function import Function, floating, promote, same_values
 from conformance.facts import Fact
 from conformance.oracles import allowance_terms
-from conformance.oracles.choices import HeldRoundings
+from conformance.oracles.choices import ChoiceRecorder, Chosen, replaying
 from conformance.oracles.differences import (
     Differences,
-    Forward,
     as_vector,
     finite_sizes,
     is_finite,
@@ -51,7 +50,7 @@ def self_consistency(problem: Problem, names: Sequence[str]) -> tuple[Resolution
     if not _has_finite_outputs(problem):
         return resolutions, mismatches
     is_smooth = (
-        all(mismatch.singularity is Fact.COARSE_FORWARD for mismatch in mismatches)
+        not mismatches
         and resolutions.keys() >= set(names)
         and min(resolutions.values(), default=0) < _SHARP
         and not has_coincidences(problem.point.inputs)
@@ -99,7 +98,9 @@ def by_differences(
             return resolutions, mismatches + [_wide_mismatch(problem, slope) for slope in cleared]
 
     held_problem, stepped = problem, []
-    if (result.slopes or result.blunt) and (held := _held(problem, function, names, unit)):
+    if (result.slopes or result.blunt) and (
+        held := with_roundings_held(problem, function, names, unit)
+    ):
         (held_problem, held_differences), suspects = held, result.slopes
         result = VjpCheck(held_differences, gradients, held_problem.allowance).run(function.seed)
         stepped = _cleared(suspects, result.slopes, Fact.STAIR)
@@ -111,7 +112,7 @@ def by_differences(
 
     mismatches = []
     for slope in result.slopes + stepped:
-        singularity = slope.singularity or Fact.of(KINK=_is_kinked(held_problem, slope))
+        singularity = slope.singularity or Fact.of(KINK=is_on_kink(held_problem, slope))
         if along and not along.slopes and slope.name in doubted:
             singularity = Fact.OFF_CONSTRAINT
         # A slope speaks only of the part of the gradient that lies within the domain.
@@ -179,22 +180,23 @@ def confirmed_share(problem: Problem, name: str, got: torch.Tensor) -> float | N
 
 def measured_roundoff(function: Function, problem: Problem, least: float = 0.0) -> float:
     """Return the roundoff that a function really has at the problem's point."""
-    watched = HeldRoundings(_forward(function))
-    differences = differences_of(function, problem, least, watched)
-    shows_half = any(is_inexact(dtype) and dtype.itemsize <= 2 for dtype in watched.dtypes)
-    if not watched.roundings:
-        differences.forward = _forward(function)  # watching is slow
+    recorder = _record_roundings(function, problem.point.inputs)
+    shows_half = any(is_inexact(dtype) and dtype.itemsize <= 2 for dtype in recorder.dtypes)
+    if recorder.tape[Chosen.ROUNDED]:  # a quantiser's steps are no rounding error
+        function = replaying(function, recorder.tape)
+    differences = differences_of(function, problem, least)
     direction = signed_direction(differences.point, list(problem.point.wrt), 0)
     return differences.real_roundoff(direction, shows_half)
 
 
-def differences_of(
-    function: Function, problem: Problem, unit: float, forward: Forward | None = None
-) -> Differences:
-    """Return the differences of a function, or of `forward` in its place, at a problem's point."""
+def differences_of(function: Function, problem: Problem, unit: float) -> Differences:
+    """Return the differences of a function at a problem's point."""
+
+    def forward(tensors: Tensors) -> Tensors:
+        return function(function.project(tensors))
+
     inputs = promote(problem.point.inputs, function.precision)
-    centre = problem.truth.outputs if function is problem.oracle and not forward else None
-    forward = forward or _forward(function)
+    centre = problem.truth.outputs if function is problem.oracle else None
     return Differences(forward, inputs, problem.point.cotangents, unit, centre)
 
 
@@ -208,8 +210,12 @@ def has_coincidences(inputs: Tensors) -> bool:
     return bool((sizes[1:] == sizes[:-1]).any())
 
 
-def _forward(function: Function) -> Forward:
-    return lambda tensors: function(function.project(tensors))
+def _record_roundings(function: Function, inputs: Tensors) -> ChoiceRecorder:
+    """Return a recorder that has watched one forward for the roundings of a quantiser."""
+    recorder, copies = ChoiceRecorder(Chosen.ROUNDED), function.project(function.copies(inputs))
+    with recorder.active():
+        function(copies)
+    return recorder
 
 
 def _has_finite_outputs(problem: Problem) -> bool:
@@ -228,7 +234,7 @@ def _wide_mismatch(problem: Problem, slope: Slope) -> Mismatch:
     return replace(mismatch, is_of_wide_run=True)
 
 
-def _held(
+def with_roundings_held(
     problem: Problem, function: Function, names: Sequence[str], unit: float
 ) -> tuple[Problem, Differences] | None:
     """Return the problem and its differences with a quantiser's roundings held at their values.
@@ -236,13 +242,16 @@ def _held(
     Returns None if no step changes a rounding. The problem is held too, or its rounding samples
     and its neighbours would take the quantiser for noise or for a kink.
     """
-    forward = HeldRoundings(_forward(function))
+    point = promote(problem.point.inputs, function.precision)
     with suppress(Raised):
-        differences = differences_of(function, problem, unit, forward)
-        if forward.roundings:
-            differences.change(signed_direction(differences.point, list(names), 0), LONGEST_STEP)
-        if forward.has_held:
-            model = forward.held_in(problem.model)
+        tape = _record_roundings(function, point).tape
+        if not tape[Chosen.ROUNDED]:
+            return None
+        stepped = moved(point, signed_direction(point, list(names), 0), LONGEST_STEP)
+        there = _record_roundings(function, stepped).tape
+        if not all(map(same_values, tape[Chosen.ROUNDED], there[Chosen.ROUNDED])):
+            model = replaying(problem.model, tape)
+            differences = differences_of(replaying(function, tape), problem, unit)
             return replace(problem, oracle=model, model=model), differences
     return None
 
@@ -277,7 +286,7 @@ def _kink_threshold(problem: Problem) -> float:
     return max(problem.oracle_roundoff**0.25, rounding, 2 * problem.arithmetic.accuracy)
 
 
-def _is_kinked(problem: Problem, slope: Slope) -> bool:
+def is_on_kink(problem: Problem, slope: Slope) -> bool:
     """Return whether the refuted entry, or one that is tied with it, lies on a kink.
 
     Some kinks look smooth along every line through them, as a median of ties does. There the

@@ -16,15 +16,15 @@ from torch.overrides import TorchFunctionMode
 
 from conformance.boundary import Raised, Stage, users_code
 from conformance.dtypes import is_inexact, roundoff
-from conformance.execution.dispatch import Interceptor, as_plain
+from conformance.execution.dispatch import as_plain
 from conformance.execution.function import Function
 from conformance.execution.graph import FunctionCall, function_calls, node_name, nodes_behind
 from conformance.execution.isolation import seed_generators
 from conformance.execution.torch_function import NonLeaf
 from conformance.frameworks.adapter import Bridge
+from conformance.oracles.choices import ChoiceRecorder, Chosen
 from conformance.oracles.differences import as_vector, step_scales, unflat
 from conformance.oracles.numerical import signed_noise
-from conformance.oracles.primitives import STEPPING
 from conformance.oracles.sources import Point
 from conformance.subclasses import example_values, is_opaque, wrap_of
 from conformance.trees import Tensors, leaves, map_leaves, tensors_among
@@ -110,11 +110,11 @@ def _kind_for_argument(call: FunctionCall, name: str, tensor: torch.Tensor, devi
     point = (tensor if is_opaque(tensor) else example_values(tensor)).detach()
     if point.layout != torch.strided:
         return _Kind.OTHER
-    argument, watcher = _Argument(call, name, point, device), _QuantiserWatcher()
-    with nullcontext() if is_opaque(tensor) else watcher.active():
+    argument, recorder = _Argument(call, name, point, device), ChoiceRecorder(Chosen.ROUNDED)
+    with nullcontext() if is_opaque(tensor) else recorder.active():
         kind = argument.kind(moves_largest=True)
     # The largest entries set a quantiser's scale, so it is flat only in the others.
-    if kind is _Kind.OTHER and watcher.has_quantised:
+    if kind is _Kind.OTHER and recorder.tape[Chosen.ROUNDED]:
         if argument.kind(moves_largest=False) is _Kind.SURROGATE:
             return _Kind.SURROGATE
     return kind
@@ -264,18 +264,3 @@ class _AlwaysRecording(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return None if func.__name__ == "_set_grad_enabled" else func(*args, **kwargs or {})
-
-
-class _QuantiserWatcher(Interceptor):
-    """An interceptor that notes whether real numbers are rounded to whole ones, or to one byte."""
-
-    is_counting = False
-    stays_local = True
-    has_quantised = False
-
-    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.run(primitive, *args, **kwargs)
-        if name == "_to_copy" and torch.is_tensor(args[0]) and args[0].is_floating_point():
-            self.has_quantised |= result.itemsize == 1 and result.dtype != torch.bool
-        self.has_quantised |= name.rstrip("_") in STEPPING
-        return result

@@ -5,6 +5,7 @@ Both `check` and `gradcheck` judge a point with it. A direction only raises a su
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -26,11 +27,13 @@ from conformance.oracles.differences import (
 from conformance.oracles.mismatch import Slope
 from conformance.oracles.refutation import GRADIENT_ROUNDINGS, Refuter
 from conformance.oracles.rounding import value_noise
+from conformance.policy import COARSEST_RESOLUTION
 from conformance.trees import Tensors
 
 _TIE_KEY = 0x5851F42D4C957F2D  # any multiplier that mixes bits well
 _FINEST_ALLOWANCE = 2**-34  # of the slope's terms: no direction is held to less
 _SHARP_ROOTS, _SHARP_AT_MOST = 256, 0.25  # a sharp relative allowance, in roots of the roundoff
+_COARSE, _FAINT = 1e-3, 16  # a faint input's resolution is above this, and this times the finest
 _ZERO_PART = 256  # roundoffs of a slope: an input's part of it that is smaller counts as zero
 _SOLVER_SHARE = 1 / 4  # of a solver's claimed accuracy: a smaller gap is not looked into
 
@@ -46,6 +49,12 @@ class VjpReport:
     blunt: list[str] = field(default_factory=list)  # inputs in which one wrong entry could hide
     rough: list[str] = field(default_factory=list)  # inputs in which a kink or a jump may lie
     unresolved: list[str] = field(default_factory=list)  # inputs whose gradient might be zero
+    doubted: set[str] = field(default_factory=set)  # inputs that seem far off, without proof
+
+    @property
+    def is_clear(self) -> bool:
+        """Whether every gradient was sharply seen to be right."""
+        return not (self.slopes or self.blunt or self.rough or self.unresolved or self.doubted)
 
 
 @dataclass
@@ -106,14 +115,14 @@ class VjpCheck:
         self._unit, self._accuracy = allowance.arithmetic.roundoff, allowance.arithmetic.accuracy
         self._resolutions: dict[str, float] = {}
         self._at_ties: list[Slope] = []
+        self._doubted: set[str] = set()
 
     def run(self, seed: int, least: float = 0.0) -> VjpReport:
         """Return what a few directions show. Entries move by their own size, or by `least`."""
         names, result = list(self._gradients), VjpReport()
+        self._doubted = result.doubted
         slopes = list(filter(None, map(self.refuter.refute_not_finite, self.refuter.not_finite)))
-        # In float64 one direction through all inputs resolves them about as well as one for each.
-        is_joint = names and is_double(self._differences.unit)
-        for group in [names] if is_joint else [[name] for name in names]:
+        for group in self._groups():
             outcome = self._check_inputs(group, seed, least)
             slopes += outcome.slopes
             if not outcome.is_sharp:
@@ -125,6 +134,19 @@ class VjpCheck:
         result.resolutions, result.at_ties = dict(self._resolutions), list(self._at_ties)
         result.unresolved = [name for name in names if name not in self._resolutions]
         return result
+
+    def _groups(self) -> Iterator[list[str]]:
+        """Yield the inputs that move together, each group after the last has been checked.
+
+        In float64 one direction through all inputs resolves them, except those whose part of the
+        slope is faint beside the others'.
+        """
+        alone = list(self._gradients)
+        if len(alone) > 1 and is_double(self._differences.unit):
+            yield alone
+            coarse = max(_COARSE, _FAINT * min(self._resolutions.values(), default=1))
+            alone = [name for name in alone if self._resolutions.get(name, 1) > coarse]
+        yield from ([name] for name in alone)
 
     def _check_inputs(self, names: list[str], seed: int, least: float) -> _DirectionResult:
         """Return what a random direction shows, followed by other ones if that is not enough."""
@@ -178,6 +200,8 @@ class VjpCheck:
                     (self._at_ties if slope.singularity else slopes).append(slope)
         uncertainty = max(allowed, gap)  # a gap that proves nothing still limits the resolution
         if not slopes:
+            if gap > max(allowed, signal * COARSEST_RESOLUTION):
+                self._doubted.update(direction)
             self._record_resolutions(direction, uncertainty, signal)
         return _DirectionResult(slopes, is_sharp, is_smooth, sees_factor)
 

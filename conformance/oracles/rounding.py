@@ -53,6 +53,7 @@ class Arithmetic:
     is_of_reference: bool = True  # false when the model is the kernel itself, which may sum badly
     accuracy: float = 0.0  # of a solver, relative to the largest entry
     is_foreign: bool = False  # the model runs outside torch, where no sample sees its intermediates
+    intercepts: bool = True  # otherwise a sample moves only the inputs, and the model rounds itself
     constant_error: float = 0.0  # relative, of a constant that a backward spells with few digits
 
     @cached_property

@@ -3,7 +3,7 @@ import torch
 
 from conformance.bench.benchmark import time_operator
 from conformance.bench.scaling import CaseScaler
-from conformance.bench.workload import NotTimed, peak_bytes, workloads
+from conformance.bench.workload import peak_bytes, workloads
 from conformance.catalogue import load_operators
 from tests.bench.kernels import Clock, costly, operator
 
@@ -13,8 +13,12 @@ DEVICES = [
 ]
 
 
-def timed(subject, sizes=(1000,)):
+def measured(subject, sizes=(1000,)):
     return time_operator(subject, "cpu", torch.float32, sizes, seconds=0)
+
+
+def timed(subject, sizes=(1000,)):
+    return measured(subject, sizes).timings
 
 
 @pytest.fixture
@@ -75,8 +79,9 @@ def test_refusals_cost_only_the_refused_timing():
     assert [timing.subject for timing in timed(operator(lambda x: x.sin(), small_only))] == [
         "kernel"
     ]
-    with pytest.raises(NotTimed, match="the kernel raises AssertionError: too long"):
-        timed(operator(small_only))
+    refused = measured(operator(small_only))
+    assert not refused.timings
+    assert "the kernel raises AssertionError: too long" in refused.notes[0]
 
 
 def test_outputs_and_intermediates_count_towards_the_size():
@@ -107,5 +112,5 @@ def test_peak_memory_sees_a_temporary_that_is_freed_again(device):
 def test_every_catalogue_operator_can_be_timed_beside_its_twin():
     for name, subject in load_operators(["reference"]).items():
         dtype = torch.float32 if torch.float32 in subject.dtypes else subject.dtypes[0]
-        timings = time_operator(subject, "cpu", dtype, [256], seconds=0)
+        timings = time_operator(subject, "cpu", dtype, [256], seconds=0).timings
         assert [timing.subject for timing in timings] == ["kernel", "torch"], name

@@ -86,6 +86,23 @@ def test_a_kink_does_not_hide_a_small_error_beside_it():
         gradcheck(one_entry_scaled(F.hardtanh, 2, 1.001), at_kinks())
 
 
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_kinks_among_small_inputs_are_not_taken_for_half_precision(dtype):
+    x = (normal(3, 12, dtype=dtype) * 1e-4).detach().requires_grad_()
+    assert gradcheck(torch.relu, x)
+    assert not gradcheck(scaled(torch.relu, 1.02), x, raise_exception=False)
+
+
+def test_a_median_of_ties_passes():
+    assert gradcheck(torch.median, torch.tensor([0.5, 1, 1, 1, 3]).double().requires_grad_())
+
+
+def test_a_doubled_gradient_is_no_pass_in_half_precision():
+    x = normal(3, 12, dtype=torch.bfloat16)
+    assert gradcheck(torch.sin, x)
+    assert not gradcheck(scaled(torch.sin, 2), x, raise_exception=False)
+
+
 def test_float32_inside_float64_is_judged_at_float32():
     def narrow(x):
         return layer_norm(x.float()).double()

@@ -14,7 +14,7 @@ from conformance.declaration.draw import EXAMPLE
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
-from conformance.oracles.choices import FreeChoices
+from conformance.oracles.choices import Chosen, FreeChoices
 from conformance.search.trials import run_trial
 from conformance.trial import Trial
 from tests.engine.kernels import (
@@ -113,7 +113,7 @@ def test_an_oracle_turns_the_vectors_of_a_factorisation_and_keeps_its_product(fa
     operator = declare(product, (x,), {})
     case = build_case(operator, Recipe(0, EXAMPLE), x.dtype, "cpu")
     turned = product(x)[0] * torch.tensor([1, -1, -1, 1, -1, 1])
-    problem = FreeChoices([], [turned]).followed_in(
+    problem = FreeChoices({Chosen.VECTORS: [turned]}).followed_in(
         Context(operator, "cpu", x.dtype).own_problem(case, 0)
     )
     torch.testing.assert_close(list(problem.truth.outputs.values()), [turned, x])

@@ -84,7 +84,17 @@ def test_nan_is_no_side_of_a_jump():
     assert_accepts(at(zeros, lambda x: x + torch.where(x >= 0, 1, -1), X, reference=reference))
 
 
+doubled_sine = kernel(torch.sin, lambda g, w: 2 * g * w.cos())
+PAIR = X.double(), randn(4, 6, seed=1).double()
+
+
 def test_an_input_that_another_drowns_is_not_taken_for_resolved():
-    doubled = kernel(torch.sin, lambda g, w: 2 * g * w.cos())
-    outcome = quick(lambda x, w: x + 1e-11 * doubled(w), X.double(), randn(4, 6, seed=1).double())
-    assert outcome.verdict in ("fail", "inconclusive")
+    assert quick(lambda x, w: x + 1e-12 * doubled_sine(w), *PAIR).verdict != "pass"
+
+
+def test_a_faint_input_gets_differences_of_its_own():
+    def beside_curvature(sine):
+        return lambda x, w: (1000 * x).sin() + 1e-3 * sine(w)
+
+    assert checks_failed(at({}, beside_curvature(doubled_sine), *PAIR)) == {"gradient"}
+    assert_accepts(at({}, beside_curvature(torch.sin), *PAIR))
