@@ -138,7 +138,9 @@ class DerivativeSearch:
         held = with_roundings_held(self._problem, self.function, [name], self.differences.unit)
         if held and agree(held[1], least) and policy.rule_for(Fact.STAIR):
             return False
-        if slope.factor is None and math.isfinite(claimed) and is_on_kink(self._problem, slope):
+        # No kink accounts for a slight factor, and nothing after this would see one.
+        is_slight = slope.factor is not None and abs(slope.factor - 1) < _VERIFIED_SHARE
+        if math.isfinite(claimed) and not is_slight and is_on_kink(self._problem, slope):
             self._at_kinks[name] = slope
             return False
         return True

@@ -24,6 +24,7 @@ from conformance.trees import Tensors
 _SIDE_ROUNDINGS = 64  # roundoffs by which a subgradient may lie outside the one-sided slopes
 _DISTINCT_SIDES = 1e-6  # relative: one-sided slopes that are closer than this are not shown
 _KINKED_SHARE = 1 / 4  # of a bias: entries that change by less between neighbours are not its cause
+_POLE_SHARE = 1 / 2  # of a jump: an entry that rounding moves this far has no digit left
 _SMOOTH_CHANGE = 1e3  # roots of the oracle's roundoff: the most that a smooth gradient changes
 
 
@@ -135,7 +136,7 @@ class Problem:
             mismatch = self.mismatch(key, got, truth, comparison)
             if comparison.bias is None and not (exact_at_jumps and is_inexact(got.dtype)):
                 assert comparison.shares is not None
-                shares = comparison.shares.masked_fill(self._at_jumps(name, got), 0)
+                shares = comparison.shares.masked_fill(self._at_jumps(name, got, comparison), 0)
                 if shares.max() <= 1:
                     mismatch = replace(mismatch, singularity=Fact.JUMP)
                 else:
@@ -143,15 +144,18 @@ class Problem:
             assessment.mismatches.append(mismatch)
         return assessment
 
-    def _at_jumps(self, name: str, got: torch.Tensor) -> torch.Tensor:
+    def _at_jumps(self, name: str, got: torch.Tensor, comparison: Comparison) -> torch.Tensor:
         """Return the entries of an output whose value may be that of another side of a jump.
 
-        A NaN is no side of a finite jump. But float16 loses the `eps` that would prevent one.
+        A NaN is no side of a finite jump. But where rounding alone moves the entry as far, the
+        point may really be a pole. And float16 loses the `eps` that would prevent a NaN.
         """
+        assert comparison.allowed is not None
         heights = self.neighbourhood.jump_heights(name).to(got.device)
         if self.arithmetic.dtype == torch.float16:
             return heights > 0
-        return heights.isinf() | ((heights > 0) & as_wide_float(got).isfinite())
+        may_be_pole = heights.isinf() | (comparison.allowed > _POLE_SHARE * heights)
+        return (heights > 0) & (may_be_pole | as_wide_float(got).isfinite())
 
     def assess_gradients(
         self, answer: Answer, names: Sequence[str], measure: bool = False
