@@ -13,12 +13,18 @@ from packaging.version import Version
 
 from conformance.errors import UsageError
 from conformance.results import CHECKS, Finding, Result, anonymous, covers
-from conformance.settings import Settings, one_of, parse_toml, read_toml_text, valid_dtype_name
+from conformance.settings import (
+    Settings,
+    one_of,
+    parse_toml,
+    read_toml_text,
+    require_possible_device,
+    valid_dtype_name,
+)
 from conformance.storage import write_atomically
 from conformance.trial import Pin, Trial
 
 _REQUIRED = ("op", "check", "case", "reason")
-_DEVICES = ("cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "npu", "mlu", "musa")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -131,7 +137,7 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
             raise UsageError(f"{key} is missing or empty")
     one_of(table["check"], (*CHECKS, "crash"), "check")
     if table.get("device"):
-        _require_possible_device(table["device"])
+        require_possible_device(table["device"])
     if table.get("dtype"):
         table["dtype"] = valid_dtype_name(table["dtype"])
     try:
@@ -139,20 +145,6 @@ def _entry(table: dict[str, Any]) -> KnownFailure:
     except InvalidSpecifier:
         raise UsageError(f'torch should be as ">=2.12,<2.14", not {table["torch"]!r}') from None
     return KnownFailure(**table)
-
-
-def _require_possible_device(device: str) -> None:
-    """Raise unless some machine could have this device. This machine need not."""
-    kind, colon, index = device.partition(":")
-    if colon and not index.isdecimal():
-        raise UsageError(f'device should be as "cuda" or "cuda:1", not {device!r}')
-    if kind not in _DEVICES:
-        from conformance.devices import parse_device  # torch takes seconds to import
-
-        try:
-            parse_device(kind)
-        except UsageError:
-            one_of(kind, _DEVICES, "device")
 
 
 def _as_toml(entry: KnownFailure) -> str:

@@ -258,7 +258,10 @@ class Result:
         refused = sum(refusal.count for refusal in self.refusals)
         rest = self.tried - self.judged - refused
         line = f"cases: {self.tried} tried, {self.judged} judged"
-        line += f", {refused} refused" * bool(refused) + f", {rest} proved nothing" * (rest > 0)
+        if refused:
+            line += f", {refused} refused"
+        if rest > 0:
+            line += f", {rest} proved nothing"
         if self.counts:
             line = f"checked: {self.counts_in_words}"
         if self.resolution is not None and not self.findings:
@@ -302,7 +305,7 @@ def in_words(texts: Iterable[str], most: int = _BRIEF) -> str:
 
 
 def refused_devices(results: list[Result]) -> dict[str, str]:
-    """Return each device that ran no kernel, or not one that ran elsewhere, by a sentence on it."""
+    """Map a sentence to each device that refused all kernels, or one that ran elsewhere."""
     ran = {
         (result.op, result.device)
         for result in results

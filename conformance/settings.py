@@ -20,6 +20,7 @@ from pytest_gradconform import KNOWN_FAILURES_FILE, project_root
 
 # The names in conformance.dtypes, which cannot be imported without torch.
 DTYPES = ("float64", "float32", "float16", "bfloat16", "complex128", "complex64")
+_DEVICES = ("cpu", "cuda", "mps", "xpu", "xla", "hpu", "mtia", "npu", "mlu", "musa")
 _DEFAULT_TIMEOUT, _LONGEST_TIMEOUT = 300.0, 10**6  # seconds
 _SMALLEST_MEMORY_BUDGET = 2**20
 _BYTES_PER_UNIT = {"": 1, "b": 1} | {
@@ -156,6 +157,20 @@ def one_of(name: Any, choices: Collection[str], kind: str) -> str:
 
 def valid_dtype_name(name: str) -> str:
     return one_of(name.removeprefix("torch."), DTYPES, "dtype")
+
+
+def require_possible_device(device: str) -> None:
+    """Raise unless some machine could have this device. This machine need not."""
+    kind, colon, index = device.partition(":")
+    if colon and not index.isdecimal():
+        raise UsageError(f'device should be as "cuda" or "cuda:1", not {device!r}')
+    if kind not in _DEVICES:
+        from conformance.devices import parse_device  # torch takes seconds to import
+
+        try:
+            parse_device(kind)
+        except UsageError:
+            one_of(kind, _DEVICES, "device")
 
 
 def _number_or_text(text: str) -> int | float | str:

@@ -4,14 +4,14 @@ Exits with 0 if the merged run conforms, and with 1 if it has a failed or inconc
 lacks a shard or a required device, was interrupted or checked nothing.
 """
 
-import re
-from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from conformance import policy
 from conformance.reports import require_writable, write_reports
 from conformance.reports.merge import merge_runs
 from conformance.reports.summary import summarise
+from conformance.settings import require_possible_device
 from conformance.storage import RESULTS_FILE, load_run, results_path
 
 
@@ -32,7 +32,6 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--require-device",
         dest="required",
-        type=_device,
         action="append",
         default=[],
         metavar="DEVICE",
@@ -40,14 +39,9 @@ def add_arguments(parser: ArgumentParser) -> None:
     )
 
 
-def _device(text: str) -> str:
-    """Return the name if it has a device's form. The merging machine need not have the device."""
-    if not re.fullmatch(r"[a-z]\w*(:\d+)?", text):
-        raise ArgumentTypeError(f"expected a device such as cuda or cuda:1, not {text!r}")
-    return text
-
-
 def run(arguments: Namespace) -> int:
+    for device in arguments.required:
+        require_possible_device(device)
     require_writable(arguments.out)
     paths = {path.resolve(): path for path in map(results_path, arguments.files)}
     merged = merge_runs({str(path): load_run(path) for path in paths.values()}, arguments.required)

@@ -138,7 +138,14 @@ def _gradients_by_name(returned: Any, arguments: dict[str, Any]) -> dict[str, An
     # The gradients may still go by array, with None for optional arrays that this call leaves out.
     surplus = gradients[len(floating) :]
     is_padded = is_flat and surplus and all(gradient is None for gradient in surplus)
-    return by_array if is_padded and not receivers.issubset(floating) else by_argument
+    if is_padded and not receivers.issubset(floating):
+        return by_array
+    if any(isinstance(leaf, np.inexact) for name, leaf in leaves(arguments) if name in receivers):
+        raise UsageError(
+            "the pair's backward returns a gradient for a NumPy scalar, which is an option and "
+            "would go unchecked; give it as an array, as in np.array(2.0)"
+        )
+    return by_argument
 
 
 def library_of(value: Any) -> str | None:
@@ -153,6 +160,7 @@ def library_of(value: Any) -> str | None:
 
 
 def libraries_among(tree: Any) -> set[str]:
+    """Return the modules whose arrays a tree holds."""
     return set(filter(None, (library_of(leaf) for _, leaf in leaves(tree))))
 
 
@@ -169,6 +177,7 @@ def _as_array(tensor: torch.Tensor, library: str) -> Any:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
+    """Return an array or a number as a tensor, which shares its memory if torch can."""
     if isinstance(array, torch.Tensor):
         return array
     if library_of(array) not in (NUMPY, None):

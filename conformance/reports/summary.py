@@ -55,6 +55,7 @@ class Summary:
 
 
 def summarise(run: Run) -> Summary:
+    """Return what a run amounts to. It succeeds only if it is complete and checked something."""
     counts = Counter(result.verdict for result in run.results)
     failed = sum(counts[verdict] for verdict in FAILING)
     checked = sum(counts[verdict] for verdict in FAILING | SUCCESSFUL)
@@ -86,7 +87,8 @@ def summarise(run: Run) -> Summary:
     judged = sum(result.judged for result in run.results)
     scope = f"{plural(len(operators), 'operator')}, {plural(judged, 'case')} judged."
     if audited := [result for result in run.results if result.source == AUDIT]:
-        scope = f"{scope} " * (len(audited) < len(run.results)) + _audit_scope(audited)
+        has_other_results = len(audited) < len(run.results)
+        scope = f"{scope} {_audit_scope(audited)}" if has_other_results else _audit_scope(audited)
     if [result.source for result in run.results] == [COMPARISON]:
         scope = f"Compared: {run.results[0].counts_in_words or 'nothing'}."
         headline = _OF_A_COMPARISON[tone].format(run.results[0].op)
@@ -101,6 +103,7 @@ def summarise(run: Run) -> Summary:
 
 
 def _audit_scope(results: list[Result]) -> str:
+    """Return the sentences that say what an audit covered, and what it cannot."""
     judged = [result for result in results if result.verdict in FAILING | SUCCESSFUL]
     kernels = {
         result.op for result in judged if result.op != THE_STEP and result.family != "module"

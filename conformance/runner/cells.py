@@ -37,6 +37,7 @@ class CatalogueCell:
         return f"{self.operator.name}-{self.device}-{dtype_name(self.dtype)}"
 
     def check(self, profile: str = "default") -> Result:
+        """Return the cell's result, which a run that is being recorded gets too."""
         trial = trial_module.Trial(self.operator, self.device, self.dtype, profile)
         supervisor = trial_module.supervisor
         return supervisor([trial])[0] if supervisor else run_trial(trial)

@@ -28,6 +28,8 @@ class Replay:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """What the controller and each worker need to know of a run."""
+
     settings: Settings
     known: list[KnownFailure] = field(default_factory=list)
     has_catalogue: bool = False  # the catalogue's operators are among the tests

@@ -8,6 +8,8 @@ import torch
 
 from conformance import UsageError, check, from_pair
 
+ONE = np.float64(1)
+
 
 def normal(*shape, dtype=np.float64):
     return np.random.default_rng(len(shape)).normal(size=shape).astype(dtype)
@@ -160,6 +162,10 @@ def test_an_option_of_the_forward_is_varied():
     assert "negate is True" in finding.message
 
 
+def scaled(x, factor):
+    return factor * x, None
+
+
 @pytest.mark.parametrize(
     ("call", "words"),
     [
@@ -168,6 +174,10 @@ def test_an_option_of_the_forward_is_varied():
         (lambda: check(from_pair(np.sin, sine_backward), normal(2, 6)), r"\(out, saved\)"),
         (lambda: check(from_pair(sine, sine_backward), normal(4), order=2), "order=2"),
         (lambda: check(from_pair(sine, sine_backward), np.array(["a"])), "cannot hold"),
+        (
+            lambda: check(from_pair(scaled, lambda _, g: (g, g.sum())), normal(4), ONE),
+            "NumPy scalar",
+        ),
         (lambda: check(from_pair(sine, sine), normal(4), reference=lambda x: x.no), "on tensors"),
     ],
 )

@@ -7,6 +7,11 @@ from contextlib import contextmanager
 import pytest
 
 PHONE = {"viewport": {"width": 360, "height": 740}}
+# Without a software GPU, and without the processes that a new window starts ahead of need.
+_UNUSED = (
+    "WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,PreloadTopChromeWebUI"
+)
+_FLAGS = ["--disable-gpu", "--disable-software-rasterizer", f"--disable-features={_UNUSED}"]
 
 
 @contextmanager
@@ -18,7 +23,7 @@ def launch_chromium():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=executable, args=["--disable-gpu"])
+        yield playwright.chromium.launch(executable_path=executable, args=_FLAGS)
 
 
 def operators(page):

@@ -179,10 +179,11 @@ def test_a_required_device_stays_required_until_a_later_merge_brings_it():
     assert not merge(stopped, run_of(result(device="cuda"))).complete
 
 
-@pytest.mark.parametrize("device", ["", "cpu,cuda", "CUDA", "cuda:"])
+@pytest.mark.parametrize("device", ["", "cpu,cuda", "CUDA", "cuda:", "cdua"])
 def test_a_malformed_required_device_is_bad_usage(capsys, device):
     assert main(["report", "results.json", "--require-device", device]) == 2
-    assert "expected a device" in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "device" in error and repr(device) in error
 
 
 def test_a_bad_file_stops_the_command_before_it_writes(tmp_path, capsys):
