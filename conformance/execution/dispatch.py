@@ -21,7 +21,7 @@ from torch.utils._python_dispatch import (
     _get_current_dispatch_mode_stack,
 )
 
-from conformance.dtypes import is_inexact
+from conformance.dtypes import is_float8, is_inexact
 from conformance.errors import InternalError, UsageError
 from conformance.execution.launches.launch_log import Launch
 from conformance.subclasses import has_own_dispatch, values_of
@@ -256,8 +256,10 @@ def as_plain(tensor: torch.Tensor) -> torch.Tensor:
         return values.to_padded_tensor(0)
     if values.is_quantized:
         return values.dequantize()
-    if values.dtype == torch.float4_e2m1fn_x2:  # torch has no arithmetic for it, nor any cast
+    if values.dtype == torch.float4_e2m1fn_x2:  # torch cannot even cast it
         return values.view(torch.uint8)
+    if is_float8(values.dtype):  # torch has no arithmetic for it
+        return values.float()
     return values if is_plain(values) else values.to_dense().clone()
 
 

@@ -98,6 +98,16 @@ def test_outputs_that_are_nested_quantised_packed_or_without_values():
     assert checks_failed(quick(lambda x: forward(x, True), X)) == {"gradient"}
 
 
+def test_an_output_in_float8_is_judged():
+    def quantised(x, largest=448):
+        scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 448
+        return (x / scale).clamp(max=largest).to(torch.float8_e4m3fn), scale
+
+    assert_passes(quick(lambda x: quantised(x), X, reference=quantised, order=0))
+    clipped = quick(lambda x: quantised(x, 240), X, reference=quantised, order=0)
+    assert checks_failed(clipped) == {"forward"}
+
+
 def test_an_example_of_nothing_but_hidden_values_is_refused():
     with pytest.raises(conformance.UsageError, match="is a Packed, whose values cannot be varied"):
         quick(torch.sin, packed())
