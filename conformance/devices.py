@@ -144,17 +144,12 @@ def watching(device: str) -> Iterator[None]:
     """Raise `DeviceLost` in place of any error of the block that leaves the device unusable."""
     try:
         yield
-        wait_for(device)
+        if device != "cpu":  # work that is still under way may raise too
+            torch.accelerator.synchronize(device)
     except Exception as error:
         if not isinstance(error, DeviceLost):
             raise_if_lost(device, error)
         raise
-
-
-def wait_for(device: str) -> None:
-    """Wait until the device has done its work, and so has raised that work's errors."""
-    if device != "cpu":
-        torch.accelerator.synchronize(device)
 
 
 def raise_launch_errors(device: str, has_run_backward: bool) -> None:

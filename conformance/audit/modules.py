@@ -31,7 +31,7 @@ from conformance.boundary import Stage, users_code
 from conformance.devices import autocast_to, device_among
 from conformance.dtypes import is_inexact
 from conformance.errors import UsageError
-from conformance.execution.collectives import without_collectives
+from conformance.execution.collectives import watching_collectives
 from conformance.execution.dispatch import run_eagerly, unobserved
 from conformance.execution.graph import POINTERS, SHAPE_ONLY, Forward, around_forwards, is_native
 from conformance.execution.isolation import SavedState, isolated
@@ -171,7 +171,7 @@ def calls_with_escapes(root: nn.Module, call: RecordedCall) -> list[list[ModuleC
     with (
         isolated(device, [root]),
         SavedState(tensors=[*nn.Module.buffers(root)]),
-        without_collectives(),
+        watching_collectives(refuses=True),
     ):
         args, kwargs = call.cloned_arguments()
         with users_code(Stage.FORWARD, device), run_eagerly(), autocast, finder.watching(root):

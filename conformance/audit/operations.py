@@ -17,7 +17,7 @@ from conformance.audit.samples import LateComparisons, is_readable, sketch
 from conformance.audit.saved_tensors import SavedTensors
 from conformance.audit.step_records import Entropy
 from conformance.devices import is_capturing
-from conformance.execution.collectives import noting_collectives
+from conformance.execution.collectives import watching_collectives
 from conformance.execution.dispatch import is_tracing, never_compiled
 from conformance.execution.graph import SHAPE_ONLY, node_of
 from conformance.explain.location import place_of
@@ -143,7 +143,7 @@ class OperationWatcher(TorchFunctionMode):
                 return hook(gradient)
             with self._errors.caught():
                 before = sketch(gradient)
-            with noting_collectives() as groups:
+            with watching_collectives(refuses=False) as groups:
                 result = hook(gradient)
             with self._errors.caught():
                 after = gradient if result is None else result

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, cast
 
 import torch
@@ -60,15 +60,11 @@ def world_size() -> int:
 
 
 @contextmanager
-def noting_collectives() -> Iterator[GroupWatcher]:
-    watcher = GroupWatcher(refuses=False)
+def watching_collectives(refuses: bool) -> Iterator[GroupWatcher]:
+    """Yield a watcher of the block, which is active only if there is a process group."""
+    watcher = GroupWatcher(refuses)
     with watcher.active() if has_ranks() else nullcontext():
         yield watcher
-
-
-def without_collectives() -> AbstractContextManager[None]:
-    """Return a context in which a collective that needs another rank raises."""
-    return GroupWatcher(refuses=True).active() if has_ranks() else nullcontext()
 
 
 def largest_group(run: Callable[[], object]) -> int:
@@ -76,12 +72,10 @@ def largest_group(run: Callable[[], object]) -> int:
 
     It is run only where there is a process group, and stopped where it would need another rank.
     """
-    if not has_ranks():
-        return 0
-    refusing = GroupWatcher(refuses=True)
-    with suppress(Raised), refusing.active():
-        run()
-    return refusing.largest_group
+    with watching_collectives(refuses=True) as watcher, suppress(Raised):
+        if has_ranks():
+            run()
+    return watcher.largest_group
 
 
 def wants_group(error: BaseException) -> bool:

@@ -1,4 +1,4 @@
-"""Tracing which lines of the kernel's own Python have run."""
+"""The user's own Python: whether it is calling, and which of its lines have run."""
 
 import sys
 from collections import ChainMap
@@ -8,6 +8,16 @@ from types import CodeType, FrameType
 from typing import Any
 
 import torch
+
+
+def is_users(frame: FrameType) -> bool:
+    """Return whether a frame belongs to neither torch nor gradconform."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "conformance")
+
+
+def is_user_calling() -> bool:
+    """Return whether the function that asks was itself called by the user's code."""
+    return is_users(sys._getframe(2))
 
 
 class Lines:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from traceback import walk_stack
-from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -26,6 +25,7 @@ from conformance.execution.dispatch import (
     storage_of,
 )
 from conformance.execution.launches.launch_log import Launch
+from conformance.execution.lines import is_user_calling, is_users
 from conformance.trees import tensors_among
 
 _BLANKS = ("empty", "zeros", "new_empty", "new_zeros")  # and their kin, such as `empty_like`
@@ -77,7 +77,7 @@ class RawAccess(Interceptor):
         take = torch.Tensor.data_ptr
 
         def watched(tensor: torch.Tensor) -> int:
-            if _is_users(sys._getframe(1)):
+            if is_user_calling():
                 for mode in _get_current_dispatch_mode_stack():  # none on an unrelated thread
                     if isinstance(mode, RawAccess):
                         mode._note()
@@ -144,18 +144,10 @@ def _is_unchecked(name: str) -> bool:
     name = _CALLED_AS.get(name, name)
     if not name.startswith(_INTERNAL):
         return False
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    callers = (frame for frame in frames if not _module_of(frame).startswith(_DISPATCHING))
-    caller = next(callers, None)
-    return caller is not None and _is_users(caller) and name in caller.f_code.co_names
-
-
-def _is_users(frame: FrameType) -> bool:
-    return _module_of(frame).partition(".")[0] not in ("torch", "conformance")
-
-
-def _module_of(frame: FrameType) -> str:
-    return str(frame.f_globals.get("__name__"))
+    for frame, _ in walk_stack(sys._getframe()):
+        if not str(frame.f_globals.get("__name__")).startswith(_DISPATCHING):
+            return is_users(frame) and name in frame.f_code.co_names
+    return False
 
 
 @dataclass(frozen=True, eq=False)

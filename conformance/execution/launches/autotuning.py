@@ -32,8 +32,12 @@ def launch_one_config(
     positional, is_on_cpu = dict(zip(tuner.arg_names, args, strict=False)), cpu_tensors is not None
     # Configs that differ only in warps or stages come last, and are all one to the interpreter.
     distinct: dict[str, Any] = {}
-    pruned = _pruned_configs(tuner, positional, kwargs, is_on_cpu)
-    others = [each for each in pruned if distinct.setdefault(repr(each.kwargs), each) is not each]
+    others = []
+    for config in _pruned_configs(tuner, positional, kwargs, is_on_cpu):
+        if repr(config.kwargs) in distinct:
+            others.append(config)
+        else:
+            distinct[repr(config.kwargs)] = config
     configs = [*distinct.values(), *([] if is_on_cpu else others)]
     chosen, log = state.config % len(configs), state.log
     for position in (*range(chosen, len(configs)), *range(chosen)):

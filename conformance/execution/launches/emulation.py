@@ -3,7 +3,6 @@
 Torch itself and gradconform are always told the truth, so nothing counts as a CUDA device.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import wraps
@@ -17,6 +16,7 @@ from torch.utils import _device, _triton
 from conformance.after_import import after_import
 from conformance.execution.launches.addresses import noting_addresses
 from conformance.execution.launches.hooks import watch_launches
+from conformance.execution.lines import is_user_calling
 
 # An H100, but with few multiprocessors, so that a persistent kernel loops even on a small case.
 _CARD = SimpleNamespace(
@@ -67,12 +67,6 @@ def may_be_a_gap(error: BaseException) -> bool:
     """Return whether an error may come from something of CUDA that is not emulated."""
     kinds = AttributeError | ImportError | NotImplementedError | OSError
     return _is_emulating and (isinstance(error, kinds) or "CUDA" in str(error))
-
-
-def is_user_calling() -> bool:
-    """Return whether the function that asks was itself called by neither torch nor gradconform."""
-    module = sys._getframe(2).f_globals.get("__name__") or ""
-    return module.partition(".")[0] not in ("torch", "conformance")
 
 
 def _for_users(owner: Any, name: str, answer: Callable[..., Any]) -> None:

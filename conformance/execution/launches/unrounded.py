@@ -16,8 +16,8 @@ import torch
 
 from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain
 from conformance.execution.function import Function, VjpResult
-from conformance.execution.launches.emulation import is_user_calling
 from conformance.execution.launches.launch_log import Launch
+from conformance.execution.lines import is_user_calling
 from conformance.execution.transforms import Intercepted, Transformed
 from conformance.trees import Tensors, map_tensors, tensors_among
 
