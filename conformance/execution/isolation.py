@@ -95,8 +95,8 @@ class SavedState:
     def restore(self) -> None:
         for live, saved in self._containers:
             _restore_contents(live, saved)
-        for attributes, saved in self._bindings:
-            attributes.update(saved)
+        for attributes, tensors in self._bindings:
+            attributes.update(tensors)
         restore_values(self._values)
         for tensor, gradient in self._gradients.items():
             tensor.grad = gradient
