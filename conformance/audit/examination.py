@@ -179,16 +179,7 @@ class Examination:
 
     def _judged(self, key: AuditKey, judge: _Judge, callers: list[Caller]) -> list[Result]:
         """Return what `judge` finds, and remember the callers if the gradient is not true."""
-
-        def judge_and_note_typos(trial: Trial) -> Result:
-            result = judge(trial)
-            if result.findings and key.name not in self.declarations:
-                unused = self.declarations.keys() - {other.name for other in self.recorder.kernels}
-                for name in get_close_matches(key.name, unused, n=1):
-                    result.notes.append(f"The declaration of `{name}` may be meant for it.")
-            return result
-
-        results = self._supervised(key, judge_and_note_typos)
+        results = self._supervised(key, judge)
         is_declared = {"surrogate", "approximate"} & self._declaration(key.name).keys()
         if is_declared or any(map(_has_wrong_gradient, results)):
             self._untrue_gradients |= dict.fromkeys(callers, key.name)
@@ -217,6 +208,10 @@ class Examination:
                 if declared.get("unchecked"):
                     return apply_rule(result, Fact.UNCHECKED) or result
                 result.notes.append(f"To accept that, declare `{key.name}` as 'unchecked=True'.")
+            if result.findings and key.name not in self.declarations:
+                unused = self.declarations.keys() - {other.name for other in self.recorder.kernels}
+                for name in get_close_matches(key.name, unused, n=1):
+                    result.notes.append(f"The declaration of `{name}` may be meant for it.")
             return result
 
         placeholder = Operator(key.name, judge, domain=lambda _: {})

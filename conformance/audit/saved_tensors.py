@@ -38,9 +38,8 @@ class SavedChange(NamedTuple):
 
 
 class _NodeNote(NamedTuple):
-    line: str
+    line: str  # that has made the node; empty for a stock one that has saved nothing
     samples: dict[str, list[torch.Tensor | None]]  # by the name of what it has saved
-    has_saved: bool = True
 
 
 @dataclass
@@ -70,7 +69,7 @@ class SavedTensors:
             saved = _saved_by(node)
             samples = {name: [_noted(name, each) for each in saved[name]] for name in saved}
             has_saved = bool(saved) or graph.function_of(node) is not None
-            _metadata(node)[_KEY] = _NodeNote(line, samples, has_saved)
+            _metadata(node)[_KEY] = _NodeNote(line if has_saved else "", samples)
             pending += [successor for successor, _ in node.next_functions]
 
     def note_function(self, forward: graph.Forward, result: Any) -> None:
@@ -101,7 +100,7 @@ class SavedTensors:
     def line_of(self, node: Any) -> str:
         """Return the line that has made a node, if that has saved anything."""
         note: _NodeNote | None = _metadata(node).get(_KEY)
-        return note.line if note and note.has_saved else ""
+        return note.line if note else ""
 
     @never_compiled
     def _compare(self, note: _NodeNote, _: Any) -> None:

@@ -1,10 +1,9 @@
 """The runs that one comparison makes, and the result that they lead to."""
 
-import sys
 from dataclasses import replace
 
 from conformance.compare.comparison_result import compare_traces
-from conformance.compare.processes import CommandFailed, traces_of
+from conformance.compare.processes import traces_of
 from conformance.compare.startup import TraceOptions
 from conformance.compare.traces import Trace
 from conformance.errors import UsageError
@@ -69,9 +68,8 @@ class ComparedCommands:
             print(f"running {title}", flush=True)
             try:
                 traces = self._traces[command, options] = traces_of(command, options, self._timeout)
-            except CommandFailed as failure:
-                print(f"The end of its output:\n{failure.output}", file=sys.stderr)
-                raise UsageError(f"{title}: {failure}") from None
+            except UsageError as error:
+                raise UsageError(f"{title}: {error}") from None
             if not traces[0].is_compiled:  # so an eager run would be the same
                 self._traces[command, options._replace(compiles=False)] = traces
         return self._traces[command, options]

@@ -5,6 +5,7 @@ import pickle
 import re
 import shlex
 import subprocess
+import sys
 import tempfile
 import threading
 import time
@@ -24,14 +25,6 @@ _NOT_STARTED = (
     ". None of its processes imported torch in a Python that has gradconform and keeps PYTHONPATH."
 )
 _ASSIGNMENT = re.compile(r"[A-Za-z_]\w*=")
-
-
-class CommandFailed(UsageError):
-    """A command gave no trace. `output` is the end of what it printed."""
-
-    def __init__(self, message: str, output: str) -> None:
-        super().__init__(message)
-        self.output = output
 
 
 def parse_command(command: str) -> tuple[list[str], dict[str, str]]:
@@ -54,7 +47,7 @@ def parse_command(command: str) -> tuple[list[str], dict[str, str]]:
 
 
 def traces_of(command: str, options: TraceOptions, timeout: float) -> list[Trace]:
-    """Return the trace of each rank of a command, in order."""
+    """Return the trace of each rank of a command, in order, or else raise `UsageError`."""
     words, environment = parse_command(command)
     lines: deque[bytes] = deque(maxlen=_LAST_LINES)
     with tempfile.TemporaryDirectory(prefix="gradconform-") as folder:
@@ -85,7 +78,8 @@ def traces_of(command: str, options: TraceOptions, timeout: float) -> list[Trace
             trouble += _NOT_STARTED
     if trouble:
         output = b"".join(lines).decode(errors="replace")
-        raise CommandFailed(f"`{command}` {trouble}", output)
+        print(f"The end of its output:\n{output}", file=sys.stderr)
+        raise UsageError(f"`{command}` {trouble}")
     return traces
 
 
