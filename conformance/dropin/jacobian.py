@@ -75,6 +75,8 @@ def describe(search: DerivativeSearch, slope: Slope, entry: JacobianEntry | None
         f"  analytical {got:.12g}   numerical {slope.value:.12g}"
         f"   allowed error {slope.allowed:.2g}",
     ]
+    if slope.is_shared or slope.singularity:
+        lines.append("It is tied with other entries, and the sum of their gradients is wrong.")
     if slope.factor is not None:
         lines.append(f"The whole gradient is about {slope.factor:.10g} times the numerical one.")
     negligible = _WORTH_SHOWING * abs(got - slope.value)

@@ -34,6 +34,7 @@ class Chosen(Enum):
     INDICES = auto()  # by which it selects among real scores
     VECTORS = auto()  # the columns of a factorisation, each of arbitrary sign
     ROUNDED = auto()  # to whole numbers or to float8
+    DRAWN = auto()  # random numbers
 
 
 Tape = dict[Chosen, list[torch.Tensor]]  # for each kind, in the order of the primitives
@@ -49,7 +50,7 @@ class ChoiceRecorder(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
-        for kind, chosen in _choices_in(name, args, kwargs, result):
+        for kind, chosen in _choices_in(primitive, name, args, kwargs, result):
             if kind in self.tape:
                 self.tape[kind].append(chosen.clone())
         return result
@@ -95,7 +96,7 @@ class _Replayer(Interceptor):
 
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         result = self.run(primitive, *args, **kwargs)
-        for kind, own in _choices_in(name, args, kwargs, result):
+        for kind, own in _choices_in(primitive, name, args, kwargs, result):
             given = next(self._pending[kind], None) if kind in self._pending else None
             if given is None or given.shape != own.shape or not own.numel():
                 continue
@@ -144,9 +145,9 @@ def _turn(columns: torch.Tensor, given: torch.Tensor, rows: torch.Tensor | None)
 
 
 def _choices_in(
-    name: str, args: Any, kwargs: dict[str, Any], result: Any
+    primitive: Any, name: str, args: Any, kwargs: dict[str, Any], result: Any
 ) -> Iterator[tuple[Chosen, torch.Tensor]]:
-    """Yield the result that a primitive has chosen, with its kind, if there is one."""
+    """Yield each result that a primitive has chosen, with its kind."""
     if name in SELECTING and args[0].is_floating_point() and args[0].numel() > 1:
         for output in tensors_in(result):
             if output.dtype == torch.long:
@@ -155,6 +156,8 @@ def _choices_in(
         yield Chosen.VECTORS, result[FREE_SIGNS[name][0]]
     elif _quantises(name, args, kwargs, result):
         yield Chosen.ROUNDED, result
+    elif torch.Tag.nondeterministic_seeded in primitive.tags:
+        yield from ((Chosen.DRAWN, drawn) for drawn in tensors_in(result))
 
 
 def _quantises(name: str, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from conformance.dtypes import widen
-from conformance.execution.dispatch import Interceptor, tensors_in
 from conformance.execution.function import Function, require_outputs, same_values
 from conformance.oracles.allowance import as_wide_float
+from conformance.oracles.choices import ChoiceRecorder, Chosen
 from conformance.oracles.differences import flat
 from conformance.trees import Tensors
 
@@ -84,24 +84,12 @@ class Draws:
 
 def draw_differently(functions: Sequence[Function], inputs: Tensors) -> bool:
     """Return whether their random primitives give other numbers, as they may in another dtype."""
-    watchers = [_DrawRecorder() for _ in functions]
-    for function, watcher in zip(functions, watchers, strict=True):
-        with watcher.active():
+    recorders = [ChoiceRecorder(Chosen.DRAWN) for _ in functions]
+    for function, recorder in zip(functions, recorders, strict=True):
+        with recorder.active():
             function.outputs(inputs)
-    first, second = (watcher.numbers for watcher in watchers)
+    first, second = (list(map(widen, recorder.tape[Chosen.DRAWN])) for recorder in recorders)
     return len(first) != len(second) or not all(map(same_values, first, second))
-
-
-class _DrawRecorder(Interceptor):
-    def __init__(self) -> None:
-        super().__init__()
-        self.numbers: list[torch.Tensor] = []
-
-    def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        result = self.run(primitive, *args, **kwargs)
-        if torch.Tag.nondeterministic_seeded in primitive.tags:
-            self.numbers += [widen(drawn).clone() for drawn in tensors_in(result)]
-        return result
 
 
 def _places(size: int) -> torch.Tensor:

@@ -93,6 +93,12 @@ def test_kinks_among_small_inputs_are_not_taken_for_half_precision(dtype):
     assert not gradcheck(scaled(torch.relu, 1.02), x, raise_exception=False)
 
 
+def test_tied_entries_are_named_as_the_cause():
+    each_maximum = altered(torch.amax, lambda g, x, v: v * (x == x.max()))
+    with pytest.raises(GradcheckError, match="tied with other entries"):
+        gradcheck(each_maximum, torch.tensor([2.0, 2.0, 1.0]).double().requires_grad_())
+
+
 def test_a_median_of_ties_passes():
     assert gradcheck(torch.median, torch.tensor([0.5, 1, 1, 1, 3]).double().requires_grad_())
 
