@@ -16,7 +16,8 @@ from conformance.execution.dispatch import Interceptor
 from conformance.execution.function import Answer, require_outputs, same_values
 from conformance.execution.observation import rerun
 from conformance.facts import Fact
-from conformance.oracles.mismatch import Mismatch, Part, is_factor, parts
+from conformance.oracles.consistency import self_consistency
+from conformance.oracles.mismatch import Mismatch, Part, is_factor, parts, unexplained
 from conformance.oracles.problem import Problem
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -90,7 +91,7 @@ def _rounding(
     evaluation: Evaluation, problem: Problem, mismatch: Mismatch
 ) -> tuple[str, Fact] | None:
     """Return the sentences and facts that put a mismatch down to rounding, or None if none do."""
-    if half := _half_used(evaluation, mismatch):
+    if half := _half_used(evaluation, problem, mismatch):
         return f"It passes through {dtype_name(half)}, and has that error.", Fact.NONE
     reason = None if mismatch.is_of_wide_run else _imprecision(evaluation, problem, mismatch)
     if reason is None:
@@ -118,7 +119,7 @@ def _wide_answer(evaluation: Evaluation) -> Answer:
     return evaluation.context.wide_kernel(case).answer(case.inputs, case.cotangents, case.wrt)
 
 
-def _half_used(evaluation: Evaluation, mismatch: Mismatch) -> torch.dtype | None:
+def _half_used(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> torch.dtype | None:
     """Return a half precision that the kernel uses on wide inputs, if the error has its size."""
     got = mismatch.got
     if got is None or evaluation.context.dtype.to_real() in _HALVES or not is_inexact(got.dtype):
@@ -129,11 +130,25 @@ def _half_used(evaluation: Evaluation, mismatch: Mismatch) -> torch.dtype | None
     # A common factor comes from one rounded constant at most.
     is_common = got.numel() > 2 and mismatch.truth is not None and is_factor(got, mismatch.truth)
     roundings = 1 if is_common else _ROUNDINGS
-    for half in _HALVES:
-        if half in watcher.dtypes:
-            if mismatch.error <= roundings * roundoff(half) * got.abs().max().item():
-                return half
+    for half in [half for half in _HALVES if half in watcher.dtypes]:
+        if mismatch.error <= roundings * roundoff(half) * got.abs().max().item():
+            return half
+        # An ill-conditioned case magnifies the same rounding, and must not become a second fault.
+        if (
+            not is_common
+            and mismatch.is_finite
+            and _is_right_at(roundoff(half), evaluation, problem, mismatch)
+        ):
+            return half
     return None
+
+
+def _is_right_at(unit: float, evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> bool:
+    """Return whether the tensor that has the mismatch is right at a coarser roundoff."""
+    coarser = problem.at_roundoff(unit)
+    if mismatch.is_of_wide_run:
+        return not unexplained(self_consistency(coarser, [mismatch.name])[1])
+    return is_right(coarser, evaluation.seen.answer, mismatch)
 
 
 def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> str | None:
@@ -184,7 +199,7 @@ def _looks_like_tf32(evaluation: Evaluation, problem: Problem, mismatch: Mismatc
     error = (got - truth.to(got.device)).abs().max()
     if error < TF32_ROUNDOFF / _ROUNDINGS * truth.abs().max().item():
         return False
-    return is_right(problem.at_roundoff(TF32_ROUNDOFF), evaluation.seen.answer, mismatch)
+    return _is_right_at(TF32_ROUNDOFF, evaluation, problem, mismatch)
 
 
 def _fits(tensor: torch.Tensor, dtype: torch.dtype) -> bool:

@@ -12,7 +12,7 @@ from conformance.checks.evaluation import CheckOptions
 from conformance.checks.judge import judge_case
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
-from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import assert_passes, at, checks_failed, kernel, quick, randn, sine
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
 
@@ -264,6 +264,15 @@ def test_a_small_error_in_long_rows_is_found_without_float64():
 def test_a_backward_that_rounds_to_half_precision_is_found_with_no_reference():
     rounded = sine(lambda g, x: g * x.cos().bfloat16().to(g))
     assert "through bfloat16" in only_finding(quick(rounded, X), "precision").message
+
+
+def test_rounding_that_large_values_magnify_is_no_second_fault():
+    def saving(factor):
+        return sine(lambda g, x: factor * g * x.bfloat16().to(x).cos())
+
+    large = at({"values of input": "very large"}, saving(1), X, reference=torch.sin)
+    assert checks_failed(large) == checks_failed(conformance.check(saving(1), X)) == {"precision"}
+    assert checks_failed(at({}, saving(1.2), X)) == {"gradient"}
 
 
 def counting(calls):
