@@ -31,16 +31,16 @@ _TEN_BITS = "The error has the size of rounding to ten bits."
 
 def diagnose(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -> Failure:
     """Return a mismatch as a failure of the check that its cause belongs to."""
-    check = "forward" if mismatch.part is Part.OUTPUT else "gradient"
+    check, detail = "forward" if mismatch.part is Part.OUTPUT else "gradient", ""
     predicate, facts = "is missing" if mismatch.got is None else "is wrong", Fact.NONE
-    if mismatch.singularity:
-        detail = ""
-    elif cure := _cure(evaluation, problem, mismatch):
-        check, detail = cure
-    elif rounding := _rounding(evaluation, problem, mismatch):
-        check, predicate, (detail, facts) = "precision", "is imprecise", rounding
-    else:
-        detail = _hint(evaluation, mismatch)
+    if not mismatch.singularity:
+        with suppress(Raised, torch.OutOfMemoryError):  # it is wrong, whether or not we learn why
+            if cure := _cure(evaluation, problem, mismatch):
+                check, detail = cure
+            elif rounding := _rounding(evaluation, problem, mismatch):
+                check, predicate, (detail, facts) = "precision", "is imprecise", rounding
+            else:
+                detail = _hint(evaluation, mismatch)
     failure = failure_of(check, mismatch, predicate, Symptom.VALUE, detail)
     return replace(failure.having(facts), problem=problem)
 
@@ -164,10 +164,7 @@ def _imprecision(evaluation: Evaluation, problem: Problem, mismatch: Mismatch) -
     error = errors.nan_to_num(torch.inf).max()
     widest, has_wider = got, roundoff(precision) < roundoff(context.dtype)
     if has_wider:
-        try:
-            wide = parts(_wide_answer(evaluation)).get((mismatch.part, mismatch.name))
-        except Raised:  # it took the wide dtype on the first case, but not on this one
-            return None
+        wide = parts(_wide_answer(evaluation)).get((mismatch.part, mismatch.name))
         if wide is None or wide.shape != truth.shape:
             return None
         if (widen(wide) - truth).abs().max() < _CURED * error:

@@ -1,6 +1,7 @@
 """The one judge. It runs checks on a case, and lets the policy say what their failures mean."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
@@ -62,14 +63,16 @@ CASE_CHECKS: tuple[Check[Evaluation], ...] = (
 
 def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     """Run the kernel on a case, and return its evaluation after every check."""
-    try:
+    evaluation = None
+    with suppress(torch.OutOfMemoryError):
         evaluation = evaluate(context, case, options)
         if evaluation.is_clean:
             checks = _OF_ONE_RUN if options.is_one_run else CASE_CHECKS
             judge((partial(_run_check, check) for check in checks), evaluation)
-    except torch.OutOfMemoryError:
-        return unanswered(context, case, options, OUT_OF_MEMORY)
-    return evaluation
+        return evaluation
+    if evaluation and evaluation.failures:  # what was seen before the memory ran out still counts
+        return evaluation
+    return unanswered(context, case, options, OUT_OF_MEMORY)
 
 
 def judge(checks: Iterable[Check[Log]], log: Log) -> None:

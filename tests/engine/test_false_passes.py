@@ -414,6 +414,15 @@ def test_a_gradient_that_is_missing_only_on_the_very_first_call_fails():
     assert checks_failed(quick(lazy, X, reference=torch.sin)) == {"state"}
 
 
+@pytest.mark.parametrize("place", ["diagnosis._wide_answer", "repeats._interleave"])
+def test_a_wrong_answer_stands_though_memory_then_runs_out(place, monkeypatch):
+    def exhausted(evaluation):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(f"conformance.checks.{place}", exhausted)
+    assert checks_failed(at({}, lambda x: wrong_if(True, x), X, reference=torch.clone))
+
+
 # Autocast
 
 
