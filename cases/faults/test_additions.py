@@ -1,11 +1,13 @@
 """No excuse hides a fault: each stays caught when something unrelated is added to its kernel."""
 
 import random
+from functools import partial
 
 import pytest
 
 from cases.faults.additions import ADDITIONS, with_addition
 from cases.faults.corpus import PAIRS
+from tests.engine.kernels import run_unexplained
 
 
 def _cases():
@@ -19,8 +21,9 @@ def _cases():
 
 
 @pytest.mark.parametrize(("pair", "addition"), list(_cases()))
-def test_a_fault_stays_caught(pair, addition, stop_at):
-    stop_at(pair.check)
+def test_a_fault_stays_caught(pair, addition, monkeypatch):
+    until_caught = partial(run_unexplained, until=lambda finding: finding.check == pair.check)
+    monkeypatch.setattr("conformance.trial.supervisor", until_caught)
     pair = with_addition(pair, addition)
     outcome = pair.run(pair.faulty)
     assert pair.check in {finding.check for finding in outcome.findings}, str(outcome)

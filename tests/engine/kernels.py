@@ -1,6 +1,7 @@
 """Small kernels for the engine's tests."""
 
 import functools
+from dataclasses import replace
 from unittest.mock import patch
 
 import torch
@@ -65,6 +66,21 @@ def assert_accepts(result):
 def checks_failed(outcome):
     assert outcome.verdict == "fail", str(outcome)
     return {finding.check for finding in outcome.findings}
+
+
+def run_unexplained(trials, until=None):
+    """The results of trials whose failures are not shrunk, and are offered no declaration."""
+    results = []
+    for trial in trials:
+        operator = trial.operator.with_discovered(redeclare=None)
+        results.append(run_trial(replace(trial, operator=operator, is_tentative=True, until=until)))
+    return results
+
+
+def failing(fn, *args, profile="quick", **options):
+    """The checks that a kernel fails. This saves the time that explaining them takes."""
+    with patch("conformance.trial.supervisor", run_unexplained):
+        return checks_failed(conformance.check(fn, *args, profile=profile, **options))
 
 
 def assert_passes(outcome):

@@ -12,7 +12,16 @@ from conformance.checks.evaluation import CheckOptions
 from conformance.checks.judge import judge_case
 from conformance.generator.case import build_case
 from conformance.generator.recipe import Recipe
-from tests.engine.kernels import assert_passes, at, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import (
+    assert_passes,
+    at,
+    checks_failed,
+    failing,
+    kernel,
+    quick,
+    randn,
+    sine,
+)
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
 
@@ -116,7 +125,7 @@ def test_float64_is_held_to_its_precision_only_if_it_is_the_example(reference):
     def narrow(x):
         return x.float().sin().to(x.dtype)
 
-    assert checks_failed(quick(narrow, X.double(), reference=reference)) == {"precision"}
+    assert failing(narrow, X.double(), reference=reference) == {"precision"}
     outcome = assert_passes(quick(narrow, X, reference=reference, dtypes="float64"))
     assert any("judged at" in note for note in outcome.notes)
 
@@ -133,7 +142,7 @@ def test_a_forward_fault_in_the_examples_own_layout():
     def dense(x):
         return x.as_strided(x.shape, torch.empty(x.shape).stride()).sin()
 
-    assert checks_failed(quick(dense, X.T)) == {"layout"}
+    assert failing(dense, X.T) == {"layout"}
 
 
 def test_subset():
@@ -158,7 +167,7 @@ def test_mutation_is_seen_without_a_version_bump():
         x.data.zero_()
         return gradient
 
-    assert "mutation" in checks_failed(quick(sine(backward), X))
+    assert "mutation" in failing(sine(backward), X)
 
 
 def test_memory():
@@ -172,7 +181,7 @@ def test_memory():
         return g * x.cos()
 
     assert "uninitialised" in only_finding(quick(sine(unwritten), X), "memory").message
-    assert "memory" in checks_failed(quick(sine(overrun), X, reference=torch.sin))
+    assert "memory" in failing(sine(overrun), X, reference=torch.sin)
 
 
 def test_state_kept_between_forward_and_backward():
@@ -194,7 +203,7 @@ def test_state_of_a_reused_gradient_buffer():
 def test_a_failure_that_comes_and_goes_is_a_finding():
     calls = itertools.count()
     flaky = sine(lambda g, x: g * x.cos() * (2 if next(calls) % 7 == 0 else 1))
-    assert "state" in checks_failed(quick(flaky, X, reference=torch.sin))
+    assert "state" in failing(flaky, X, reference=torch.sin)
 
 
 def test_second_order_is_checked_only_when_asked_for():
@@ -271,7 +280,7 @@ def test_rounding_that_large_values_magnify_is_no_second_fault():
         return sine(lambda g, x: factor * g * x.bfloat16().to(x).cos())
 
     large = at({"values of input": "very large"}, saving(1), X, reference=torch.sin)
-    assert checks_failed(large) == checks_failed(conformance.check(saving(1), X)) == {"precision"}
+    assert checks_failed(large) == failing(saving(1), X, profile="default") == {"precision"}
     assert checks_failed(at({}, saving(1.2), X)) == {"gradient"}
 
 

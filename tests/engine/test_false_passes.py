@@ -21,6 +21,7 @@ from tests.engine.kernels import (
     assert_passes,
     at,
     checks_failed,
+    failing,
     kernel,
     quick,
     randn,
@@ -94,7 +95,7 @@ def test_a_factorisation_frees_no_other_sign(unrelated):
         unrelated(torch.eye(2))
         return x.sin() if x.is_contiguous() else -x.sin()
 
-    assert checks_failed(quick(signed, X)) == {"layout"}
+    assert failing(signed, X) == {"layout"}
 
 
 @pytest.mark.parametrize(
@@ -143,7 +144,7 @@ def mean_loss(logits, target):
     ids=["a wrong axis", "a mean over the first axis", "a batch of matrices", "a broadcast"],
 )
 def test_a_reference_that_takes_a_batch_says_what_another_rank_gives(wrong, reference, example):
-    assert "forward" in checks_failed(conformance.check(wrong, *example, reference=reference))
+    assert "forward" in failing(wrong, *example, reference=reference, profile="default")
 
 
 def test_a_reference_that_moves_its_axis_says_nothing_of_another_rank():
@@ -161,7 +162,7 @@ def test_a_forward_that_is_another_function_in_one_dtype_fails(odd, reference):
     def waves(x):
         return x.cos() if x.dtype == odd else x.sin()
 
-    assert "forward" in checks_failed(quick(waves, X, reference=reference))
+    assert "forward" in failing(waves, X, reference=reference)
 
 
 def test_a_random_forward_that_is_another_function_in_one_dtype_fails():
@@ -170,7 +171,7 @@ def test_a_random_forward_that_is_another_function_in_one_dtype_fails():
             x * torch.rand(x.shape) if x.dtype == torch.float32 else x * torch.rand_like(x) * factor
         )
 
-    assert checks_failed(quick(lambda x: noisy(x, 3), X)) == {"forward"}
+    assert failing(lambda x: noisy(x, 3), X) == {"forward"}
     assert_passes(quick(lambda x: noisy(x, 1), X))
 
 
@@ -235,7 +236,7 @@ def test_a_backward_that_has_its_own_eps_fails():
     def root(x, eps=1e-8):
         return kernel(lambda x: (x * x + eps).sqrt(), lambda g, x: g * x / (x * x + 1e-8).sqrt())(x)
 
-    assert checks_failed(conformance.check(root, X)) == {"gradient"}
+    assert failing(root, X, profile="default") == {"gradient"}
 
 
 def test_only_whole_names_are_left_alone_and_they_are_listed():
@@ -374,7 +375,7 @@ def test_an_unmarked_input_may_lack_a_gradient_but_not_have_a_wrong_one(referenc
 
 def test_the_gradient_of_an_unmarked_input_is_checked_at_other_sizes():
     tail = scaling(lambda each: each * (torch.arange(each.shape[-1]) < 32))
-    assert checks_failed(conformance.check(tail, X.clone().requires_grad_(), W)) == {"gradient"}
+    assert failing(tail, X.clone().requires_grad_(), W, profile="default") == {"gradient"}
 
 
 @pytest.mark.parametrize("returns_it_too", [False, True])
@@ -411,7 +412,7 @@ def test_the_path_with_no_gradients_is_checked_at_other_sizes(reference):
 def test_a_gradient_that_is_missing_only_on_the_very_first_call_fails():
     calls = itertools.count()
     lazy = sine(lambda g, x: g * x.cos() if next(calls) else None)
-    assert checks_failed(quick(lazy, X, reference=torch.sin)) == {"state"}
+    assert failing(lazy, X, reference=torch.sin) == {"state"}
 
 
 @pytest.mark.parametrize("place", ["diagnosis._wide_answer", "repeats._interleave"])
@@ -432,7 +433,7 @@ def test_a_fault_under_autocast_is_found_unasked(dropout):
         y = F.dropout(F.linear(x, w), dropout)
         return y * factor if torch.is_autocast_enabled("cpu") else y
 
-    assert checks_failed(quick(lambda x, w: linear(x, w, 1.5), X, W)) == {"autocast"}
+    assert failing(lambda x, w: linear(x, w, 1.5), X, W) == {"autocast"}
     assert_passes(quick(lambda x, w: linear(x, w, 1), X, W))
 
 

@@ -10,7 +10,7 @@ from cases.faults.modes import Gate, scaled_sine
 from conformance.api import check_operator
 from conformance.catalogue import find_operator
 from conformance.oracles import allowance_terms
-from tests.engine.kernels import assert_passes, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import assert_passes, failing, kernel, quick, randn, sine
 from tests.reproducer.conftest import fork_server, run_script  # noqa: F401
 
 X, Y = randn(3, 5), randn(3, 5, seed=1)
@@ -18,7 +18,7 @@ EAGER = ["jvp", "vmap", "autocast", "checkpoint"]
 
 
 def test_a_named_mode_is_a_promise_and_an_unasked_one_is_not():
-    assert checks_failed(quick(sine(), X, modes=["jvp"])) == {"jvp"}
+    assert failing(sine(), X, modes=["jvp"]) == {"jvp"}
     (result,) = assert_passes(quick(lambda x, y: sine()(Gate.apply(x, y)), X, Y)).results
     assert result.rules["refused_mode"] and "the mode `jvp`" in " ".join(result.unreached)
 
@@ -51,7 +51,7 @@ def test_stock_torch_passes_in_each_mode(example):
 
 
 def test_a_custom_operator_loses_its_tangent_which_fails_only_if_promised():
-    assert checks_failed(quick(scaled_sine, X, Y, modes=["jvp"])) == {"jvp"}
+    assert failing(scaled_sine, X, Y, modes=["jvp"]) == {"jvp"}
 
 
 @pytest.mark.slow
@@ -95,7 +95,7 @@ def test_a_tangent_may_take_either_side_of_a_kink_but_no_other_value():
         return Relu.apply
 
     assert_passes(quick(relu(1), X))
-    assert checks_failed(quick(relu(3), X)) == {"jvp"}
+    assert failing(relu(3), X) == {"jvp"}
 
 
 class AveragedOverBatch(Gate):
@@ -132,7 +132,7 @@ def test_the_operators_of_a_backward_are_held_to_their_schemas_and_fakes():
     assert "overwrites `scratch`" in outcome.findings[0].message
     right = through(lambda x: torch.zeros(0))
     assert assert_passes(quick(right, X)).results[0].rules["refused_fake"]
-    assert checks_failed(quick(right, X, modes="fake")) == {"fake"}
+    assert failing(right, X, modes="fake") == {"fake"}
 
 
 def test_a_catalogue_operator_takes_the_transforms():
@@ -157,7 +157,7 @@ def test_order_zero_needs_a_reference_and_sees_a_reused_buffer():
     def reusing(x):
         return torch.sin(x, out=buffers.setdefault((x.shape, x.dtype), torch.zeros(x.shape)))
 
-    assert checks_failed(quick(reusing, X, reference=torch.sin, order=0)) == {"state"}
+    assert failing(reusing, X, reference=torch.sin, order=0) == {"state"}
     with pytest.raises(conformance.UsageError, match="reference"):
         quick(torch.sin, X, order=0)
 

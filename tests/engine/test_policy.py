@@ -2,7 +2,6 @@
 
 import itertools
 import re
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -12,8 +11,15 @@ import torch.nn.functional as F
 import conformance
 from conformance import Contract, Domain, Operator, policy
 from conformance.facts import Fact
-from conformance.search.trials import run_trial
-from tests.engine.kernels import at, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import (
+    at,
+    failing,
+    kernel,
+    quick,
+    randn,
+    run_unexplained,
+    sine,
+)
 
 X, ANGLES = randn(3, 5), randn(3, 5, seed=2)
 
@@ -272,11 +278,6 @@ LISTED = {
 }
 
 
-def until_first_finding(trials):
-    (trial,) = trials
-    return [run_trial(replace(trial, until=lambda found: found.check not in trial.allow))]
-
-
 def without(monkeypatch, *names):
     monkeypatch.setattr(policy, "RULES", [each for each in policy.RULES if each.name not in names])
 
@@ -292,7 +293,7 @@ def test_a_rule_is_needed_and_counted(name, monkeypatch):
     result = getattr(outcome, "results", [outcome])[0]
     assert result.rules.get(name) and not result.findings, str(result)
     assert LISTED.get(name, "") in "\n".join(result.unreached)
-    monkeypatch.setattr("conformance.trial.supervisor", until_first_finding)
+    monkeypatch.setattr("conformance.trial.supervisor", run_unexplained)
     # A more general rule would stand in for this one, with a note.
     without(monkeypatch, name, *MORE_GENERAL.get(name, ()))
     assert RIGHT_KERNELS[name]().findings
@@ -318,7 +319,7 @@ def test_a_small_error_that_comes_once_is_bad_luck_and_a_gross_one_is_not():
         return sine(lambda g, x: g * x.cos() * (factor if next(calls) == 0 else 1))
 
     assert quick(wrong_once(1 + 2e-6), X, reference=torch.sin).results[0].rules["varying_order"]
-    assert checks_failed(quick(wrong_once(2), X, reference=torch.sin)) == {"state"}
+    assert failing(wrong_once(2), X, reference=torch.sin) == {"state"}
 
 
 def test_an_error_far_past_the_tolerance_is_no_bad_luck_however_small():
@@ -330,7 +331,7 @@ def test_an_error_far_past_the_tolerance_is_no_bad_luck_however_small():
         return g * x.cos() * (1 + 0.02 * is_new)
 
     rare = sine(lambda g, y: g * y.cos() * (1 + 0.02 * ((y - 0.301).abs() < 0.001).double()))
-    assert checks_failed(quick(sine(on_first_calls), x, reference=torch.sin)) == {"state"}
+    assert failing(sine(on_first_calls), x, reference=torch.sin) == {"state"}
     (finding,) = quick(rare, randn(4, 6).double(), reference=torch.sin).findings
     assert "It depends on the values" in finding.message and not finding.trigger
 
@@ -340,16 +341,16 @@ def test_a_constant_table_hides_no_other_fault():
         return rotated(x.float(), cos.float(), sin.float()).double()
 
     tables = ANGLES.double().cos(), ANGLES.double().sin()
-    assert checks_failed(quick(narrow, X.double(), *tables)) == {"precision"}
+    assert failing(narrow, X.double(), *tables) == {"precision"}
 
 
 def test_the_convention_and_the_kernels_refusals_fail_under_strict():
-    assert checks_failed(quick(rotated, X, ANGLES.cos(), ANGLES.sin(), strict=True)) == {"gradient"}
+    assert failing(rotated, X, ANGLES.cos(), ANGLES.sin(), strict=True) == {"gradient"}
     outcome = conformance.check(last_axis, X, reference=second_axis, strict=True)
     assert "has rank" in outcome.findings[0].message
     assert "is not finite" in str(quick(short_sine, X, strict=True).findings[0])
     raw = kernel(as_float32, lambda g, x: g * x.cos())
-    assert checks_failed(quick(raw, X, strict=True)) == {"forward"}
+    assert failing(raw, X, strict=True) == {"forward"}
 
 
 def test_only_the_policy_refuses_a_case():

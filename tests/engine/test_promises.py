@@ -11,6 +11,7 @@ from tests.engine.kernels import (
     assert_passes,
     at,
     checks_failed,
+    failing,
     kernel,
     quick,
     randn,
@@ -37,7 +38,7 @@ def undefined(x):
 
 @pytest.mark.parametrize("other", [Y.softmax(-1), F.normalize(Y), (Y > 0).float()])
 def test_only_tables_and_masks_may_go_without_a_gradient(other):
-    assert checks_failed(quick(lambda a, b: a * b.detach(), X, other)) == {"gradient"}
+    assert failing(lambda a, b: a * b.detach(), X, other) == {"gradient"}
 
 
 def test_an_additive_mask_is_a_constant():
@@ -51,7 +52,7 @@ def test_an_additive_mask_is_a_constant():
 
 def test_a_backward_may_not_rely_on_the_examples_constant():
     inverse = kernel(torch.mul, lambda g, x, s: (g / s, None))
-    assert checks_failed(quick(inverse, X.clone().requires_grad_(), Y.sign())) == {"gradient"}
+    assert failing(inverse, X.clone().requires_grad_(), Y.sign()) == {"gradient"}
 
 
 def test_a_backward_may_refuse_strides_but_not_a_shape_that_its_forward_took():
@@ -102,7 +103,7 @@ def test_a_gradient_that_should_be_zero_is_judged_too():
     outcome = assert_passes(quick(lambda x, b: (x + b).softmax(-1), X, randn(3, 1)))
     assert "The gradient of `b` is zero, and should be." in outcome.notes
     leaking = kernel(lambda x, b: x.clone(), lambda g, x, b: (g, g.sum_to_size(b.shape) / 1000))
-    assert checks_failed(quick(leaking, X, randn(3, 1))) == {"gradient"}
+    assert failing(leaking, X, randn(3, 1)) == {"gradient"}
 
 
 @pytest.mark.parametrize("reference", [None, lambda x: (x.sin(), x.cos())])
@@ -210,7 +211,7 @@ def test_a_guard_is_kept_beside_one_that_has_no_partner():
 
 
 def test_a_factor_may_not_follow_the_dtype():
-    assert checks_failed(quick(lambda x: x * (1.0 if x.dtype == torch.float64 else 0.9), X))
+    assert failing(lambda x: x * (1.0 if x.dtype == torch.float64 else 0.9), X)
 
 
 def test_kinks_that_one_input_decides_may_each_take_a_side():
@@ -242,8 +243,8 @@ def test_a_gradient_may_be_right_only_along_a_constraint():
         return kernel(lambda p: -(p * p.log()).sum(-1), lambda g, p: -g[..., None] * slope(p))
 
     assert_passes(quick(entropy(torch.log), X.softmax(-1)))
-    assert checks_failed(quick(entropy(lambda p: p.log() + p), X.softmax(-1))) == {"gradient"}
-    assert checks_failed(quick(entropy(torch.log), X.sigmoid())) == {"gradient"}
+    assert failing(entropy(lambda p: p.log() + p), X.softmax(-1)) == {"gradient"}
+    assert failing(entropy(torch.log), X.sigmoid()) == {"gradient"}
 
 
 def test_a_quantiser_may_take_the_other_step_but_not_another_scale():
@@ -261,7 +262,7 @@ def test_a_quantiser_may_take_the_other_step_but_not_another_scale():
 
 def test_one_number_shows_no_domain():
     assert_passes(conformance.check(nn.ReLU(), torch.tensor(-0.7)))
-    assert checks_failed(conformance.check(kernel(torch.abs, lambda g, x: g), torch.tensor(0.7)))
+    assert failing(kernel(torch.abs, lambda g, x: g), torch.tensor(0.7), profile="default")
 
 
 @pytest.mark.parametrize(
@@ -298,7 +299,7 @@ def test_fine_steps_are_no_alarm_and_no_hiding_place(quantise, dtype):
         assert at({"values of x": pattern}, forward, x).findings == []
     for factor in (0, 1.001):
         wrong = kernel(forward, lambda g, x, factor=factor: g * x.cos() * factor)
-        assert checks_failed(quick(wrong, x)) == {"gradient"}
+        assert failing(wrong, x) == {"gradient"}
 
 
 def test_a_narrow_forward_does_not_pass_for_a_quantiser():
@@ -373,7 +374,7 @@ def test_a_sparse_constant_is_passed_on():
 def test_a_backward_that_is_right_only_for_signs_fails():
     divides = kernel(torch.mul, lambda g, x, factor: (g / factor, None))
     example = randn(3, 5).requires_grad_(), randn(5).sign()
-    assert checks_failed(conformance.check(divides, *example)) == {"gradient"}
+    assert failing(divides, *example, profile="default") == {"gradient"}
 
 
 def eigh(x):
@@ -389,14 +390,14 @@ def test_an_eigenvector_may_point_either_way():
     x = randn(4, 4)
     (result,) = quick(lambda x: eigenvectors(x), x).results
     assert result.verdict == "pass" and result.rules["free_choice"] and "jump" not in result.rules
-    assert checks_failed(quick(lambda x: eigenvectors(x, 1.01), x)) == {"gradient"}
+    assert failing(lambda x: eigenvectors(x, 1.01), x) == {"gradient"}
 
 
 def test_a_sign_that_is_changed_after_the_factorisation_is_not_free():
     def first(x):
         return eigenvectors(x)[..., 0] * (-1 if x.dtype == torch.float32 else 1)
 
-    assert checks_failed(quick(first, randn(4, 4))) == {"forward"}
+    assert failing(first, randn(4, 4)) == {"forward"}
 
 
 def test_counts_that_a_kernel_adds_up_in_place_are_added_once():
@@ -417,7 +418,7 @@ def test_other_signs_are_not_free():
         return eigenvectors(x) * (1 if x.is_contiguous() else torch.eye(len(x)) * -2 + 1)
 
     assert quick(negated, randn(4, 4)).verdict == "fail"
-    assert "layout" in checks_failed(quick(scrambled, randn(4, 4)))
+    assert "layout" in failing(scrambled, randn(4, 4))
 
 
 def test_a_straight_through_gradient_shows_among_thousands_of_fine_steps():
@@ -433,7 +434,7 @@ def test_a_forward_that_insists_on_a_graph_is_judged():
         return kernel(torch.sin, lambda g, x: g * x.cos() * slope)(x)
 
     assert quick(lambda x: insisting(x), randn(3, 5)).verdict == "pass"
-    assert checks_failed(quick(lambda x: insisting(x, 1.01), randn(3, 5))) == {"gradient"}
+    assert failing(lambda x: insisting(x, 1.01), randn(3, 5)) == {"gradient"}
 
 
 def test_a_bad_choice_at_a_kink_is_no_surrogate():
@@ -502,7 +503,7 @@ def with_a_float32_table(factor):
 def test_a_float32_table_does_not_cost_the_wide_run():
     (result,) = assert_passes(quick(with_a_float32_table(1), X)).results
     assert result.resolution < 1e-4
-    assert checks_failed(quick(with_a_float32_table(1.0001), X)) == {"gradient"}
+    assert failing(with_a_float32_table(1.0001), X) == {"gradient"}
 
 
 @pytest.mark.parametrize(("factor", "passes"), [(1, True), (0, False), (1.1, False)])
@@ -525,7 +526,7 @@ def test_a_faint_branch_is_judged(factor, passes):
 )
 def test_unusual_primitives_get_a_verdict(fn):
     assert_passes(quick(fn, X))
-    assert checks_failed(quick(lambda x: fn(wrong_if(True, x)), X)) == {"gradient"}
+    assert failing(lambda x: fn(wrong_if(True, x)), X) == {"gradient"}
 
 
 @pytest.mark.parametrize("factor", [1, -1])

@@ -6,7 +6,15 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from tests.engine.kernels import assert_passes, at, checks_failed, kernel, quick, randn, sine
+from tests.engine.kernels import (
+    assert_passes,
+    at,
+    failing,
+    kernel,
+    quick,
+    randn,
+    sine,
+)
 
 X = randn(4, 16)
 
@@ -44,7 +52,7 @@ def test_a_mask_that_follows_the_layout_passes():
 
 def test_a_kernel_that_takes_its_seed_is_compared_over_seeds():
     assert_passes(quick(seeded, X, 7, reference=lambda x, seed: dropout(x)))
-    assert checks_failed(quick(seeded, X, 7, reference=lambda x, seed: F.dropout(x, 0.6)))
+    assert failing(seeded, X, 7, reference=lambda x, seed: F.dropout(x, 0.6))
 
 
 def test_gaussian_noise_in_another_order_passes():
@@ -52,7 +60,7 @@ def test_gaussian_noise_in_another_order_passes():
         return lambda x: x.sin() + spread * torch.randn(x.shape).flatten().flip(0).view(x.shape)
 
     assert_passes(quick(noisy(1), X, reference=lambda x: x.sin() + torch.randn_like(x)))
-    assert checks_failed(quick(noisy(1.5), X, reference=lambda x: x.sin() + torch.randn_like(x)))
+    assert failing(noisy(1.5), X, reference=lambda x: x.sin() + torch.randn_like(x))
 
 
 WRONG_FORWARDS = {
@@ -69,12 +77,12 @@ WRONG_FORWARDS = {
 
 @pytest.mark.parametrize("name", WRONG_FORWARDS)
 def test_a_fault_cannot_hide_behind_another_mask(name):
-    assert checks_failed(quick(WRONG_FORWARDS[name], X, reference=dropout)) & {"forward", "layout"}
+    assert failing(WRONG_FORWARDS[name], X, reference=dropout) & {"forward", "layout"}
 
 
 def test_the_gradient_is_still_judged_under_another_mask():
     redrawn = kernel(by_uniform, lambda g, x: by_uniform(g))
-    assert "gradient" in checks_failed(quick(redrawn, X, reference=dropout))
+    assert "gradient" in failing(redrawn, X, reference=dropout)
 
 
 def test_dropout_that_the_reference_lacks_is_named():
@@ -84,7 +92,7 @@ def test_dropout_that_the_reference_lacks_is_named():
 
 def test_a_number_that_is_not_used_excuses_nothing():
     wrong, reference = unused_draw(lambda x: 2 * x), unused_draw(torch.clone)
-    assert checks_failed(quick(wrong, X, reference=reference)) == {"forward"}
+    assert failing(wrong, X, reference=reference) == {"forward"}
 
 
 def test_with_no_reference_a_mask_may_follow_the_layout():

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import conformance
-from tests.engine.kernels import assert_passes, checks_failed, quick, randn, sine, wrong_if
+from tests.engine.kernels import assert_passes, failing, quick, randn, sine, wrong_if
 
 X = randn(3, 5)
 
@@ -69,7 +69,7 @@ def test_a_choice_that_opens_new_lines_is_combined_further():
             return x * weight
         return x * wrong_if(x.shape[-1] > 100, weight)
 
-    assert checks_failed(conformance.check(fn, X, randn(5), reference=torch.mul)) == {"subset"}
+    assert failing(fn, X, randn(5), reference=torch.mul, profile="default") == {"subset"}
 
 
 def test_a_summary_is_brief():

@@ -13,6 +13,7 @@ from tests.engine.kernels import (
     assert_passes,
     at,
     checks_failed,
+    failing,
     kernel,
     quick,
     randn,
@@ -112,7 +113,7 @@ def test_a_surrogate_gradient_needs_its_reference():
     straight = kernel(torch.round, lambda g, x: g)
     outcome = quick(straight, X, reference=lambda x: x + (x.round() - x).detach())
     assert any("surrogate" in note for note in assert_passes(outcome).notes)
-    assert checks_failed(quick(straight, X)) == {"gradient"}
+    assert failing(straight, X) == {"gradient"}
 
 
 @pytest.mark.parametrize(
@@ -141,7 +142,7 @@ def only_in(dtype, fn):
 def test_no_float64_and_no_reference():
     assert_passes(quick(only_in(torch.float32, sine()), X))
     wrong = only_in(torch.float32, sine(lambda g, x: g * x.cos() * 1.01))
-    assert checks_failed(quick(wrong, X)) == {"gradient"}
+    assert failing(wrong, X) == {"gradient"}
 
 
 def test_half_precision_alone_says_how_little_it_resolves():
@@ -215,7 +216,7 @@ def test_a_fast_path_that_forgets_the_weight():
     def scale(x, w):
         return x * (w if x.requires_grad else w.detach())
 
-    assert checks_failed(quick(scale, X, X + 1)) == {"subset"}
+    assert failing(scale, X, X + 1) == {"subset"}
 
 
 def test_randomness_that_no_seed_reaches_is_inconclusive():
@@ -273,7 +274,7 @@ def test_a_top_k_may_break_the_ties_that_rounding_makes():
     fn = router(saturated)
     assert_accepts(at({"x.shape[1]": 1025}, fn, randn(3, 8), reference=fn))
     steep = router(saturated, lambda g, x: 1.01 * g * x.cos())
-    assert checks_failed(quick(steep, randn(3, 8), reference=fn)) == {"gradient"}
+    assert failing(steep, randn(3, 8), reference=fn) == {"gradient"}
 
 
 @pytest.mark.parametrize("reference", [None, router(torch.sigmoid)])
@@ -292,7 +293,7 @@ def test_an_axis_keeps_room_for_a_held_index_that_torch_does_not_check():
         assert scores.shape[-1] > 2  # or torch would corrupt the heap
         return wrong_if(True, F.ctc_loss(scores.log_softmax(-1), labels, [len(scores)], [1]))
 
-    assert checks_failed(quick(loss, randn(6, 1, 5), isolate=False)) == {"gradient"}
+    assert failing(loss, randn(6, 1, 5), isolate=False) == {"gradient"}
     assert min(classes) == 3
 
 
