@@ -9,6 +9,7 @@ from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.context import MEDIUM
 from conformance.checks.evaluation import Evaluation, departure, filled_parts
 from conformance.declaration.draw import EXAMPLE, Guess, OutsideDomain
+from conformance.declaration.specs import Mask
 from conformance.execution.function import (
     Answer,
     Function,
@@ -168,9 +169,11 @@ def check_without_gradients(evaluation: Evaluation) -> Iterator[Failure]:
     wrong = _wrong_outputs(evaluation, context.with_style(needs_graph=False).kernel(case))
     if wrong and context.operator.framework and _wrong_outputs(evaluation, context.reference(case)):
         return  # the reference makes the same distinction
+    # A mask of our own making may hide a whole row, for which one path defines no value.
+    has_mask = any(isinstance(slot.spec, Mask) for slot in case.call.slots.values())
+    has_our_mask = Guess.INVENTED in case.call.guesses or (has_mask and not evaluation.is_example)
     for mismatch in wrong:
-        # A mask of our own making may hide a whole row, for which one path defines no value.
-        is_undefined = Guess.INVENTED in case.call.guesses and not mismatch.is_finite
+        is_undefined = has_our_mask and not mismatch.is_finite
         state = "not finite" if is_undefined else "wrong"
         predicate = f"is {state} if no input requires a gradient"
         failure = failure_of("subset", mismatch, predicate, detail=_RIGHT_IF_TRACKED)
@@ -183,14 +186,15 @@ def _is_inference_due(evaluation: Evaluation) -> bool:
     That path may agree on the example and go wrong at another size, so the cases that look for
     uninitialised memory at each size get it too.
     """
-    context, options = evaluation.context, evaluation.options
+    context, case, options = evaluation.context, evaluation.case, evaluation.options
     discovered = context.operator.discovered
-    # An adapter compares the two paths itself, and a catalogue operator has one.
-    may_have_own_path = context.operator.example and not discovered.adapters
-    if not (context.style.needs_graph or may_have_own_path) or not evaluation.case.wrt:
+    # An adapter compares the two paths itself. An option that we have moved, such as `training`,
+    # may turn on a path that differs by design.
+    is_users_call = context.operator.example and not case.call.draw.guessed_options
+    if not (context.style.needs_graph or (is_users_call and not discovered.adapters)):
         return False
     is_sampled = options.state or (options.poison and not discovered.is_interpreted)
-    return is_sampled and evaluation.is_sound and evaluation.size <= MEDIUM
+    return is_sampled and bool(case.wrt) and evaluation.is_sound and evaluation.size <= MEDIUM
 
 
 def _wrong_outputs(evaluation: Evaluation, function: Function) -> list[Mismatch]:

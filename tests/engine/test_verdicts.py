@@ -293,10 +293,20 @@ def test_an_axis_keeps_room_for_a_held_index_that_torch_does_not_check():
         assert scores.shape[-1] > 2  # or torch would corrupt the heap
         return wrong_if(True, F.ctc_loss(scores.log_softmax(-1), labels, [len(scores)], [1]))
 
-    assert failing(loss, randn(6, 1, 5), isolate=False) == {"gradient"}
+    assert checks_failed(quick(loss, randn(6, 1, 5), isolate=False)) == {"gradient"}
     assert min(classes) == 3
 
 
 def test_a_held_index_that_torch_checks_narrows_nothing():
     columns = torch.tensor([0, 3])
     assert quick(lambda x: wrong_if(len(x) < 3, x)[:, columns], randn(6, 5)).verdict == "fail"
+
+
+def test_an_inference_path_need_not_define_a_row_that_our_mask_hides():
+    def attend(x, hidden):
+        if x.requires_grad:
+            return x.masked_fill(hidden, -1e4).softmax(-1) * ~hidden
+        return x.masked_fill(hidden, -torch.inf).softmax(-1)
+
+    hidden = torch.arange(5) >= torch.tensor([[5], [3], [2]])
+    assert assert_passes(quick(attend, X, hidden)).results[0].rules["not_finite"]
