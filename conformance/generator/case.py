@@ -162,7 +162,7 @@ def build_case(operator: Operator, recipe: Recipe, dtype: torch.dtype, device: s
 
 
 class _Builder:
-    """It draws a new case's tensors, and notes in the case which of its choices take effect."""
+    """The drawing of a new case's tensors, which also notes the choices that take effect."""
 
     def __init__(self, case: Case) -> None:
         self.case, self.call = case, case.call

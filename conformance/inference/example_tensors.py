@@ -219,15 +219,20 @@ class ExampleTensors:
         self.unmarked: set[str] = set()  # constants, which may really take a gradient
         self._infer_specs()
         for name, spec in self.specs.items():
-            if isinstance(spec, Floats) and is_recorded:
-                if spec.constant and is_non_negative(spec):  # an exponent, say, has its own limits
-                    self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
-            elif isinstance(spec, Floats) and not (spec.pinned or spec.dtype):
-                # Some cases get negative values, and gradients, that the example does not show.
-                if is_non_negative(spec):
-                    self.specs[name] = Positive(**vars(spec))
-                if spec.constant and not getattr(stated.arguments.get(name), "constant", False):
-                    self.unmarked.add(name)
+            if isinstance(spec, Floats) and not is_recorded:
+                self._widen(name, spec, stated)
+            elif isinstance(spec, Floats) and spec.constant and is_non_negative(spec):
+                # A recorded exponent, say, has limits of its own.
+                self.specs[name] = Floats(example=spec.example, constant=True, pinned=True)
+
+    def _widen(self, name: str, spec: Floats, stated: Domain) -> None:
+        """Let some cases give a tensor negative values, or a gradient, that its example lacks."""
+        if spec.pinned or spec.dtype:
+            return
+        if is_non_negative(spec):
+            self.specs[name] = Positive(**vars(spec))
+        if spec.constant and not getattr(stated.arguments.get(name), "constant", False):
+            self.unmarked.add(name)
 
     def _is_sparse_variable(self, value: Any) -> bool:
         is_sparse = torch.is_tensor(value) and not is_opaque(value) and value.layout in _SPARSE

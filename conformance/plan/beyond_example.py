@@ -79,6 +79,5 @@ def try_under_autocast(try_case: TryCase, fixed: FixedPass, context: Context) ->
         return
     plain = try_case({axes.MODE: "autocast"})
     if plain and plain.is_clean and plain.modes:
-        varied = [axis for axis in fixed.axes.values() if axis.kind in (Kind.OPTION, Kind.SUBSET)]
-        for axis in varied[:_MOST_UNDER_AUTOCAST]:
+        for axis in fixed.of_kind(Kind.OPTION, Kind.SUBSET)[:_MOST_UNDER_AUTOCAST]:
             try_case({axis.name: axis.others[0], axes.MODE: "autocast"})

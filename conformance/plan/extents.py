@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from itertools import permutations
 
 from conformance.declaration.draw import Axis, Kind, Label
+from conformance.generator.call import Slot
 from conformance.generator.case import Case
 from conformance.generator.recipe import Choices, Recipe
 from conformance.plan.case_runner import CaseRunner
@@ -99,6 +100,12 @@ class SearchSpace:
     runner: CaseRunner
     extents: Extents
     plain: Recipe
+
+    @property
+    def slots(self) -> dict[str, Slot]:
+        """Return the tensors of the plain case. There are none if it is no valid call."""
+        call = self.runner.specify(self.plain)
+        return call.slots if call else {}
 
     @property
     def at_example_size(self) -> Recipe:

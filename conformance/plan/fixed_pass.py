@@ -51,7 +51,7 @@ class FixedPass:
         self.axes = self._axes_under({})
         if not self._is_exhaustive:
             self.axes |= self._shared_out_patterns()
-        self.options = [axis for axis in self.axes.values() if axis.kind == Kind.OPTION]
+        self.options = self.of_kind(Kind.OPTION)
         singles, pairs = self._singles_and_pairs()
         pairs |= self._revealed_by(singles)
         if free := self._extents.free:
@@ -64,6 +64,9 @@ class FixedPass:
         ]
         # A profile may take only the beginning, so those that find most faults come first.
         self.variations = [*_FIRST, *zeros[:1], *self._mixed(singles), *self._mixed(pairs)]
+
+    def of_kind(self, *kinds: Kind) -> list[Axis]:
+        return [axis for axis in self.axes.values() if axis.kind in kinds]
 
     def is_redundant(self, choices: Choices) -> bool:
         """Return whether earlier variations have shown what this one would."""
@@ -109,8 +112,7 @@ class FixedPass:
 
         Every pattern is still given to all inputs at once.
         """
-        call = self._space.runner.specify(self._space.plain)
-        slots = call.slots.values() if call and values_axis(EVERY_INPUT) in self.axes else ()
+        slots = self._space.slots.values() if values_axis(EVERY_INPUT) in self.axes else ()
         names = [values_axis(slot.name) for slot in slots if slot.role == "parameter"]
         of_parameters = [self.axes[name] for name in names if name in self.axes]
         if len(of_parameters) <= _FEW_PARAMETERS:
@@ -146,7 +148,7 @@ class FixedPass:
             for name in self._extents.free[:1]:  # which a careless `squeeze` takes away
                 yield f"rank and {name} of 1", self._extents.resized(name, 1)
         elif axis.kind in _REVEALING:
-            values = [other for other in self.axes.values() if other.kind == Kind.VALUES]
+            values = self.of_kind(Kind.VALUES)
             for pattern in _SPECIAL_VALUES:
                 if first := next((other for other in values if pattern in other.others), None):
                     yield f"{axis.kind} and {pattern}", {first.name: pattern}
@@ -166,12 +168,17 @@ class FixedPass:
         """Return one of each group in turn, each group in an order that the seed decides."""
         trial = self._space.runner.trial
         shuffler = random.Random(derive_seed(trial.seed, trial.operator.name, str(trial.dtype)))
-        return in_turns(shuffler.sample(group, len(group)) for group in groups.values())
+        return _in_turns(shuffler.sample(group, len(group)) for group in groups.values())
 
 
-def in_turns(groups: Iterable[Sequence[Choices]]) -> list[Choices]:
+def _in_turns(groups: Iterable[Sequence[Choices]]) -> list[Choices]:
     """Return the first of each group, then the second of each, and so on."""
     return [choices for turn in zip_longest(*groups) for choices in turn if choices is not None]
+
+
+def each_value(axes: Iterable[Axis]) -> list[Choices]:
+    """Return each other value of each axis alone. The axes take turns."""
+    return _in_turns([{axis.name: label} for label in axis.others] for axis in axes)
 
 
 def combine_options(
@@ -189,7 +196,7 @@ def combine_options(
 
     singles = [(axis.name, label) for axis in options for label in axis.others]
     # An option with many values must not crowd out the others.
-    first = in_turns([{axis.name: label} for label in axis.others] for axis in options)[:most]
+    first = each_value(options)[:most]
     accepted = [pair for pair in singles if dict([pair]) in first and not is_refused(dict([pair]))]
     pairs, triples = _tuples(accepted, 2), _tuples(accepted, 3)
     wanted = pairs + (triples if len(triples) <= _MOST_TRIPLES else [])

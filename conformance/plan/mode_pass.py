@@ -6,7 +6,7 @@ from conformance.generator import axes
 from conformance.generator.recipe import Choices
 from conformance.plan.budget import TryCase
 from conformance.plan.extents import Extents, SearchSpace
-from conformance.plan.fixed_pass import FixedPass, in_turns
+from conformance.plan.fixed_pass import FixedPass, each_value
 
 _SHARE = 6  # a mode gets one case for so many of the fixed pass
 _FEWEST = 6
@@ -60,8 +60,7 @@ def _usual(
 ) -> list[Choices]:
     """Return the mode's `own` choices, options and subsets, and the start of the fixed pass."""
     share = max(fixed_cases // _SHARE, _FEWEST)
-    varied = [axis for axis in fixed.axes.values() if axis.kind in (Kind.SUBSET, Kind.OPTION)]
-    singles = in_turns([{axis.name: label} for label in axis.others] for axis in varied)
+    singles = each_value(fixed.of_kind(Kind.SUBSET, Kind.OPTION))
     longer = [extents.resized(name, 33) for name in extents.free[: share // 3]]
     variations = [*own[:fixed_cases], *singles[: min(2 * share, _MOST_OPTIONS)]]
     for number, choices in enumerate([*fixed.variations[:share], *longer]):

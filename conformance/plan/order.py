@@ -56,10 +56,8 @@ class Plan:
         )
         self._long = LongCases(space)
         self._budget = CostBudget(runner.profile, runner.log, self._plain)
-        call = runner.specify(space.plain)
-        tensors = len(call.slots) if call else 1
         self._fixed_cases, self._why_no_more = self._budget.fixed_cases(
-            tensors, runner.element_limit
+            max(len(space.slots), 1), runner.element_limit
         )
         self._fixed_left = self._fixed_cases
         self._try_fixed = self._budget.limit(self._try_noting_branches, 2, FEWEST_CASES, "cases")
@@ -161,11 +159,7 @@ class Plan:
         if marked := unmarked_inputs(self._space, plain):
             variations = [
                 *extents.awkward(self._space.plain.choices),
-                *(
-                    {axis.name: axis.others[0]}
-                    for axis in fixed.axes.values()
-                    if axis.kind == Kind.OPTION
-                ),
+                *({axis.name: axis.others[0]} for axis in fixed.of_kind(Kind.OPTION)),
                 *(extents.resized(name, size) for size in _PAST_BLOCKS for name in extents.free),
             ][: self._fixed_cases // 4]
             try_case = limited()
@@ -200,9 +194,7 @@ class Plan:
     def _try_huge_offsets(self) -> None:
         """Try offsets past 2**31, in one input at a time."""
         budget = self._runner.trial.memory_budget
-        if (call := self._runner.specify(self._space.plain)) is None:
-            return
-        for name, slot in call.slots.items():
+        for name, slot in self._space.slots.items():
             size = find_layout(FAR, slot.shape, slot.dtype).storage_size(slot.shape)
             if budget == DEFAULT_MEMORY_BUDGET or size * slot.dtype.itemsize <= budget:
                 self._try({axes.layout_axis(name): FAR})
