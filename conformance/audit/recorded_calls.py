@@ -21,8 +21,9 @@ from conformance.errors import one_line
 from conformance.execution.dispatch import is_ordinary, unobserved
 from conformance.execution.isolation import isolated
 from conformance.generator.layouts import memory_of, span_of
+from conformance.inference.callables import parameters_behind
 from conformance.subclasses import is_opaque
-from conformance.trees import Tensors, leaves, map_leaves, output_tensors, tensors_among
+from conformance.trees import Tensors, leaves, map_tensors, output_tensors, tensors_among
 
 MOST_GROUPS = 8  # of one kernel
 _MOST_KEPT = 4  # calls of one group
@@ -102,11 +103,7 @@ class RecordedCall:
 
     def cloned_arguments(self) -> Any:
         """Return `args` and `kwargs` for a run that may write to them."""
-
-        def cloned(_: str, leaf: Any) -> Any:
-            return leaf.clone() if torch.is_tensor(leaf) and not is_opaque(leaf) else leaf
-
-        return map_leaves(cloned, self.arguments)
+        return _map_copyable(torch.clone, self.arguments)
 
     def repeat(self, device: str) -> None:
         """Run its forward and backward again, on copies."""
@@ -282,15 +279,22 @@ def copied(tree: Any) -> Any:
     """Return a copy with each tensor's strides and attributes. A repeated one is copied once."""
     copies: dict[int, torch.Tensor] = {}
 
-    def copy(_: str, leaf: Any) -> Any:
-        if not isinstance(leaf, torch.Tensor) or is_opaque(leaf):
-            return leaf
+    def copy(leaf: torch.Tensor) -> torch.Tensor:
         if id(leaf) not in copies:
             copies[id(leaf)] = _copy(leaf.detach()).requires_grad_(leaf.requires_grad)
             vars(copies[id(leaf)]).update(vars(leaf))
         return copies[id(leaf)]
 
-    return map_leaves(copy, tree)
+    return _map_copyable(copy, tree)
+
+
+def _map_copyable(copy: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Return the tree with `copy` applied to each tensor for which a copy can stand."""
+    in_modules = parameters_behind(tree)
+    return map_tensors(
+        lambda tensor: tensor if is_opaque(tensor) or id(tensor) in in_modules else copy(tensor),
+        tree,
+    )
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

@@ -233,13 +233,18 @@ def filled_parts(problem: Problem, answer: Answer) -> dict[Key, torch.Tensor]:
 
 
 def departure(
-    problem: Problem, key: Key, got: torch.Tensor, expected: torch.Tensor, label: str
+    problem: Problem,
+    key: Key,
+    got: torch.Tensor,
+    expected: torch.Tensor,
+    label: str,
+    comparison: Comparison | None = None,
 ) -> Mismatch | None:
     """Return how one run of the kernel departs from another, if by more than the allowance.
 
-    `label` names the run that gave `expected`.
+    `label` names the run that gave `expected`, and `comparison` takes the place of the problem's.
     """
-    comparison = problem.compare(key, got, expected)
+    comparison = comparison or problem.compare(key, got, expected)
     if not comparison.is_wrong:
         return None
     mismatch = problem.mismatch(key, got, expected, comparison)

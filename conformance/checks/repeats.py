@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from conformance.boundary import Raised
 from conformance.checks.case_result import Failure, Symptom, failure_of
 from conformance.checks.context import MEDIUM
@@ -27,9 +29,16 @@ from conformance.facts import Fact
 from conformance.generator.axes import values_axis
 from conformance.generator.case import Case, build_case
 from conformance.generator.recipe import Recipe
-from conformance.oracles.mismatch import Mismatch
+from conformance.oracles.allowance import as_wide_float
+from conformance.oracles.comparison import Comparison
+from conformance.oracles.consistency import has_coincidences
+from conformance.oracles.differences import finite_sizes
+from conformance.oracles.mismatch import Key, Mismatch
+from conformance.oracles.problem import Problem
 from conformance.trees import Tensors
 
+_ROUNDS_AT_A_KINK = 8
+_WIDE_REPEATS = 64  # runs, among which a fault that shows now and then is to show again
 _OVERWRITTEN = "is overwritten by a later call"
 _TWICE = "The backward both writes its `.grad` and returns the gradient, so it is counted twice."
 _RIGHT_IF_TRACKED = "When every input requires a gradient, it is right."
@@ -43,7 +52,7 @@ def check_state(evaluation: Evaluation) -> Iterator[Failure]:
     """Repeat and interleave the call, and yield the failures of the first repeat that differs."""
     repeats = list(_very_first_call(evaluation))
     try:
-        if evaluation.options.state and evaluation.can_repeat:
+        for _ in range(_rounds(evaluation)):
             repeats.extend(_interleave(evaluation))  # those before a raise are kept
     except Raised as raised:
         claim = "A repeated call raises"
@@ -52,6 +61,18 @@ def check_state(evaluation: Evaluation) -> Iterator[Failure]:
         if changes := list(_changes(evaluation, answer, predicate)):
             yield from (change for change in changes if change.target not in evaluation.wrong)
             return
+
+
+def _rounds(evaluation: Evaluation) -> int:
+    """Return how many times the call is to be interleaved with another."""
+    if not evaluation.can_repeat:
+        return 0
+    # A gradient that is wrong now and then differs from its own neighbours', as at a kink. But a
+    # point with no zeros and no ties is seldom on a kink.
+    seems_kinked = Fact.KINK in evaluation.excused and evaluation.problem.is_own
+    if seems_kinked and not has_coincidences(evaluation.case.inputs):
+        return _ROUNDS_AT_A_KINK
+    return 1 if evaluation.options.state else 0
 
 
 def other_case(case: Case, number: int = 1) -> Case:
@@ -129,7 +150,10 @@ def _changes(evaluation: Evaluation, repeat: Answer, predicate: str) -> Iterator
         expected = undisturbed.get(key)
         if expected is None or expected.shape != got.shape or same_values(got, expected):
             continue
-        mismatch = departure(problem, key, got.clone(), expected, "undisturbed")
+        comparison = problem.compare(key, got, expected)
+        if problem.is_own and not comparison.is_wrong:
+            comparison = _without_samples(problem, key, got, expected) or comparison
+        mismatch = departure(problem, key, got.clone(), expected, "undisturbed", comparison)
         if mismatch is None:
             evaluation.note("Results differ from run to run, within the rounding allowance.")
             continue
@@ -139,6 +163,29 @@ def _changes(evaluation: Evaluation, repeat: Answer, predicate: str) -> Iterator
             ASKED_TO_OVERWRITE=overwrites and seen.case.call.asks_to_overwrite,
         )
         yield failure_of("state", mismatch, predicate).having(facts)
+
+
+def _without_samples(
+    problem: Problem, key: Key, got: torch.Tensor, expected: torch.Tensor
+) -> Comparison | None:
+    """Return a failed comparison of two runs of one call, if rounding cannot be why they differ.
+
+    With no reference, the rounding samples are runs of the kernel, so a result that is wrong now
+    and then widens its own allowance. A varying order of sums leaves half of the digits alone,
+    or else leaves the wide run alone.
+    """
+    peak, errors = finite_sizes(expected).max().item(), finite_sizes(as_wide_float(got) - expected)
+    allowed = problem.arithmetic.roundoff**0.5 * peak + problem.allowance.around_zero(key)
+    if not errors.max() > allowed > 0:
+        return None
+    first = as_wide_float(filled_parts(problem, problem.truth)[key])
+    for _ in range(_WIDE_REPEATS):
+        again = filled_parts(problem, problem.model.answer(*problem.point))[key]
+        if finite_sizes(first - again).max() > allowed:
+            shares = errors / allowed
+            limits = torch.full_like(shares, allowed)
+            return Comparison(shares.max().item(), True, allowed=limits, shares=shares)
+    return None
 
 
 def check_leaves(evaluation: Evaluation) -> Iterator[Failure]:

@@ -36,7 +36,6 @@ class Pullback:
     arguments: Tensors = field(default_factory=dict)  # the very tensors that the kernel got
     device: str = "cpu"
     uses_backward: bool = False  # for kernels that refuse `autograd.grad`
-    keeps_layout: bool = False  # a sparse gradient is otherwise made dense
     # The tensors whose `.grad` counts as the gradient of a source, each with the source's name.
     holders: list[tuple[str, torch.Tensor]] = field(default_factory=list)
     written: set[str] = field(default_factory=set)  # the gradients that came through `.grad`
@@ -68,7 +67,7 @@ class Pullback:
         for name, gradient in gradients.items():
             if gradient is not None:
                 gradient = gradient if create_graph else gradient.detach()
-                gradients[name] = gradient if self.keeps_layout else as_plain(gradient)
+                gradients[name] = as_plain(gradient)
         return gradients
 
     def _collect_written(self, gradients: Gradients) -> None:

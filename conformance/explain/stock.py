@@ -4,7 +4,6 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_map
 
 from conformance.boundary import Raised
 from conformance.checks.case_result import Failure
@@ -13,6 +12,7 @@ from conformance.checks.evaluation import Evaluation
 from conformance.dtypes import ALL, widen
 from conformance.execution.dispatch import Interceptor, is_custom_operator, is_plain, tensors_in
 from conformance.execution.observation import rerun
+from conformance.trees import map_tensors
 
 _MOST_SUSPECTS = 32  # primitives that are corrected in turn; each costs a call
 
@@ -27,7 +27,7 @@ class _Corrector(Interceptor):
     def intercept(self, primitive: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if name != self._suspect or is_custom_operator(primitive):
             return self.run(primitive, *args, **kwargs)
-        wide_args, wide_kwargs = tree_map(_wide_copy, (args, kwargs))
+        wide_args, wide_kwargs = map_tensors(_wide_copy, (args, kwargs))
         result = self.run(primitive, *args, **kwargs)
         exact = self.run(primitive, *wide_args, **wide_kwargs)
         for tensor, corrected in zip(tensors_in(result), tensors_in(exact), strict=False):
@@ -36,8 +36,8 @@ class _Corrector(Interceptor):
         return result
 
 
-def _wide_copy(value: Any) -> Any:
-    if not (isinstance(value, torch.Tensor) and is_plain(value)):
+def _wide_copy(value: torch.Tensor) -> torch.Tensor:
+    if not is_plain(value):
         return value
     wide = widen(value) if value.dtype in ALL else value
     return wide.clone(memory_format=torch.contiguous_format)

@@ -207,7 +207,7 @@ def relative_error(evaluation: Evaluation, failure: Failure) -> str:
         return ""
     truth = truth.to(got)
     ratio = (got - truth)[truth.isfinite()].norm() / truth[truth.isfinite()].norm()
-    return f"{ratio.item():.2g}" if ratio.isfinite() else ""
+    return f"{ratio.item():.2g}" if 0 < ratio < torch.inf else ""
 
 
 def _estimated_error(problem: Problem, name: str, got: torch.Tensor) -> str:

@@ -13,6 +13,7 @@ import torch
 from conformance.errors import UsageError
 from conformance.frameworks.adapter import Adapter, adapter_of, users_function
 from conformance.results import LAMBDA
+from conformance.trees import leaves
 
 AXIS_OPTIONS = ("dim", "axis")
 # A lambda is named after its first callee of the lowest of these kinds.
@@ -163,6 +164,17 @@ def modules_of(fn: Any) -> dict[str, torch.nn.Module]:
     owner = getattr(fn, "__self__", fn)
     candidates = {"": owner} if isinstance(owner, torch.nn.Module) else referred_to(fn)
     return {name: value for name, value in candidates.items() if isinstance(value, torch.nn.Module)}
+
+
+def parameters_behind(arguments: Any) -> set[int]:
+    """Return the ids of the parameters of the modules that the arguments are, or call.
+
+    Such a parameter may be an argument too, as for a hand-written checkpoint. A copy in its place
+    would make two tensors of one.
+    """
+    callables = [leaf for _, leaf in leaves(arguments) if callable(leaf)]
+    modules = [module for leaf in callables for module in modules_of(leaf).values()]
+    return {id(tensor) for module in modules for tensor in torch.nn.Module.parameters(module)}
 
 
 def captured_tensors(fn: Any) -> list[torch.Tensor]:

@@ -13,6 +13,7 @@ from conformance.dtypes import ALL, dtype_name, is_float8, is_inexact, roundoff
 from conformance.errors import UsageError
 from conformance.execution.dispatch import is_ordinary
 from conformance.frameworks.pairs import TORCH, libraries_among
+from conformance.inference.callables import parameters_behind
 from conformance.inference.structure import (
     infer_floats,
     infer_mask,
@@ -193,8 +194,12 @@ class ExampleTensors:
         self.with_fixed_rank: set[str] = set()  # jagged and distributed tensors, which name an axis
         self.sparse_extents: set[int] = set()  # those that a sparse or jagged pattern fixes
         first_places: dict[int, str] = {}
+        self.parameters: list[torch.Tensor] = []
+        in_modules = parameters_behind(arguments)
         for place, leaf in leaves(self.arguments):
-            if isinstance(leaf, torch.Tensor):
+            if id(leaf) in in_modules and not is_opaque(leaf):
+                self.parameters.append(example_values(leaf))  # it varies as its module's does
+            elif isinstance(leaf, torch.Tensor):
                 self._add_tensor(place, first_places.setdefault(id(leaf), place), leaf)
         for argument in self.arguments.values():
             if isinstance(argument, Sparse):
@@ -204,7 +209,6 @@ class ExampleTensors:
             name: leaf for name, leaf in leaves(self.arguments) if isinstance(leaf, torch.nn.Module)
         }
         self.modules = [*modules.values(), *passed.values()]
-        self.parameters: list[torch.Tensor] = []
         for prefix, module in (modules | passed).items():
             for name, parameter in torch.nn.Module.named_parameters(module, prefix or "self"):
                 if is_opaque(parameter):

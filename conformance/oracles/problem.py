@@ -100,27 +100,35 @@ class Problem:
         comparison = TensorError(got, truth, key, allowance).judge(self.samples, measure)
         if key[0] is Part.OUTPUT and comparison.is_partial and not comparison.is_wrong:
             unmasked = self._unmasked(key[1], got, truth)
-            if unmasked is not None and unmasked.any():
+            if unmasked is not None:
                 shares = torch.where(unmasked, math.inf, 0.0)
                 return Comparison(math.inf, True, None, torch.zeros_like(shares), shares)
         return comparison
 
     def _unmasked(self, name: str, got: torch.Tensor, truth: torch.Tensor) -> torch.Tensor | None:
-        """Return where the oracle masks an entry with minus infinity, and the kernel does not.
+        """Return where the oracle masks an entry and the kernel does not, or None if nowhere.
 
-        Any number below all finite entries masks as well. Unlike a pole, such as log(0), a mask
-        is still there at a neighbouring point.
+        Any number below all finite entries masks as well as minus infinity does.
         """
         if truth.is_complex():
             return None
         truth = truth.to(got.device)
         lowest = truth.nan_to_num(0, 0, 0).min().clamp_max(0)
         unmasked = truth.isneginf() & ~(as_wide_float(got) < lowest)
-        neighbour = self.neighbourhood.one_neighbour if unmasked.any() else None
+        if unmasked.any():
+            unmasked &= self.masked(name).to(got.device)
+        return unmasked if unmasked.any() else None
+
+    def masked(self, name: str) -> torch.Tensor:
+        """Return which entries of a real output the oracle masks with minus infinity.
+
+        Unlike a pole, such as log(0), a mask is still there at a neighbouring point.
+        """
+        truth, neighbour = self.truth.outputs[name], self.neighbourhood.one_neighbour
         nearby = neighbour.outputs.get(name) if neighbour else None
         if nearby is None or nearby.shape != truth.shape:
-            return None
-        return unmasked & nearby.isneginf().to(got.device)
+            return torch.zeros_like(truth, dtype=torch.bool)
+        return truth.isneginf() & nearby.isneginf()
 
     def assess_outputs(
         self, outputs: Tensors, exact_at_jumps: bool = False, measure: bool = False

@@ -1,12 +1,14 @@
 """Wrong kernels that a kink, a jump, a mask or another input could hide, beside right twins."""
 
+import itertools
 import math
+import random
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.engine.kernels import assert_accepts, at, checks_failed, kernel, quick, randn
+from tests.engine.kernels import assert_accepts, at, checks_failed, kernel, quick, randn, sine
 
 X, SQUARE = randn(4, 6), randn(6, 6, seed=1)
 
@@ -98,3 +100,26 @@ def test_a_faint_input_gets_differences_of_its_own():
 
     assert checks_failed(at({}, beside_curvature(doubled_sine), *PAIR)) == {"gradient"}
     assert_accepts(at({}, beside_curvature(torch.sin), *PAIR))
+
+
+def test_a_mask_that_is_wrong_only_at_other_sizes_fails():
+    def short_only(x):
+        return causal(-math.inf if x.shape[-1] <= 32 else 0.0)(x)
+
+    assert checks_failed(quick(short_only, X, reference=causal(-math.inf))) == {"forward"}
+
+
+@pytest.mark.parametrize("period", [2, 11])
+def test_a_gradient_that_is_wrong_now_and_then_is_no_kink(period):
+    factors = itertools.cycle([1] * (period - 1) + [1.5])
+    assert "state" in checks_failed(quick(sine(lambda g, x: g * x.cos() * next(factors)), X))
+
+
+def test_sums_in_a_varying_order_may_differ_where_they_cancel():
+    order = random.Random(0)
+
+    def backward(g, x):
+        terms = [g * x.cos(), 2**14 * g * x, -(2**14) * g * x]
+        return sum(order.sample(terms, 3))
+
+    assert not quick(sine(backward), X).findings
