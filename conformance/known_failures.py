@@ -38,6 +38,7 @@ class KnownFailure:
     torch: str = ""  # the versions that have the fault, as pip takes them
     check: str
     target: str = ""
+    targets: str = ""  # all that fail the check in this case, if three or more do
     case: str
     control: str = ""  # a case without the fault's trigger, which was right
     reason: str
@@ -51,6 +52,7 @@ class KnownFailure:
             test=result.source,
             check=finding.check,
             target=finding.target,
+            targets=", ".join(finding.all_targets),
             case=finding.case_id,
             control=finding.control_id,
             reason=reason,
@@ -58,7 +60,8 @@ class KnownFailure:
 
     @property
     def pin(self) -> Pin:
-        return Pin(self.check, self.target, self.case, self.reason, self.control)
+        all_targets = tuple(self.targets.split(", ")) if self.targets else ()
+        return Pin(self.check, self.target, self.case, self.reason, self.control, all_targets)
 
     @property
     def applies_to_this_torch(self) -> bool:

@@ -93,6 +93,8 @@ class Finding:
     exception: str = ""  # several lines: the user's frames, and the whole text of what was raised
     tensor_file: str = ""  # the recorded tensors that the reproducer loads from beside itself
     control_id: str = ""  # a case without the trigger, which is right; a known failure keeps it
+    # If a case has more wrong targets than get a finding each, the last finding lists them all.
+    all_targets: list[str] = field(default_factory=list)
     tensor_bytes: bytes = field(default=b"", repr=False, compare=False)  # never in results.json
 
     @property

@@ -27,6 +27,7 @@ class Pin:
     case_id: str
     reason: str
     control_id: str = ""  # a case without the trigger, which was right when the pin was made
+    all_targets: tuple[str, ...] = ()  # those that failed the check then, if three or more did
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,8 @@ from conformance.dtypes import SINGLE_ROUNDOFF, roundoff
 from conformance.errors import UsageError
 from conformance.execution.dispatch import Interceptor
 from conformance.facts import Fact
+from conformance.generator.axes import SUBSET
+from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
 from conformance.modes import MODES
 from conformance.results import CONTEXT, THE_STEP, Finding, Result
@@ -142,9 +144,10 @@ def _with_remarks(result: Result, trial: Trial, unsettled_checks: set[str]) -> R
     """Return the result with those findings waived that no step of this model can meet."""
     harmless = []
     for finding in result.findings:
-        if finding.in_step is False and finding.check in unsettled_checks:
+        usage = _usage_behind(finding) if finding.in_step is False else ""
+        if usage in unsettled_checks:
             result.notes.append(_UNSETTLED.format(finding.check))
-        elif finding.in_step is False and _depends_on_usage(finding):
+        elif usage:
             harmless.append(finding)
     facts = Fact.OUTSIDE_STEP | Fact.of(STRICT=trial.strict)
     if not harmless or (excused := apply_rule(result, facts)) is None:
@@ -163,12 +166,17 @@ def _with_remarks(result: Result, trial: Trial, unsettled_checks: set[str]) -> R
     return excused
 
 
-def _depends_on_usage(finding: Finding) -> bool:
-    """Return whether a fault needs a way of using the kernel, and does not strike at random."""
+def _usage_behind(finding: Finding) -> str:
+    """Return the check of the way of using the kernel that a fault needs, or "" if it needs none.
+
+    One that strikes at random, or at some sizes or values, needs none.
+    """
+    if finding.exception and finding.case_id and SUBSET in Recipe.from_id(finding.case_id).choices:
+        return "subset"
     if finding.check == "state" and finding.entry:
         # If an oracle has judged it, and not an undisturbed call, then a plain call was wrong.
-        return "undisturbed" in finding.entry.expected
-    return finding.check in _FIXED_BY_THE_MODEL
+        return "state" if "undisturbed" in finding.entry.expected else ""
+    return finding.check if finding.check in _FIXED_BY_THE_MODEL else ""
 
 
 def _calls_to_judge(kernel: RecordedKernel, trial: Trial) -> Iterator[_CallToJudge]:
@@ -248,7 +256,7 @@ def _can_harm_step(finding: Finding, kernel: RecordedKernel, names: list[str]) -
         if finding.target in names:
             return names.index(finding.target) in needed
         return not finding.target.startswith(("the cotangent", "output"))
-    needs_second_call = finding.check == "state" and _depends_on_usage(finding)
+    needs_second_call = _usage_behind(finding) == "state"
     return not needs_second_call and finding.check not in MODES
 
 

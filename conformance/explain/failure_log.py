@@ -90,7 +90,7 @@ class FailureLog:
         experiments = experiments.further(limit=limit, targets=targets[:MOST_ALIKE])
         for position, shrunk in enumerate(group[:MOST_ALIKE], 1):
             explained = self._explained(shrunk, experiments) if shrunk.notes else shrunk
-            self.record(explained, targets[MOST_ALIKE:] if position == MOST_ALIKE else [])
+            self.record(explained, targets if position == MOST_ALIKE else [])
 
     def _explained(self, shrunk: Counterexample, experiments: Experiments) -> Counterexample:
         """Return the counterexample with its confirmed conditions, further cases and a control."""
@@ -104,14 +104,14 @@ class FailureLog:
             control = control_for(confirmed, experiments)
         return replace(confirmed, others=others, control=control)
 
-    def record(self, counterexample: Counterexample, alike: Sequence[str] = ()) -> None:
-        """Put a finding into the result. `alike` are further targets that fail the same check."""
+    def record(self, counterexample: Counterexample, all_targets: Sequence[str] = ()) -> None:
+        """Put a finding into the result. `all_targets` are those that fail the same check."""
         has_time = not self._runner.clock.is_over()
         finding = make_finding(counterexample, self.example, may_call=has_time)
         if self._trial.operator.discovered.recorded:
             finding.in_step = self.example is None or self._is_in_example(counterexample.failure)
-        if alike:
-            names = ", ".join(f"`{name}`" for name in alike)
+        finding.all_targets = list(all_targets)
+        if names := ", ".join(f"`{name}`" for name in all_targets[MOST_ALIKE:]):
             finding.message += f" The check also fails for {names}."
         is_waived = finding.check in self._trial.allow
         (self._result.waived if is_waived else self._result.findings).append(finding)

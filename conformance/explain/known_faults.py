@@ -6,6 +6,7 @@ entry was written. If the control fails now, that is another fault, whatever the
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from conformance.checks.case_result import FailureKey
@@ -58,17 +59,22 @@ class KnownFaults:
                 raise
             if pinned := Counterexample.find(evaluation, (pin.check, pin.target)):
                 result.known.append(replace(make_finding(pinned), reason=pin.reason))
-                alike = [
-                    other.key for other in pinned.evaluation.failures if other.check == pin.check
-                ]
                 fault = _Fault(pin, pinned)
-                for key in {pinned.failure.key, *alike[MOST_ALIKE:]}:
-                    self._faults[key].append(fault)
+                for target in {pinned.failure.target, *self._further_targets(pin, pinned)}:
+                    self._faults[pin.check, target].append(fault)
             else:
                 message = "The pinned case no longer fails."
                 result.fixed.append(
                     Finding(pin.check, message, pin.target, case_id=pin.case_id, reason=pin.reason)
                 )
+
+    def _further_targets(self, pin: Pin, pinned: Counterexample) -> Sequence[str]:
+        """Return the targets that a pin covers too, since they got no finding of their own."""
+        if any(other.all_targets for other in self._runner.trial.pins if other.check == pin.check):
+            return pin.all_targets[MOST_ALIKE:]
+        # A stored entry need not list them, and then those that fail now are all there is to go by.
+        failures = pinned.evaluation.failures
+        return [other.target for other in failures if other.check == pin.check][MOST_ALIKE:]
 
     def beyond(self, new: Counterexample, space: SearchSpace) -> Counterexample | None:
         """Return the failure as it shows without the known triggers, or None if it goes too."""

@@ -52,6 +52,7 @@ def discover(operator: Operator, example: Case) -> tuple[Operator, Touched]:
     if operator.framework:
         operator = operator.with_discovered(unshared=_unshared(slots, example, reference))
         parameters = {name for _, _, name in example.call.homes} & {*example.wrt}
+        parameters -= operator.discovered.unshared
         if reference.outputs and (unread := (parameters & kernel.used) - reference.used):
             note = f"The reference does not read `{min(unread)}`, which varies as an input does."
             operator = replace(operator, notes=(*operator.notes, note))
@@ -166,9 +167,19 @@ def _unshared(slots: dict[str, Slot], example: Case, reference: Touched) -> froz
     free = slots.keys() - example.call.slots.keys()
     names = {name for name in free if id(slots[name].spec.example) not in reference.tensors}
     for name, slot in example.call.slots.items():
-        if isinstance(slot.spec, Initial) and reference.outputs and name not in reference.used:
-            names.add(name)
+        if slot.role != "argument" and reference.outputs and name not in reference.used:
+            is_copied = any(
+                _is_copy(read, slot.spec.example) for read in reference.tensors.values()
+            )
+            if is_copied or isinstance(slot.spec, Initial):
+                names.add(name)
     return frozenset(names)
+
+
+def _is_copy(tensor: torch.Tensor, original: torch.Tensor | None) -> bool:
+    """Return whether a tensor is another one with the original's values, in any dtype."""
+    is_other = original is not None and tensor is not original and tensor.shape == original.shape
+    return is_other and same_values(tensor.detach().to(original), original)
 
 
 def _differentiable_outputs(

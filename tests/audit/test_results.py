@@ -495,3 +495,32 @@ def test_an_option_that_the_model_does_not_pass_is_tried_only_if_strict():
         "pass",
         "fail",
     ]
+
+
+def checkpointed(factor):
+    class Checkpoint(torch.autograd.Function):
+        """As diffusion models write it. Its backward raises if any input is frozen."""
+
+        @staticmethod
+        def forward(ctx, run, x, *parameters):
+            ctx.run, ctx.x, ctx.parameters = run, x, parameters
+            return run(x)
+
+        @staticmethod
+        def backward(ctx, g):
+            x = ctx.x.detach().requires_grad_()
+            with torch.enable_grad():
+                dx, *others = torch.autograd.grad(ctx.run(x), [x, *ctx.parameters], g)
+            return None, dx, *(factor * other for other in others)
+
+    return Checkpoint.apply
+
+
+@pytest.mark.parametrize(("factor", "verdict"), [(1, "pass"), (1.1, "fail")])
+def test_a_parameter_that_is_also_an_argument_stays_one_tensor(factor, verdict):
+    layer, x = nn.Linear(6, 5), randn(4, 6).requires_grad_()
+    with conformance.record() as recording:
+        checkpointed(factor)(layer.forward, x, *layer.parameters()).square().sum().backward()
+    (result,) = recording.check(profile="quick").results
+    assert result.verdict == verdict, result
+    assert any(finding.in_step for finding in result.findings) == (verdict == "fail")

@@ -302,6 +302,19 @@ def test_a_reference_may_hold_copies_of_the_kernels_layers_in_any_form(form):
     assert_passes(quick(lambda x: last(first(x).tanh()), X, reference=reference))
 
 
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_reference_may_hold_clones_of_the_parameters(factor):
+    layer = torch.nn.Linear(5, 3)
+    weight, bias = (parameter.detach().clone() for parameter in layer.parameters())
+    scaled = kernel(torch.clone, lambda g, _: factor * g)
+    outcome = quick(
+        lambda x: x @ scaled(layer.weight).T + layer.bias,
+        X,
+        reference=lambda x: x @ weight.T + bias,
+    )
+    assert [each.target for each in outcome.findings] == ([] if factor == 1 else ["layer.weight"])
+
+
 def test_a_parameter_that_the_reference_ignores_is_named():
     (result,) = quick(Scale(), X, reference=torch.clone).results
     assert any("does not read `self.gain`" in note for note in result.notes)

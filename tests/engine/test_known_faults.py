@@ -1,5 +1,6 @@
 """A known failure covers its own fault, and no other."""
 
+from dataclasses import replace
 from functools import cache
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 from conformance.generator.recipe import Recipe
 from conformance.inference.declare import declare
+from conformance.known_failures import KnownFailure
 from conformance.search.trials import run_trial
 from conformance.trial import Pin, Trial
 from tests.engine.kernels import randn, sine
@@ -136,3 +138,21 @@ def test_the_search_keeps_away_from_a_known_crash_and_goes_on():
     crash = [Pin("crash", "", Recipe(0, {"flag": "True"}).id, "known")]
     assert search("a flag", pins=crash).rules["crashed_before"]
     assert search("a flag", "a tail", pins=crash).findings
+
+
+@pytest.mark.parametrize(
+    ("wrong_then", "wrong_now", "verdict"), [(3, 4, "fail"), (4, 5, "fail"), (5, 5, "known")]
+)
+def test_it_covers_the_targets_that_were_wrong_when_it_was_written(wrong_then, wrong_now, verdict):
+    def run(wrong, pins=()):
+        def total(*xs):
+            return sum(map(sine(lambda g, x: g), xs[:wrong])) + sum(map(torch.sin, xs[wrong:]))
+
+        operator = declare(total, tuple(randn(5, 3)), {})
+        return run_trial(Trial(operator, "cpu", torch.float32, "quick", pins=tuple(pins)))
+
+    then = run(wrong_then)
+    pins = [KnownFailure.of(then, finding, "known").pin for finding in then.findings]
+    assert run(wrong_now, pins).verdict == verdict
+    if verdict == "known":  # as entries were stored before they listed the targets
+        assert run(wrong_now, [replace(pin, all_targets=()) for pin in pins]).verdict == "known"
