@@ -61,14 +61,6 @@ RULES = (
         refusal="the {stage} raises {error}",
     ),
     Rule(
-        "no_wide_run",
-        "With no reference, the oracle is the kernel in the wider dtype that its example took.",
-        Fact.ORACLE_RAISES,
-        unless=Fact.HAS_REFERENCE,
-        refusal="{claim}",
-        unreached="the cases that the kernel refuses in a wider dtype; a reference can judge them",
-    ),
-    Rule(
         "no_oracle",
         "Where the oracle raises, nothing says what the answer is.",
         Fact.ORACLE_RAISES,

@@ -2,16 +2,15 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
-from typing import TypeVar
+from dataclasses import replace
 
 import torch
 
 from conformance.boundary import Raised, Stage
 from conformance.checks import in_modes
 from conformance.checks.accepts import check_accepts, check_cost, check_traits
-from conformance.checks.case_result import CaseLog, Failure, Reason
-from conformance.checks.context import Context
+from conformance.checks.case_result import Failure, Reason
+from conformance.checks.context import Context, Widening
 from conformance.checks.evaluation import (
     OUT_OF_MEMORY,
     CheckOptions,
@@ -24,6 +23,7 @@ from conformance.checks.other_oracles import check_other_oracles
 from conformance.checks.outputs import check_draws, check_outputs
 from conformance.checks.repeats import check_leaves, check_state, check_without_gradients
 from conformance.checks.replicas import check_replicas
+from conformance.checks.reuse import Memo
 from conformance.checks.same_function import check_other_dtype, differs_at_this_rank
 from conformance.checks.side_effects import check_contract, check_writes
 from conformance.checks.uninitialised import check_uninitialised
@@ -32,12 +32,11 @@ from conformance.facts import Fact
 from conformance.frameworks.ranks.messages import RankFailed
 from conformance.generator.case import Case
 
-Log = TypeVar("Log", bound=CaseLog)
-Check = Callable[[Log], Iterable[Failure]]
+Check = Callable[[Evaluation], Iterable[Failure]]
 
 # They run in this order, until the case is refused or a check ends it.
 _OF_ONE_RUN = (check_accepts, check_traits, check_writes)
-CASE_CHECKS: tuple[Check[Evaluation], ...] = (
+CASE_CHECKS: tuple[Check, ...] = (
     *_OF_ONE_RUN,
     check_cost,
     check_uninitialised,
@@ -63,27 +62,33 @@ CASE_CHECKS: tuple[Check[Evaluation], ...] = (
 
 def judge_case(context: Context, case: Case, options: CheckOptions) -> Evaluation:
     """Run the kernel on a case, and return its evaluation after every check."""
+    evaluation = _run_checks(context, case, options)
+    context, tested = evaluation.context, context.dtype.to_real()
+    is_own_oracle = not context.has_reference and context.widening.precision != tested
+    if Fact.ORACLE_RAISES in evaluation.excused and is_own_oracle and not evaluation.is_first:
+        # It may have a path for this case that takes only the tested dtype.
+        narrow = replace(context, widening=Widening(), memo=Memo(context.memo.meter))
+        return _run_checks(narrow.with_precision(tested), case, options)
+    return evaluation
+
+
+def _run_checks(context: Context, case: Case, options: CheckOptions) -> Evaluation:
+    """Return the evaluation, with what the policy leaves of each check's failures."""
     evaluation = None
     with suppress(torch.OutOfMemoryError):
         evaluation = evaluate(context, case, options)
         if evaluation.is_clean:
-            checks = _OF_ONE_RUN if options.is_one_run else CASE_CHECKS
-            judge((partial(_run_check, check) for check in checks), evaluation)
+            for check in _OF_ONE_RUN if options.is_one_run else CASE_CHECKS:
+                evaluation.record(_run_check(check, evaluation))
+                if evaluation.is_over:
+                    break
         return evaluation
     if evaluation and evaluation.failures:  # what was seen before the memory ran out still counts
         return evaluation
     return unanswered(context, case, options, OUT_OF_MEMORY)
 
 
-def judge(checks: Iterable[Check[Log]], log: Log) -> None:
-    """Run the checks in order, and record in the log what the policy leaves of their failures."""
-    for check in checks:
-        log.record(check(log))
-        if log.is_over:
-            return
-
-
-def _run_check(check: Check[Evaluation], evaluation: Evaluation) -> list[Failure]:
+def _run_check(check: Check, evaluation: Evaluation) -> list[Failure]:
     """Return a check's failures, even if the user's code raises in a call that the check makes."""
     failures: list[Failure] = []
     try:

@@ -61,7 +61,6 @@ class Discovered:
     has_margins: bool = False  # its allocations are padded, so that a stray store does no harm
 
     # Its Triton kernels
-    launches_triton: bool = False  # in the example's call
     is_interpreted: bool = False  # those launches are on the CPU
     has_interpreted_reference: bool = False
     has_idle_triton: bool = False  # its code names a Triton kernel, and the example launches none

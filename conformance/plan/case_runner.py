@@ -183,7 +183,7 @@ class CaseRunner:
         evaluation.steps = launch_log.state.steps_done - steps_before
         self.config_count = max(self.config_count, evaluation.seen.triton.config_count)
         evaluation.opens_lines = lines is not None and lines.count > lines_before
-        if evaluation.context.is_calibrated:
+        if evaluation.is_first:
             self.context = evaluation.context
         self._uses_empty |= evaluation.poison.was_used
         for topic, text in evaluation.notes.items():

@@ -85,9 +85,8 @@ class Supervisor(TrialReceiver):
 
     def pytest_sessionstart(self, session: pytest.Session) -> None:
         session.config.pluginmanager.register(self._collection)
-        # Nothing tells beforehand which tests make checks, so plain pytest has to ask for seeding.
-        if self._run_config.is_command or self._settings.has_seed:
-            session.config.pluginmanager.register(Seeding(self._settings.seed))
+        for_all_tests = self._run_config.is_command or self._settings.has_seed
+        session.config.pluginmanager.register(Seeding(self._settings.seed, for_all_tests))
         traceback_file = self._journal.traceback_file(self._worker) if self._worker else None
         self._watchdog = Watchdog(self._settings.timeout, traceback_file)
 

@@ -91,7 +91,6 @@ def prepared(trial: Trial) -> Iterator[tuple[Trial, Touched]]:
         is_raw=first.is_raw or first.is_interpreted,
         has_raw_reference=first.has_raw_reference or first.has_interpreted_reference,
         has_margins=first.has_margins,
-        launches_triton=first.launches_triton,
         is_interpreted=first.is_interpreted,
         has_interpreted_reference=first.has_interpreted_reference,
         has_idle_triton=not first.launches_triton

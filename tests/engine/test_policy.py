@@ -198,7 +198,6 @@ RIGHT_KERNELS = {
     "other_function": lambda: conformance.check(last_axis, X, reference=second_axis),
     "refused_by_contract": refusing_contract,
     "no_oracle": lambda: quick(torch.sin, X, reference=only_if(lambda x: x.numel() < 99)),
-    "no_wide_run": lambda: quick(only_if(lambda x: x.dtype == X.dtype or x.numel() < 99), X),
     "outside_reference": lambda: quick(
         lambda x: x.log(), X.sigmoid(), reference=torch.log, strict=True
     ),
@@ -262,7 +261,6 @@ BY_FACTS = {
 
 
 MORE_GENERAL = {
-    "no_wide_run": ["no_oracle"],
     "outside_reference": ["outside_example"],
     "repaired_broadcast": ["repaired_by_autograd"],
     "unasked_mode": ["refused_mode"],
@@ -274,7 +272,6 @@ LISTED = {
     "unmarked_input": "the gradient of `w`",
     "unasked_mode": "autocast",
     "ignored_dtype": "wider dtypes",
-    "no_wide_run": "refuses in a wider dtype",
 }
 
 
@@ -366,7 +363,7 @@ def test_only_the_policy_refuses_a_case():
 def test_strict_lets_stand_only_the_refusals_that_are_not_the_kernels():
     kept = {e.name for e in policy.RULES if e.refusal and Fact.STRICT not in e.unless}
     no_right_answer = {"refused_by_contract", "no_oracle", "outside_reference", "overlapping_write"}
-    undefined = {"outside_example", "refused_range", "unreached_backward", "no_wide_run"}
+    undefined = {"outside_example", "refused_range", "unreached_backward"}
     never_run = {"withheld", "crashed_before", "out_of_memory"}
     never_launched = {"uninterpretable", "launch_budget", "needs_gpu"}
     assert kept == no_right_answer | undefined | never_run | never_launched

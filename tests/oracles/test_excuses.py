@@ -123,3 +123,16 @@ def test_sums_in_a_varying_order_may_differ_where_they_cancel():
         return sum(order.sample(terms, 3))
 
     assert not quick(sine(backward), X).findings
+
+
+@pytest.mark.parametrize("factor", [1, 1.1])
+def test_a_path_that_takes_no_wider_dtype_is_judged_in_its_own(factor):
+    def dispatching(x):
+        if x.shape[-1] <= 32:
+            return x.sin()
+        assert x.dtype == torch.float32
+        return sine(lambda g, x: factor * g * x.cos())(x)
+
+    (result,) = quick(dispatching, X).results
+    assert not result.refusals
+    assert {finding.check for finding in result.findings} == ({"gradient"} if factor > 1 else set())

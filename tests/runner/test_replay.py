@@ -31,7 +31,7 @@ def verify(kernel, x):
     conformance.assert_conforms(kernel, x, profile="quick")
 """
 OTHER = """
-import conformance, random
+import random
 
 random.seed(3)
 EXPECTED = random.Random(3).random()
@@ -55,8 +55,9 @@ def test_a_replay_has_the_numbers_of_the_run_or_says_why_not(tmp_path):
     assert "gradconform replay" not in of_drawn
 
 
-def test_plain_pytest_seeds_nothing_unless_it_is_given_a_seed(tmp_path):
+def test_with_no_seed_plain_pytest_seeds_only_the_files_that_name_the_package(tmp_path):
     project = Project(tmp_path)
     project.write("pyproject.toml", "[tool.gradconform]\n")
     project.write("test_other.py", OTHER)
-    assert "1 passed" in project.run("pytest", status=0).stdout
+    project.write("test_ours.py", f"import conformance\n{OTHER.replace('==', '!=')}")
+    assert "2 passed" in project.run("pytest", status=0).stdout
