@@ -9,9 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.operator import Contract, Operator
-from conformance.declaration.specs import EXTREMES, Floats
+from conformance import Contract, Draw, Floats, Operator
+from conformance.declaration.specs import EXTREMES
 from conformance.dtypes import REAL
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
@@ -26,7 +25,8 @@ class SmoothL1(torch.autograd.Function):
         if not 0 < curvature < math.inf:
             raise ValueError(f"sigma must be nonzero and finite, as must its square, got {sigma}")
         ctx.save_for_backward(x, target, weight)
-        d = weight * (wide(x) - wide(target))
+        # The weight is widened too, or it would set the dtype when x and target have rank 0.
+        d = wide(weight) * (wide(x) - wide(target))
         # The clamp selects the branch, so that no huge d is ever squared.
         slope = (d * curvature).clamp_(-1, 1)
         return d.sub_(slope, alpha=0.5 / curvature).mul_(slope).sum().to(x.dtype)
@@ -36,7 +36,7 @@ class SmoothL1(torch.autograd.Function):
         x, target, weight = ctx.saved_tensors
         needs_x, needs_target, needs_weight = ctx.needs_input_grad[:3]
         difference = wide(x) - wide(target)
-        slope = (weight * difference).mul_(ctx.curvature).clamp(-1, 1).mul_(wide(grad))
+        slope = (wide(weight) * difference).mul_(ctx.curvature).clamp(-1, 1).mul_(wide(grad))
         d_x = d_target = d_weight = None
         if needs_x or needs_target:
             d_difference = slope * weight

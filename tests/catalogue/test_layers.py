@@ -9,12 +9,13 @@ from torch import tensor
 from cases.historic.layers import FAULTS
 from reference_impls import layers
 from reference_impls.layers import WeightedEuclidean, binary_step, smooth_l1, weighted_euclidean
+from tests.catalogue.gradients import leaf, vjp
 
 ones = torch.ones
 
 
 def leaves(*values, dtype=torch.float64):
-    return [tensor(value, dtype=dtype, requires_grad=True) for value in values]
+    return [leaf(value, dtype) for value in values]
 
 
 def unit_layer(**options):
@@ -98,6 +99,11 @@ def test_parameters_are_trained_with_input_gradients_off():
 def test_smooth_l1_weighs_inside_the_loss():
     # The weight moves d from the parabola to the line.
     assert smooth_l1(tensor(0.125), tensor(0.0), tensor(-4.0), sigma=2).item() == 0.5 - 1 / 8
+
+
+def test_smooth_l1_of_scalars_is_computed_in_more_than_half_precision():
+    x, target, weight = leaves(1, 0, [2**-13], dtype=torch.float16)
+    assert vjp(smooth_l1(x, target, weight, sigma=2**-7), weight, 2**14) == [2**-13]
 
 
 def test_binary_step_passes_no_gradient():
