@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.operator import Contract, Operator
-from conformance.declaration.specs import Floats
+from conformance import Contract, Draw, Floats, Operator
 from conformance.dtypes import REAL, roundoff
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide

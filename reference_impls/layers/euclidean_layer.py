@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from conformance.declaration.draw import Draw
+from conformance import Draw
 from reference_impls.common import wide
 from reference_impls.layers import euclidean
 from reference_impls.layers.base import Layer, accumulate, parameter, uniform_parameter

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.operator import Operator
-from conformance.declaration.specs import Floats, Spec
+from conformance import Draw, Floats, Operator
+from conformance.declaration.specs import Spec
 from conformance.dtypes import is_inexact
 from conformance.inference.structure import infer_floats, infer_mask
 from conformance.trees import leaves, map_leaves

@@ -164,6 +164,8 @@ OPERATORS = [
         cumprod,
         framework=lambda x, dim: torch.cumprod(x, dim),
         analytic=_cumprod_analytic,
+        # Torch's division is a poor model. Since `cumprod` thus sets its own allowance, only the
+        # tests of stated values would show that it had lost accuracy.
         rounding_model=cumprod,
         formula="dx_k = conj(y_{k-1}) r_k, where r_k = g_k + conj(x_{k+1}) r_{k+1}",
         framework_caveat=(

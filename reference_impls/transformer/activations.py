@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.declaration.domain import Domain
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats
+from conformance import Domain, Draw, Floats
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
 from reference_impls.transformable import transformable

@@ -9,8 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats, Mask
+from conformance import Draw, Floats, Mask
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide, without_autocast

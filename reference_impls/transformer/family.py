@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.operator import Contract, Operator
-from conformance.declaration.specs import Floats
+from conformance import Contract, Draw, Floats, Operator
 from conformance.dtypes import REAL
 
 declare = partial(Operator, family="transformer", dtypes=REAL, order=2, contract=Contract())

@@ -8,8 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats, Indices
+from conformance import Draw, Floats, Indices
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide, without_autocast
 from reference_impls.transformable import transformable

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats
+from conformance import Draw, Floats
 from reference_impls import analytic
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import unbroadcast, wide

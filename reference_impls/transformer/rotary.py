@@ -6,8 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from conformance.declaration.draw import Draw
-from conformance.declaration.specs import Floats
+from conformance import Draw, Floats
 from reference_impls.analytic import Array, Derivation
 from reference_impls.common import wide
 from reference_impls.transformable import transformable
