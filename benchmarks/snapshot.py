@@ -87,8 +87,11 @@ def compare(*paths):
     before, after = (sum(each[name].get("seconds", 0) for name in shared) for each in (old, new))
     print(*changes, sep="\n")
     print(f"{len(changes)} changes in {len(shared)} results; {before:.0f} s -> {after:.0f} s")
-    return bool(changes)
+    return bool(changes) or not shared
 
 
 if __name__ == "__main__":
-    sys.exit({"record": record, "compare": compare}[sys.argv[1]](*sys.argv[2:]))
+    commands = {"record": record, "compare": compare}
+    if len(sys.argv) < 4 or sys.argv[1] not in commands:
+        sys.exit(f"{__doc__}\nThe sets: {', '.join(SETS)}")
+    sys.exit(commands[sys.argv[1]](*sys.argv[2:]))

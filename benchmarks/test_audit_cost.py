@@ -3,23 +3,17 @@
 pytest benchmarks/test_audit_cost.py -s
 """
 
-import time
 from statistics import median
 
 import pytest
 import torch
 
 import conformance
+from benchmarks.measuring import seconds
 from conformance.profiles import DEFAULT_MEMORY_BUDGET
 
 pytest.importorskip("transformers")
 from cases.audited_models import gpt2
-
-
-def seconds(run):
-    started = time.process_time()
-    run()
-    return time.process_time() - started
 
 
 def costs(model, batch, rounds):

@@ -4,6 +4,7 @@ pytest benchmarks/test_check_cost.py -s
 """
 
 import time
+import timeit
 
 import pytest
 import torch
@@ -22,13 +23,7 @@ def layer_example():
 
 def seconds_of(work, repeats):
     """Return the processor time of one call, which is the least of three rounds."""
-    rounds = []
-    for _ in range(3):
-        started = time.process_time()
-        for _ in range(repeats):
-            work()
-        rounds.append((time.process_time() - started) / repeats)
-    return min(rounds)
+    return min(timeit.repeat(work, "gc.enable()", time.process_time, 3, repeats)) / repeats
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import time
 
 import pytest
 
+from benchmarks.measuring import seconds
 from cases.commands import results_of
 
 pytest.importorskip("transformers")
@@ -31,11 +32,6 @@ os._exit(0)
 """
 
 
-def seconds(run):
-    started = time.perf_counter()
-    return run(), time.perf_counter() - started
-
-
 @pytest.mark.parametrize("batch", ["1 16", "8 128"])
 def test_time_in_runs_of_the_script(tmp_path, batch):
     (tmp_path / "train.py").write_text(SCRIPT)
@@ -46,10 +42,13 @@ def test_time_in_runs_of_the_script(tmp_path, batch):
     def plain():
         subprocess.run(shlex.split(eager), cwd=tmp_path, check=True, capture_output=True)
 
+    def compared():
+        (result,), _ = results_of(tmp_path, "compare", eager, fused)
+        assert result.verdict == "pass"
+
     plain()  # fills the caches
-    _, one = seconds(plain)
-    ((result,), _), whole = seconds(lambda: results_of(tmp_path, "compare", eager, fused))
+    one, whole = (seconds(run, clock=time.perf_counter) for run in (plain, compared))
     print(
         f"\nOn {batch} tokens a run takes {one:.1f} s, and the comparison {whole / one:.2f} runs."
     )
-    assert result.verdict == "pass" and whole <= 4 * one
+    assert whole <= 4 * one

@@ -3,54 +3,37 @@
 pytest benchmarks/test_gradcheck_speed.py -s
 """
 
-import os
-import time
-from itertools import accumulate
 from statistics import median
 
 import pytest
 import torch
 from torch.autograd.gradcheck import GradcheckError
-from torch.autograd.profiler import profile
 
+from benchmarks.measuring import peak_bytes, seconds
 from conformance import gradcheck
 from tests.dropin.kernels import altered, layer_norm, normal, scaled
 
 LARGE = (1024, 1024)
 
 
-def seconds(call, rounds):
-    """The median processor time, after one call to warm up if there are several."""
-    times = []
-    for _ in range(rounds + (rounds > 1)):
-        started = time.process_time()
-        call()
-        times.append(time.process_time() - started)
-    return median(times[-rounds:])
-
-
-def peak_bytes(call):
-    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
-    with profile(profile_memory=True) as profiler:
-        call()
-    events = [each for each in profiler.kineto_results.events() if each.name() == "[memory]"]
-    events.sort(key=lambda each: each.start_ns())
-    return max(accumulate(each.nbytes() for each in events))
+def median_seconds(call, rounds):
+    call()  # warms up
+    return median(seconds(call) for _ in range(rounds))
 
 
 def test_a_thousand_times_faster_than_torch():
     x = normal(32, 128)
-    ours = seconds(lambda: gradcheck(layer_norm, x), 50)
+    ours = median_seconds(lambda: gradcheck(layer_norm, x), 50)
     torch.autograd.gradcheck(layer_norm, normal(2, 3))
-    theirs = seconds(lambda: torch.autograd.gradcheck(layer_norm, x), 1)
+    theirs = seconds(torch.autograd.gradcheck, layer_norm, x)
     print(f"\n4,096 elements: {ours * 1e3:.2f} ms, torch's {theirs:.2f} s: {theirs / ours:,.0f}x")
     assert theirs / ours >= 1000
 
 
 def test_a_million_elements_cost_at_most_fifty_forwards_and_backwards():
     x, cotangent = normal(*LARGE), normal(*LARGE, seed=1).detach()
-    once = seconds(lambda: torch.autograd.grad(layer_norm(x), x, cotangent), 30)
-    ours = seconds(lambda: gradcheck(layer_norm, x), 15)
+    once = median_seconds(lambda: torch.autograd.grad(layer_norm(x), x, cotangent), 30)
+    ours = median_seconds(lambda: gradcheck(layer_norm, x), 15)
     print(f"\n2^20 elements: {ours * 1e3:.0f} ms, {ours / once:.1f}x one forward and backward")
     assert ours / once <= 50
 

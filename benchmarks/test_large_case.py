@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
+from benchmarks.measuring import seconds
 from conformance.checks.evaluation import CheckOptions
 from conformance.declaration.draw import EXAMPLE
 from conformance.execution.isolation import isolated
@@ -35,20 +36,19 @@ def normal(*shape, dtype):
     return torch.randn(shape, dtype=dtype, device=DEVICE, generator=generator)
 
 
-def seconds(call):
-    """On the CPU it is processor time, which other work on the machine disturbs less."""
-    clock = time.process_time if DEVICE == "cpu" else time.perf_counter
-    wait = torch.get_device_module(DEVICE).synchronize
-    wait()
-    started = clock()
-    call()
-    wait()
-    return clock() - started
+def device_seconds(call):
+    """Return the processor time on the CPU, and on a GPU the time until its work is done."""
+    return seconds(call) if DEVICE == "cpu" else seconds(call, clock=time_once_idle)
+
+
+def time_once_idle():
+    torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def typical_seconds(call):
     call()
-    return median(seconds(call) for _ in range(ROUNDS))
+    return median(device_seconds(call) for _ in range(ROUNDS))
 
 
 class Waits(TorchFunctionMode):
@@ -87,7 +87,7 @@ def first_case():
     operator = declare(rms_norm, example, {}, reference, None, None, 1, False)
     runner = CaseRunner(Trial(operator, DEVICE, torch.bfloat16, "large"))
     with isolated(DEVICE):
-        yield runner, seconds(lambda: judge(runner, EXAMPLE, CheckOptions(measure=True)))
+        yield runner, device_seconds(lambda: judge(runner, EXAMPLE, CheckOptions(measure=True)))
 
 
 def test_a_case_costs_at_most_25_references(reference_seconds, first_case):

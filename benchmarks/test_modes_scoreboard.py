@@ -12,7 +12,9 @@ from cases.faults.modes import MODE_PAIRS
 
 
 def by_gradconform(pair, kernel):
-    return pair.run(kernel).verdict != "pass"
+    outcome = pair.run(kernel)
+    assert outcome.verdict in ("pass", "fail"), str(outcome)
+    return outcome.verdict == "fail"
 
 
 def by_opcheck(pair, kernel):

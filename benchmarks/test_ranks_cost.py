@@ -9,6 +9,7 @@ from statistics import median
 import pytest
 
 import conformance
+from benchmarks.measuring import seconds
 from cases.frameworks.parallel import PARALLEL, ColumnParallelLinear, linear_gradients
 
 LAYER = PARALLEL[0]
@@ -29,17 +30,14 @@ def on_two_ranks(reference):
         conformance.assert_conforms(whole, *LAYER.arguments(), reference=reference)
 
 
-def seconds(run, reference):
-    started = time.perf_counter()
-    run(reference)
-    return time.perf_counter() - started
-
-
 @pytest.mark.parametrize("reference", [LAYER.reference, None], ids=["referenced", "alone"])
 def test_two_ranks_take_at_most_five_times_as_long(reference):
     """Starting and stopping the ranks counts."""
     alone(reference)
-    rounds = [(seconds(alone, reference), seconds(on_two_ranks, reference)) for _ in range(3)]
+    rounds = [
+        [seconds(run, reference, clock=time.perf_counter) for run in (alone, on_two_ranks)]
+        for _ in range(3)
+    ]
     one, two = map(median, zip(*rounds, strict=True))
     print(f"\none process {one:.1f} s, two ranks {two:.1f} s: {two / one:.1f} times")
     assert two <= 5 * one

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tabulate import tabulate
 
+from benchmarks.measuring import seconds
 from conformance.reports import write_reports
 from conformance.storage import load_run
 from tests.reports.chromium import launch_chromium
@@ -41,21 +42,15 @@ def multiplied(times):
     return run
 
 
-def seconds(clock, function, *arguments):
-    start = clock()
-    function(*arguments)
-    return clock() - start
-
-
 def measure(browser, run, folder):
-    builds = [seconds(time.process_time, write_reports, run, folder) for _ in range(REPEATS)]
+    builds = [seconds(write_reports, run, folder) for _ in range(REPEATS)]
     figures = {"results": len(run.results), "build (CPU ms)": 1000 * min(builds)}
     for name in ("results.json", "report.html", "report.md"):
         figures[f"{name} (KiB)"] = (folder / name).stat().st_size / 1024
     rounds = []
     for _ in range(REPEATS):
         page = browser.new_page()
-        loading = seconds(time.perf_counter, page.goto, (folder / "report.html").as_uri())
+        loading = seconds(page.goto, (folder / "report.html").as_uri(), clock=time.perf_counter)
         delays = {name: page.evaluate(TIMED.format(action=js)) for name, js in ACTIONS.items()}
         rounds.append({"load": 1000 * loading} | delays)
         page.close()

@@ -1,16 +1,14 @@
 """The activation memory of a reversible chain by depth, beside plain autograd's.
 
-pytest --capture=no benchmarks/test_reversible_memory.py 2>/dev/null  # stderr is the profiler's log
+pytest benchmarks/test_reversible_memory.py -s
 """
-
-from itertools import accumulate
 
 import pytest
 import torch
 from tabulate import tabulate
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
+from benchmarks.measuring import peak_bytes
 from reference_impls.couplings import Adapted, additive_coupling, affine_coupling
 from reference_impls.couplings.declarations import forward_framework
 
@@ -33,15 +31,14 @@ def peak_activations(block, pairs, **options):
     x = torch.randn(SHAPE, generator=torch.Generator().manual_seed(0), requires_grad=True)
     for parameter in nn.ModuleList(module for pair in pairs for module in pair).parameters():
         parameter.grad = torch.zeros_like(parameter)  # allocated here, so that it is not counted
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+
+    def step():
         y = x.clone()
         for f, g_net in pairs:
             y = block(y, f, g_net, **options)
         y.square().sum().backward()
-        del y
-    events = [each for each in profiler.profiler.kineto_results.events() if each.nbytes()]
-    events.sort(key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events)) / x.nbytes, x.grad
+
+    return peak_bytes(step) / x.nbytes, x.grad
 
 
 @pytest.mark.parametrize("coupling", [additive_coupling, affine_coupling])

@@ -3,15 +3,13 @@
 pytest benchmarks/test_step_cost.py -s
 """
 
-import time
-from contextlib import nullcontext
-from itertools import accumulate
 from statistics import median
 
 import pytest
 import torch
 
 import conformance
+from benchmarks.measuring import peak_bytes, seconds
 
 pytest.importorskip("transformers")
 import transformers
@@ -25,12 +23,6 @@ def train(model, optimizer, loss_of):
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
         optimizer.step()
         optimizer.zero_grad()
-
-
-def seconds(run):
-    started = time.process_time()
-    run()
-    return time.process_time() - started
 
 
 def test_time_in_steps_of_distilgpt2():
@@ -63,14 +55,14 @@ def added_peak_bytes(width):
     model = torch.nn.Linear(width, width)
     optimizer, x = torch.optim.SGD(model.parameters(), 0.01), torch.randn(2, width)
 
-    def peak(context):
-        with torch.autograd.profiler.profile(profile_memory=True) as profiler, context:
-            train(model, optimizer, lambda model: model(x).square().mean())
-        events = [each for each in profiler.kineto_results.events() if each.name() == "[memory]"]
-        events.sort(key=lambda event: event.start_ns())
-        return max(accumulate(event.nbytes() for event in events))
+    def plain():
+        train(model, optimizer, lambda model: model(x).square().mean())
 
-    return peak(conformance.record(model)) - peak(nullcontext())
+    def recorded():
+        with conformance.record(model):
+            plain()
+
+    return peak_bytes(recorded) - peak_bytes(plain)
 
 
 def test_memory_does_not_grow_with_a_parameter():
