@@ -4,7 +4,7 @@ The backward (`Derivative`) and forward mode (`Tangent`) are each a function in 
 the first-order oracles apply to them.
 """
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -94,9 +94,11 @@ def _backward_of(function: Function, case: Case) -> Derivative:
 
 
 def _judge_double_backward(evaluation: Evaluation) -> list[Failure]:
+    lines = evaluation.context.lines
     try:
         problem = _backward_problem(evaluation)
-        got = _backward_of(evaluation.kernel(), evaluation.case).answer(*problem.point)
+        with lines.tracing() if lines else nullcontext():
+            got = _backward_of(evaluation.kernel(), evaluation.case).answer(*problem.point)
         names = list(problem.truth.gradients)
     except Raised as raised:
         claim = f"The double backward raises {one_line(raised.error)}"

@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from conformance.boundary import Stage, users_code
 from conformance.declaration.draw import TRAINING, Draw, Guess
@@ -225,8 +226,10 @@ def _own_state(module: torch.nn.Module) -> Iterator[tuple[Any, str, Role]]:
     tables: dict[Role, Any] = {"parameter": module._parameters, "buffer": module._buffers}
     for role, table in tables.items():
         for key, tensor in table.items():
-            # A sparse matrix has no strides to copy, and stays where it is.
-            if tensor is not None and not is_opaque(tensor) and tensor.layout == torch.strided:
+            # One that is still lazy is unused, and a sparse matrix has no strides to copy.
+            if tensor is None or is_lazy(tensor) or is_opaque(tensor):
+                continue
+            if tensor.layout == torch.strided:
                 yield table, key, role
 
 

@@ -212,7 +212,8 @@ def _summarise(example: torch.Tensor) -> _Summary | None:
 
 def distribution(spec: Floats, pattern: str) -> tuple[float, float, float | None, float | None]:
     """Return the centre, the spread and the two bounds of the spec's plain values."""
-    low, high = spec.low, spec.high
+    low = None if spec.low == -math.inf else spec.low
+    high = None if spec.high == math.inf else spec.high
     if spec.example is not None and (summary := _summary_of(spec.example)):
         if pattern == EXAMPLE_RANGE and summary.least < summary.most:
             low, high = summary.least, summary.most

@@ -213,7 +213,7 @@ class ExampleTensors:
             for name, parameter in torch.nn.Module.named_parameters(module, prefix or "self"):
                 if is_opaque(parameter):
                     self.opaque[name] = parameter
-                else:
+                elif not torch.nn.parameter.is_lazy(parameter):
                     self.parameters.append(example_values(parameter))
 
         self.specs: dict[str, Spec] = {}  # of the floating and the boolean tensors

@@ -174,11 +174,7 @@ def _literal_fields(stated: Floats, inferred: Floats, tested: torch.dtype) -> di
     if stated.symmetric:
         fields["symmetric"] = True
     low, high = stated.low, stated.high
-    if low == -math.inf:
-        fields["low"] = low = None
-    if high == math.inf:
-        fields["high"] = high = None
-    if low is not None and high is not None and not stated.transform:
+    if low is not None and high is not None and high < math.inf and not stated.transform:
         if high - inset(high, fields["dtype"] or tested) <= low:  # no room is left between them
             middle, radius = (low + high) / 2, (high - low) / 4
             fields |= {"low": None, "high": None, "zeros": False}

@@ -27,6 +27,7 @@ _MOST_LISTED = 6
 _COARSE = 0.01  # a resolution that is worth a note
 _NONE_SMALL = "No case is small enough for a second derivative. Give a smaller example."
 _ALL_WAIVED = "With what is waived, no case is left in which to judge the second derivative."
+_TOO_COARSE = "Differences in bfloat16 cannot judge a second derivative. Pass `reference=`."
 
 
 class Coverage:
@@ -178,6 +179,9 @@ class Statistics:
         wants_second_order = context.operator.order == 2 and needs_example
         if wants_second_order and not (gap or self._has_second_order or result.findings):
             gap = _ALL_WAIVED if self._has_repeated else _NONE_SMALL
+        is_coarse = context.widening.precision == torch.bfloat16 and not context.has_reference
+        if wants_second_order and is_coarse and not (gap or result.findings):
+            gap = _TOO_COARSE
         result.modes = {mode: result.modes[mode] for mode in MODES if mode in result.modes}
         for mode in [mode for mode in context.modes if mode not in result.modes]:
             why = "no custom operator ran" if mode == "fake" else "no case could be compared"

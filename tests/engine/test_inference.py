@@ -315,6 +315,18 @@ def test_a_reference_may_hold_clones_of_the_parameters(factor):
     assert [each.target for each in outcome.findings] == ([] if factor == 1 else ["layer.weight"])
 
 
+def test_a_lazy_module_that_is_never_called_is_left_alone():
+    layer = torch.nn.Linear(5, 3)
+    layer.unused = torch.nn.LazyLinear(2)
+    assert_passes(quick(layer, X))
+
+
+def test_a_declared_operator_may_have_an_infinite_bound():
+    domain = Domain(input=Floats("rows columns", low=0, high=math.inf))
+    operator = conformance.Operator("log", torch.log, domain=domain)
+    assert_passes(conformance.check_operator(operator, dtypes="float32", profile="quick"))
+
+
 def test_a_parameter_that_the_reference_ignores_is_named():
     (result,) = quick(Scale(), X, reference=torch.clone).results
     assert any("does not read `self.gain`" in note for note in result.notes)

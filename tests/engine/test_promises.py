@@ -577,6 +577,34 @@ def test_the_reference_judges_a_double_backward_that_takes_only_bfloat16(factor,
 
     outcome = quick(halves, X.bfloat16(), reference=torch.sin, order=2)
     assert [each.check for each in outcome.findings] == failed
+    if not failed:
+        assert_inconclusive(quick(halves, X.bfloat16(), order=2), "cannot judge a second")
+
+
+def test_a_backward_that_only_the_second_derivative_runs_counts_as_entered():
+    class Cosine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.cos()
+
+        @staticmethod
+        def backward(ctx, h):
+            return -h * ctx.saved_tensors[0].sin()
+
+    class Sine(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * Cosine.apply(ctx.saved_tensors[0])
+
+    for order, is_listed in ((1, True), (2, False)):
+        (result,) = quick(Sine.apply, X, order=order).results
+        assert any("never entered" in text for text in result.unreached) == is_listed
 
 
 def test_a_declared_surrogate_need_not_have_the_true_second_derivative():
