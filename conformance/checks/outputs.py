@@ -39,7 +39,7 @@ def check_outputs(evaluation: Evaluation) -> list[Failure]:
     failures = differing_shapes(outputs, truth.outputs) or _differing_types(evaluation)
     is_comparable = all(Fact.WIDER_OUTPUT in failure.facts for failure in failures)
     is_meant = context.oracle_rules_everywhere or case.is_extreme or evaluation.is_example
-    if is_comparable and not is_meant and (name := _undefined_output(evaluation.problem, outputs)):
+    if is_comparable and not is_meant and (name := _undefined_output(evaluation)):
         claim = f"{output_subject(name)} is not finite"
         return [Failure("forward", name, claim, facts=Fact.NOT_FINITE, is_final=True)]
     return failures
@@ -105,17 +105,20 @@ def _differing_types(evaluation: Evaluation) -> list[Failure]:
     return failures
 
 
-def _undefined_output(problem: Problem, got: Tensors) -> str:
+def _undefined_output(evaluation: Evaluation) -> str:
     """Return the first output that the oracle does not define, if there is one.
 
-    Minus infinity is a value if the kernel has it too, or if it masks a score.
+    Minus infinity is a value if the kernel has it too, or if it masks a score. But a function may
+    also give it outside its domain, where another formula gives NaN.
     """
+    problem, outputs = evaluation.problem, evaluation.seen.answer.outputs
     for name, truth in floating(problem.truth.outputs).items():
         if not truth.is_complex() and not truth.sum().isfinite():
-            differs = truth.isneginf() & (got[name].to(truth) != truth)
-            if (truth.isnan() | truth.isposinf()).any():
-                return name
-            if differs.any() and (differs & ~problem.masked(name)).any():
+            got = outputs[name].to(truth)
+            differs = truth.isneginf() & (got != truth)
+            if differs.any() and not evaluation.case.leaves_range:
+                differs &= got.isnan() | ~problem.masked(name)
+            if (truth.isnan() | truth.isposinf() | differs).any():
                 return name
     return ""
 

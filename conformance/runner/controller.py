@@ -1,5 +1,6 @@
 """Gathering the workers' results in the process that starts them, and recording their deaths."""
 
+import gc
 import pickle
 import shlex
 import shutil
@@ -34,6 +35,7 @@ from conformance.runner.supervisor import ASSERTED, Supervisor
 from conformance.settings import load_settings
 from pytest_gradconform import CONTROLLER
 
+_YOUNG_OBJECTS = 50_000  # between two collections of garbage, in a worker of the command
 _MOST_RERUNS = 24  # of one test after crashes, since its checks may differ each time
 
 
@@ -252,6 +254,11 @@ def activate(config: pytest.Config) -> None:
     if hasattr(config, "workerinput"):
         run_config, journal = pickle.loads(config.workerinput["gradconform"])
         worker = config.workerinput["workerid"]
+        if run_config.is_command:
+            # Torch brings a million objects, which the collector would walk again and again while
+            # they are imported, and several times more at the end.
+            gc.set_threshold(_YOUNG_OBJECTS)
+            config.add_cleanup(gc.freeze)
         config.pluginmanager.register(Supervisor(run_config, journal, worker))
         return
     try:
