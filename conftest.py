@@ -13,6 +13,12 @@ def pytest_addoption(parser):
     parser.addoption("--on", default="cpu", metavar="DEVICE", help="where the corpora run")
 
 
+def pytest_configure(config):
+    """Leave out the slow tests, unless paths or marks are named."""
+    if config.args_source is pytest.Config.ArgsSource.TESTPATHS and not config.option.markexpr:
+        config.option.markexpr = "not slow"
+
+
 @pytest.fixture(scope="session")
 def on(pytestconfig):
     return pytestconfig.getoption("on")

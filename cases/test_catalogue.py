@@ -8,6 +8,8 @@ import pytest
 from conformance.runner.cells import selected_cells
 from conformance.settings import load_settings
 
+pytestmark = pytest.mark.slow  # CI runs the catalogue on the simulated device
+
 
 def pytest_generate_tests(metafunc):
     settings = load_settings(metafunc.config.option, metafunc.config.rootpath)

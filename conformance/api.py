@@ -81,7 +81,7 @@ def check(
         isolate: Run in a child process, so that a crash costs one case and is named. By default
             that is done on the CPU for a kernel that may corrupt memory.
         modes: "all", or some of jvp, vmap, fake, compile, autocast and checkpoint. By default,
-            those for which the kernel has a rule of its own.
+            those for which the kernel has a rule of its own, and a trial of autocast.
     """
     if order not in (0, 1, 2):
         raise UsageError(f"order must be 0, 1 or 2, not {order!r}")

@@ -8,6 +8,7 @@ import pytest
 
 from cases.faults.corpus import PAIRS, RIGHT_KERNELS
 
+pytestmark = pytest.mark.slow  # CI names this file
 by_name = attrgetter("name")
 
 # Several pairs share one repaired twin, which is checked once for each distinct call.

@@ -63,7 +63,7 @@ def offer_declarations(
     may_be_meant = any(latest.candidates.get(_key(finding)) for finding in hidden)
     if hidden and latest is not first and not may_be_meant:
         text = declaration.text(operator)
-        first.result.notes.append(f"With {text} another fault shows. {hidden[0].message}")
+        first.result.notes.append(f"With {text} it still fails. {hidden[0].message}")
 
 
 def _next_candidates(

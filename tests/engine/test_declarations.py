@@ -289,7 +289,7 @@ def test_a_fault_behind_a_surrogate_is_named_and_nothing_is_offered():
 
     outcome = conformance.check(kernel(lambda x: (x > 0).to(x), overflowing), randn(3, 5))
     assert outcome.verdict == "fail" and not outcome.declaration
-    assert any('With surrogate=["arg0"] another fault shows' in each for each in outcome.notes)
+    assert any('With surrogate=["arg0"] it still fails' in each for each in outcome.notes)
 
 
 def test_a_solver_may_be_accurate_only_in_the_examples_range():

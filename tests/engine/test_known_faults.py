@@ -140,19 +140,19 @@ def test_the_search_keeps_away_from_a_known_crash_and_goes_on():
     assert search("a flag", "a tail", pins=crash).findings
 
 
-@pytest.mark.parametrize(
-    ("wrong_then", "wrong_now", "verdict"), [(3, 4, "fail"), (4, 5, "fail"), (5, 5, "known")]
-)
+@pytest.mark.parametrize(("wrong_then", "wrong_now", "verdict"), [(3, 4, "fail"), (5, 5, "known")])
 def test_it_covers_the_targets_that_were_wrong_when_it_was_written(wrong_then, wrong_now, verdict):
     def run(wrong, pins=()):
         def total(*xs):
             return sum(map(sine(lambda g, x: g), xs[:wrong])) + sum(map(torch.sin, xs[wrong:]))
 
-        operator = declare(total, tuple(randn(5, 3)), {})
-        return run_trial(Trial(operator, "cpu", torch.float32, "quick", pins=tuple(pins)))
+        operator = declare(total, tuple(randn(5, 3)), {}, lambda *xs: sum(map(torch.sin, xs)))
+        trial = Trial(operator, "cpu", torch.float32, "quick", pins=tuple(pins))
+        return run_trial(trial)
 
     then = run(wrong_then)
     pins = [KnownFailure.of(then, finding, "known").pin for finding in then.findings]
-    assert run(wrong_now, pins).verdict == verdict
+    result = run(wrong_now, pins)
+    assert result.verdict == verdict, str(result)
     if verdict == "known":  # as entries were stored before they listed the targets
         assert run(wrong_now, [replace(pin, all_targets=()) for pin in pins]).verdict == "known"

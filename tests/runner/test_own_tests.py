@@ -15,7 +15,7 @@ RUN = "gradconform run faulty_checks.py --profile quick --jobs 1"
 def first(tmp_path_factory):
     project = Project(tmp_path_factory.mktemp("project"), "faulty_checks.py")
     return project, project.run(
-        f"{RUN} --seed 5 --timeout 15 --junit-xml junit.xml", status=1
+        f"{RUN} --seed 5 --timeout 8 --junit-xml junit.xml", status=1
     ).stdout
 
 
@@ -62,7 +62,7 @@ def test_every_call_is_recorded_and_a_crash_loses_nothing_else(first):
     ("op", "dtype", "cause"),
     [
         ("segfaults", "float16", r"crashed in `segfaults` \(kernels.py:\d+\): Segmentation fault"),
-        ("hangs", "float16", r"hung in `hangs` \(kernels.py:\d+\), and was stopped after 15 s"),
+        ("hangs", "float16", r"hung in `hangs` \(kernels.py:\d+\), and was stopped after 8 s"),
         ("loses_device", "float32", "unusable.*illegal memory access"),
     ],
 )
