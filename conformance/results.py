@@ -225,7 +225,9 @@ class Result:
     @property
     def places(self) -> list[tuple[str, str]]:
         """Return the locations in brief, as pairs of a label and a text."""
-        modules = [location.rpartition(" ")[0] for location in self.locations]
+        paths = [location.rpartition(" ")[0] for location in self.locations]
+        # A layer of an `nn.Sequential` goes by a number, which alone would read as a count.
+        modules = [f"layer {path}" if path.isdecimal() else path for path in paths]
         wrong, others = modules[: self.faulty_locations], modules[self.faulty_locations :]
         rows = {
             "code": [location.rpartition(" ")[2] for location in self.locations],

@@ -35,7 +35,7 @@ def test_a_fault_names_its_kernel_line_and_module():
     line = bad_sine.__self__.backward.__code__.co_firstlineno
     assert results["BadSine"].locations == [f"1 steps.py:{line}"]
     assert "wrong in your step" in results["BadSine"].findings[0].message
-    assert "wrong in: 1" in str(results["BadSine"])
+    assert "wrong in: layer 1" in str(results["BadSine"])
 
 
 def test_a_fault_that_the_step_does_not_reach_says_so():
