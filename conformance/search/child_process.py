@@ -18,6 +18,7 @@ from conformance.execution import child as children
 from conformance.execution.child import CannotStart, Child, Ended, Send, guarded_script
 from conformance.facts import Fact
 from conformance.generator.recipe import Recipe
+from conformance.inference.source import functions_of
 from conformance.plan.case_runner import CaseRunner, may_be_invalid
 from conformance.results import Finding, Result
 from conformance.search.preparation import with_first_call
@@ -100,7 +101,8 @@ def _is_refusal(trial: Trial, case_id: str) -> bool:
 def _attempt(trial: Trial, run: Run, is_forked: bool) -> Result | _Death:
     # Only a caller who has asked for a child has been told to guard the script's main part.
     script = guarded_script() if trial.isolate and not is_forked else ""
-    work = partial(_work, replace(trial, on_case=None), run, is_forked)
+    functions = set() if is_forked else _function_names(trial)
+    work = partial(_work, replace(trial, on_case=None), run, is_forked, functions)
     with closing(Child(work, trial.device, is_forked, script)) as child:
         running, ended = _follow(child, trial, is_forked)
         finding = Finding("crash", "", case=running.case, case_id=running.case_id)
@@ -149,7 +151,8 @@ def _follow(child: Child, trial: Trial, is_forked: bool) -> tuple[_Starting, End
                 trial.on_case(*running)
 
 
-def _work(trial: Trial, run: Run, is_forked: bool, send: Send) -> Result:
+def _work(trial: Trial, run: Run, is_forked: bool, functions: set[str], send: Send) -> Result:
+    """Return the child's result, if its kernel had all the `functions` that the parent's has."""
     boundary.listeners.append(partial(send, "a call"))
     trial = replace(trial, on_case=lambda *words: send(_Starting(*words)))
     if not (is_forked or trial.isolate):
@@ -157,4 +160,14 @@ def _work(trial: Trial, run: Run, is_forked: bool, send: Send) -> Result:
         trial = with_first_call(replace(trial, first_call=None))
         if not (trial.first_call and trial.first_call.answer):
             raise CannotStart("its example raises in a new interpreter")
-    return run(trial)
+    result = run(trial)
+    # A new interpreter imports each module afresh, without what the parent has patched into it.
+    # They are compared last, since a kernel may load some of its functions when it is called.
+    if functions and (lost := functions - _function_names(trial)):
+        raise CannotStart(f"a new interpreter would not have `{min(lost)}` patched in")
+    return result
+
+
+def _function_names(trial: Trial) -> set[str]:
+    kernels = filter(None, [trial.operator.implementation, trial.operator.framework])
+    return {function.__code__.co_qualname for fn in kernels for function in functions_of(fn)}

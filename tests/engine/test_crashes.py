@@ -1,6 +1,7 @@
 """A kernel that trusts its shapes must not take its caller down, nor disturb its other threads."""
 
 import ctypes
+import importlib
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import textwrap
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -269,6 +271,20 @@ def test_without_fork_a_script_needs_no_guard_and_is_not_run_again(tmp_path):
     done = subprocess.run([sys.executable, script], capture_output=True, text=True)
     assert done.stdout.splitlines() == ["started", "crash False", "pass True"], done.stderr
     assert "started" not in done.stderr
+
+
+def test_a_new_interpreter_does_not_pass_a_kernel_without_its_patch(tmp_path, monkeypatch):
+    (tmp_path / "patched_library.py").write_text(
+        "def activation(x):\n    return x.sin()\n\n"
+        "def layer(x):\n    x.detach().data_ptr()\n    return activation(x)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    library = importlib.import_module("patched_library")
+    library.activation = lambda x: wrong_if(True, x).sin()
+    monkeypatch.setattr(child_process, "sys", SimpleNamespace(platform="darwin"))
+    (result,) = quick(library.layer, X).results
+    assert checks_failed(result) == {"gradient"}
+    assert any("patched in" in note for note in result.notes)
 
 
 # Threads
