@@ -13,7 +13,7 @@ from conformance.compare.commands import ComparedCommands
 from conformance.compare.processes import parse_command
 from conformance.compare.startup import TraceOptions
 from conformance.reports import require_writable, write_reports
-from conformance.reports.summary import summarise
+from conformance.reports.summary import reports_line, summarise
 from conformance.results import Run
 from conformance.runner.launch import termination_as_interrupt
 from conformance.runner.provenance import (
@@ -60,5 +60,5 @@ def run(arguments: argparse.Namespace) -> int:
     del environment["profile"]
     report = Run(environment, [replace(result, seed=settings.seed)])
     write_reports(report, out)
-    print(f"\n{result}\n\nReports: {out / 'report.html'}, report.md and results.json")
+    print(f"\n{result}\n\n{reports_line(out)}")
     return 0 if summarise(report).success else 1

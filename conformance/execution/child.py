@@ -51,7 +51,7 @@ is_child = False  # whether this process is one
 
 
 class CannotStart(Exception):
-    """This kind of child cannot do the work. It has not begun it."""
+    """This kind of child cannot do the work, or has done it with another kernel."""
 
 
 class Ended(NamedTuple):

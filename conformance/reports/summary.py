@@ -159,8 +159,13 @@ def summary_text(run: Run, out: Path | None) -> str:
         lines.append(f"{tally}. {summary.scope}")
     lines.append(f"{summary.headline}.")
     if out:
-        lines.append(f"Reports: {out / 'report.html'}, report.md and results.json")
+        lines.append(reports_line(out))
     return "\n".join(lines)
+
+
+def reports_line(out: Path) -> str:
+    """Return the line that says where the reports have been written."""
+    return f"Reports: {out / 'report.html'}, report.md and results.json"
 
 
 def _table(results: list[Result]) -> str:
